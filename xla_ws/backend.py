@@ -1,0 +1,123 @@
+"""Turns the backend on and off, and decides for each module whether it applies."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from absl import logging
+
+from xla_ws import jax_internals
+from xla_ws.cards import CARDS, DEFAULT_CARD, Card
+from xla_ws.errors import XlaWsError, XlaWsWarning
+from xla_ws.hlo import walk
+from xla_ws.jax_internals import Lowering, Rewrite
+from xla_ws.options import Options, active, parse
+from xla_ws.report.report import Report
+from xla_ws.rewriter import Rewriter
+
+_listeners: list[Callable[[Report], None]] = []
+
+
+def register(**options: Any) -> None:
+    """Turns the backend on for every `jax.jit` from here on, in every thread.
+
+    The options are `target`, `simulate`, `force`, `strict`, `kinds`, `warp_specialize`,
+    `deterministic` and `narrow_float32`. A second call replaces them.
+    """
+    active.set_global(_prepare("register", options))
+
+
+def unregister() -> None:
+    """Undoes `register`."""
+    active.set_global(None)
+
+
+def enabled(**options: Any) -> contextlib.AbstractContextManager[None]:
+    """Turns the backend on for one block, in this thread. It takes the options of `register`."""
+    return active(_prepare("enabled", options))
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Report]]:
+    """Collects the report of every module with a dot that the backend sees, in any thread."""
+    reports: list[Report] = []
+    listener: Callable[[Report], None] = lambda report: reports.append(report)  # noqa: E731
+    _listeners.append(listener)
+    try:
+        yield reports
+    finally:
+        _listeners.remove(listener)
+
+
+def card_of(device: Any) -> Card | None:
+    """The description of a device, if it is a Hopper GPU."""
+    if getattr(device, "compute_capability", None) != "9.0":
+        return None
+    card = CARDS["h200" if "H200" in device.device_kind else "h100"]
+    return dataclasses.replace(card, multiprocessors=device.core_count)
+
+
+def _prepare(caller: str, given: dict[str, Any]) -> Options:
+    options = parse(given)
+    if jax_internals.is_staging():
+        warnings.warn(
+            f"xla_ws.{caller}() inside a traced function does not apply to that function: options "
+            "are read when the outermost jax.jit is lowered. Move it around the call.",
+            XlaWsWarning,
+            stacklevel=3,
+        )
+    jax_internals.install_hook(_current_rewrite)
+    return options
+
+
+def _current_rewrite() -> Rewrite | None:
+    return active.value and functools.partial(_rewrite, active.value)
+
+
+def _rewrite(options: Options, lowering: Lowering) -> Any:
+    if lowering.for_export or not walk.has_dot(lowering.module):
+        return lowering.module
+    if (card := _card_for(options, lowering)) is None:
+        return lowering.module
+    try:
+        rewriter = Rewriter(lowering.module, options, card, lowering.host_callbacks)
+        report = rewriter.splice(lowering.platforms[0])
+        module = rewriter.module.finish() if report.fusions else lowering.module
+    except Exception as error:
+        if options.strict or isinstance(error, XlaWsError | Warning):
+            raise
+        message = f"xla_ws leaves a whole program to XLA after an internal error: {error!r}"
+        warnings.warn(message, XlaWsWarning, stacklevel=1)
+        return lowering.module
+    lowering.host_callbacks[:] = rewriter.module.host_callbacks
+    for listener in _listeners:
+        listener(report)
+    return module
+
+
+def _card_for(options: Options, lowering: Lowering) -> Card | None:
+    """The card to plan for. If there is none, logs why."""
+    present = card_of(lowering.device)
+    card = CARDS[options.target] if options.target else present
+    platform, *others = lowering.platforms
+    if others:
+        _log_once("it is lowered for several platforms")
+    elif options.simulate:
+        return card or DEFAULT_CARD
+    elif platform != "cuda":
+        _log_once(f"the platform is {platform}, not a Hopper GPU (simulate=True runs kernels here)")
+    elif not present and getattr(lowering.device, "platform", None) == "gpu":
+        _log_once(f"the GPU is {lowering.device.device_kind}, not a Hopper")
+    elif not card:
+        _log_once('no GPU is present (target="h100" lowers for one all the same)')
+    else:
+        return card
+    return None
+
+
+@functools.cache
+def _log_once(reason: str) -> None:
+    logging.warning("xla_ws leaves programs to XLA: %s", reason)

@@ -1,0 +1,188 @@
+"""Turns each shared buffer into a ring, guarded by a `full` and an `empty` barrier.
+
+Each write of a buffer opens a *turn*, which lasts to its last reader in the same block:
+
+    writer:  wait(empty)  write  arrive(full)
+    reader:  wait(full)   read ... read   arrive(empty)
+
+A counter of turns, which runs on across loops, gives the slot and the parity. Buffers that are
+always written side by side share one channel, since one's waits imply the others'.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.passes.retirement import Done, place_releases
+from xla_ws.emitters.program import (
+    Block,
+    Copy,
+    If,
+    Let,
+    Loop,
+    Mma,
+    Role,
+    Statement,
+    Write,
+    find,
+    rewrite,
+    statements,
+)
+from xla_ws.emitters.synchronized import Arrive, Barrier, CopyIn, Expect, Fence, Wait
+from xla_ws.emitters.terms import Buffer, Read, Value, Var, Window, call
+from xla_ws.errors import BuildError
+
+_TINY = 1024
+"""Bytes up to which a slot is not worth waiting for."""
+
+
+@dataclass(frozen=True)
+class Channel:
+    buffers: frozenset[Buffer]
+    writer: Role
+    counter: Var
+    full: Barrier
+    empty: Barrier
+
+    @property
+    def slot(self) -> Value:
+        return self.counter % self.full.slots
+
+    @property
+    def parity(self) -> Value:
+        return call("{0} & 1", self.counter // self.full.slots)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Adjacent writes by one role."""
+
+    writes: tuple[Copy | Write, ...]
+    loop: Loop | None
+
+
+def derive_channels(body: Block, parameters: BlockLevelParameters) -> Block:
+    channels = find_channels(body, parameters)
+    channel_of = {buffer: channel for channel in channels for buffer in channel.buffers}
+    body = place_releases(_guard(body, channel_of, frozenset()))
+
+    def in_its_slot(node: Any) -> Any:
+        if not isinstance(node, Window):
+            return node
+        channel = channel_of[node.buffer]
+        ring = dataclasses.replace(node.buffer, slots=channel.full.slots)
+        return dataclasses.replace(node, buffer=ring, slot=channel.slot)
+
+    counters = tuple(Let(c.counter, 0, role=c.writer | Role.CONSUMER) for c in channels)
+    return counters + rewrite(body, in_its_slot)
+
+
+def find_channels(body: Block, parameters: BlockLevelParameters) -> list[Channel]:
+    runs = list(_runs(body, None))
+    written_in: dict[Buffer, list[int]] = collections.defaultdict(list)
+    for number, run in enumerate(runs):
+        for buffer in find(Buffer, tuple(write.window for write in run.writes)):
+            written_in[buffer].append(number)
+    together: dict[tuple[int, ...], list[Buffer]] = collections.defaultdict(list)
+    for buffer, numbers in written_in.items():
+        together[tuple(numbers)].append(buffer)
+
+    channels = []
+    for sites, buffers in together.items():
+        name, writer = buffers[0].name, runs[sites[0]].writes[0].role
+        slots = max(_slots(buffers, runs[site].loop, parameters) for site in sites)
+        full = Barrier(f"{name}_full", slots, 1 if writer == Role.PRODUCER else parameters.consumers)
+        empty = Barrier(f"{name}_empty", slots, parameters.consumers)
+        channels.append(Channel(frozenset(buffers), writer, Var(f"{name}_turn"), full, empty))
+    return channels
+
+
+def _runs(block: Block, loop: Loop | None) -> Iterator[_Run]:
+    for _, group in itertools.groupby(block, type):
+        adjacent = tuple(group)
+        if writes := tuple(s for s in adjacent if isinstance(s, Copy | Write)):
+            yield _Run(writes, loop)
+        for statement in adjacent:
+            if isinstance(statement, Loop | If):
+                yield from _runs(statement.body, statement if isinstance(statement, Loop) else loop)
+
+
+def _slots(buffers: list[Buffer], loop: Loop | None, parameters: BlockLevelParameters) -> int:
+    """Deep in an innermost loop of MMAs, double in other innermost loops, and single outside."""
+    inner = [] if loop is None else list(statements(loop.body))
+    if loop is None or any(isinstance(s, Loop) and not s.unrolled for s in inner):
+        return 1
+    if any(isinstance(s, Mma) for s in inner):
+        return parameters.stages
+    is_tiny = sum(buffer.slot_bytes for buffer in buffers) <= _TINY
+    return max(2, loop.trips or 0) if is_tiny and loop.unrolled else 2
+
+
+def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Channel]) -> Block:
+    """Opens and closes the turns that start in this block. `held` are open around it."""
+    before: dict[int, list[Statement]] = collections.defaultdict(list)
+    after: dict[int, list[Statement]] = collections.defaultdict(list)
+    holding: dict[int, frozenset[Channel]] = collections.defaultdict(lambda: held)
+    for channel, writes, readers in _turns(block, channel_of):
+        if channel in held:
+            raise BuildError(f"{channel.full.name} is written while an outer turn still reads it")
+        unused = call("{0} ^ 1", channel.parity)
+        before[writes[0]].append(Wait(channel.empty, channel.slot, unused, role=channel.writer))
+        if channel.writer == Role.PRODUCER:
+            size = sum(copy.window.bytes for i in writes for copy in find(Copy, block[i]))
+            before[writes[0]].append(Expect(channel.full, channel.slot, size, role=Role.PRODUCER))
+        else:
+            after[writes[-1]] += [Fence(), Arrive(channel.full, channel.slot)]
+        before[readers[0]].append(Wait(channel.full, channel.slot, channel.parity))
+
+        loads = find(Read, block[readers[0] : readers[-1] + 1])
+        if any(load.window.buffer in channel.buffers for load in loads):
+            after[readers[-1]].append(Fence())
+        advance = Let(channel.counter, channel.counter + 1, role=channel.writer | Role.CONSUMER)
+        after[readers[-1]] += [Done(channel.buffers, channel.empty, channel.counter), advance]
+        for i in readers:
+            holding[i] |= {channel}
+
+    result: list[Statement] = []
+    for i, statement in enumerate(block):
+        if isinstance(statement, Loop | If):
+            statement = dataclasses.replace(
+                statement, body=_guard(statement.body, channel_of, holding[i])
+            )
+        elif isinstance(statement, Copy):
+            full = channel_of[statement.window.buffer].full
+            statement = CopyIn(**vars(statement), barrier=full)
+        elif unwritten := [b.name for b in _read(statement) if channel_of.get(b) not in holding[i]]:
+            raise BuildError(f"{unwritten[0]} is read with no write before it in an enclosing block")
+        result += [*before[i], statement, *after[i]]
+    return tuple(result)
+
+
+def _turns(
+    block: Block, channel_of: dict[Buffer, Channel]
+) -> Iterator[tuple[Channel, list[int], list[int]]]:
+    """Each turn's channel, and the positions of its writes and of its readers."""
+    for _, group in itertools.groupby(enumerate(block), lambda item: type(item[1])):
+        run = {i: channel_of[s.window.buffer] for i, s in group if isinstance(s, Copy | Write)}
+        for channel in dict.fromkeys(run.values()):
+            readers = []
+            for i in range(max(run) + 1, len(block)):
+                if not channel.buffers.isdisjoint(_written(block[i])):
+                    break
+                if not channel.buffers.isdisjoint(_read(block[i])):
+                    readers.append(i)
+            if not readers:
+                raise BuildError(f"nothing reads what is written under {channel.full.name}")
+            yield channel, [i for i in run if run[i] == channel], readers
+
+
+def _written(statement: Statement) -> list[Buffer]:
+    return [s.window.buffer for s in statements((statement,)) if isinstance(s, Copy | Write)]
+
+
+def _read(statement: Statement) -> list[Buffer]:
+    return find(Buffer, (*find(Mma, statement), *find(Read, statement)))

@@ -1,0 +1,98 @@
+"""Gives each role its own copy of the loop nest, and shares out the rows and the registers."""
+
+import dataclasses
+from typing import Any
+
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.program import (
+    Block,
+    If,
+    Let,
+    Loop,
+    Mma,
+    MmaWait,
+    Role,
+    Statement,
+    Store,
+    Write,
+    assigned,
+    expand,
+    find,
+    rewrite,
+    statements,
+    used,
+)
+from xla_ws.emitters.synchronized import Partition
+from xla_ws.emitters.terms import Fragment, Lanes, Read, Var, Window
+from xla_ws.errors import BuildError
+
+PART = Var("PART")
+
+_REGISTERS_PER_LANE = 512
+"""A multiprocessor's 65536 registers, over the 128 threads of a warpgroup."""
+_PRODUCER_REGISTERS = 40
+_MOST_REGISTERS = 232
+
+
+def partition(body: Block, parameters: BlockLevelParameters) -> tuple[Partition, ...]:
+    """The consumers, then the producer."""
+    if not parameters.warp_specialize:
+        return (Partition("compute", without_dead_code(body), parameters.warps, None),)
+    producer = _only(body, Role.PRODUCER)
+    _check_scalar(producer)
+    consumer = split_rows(_only(body, Role.CONSUMER), parameters.consumers)
+    share = (_REGISTERS_PER_LANE - _PRODUCER_REGISTERS) // parameters.warpgroups // 8 * 8
+    registers = min(share, _MOST_REGISTERS)
+    return (
+        Partition("consumer", consumer, parameters.warps, registers, parameters.consumers),
+        Partition("producer", producer, 1, _PRODUCER_REGISTERS),
+    )
+
+
+def _only(body: Block, role: Role) -> Block:
+    return without_dead_code(expand(body, lambda s: (s,) if role in s.role else ()))
+
+
+def without_dead_code(body: Block) -> Block:
+    """Erases the assignments that no effect depends on, loop-carried ones too, and empty loops."""
+    live: set[Var] = set()
+
+    def matters(statement: Statement) -> bool:
+        if isinstance(statement, Loop | If):
+            return any(map(matters, statement.body))
+        return not isinstance(statement, Let) or statement.target in live
+
+    while more := {v for s in statements(body) if matters(s) for v in used(s)} - live:
+        live |= more
+    return expand(body, lambda s: (s,) if matters(s) else ())
+
+
+def _check_scalar(producer: Block) -> None:
+    """The producer recomputes scalars. A tile would have to reach it through shared memory."""
+    for statement in statements(producer):
+        if isinstance(statement, Mma | MmaWait) or find(Fragment, statement, into_bodies=False):
+            names = ", ".join(variable.name for variable in assigned(statement))
+            raise BuildError(f"a copy depends on {names or 'a tile'} in the consumer's registers")
+
+
+def split_rows(body: Block, count: int) -> Block:
+    """Narrows every register tile to the rows of consumer `PART`, one of `count`."""
+    if count == 1:
+        return body
+
+    def narrow(node: Any) -> Any:
+        match node:
+            case Fragment():
+                return Fragment(node.rows // count, node.columns)
+            case Lanes(axis=0):
+                return node + PART * node.fragment.rows
+            case Mma(lhs=Window()):
+                return dataclasses.replace(node, lhs=node.lhs.part(0, PART, count))
+            case Read() | Write() if node.window.rows > 1:
+                return dataclasses.replace(node, window=node.window.part(0, PART, count))
+            case Store(at=(*outer, row, column), shape=(rows, columns)):
+                at = (*outer, row + PART * (rows // count), column)
+                return dataclasses.replace(node, at=at, shape=(rows // count, columns))
+        return node
+
+    return rewrite(body, narrow)

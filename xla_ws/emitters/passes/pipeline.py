@@ -1,0 +1,17 @@
+"""The passes, in order."""
+
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.passes.channels import derive_channels
+from xla_ws.emitters.passes.partition import partition
+from xla_ws.emitters.passes.prefetch import prefetch
+from xla_ws.emitters.passes.roles import assign_roles
+from xla_ws.emitters.passes.shared_memory import stage_stores
+from xla_ws.emitters.program import Program
+from xla_ws.emitters.synchronized import Partition
+
+
+def specialize(program: Program, parameters: BlockLevelParameters) -> tuple[Partition, ...]:
+    body = derive_channels(assign_roles(program.body), parameters)
+    if not parameters.warp_specialize:
+        body = prefetch(body)
+    return tuple(map(stage_stores, partition(body, parameters)))

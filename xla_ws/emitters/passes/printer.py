@@ -1,0 +1,205 @@
+"""Writes partitions as a Gluon module that a person can read."""
+
+import ast
+import functools
+import textwrap
+from collections.abc import Iterator, Sequence
+from importlib import resources
+
+from xla_ws.dtypes import DType, gluon_name
+from xla_ws.emitters import program, synchronized, terms
+from xla_ws.emitters.passes.partition import PART
+from xla_ws.emitters.program import Block, Program, Statement, find
+from xla_ws.emitters.synchronized import Barrier, Partition
+from xla_ws.emitters.terms import Buffer, Fragment, Value, Window
+
+_IMPORTS = {
+    "tl": "from triton import language as tl",
+    "gluon": "from triton.experimental import gluon",
+    "gl": "from triton.experimental.gluon import language as gl",
+    "hopper": "from triton.experimental.gluon.language.nvidia import hopper",
+    "tma": "from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma",
+    "libdevice": "from triton.language.extra import libdevice",
+}
+_INDENT = "    "
+
+
+def print_gluon(tile_program: Program, partitions: Sequence[Partition]) -> str:
+    bodies = tuple(partition.body for partition in partitions)
+    setup = list(_allocations(bodies))
+    if len(partitions) == 1:
+        functions, rest = [], list(_body(partitions[0]))
+    else:
+        functions = [_function(p.name, _parameters(p), list(_body(p))) for p in partitions]
+        rest = list(_launch(partitions))
+    arguments = [argument.name for argument in tile_program.arguments]
+    functions.append(_function(tile_program.name, arguments, setup + rest))
+
+    names = _names("\n".join(functions))
+    helpers = []
+    for name, helper in reversed(_prelude().items()):
+        if name in names:
+            helpers.insert(0, helper)
+            names |= _names(helper)
+    imports = "\n".join(line for name, line in _IMPORTS.items() if name in names)
+    return "\n\n\n".join([imports, *helpers, *functions]) + "\n"
+
+
+def swizzle(shape: Sequence[int], dtype: DType) -> int:
+    """The bytes over which a tile's rows are swizzled in shared memory."""
+    row = shape[-1] * dtype.itemsize
+    return min(row, 128) if row >= 32 and shape[-2] >= 8 else 0
+
+
+@functools.cache
+def _prelude() -> dict[str, str]:
+    text = resources.files("xla_ws.emitters").joinpath("prelude.py").read_text()
+    functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
+    return {f.name: f"@gluon.jit\n{ast.get_source_segment(text, f)}" for f in functions}
+
+
+def _names(source: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
+
+
+def _function(name: str, parameters: list[str], lines: list[str]) -> str:
+    head = textwrap.fill(f"def {name}({', '.join(parameters)}):", 100, subsequent_indent=2 * _INDENT)
+    return "\n".join(["@gluon.jit", head, *(_INDENT + line for line in lines)])
+
+
+def _captures(partition: Partition) -> list[str]:
+    body = partition.body
+    memory = find(terms.Tensor, body), find(terms.Pointer, body), find(Buffer, body)
+    return [x.name for kind in (*memory, find(Barrier, body)) for x in kind]
+
+
+def _parameters(partition: Partition) -> list[str]:
+    return _captures(partition) + [f"{PART.name}: gl.constexpr"] * (partition.copies > 1)
+
+
+def _allocations(bodies: tuple[Block, ...]) -> Iterator[str]:
+    for buffer in find(Buffer, bodies):
+        kind = _shared_type([buffer.slots, *buffer.shape], buffer.dtype)
+        yield f"{buffer.name} = gl.allocate_shared_memory({kind})"
+    for barrier in find(Barrier, bodies):
+        yield f"{barrier.name} = mbarrier.allocate_mbarrier({barrier.slots})"
+        yield f"for slot in gl.static_range({barrier.slots}):"
+        yield f"{_INDENT}mbarrier.init({barrier.name}.index(slot), count={barrier.count})"
+
+
+def _shared_type(shape: Sequence[int], dtype: DType) -> str:
+    layout = f"gl.NVMMASharedLayout({swizzle(shape, dtype)}, {8 * dtype.itemsize})"
+    return f"{gluon_name(dtype)}, {list(shape)}, {layout}"
+
+
+def _launch(partitions: Sequence[Partition]) -> Iterator[str]:
+    """The first partition keeps the kernel's own warps, and gets the registers that are left."""
+    running = [(p, part) for p in partitions for part in range(p.copies)]
+    yield "gl.warp_specialize("
+    yield f"{_INDENT}["
+    for partition, part in running:
+        arguments = _captures(partition) + [str(part)] * (partition.copies > 1)
+        yield f"{2 * _INDENT}({partition.name}, ({', '.join(arguments)})),"
+    yield f"{_INDENT}],"
+    yield f"{_INDENT}worker_num_warps={[p.warps for p, _ in running[1:]]},"
+    yield f"{_INDENT}worker_num_regs={[p.registers for p, _ in running[1:]]},"
+    yield ")"
+
+
+def _body(partition: Partition) -> Iterator[str]:
+    for columns in dict.fromkeys(f.columns for f in find(Fragment, partition.body)):
+        layout = f"gl.NVMMADistributedLayout([3, 0], [{partition.warps}, 1], [16, {columns}, 16])"
+        yield f"layout_{columns}: gl.constexpr = {layout}"
+    yield from _block(partition.body)
+
+
+def _block(block: Block) -> Iterator[str]:
+    for statement in block:
+        if statement.note:
+            # A note can hold the user's text. It must not be able to end the comment.
+            yield "# " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in statement.note)
+        if isinstance(statement, program.Loop | program.If):
+            yield ast.unparse(ast.parse(f"{_statement(statement)} pass")).splitlines()[0]
+            yield from (_INDENT + line for line in _block(statement.body))
+        else:
+            yield ast.unparse(ast.parse(_statement(statement)))
+
+
+def _statement(s: Statement) -> str:
+    """One line, with parentheses to spare."""
+    match s:
+        case program.Let():
+            return f"{s.target.name} = {_term(s.value)}"
+        case program.Loop():
+            bounds = [s.start, s.stop, s.step] if (s.start, s.step) != (0, 1) else [s.stop]
+            kind = "gl.static_range" if s.unrolled else "range"
+            return f"for {s.variable.name} in {kind}({_terms(bounds)}):"
+        case program.If():
+            return f"if {_term(s.condition)}:"
+        case program.Write():
+            return f"{_term(s.window)}.store({_term(s.value)})"
+        case program.Mma():
+            use = {0: ", use_acc=False", 1: ""}.get(s.accumulate, f", use_acc={_term(s.accumulate)}")  # type: ignore[call-overload]
+            operands = _terms([s.lhs, s.rhs, s.addend])
+            return f"{s.target.name} = hopper.warpgroup_mma({operands}{use}, is_async=True)"
+        case program.MmaWait():
+            values = _terms(s.values)
+            return f"{values} = hopper.warpgroup_mma_wait({s.pending}, deps=({values},))"
+        case synchronized.Wait():
+            return f"mbarrier.wait({_slot(s.barrier, s.slot)}, {_term(s.parity)})"
+        case synchronized.Arrive():
+            when = "" if s.when is None else f", pred={_term(s.when)}"
+            return f"mbarrier.arrive({_slot(s.barrier, s.slot)}{when})"
+        case synchronized.Expect():
+            return f"mbarrier.expect({_slot(s.barrier, s.slot)}, {s.bytes})"
+        case synchronized.CopyIn():
+            barrier = _slot(s.barrier, s.window.slot)
+            return f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {_term(s.window)})"
+        case synchronized.CopyOut():
+            return f"tma.async_store({s.tensor.name}, [{_terms(s.at)}], {_term(s.window)})"
+        case synchronized.CopyOutWait():
+            return f"tma.store_wait({s.pending})"
+        case synchronized.Fence():
+            return "hopper.fence_async_shared()"
+    raise TypeError(f"a pass should have removed {s}")
+
+
+def _slot(ring: Barrier | Buffer, slot: Value) -> str:
+    return f"{ring.name}.index({_term(slot)})"
+
+
+def _terms(values: Sequence[Value]) -> str:
+    return ", ".join(map(_term, values))
+
+
+def _term(t: Value) -> str:
+    match t:
+        case int():
+            return f"({t})"
+        case terms.Var() | terms.Pointer():
+            return t.name
+        case terms.Call():
+            return f"({t.template.format(*map(_term, t.args))})"
+        case Fragment():
+            return f"layout_{t.columns}"
+        case terms.Zeros(fragment=f):
+            return f"gl.zeros([{f.rows}, {f.columns}], gl.float32, {_term(f)})"
+        case terms.Lanes(fragment=f, axis=0):
+            return f"gl.arange(0, {f.rows}, gl.SliceLayout(1, {_term(f)}))[:, None]"
+        case terms.Lanes(fragment=f):
+            return f"gl.arange(0, {f.columns}, gl.SliceLayout(0, {_term(f)}))[None, :]"
+        case terms.Read():
+            return f"{_term(t.window)}.load({_term(t.fragment)})"
+        case Window():
+            return _window(t)
+    raise TypeError(f"{t} is not a value")
+
+
+def _window(window: Window) -> str:
+    text = _slot(window.buffer, window.slot)
+    if window.dtype != window.buffer.dtype:
+        return f"{text}.reinterpret({_shared_type(window.shape, window.dtype)})"
+    for axis, (start, size) in enumerate(zip(window.start, window.shape, strict=True)):
+        if size != window.buffer.shape[axis]:
+            text += f".slice({_term(start)}, {size}, {axis})"
+    return f"{text}.permute((1, 0))" if window.transposed else text

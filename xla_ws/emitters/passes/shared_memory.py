@@ -1,0 +1,75 @@
+"""Stages stores through shared memory, adds up what a kernel needs, and makes it fit."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
+from xla_ws.emitters.passes.partition import PART
+from xla_ws.emitters.program import Block, Let, Statement, Store, Write, expand, find
+from xla_ws.emitters.synchronized import Barrier, CopyOut, CopyOutWait, Fence, Partition
+from xla_ws.emitters.terms import Buffer, Var, Window
+from xla_ws.errors import BuildError
+
+_STAGING_SLOTS = 2
+_SMALLEST = 16
+_COMPILER_RESERVE = 256
+"""Bytes for Triton's own use: it passes a partition's arguments through shared memory."""
+
+
+def stage_stores(partition: Partition) -> Partition:
+    """A stored tile is live only until TMA has read it, so all stores reuse one small ring."""
+    stores = find(Store, partition.body)
+    if not stores:
+        return partition
+    largest = max(stores, key=lambda s: math.prod(s.shape) * s.tensor.dtype.itemsize)
+    ring = Buffer("staging", largest.tensor.dtype, largest.shape, _STAGING_SLOTS * partition.copies)
+    turn = Var("staging_turn")
+    slot = turn % _STAGING_SLOTS + (PART * _STAGING_SLOTS if partition.copies > 1 else 0)
+
+    def stage(statement: Statement) -> Block:
+        if not isinstance(statement, Store):
+            return (statement,)
+        window = Window(ring, statement.tensor.dtype, (0, 0), statement.shape, slot=slot)
+        return (
+            CopyOutWait(_STAGING_SLOTS - 1, note=statement.note),
+            Write(window, statement.value),
+            Fence(),
+            CopyOut(statement.tensor, statement.at, window),
+            Let(turn, turn + 1),
+        )
+
+    body = (Let(turn, 0), *expand(partition.body, stage), CopyOutWait(0))
+    return dataclasses.replace(partition, body=body)
+
+
+def bytes_needed(partitions: Sequence[Partition]) -> int:
+    bodies = tuple(partition.body for partition in partitions)
+    buffers = (buffer.slots * buffer.slot_bytes for buffer in find(Buffer, bodies))
+    barriers = (8 * barrier.slots for barrier in find(Barrier, bodies))
+    return sum(-(-size // 128) * 128 for size in buffers) + sum(barriers) + _COMPILER_RESERVE
+
+
+def fit(
+    parameters: BlockLevelParameters, limit: int, needed: Callable[[BlockLevelParameters], int]
+) -> BlockLevelParameters:
+    """The first parameters that fit: by smaller pieces, then fewer stages, then a smaller tile."""
+    for attempt in _retreats(parameters):
+        if needed(attempt) <= limit:
+            return attempt
+    raise BuildError(f"even the smallest tile needs more than {limit} bytes of shared memory")
+
+
+def _retreats(tile: BlockLevelParameters) -> Iterator[BlockLevelParameters]:
+    while True:
+        for stages in range(tile.stages, 1, -1):
+            # Below half a piece, the epilogue's waits cost more than a stage does.
+            for piece in (tile.piece, tile.piece // 2, *([_SMALLEST] if stages == 2 else [])):
+                yield dataclasses.replace(tile, stages=stages, piece=max(piece, _SMALLEST))
+        if tile.tile_n > max(tile.tile_m // 2, _SMALLEST):
+            half = tile.tile_n // 2
+            tile = dataclasses.replace(tile, tile_n=half, piece=min(tile.piece, half))
+        elif tile.tile_m > MMA_ROWS:
+            tile = dataclasses.replace(tile, tile_m=MMA_ROWS, consumers=1, warps=WARPGROUP)
+        else:
+            return

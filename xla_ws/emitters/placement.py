@@ -1,0 +1,107 @@
+"""How TMA sees an array: in place where its strides allow that, else as a copy that XLA packs."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from xla_ws.dtypes import DType
+from xla_ws.fusion.indexing import Axes, Index, extent
+
+ALIGNMENT = 16
+"""Bytes that divide each of TMA's strides and starting addresses."""
+_MAX_RANK = 5
+_CACHE_LINE = 128
+
+
+@dataclass(frozen=True)
+class Dimension:
+    axes: Axes
+    """Outermost first. With none, the dimension has size one."""
+    stride: int
+    start: int = 0
+
+    @property
+    def size(self) -> int:
+        return extent(self.axes)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The last two dimensions are the tile's, and the very last is contiguous."""
+
+    dimensions: tuple[Dimension, ...]
+    transposed: bool
+    """The tile's columns come before its rows."""
+    packed: bool = False
+
+    @property
+    def packed_shape(self) -> tuple[int, ...]:
+        *outer, _ = self.dimensions
+        return (*(dimension.size for dimension in outer), outer[-1].stride)
+
+
+def runs(axes: Axes, indices: Iterable[Index]) -> list[Axes]:
+    """Cuts `axes` into the longest runs that are one strided dimension under all the `indices`."""
+    indices = list(indices)
+    result: list[Axes] = []
+    for axis in axes:
+        if result and all(i.stride(result[-1][-1]) == i.stride(axis) * axis.size for i in indices):
+            result[-1] += (axis,)
+        else:
+            result.append((axis,))
+    return result
+
+
+def in_place(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement | None:
+    unit = ALIGNMENT // dtype.itemsize
+    if any(len(runs(axes, [index])) > 1 for axes in (rows, columns)) or index.offset % unit:
+        return None
+    outer = [(run, index.stride(run[-1])) for run in runs(_others(index, rows, columns), [index])]
+    for transposed, (slow, fast) in enumerate(itertools.permutations((rows, columns))):
+        if fast and index.stride(fast[-1]) != 1:
+            continue
+        strided = [*outer, (slow, index.stride(slow[-1]) if slow else _round(extent(fast), unit))]
+        if len(strided) < _MAX_RANK and all(s and s % unit == 0 for _, s in strided):
+            return Placement(_with_starts([*strided, (fast, 1)], index.offset), bool(transposed))
+    return None
+
+
+def of_input(index: Index, dtype: DType, wanted: DType, rows: Axes, columns: Axes) -> Placement:
+    if dtype == wanted and (placement := in_place(index, dtype, rows, columns)):
+        return placement
+    transposed = any(index.stride(axis) == 1 for axis in rows)
+    slow, fast = (columns, rows) if transposed else (rows, columns)
+    is_long = extent(fast) * wanted.itemsize >= 8 * _CACHE_LINE
+    unit = (_CACHE_LINE if is_long else ALIGNMENT) // wanted.itemsize
+    return Placement(_packed(_others(index, rows, columns), slow, fast, unit), transposed, True)
+
+
+def of_output(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement:
+    unit = ALIGNMENT // dtype.itemsize
+    placement = in_place(index, dtype, rows, columns)
+    if placement and not placement.transposed and extent(columns) % unit == 0:
+        return placement
+    return Placement(_packed(_others(index, rows, columns), rows, columns, unit), False, True)
+
+
+def _others(index: Index, rows: Axes, columns: Axes) -> Axes:
+    others = (axis for axis in index.axes if axis not in rows + columns)
+    return tuple(sorted(others, key=index.stride, reverse=True))
+
+
+def _packed(outer: Axes, slow: Axes, fast: Axes, unit: int) -> tuple[Dimension, ...]:
+    pitch = _round(extent(fast), unit)
+    tile = Dimension(slow, pitch), Dimension(fast, 1)
+    return (Dimension(outer, extent(slow) * pitch), *tile) if outer else tile
+
+
+def _with_starts(strided: Sequence[tuple[Axes, int]], offset: int) -> tuple[Dimension, ...]:
+    """A descriptor starts where its buffer does, so a slice's offset becomes coordinates."""
+    starts = {}
+    for d in sorted(range(len(strided)), key=lambda d: -strided[d][1]):
+        starts[d], offset = divmod(offset, strided[d][1])
+    return tuple(Dimension(axes, stride, starts[d]) for d, (axes, stride) in enumerate(strided))
+
+
+def _round(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

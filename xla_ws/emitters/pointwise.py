@@ -1,0 +1,94 @@
+"""Gluon for the arithmetic steps of an expression."""
+
+import math
+import re
+
+import numpy as np
+
+from xla_ws import dtypes
+from xla_ws.dtypes import DType, gluon_name
+from xla_ws.emitters.terms import Call, Value, call
+from xla_ws.fusion.expression import Apply, Constant, Expression
+from xla_ws.pointwise import OPS
+
+
+def widened(value: Value, dtype: DType) -> Value:
+    """From the type in memory to the type in registers."""
+    if dtype == dtypes.BOOL:
+        return call("{0} != 0", value)
+    return _to(value, dtypes.F32) if dtype in dtypes.HALVES else value
+
+
+def narrowed(value: Value, dtype: DType) -> Value:
+    """From the type in registers to the type in memory."""
+    unchanged = dtypes.in_registers(dtype) == dtypes.in_memory(dtype)
+    return value if unchanged else _to(value, dtypes.in_memory(dtype))
+
+
+def rounded(value: Value, dtype: DType) -> Value:
+    return widened(narrowed(value, dtype), dtype) if dtype in dtypes.HALVES else value
+
+
+def constant(step: Constant) -> Value:
+    literal = step.literal
+    if dtypes.is_float(step.dtype) and not math.isfinite(float(literal)):
+        literal = f"float({literal!r})"
+    elif step.dtype.kind == "u":
+        literal = str(int(literal) % 2 ** (8 * step.dtype.itemsize))
+    return call(f"gl.full([], {literal}, {gluon_name(dtypes.in_registers(step.dtype))})")
+
+
+def applied(expression: Expression, number: int, args: list[Value]) -> Value:
+    """The value of an `Apply` step, given those of its arguments."""
+    step = expression.steps[number]
+    assert isinstance(step, Apply)
+    operands = [expression.steps[arg] for arg in step.args]
+    source = operands[0].dtype
+    if step.op == "convert":
+        return converted(args[0], source, step.dtype)
+    if step.op == "bitcast_convert":
+        bits = call(f"{{0}}.to({gluon_name(step.dtype)}, bitcast=True)", narrowed(args[0], source))
+        return widened(bits, step.dtype)
+
+    op, as_written = OPS[step.op], number in expression.rounded
+    fast = op.bfloat16 if step.dtype == dtypes.BF16 and not as_written else None
+    if op.literals and not all(isinstance(operand, Constant) for operand in operands):
+        args = [
+            call(x.literal) if isinstance(x, Constant) and _is_plain(x) else arg
+            for x, arg in zip(operands, args, strict=True)
+        ]
+    bits = 8 * dtypes.in_registers(source).itemsize
+    fields = {
+        "type": gluon_name(dtypes.in_registers(source)),
+        "signed": f"gl.int{bits}",
+        "unsigned": f"gl.uint{bits}",
+        "bits": bits,
+        **dict(step.attributes),
+    }
+    template = fast or op.template(source) or ""
+    value = Call(re.sub(r"\{(\D\w*)\}", lambda m: str(fields[m[1]]), template), tuple(args))
+    return rounded(value, step.dtype) if as_written else value
+
+
+def converted(value: Value, source: DType, target: DType) -> Value:
+    """A conversion that the program writes out always rounds."""
+    if target == dtypes.BOOL:
+        return call("{0} != 0", value)
+    if dtypes.is_float(source) and not dtypes.is_float(target):
+        limits = np.iinfo(target)
+        return call(f"saturate({{0}}, {gluon_name(target)}, {limits.min}, {limits.max})", value)
+    if dtypes.in_registers(source) == target:
+        return value
+    return widened(_to(value, target), target)
+
+
+def _to(value: Value, dtype: DType) -> Value:
+    return call(f"{{0}}.to({gluon_name(dtype)})", value)
+
+
+def _is_plain(step: Constant) -> bool:
+    """Whether Triton reads the literal as this very f32."""
+    if dtypes.in_registers(step.dtype) != dtypes.F32:
+        return False
+    limits = np.finfo(np.float32)
+    return step.literal == "0.0" or float(limits.tiny) <= abs(float(step.literal)) <= float(limits.max)

@@ -1,0 +1,111 @@
+"""Gluon helpers. The printer copies those that a kernel calls into its source; none is imported."""
+
+from triton import language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
+    """Equal pieces of a tile, left to right. No value leaves its thread."""
+    if count == 1:
+        return (x,)
+    else:
+        left, right = gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute([0, 2, 1]))
+        return split_columns(left, count // 2) + split_columns(right, count // 2)
+
+
+@gluon.jit
+def maximum(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return gl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@gluon.jit
+def minimum(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return gl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@gluon.jit
+def sign(x: gl.tensor) -> gl.tensor:
+    return gl.where(x > 0, 1, gl.where(x < 0, 0 - gl.full([], 1, x.dtype), x))
+
+
+@gluon.jit
+def fast_tanh(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def fast_logistic(x: gl.tensor) -> gl.tensor:
+    """Unlike the form with one tanh, this keeps its relative accuracy far below zero."""
+    power = x * -1.4426950408889634
+    e = gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [power], gl.float32, True, 1)
+    return gl.inline_asm_elementwise(
+        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [1.0 + e], gl.float32, True, 1
+    )
+
+
+@gluon.jit
+def saturate(x: gl.tensor, dtype: gl.constexpr, low: gl.constexpr, high: gl.constexpr) -> gl.tensor:
+    """XLA's conversion of a float to an integer, which takes NaN to zero."""
+    inside = gl.where(x == x, x.to(dtype), 0)
+    inside = gl.where(x >= gl.full([], float(high), x.dtype), gl.full([], high, dtype), inside)
+    return gl.where(x <= gl.full([], float(low), x.dtype), gl.full([], low, dtype), inside)
+
+
+@gluon.jit
+def safe_divisor(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """One in place of a divisor that the hardware leaves undefined."""
+    if x.dtype.is_int_signed():
+        lowest: gl.constexpr = -(1 << (x.dtype.primitive_bitwidth - 1))
+        return gl.where((y == 0) | ((y == -1) & (x == lowest)), 1, y)
+    else:
+        return gl.where(y == 0, 1, y)
+
+
+@gluon.jit
+def quotient(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return gl.where(y == 0, ~y, x // safe_divisor(x, y))
+
+
+@gluon.jit
+def remainder(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return gl.where(y == 0, x, x % safe_divisor(x, y))
+
+
+@gluon.jit
+def integer_power(x: gl.tensor, y: gl.tensor, bits: gl.constexpr) -> gl.tensor:
+    result = gl.where((y & 1) != 0, x, 1)
+    square = x
+    for bit in gl.static_range(1, bits):
+        square = square * square
+        result = gl.where(((y >> bit) & 1) != 0, result * square, result)
+    return gl.where((y < 0) & (gl.abs(x) != 1), 0, result)
+
+
+@gluon.jit
+def total_order(x: gl.tensor, signed: gl.constexpr) -> gl.tensor:
+    """An integer that sorts as IEEE 754's totalOrder does."""
+    bits = x.to(signed, bitcast=True)
+    return gl.where(bits < 0, bits ^ ((1 << (signed.primitive_bitwidth - 1)) - 1), bits)
+
+
+@gluon.jit
+def reduce_precision(
+    x: gl.tensor, unsigned: gl.constexpr, exponent_bits: gl.constexpr, mantissa_bits: gl.constexpr
+) -> gl.tensor:
+    """Rounds to nearest even; then takes what is too large to infinity, and too small to zero."""
+    width: gl.constexpr = x.dtype.fp_mantissa_width
+    bias: gl.constexpr = x.dtype.exponent_bias
+    bits = x.to(unsigned, bitcast=True)
+    if mantissa_bits < width:
+        dropped: gl.constexpr = width - mantissa_bits
+        bits = bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)
+        bits = bits >> dropped << dropped
+    if (1 << (exponent_bits - 1)) - 1 < bias:
+        reach: gl.constexpr = (1 << (exponent_bits - 1)) - 1
+        exponent = (bits >> width) & (2 * bias + 1)
+        zero = bits >> (unsigned.primitive_bitwidth - 1) << (unsigned.primitive_bitwidth - 1)
+        bits = gl.where(exponent > bias + reach, zero | ((2 * bias + 1) << width), bits)
+        bits = gl.where(exponent <= bias - reach, zero, bits)
+    return gl.where(x != x, x, bits.to(x.dtype, bitcast=True))

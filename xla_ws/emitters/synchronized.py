@@ -1,0 +1,82 @@
+"""What the passes add to a tile program. No emitter imports this."""
+
+from dataclasses import dataclass
+
+from xla_ws.emitters.program import Block, Statement
+from xla_ws.emitters.terms import Tensor, Value, Window
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """A ring of mbarriers. Each completes a phase after `count` arrivals."""
+
+    name: str
+    slots: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Wait(Statement):
+    """Blocks until the phase of this parity has completed. At the start, parity 1 has."""
+
+    barrier: Barrier
+    slot: Value
+    parity: Value
+
+
+@dataclass(frozen=True)
+class Arrive(Statement):
+    barrier: Barrier
+    slot: Value
+    when: Value | None = None
+
+
+@dataclass(frozen=True)
+class Expect(Statement):
+    """An arrival that also holds the phase open until `bytes` have landed."""
+
+    barrier: Barrier
+    slot: Value
+    bytes: int
+
+
+@dataclass(frozen=True)
+class CopyIn(Statement):
+    """A TMA load that reports to a barrier."""
+
+    tensor: Tensor
+    at: tuple[Value, ...]
+    window: Window
+    barrier: Barrier
+
+
+@dataclass(frozen=True)
+class CopyOut(Statement):
+    """A TMA store."""
+
+    tensor: Tensor
+    at: tuple[Value, ...]
+    window: Window
+
+
+@dataclass(frozen=True)
+class CopyOutWait(Statement):
+    """Waits until at most `pending` TMA stores still read shared memory."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class Fence(Statement):
+    """Orders this partition's loads and stores of shared memory with TMA's and the MMAs'."""
+
+
+@dataclass(frozen=True)
+class Partition:
+    name: str
+    body: Block
+    warps: int
+    registers: int | None
+    """For each thread. None leaves the count that the kernel starts with."""
+    copies: int = 1
+    """How many run side by side. Each knows its number as `PART`."""

@@ -1,0 +1,167 @@
+"""The values of a tile program: scalars, register tiles, and views of shared and global memory."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from xla_ws.dtypes import DType
+
+type Value = Term | int
+
+
+class Term:
+    """Arithmetic on terms builds terms. Scalars are never negative, so `//` and `%` are C's too."""
+
+    def __add__(self, other: Value) -> Value:
+        return self if other == 0 else Call("{0} + {1}", (self, other))
+
+    def __radd__(self, other: int) -> Value:
+        return self + other
+
+    def __sub__(self, other: Value) -> Value:
+        return self if other == 0 else Call("{0} - {1}", (self, other))
+
+    def __mul__(self, other: Value) -> Value:
+        return 0 if other == 0 else self if other == 1 else Call("{0} * {1}", (self, other))
+
+    def __floordiv__(self, other: Value) -> Value:
+        return self if other == 1 else Call("{0} // {1}", (self, other))
+
+    def __mod__(self, other: Value) -> Value:
+        return 0 if other == 1 else Call("{0} % {1}", (self, other))
+
+    def __rmul__(self, other: int) -> Value:
+        return self * other
+
+    def __rsub__(self, other: int) -> Value:
+        return Call("{0} - {1}", (other, self))
+
+    def __rfloordiv__(self, other: int) -> Value:
+        return 0 if other == 0 else Call("{0} // {1}", (other, self))
+
+    def __rmod__(self, other: int) -> Value:
+        return 0 if other == 0 else Call("{0} % {1}", (other, self))
+
+
+@dataclass(frozen=True)
+class Var(Term):
+    name: str
+
+
+@dataclass(frozen=True)
+class Call(Term):
+    """A pure Gluon expression. `{0}`, `{1}`, ... stand for the arguments."""
+
+    template: str
+    args: tuple[Value, ...] = ()
+
+
+def call(template: str, *args: Value) -> Call:
+    return Call(template, args)
+
+
+def all_of(*conditions: Value | None) -> Value | None:
+    """The conjunction of the conditions that are there."""
+    present = tuple(c for c in conditions if c is not None)
+    template = " & ".join(f"{{{i}}}" for i in range(len(present)))
+    return Call(template, present) if present else None
+
+
+@dataclass(frozen=True)
+class Fragment(Term):
+    """The layout in registers of an MMA's result."""
+
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Zeros(Term):
+    fragment: Fragment
+
+
+@dataclass(frozen=True)
+class Lanes(Term):
+    """The numbers of a tile's rows (axis 0) or columns (axis 1), shaped to broadcast against it."""
+
+    fragment: Fragment
+    axis: int
+
+
+@dataclass(frozen=True)
+class Pointer(Term):
+    """A kernel argument that threads load from."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Tensor(Term):
+    """A kernel argument that TMA moves, in blocks of its last two dimensions."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tile in shared memory. A pass makes it a ring of several slots."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, int]
+    slots: int = 1
+
+    @property
+    def slot_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def whole(self) -> "Window":
+        return Window(self, self.dtype, (0, 0), self.shape)
+
+
+@dataclass(frozen=True)
+class Window(Term):
+    """A rectangle of a buffer's slot. `start` and `shape` are as stored, before any transpose.
+
+    A window of another type than its buffer's takes over the slot's first bytes.
+    """
+
+    buffer: Buffer
+    dtype: DType
+    start: tuple[Value, Value]
+    shape: tuple[int, int]
+    transposed: bool = False
+    slot: Value = 0
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def rows(self) -> int:
+        return self.shape[self.transposed]
+
+    @property
+    def T(self) -> "Window":
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    def part(self, axis: int, number: Value, count: int) -> "Window":
+        """One of `count` equal parts along an axis of the window as it is seen."""
+        axis ^= self.transposed
+        start, shape = list(self.start), list(self.shape)
+        shape[axis] //= count
+        start[axis] += number * shape[axis]
+        return dataclasses.replace(self, start=(start[0], start[1]), shape=(shape[0], shape[1]))
+
+
+@dataclass(frozen=True)
+class Read(Term):
+    """A window's values in registers. A window of one row broadcasts over the fragment's."""
+
+    window: Window
+    fragment: Fragment

@@ -1,0 +1,45 @@
+"""Which values depend on which dots, with the fusions chosen so far contracted."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+from xla_ws.hlo.graph import Graph, Node
+
+
+class Dependence:
+    """Holds for each node a bit mask of the dots upstream, so that a question costs one `and`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._bit = {dot: 1 << i for i, dot in enumerate(n for n in graph.nodes if n.op == "dot")}
+        self._dots: dict[Node, int] = {}
+        self._last_effect: dict[Node, int] = {}
+        for node in graph.nodes:
+            self._dots[node] = _union(self._dots[o] for o in node.operands) | self._bit.get(node, 0)
+            effects = (self._last_effect[operand] for operand in node.operands)
+            self._last_effect[node] = node.position if node.has_effect else max(effects, default=-1)
+        self._fusions: list[tuple[int, int]] = []
+        self._feeding_fusions = 0
+
+    def contract(self, dots: Iterable[Node], inputs: Iterable[Node]) -> None:
+        """From now on, whatever depends on one of `dots` depends on all of `inputs`."""
+        upstream = _union(self._dots[node] for node in inputs)
+        self._fusions.append((_union(self._bit[dot] for dot in dots), upstream))
+        self._feeding_fusions |= upstream
+
+    def available_to(self, dots: Sequence[Node]) -> Callable[[Node], bool]:
+        """A test of whether a value can be ready before a kernel that computes `dots` starts.
+
+        Such a value does not depend on them, nor on an effect that comes after the first of them.
+        """
+        later = _union(self._bit[dot] for dot in dots)
+        known = 0
+        while later != known and later & self._feeding_fusions:
+            known = later
+            later |= _union(own for own, upstream in self._fusions if upstream & known)
+        start = min(dot.position for dot in dots)
+        return lambda node: not self._dots[node] & later and self._last_effect[node] < start
+
+
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)

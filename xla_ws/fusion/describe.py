@@ -1,0 +1,63 @@
+"""An expression in words that its author will recognize."""
+
+import ast
+import collections
+
+from xla_ws import dtypes
+from xla_ws.fusion.expression import Apply, Constant, Expression, Iota, Load, Product
+
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|"}
+_NAMES = {
+    "exponential": "exp",
+    "exponential_minus_one": "expm1",
+    "log_plus_one": "log1p",
+    "logistic": "sigmoid",
+    "maximum": "max",
+    "minimum": "min",
+    "select": "where",
+    "not": "invert",
+}
+_LONGEST_TERM = 120
+
+
+def describe(expression: Expression) -> list[str]:
+    """One assignment for each value that is used twice, and for each output. Inputs are `x0`, ..."""
+    uses = collections.Counter(a for step in expression.of_type(Apply).values() for a in step.args)
+    uses.update(expression.results)
+    views: dict[int, list[Load]] = collections.defaultdict(list)
+
+    def load(step: Load) -> str:
+        """A second view of an input is `x1_b`."""
+        if step not in (seen := views[step.input]):
+            seen.append(step)
+        return f"x{step.input}" + (f"_{chr(ord('a') + n % 26)}" if (n := seen.index(step)) else "")
+
+    lines: list[str] = []
+    terms: list[str] = []
+    for i, step in enumerate(expression.steps):
+        match step:
+            case Load():
+                term = load(step)
+            case Product():
+                term = f"({load(step.lhs)} @ {load(step.rhs)})"
+            case Iota():
+                term = "iota"
+            case Constant():
+                term = f"{float(step.literal):.6g}" if dtypes.is_float(step.dtype) else step.literal
+            case Apply():
+                term = _applied(step, [terms[arg] for arg in step.args])
+        if isinstance(step, Product | Apply) and (uses[i] > 1 or len(term) > _LONGEST_TERM):
+            lines.append(f"t{len(lines)} = {term}")
+            term = f"t{len(lines) - 1}"
+        terms.append(term)
+    lines += [f"y{n} = {terms[result]}" for n, result in enumerate(expression.results)]
+    return [ast.unparse(ast.parse(line)) for line in lines]
+
+
+def _applied(step: Apply, args: list[str]) -> str:
+    if symbol := _INFIX.get(step.op) or dict(step.attributes).get("relation"):
+        return f"({args[0]} {symbol} {args[1]})"
+    if step.op == "negate":
+        return f"(-{args[0]})"
+    name = dtypes.short_name(step.dtype) if step.op == "convert" else _NAMES.get(step.op, step.op)
+    return f"{name}({', '.join(args)})"

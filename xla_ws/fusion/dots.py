@@ -1,0 +1,97 @@
+"""Which dots the tensor cores may run, in what type, and where their operands' elements lie."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xla_ws import dtypes
+from xla_ws.dtypes import DType
+from xla_ws.errors import Refusal
+from xla_ws.fusion.indexing import Index, ravel, unravel
+from xla_ws.hlo.graph import Dot, Node
+
+
+def operand_type(dot: Node, narrow_float32: bool) -> DType:
+    """The 16-bit type in which `dot` multiplies. Raises `Refusal` if there is none."""
+    spec: Dot = dot.attributes["dot"]
+    written = [operand.dtype for operand in dot.operands]
+    if spec.annotated:
+        raise Refusal("it carries XLA metadata (`compute_on` or `set_xla_metadata`)")
+    for dtype in (*written, dot.dtype):
+        if dtype not in (*dtypes.HALVES, dtypes.F32):
+            what = "dynamic shapes or other types" if dtype.kind == "O" else dtype.name
+            raise Refusal(f"it works on {what}, and kernels multiply bf16 or f16")
+    if any(operand.size == 0 for operand in dot.operands):
+        raise Refusal("it is empty")
+
+    stored = {origin(operand).dtype for operand in dot.operands}
+    if spec.rounds_to is not None:
+        return spec.rounds_to
+    if len(stored) == 1 and dtypes.F32 not in stored:
+        return stored.pop()
+    if spec.precise:
+        raise Refusal("it asks for more precision than 16-bit operands give")
+    if dtypes.F32 not in stored:
+        raise Refusal("it mixes bf16 and f16: cast one operand to the other's type")
+    if not narrow_float32:
+        raise Refusal("an operand is f32: cast it to bf16, or allow that with narrow_float32=True")
+    return dtypes.BF16
+
+
+def lineage(operand: Node) -> Iterator[Node]:
+    """`operand`, then each value that it merely views or widens."""
+    yield operand
+    while operand.is_view or _widens(operand):
+        operand = operand.operands[0]
+        yield operand
+
+
+def origin(operand: Node) -> Node:
+    *_, first = lineage(operand)
+    return first
+
+
+def readers(value: Node) -> Iterator[Node]:
+    """The dots with an operand whose origin is `value`."""
+    for user in value.users:
+        if user.op == "dot":
+            yield user
+        elif user.is_view or _widens(user):
+            yield from readers(user)
+
+
+def _widens(node: Node) -> bool:
+    if node.op != "convert":
+        return False
+    return node.dtype == dtypes.F32 and node.operands[0].dtype in dtypes.HALVES
+
+
+def contracted_shape(dot: Node) -> list[int]:
+    return [dot.operands[0].shape[d] for d in dot.attributes["dot"].contracted[0]]
+
+
+class Sizes(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+def sizes(dot: Node) -> Sizes:
+    lhs, rhs = dot.operands
+    batch = math.prod(lhs.shape[d] for d in dot.attributes["dot"].batch[0])
+    k = math.prod(contracted_shape(dot))
+    return Sizes(batch, lhs.size // (batch * k), rhs.size // (batch * k), k)
+
+
+def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:
+    """The positions in the operands of the term `contracted` of the result's element `index`."""
+    spec: Dot = dot.attributes["dot"]
+    at = iter(unravel(index, dot.shape))
+    shared = [next(at) for _ in spec.batch[0]] + unravel(contracted, contracted_shape(dot))
+    indices = []
+    for operand, batch, summed in zip(dot.operands, spec.batch, spec.contracted, strict=True):
+        known = dict(zip(batch + summed, shared, strict=True))
+        coordinates = [known[d] if d in known else next(at) for d in range(len(operand.shape))]
+        indices.append(ravel(coordinates, operand.shape))
+    return indices

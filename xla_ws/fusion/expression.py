@@ -1,0 +1,119 @@
+"""An expression over a tile space, as a list of steps that refer to earlier ones by number.
+
+Expressions are compared by structure, so that equal fusions share a kernel.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from xla_ws import dtypes
+from xla_ws.dtypes import DType
+from xla_ws.fusion.indexing import Axis, Index, extent
+from xla_ws.hlo.locations import UNKNOWN, Source
+from xla_ws.pointwise import OPS
+
+
+@dataclass(frozen=True)
+class Load:
+    """An element of one of the fusion's inputs."""
+
+    input: int
+    index: Index
+    dtype: DType
+
+    @property
+    def bytes(self) -> int:
+        return extent(self.index.axes) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Product:
+    """A dot: `lhs * rhs`, summed over the contracted axes."""
+
+    lhs: Load
+    rhs: Load
+    dtype: DType
+    source: Source = field(default=UNKNOWN, compare=False)
+
+
+@dataclass(frozen=True)
+class Iota:
+    index: Index
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Constant:
+    literal: str
+    """Text, under which 0.0 and -0.0 differ and NaN equals itself."""
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Apply:
+    op: str
+    args: tuple[int, ...]
+    dtype: DType
+    attributes: tuple[tuple[str, Any], ...] = ()
+    source: Source = field(default=UNKNOWN, compare=False)
+
+
+type Step = Load | Product | Iota | Constant | Apply
+
+
+@dataclass(frozen=True)
+class Expression:
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    def of_type[T](self, kind: type[T]) -> dict[int, T]:
+        return {i: step for i, step in enumerate(self.steps) if isinstance(step, kind)}
+
+    @functools.cached_property
+    def axes(self) -> list[frozenset[Axis]]:
+        """The axes that each step depends on."""
+        axes: list[frozenset[Axis]] = []
+        for step in self.steps:
+            match step:
+                case Apply():
+                    axes.append(frozenset().union(*(axes[arg] for arg in step.args)))
+                case Product():
+                    axes.append(frozenset(step.lhs.index.axes + step.rhs.index.axes))
+                case Constant():
+                    axes.append(frozenset())
+                case _:
+                    axes.append(frozenset(step.index.axes))
+        return axes
+
+    @functools.cached_property
+    def rounded(self) -> frozenset[int]:
+        """The steps that must be rounded to their written type, because a jump depends on them.
+
+        `floor(x @ w)` in f32 would differ by whole units from the program's.
+        """
+        jumps = (step for step in self.of_type(Apply).values() if self._jumps(step))
+        return frozenset(self.upstream(arg for step in jumps for arg in step.args))
+
+    def _jumps(self, step: Apply) -> bool:
+        return OPS[step.op].jumps or (step.op == "convert" and not dtypes.is_float(step.dtype))
+
+    def upstream(self, roots: Iterable[int]) -> set[int]:
+        """`roots`, and all the steps that they are computed from."""
+        needed = set(roots)
+        for i, step in reversed(self.of_type(Apply).items()):
+            if i in needed:
+                needed.update(step.args)
+        return needed
+
+    def pruned(self) -> "Expression":
+        number = {old: new for new, old in enumerate(sorted(self.upstream(self.results)))}
+        steps = tuple(
+            dataclasses.replace(step, args=tuple(number[arg] for arg in step.args))
+            if isinstance(step := self.steps[old], Apply)
+            else step
+            for old in number
+        )
+        return Expression(steps, tuple(number[result] for result in self.results))

@@ -1,0 +1,135 @@
+"""Index maps: where each point of a tile space lies in a tensor.
+
+An `Index` is a position in a tensor's row-major order, affine in the space's axes. So a reshape
+leaves it as it is, and a transpose, a slice or a broadcast is arithmetic on its strides. A space
+starts with as few axes as it can, and an axis is cut in two when some tensor needs that.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from xla_ws.hlo.graph import Node
+
+
+@dataclass(frozen=True, order=True)
+class Axis:
+    """A digit of a flat range: `position // unit % size`."""
+
+    range: str
+    unit: int
+    size: int
+
+
+type Axes = tuple[Axis, ...]
+
+
+def extent(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+@dataclass(frozen=True)
+class Index:
+    offset: int = 0
+    terms: tuple[tuple[Axis, int], ...] = ()
+    """Each axis that the position depends on, with its stride."""
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(axis for axis, _ in self.terms)
+
+    def stride(self, axis: Axis) -> int:
+        return dict(self.terms).get(axis, 0)
+
+    def __add__(self, other: "Index") -> "Index":
+        return Index(self.offset + other.offset, tuple(sorted(self.terms + other.terms)))
+
+    def __mul__(self, factor: int) -> "Index":
+        return Index(self.offset * factor, tuple((a, s * factor) for a, s in self.terms))
+
+
+class Inexpressible(Exception):
+    """No affine index describes this."""
+
+
+class _Cut(Exception):
+    def __init__(self, axis: Axis, inner: int) -> None:
+        self.range, self.unit = axis.range, axis.unit * inner
+
+
+class Space:
+    """Named flat ranges, each cut into axes."""
+
+    def __init__(self, **shapes: Sequence[int]) -> None:
+        self._cuts = {
+            name: {math.prod(shape[i:]) for i in range(len(shape) + 1)}
+            for name, shape in shapes.items()
+        }
+
+    def axes(self, name: str) -> Axes:
+        """Outermost first."""
+        pairs = itertools.pairwise(sorted(self._cuts[name], reverse=True))
+        return tuple(Axis(name, inner, outer // inner) for outer, inner in pairs)
+
+    def index(self, name: str) -> Index:
+        return Index(0, tuple(sorted((axis, axis.unit) for axis in self.axes(name))))
+
+    def refined_for[T](self, build: Callable[[], T]) -> T:
+        """Runs `build` again after each cut that it turns out to need."""
+        while True:
+            try:
+                return build()
+            except _Cut as cut:
+                self._cuts[cut.range].add(cut.unit)
+
+
+def row_major_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[d + 1 :]) for d in range(len(shape))]
+
+
+def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
+    parts = zip(coordinates, row_major_strides(shape), strict=True)
+    return sum((coordinate * stride for coordinate, stride in parts), Index())
+
+
+def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
+    coordinates = []
+    for size, unit in zip(shape, row_major_strides(shape), strict=True):
+        span = size * unit
+        terms = [(axis, stride) for axis, stride in index.terms if unit <= stride < span]
+        for axis, stride in terms:
+            if stride % unit:
+                raise Inexpressible
+            if stride * (axis.size - 1) >= span and span % stride == 0:
+                if axis.size % (span // stride):
+                    raise Inexpressible
+                raise _Cut(axis, span // stride)
+        coordinate = Index(index.offset // unit % size, tuple((a, s // unit) for a, s in terms))
+        if coordinate.offset + sum(s * (a.size - 1) for a, s in coordinate.terms) >= size:
+            raise Inexpressible
+        coordinates.append(coordinate)
+    return coordinates
+
+
+def before(view: Node, index: Index) -> Index:
+    """The position in a view's operand that holds the view's element at `index`."""
+    if view.op == "reshape":
+        return index
+    shape, given = view.operands[0].shape, view.attributes
+    at = unravel(index, view.shape)
+    if view.op == "transpose":
+        return ravel([at[given["permutation"].index(d)] for d in range(len(shape))], shape)
+    if view.op == "slice":
+        parts = zip(at, given["starts"], given["strides"], strict=True)
+        return ravel([i * stride + Index(start) for i, start, stride in parts], shape)
+    kept = zip(given["dimensions"], shape, strict=True)
+    return ravel([at[d] if size > 1 else Index() for d, size in kept], shape)
+
+
+def after(node: Node, index: Index) -> Index:
+    """The inverse of `before`, for a node that keeps every element: any but a slice."""
+    if node.op != "transpose":
+        return index
+    at = unravel(index, node.operands[0].shape)
+    return ravel([at[d] for d in node.attributes["permutation"]], node.shape)

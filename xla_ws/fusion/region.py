@@ -1,0 +1,76 @@
+"""The nodes that may join a dot in one kernel, and which of their values to store."""
+
+import heapq
+from collections.abc import Callable, Collection, Sequence
+
+from xla_ws.hlo.graph import Node
+
+type Region = dict[Node, frozenset[Node]]
+"""Each node, in program order, with the region's dots that it depends on."""
+
+MAX_NODES = 1000
+
+_FUSED_BY_XLA = {
+    f"stablehlo.{name}"
+    for name in ("reduce", "concatenate", "pad", "reverse", "dynamic_slice", "dynamic_update_slice")
+}
+
+
+def grow(dots: Sequence[Node], views: Collection[str], available: Callable[[Node], bool]) -> Region:
+    """All that follows from `dots` by pointwise operations and the given kinds of view."""
+    region: Region = {}
+    seen = set(dots)
+    frontier = sorted((dot.position, dot) for dot in dots)
+    while frontier and len(region) < MAX_NODES:
+        _, node = heapq.heappop(frontier)
+        if not all(operand in region or available(operand) for operand in node.operands):
+            continue
+        upstream = (region[operand] for operand in node.operands if operand in region)
+        region[node] = frozenset({node} if node in dots else ()).union(*upstream)
+        for user in node.users:
+            if user not in seen and (user.is_pointwise or user.op in views) and user.size:
+                seen.add(user)
+                heapq.heappush(frontier, (user.position, user))
+    return region
+
+
+def meeting(dot: Node, region: Region) -> list[Node]:
+    """The dots that share an expression with `dot`, directly or through each other."""
+    group = {dot}
+    while met := {d for dots in region.values() if dots & group for d in dots} - group:
+        group |= met
+    return sorted(group, key=lambda node: node.position)
+
+
+def must_be_stored(node: Node, region: Collection[Node]) -> bool:
+    """Whether XLA too would write `node` to memory: some user cannot compute it on the fly."""
+    return any(
+        must_be_stored(user, ()) if user.is_view else user.op not in _FUSED_BY_XLA
+        for user in node.users
+        if user not in region and not user.is_pointwise
+    )
+
+
+def outputs(region: Region) -> list[Node]:
+    """The values to store.
+
+    A value that only feeds XLA's own fusions need not be stored: they can recompute it from an
+    earlier one. Under `grad` that leaves the pre-activations in place of every derivative factor.
+    Of the cuts at equal depth from the dots, this takes the narrowest, and the deepest on a tie.
+    """
+    stored = {node for node in region if must_be_stored(node, region)}
+    wanted = {node for node in region if any(user not in region for user in node.users)}
+    depth: dict[Node, int] = {}
+    for node in region:
+        depth[node] = 1 + max((depth[o] for o in node.operands if o in region), default=-1)
+
+    def cut(level: int) -> list[Node]:
+        needed = set(wanted)
+        for node in reversed(region):
+            if node in needed and node not in stored and depth[node] > level:
+                needed.remove(node)
+                needed.update(operand for operand in node.operands if operand in region)
+        return [node for node in region if node in needed]
+
+    levels = range(max((depth[node] for node in wanted - stored), default=0), -1, -1)
+    return min(map(cut, levels), key=lambda nodes: sum(node.bytes for node in nodes))

@@ -1,0 +1,75 @@
+"""What XLA would run in a fusion's place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xla_ws.fusion import dots, region
+from xla_ws.fusion.expression import Apply, Constant, Expression, Load, Product
+from xla_ws.hlo.graph import Node
+
+
+@dataclass(frozen=True)
+class Gemm:
+    sizes: dots.Sizes
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Unfused:
+    gemms: tuple[Gemm, ...]
+    epilogue_bytes: int
+    """The traffic that the epilogue adds to the dots' own."""
+    epilogue_is_a_kernel: bool
+    """Otherwise cuBLAS applies it, or it rides in the kernel that uses its result."""
+
+    @property
+    def saves_a_pass(self) -> bool:
+        return self.epilogue_is_a_kernel or len(self.gemms) > 1
+
+    @property
+    def bytes(self) -> int:
+        return sum(gemm.bytes for gemm in self.gemms) + self.epilogue_bytes
+
+
+def unfused(
+    expression: Expression,
+    grown: region.Region,
+    fused: Sequence[Node],
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+) -> Unfused:
+    gemms = tuple(Gemm(dots.sizes(d), sum(x.bytes for x in (d, *d.operands))) for d in fused)
+    loads = expression.of_type(Load).values()
+    read = sum(load.bytes for load in loads)
+    # XLA would compute these on the fly. For a custom call it has to write them first.
+    on_the_fly = {x for load in loads if (x := inputs[load.input]).is_pointwise}
+    read -= sum(2 * x.bytes for x in on_the_fly if not region.must_be_stored(x, grown))
+    if _fits_cublas(expression):
+        return Unfused(gemms, read, epilogue_is_a_kernel=False)
+
+    read += sum(dot.bytes for dot in fused)
+    written = sum(node.bytes for node in outputs if node not in fused)
+    if any(region.must_be_stored(node, grown) for node in outputs if node not in fused):
+        return Unfused(gemms, read + written, epilogue_is_a_kernel=True)
+    return Unfused(gemms, read - sum(node.bytes for node in outputs), epilogue_is_a_kernel=False)
+
+
+def _fits_cublas(expression: Expression) -> bool:
+    """Whether the epilogue is at most a scale, one addend and a ReLU, in that order."""
+    products = expression.of_type(Product)
+    if len(products) > 1 or len(expression.results) > 1:
+        return all(result in products for result in expression.results)
+    stages = iter(("multiply", "add", "maximum"))
+    on_the_product = set(products)
+    for i, step in expression.of_type(Apply).items():
+        others = [expression.steps[arg] for arg in step.args if arg not in on_the_product]
+        if len(others) == len(step.args):
+            continue
+        on_the_product.add(i)
+        if len(others) != 1 or step.op not in stages:
+            return False
+        if step.op == "multiply" and not isinstance(others[0], Constant):
+            return False
+        if step.op == "maximum" and others[0] != Constant("0.0", step.dtype):
+            return False
+    return True

@@ -1,0 +1,111 @@
+"""What one MLIR operation means, as a Graph node's `op` and `attributes`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from xla_ws import dtypes
+from xla_ws.hlo import walk
+from xla_ws.hlo.graph import Dot
+from xla_ws.pointwise import OPS
+
+type Meaning = tuple[str, dict[str, Any]]
+
+UNHANDLED: dtypes.DType = np.dtype(object)
+_RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
+
+
+def array_type(value: ir.Value) -> tuple[tuple[int, ...], dtypes.DType]:
+    kind = value.type
+    if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
+        return (), UNHANDLED
+    return tuple(kind.shape), dtypes.FROM_MLIR.get(str(kind.element_type), UNHANDLED)
+
+
+def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
+    """`types` are those of the operands, then of the result. None leaves `op` opaque."""
+    dialect, _, name = op.name.partition(".")
+    if dialect not in ("stablehlo", "chlo"):
+        return None
+    if name in ("dot", "dot_general"):
+        return "dot", {"dot": _dot(op)}
+    if UNHANDLED in types or walk.is_annotated(op) or "result_accuracy" in op.attributes:
+        return None
+    if name in _DECODERS:
+        return _DECODERS[name](op)
+    if name == "bitcast_convert" and (
+        types[0].itemsize != types[1].itemsize or dtypes.BOOL in types
+    ):
+        return None
+    return (name, {}) if name in OPS and OPS[name].template(types[0]) else None
+
+
+def _ints(op: ir.Operation, name: str) -> tuple[int, ...]:
+    return tuple(op.attributes[name])
+
+
+def _dot(op: ir.Operation) -> Dot:
+    attributes = op.attributes
+    precisions = attributes["precision_config"] if "precision_config" in attributes else ()  # noqa: SIM401
+    precise = any(stablehlo.PrecisionAttr(p).value != "DEFAULT" for p in precisions)
+    if op.name == "stablehlo.dot":
+        last = op.operands[0].type.rank - 1
+        return Dot(((), ()), ((last,), (0,)), precise, None, walk.is_annotated(op))
+
+    rounds_to = None
+    if "algorithm" in attributes:
+        algorithm = stablehlo.DotAlgorithm(attributes["algorithm"])
+        operand = str(algorithm.lhs_precision_type)
+        one_pass = algorithm.num_primitive_operations == 1 and operand in ("bf16", "f16")
+        rounds_to = dtypes.FROM_MLIR[operand] if one_pass else None
+        precise = not one_pass
+    numbers = stablehlo.DotDimensionNumbers(attributes["dot_dimension_numbers"])
+    return Dot(
+        (tuple(numbers.lhs_batching_dimensions), tuple(numbers.rhs_batching_dimensions)),
+        (tuple(numbers.lhs_contracting_dimensions), tuple(numbers.rhs_contracting_dimensions)),
+        precise,
+        rounds_to,
+        walk.is_annotated(op),
+    )
+
+
+def _constant(op: ir.Operation) -> Meaning | None:
+    value = op.attributes["value"]
+    if not isinstance(value, ir.DenseElementsAttr) or not value.is_splat:
+        return None
+    return "constant", {"value": value.get_splat_value().value}
+
+
+def _broadcast(op: ir.Operation) -> Meaning:
+    dimensions = _ints(op, "broadcast_dimensions")
+    before, after = op.operands[0].type.shape, op.results[0].type.shape
+    if np.prod(before) == np.prod(after) and dimensions == tuple(sorted(dimensions)):
+        return "reshape", {}
+    return "broadcast", {"dimensions": dimensions}
+
+
+def _compare(op: ir.Operation) -> Meaning:
+    direction = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value
+    total = "compare_type" in op.attributes and "TOTALORDER" in str(op.attributes["compare_type"])
+    return "compare_total_order" if total else "compare", {"relation": _RELATIONS[direction]}
+
+
+_DECODERS: dict[str, Callable[[ir.Operation], Meaning | None]] = {
+    "constant": _constant,
+    "broadcast_in_dim": _broadcast,
+    "compare": _compare,
+    "iota": lambda op: ("iota", {"dimension": op.attributes["iota_dimension"].value}),
+    "reshape": lambda op: ("reshape", {}),
+    "transpose": lambda op: ("transpose", {"permutation": _ints(op, "permutation")}),
+    "slice": lambda op: (
+        "slice",
+        {"starts": _ints(op, "start_indices"), "strides": _ints(op, "strides")},
+    ),
+    "reduce_precision": lambda op: (
+        "reduce_precision",
+        {name: op.attributes[name].value for name in ("exponent_bits", "mantissa_bits")},
+    ),
+}

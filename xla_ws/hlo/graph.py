@@ -1,0 +1,97 @@
+"""The dataflow graph of one block, in the few kinds of node that fusion tells apart."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from xla_ws.dtypes import DType
+from xla_ws.hlo.locations import Source
+from xla_ws.pointwise import OPS
+
+VIEWS = frozenset({"reshape", "transpose", "slice", "broadcast"})
+
+
+@dataclass(frozen=True)
+class Dot:
+    """The attributes of a dot. Each pair holds the left operand's dimensions, then the right's."""
+
+    batch: tuple[tuple[int, ...], tuple[int, ...]]
+    contracted: tuple[tuple[int, ...], tuple[int, ...]]
+    precise: bool
+    """The program asks for more than the default precision."""
+    rounds_to: DType | None
+    """The program asks for one pass with the operands rounded to this type."""
+    annotated: bool
+    """The user gave XLA instructions for it."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One value. `op` is one of:
+
+    - a row of `pointwise.OPS`;
+    - a view: `reshape`, `transpose` (`permutation`), `slice` (`starts`, `strides`) or `broadcast`
+      (`dimensions`);
+    - `dot` (`dot`), `iota` (`dimension`) or `constant` (`value`, the same in every element);
+    - `input` for a value from outside the block, and `result` for one of an operation's several;
+    - any other operation's full name, such as `stablehlo.reduce`. Its operands include the values
+      that its regions capture.
+    """
+
+    op: str
+    operands: tuple["Node", ...]
+    shape: tuple[int, ...]
+    dtype: DType
+    """`object` for all that no kernel handles: tokens, tuples, dynamic shapes, other numbers."""
+    attributes: Mapping[str, Any]
+    position: int
+    locate: Callable[[], Source]
+    has_effect: bool = False
+    users: list["Node"] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.op in OPS
+
+    @property
+    def is_view(self) -> bool:
+        return self.op in VIEWS
+
+    @property
+    def is_known(self) -> bool:
+        return self.is_pointwise or self.is_view or self.op in ("dot", "iota", "constant")
+
+    def __repr__(self) -> str:
+        return f"%{self.position} = {self.op} {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    nodes: list[Node]
+    """In program order."""
+    off_limits: str | None = None
+    """Why nothing in this block may be rewritten."""
+
+    def contract(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        """Makes `outputs` the results of one opaque call, and unlinks what only they needed."""
+        first = outputs[0]
+        call = Node("func.call", tuple(inputs), (), first.dtype, {}, first.position, first.locate)
+        for node in inputs:
+            node.users.append(call)
+        orphans = list(outputs)
+        while orphans:
+            node = orphans.pop()
+            for operand in dict.fromkeys(node.operands):
+                operand.users.remove(node)
+                if not operand.users and operand.is_known and operand not in outputs:
+                    orphans.append(operand)
+            node.op = "result"

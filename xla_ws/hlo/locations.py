@@ -1,0 +1,52 @@
+"""From an MLIR location to the user's line of Python."""
+
+import linecache
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from jax.extend.mlir import ir
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+UNKNOWN = Source("unknown", 0)
+
+
+def user_source(location: ir.Location) -> Source:
+    """The innermost frame outside installed libraries, or failing that the innermost of all."""
+    frames = list(_frames(location))
+    return next((f for f in frames if not _is_library(f.file)), frames[0] if frames else UNKNOWN)
+
+
+def _frames(location: ir.Location) -> Iterator[Source]:
+    if isinstance(location, ir.FileLineColLoc):
+        yield Source(location.filename, location.start_line)
+    elif isinstance(location, ir.NameLoc):
+        yield from _frames(location.child_loc)
+    elif isinstance(location, ir.CallSiteLoc):
+        yield from _frames(location.callee)
+        yield from _frames(location.caller)
+    elif isinstance(location, ir.FusedLoc):
+        for part in location.locations:
+            yield from _frames(part)
+
+
+def _is_library(file: str) -> bool:
+    path = PurePath(file)
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return installed or path.is_relative_to(_STANDARD_LIBRARY) or file.startswith("<frozen")

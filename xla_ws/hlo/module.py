@@ -1,0 +1,135 @@
+"""A module opened for rewriting: its graphs, and calls spliced in where their nodes were."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+
+from xla_ws import jax_internals
+from xla_ws.hlo import normalize, walk
+from xla_ws.hlo.graph import Graph, Node
+from xla_ws.hlo.reader import BlockReader
+
+_SHARDED = "the program is partitioned over several devices, which xla_ws does not handle yet"
+_PINNED = "it is in a function that must stay whole (`compute_on`, a composite or XLA metadata)"
+
+
+@dataclass(frozen=True, eq=False)
+class Replacement:
+    """A function that was lowered apart, ready to be merged in."""
+
+    name: str
+    bytecode: bytes
+    host_callbacks: Sequence[Any]
+
+
+class Module:
+    """Edits go to a copy, so the original stays as it was whatever happens here."""
+
+    def __init__(self, original: ir.Module, host_callbacks: Sequence[Any] = ()) -> None:
+        self.host_callbacks = list(host_callbacks)
+        """The original's, then those of the replacements."""
+        self._context = original.context
+        self._functions: dict[Replacement, str] = {}
+        with self._context, ir.Location.unknown():
+            self._module = normalize.normalized_copy(original)
+            self._readers = {reader.graph: reader for reader in self._read()}
+
+    @property
+    def graphs(self) -> list[Graph]:
+        """One for each block that holds a dot."""
+        return list(self._readers)
+
+    def splice(
+        self,
+        graph: Graph,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        replacement: Replacement,
+    ) -> None:
+        """Computes `outputs` by calling `replacement(*inputs)`. No input may depend on an output."""
+        values = self._readers[graph].values
+        before = functools.reduce(
+            lambda a, b: a if a.is_before_in_block(b) else b,
+            (values[node].owner.operation for node in outputs),
+        )
+        with self._context, before.location, ir.InsertionPoint(before):
+            types = [values[node].type for node in outputs]
+            call = func.CallOp(types, self._function(replacement), [values[n] for n in inputs])
+        _hoist_inputs(call.operation)
+        for node, result in zip(outputs, call.results, strict=True):
+            values[node].replace_all_uses_with(result)
+            values[node] = result
+
+    def finish(self) -> ir.Module:
+        """Erases what the calls made dead, and returns the rewritten module."""
+        with self._context, ir.Location.unknown():
+            for reader in reversed(self._readers.values()):
+                for op in reversed(reader.pure):
+                    if not any(True for _ in op.result.uses):
+                        op.erase()
+            self._module.operation.verify()
+        return self._module
+
+    def _function(self, replacement: Replacement) -> str:
+        if replacement not in self._functions:
+            source = ir.Module.parse(replacement.bytecode)
+            _shift_callbacks(source, len(self.host_callbacks))
+            self.host_callbacks += replacement.host_callbacks
+            self._functions[replacement] = jax_internals.merge_mlir_modules(
+                self._module, replacement.name, source
+            )
+        return self._functions[replacement]
+
+    def _read(self) -> Iterator[BlockReader]:
+        sharded = _is_partitioned(self._module)
+        for function in walk.operations(self._module.body):
+            attributes = function.attributes
+            private = "sym_visibility" in attributes and attributes["sym_visibility"].value
+            off_limits = _SHARDED if sharded else _PINNED if private == "private" else None
+            yield from _read_regions(function, off_limits)
+
+
+def _read_regions(parent: ir.Operation, off_limits: str | None) -> Iterator[BlockReader]:
+    """Outer blocks come first: reading one may merge values that an inner one captures."""
+    for block in walk.blocks(parent):
+        names = {op.name for op in walk.operations(block)}
+        if names & {"stablehlo.dot", "stablehlo.dot_general"}:
+            yield BlockReader(block, off_limits)
+        for op in walk.operations(block):
+            if len(op.regions):
+                yield from _read_regions(op, off_limits)
+
+
+def _is_partitioned(module: ir.Module) -> bool:
+    attributes = module.operation.attributes
+    return "mhlo.num_partitions" in attributes and attributes["mhlo.num_partitions"].value > 1
+
+
+def _shift_callbacks(module: ir.Module, shift: int) -> None:
+    """A callback is called by its index in the whole module's list."""
+    for op in walk.nested(module.operation):
+        if op.name == "stablehlo.custom_call" and "_python_" in str(op.opview.call_target_name):
+            index = op.attributes["mhlo.backend_config"]["index"]
+            shifted = ir.IntegerAttr.get(index.type, index.value + shift)
+            op.attributes["mhlo.backend_config"] = ir.DictAttr.get({"index": shifted})
+
+
+def _hoist_inputs(call: ir.Operation) -> None:
+    """Moves above `call` all that it needs from further down its block."""
+    pending = [call]
+    while pending:
+        late = (
+            value.owner.operation
+            for value in walk.inputs(pending[-1])
+            if isinstance(value, ir.OpResult)
+            and value.owner.operation.block == call.block
+            and call.is_before_in_block(value.owner.operation)
+        )
+        if (op := next(late, None)) is not None:
+            pending.append(op)
+        elif (op := pending.pop()) is not call:
+            op.move_before(call)

@@ -1,0 +1,98 @@
+"""A working copy of a module, with calls inlined and rare CHLO operations expanded."""
+
+import functools
+
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import func, stablehlo
+
+from xla_ws import jax_internals
+from xla_ws.hlo import walk
+from xla_ws.pointwise import OPS
+
+_NOT_POINTWISE = {"ragged_dot", "scan", "top_k"}
+
+
+def normalized_copy(module: ir.Module) -> ir.Module:
+    copy = ir.Module.create(module.operation.location)
+    for name in module.operation.attributes:
+        copy.operation.attributes[name] = module.operation.attributes[name]
+    for op in walk.operations(module.body):
+        op.clone(ir.InsertionPoint(copy.body))
+
+    inliner = _Inliner(copy)
+    for op in walk.operations(copy.body):
+        if op.name == "func.func":
+            inliner.flattened(op.attributes["sym_name"].value)
+    run_passes(copy, "symbol-dce")
+    return copy
+
+
+def run_passes(module: ir.Module, pipeline: str) -> None:
+    _register_passes()
+    passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
+
+
+_register_passes = functools.cache(stablehlo.register_stablehlo_passes)
+
+
+class _Inliner:
+    """Flattens each function once, callees first, so that the work is linear in the result."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._symbols = ir.SymbolTable(module.operation)
+        self._done: set[str] = set()
+
+    def flattened(self, name: str) -> ir.Operation:
+        function = self._symbols[name].operation
+        if name not in self._done:
+            self._done.add(name)
+            self._flatten(function)
+        return function
+
+    def _flatten(self, parent: ir.Operation) -> None:
+        for block in walk.blocks(parent):
+            for op in walk.operations(block):
+                dialect, _, name = op.name.partition(".")
+                if callee := _callee(op):
+                    _inline(op, self.flattened(callee))
+                elif dialect == "chlo" and name not in OPS and name not in _NOT_POINTWISE:
+                    _expand(op)
+                elif len(op.regions):
+                    self._flatten(op)
+
+
+def _callee(op: ir.Operation) -> str | None:
+    """The function that `op` stands for, if its body may take the place of `op`."""
+    if op.name == "func.call" and not walk.is_annotated(op):
+        return None if "sdy.sharding" in op.attributes else op.attributes["callee"].value
+    if op.name == "stablehlo.composite":
+        dialect, _, name = op.attributes["name"].value.partition(".")
+        if dialect == "chlo" and name not in _NOT_POINTWISE:
+            return op.attributes["decomposition"].value
+    return None
+
+
+def _inline(op: ir.Operation, function: ir.Operation) -> None:
+    if len(walk.blocks(function)) != 1:
+        return
+    with ir.InsertionPoint(op):
+        results = jax_internals.inlined_func_call(function, list(op.operands), op.location)
+    for old, new in zip(op.results, results, strict=True):
+        old.replace_all_uses_with(new)
+    op.erase()
+
+
+def _expand(op: ir.Operation) -> None:
+    """Replaces a CHLO operation by its StableHLO decomposition."""
+    if walk.is_annotated(op) or not all(v.type.has_static_shape for v in op.results):
+        return
+    scratch = ir.Module.create()
+    types = [v.type for v in op.operands], [v.type for v in op.results]
+    function = func.FuncOp("expansion", types, ip=ir.InsertionPoint(scratch.body))
+    with ir.InsertionPoint(function.add_entry_block()) as entry:
+        clone = op.clone(entry)
+        for i, argument in enumerate(function.arguments):
+            clone.operands[i] = argument
+        func.ReturnOp(list(clone.results))
+    run_passes(scratch, "func.func(chlo-legalize-to-stablehlo,canonicalize)")
+    _inline(op, function.operation)

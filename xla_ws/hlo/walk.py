@@ -1,0 +1,65 @@
+"""Small questions about MLIR operations."""
+
+from collections.abc import Iterator
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+_EFFECTS = {"func.call", *(f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv"))}
+
+
+def has_dot(module: ir.Module) -> bool:
+    found = False
+
+    def visit(_: ir.Operation) -> ir.WalkResult:
+        nonlocal found
+        found = True
+        return ir.WalkResult.INTERRUPT
+
+    for kind in (stablehlo.DotGeneralOp, stablehlo.DotOp):
+        module.operation.walk(visit, op_class=kind)
+    return found
+
+
+def operations(block: ir.Block) -> list[ir.Operation]:
+    """A snapshot, so that the block can be edited while it is walked."""
+    return [view.operation for view in block.operations]
+
+
+def blocks(op: ir.Operation) -> list[ir.Block]:
+    return [block for region in op.regions for block in region.blocks]
+
+
+def nested(op: ir.Operation) -> Iterator[ir.Operation]:
+    """`op` and all that its regions hold."""
+    yield op
+    for block in blocks(op):
+        for child in operations(block):
+            yield from nested(child)
+
+
+def inputs(op: ir.Operation) -> list[ir.Value]:
+    """The operands of `op`, then the values that its regions capture."""
+    if not len(op.regions):
+        return list(op.operands)
+    defined: set[ir.Value] = set()
+    used = []
+    for inner in nested(op):
+        used += [value for value in inner.operands if value not in defined]
+        defined.update(inner.results)
+        for block in blocks(inner):
+            defined.update(block.arguments)
+    return used
+
+
+def has_effect(op: ir.Operation) -> bool:
+    return any(
+        inner.name in _EFFECTS
+        or ("has_side_effect" in inner.attributes and inner.attributes["has_side_effect"].value)
+        for inner in nested(op)
+    )
+
+
+def is_annotated(op: ir.Operation) -> bool:
+    """Whether the user told XLA where, when or how to run `op`, which a rewrite would lose."""
+    return "mhlo.frontend_attributes" in op.attributes or "no_inline" in op.attributes

@@ -1,0 +1,48 @@
+"""What the backend would do with a program, without running it and without a GPU."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from xla_ws.backend import card_of
+from xla_ws.cards import CARDS, DEFAULT_CARD
+from xla_ws.options import Options, active, parse
+from xla_ws.report.report import Report
+from xla_ws.rewriter import Rewriter
+
+
+def inspect(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Report:
+    """Reports the fusions of `jax.jit(fn)(*args)`. It takes the options of `register`.
+
+    An argument may be a `jax.ShapeDtypeStruct`. Leaves that are not arrays are taken as static.
+    """
+    checked = parse(options)
+    return inspect_module(lower(fn, args, {}), checked)
+
+
+def inspect_module(module: Any, options: Options) -> Report:
+    card = CARDS[options.target] if options.target else card_of(jax.local_devices()[0])
+    return Rewriter(module, options, card or DEFAULT_CARD).preview()
+
+
+def lower(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """The StableHLO module of a call, as JAX lowers it for a GPU."""
+    if not callable(fn):
+        raise TypeError(f"inspect needs a function and its arguments, not {type(fn).__name__}")
+    with active(None):
+        if isinstance(fn, jax.stages.Wrapped):
+            traced = fn.trace(*args, **kwargs)
+        else:
+            leaves, tree = jax.tree.flatten((args, kwargs))
+
+            def call(arrays: dict[int, Any]) -> list[Any]:
+                args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+                return [y for y in jax.tree.leaves(fn(*args, **kwargs)) if _is_array(y)]
+
+            traced = jax.jit(call).trace({i: x for i, x in enumerate(leaves) if _is_array(x)})
+        return traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype")

@@ -1,0 +1,1 @@
+"""Chooses a kernel's parameters, compiles it, and calls it from JAX."""

@@ -1,0 +1,73 @@
+"""Block-level parameters from a fusion's shape, and the verdict on whether it pays."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xla_ws.cards import Card
+from xla_ws.emitters import kernel
+from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
+from xla_ws.emitters.tiling import tile
+from xla_ws.errors import Refusal
+from xla_ws.fusion.indexing import extent
+from xla_ws.fusion.matmul import Fusion, Matmul
+from xla_ws.launch import cost
+from xla_ws.options import Options
+
+_MARGIN = 1.02
+"""How much faster than XLA a kernel must be expected to run."""
+_MOST_ACCUMULATORS = 128 * 256
+"""Half of the register file."""
+_MOST_STAGES = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    fusion: Fusion
+    parameters: BlockLevelParameters
+    card: Card
+    time: float
+    xla_time: float
+
+    @property
+    def bound(self) -> BoundKernel:
+        return kernel.emit(self.fusion.work, self.parameters, self.card)
+
+
+def choose(fusion: Fusion, options: Options, card: Card) -> Choice:
+    """Raises `Refusal` if XLA is expected to do as well, unless the options force a kernel."""
+    work = fusion.work
+    if max(map(extent, (work.batch, work.rows, work.columns, work.contracted))) >= 2**31:
+        raise Refusal("a dimension is too long for TMA's 32-bit coordinates")
+    parameters = best_parameters(work, card)
+    if not options.warp_specialize:
+        parameters = parameters.unspecialized()
+    ours, theirs = cost.kernel_time(work, parameters, card), cost.xla_time(fusion.unfused, card)
+    if not options.force:
+        if not fusion.unfused.saves_a_pass:
+            raise Refusal("cuBLAS does as well: a kernel would save no pass over memory")
+        if ours * _MARGIN > theirs:
+            raise Refusal(
+                f"XLA is expected to do as well ({theirs * 1e6:.0f} µs against {ours * 1e6:.0f} µs)"
+            )
+    return Choice(fusion, parameters, card, ours, theirs)
+
+
+@functools.lru_cache(maxsize=1024)
+def best_parameters(work: Matmul, card: Card) -> BlockLevelParameters:
+    return min(legal_parameters(work, card), key=lambda p: cost.kernel_time(work, p, card))
+
+
+def legal_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameters]:
+    """Largest tile first, each with as many stages as its operands alone leave room for."""
+    tiling = tile(work)
+    for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
+        consumers = min(tile_m // MMA_ROWS, 2)
+        if len(work.products) * tile_m * tile_n <= _MOST_ACCUMULATORS * consumers // 2:
+            stage = (len(tiling.lhs) * tile_m + len(tiling.rhs) * tile_n) * 64 * 2
+            stages = min(card.shared_memory // stage, _MOST_STAGES)
+            yield BlockLevelParameters(
+                tile_m, tile_n, 64, max(stages, 2), consumers, WARPGROUP, piece=min(tile_n, 64)
+            )

@@ -1,0 +1,130 @@
+"""Compiles Gluon source to PTX for sm_90a. It needs no GPU."""
+
+import dataclasses
+import importlib.metadata
+import linecache
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from xla_ws.emitters.kernel import Descriptor, Kernel
+from xla_ws.emitters.terms import Pointer
+from xla_ws.errors import BuildError
+from xla_ws.launch import cache, libraries
+from xla_ws.launch.config import WARP
+
+CAPABILITY = 90
+OPTIONS = {
+    "enable_fp_fusion": True,
+    "enable_reflect_ftz": False,  # XLA keeps subnormal numbers.
+    "ptx_version": 86,  # JAX assembles the PTX with its own ptxas, which may be older than Triton's.
+}
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    ptx: str
+    threads: int
+    shared_memory: int
+    descriptors: list[dict[str, Any]]
+    """For each TMA descriptor, the element type, the swizzle and the block that the PTX expects."""
+    spilled_bytes: int
+    warnings: list[str]
+    """From ptxas, such as that it had to serialize the MMAs."""
+
+
+def compile_kernel(kernel: Kernel) -> Binary:
+    # Comments hold the user's paths, which must reach neither our cache's key nor JAX's.
+    source = re.sub(r"(?m)^ *#.*$", "", kernel.source)
+    arguments = [repr(argument) for argument in kernel.signature]
+    key = cache.digest([source, arguments, OPTIONS, importlib.metadata.version("triton")])
+    if record := cache.read(key):
+        return Binary(**record)
+    binary = _compile(kernel, source, key)
+    cache.write(key, dataclasses.asdict(binary))
+    return binary
+
+
+def jit_function(source: str, name: str, key: str) -> Any:
+    """The `gluon.jit` function `name` of `source`. Triton reads its text back through linecache."""
+    file = f"xla_ws_{name}_{key[:16]}.py"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    module: dict[str, Any] = {"__name__": Path(file).stem}
+    exec(compile(source, file, "exec", dont_inherit=True), module)
+    return module[name]
+
+
+def triton_argument(argument: Descriptor | Pointer, array: Any) -> Any:
+    """`array`, as jax-triton passes it for this argument."""
+    from triton.experimental.gluon import language as gl
+
+    if isinstance(argument, Pointer):
+        return array
+    tensor = argument.tensor
+    layout = gl.NVMMASharedLayout(argument.swizzle, 8 * tensor.dtype.itemsize, len(tensor.shape))
+    make = libraries.jax_triton().TensorDescriptor
+    return make(array, tensor.shape, tensor.strides, argument.block, layout)
+
+
+def _compile(kernel: Kernel, source: str, key: str) -> Binary:
+    """Runs the stages of `triton.compile`, less its own cache, and keeps the assembler's log."""
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    type_name = libraries.jax_triton().triton_lib.get_type_id
+    types = {
+        x.name: type_name(triton_argument(argument, jax.core.ShapedArray((), x.dtype)))
+        for x, argument in zip(kernel.program.arguments, kernel.signature, strict=True)
+    }
+    pointers = [i for i, x in enumerate(kernel.signature) if isinstance(x, Pointer)]
+    aligned = {(i,): [["tt.divisibility", 16]] for i in pointers}
+    ast = GluonASTSource(jit_function(source, kernel.program.name, key), types, {}, aligned)
+
+    target = GPUTarget("cuda", CAPABILITY, WARP)
+    backend = make_backend(target)
+    options = backend.parse_options({**OPTIONS, "num_warps": kernel.partitions[0].warps})
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    codegen = backend.get_codegen_implementation(options)
+    code = ast.make_ir(target, options, codegen, backend.get_module_map(), context)
+    stages: dict[str, Any] = {}
+    metadata: dict[str, Any] = {"num_warps": options.num_warps}
+    backend.add_stages(stages, options, ast.language)
+    for stage in ("ttgir", "llir", "ptx"):
+        code = stages[stage](code, metadata)
+
+    # Triton's own helpers bring the path of its installation into the line table.
+    ptx = re.sub(r'(?m)^(\s*\.file\s+\d+ ")[^"]*/', r"\1", code)
+    log = _assemble(ptx)
+    return Binary(
+        name=metadata["name"],
+        ptx=ptx,
+        threads=metadata["num_warps"] * WARP,
+        shared_memory=metadata["shared"],
+        descriptors=list(metadata["tensordesc_meta"]),
+        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        warnings=[line for line in log.splitlines() if re.search(r"warning|\(C\d{4}\)", line)],
+    )
+
+
+def _assemble(ptx: str) -> str:
+    """Has ptxas check the PTX now, when a failure can still fall back to XLA. Returns its log."""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "kernel.ptx")
+        file.write_text(ptx)
+        command = [get_ptxas(CAPABILITY).path, "-v", f"-arch=sm_{CAPABILITY}a", str(file)]
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise BuildError(f"ptxas failed: {done.stderr.strip()}")
+    return done.stderr

@@ -1,0 +1,68 @@
+"""The options of `register`, `enabled` and `inspect`."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from xla_ws.cards import CARDS
+from xla_ws.errors import OptionError
+
+KINDS = ("matmul", "attention", "cross_entropy")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Hashable, because it is part of `jax.jit`'s cache key. `docs/usage.md` gives the meanings."""
+
+    target: str | None = None
+    simulate: bool = False
+    force: bool = False
+    strict: bool = False
+    kinds: frozenset[str] = frozenset(KINDS)
+    warp_specialize: bool = True
+    deterministic: bool | None = None
+    narrow_float32: bool = False
+
+
+active: Any = jax.make_user_context(None)
+"""The options in force, or None when the backend is off: global, with an override per thread."""
+
+
+def parse(given: Mapping[str, Any]) -> Options:
+    defaults = dataclasses.asdict(Options())
+    checked = {}
+    for name, value in given.items():
+        if name not in defaults:
+            raise OptionError(f"unknown option {name!r}: {_choices(name, defaults)}")
+        if value is None and (defaults[name] is None or name == "kinds"):
+            continue
+        if name == "target":
+            checked[name] = _one_of("target", value, CARDS)
+        elif name == "kinds":
+            checked[name] = _kinds(value)
+        elif isinstance(value, bool):
+            checked[name] = value
+        else:
+            raise OptionError(f"{name} must be True or False, not {value!r}")
+    return Options(**checked)
+
+
+def _kinds(value: Any) -> frozenset[str]:
+    names = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
+    return frozenset(_one_of("kind in kinds", name, KINDS) for name in names)
+
+
+def _one_of(what: str, value: Any, known: Iterable[str]) -> Any:
+    if not isinstance(value, str) or value.lower() not in known:
+        raise OptionError(f"unknown {what} {value!r}: {_choices(str(value), known)}")
+    return value.lower()
+
+
+def _choices(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.8)
+    guess = f"did you mean {close[0]!r}? " if close else ""
+    return f"{guess}choose from {', '.join(known)}"

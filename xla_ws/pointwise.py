@@ -1,0 +1,132 @@
+"""The pointwise operations that a kernel can evaluate: one row each, under its StableHLO name.
+
+A row holds Gluon templates. `{0}`, `{1}` and `{2}` are the operands, in f32 if they are 16-bit
+floats. `{type}`, `{signed}`, `{unsigned}` and `{bits}` describe the first operand's register type,
+and any other field is an attribute of the operation. A bare function name is a helper from
+`emitters/prelude.py`.
+
+A CHLO operation with no row is expanded into these by StableHLO's own decomposition, as XLA does.
+"""
+
+from dataclasses import dataclass
+
+from xla_ws import dtypes
+
+
+@dataclass(frozen=True)
+class Op:
+    floats: str | None = None
+    integers: str | None = None
+    booleans: str | None = None
+    bfloat16: str | None = None
+    """A faster form, whose error is lost in a bf16 result's rounding."""
+    cost: int = 1
+    """Instruction issue slots for one element. A special-function instruction takes eight."""
+    jumps: bool = False
+    """The result is not continuous, so the operands must be rounded as the program writes them."""
+    literals: bool = False
+    """A float operand may be a Python literal."""
+
+    def template(self, dtype: dtypes.DType) -> str | None:
+        if dtypes.is_float(dtype):
+            return self.floats
+        return self.booleans if dtype == dtypes.BOOL else self.integers
+
+
+def _any(template: str, jumps: bool = False, literals: bool = False) -> Op:
+    return Op(template, template, template, jumps=jumps, literals=literals)
+
+
+def _libdevice(function: str, cost: int, arity: int = 1, jumps: bool = False) -> Op:
+    operands = ", ".join(f"{{{i}}}" for i in range(arity))
+    return Op(f"libdevice.{function}({operands})", cost=cost, jumps=jumps)
+
+
+_WIDE = "{0}.to({unsigned}).to(gl.int64)"
+
+OPS: dict[str, Op] = {
+    # Arithmetic
+    "add": Op("{0} + {1}", "{0} + {1}", "{0} | {1}", literals=True),
+    "subtract": Op("{0} - {1}", "{0} - {1}", literals=True),
+    "multiply": Op("{0} * {1}", "{0} * {1}", "{0} & {1}", literals=True),
+    "divide": Op("{0} / {1}", "quotient({0}, {1})", cost=12, literals=True),
+    "remainder": Op("libdevice.fmod({0}, {1})", "remainder({0}, {1})", cost=60, jumps=True),
+    "power": Op("libdevice.pow({0}, {1})", "integer_power({0}, {1}, {bits})", cost=70),
+    "square": Op("{0} * {0}", "{0} * {0}"),
+    "negate": Op("-{0}", "0 - {0}"),
+    "abs": Op("gl.abs({0})", "gl.abs({0})"),
+    "sign": Op("sign({0})", "sign({0})", cost=4, jumps=True),
+    "maximum": Op("maximum({0}, {1})", "gl.maximum({0}, {1})", "{0} | {1}", literals=True),
+    "minimum": Op("minimum({0}, {1})", "gl.minimum({0}, {1})", "{0} & {1}", literals=True),
+    "clamp": Op(
+        "minimum(maximum({1}, {0}), {2})",
+        "gl.minimum(gl.maximum({1}, {0}), {2})",
+        "({1} | {0}) & {2}",
+        cost=2,
+    ),
+    # Elementary and special functions
+    "exponential": Op("gl.exp({0})", cost=10),
+    "logistic": Op("1.0 / (1.0 + gl.exp(-{0}))", bfloat16="fast_logistic({0})", cost=16),
+    "tanh": Op("libdevice.tanh({0})", bfloat16="fast_tanh({0})", cost=8),
+    "sqrt": _libdevice("sqrt", 14),
+    "rsqrt": _libdevice("rsqrt", 10),
+    "cbrt": _libdevice("cbrt", 30),
+    "exponential_minus_one": _libdevice("expm1", 25),
+    "log": _libdevice("log", 25),
+    "log_plus_one": _libdevice("log1p", 30),
+    "sine": _libdevice("sin", 40),
+    "cosine": _libdevice("cos", 40),
+    "tan": _libdevice("tan", 45),
+    "atan2": _libdevice("atan2", 45, arity=2),
+    "asin": _libdevice("asin", 25),
+    "acos": _libdevice("acos", 25),
+    "atan": _libdevice("atan", 25),
+    "sinh": _libdevice("sinh", 30),
+    "cosh": _libdevice("cosh", 25),
+    "asinh": _libdevice("asinh", 50),
+    "acosh": _libdevice("acosh", 50),
+    "atanh": _libdevice("atanh", 40),
+    "erf": _libdevice("erf", 25),
+    "erfc": _libdevice("erfc", 45),
+    "erf_inv": _libdevice("erfinv", 30),
+    "lgamma": _libdevice("lgamma", 100),
+    # Rounding and conversion. The two conversions depend on a pair of types: `emitters/pointwise`
+    # writes them.
+    "floor": _libdevice("floor", 8, jumps=True),
+    "ceil": _libdevice("ceil", 8, jumps=True),
+    "round_nearest_even": _libdevice("rint", 8, jumps=True),
+    "round_nearest_afz": _libdevice("round", 10, jumps=True),
+    "reduce_precision": Op(
+        "reduce_precision({0}, {unsigned}, {exponent_bits}, {mantissa_bits})", cost=12, jumps=True
+    ),
+    "convert": _any("{0}"),
+    "bitcast_convert": _any("{0}", jumps=True),
+    # Comparison and choice
+    "compare": _any("{0} {relation} {1}", jumps=True, literals=True),
+    "compare_total_order": Op(
+        "total_order({0}, {signed}) {relation} total_order({1}, {signed})", cost=7, jumps=True
+    ),
+    "is_finite": Op("gl.abs({0}) < float('inf')", jumps=True),
+    "select": _any("gl.where({0}, {1}, {2})"),
+    # Bits
+    "and": Op(None, "{0} & {1}", "{0} & {1}"),
+    "or": Op(None, "{0} | {1}", "{0} | {1}"),
+    "xor": Op(None, "{0} ^ {1}", "{0} ^ {1}"),
+    "not": Op(None, "~{0}", "~{0}"),
+    "shift_left": Op(None, "gl.where({1}.to({unsigned}) < {bits}, {0} << {1}, 0)", cost=2),
+    "shift_right_logical": Op(
+        None,
+        "gl.where({1}.to({unsigned}) < {bits}, {0}.to({unsigned}) >> {1}.to({unsigned}), 0)"
+        ".to({type})",
+        cost=2,
+    ),
+    "shift_right_arithmetic": Op(
+        None,
+        "({0}.to({signed}) >> gl.minimum({1}.to({unsigned}), {bits} - 1).to({signed})).to({type})",
+        cost=2,
+    ),
+    "popcnt": Op(None, f"libdevice.popc({_WIDE}).to({{type}})", cost=8),
+    "count_leading_zeros": Op(
+        None, f"(libdevice.clz({_WIDE}) - (64 - {{bits}})).to({{type}})", cost=8
+    ),
+}

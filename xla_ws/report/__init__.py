@@ -1,0 +1,1 @@
+"""What was fused and what was not, as data and as text."""

@@ -1,0 +1,87 @@
+"""The report of one or more modules."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from xla_ws import dtypes
+from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.fusion.describe import describe
+from xla_ws.fusion.indexing import extent
+from xla_ws.fusion.matmul import Array
+from xla_ws.fusion.plan import Skipped
+from xla_ws.launch.choice import Choice
+from xla_ws.launch.compiler import Binary
+from xla_ws.launch.config import LaunchConfig
+from xla_ws.report import text
+
+
+@dataclass(frozen=True)
+class Fused:
+    choice: Choice
+    bound: BoundKernel
+    binary: Binary | None = None
+    """If the kernel was compiled, the compiler's figures replace the computed ones."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Print it, or read `to_dict()`."""
+
+    target: str
+    fusions: tuple[Fused, ...]
+    skipped: tuple[Skipped, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        names = self.kernel_names()
+        return {
+            "target": self.target,
+            "fusions": [_fused(fused, names[fused.bound]) for fused in self.fusions],
+            "skipped": [
+                {"source": str(s.source), "operands": _arrays(s.operands), "reason": s.reason}
+                for s in self.skipped
+            ],
+        }
+
+    def kernel_names(self) -> dict[BoundKernel, str]:
+        """Equal fusions share a kernel, and so a name."""
+        distinct = dict.fromkeys(fused.bound for fused in self.fusions)
+        return {bound: f"{bound.work.kind}_{n}" for n, bound in enumerate(distinct)}
+
+    def __rich__(self) -> Any:
+        return text.render(self.to_dict())
+
+    def __repr__(self) -> str:
+        return text.plain(self.to_dict())
+
+
+def _fused(fused: Fused, name: str) -> dict[str, Any]:
+    choice, work, kernel = fused.choice, fused.bound.work, fused.bound.kernel
+    launch = LaunchConfig.of(kernel)
+    if binary := fused.binary:
+        launch = LaunchConfig(launch.grid, binary.threads, binary.shared_memory)
+    partitions = [
+        {"role": p.name, "warps": p.warps, "registers": p.registers}
+        for p in kernel.partitions
+        for _ in range(p.copies)
+    ]
+    sizes = {"batch": work.batch, "m": work.rows, "n": work.columns, "k": work.contracted}
+    return {
+        "kind": work.kind,
+        "kernel": name,
+        "source": str(choice.fusion.dots[0].locate()),
+        "expression": "; ".join(describe(work.expression)),
+        "sizes": {name: extent(axes) for name, axes in sizes.items()},
+        "inputs": _arrays(work.inputs),
+        "outputs": _arrays(work.outputs),
+        "packed": [b.argument.name for b in fused.bound.inputs + fused.bound.outputs if b.packing],
+        "parameters": dataclasses.asdict(fused.bound.parameters),
+        "launch": {**dataclasses.asdict(launch), "partitions": partitions},
+        "bytes_saved": max(choice.fusion.unfused.bytes - work.bytes, 0),
+        "estimated_seconds": choice.time,
+        "estimated_xla_seconds": choice.xla_time,
+    }
+
+
+def _arrays(arrays: tuple[Array, ...]) -> list[str]:
+    return [f"{dtypes.short_name(x.dtype)}[{','.join(map(str, x.shape))}]" for x in arrays]

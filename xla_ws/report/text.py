@@ -1,0 +1,100 @@
+"""A report's dictionary, laid out for a terminal. All of it is `Text`: none is read as markup."""
+
+import collections
+import io
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+type Entry = dict[str, Any]
+
+
+def render(report: Entry) -> RenderableType:
+    return Group(*_sections(report))
+
+
+def plain(report: Entry) -> str:
+    console = Console(file=(text := io.StringIO()), width=100, color_system=None, force_jupyter=False)
+    console.print(render(report))
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def headline(report: Entry) -> str:
+    fusions, skipped = report["fusions"], report["skipped"]
+    kernels = len({fusion["kernel"] for fusion in fusions})
+    return (
+        f"xla_ws on {report['target']}: {_count(len(fusions), 'fusion')} in "
+        f"{_count(kernels, 'kernel')}, {_count(len(skipped), 'dot')} left to XLA"
+    )
+
+
+def _sections(report: Entry) -> Iterator[RenderableType]:
+    yield Text(headline(report), "bold")
+    for fusion, times in _distinct(report["fusions"]):
+        yield Text.assemble("\n", (fusion["kernel"], "bold green"), "  ", _place(fusion, times))
+        yield _grid(_details(fusion))
+    for dot, times in _distinct(report["skipped"]):
+        yield Text.assemble("\n", ("left to XLA", "bold yellow"), "  ", _place(dot, times))
+        yield _grid({"operands": " @ ".join(dot["operands"]), "reason": dot["reason"]})
+
+
+def _distinct(entries: list[Entry]) -> list[tuple[Entry, int]]:
+    """The layers of a model repeat, so each entry stands once, with its count."""
+    times = collections.Counter(map(repr, entries))
+    return [(entry, times[key]) for key, entry in {repr(e): e for e in entries}.items()]
+
+
+def _place(entry: Entry, times: int) -> str:
+    source = entry["source"].removeprefix(os.getcwd() + os.sep)
+    source = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in source)
+    return source + (f"  ({times} times)" if times > 1 else "")
+
+
+def _details(fusion: Entry) -> dict[str, str]:
+    launch = fusion["launch"]
+    partitions = (
+        f"{p['role']} ({_count(p['warps'], 'warp')}"
+        + (f", {p['registers']} registers)" if p["registers"] else ")")
+        for p in launch["partitions"]
+    )
+    arrays = [f"x{n}: {x}" for n, x in enumerate(fusion["inputs"])]
+    arrays += [f"y{n}: {y}" for n, y in enumerate(fusion["outputs"])]
+    ours, theirs = (1e6 * fusion[f"estimated_{who}seconds"] for who in ("", "xla_"))
+    return {
+        "expression": fusion["expression"].replace("; ", "\n"),
+        "shapes": f"{_pairs(fusion['sizes'])}\n{'  '.join(arrays)}",
+        "packed by XLA": ", ".join(fusion["packed"]),
+        "parameters": _pairs(fusion["parameters"]),
+        "launch": f"grid={launch['grid']} threads={launch['threads']}",
+        "partitions": ", ".join(partitions),
+        "shared memory": _size(launch["shared_memory"]),
+        "traffic saved": _size(fusion["bytes_saved"]),
+        "estimated time": f"{ours:.1f} µs (XLA: {theirs:.1f} µs)",
+    }
+
+
+def _grid(rows: dict[str, str]) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True, min_width=14)
+    table.add_column(overflow="fold")
+    for label, value in rows.items():
+        if value:
+            table.add_row(Text(label), Text(value))
+    return Padding(table, (0, 0, 0, 2), expand=False)
+
+
+def _pairs(entry: Entry) -> str:
+    return " ".join(f"{name}={value}" for name, value in entry.items())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"

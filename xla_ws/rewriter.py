@@ -1,0 +1,65 @@
+"""Strings the stages together for one module: read, plan, build, splice."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from xla_ws.cards import Card
+from xla_ws.errors import BuildError, XlaWsWarning
+from xla_ws.fusion.plan import Skipped, plan
+from xla_ws.hlo.graph import Graph
+from xla_ws.hlo.module import Module
+from xla_ws.launch.build import build_all
+from xla_ws.launch.choice import Choice, choose
+from xla_ws.options import Options
+from xla_ws.report.report import Fused, Report
+
+
+class Rewriter:
+    def __init__(
+        self, original: Any, options: Options, card: Card, host_callbacks: Sequence[Any] = ()
+    ) -> None:
+        self.module = Module(original, host_callbacks)
+        self._options, self._card = options, card
+        self._chosen: list[tuple[Graph, Choice]] = []
+        self._skipped: list[Skipped] = []
+        for graph in self.module.graphs:
+            choices, skipped = plan(graph, options, lambda fusion: choose(fusion, options, card))
+            self._chosen += [(graph, choice) for choice in choices]
+            self._skipped += skipped
+
+    def preview(self) -> Report:
+        """What `splice` would do. It emits each kernel, but compiles none."""
+        fused = []
+        for _, choice in self._chosen:
+            try:
+                fused.append(Fused(choice, choice.bound))
+            except Exception as error:
+                self._give_up(choice, error)
+        return Report(self._card.name, tuple(fused), tuple(self._skipped))
+
+    def splice(self, platform: str) -> Report:
+        fused = []
+        builds = build_all((choice for _, choice in self._chosen), platform, self._options.simulate)
+        for (graph, choice), build in zip(self._chosen, builds, strict=True):
+            try:
+                built = build.result()
+            except Exception as error:
+                self._give_up(choice, error)
+            else:
+                fusion = choice.fusion
+                self.module.splice(graph, fusion.inputs, fusion.outputs, built.replacement)
+                fused.append(Fused(choice, built.bound, built.binary))
+        return Report(self._card.name, tuple(fused), tuple(self._skipped))
+
+    def _give_up(self, choice: Choice, error: Exception) -> None:
+        """Raises under `strict`. Otherwise warns, once for the copies of a fusion on one line."""
+        source = choice.fusion.dots[0].locate()
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        reason = f"its kernel failed to build: {cause}"
+        message = f"xla_ws leaves the dot at {source} to XLA, because {reason}"
+        if self._options.strict:
+            raise BuildError(f"the fusion at {source} failed to build: {cause}") from error
+        if not any((s.source, s.reason) == (source, reason) for s in self._skipped):
+            warnings.warn_explicit(message, XlaWsWarning, source.file, source.line)
+        self._skipped += [Skipped.of(dot, reason) for dot in choice.fusion.dots]

@@ -1,0 +1,60 @@
+"""Stand-ins for a kernel's arguments: pointers and TMA descriptors over flat arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xla_ws.simulator.faults import SimulationError
+from xla_ws.simulator.registers import Tensor, values
+
+
+@dataclass(frozen=True)
+class Pointer:
+    memory: np.ndarray
+    offset: Any = 0
+
+    def __add__(self, offset: Any) -> "Pointer":
+        return Pointer(self.memory, self.offset + values(offset))
+
+    def load(self, mask: Any = True, other: int = 0) -> Tensor:
+        offset, mask = np.broadcast_arrays(self.offset, values(mask))
+        if np.any(mask & ((offset < 0) | (offset >= self.memory.size))):
+            raise SimulationError("a load reaches outside its array")
+        loaded = self.memory[np.where(mask, offset, 0)]
+        return Tensor(np.where(mask, loaded, self.memory.dtype.type(other)))
+
+
+class Descriptor:
+    def __init__(
+        self, name: str, memory: np.ndarray, shape: Sequence[int], strides: Sequence[int]
+    ) -> None:
+        self.name = name
+        steps = [stride * memory.itemsize for stride in strides]
+        if len(shape) > 5 or strides[-1] != 1 or any(step % 16 for step in steps[:-1]):
+            raise SimulationError(f"TMA cannot move {name}, of shape {shape} and strides {strides}")
+        if sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) >= memory.size:
+            raise SimulationError(f"the descriptor of {name} reaches outside its array")
+        bits = memory.view(f"u{memory.itemsize}")
+        self._view = np.lib.stride_tricks.as_strided(bits, shape, steps).view(memory.dtype)
+        self.written = np.zeros(shape, bool)
+
+    def read(self, at: Sequence[Any], block: np.ndarray) -> None:
+        inside = self._view[self._box(at, block.shape)]
+        block[...] = 0
+        if inside.size:
+            block[: inside.shape[-2], : inside.shape[-1]] = inside.reshape(inside.shape[-2:])
+
+    def write(self, at: Sequence[Any], block: np.ndarray) -> None:
+        box = self._box(at, block.shape)
+        *_, rows, columns = self._view[box].shape
+        self._view[box] = block[:rows, :columns]
+        self.written[box] = True
+
+    def _box(self, at: Sequence[Any], block: Sequence[int]) -> tuple[slice, ...]:
+        starts = [int(start) for start in at]
+        if min(starts) < 0 or starts[-1] * self._view.itemsize % 16:
+            raise SimulationError(f"TMA cannot start a block of {self.name} at {starts}")
+        sizes = [1] * (self._view.ndim - 2) + list(block)
+        return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))

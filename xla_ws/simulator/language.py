@@ -1,0 +1,87 @@
+"""The names that a printed kernel imports, bound to a simulated machine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from xla_ws import dtypes
+from xla_ws.simulator import registers
+from xla_ws.simulator.global_memory import Pointer
+from xla_ws.simulator.machine import Machine, Waiting
+from xla_ws.simulator.registers import Tensor, Type, lifted, values
+from xla_ws.simulator.shared_memory import Mbarrier, Ring, Slot, View
+
+
+def namespace(machine: Machine) -> dict[str, Any]:
+    @dataclass(frozen=True)
+    class Memory(View):
+        def load(self, layout: Any) -> Tensor:
+            return machine.read(self)
+
+        def store(self, value: Tensor) -> None:
+            machine.write(self, value)
+
+    def allocate(dtype: Type, shape: Sequence[int], layout: Any, name: str) -> Ring[Memory]:
+        box = range(shape[1]), range(shape[2])
+        slots = (Slot(f"{name}[{i}]", data) for i, data in enumerate(np.empty(shape, dtype.numpy)))
+        return Ring(name, [Memory(slot, box, slot.data) for slot in slots])
+
+    def allocate_barriers(count: int, name: str) -> Ring[Mbarrier]:
+        return Ring(name, [Mbarrier(f"{name}[{i}]") for i in range(count)])
+
+    return {
+        "gl": SimpleNamespace(
+            **_PURE,
+            allocate_shared_memory=allocate,
+            program_id=lambda axis: machine.block,
+            warp_specialize=machine.fork,
+        ),
+        "hopper": SimpleNamespace(
+            fence_async_shared=machine.fence,
+            warpgroup_mma=machine.mma,
+            warpgroup_mma_wait=machine.mma_wait,
+        ),
+        "mbarrier": SimpleNamespace(
+            allocate_mbarrier=allocate_barriers,
+            arrive=machine.arrive,
+            expect=machine.arrive,
+            init=Mbarrier.init,
+            wait=Waiting,
+        ),
+        "tma": SimpleNamespace(
+            async_load=machine.load, async_store=machine.store, store_wait=machine.store_wait
+        ),
+        "gluon": SimpleNamespace(jit=lambda function: function),
+        "libdevice": registers.Libdevice(),
+        "tl": SimpleNamespace(PropagateNan=SimpleNamespace(ALL=True)),
+    }
+
+
+def _layout(*_: Any) -> None:
+    """Layouts say which thread holds which value. They do not change the values."""
+
+
+def _full(shape: Sequence[int], value: Any, dtype: Type, layout: Any = None) -> Tensor:
+    return Tensor(np.full(shape, value, dtype.numpy))
+
+
+_PURE: dict[str, Any] = {
+    **{dtypes.gluon_name(d).removeprefix("gl."): Type(d) for d in dtypes.FROM_MLIR.values()},
+    **dict.fromkeys(("constexpr", "tensor", "tuple"), object),
+    **dict.fromkeys(("NVMMADistributedLayout", "NVMMASharedLayout", "SliceLayout"), _layout),
+    **{name: lifted(getattr(np, name)) for name in ("abs", "exp", "where")},
+    "arange": lambda start, stop, layout: Tensor(np.arange(start, stop, dtype=np.int32)),
+    "cast": lambda x, dtype: Tensor(values(x)).to(dtype),
+    "convert_layout": lambda x, *_: x,
+    "full": _full,
+    "inline_asm_elementwise": registers.inline_asm,
+    "load": Pointer.load,
+    "maximum": registers.extremum(np.fmax, np.maximum),
+    "minimum": registers.extremum(np.fmin, np.minimum),
+    "split": lambda x: (x[..., 0], x[..., 1]),
+    "static_range": range,
+    "zeros": lambda shape, dtype, layout: _full(shape, 0, dtype),
+}

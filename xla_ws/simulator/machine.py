@@ -1,0 +1,165 @@
+"""One block on one multiprocessor: its partitions, its asynchronous units, and their scheduler."""
+
+import collections
+import random
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from xla_ws.simulator.faults import Deadlock, SimulationError
+from xla_ws.simulator.global_memory import Descriptor
+from xla_ws.simulator.registers import Tensor, values
+from xla_ws.simulator.shared_memory import Access, Clock, Mbarrier, View
+
+type Coroutine = Generator[Any, None, None]
+
+
+@dataclass(frozen=True)
+class Waiting:
+    barrier: Mbarrier
+    parity: int
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    reads: Sequence[Access]
+    complete: Callable[[], None]
+
+
+@dataclass(eq=False)
+class _Partition:
+    name: str
+    code: Coroutine
+    clock: Clock = field(default_factory=Clock)
+    waiting: Waiting | None = None
+    mmas: collections.deque[_InFlight] = field(default_factory=collections.deque)
+    stores: collections.deque[_InFlight] = field(default_factory=collections.deque)
+    unfenced: list[Access] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.clock[self] = 1
+
+    @property
+    def can_run(self) -> bool:
+        return self.waiting is None or self.waiting.barrier.has_completed(self.waiting.parity)
+
+
+class Machine:
+    """Loads land at random later times. MMAs and stores complete only when they are waited for."""
+
+    def __init__(self, seed: int) -> None:
+        self.block = 0
+        self._random = random.Random(seed)
+        self._partitions: list[_Partition] = []
+        self._loads: list[Callable[[], None]] = []
+        self._current: _Partition
+
+    def run(self, block: int, kernel: Coroutine) -> None:
+        self.block = block
+        self._partitions = [_Partition("kernel", kernel)]
+        while self._partitions:
+            ready = [partition for partition in self._partitions if partition.can_run]
+            if not ready and not self._loads:
+                stuck = (f"{p.name} on {p.waiting.barrier}" for p in self._partitions if p.waiting)
+                raise Deadlock(f"block {block} waits for ever: {'; '.join(stuck)}")
+            if (choice := self._random.randrange(len(ready) + bool(self._loads))) < len(ready):
+                self._step(ready[choice])
+            else:
+                self._loads.pop(self._random.randrange(len(self._loads)))()
+        if self._loads:
+            raise SimulationError(f"block {block} ends with a load in flight")
+
+    def _step(self, partition: _Partition) -> None:
+        self._current = partition
+        if partition.waiting:
+            partition.clock.join(partition.waiting.barrier.released)
+        try:
+            request = next(partition.code)
+            partition.waiting = request if isinstance(request, Waiting) else None
+        except StopIteration:
+            if partition.mmas or partition.stores:
+                raise SimulationError(f"{partition.name} ends with work in flight") from None
+            self._partitions.remove(partition)
+        except SimulationError as fault:
+            raise type(fault)(f"block {self.block}, {partition.name}: {fault}") from None
+
+    def fork(self, partitions: Sequence[tuple[Callable[..., Coroutine], Any]], **_: Any) -> None:
+        for number, (function, arguments) in enumerate(partitions):
+            name = f"partition {number} ({function.__name__})"
+            self._partitions.append(_Partition(name, function(*arguments), Clock(self._current.clock)))
+
+    def arrive(self, barrier: Mbarrier, expected_bytes: int = 0, pred: Any = True) -> None:
+        if pred:
+            barrier.arrive(self._current.clock, expected_bytes)
+            self._current.clock[self._current] += 1
+
+    def fence(self) -> None:
+        while self._current.unfenced:
+            access = self._current.unfenced.pop()
+            access.fenced, access.finished = True, self._current.clock[self._current]
+
+    def read(self, view: View) -> Tensor:
+        self._finish([self._begin(view, is_write=False, is_async=False)])
+        return Tensor(view.array.copy())
+
+    def write(self, view: View, value: Tensor) -> None:
+        if (value.shape, value.dtype.numpy) != (view.array.shape, view.array.dtype):
+            raise SimulationError(f"a {value.dtype.numpy}{value.shape} does not fit {view.slot.name}")
+        self._finish([self._begin(view, is_write=True, is_async=False)])
+        view.array[...] = values(value)
+
+    def load(self, tensor: Descriptor, at: Sequence[Any], barrier: Mbarrier, view: View) -> None:
+        access = view.slot.begin(Access(view.box, True, True, barrier), self._current.clock)
+
+        def land() -> None:
+            tensor.read(at, view.array)
+            access.finished = barrier.phase + 1
+            barrier.land(view.array.nbytes)
+
+        self._loads.append(land)
+
+    def store(self, tensor: Descriptor, at: Sequence[Any], view: View) -> None:
+        reads = [self._begin(view, is_write=False, is_async=True)]
+        self._current.stores.append(_InFlight(reads, lambda: tensor.write(at, view.array)))
+
+    def store_wait(self, pending: int) -> None:
+        self._retire(self._current.stores, pending)
+
+    def mma(
+        self, a: View | Tensor, b: View, addend: Tensor, *, is_async: bool, use_acc: Any = True
+    ) -> Tensor:
+        views = [x for x in (a, b) if isinstance(x, View)]
+        reads = [self._begin(view, is_write=False, is_async=True) for view in views]
+        result = Tensor(None)
+
+        def complete() -> None:
+            lhs, rhs = (x.array if isinstance(x, View) else values(x) for x in (a, b))
+            product = lhs.astype(np.float32) @ rhs.astype(np.float32)
+            if product.shape != addend.shape:
+                raise SimulationError(f"an MMA of shape {product.shape} adds to {addend.shape}")
+            result.array = product + values(addend) if use_acc else product
+
+        self._current.mmas.append(_InFlight(reads, complete))
+        return result if is_async else self.mma_wait(0, [result])
+
+    def mma_wait(self, pending: int, deps: Sequence[Tensor]) -> Any:
+        self._retire(self._current.mmas, pending)
+        return deps[0] if len(deps) == 1 else tuple(deps)
+
+    def _retire(self, queue: collections.deque[_InFlight], pending: int) -> None:
+        while len(queue) > pending:
+            oldest = queue.popleft()
+            oldest.complete()
+            self._finish(oldest.reads)
+
+    def _begin(self, view: View, is_write: bool, is_async: bool) -> Access:
+        access = Access(view.box, is_write, is_async, self._current)
+        if not is_async:
+            self._current.unfenced.append(access)
+        return view.slot.begin(access, self._current.clock)
+
+    def _finish(self, accesses: Sequence[Access]) -> None:
+        for access in accesses:
+            access.finished = self._current.clock[self._current]

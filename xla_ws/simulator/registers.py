@@ -1,0 +1,142 @@
+"""Stand-ins for Gluon's register tensors, their types and their arithmetic."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from xla_ws import dtypes
+from xla_ws.simulator.faults import EarlyRead, SimulationError
+
+
+@dataclass(frozen=True)
+class Type:
+    numpy: dtypes.DType
+
+    @property
+    def primitive_bitwidth(self) -> int:
+        return 8 * self.numpy.itemsize
+
+    @property
+    def fp_mantissa_width(self) -> int:
+        return int(np.finfo(self.numpy).nmant)
+
+    @property
+    def exponent_bias(self) -> int:
+        return int(np.finfo(self.numpy).maxexp) - 1
+
+    def is_int_signed(self) -> bool:
+        return self.numpy.kind == "i"
+
+
+class Tensor:
+    """Its array is None while the MMA that produces it is in flight."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = None if array is None else np.asarray(array)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return values(self).shape
+
+    @property
+    def dtype(self) -> Type:
+        return Type(values(self).dtype)
+
+    def to(self, dtype: Type, bitcast: bool = False) -> "Tensor":
+        return Tensor(values(self).view(dtype.numpy) if bitcast else values(self).astype(dtype.numpy))
+
+    def reshape(self, shape: Sequence[int]) -> "Tensor":
+        return Tensor(values(self).reshape(shape))
+
+    def permute(self, order: Sequence[int]) -> "Tensor":
+        return Tensor(values(self).transpose(order))
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        return Tensor(values(self)[index])
+
+    def __bool__(self) -> bool:
+        return bool(values(self))
+
+    def __index__(self) -> int:
+        return int(values(self))
+
+
+def values(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    if x.array is None:
+        raise EarlyRead("an MMA's result is used before a wait has retired it")
+    return x.array
+
+
+def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A NumPy function as one of tensors. Python numbers stay so, and take their partner's type."""
+
+    def apply(*args: Any, **_: Any) -> Any:
+        result = function(*map(values, args))
+        return Tensor(result) if any(isinstance(arg, Tensor) for arg in args) else int(result)
+
+    return apply
+
+
+def _truncated(x: Any, y: Any) -> Any:
+    return (x - np.fmod(x, y)) // y
+
+
+def _define_operators() -> None:
+    names = "add sub mul truediv and or xor lshift rshift"
+    binary = {name: getattr(operator, f"__{name}__") for name in names.split()}
+    for name, function in {**binary, "floordiv": _truncated, "mod": np.fmod}.items():
+        setattr(Tensor, f"__{name}__", lifted(function))
+        setattr(Tensor, f"__r{name}__", lifted(lambda x, y, f=function: f(y, x)))
+    for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "invert"):
+        setattr(Tensor, f"__{name}__", lifted(getattr(operator, name)))
+
+
+_define_operators()
+
+
+def extremum(ignoring_nan: Callable[..., Any], keeping_nan: Callable[..., Any]) -> Any:
+    return lambda x, y, propagate_nan=None: lifted(keeping_nan if propagate_nan else ignoring_nan)(x, y)
+
+
+def _flushed(x: Any) -> Any:
+    return np.where(np.abs(x) < np.finfo(np.float32).tiny, 0 * x, x)
+
+
+def _leading_zeros(x: Any) -> Any:
+    smeared = x.astype(np.uint64)
+    for shift in (1, 2, 4, 8, 16, 32):
+        smeared = smeared | smeared >> shift
+    return 64 - np.bitwise_count(smeared).astype(np.int32)
+
+
+_INSTRUCTIONS: dict[str, Callable[..., Any]] = {
+    "tanh.approx.f32": np.tanh,
+    "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(x)),
+    "rcp.approx.ftz.f32": lambda x: _flushed(1 / _flushed(x)),
+}
+
+
+def inline_asm(text: str, constraints: str, args: Sequence[Any], *_: Any) -> Tensor:
+    return lifted(_INSTRUCTIONS[text.split()[0]])(*args)
+
+
+class Libdevice:
+    """A function that is not listed here is NumPy's or SciPy's of the same name."""
+
+    rsqrt = staticmethod(lifted(lambda x: 1 / np.sqrt(x)))
+    lgamma = staticmethod(lifted(lambda x: scipy.special.gammaln(np.where(np.isinf(x), abs(x), x))))
+    round = staticmethod(lifted(lambda x: np.trunc(x + np.copysign(np.nextafter(x.dtype.type(0.5), 0), x))))
+    popc = staticmethod(lifted(lambda x: np.bitwise_count(x.astype(np.uint64)).astype(np.int32)))
+    clz = staticmethod(lifted(_leading_zeros))
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        for library in (np, scipy.special):
+            if hasattr(library, name):
+                return lifted(getattr(library, name))
+        raise SimulationError(f"the simulator has no stand-in for libdevice.{name}")

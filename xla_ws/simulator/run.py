@@ -1,0 +1,67 @@
+"""Executes printed Gluon source, with each partition as a coroutine."""
+
+import ast
+import functools
+from collections.abc import Sequence
+from types import CodeType
+
+import numpy as np
+
+from xla_ws.emitters import kernel
+from xla_ws.simulator.faults import UnwrittenOutput
+from xla_ws.simulator.global_memory import Descriptor, Pointer
+from xla_ws.simulator.language import namespace
+from xla_ws.simulator.machine import Machine
+
+
+def simulate(
+    subject: kernel.Kernel,
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    *,
+    seed: int = 0,
+    source: str | None = None,
+) -> None:
+    """Fills `outputs`. Arrays are contiguous, of any type. `source` replaces the kernel's own."""
+    arguments: list[Descriptor | Pointer] = []
+    for parameter, array in zip(subject.signature, (*inputs, *outputs), strict=True):
+        if isinstance(parameter, kernel.Descriptor):
+            t = parameter.tensor
+            arguments.append(Descriptor(t.name, array.reshape(-1).view(t.dtype), t.shape, t.strides))
+        else:
+            arguments.append(Pointer(array.reshape(-1).view(parameter.dtype)))
+
+    machine = Machine(seed)
+    names = namespace(machine)
+    exec(_compiled(source or subject.source), names)
+    with np.errstate(all="ignore"):
+        for block in range(subject.program.grid):
+            machine.run(block, names[subject.program.name](*arguments))
+    for output in arguments[len(inputs) :]:
+        if isinstance(output, Descriptor) and not output.written.all():
+            first = np.argwhere(~output.written)[0].tolist()
+            raise UnwrittenOutput(f"nothing writes {output.name} at {first}")
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(source: str) -> CodeType:
+    tree = ast.fix_missing_locations(_AsCoroutines().visit(ast.parse(source)))
+    return compile(tree, "<simulated kernel>", "exec")
+
+
+class _AsCoroutines(ast.NodeTransformer):
+    """Drops the imports, yields to the scheduler after each effect, and names each allocation."""
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
+        return None
+
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr:
+        if isinstance(node.value, ast.Call):
+            node.value = ast.Yield(node.value)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.Assign:
+        if isinstance(node.value, ast.Call) and ".allocate_" in ast.unparse(node.value.func):
+            name = ast.Constant(ast.unparse(node.targets[0]))
+            node.value.keywords.append(ast.keyword("name", name))
+        return node

@@ -1,0 +1,141 @@
+"""Stand-ins for shared memory and mbarriers, with a check of every access against the others.
+
+The check uses vector clocks, so it does not depend on the schedule: an access is safe only if the
+barriers that its partition has waited on *prove* that the conflicting ones have finished.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from xla_ws.simulator.faults import EarlyRead, Overwrite, SimulationError
+from xla_ws.simulator.registers import Type
+
+type Box = tuple[range, range]
+
+
+class Clock(dict[Hashable, int]):
+    """For each partition and barrier, how much of its history is known to be over."""
+
+    def join(self, other: "Clock") -> None:
+        for owner, time in other.items():
+            self[owner] = max(time, self.get(owner, 0))
+
+
+@dataclass(eq=False)
+class Access:
+    box: Box
+    is_write: bool
+    is_async: bool
+    """Made by TMA or an MMA. A fence must separate it from the threads' own loads and stores."""
+    owner: Hashable
+    finished: int | None = None
+    """The owner's time at its end."""
+    fenced: bool = False
+
+    def precedes(self, clock: Clock) -> bool:
+        return self.finished is not None and clock.get(self.owner, 0) >= self.finished
+
+
+def _overlap(a: Box, b: Box) -> int:
+    rows, columns = (len(range(max(x.start, y.start), min(x.stop, y.stop))) for x, y in zip(a, b, strict=True))
+    return rows * columns
+
+
+@dataclass(eq=False)
+class Slot:
+    name: str
+    data: np.ndarray
+    accesses: list[Access] = field(default_factory=list)
+
+    def begin(self, access: Access, clock: Clock) -> Access:
+        conflicts = [
+            other
+            for other in self.accesses
+            if (access.is_write or other.is_write) and _overlap(other.box, access.box)
+        ]
+        fault, what = (Overwrite, "written") if access.is_write else (EarlyRead, "read")
+        for other in conflicts:
+            doing = "write" if other.is_write else "read"
+            if not other.precedes(clock):
+                raise fault(f"{self.name} is {what} with no wait for an earlier {doing} to end")
+            if access.is_async and not (other.is_async or other.fenced):
+                raise fault(f"{self.name} is {what} asynchronously with no fence after a {doing}")
+        if access.is_write:
+            covered = [o for o in conflicts if _overlap(o.box, access.box) == _overlap(o.box, o.box)]
+            self.accesses = [other for other in self.accesses if other not in covered]
+        elif sum(_overlap(o.box, access.box) for o in conflicts) < _overlap(access.box, access.box):
+            raise EarlyRead(f"{self.name} is read before anything has been written there")
+        self.accesses.append(access)
+        return access
+
+
+@dataclass(frozen=True)
+class View:
+    slot: Slot
+    box: Box
+    array: np.ndarray
+    transposed: bool = False
+
+    def slice(self, start: int, length: int, dim: int) -> "View":
+        if self.transposed or start + length > self.array.shape[dim]:
+            raise SimulationError(f"no such slice of {self.slot.name}")
+        part = (np.s_[:],) * dim + (np.s_[start : start + length],)
+        rows, columns = (r[start : start + length] if d == dim else r for d, r in enumerate(self.box))
+        return dataclasses.replace(self, box=(rows, columns), array=self.array[part])
+
+    def permute(self, order: Sequence[int]) -> "View":
+        return dataclasses.replace(self, array=self.array.transpose(order), transposed=True)
+
+    def reinterpret(self, dtype: Type, shape: Sequence[int], layout: Any) -> "View":
+        elements = self.slot.data.reshape(-1).view(dtype.numpy)
+        return dataclasses.replace(self, array=elements[: np.prod(shape)].reshape(shape))
+
+
+class Mbarrier:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.phase = 0
+        """How many phases have completed."""
+        self.released = Clock()
+        """What a partition learns by seeing the last of them complete."""
+        self._count: int | None = None
+        self._arrivals = self._bytes = 0
+        self._gathered = Clock()
+
+    def init(self, count: int) -> None:
+        self._count = count
+
+    def has_completed(self, parity: int) -> bool:
+        return self.phase & 1 != parity
+
+    def arrive(self, clock: Clock, expected_bytes: int = 0) -> None:
+        if self._count is None or self._arrivals == self._count:
+            raise SimulationError(f"{self.name} gets more arrivals than it was initialized for")
+        self._arrivals += 1
+        self._gathered.join(clock)
+        self.land(-expected_bytes)
+
+    def land(self, size: int) -> None:
+        self._bytes += size
+        if self._arrivals == self._count and self._bytes == 0:
+            self.phase += 1
+            self._arrivals = 0
+            self.released = Clock({**self._gathered, self: self.phase})
+
+    def __str__(self) -> str:
+        arrived = f"{self._arrivals} of {self._count} arrivals"
+        return f"{self.name} (phase {self.phase}, {arrived}, {-self._bytes} bytes to come)"
+
+
+class Ring[T]:
+    def __init__(self, name: str, items: Sequence[T]) -> None:
+        self._name, self._items = name, items
+
+    def index(self, i: Any) -> T:
+        if not 0 <= int(i) < len(self._items):
+            raise SimulationError(f"{self._name} has no slot {int(i)}")
+        return self._items[int(i)]
