@@ -10,6 +10,8 @@ WARPGROUP = 4
 MMA_ROWS = 64
 """Rows of a warpgroup's MMA."""
 MMA_MAX_COLUMNS = 256
+REGISTERS_PER_LANE = 512
+"""A multiprocessor's 65536 registers, over the 128 threads of a warpgroup."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """What the passes add to a tile program. No emitter imports this."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from xla_ws.emitters.program import Block, Statement
-from xla_ws.emitters.terms import Tensor, Value, Window
+from xla_ws.emitters.program import Block, Statement, find
+from xla_ws.emitters.terms import Buffer, Pointer, Tensor, Value, Window
 
 
 @dataclass(frozen=True)
@@ -80,3 +81,9 @@ class Partition:
     """For each thread. None leaves the count that the kernel starts with."""
     copies: int = 1
     """How many run side by side. Each knows its number as `PART`."""
+
+    @property
+    def captures(self) -> list[str]:
+        """The names of the memory that it uses."""
+        kinds: tuple[Any, ...] = Tensor, Pointer, Buffer, Barrier
+        return [memory.name for kind in kinds for memory in find(kind, self.body)]

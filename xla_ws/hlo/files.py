@@ -1,5 +1,6 @@
 """Modules from files: StableHLO as text, bytecode or a portable artifact, and HLO text."""
 
+import codecs
 import re
 from pathlib import Path
 
@@ -15,11 +16,18 @@ _BYTECODE = b"ML\xefR"
 _OPTIMIZED = re.compile(r"is_scheduled=true|\bfusion\(|__cublas\$")
 
 
-def load(path: Path) -> ir.Module:
+def read(path: Path) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
+    if not data.removeprefix(codecs.BOM_UTF8).strip():
+        raise InputError(f"{path}: the file is empty")
+    return data
+
+
+def load(path: Path) -> ir.Module:
+    data = read(path)
     try:
         with jax_internals.make_ir_context():
             module = _from_bytecode(data) if data.startswith(_BYTECODE) else _from_text(data, path)
@@ -45,8 +53,6 @@ def _from_text(data: bytes, path: Path) -> ir.Module:
     except UnicodeDecodeError:
         raise InputError(f"{path}: neither text nor MLIR bytecode") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise InputError(f"{path}: the file is empty")
     if not re.match(r"(\s*(//.*\n|/\*.*?\*/))*\s*(HloModule|ENTRY)\b", text):
         return _located(text, path)
     if _OPTIMIZED.search(text):

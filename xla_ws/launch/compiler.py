@@ -16,7 +16,7 @@ from xla_ws.emitters.kernel import Descriptor, Kernel
 from xla_ws.emitters.terms import Pointer
 from xla_ws.errors import BuildError
 from xla_ws.launch import cache, libraries
-from xla_ws.launch.config import WARP
+from xla_ws.launch.config import WARP, LaunchConfig
 
 CAPABILITY = 90
 OPTIONS = {
@@ -43,10 +43,12 @@ def compile_kernel(kernel: Kernel) -> Binary:
     # Comments hold the user's paths, which must reach neither our cache's key nor JAX's.
     source = re.sub(r"(?m)^ *#.*$", "", kernel.source)
     arguments = [repr(argument) for argument in kernel.signature]
-    key = cache.digest([source, arguments, OPTIONS, importlib.metadata.version("triton")])
+    warps, registers = kernel.partitions[0].warps, LaunchConfig.of(kernel).registers
+    settings = {**OPTIONS, "num_warps": warps, "maxnreg": registers}
+    key = cache.digest([source, arguments, settings, importlib.metadata.version("triton")])
     if record := cache.read(key):
         return Binary(**record)
-    binary = _compile(kernel, source, key)
+    binary = _compile(kernel, source, settings, key)
     cache.write(key, dataclasses.asdict(binary))
     return binary
 
@@ -62,24 +64,24 @@ def jit_function(source: str, name: str, key: str) -> Any:
 
 def triton_argument(argument: Descriptor | Pointer, array: Any) -> Any:
     """`array`, as jax-triton passes it for this argument."""
-    from triton.experimental.gluon import language as gl
-
     if isinstance(argument, Pointer):
         return array
+    jax_triton = libraries.jax_triton()
+    from triton.experimental.gluon import language as gl
+
     tensor = argument.tensor
     layout = gl.NVMMASharedLayout(argument.swizzle, 8 * tensor.dtype.itemsize, len(tensor.shape))
-    make = libraries.jax_triton().TensorDescriptor
-    return make(array, tensor.shape, tensor.strides, argument.block, layout)
+    return jax_triton.TensorDescriptor(array, tensor.shape, tensor.strides, argument.block, layout)
 
 
-def _compile(kernel: Kernel, source: str, key: str) -> Binary:
+def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) -> Binary:
     """Runs the stages of `triton.compile`, less its own cache, and keeps the assembler's log."""
+    type_name = libraries.jax_triton().triton_lib.get_type_id
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
     from triton.compiler import make_backend
     from triton.experimental.gluon._runtime import GluonASTSource
 
-    type_name = libraries.jax_triton().triton_lib.get_type_id
     types = {
         x.name: type_name(triton_argument(argument, jax.core.ShapedArray((), x.dtype)))
         for x, argument in zip(kernel.program.arguments, kernel.signature, strict=True)
@@ -90,7 +92,7 @@ def _compile(kernel: Kernel, source: str, key: str) -> Binary:
 
     target = GPUTarget("cuda", CAPABILITY, WARP)
     backend = make_backend(target)
-    options = backend.parse_options({**OPTIONS, "num_warps": kernel.partitions[0].warps})
+    options = backend.parse_options(settings)
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
@@ -101,6 +103,8 @@ def _compile(kernel: Kernel, source: str, key: str) -> Binary:
     backend.add_stages(stages, options, ast.language)
     for stage in ("ttgir", "llir", "ptx"):
         code = stages[stage](code, metadata)
+
+    libraries.prevent_leak_report()
 
     # Triton's own helpers bring the path of its installation into the line table.
     ptx = re.sub(r'(?m)^(\s*\.file\s+\d+ ")[^"]*/', r"\1", code)

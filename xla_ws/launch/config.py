@@ -1,9 +1,10 @@
 """What a launch asks of the GPU."""
 
+import math
 from dataclasses import dataclass
 
 from xla_ws.emitters.kernel import Kernel
-from xla_ws.emitters.parameters import WARPGROUP
+from xla_ws.emitters.parameters import REGISTERS_PER_LANE, WARPGROUP
 
 WARP = 32
 
@@ -13,11 +14,13 @@ class LaunchConfig:
     grid: int
     threads: int
     shared_memory: int
+    registers: int
+    """What each thread starts with, before the partitions trade."""
 
     @classmethod
     def of(cls, kernel: Kernel) -> "LaunchConfig":
         """Computed without compiling. The shared memory is an upper bound."""
-        warps = sum(partition.warps * partition.copies for partition in kernel.partitions)
-        # Registers are reallocated a warpgroup at a time, so a lone producer warp brings three more.
-        warps += -warps % WARPGROUP
-        return cls(kernel.program.grid, warps * WARP, kernel.shared_memory)
+        # Registers are traded a warpgroup at a time, so a lone producer warp brings three more.
+        groups = sum(p.copies * math.ceil(p.warps / WARPGROUP) for p in kernel.partitions)
+        registers = min(REGISTERS_PER_LANE // groups, 255) // 8 * 8
+        return cls(kernel.program.grid, groups * WARPGROUP * WARP, kernel.shared_memory, registers)

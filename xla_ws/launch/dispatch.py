@@ -37,6 +37,7 @@ def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Ar
 
 def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
     """Unlike `jax_triton.triton_call`, this launches the warps of every partition."""
+    target = libraries.jax_triton().CUSTOM_CALL_TARGET_NAME
     from jaxlib import gpu_triton
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
@@ -62,7 +63,6 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
     )
     call = gpu_triton.TritonKernelCall(code, kernel.program.grid, 1, 1, parameters)
     opaque = zlib.compress(call.to_proto(binary.name, b""))
-    target = libraries.jax_triton().CUSTOM_CALL_TARGET_NAME
     return lambda inputs, types: jax.ffi.ffi_call(target, types)(*inputs, opaque=opaque)
 
 

@@ -24,7 +24,19 @@ def plain(report: Entry) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def headline(report: Entry) -> str:
+def summary(report: Entry) -> RenderableType:
+    """One line for each place in the user's code."""
+    lines = [Text(_headline(report), "bold")]
+    for f, times in _distinct(report["fusions"]):
+        what = f"{_place(f, times)}  {_pairs(f['sizes'])}"
+        lines.append(Text.assemble("  ", (f["kernel"], "green"), "  ", what))
+    for dot, times in _distinct(report["skipped"]):
+        why = f"{_place(dot, times)}  {dot['reason']}"
+        lines.append(Text.assemble("  ", ("left to XLA", "yellow"), "  ", why))
+    return Group(*lines)
+
+
+def _headline(report: Entry) -> str:
     fusions, skipped = report["fusions"], report["skipped"]
     kernels = len({fusion["kernel"] for fusion in fusions})
     return (
@@ -34,7 +46,7 @@ def headline(report: Entry) -> str:
 
 
 def _sections(report: Entry) -> Iterator[RenderableType]:
-    yield Text(headline(report), "bold")
+    yield Text(_headline(report), "bold")
     for fusion, times in _distinct(report["fusions"]):
         yield Text.assemble("\n", (fusion["kernel"], "bold green"), "  ", _place(fusion, times))
         yield _grid(_details(fusion))

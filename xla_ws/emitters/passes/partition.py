@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.parameters import REGISTERS_PER_LANE, BlockLevelParameters
 from xla_ws.emitters.program import (
     Block,
     If,
@@ -28,10 +28,8 @@ from xla_ws.errors import BuildError
 
 PART = Var("PART")
 
-_REGISTERS_PER_LANE = 512
-"""A multiprocessor's 65536 registers, over the 128 threads of a warpgroup."""
 _PRODUCER_REGISTERS = 40
-_MOST_REGISTERS = 232
+_MOST_REGISTERS = 256
 
 
 def partition(body: Block, parameters: BlockLevelParameters) -> tuple[Partition, ...]:
@@ -41,7 +39,7 @@ def partition(body: Block, parameters: BlockLevelParameters) -> tuple[Partition,
     producer = _only(body, Role.PRODUCER)
     _check_scalar(producer)
     consumer = split_rows(_only(body, Role.CONSUMER), parameters.consumers)
-    share = (_REGISTERS_PER_LANE - _PRODUCER_REGISTERS) // parameters.warpgroups // 8 * 8
+    share = (REGISTERS_PER_LANE - _PRODUCER_REGISTERS) // parameters.warpgroups // 8 * 8
     registers = min(share, _MOST_REGISTERS)
     return (
         Partition("consumer", consumer, parameters.warps, registers, parameters.consumers),

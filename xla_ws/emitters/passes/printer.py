@@ -67,14 +67,8 @@ def _function(name: str, parameters: list[str], lines: list[str]) -> str:
     return "\n".join(["@gluon.jit", head, *(_INDENT + line for line in lines)])
 
 
-def _captures(partition: Partition) -> list[str]:
-    body = partition.body
-    memory = find(terms.Tensor, body), find(terms.Pointer, body), find(Buffer, body)
-    return [x.name for kind in (*memory, find(Barrier, body)) for x in kind]
-
-
 def _parameters(partition: Partition) -> list[str]:
-    return _captures(partition) + [f"{PART.name}: gl.constexpr"] * (partition.copies > 1)
+    return partition.captures + [f"{PART.name}: gl.constexpr"] * (partition.copies > 1)
 
 
 def _allocations(bodies: tuple[Block, ...]) -> Iterator[str]:
@@ -98,7 +92,7 @@ def _launch(partitions: Sequence[Partition]) -> Iterator[str]:
     yield "gl.warp_specialize("
     yield f"{_INDENT}["
     for partition, part in running:
-        arguments = _captures(partition) + [str(part)] * (partition.copies > 1)
+        arguments = partition.captures + [str(part)] * (partition.copies > 1)
         yield f"{2 * _INDENT}({partition.name}, ({', '.join(arguments)})),"
     yield f"{_INDENT}],"
     yield f"{_INDENT}worker_num_warps={[p.warps for p, _ in running[1:]]},"

@@ -13,8 +13,6 @@ from xla_ws.errors import BuildError
 
 _STAGING_SLOTS = 2
 _SMALLEST = 16
-_COMPILER_RESERVE = 256
-"""Bytes for Triton's own use: it passes a partition's arguments through shared memory."""
 
 
 def stage_stores(partition: Partition) -> Partition:
@@ -46,8 +44,10 @@ def stage_stores(partition: Partition) -> Partition:
 def bytes_needed(partitions: Sequence[Partition]) -> int:
     bodies = tuple(partition.body for partition in partitions)
     buffers = (buffer.slots * buffer.slot_bytes for buffer in find(Buffer, bodies))
-    barriers = (8 * barrier.slots for barrier in find(Barrier, bodies))
-    return sum(-(-size // 128) * 128 for size in buffers) + sum(barriers) + _COMPILER_RESERVE
+    barriers = (16 * -(-barrier.slots // 2) for barrier in find(Barrier, bodies))
+    # Triton passes each partition its arguments through shared memory.
+    arguments = 64 + sum(8 * len(p.captures) * p.copies for p in partitions)
+    return sum(-(-size // 128) * 128 for size in buffers) + sum(barriers) + arguments
 
 
 def fit(

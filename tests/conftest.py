@@ -1,0 +1,24 @@
+import os
+
+import pytest
+
+# Test processes share one GPU. Some tests need a second CPU device.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+
+pytest.register_assert_rewrite("harness")
+
+
+def pytest_runtest_setup(item):
+    from harness import ON_GPU
+
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XLA_WS_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield

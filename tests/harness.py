@@ -1,0 +1,64 @@
+"""Runs a program through the backend, on the GPU if there is one and else on the simulator."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from reference import exact
+
+import xla_ws
+from xla_ws import backend
+
+ON_GPU = backend.card_of(jax.local_devices()[0]) is not None
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+
+CPU_ERROR_CAP = 1e-2
+"""XLA on the CPU can be far less accurate than on the GPU, which would make the bound too kind."""
+
+
+def normal(seed, *shape, scale=1.0, mean=0.0, dtype=BF16):
+    values = mean + scale * np.random.default_rng(seed).standard_normal(shape)
+    return jnp.asarray(np.asarray(values).astype(dtype))
+
+
+def spec(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def fused(fn, *args, **options):
+    """The result of `fn` with the backend forced on, and the report as a dictionary."""
+    options = {"simulate": not ON_GPU, "force": True, "strict": True, **options}
+    with xla_ws.enabled(**options), backend.recording() as reports:
+        result = jax.block_until_ready(jax.jit(lambda *xs: fn(*xs))(*args))
+    return result, reports[-1].to_dict()
+
+
+def lowered_for_h100(fn, *args, **options):
+    with xla_ws.enabled(**{"target": "h100", "strict": True, **options}):
+        return jax.jit(lambda *xs: fn(*xs)).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+def kernel_of(fn, *args, **options):
+    (fusion,) = xla_ws.inspect(fn, *args, force=True, strict=True, **options).fusions
+    return fusion.bound
+
+
+def check(fn, *args, **options):
+    """Asserts the numerics contract, and returns the report."""
+    result, report = fused(fn, *args, **options)
+    assert_contract(result, fn, *args)
+    return report
+
+
+def assert_contract(result, fn, *args):
+    leaves = jax.tree.leaves
+    xla = jax.jit(fn)(*args)
+    assert jax.tree.structure(result) == jax.tree.structure(xla)
+    for ours, theirs, true in zip(leaves(result), leaves(xla), leaves(exact(fn, *args)), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        ours, theirs, true = (np.asarray(x).astype(np.float64) for x in (ours, theirs, true))
+        finite = np.isfinite(theirs)
+        np.testing.assert_array_equal(ours[~finite], theirs[~finite])
+        error, xla_error, size = (np.linalg.norm(x[finite]) for x in (ours - true, theirs - true, true))
+        if not ON_GPU:
+            xla_error = min(xla_error, CPU_ERROR_CAP * size)
+        assert error <= 2 * xla_error + 1e-4 * size

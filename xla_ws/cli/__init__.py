@@ -1,0 +1,1 @@
+"""The `xla-ws` command: one module for each subcommand."""

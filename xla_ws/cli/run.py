@@ -1,0 +1,50 @@
+"""Runs an unchanged script with the backend on, and prints a summary at the end."""
+
+import argparse
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from xla_ws import backend
+from xla_ws.cli import flags, targets
+from xla_ws.report import text
+from xla_ws.report.report import Report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # One REMAINDER keeps every word after the script's name for the script, `--` among them.
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]")
+    parser.usage = "xla-ws run [options] SCRIPT [ARGS ...]"
+    parser.set_defaults(fail=parser.error)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words:
+        arguments.fail("name the script to run")
+    script = Path(words[0])
+    targets.check_script(script)
+    backend.register(**flags.given_options(arguments))
+    sys.argv = words
+    sys.path.insert(0, str(script.resolve().parent))
+    with backend.recording() as reports:
+        try:
+            runpy.run_path(words[0], run_name="__main__")
+        finally:
+            _summarize(reports)
+    return 0
+
+
+def _summarize(reports: Sequence[Report]) -> None:
+    """On standard error, so that the script's output stays its own."""
+    sys.stdout.flush()
+    console = Console(stderr=True, soft_wrap=True)
+    if not reports:
+        console.print("xla_ws: 0 fusions; no program with a dot reached the backend", highlight=False)
+        return
+    fusions = tuple(fused for report in reports for fused in report.fusions)
+    skipped = tuple(dot for report in reports for dot in report.skipped)
+    console.print(text.summary(Report(reports[0].target, fusions, skipped).to_dict()))

@@ -1,0 +1,97 @@
+"""Finds the program that a command line names."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from xla_ws import inspection
+from xla_ws.errors import InputError
+from xla_ws.hlo import files
+
+_FORM = "a (function, arguments) pair, or a function of no arguments that returns one"
+
+
+def load(target: str) -> Any:
+    """The StableHLO module of a file, of `file.py:name` or of `module:name`."""
+    where, _, name = target.rpartition(":")
+    if target.endswith(".py") and Path(target).is_file():
+        raise InputError(f"{target}: say what to inspect, as in {target}:name, which is {_FORM}")
+    if not where or Path(target).exists() or not all(p.isidentifier() for p in name.split(".")):
+        return files.load(Path(target))
+    with _as_input_error(target), contextlib.redirect_stdout(sys.stderr):
+        function, args, kwargs = _example(target, _attribute(_module(where), where, name))
+        return inspection.lower(function, args, kwargs)
+
+
+def _module(where: str) -> ModuleType:
+    if not where.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(where)
+    path = Path(where)
+    check_script(path)
+    sys.path.insert(0, str(path.resolve().parent))
+    name = path.stem if path.stem not in sys.modules else "__xla_ws_target__"
+    spec = importlib.util.spec_from_file_location(name, path.resolve())
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def check_script(path: Path) -> None:
+    source = files.read(path)
+    try:
+        compile(source, path, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        line = f"line {error.lineno}: " if error.lineno else ""
+        raise InputError(f"{path}: not valid Python: {line}{error.msg}") from None
+
+
+def _attribute(module: ModuleType, where: str, name: str) -> Any:
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise InputError(f"{where}: it defines no {name!r}") from None
+
+
+def _example(
+    target: str, found: Any
+) -> tuple[Callable[..., Any], tuple[Any, ...], Mapping[str, Any]]:
+    if callable(found):
+        try:
+            inspect.signature(found).bind()
+        except TypeError:
+            raise InputError(f"{target}: it needs example arguments; name {_FORM}") from None
+        found = found()
+    match found:
+        case (function, tuple() | list() as args) if callable(function):
+            return function, tuple(args), {}
+        case (function, tuple() | list() as args, Mapping() as kwargs) if callable(function):
+            return function, tuple(args), kwargs
+        case (function, *args) if callable(function):
+            return function, tuple(args), {}
+    raise InputError(f"{target}: expected {_FORM}, not {type(found).__name__}")
+
+
+@contextlib.contextmanager
+def _as_input_error(target: str) -> Iterator[None]:
+    """The user's own code runs inside, and can raise anything."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = next(iter(str(error).strip().splitlines()), "")
+        own = target.rpartition(":")[0]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if Path(frame.filename) == Path(own).resolve()]
+        line = f"line {lines[-1]}: " if lines else ""
+        raise InputError(f"{target}: {line}{type(error).__name__}: {cause}") from None
