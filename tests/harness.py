@@ -53,12 +53,17 @@ def assert_contract(result, fn, *args):
     leaves = jax.tree.leaves
     xla = jax.jit(fn)(*args)
     assert jax.tree.structure(result) == jax.tree.structure(xla)
-    for ours, theirs, true in zip(leaves(result), leaves(xla), leaves(exact(fn, *args)), strict=True):
+    for ours, theirs, true in zip(
+        leaves(result), leaves(xla), leaves(exact(fn, *args)), strict=True
+    ):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         ours, theirs, true = (np.asarray(x).astype(np.float64) for x in (ours, theirs, true))
         finite = np.isfinite(theirs)
         np.testing.assert_array_equal(ours[~finite], theirs[~finite])
-        error, xla_error, size = (np.linalg.norm(x[finite]) for x in (ours - true, theirs - true, true))
-        if not ON_GPU:
+        error, xla_error, size = (
+            np.linalg.norm(x[finite]) for x in (ours - true, theirs - true, true)
+        )
+        # A result that is zero but for rounding, as a key bias's gradient is, has no scale to cap.
+        if not ON_GPU and xla_error < size:
             xla_error = min(xla_error, CPU_ERROR_CAP * size)
         assert error <= 2 * xla_error + 1e-4 * size

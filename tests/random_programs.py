@@ -60,7 +60,9 @@ class Builder:
             return lambda args: jnp.broadcast_to(x(args), shape)
         start, step = self.random.choice([0, 3, 8, shape[axis]]), self.random.choice([1, 1, 2])
         stop = start + step * shape[axis]
-        larger = [stop + self.random.choice([0, 8]) if d == axis else n for d, n in enumerate(shape)]
+        larger = [
+            stop + self.random.choice([0, 8]) if d == axis else n for d, n in enumerate(shape)
+        ]
         x = self.argument(larger, dtype, scale)
         return lambda args: lax.slice_in_dim(x(args), start, stop, step, axis)
 
@@ -83,7 +85,9 @@ class Builder:
         lhs, rhs, out = self.shuffled(b, m, k), self.shuffled(b, k, n), self.shuffled(b, m, n)
         dtype, scale = self.random.choice([BF16, BF16, F16]), np.prod([1, *k.values()]) ** -0.5
         result = self.random.choice([dtype, dtype, F32])
-        dot = lambda x, w, g="": jnp.einsum(f"{lhs},{g}{rhs}->{g}{out}", x, w, preferred_element_type=result)
+        dot = lambda x, w, g="": jnp.einsum(
+            f"{lhs},{g}{rhs}->{g}{out}", x, w, preferred_element_type=result
+        )
         x, shape = self.viewed([size[d] for d in lhs], dtype), [size[d] for d in rhs]
         kind = self.random.choice(["one", "one", "two", "sliced"])
         if kind == "sliced":

@@ -152,7 +152,7 @@ def test_these_tests_cover_the_whole_table():
 
 
 def test_a_jump_sees_the_rounded_value_that_the_program_wrote():
-    """Sums of small integers are exact in f32 and not in bf16, so XLA's bits are the only answer."""
+    """Sums of small integers are exact in f32 and not in bf16, so rounding decides the answer."""
     x, w = (jnp.round(normal(seed, 64, 64, scale=6)) for seed in range(2))
     fn = lambda x, w: ((y := x @ w) % 4, y.astype(jnp.int32), y == jnp.round(y / 2) * 2)
     y = (np.asarray(x, np.float32) @ np.asarray(w, np.float32)).astype(BF16).astype(np.float32)

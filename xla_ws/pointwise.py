@@ -18,10 +18,10 @@ class Op:
     floats: str | None = None
     integers: str | None = None
     booleans: str | None = None
-    bfloat16: str | None = None
-    """A faster form, whose error is lost in a bf16 result's rounding."""
     cost: int = 1
-    """Instruction issue slots for one element. A special-function instruction takes eight."""
+    """Instruction issue slots for one element. A special-function instruction takes several."""
+    bfloat16: tuple[str, int] | None = None
+    """A faster template and its cost. Its relative error is lost in a bf16 result's rounding."""
     jumps: bool = False
     """The result is not continuous, so the operands must be rounded as the program writes them."""
     literals: bool = False
@@ -66,8 +66,8 @@ OPS: dict[str, Op] = {
     ),
     # Elementary and special functions
     "exponential": Op("gl.exp({0})", cost=10),
-    "logistic": Op("1.0 / (1.0 + gl.exp(-{0}))", bfloat16="fast_logistic({0})", cost=16),
-    "tanh": Op("libdevice.tanh({0})", bfloat16="fast_tanh({0})", cost=8),
+    "logistic": Op("1.0 / (1.0 + gl.exp(-{0}))", bfloat16=("fast_logistic({0})", 12), cost=22),
+    "tanh": Op("libdevice.tanh({0})", bfloat16=("fast_tanh({0})", 4), cost=20),
     "sqrt": _libdevice("sqrt", 14),
     "rsqrt": _libdevice("rsqrt", 10),
     "cbrt": _libdevice("cbrt", 30),
@@ -86,8 +86,8 @@ OPS: dict[str, Op] = {
     "asinh": _libdevice("asinh", 50),
     "acosh": _libdevice("acosh", 50),
     "atanh": _libdevice("atanh", 40),
-    "erf": _libdevice("erf", 25),
-    "erfc": _libdevice("erfc", 45),
+    "erf": Op("libdevice.erf({0})", bfloat16=("fast_erf({0})", 8), cost=25),
+    "erfc": Op("libdevice.erfc({0})", bfloat16=("fast_erfc({0})", 12), cost=45),
     "erf_inv": _libdevice("erfinv", 30),
     "lgamma": _libdevice("lgamma", 100),
     # Rounding and conversion. The two conversions depend on a pair of types: `emitters/pointwise`

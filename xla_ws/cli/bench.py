@@ -24,10 +24,14 @@ def main(arguments: argparse.Namespace) -> int:
     given = flags.given_options(arguments)
     device = jax.local_devices()[0]
     if options.parse(given).simulate or backend.card_of(device) is None:
-        raise XlaWsError(f"timings need kernels on a Hopper GPU; the device is {device.device_kind}")
+        raise XlaWsError(
+            f"timings need kernels on a Hopper GPU; the device is {device.device_kind}"
+        )
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task(arguments.suite, total=len(matmul.CASES) * race.ROUNDS)
-        rows = [matmul.measure(case, given, lambda: progress.advance(task)) for case in matmul.CASES]
+        rows = [
+            matmul.measure(case, given, lambda: progress.advance(task)) for case in matmul.CASES
+        ]
     if arguments.json:
         print(json.dumps({"device": device.device_kind, "results": rows}, indent=2))
     else:

@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "optimizations, or file.py:name or module:name giving (function, arguments)",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--emit", metavar="DIR", type=Path, help="write each kernel's Gluon and PTX")
+    parser.add_argument(
+        "--emit", metavar="DIR", type=Path, help="write each kernel's Gluon and PTX"
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -58,6 +60,8 @@ def _emit(report: Report, folder: Path) -> Report:
         with ThreadPoolExecutor() as pool:
             binaries = dict(zip(names, pool.map(write, names), strict=True))
     except OSError as error:
-        raise InputError(f"{error.filename}: cannot write kernels there: {error.strerror}") from None
+        raise InputError(
+            f"{error.filename}: cannot write kernels there: {error.strerror}"
+        ) from None
     fusions = tuple(dataclasses.replace(f, binary=binaries[f.bound]) for f in report.fusions)
     return dataclasses.replace(report, fusions=fusions)

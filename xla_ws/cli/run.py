@@ -43,7 +43,9 @@ def _summarize(reports: Sequence[Report]) -> None:
     sys.stdout.flush()
     console = Console(stderr=True, soft_wrap=True)
     if not reports:
-        console.print("xla_ws: 0 fusions; no program with a dot reached the backend", highlight=False)
+        console.print(
+            "xla_ws: 0 fusions; no program with a dot reached the backend", highlight=False
+        )
         return
     fusions = tuple(fused for report in reports for fused in report.fusions)
     skipped = tuple(dot for report in reports for dot in report.skipped)

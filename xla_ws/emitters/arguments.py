@@ -80,7 +80,9 @@ def evaluate(index: Index, positions: Positions, wide: bool = False) -> Value:
     return total
 
 
-def block_start(placed: Placement, outer: Positions, row: Value, column: Value) -> tuple[Value, ...]:
+def block_start(
+    placed: Placement, outer: Positions, row: Value, column: Value
+) -> tuple[Value, ...]:
     """TMA's coordinates for the tile at `row` and `column`."""
     flat = (
         Index(0, tuple((a, extent(d.axes[i + 1 :])) for i, a in enumerate(d.axes)))

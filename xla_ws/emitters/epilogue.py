@@ -43,7 +43,9 @@ class Epilogue:
     def emit(self, accumulators: Mapping[int, Value]) -> tuple[Block, Block]:
         """The statements that a whole tile shares, then those for each piece."""
         shared: list[Statement] = [Let(Var("rows"), self._rows.start + Lanes(self._fragment, 0))]
-        each: list[Statement] = [Let(Var("columns"), self._columns.start + Lanes(self._fragment, 1))]
+        each: list[Statement] = [
+            Let(Var("columns"), self._columns.start + Lanes(self._fragment, 1))
+        ]
         varying = set(accumulators)
         last_source = UNKNOWN
         for i, step in enumerate(self._expression.steps):
@@ -74,7 +76,9 @@ class Epilogue:
             args = [self.values[arg] for arg in step.args]
             return (), pointwise.applied(self._expression, number, args)
         value = accumulators[number]
-        return (), pointwise.rounded(value, step.dtype) if number in self._expression.rounded else value
+        return (), pointwise.rounded(
+            value, step.dtype
+        ) if number in self._expression.rounded else value
 
     def _load(self, load: Load) -> tuple[Block, Value]:
         """What runs along the columns comes by TMA, ahead of its use. Threads load the rest."""

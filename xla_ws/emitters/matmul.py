@@ -7,7 +7,6 @@ from xla_ws.emitters import pointwise
 from xla_ws.emitters.arguments import Arguments, Positions, block_start, digits
 from xla_ws.emitters.epilogue import Epilogue, Side, quote
 from xla_ws.emitters.parameters import MMA_MAX_COLUMNS, BlockLevelParameters
-from xla_ws.emitters.placement import Placement
 from xla_ws.emitters.program import Block, Copy, Let, Loop, Mma, MmaWait, Program, Statement, Store
 from xla_ws.emitters.terms import Buffer, Fragment, Value, Var, Window, Zeros, call
 from xla_ws.emitters.tiling import Tiling, tile
@@ -43,7 +42,9 @@ def mma_groups(work: Matmul, p: BlockLevelParameters) -> list[dict[int, Product]
     """
     products = work.expression.of_type(Product)
     sides = {(x.lhs, tile(work).rhs[x.rhs].transposed) for x in products.values()}
-    fits = len(products) in (2, 4) and p.tile_n >= 64 and len(products) * p.tile_n <= MMA_MAX_COLUMNS
+    fits = (
+        len(products) in (2, 4) and p.tile_n >= 64 and len(products) * p.tile_n <= MMA_MAX_COLUMNS
+    )
     return [products] if len(sides) == 1 and fits else [{i: x} for i, x in products.items()]
 
 
@@ -84,7 +85,9 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     return Program("matmul", tuple(b.argument for b in bindings), (tiles,), grid), arguments
 
 
-def _tile_origin(tiling: Tiling, counts: Counts, p: BlockLevelParameters) -> tuple[Block, Positions]:
+def _tile_origin(
+    tiling: Tiling, counts: Counts, p: BlockLevelParameters
+) -> tuple[Block, Positions]:
     """Tiles run down a band of rows, column after column, so that neighbours share operands."""
     place, first, height, inner = map(Var, ("place", "band", "height", "inner"))
     band = min(p.band, counts.m)
@@ -94,7 +97,10 @@ def _tile_origin(tiling: Tiling, counts: Counts, p: BlockLevelParameters) -> tup
         *(Let(variables[axes], position) for axes, position in outer.items()),
         Let(place, _TILE % (counts.m * counts.n) if outer else _TILE),
         Let(first, place // (band * counts.n) * band),
-        Let(height, call("gl.minimum({0}, {1})", counts.m - first, band) if counts.m % band else band),
+        Let(
+            height,
+            call("gl.minimum({0}, {1})", counts.m - first, band) if counts.m % band else band,
+        ),
         Let(inner, place % (band * counts.n)),
         Let(_ROW, (first + inner % height) * p.tile_m),
         Let(_COLUMN, inner // height * p.tile_n),
@@ -131,7 +137,7 @@ class _MainLoop:
         if key in self._windows:
             return self._windows[key]
         p = self._p
-        placements: dict[Load, Placement]
+        start: tuple[Value, Value]
         if side == "lhs":
             placements, start, shape = self._tiling.lhs, (_ROW, self._depth), (p.tile_m, p.tile_k)
         else:
@@ -140,7 +146,11 @@ class _MainLoop:
 
         name = f"{side}{sum(other == side for other, _ in self._windows) or ''}"
         dtype, transposed = self._work.operand_type, placements[loads[0]].transposed
-        window = Buffer(name, dtype, shape[::-1]).whole.T if transposed else Buffer(name, dtype, shape).whole
+        window = (
+            Buffer(name, dtype, shape[::-1]).whole.T
+            if transposed
+            else Buffer(name, dtype, shape).whole
+        )
         for n, load in enumerate(loads):
             tensor = self._arguments.tensor(load.input, load.index, dtype, placements[load])
             part = window.part(1, n, len(loads))

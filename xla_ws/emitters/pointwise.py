@@ -50,9 +50,7 @@ def applied(expression: Expression, number: int, args: list[Value]) -> Value:
         bits = call(f"{{0}}.to({gluon_name(step.dtype)}, bitcast=True)", narrowed(args[0], source))
         return widened(bits, step.dtype)
 
-    op, as_written = OPS[step.op], number in expression.rounded
-    fast = op.bfloat16 if step.dtype == dtypes.BF16 and not as_written else None
-    if op.literals and not all(isinstance(operand, Constant) for operand in operands):
+    if OPS[step.op].literals and not all(isinstance(operand, Constant) for operand in operands):
         args = [
             call(x.literal) if isinstance(x, Constant) and _is_plain(x) else arg
             for x, arg in zip(operands, args, strict=True)
@@ -65,9 +63,9 @@ def applied(expression: Expression, number: int, args: list[Value]) -> Value:
         "bits": bits,
         **dict(step.attributes),
     }
-    template = fast or op.template(source) or ""
-    value = Call(re.sub(r"\{(\D\w*)\}", lambda m: str(fields[m[1]]), template), tuple(args))
-    return rounded(value, step.dtype) if as_written else value
+    template = expression.form(number)[0]
+    value: Value = Call(re.sub(r"\{(\D\w*)\}", lambda m: str(fields[m[1]]), template), tuple(args))
+    return rounded(value, step.dtype) if number in expression.rounded else value
 
 
 def converted(value: Value, source: DType, target: DType) -> Value:
@@ -91,4 +89,6 @@ def _is_plain(step: Constant) -> bool:
     if dtypes.in_registers(step.dtype) != dtypes.F32:
         return False
     limits = np.finfo(np.float32)
-    return step.literal == "0.0" or float(limits.tiny) <= abs(float(step.literal)) <= float(limits.max)
+    return step.literal == "0.0" or float(limits.tiny) <= abs(float(step.literal)) <= float(
+        limits.max
+    )

@@ -36,13 +36,30 @@ def fast_tanh(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def fast_exp2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
 def fast_logistic(x: gl.tensor) -> gl.tensor:
     """Unlike the form with one tanh, this keeps its relative accuracy far below zero."""
-    power = x * -1.4426950408889634
-    e = gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [power], gl.float32, True, 1)
-    return gl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [1.0 + e], gl.float32, True, 1
-    )
+    y = 1.0 + fast_exp2(x * -1.4426950408889634)
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [y], gl.float32, True, 1)
+
+
+@gluon.jit
+def fast_erf(x: gl.tensor) -> gl.tensor:
+    """A minimax fit of atanh(erf(x)), with a relative error under 4e-4."""
+    return fast_tanh(x * (1.128783 + 0.1006833 * (x * x)))
+
+
+@gluon.jit
+def fast_erfc(x: gl.tensor) -> gl.tensor:
+    """A minimax fit of log2(erfc(x)) as far as f32 reaches, with a relative error under 7e-4."""
+    t = minimum(gl.abs(x), 9.4)
+    high = 0.02226931 + t * (-0.002425315 + t * (0.0001463411 + t * -3.712525e-06))
+    tail = fast_exp2(t * (-1.619577 + t * (-0.9422163 + t * (-0.1274039 + t * high))))
+    return gl.where(x < 0.0, 2.0 - tail, tail)
 
 
 @gluon.jit

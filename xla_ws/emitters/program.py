@@ -87,13 +87,13 @@ class Store(Statement):
 
 @dataclass(frozen=True)
 class Mma(Statement):
-    """Starts `target = lhs @ rhs + addend`. Without `accumulate`, `addend` only gives the layout."""
+    """Starts `target = lhs @ rhs + addend`. Unless it accumulates, `addend` is only a layout."""
 
     target: Var
     lhs: Window | Var
     rhs: Window
     addend: Value
-    accumulate: Value = 1
+    accumulate: bool = True
 
 
 @dataclass(frozen=True)

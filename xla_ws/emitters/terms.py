@@ -63,8 +63,10 @@ def call(template: str, *args: Value) -> Call:
 def all_of(*conditions: Value | None) -> Value | None:
     """The conjunction of the conditions that are there."""
     present = tuple(c for c in conditions if c is not None)
+    if len(present) < 2:
+        return next(iter(present), None)
     template = " & ".join(f"{{{i}}}" for i in range(len(present)))
-    return Call(template, present) if present else None
+    return Call(template, present)
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def tile(work: Matmul) -> Tiling:
 
 
 def _tiled(axes: Axes, indices: list[Index]) -> Axes:
-    """The run of `axes` that keeps every array in place; or all of them, if it fills tiles badly."""
+    """The run of `axes` that keeps every array in place; or all, if that fills tiles badly."""
 
     def merit(run: Axes) -> tuple[int, int]:
         return sum(index.stride(run[-1]) == 1 for index in indices), extent(run)

@@ -21,7 +21,7 @@ _LONGEST_TERM = 120
 
 
 def describe(expression: Expression) -> list[str]:
-    """One assignment for each value that is used twice, and for each output. Inputs are `x0`, ..."""
+    """An assignment for each value used twice, and for each output. Inputs are `x0`, ..."""
     uses = collections.Counter(a for step in expression.of_type(Apply).values() for a in step.args)
     uses.update(expression.results)
     views: dict[int, list[Load]] = collections.defaultdict(list)

@@ -97,6 +97,15 @@ class Expression:
         jumps = (step for step in self.of_type(Apply).values() if self._jumps(step))
         return frozenset(self.upstream(arg for step in jumps for arg in step.args))
 
+    def form(self, number: int) -> tuple[str, int]:
+        """The template that evaluates an `Apply` step, and its cost."""
+        step = self.steps[number]
+        assert isinstance(step, Apply)
+        op = OPS[step.op]
+        if op.bfloat16 and step.dtype == dtypes.BF16 and number not in self.rounded:
+            return op.bfloat16
+        return op.template(self.steps[step.args[0]].dtype) or "", op.cost
+
     def _jumps(self, step: Apply) -> bool:
         return OPS[step.op].jumps or (step.op == "convert" and not dtypes.is_float(step.dtype))
 

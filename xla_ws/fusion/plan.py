@@ -21,7 +21,9 @@ class Skipped:
 
     @classmethod
     def of(cls, dot: Node, reason: str) -> "Skipped":
-        return cls(dot.locate(), tuple(matmul.Array(x.shape, x.dtype) for x in dot.operands), reason)
+        return cls(
+            dot.locate(), tuple(matmul.Array(x.shape, x.dtype) for x in dot.operands), reason
+        )
 
 
 def plan[T](

@@ -42,9 +42,10 @@ def load(path: Path) -> ir.Module:
 
 
 def _from_bytecode(data: bytes) -> ir.Module:
-    if b"StableHLO_v" not in data[:64]:
-        return ir.Module.parse(data)
-    return mlir.deserialize_portable_artifact(data, ir.Context.current)
+    module = ir.Module.parse(data)
+    if any(op.name.startswith("vhlo.") for op in walk.operations(module.body)):
+        return mlir.deserialize_portable_artifact(data, module.context)
+    return module
 
 
 def _from_text(data: bytes, path: Path) -> ir.Module:
@@ -75,5 +76,6 @@ def _diagnosis(error: ir.MLIRError) -> str:
     if not error.error_diagnostics:
         return str(error).splitlines()[0]
     first = error.error_diagnostics[0]
-    line = first.location.start_line if isinstance(first.location, ir.FileLineColLoc) else 0
+    location = ir.Location.from_attr(first.location.attr, first.location.context)
+    line = location.start_line if isinstance(location, ir.FileLineColLoc) else 0
     return (f"line {line}: " if line else "") + str(first.message).splitlines()[0]

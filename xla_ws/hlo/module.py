@@ -50,7 +50,7 @@ class Module:
         outputs: Sequence[Node],
         replacement: Replacement,
     ) -> None:
-        """Computes `outputs` by calling `replacement(*inputs)`. No input may depend on an output."""
+        """Computes `outputs` as `replacement(*inputs)`. No input may depend on an output."""
         values = self._readers[graph].values
         before = functools.reduce(
             lambda a, b: a if a.is_before_in_block(b) else b,

@@ -22,7 +22,7 @@ CAPABILITY = 90
 OPTIONS = {
     "enable_fp_fusion": True,
     "enable_reflect_ftz": False,  # XLA keeps subnormal numbers.
-    "ptx_version": 86,  # JAX assembles the PTX with its own ptxas, which may be older than Triton's.
+    "ptx_version": 86,  # JAX assembles the PTX with its own ptxas, which may be older.
 }
 
 

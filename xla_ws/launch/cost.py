@@ -5,10 +5,8 @@ from xla_ws.emitters.matmul import Counts, mma_groups
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
 from xla_ws.emitters.tiling import tile
 from xla_ws.fusion.expression import Apply
-from xla_ws.fusion.indexing import extent
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.unfused import Gemm, Unfused
-from xla_ws.pointwise import OPS
 
 _LAUNCH = 2.5e-6
 _FMAS_PER_CYCLE = 2048
@@ -38,15 +36,17 @@ def _step_cycles(work: Matmul, p: BlockLevelParameters) -> float:
     read = len(mma_groups(work, p)) * p.tile_m + products * p.tile_n * p.tile_m // MMA_ROWS
     loaded = len(tiling.lhs) * p.tile_m + len(tiling.rhs) * p.tile_n
     row = 2 * p.tile_k
-    return max(tensor_cores, read * row / _SHARED_BYTES_PER_CYCLE, loaded * row / _L2_BYTES_PER_CYCLE)
+    return max(
+        tensor_cores, read * row / _SHARED_BYTES_PER_CYCLE, loaded * row / _L2_BYTES_PER_CYCLE
+    )
 
 
 def _epilogue_cycles(work: Matmul, p: BlockLevelParameters) -> float:
     expression = work.expression
     rows, columns = set(work.rows), set(work.columns)
     slots = sum(
-        OPS[step.op].cost
-        for i, step in expression.of_type(Apply).items()
+        expression.form(i)[1]
+        for i in expression.of_type(Apply)
         if expression.axes[i] & rows and expression.axes[i] & columns
     )
     slots += 2 * len(work.outputs)

@@ -53,7 +53,12 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
         element = TMA_DTYPE_DEVICE_TO_HOST[expected["elem_type"]]
         parameters += [
             gpu_triton.create_tma_descriptor_parameter(
-                element, expected["swizzle"], tensor.shape, tensor.strides, expected["block_size"], 0
+                element,
+                expected["swizzle"],
+                tensor.shape,
+                tensor.strides,
+                expected["block_size"],
+                0,
             ),
             *(gpu_triton.create_scalar_parameter(size, "i32") for size in tensor.shape),
             *(gpu_triton.create_scalar_parameter(stride, "i64") for stride in tensor.strides),

@@ -59,7 +59,9 @@ def _fused(fused: Fused, name: str) -> dict[str, Any]:
     choice, work, kernel = fused.choice, fused.bound.work, fused.bound.kernel
     launch = LaunchConfig.of(kernel)
     if binary := fused.binary:
-        launch = dataclasses.replace(launch, threads=binary.threads, shared_memory=binary.shared_memory)
+        launch = dataclasses.replace(
+            launch, threads=binary.threads, shared_memory=binary.shared_memory
+        )
     partitions = [
         {"role": p.name, "warps": p.warps, "registers": p.registers}
         for p in kernel.partitions

@@ -19,7 +19,9 @@ def render(report: Entry) -> RenderableType:
 
 
 def plain(report: Entry) -> str:
-    console = Console(file=(text := io.StringIO()), width=100, color_system=None, force_jupyter=False)
+    console = Console(
+        file=(text := io.StringIO()), width=100, color_system=None, force_jupyter=False
+    )
     console.print(render(report))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 

@@ -34,7 +34,10 @@ class Descriptor:
         steps = [stride * memory.itemsize for stride in strides]
         if len(shape) > 5 or strides[-1] != 1 or any(step % 16 for step in steps[:-1]):
             raise SimulationError(f"TMA cannot move {name}, of shape {shape} and strides {strides}")
-        if sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) >= memory.size:
+        if (
+            sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            >= memory.size
+        ):
             raise SimulationError(f"the descriptor of {name} reaches outside its array")
         bits = memory.view(f"u{memory.itemsize}")
         self._view = np.lib.stride_tricks.as_strided(bits, shape, steps).view(memory.dtype)

@@ -68,10 +68,11 @@ def _full(shape: Sequence[int], value: Any, dtype: Type, layout: Any = None) -> 
     return Tensor(np.full(shape, value, dtype.numpy))
 
 
+_LAYOUTS = ("DotOperandLayout", "NVMMADistributedLayout", "NVMMASharedLayout", "SliceLayout")
 _PURE: dict[str, Any] = {
     **{dtypes.gluon_name(d).removeprefix("gl."): Type(d) for d in dtypes.FROM_MLIR.values()},
     **dict.fromkeys(("constexpr", "tensor", "tuple"), object),
-    **dict.fromkeys(("NVMMADistributedLayout", "NVMMASharedLayout", "SliceLayout"), _layout),
+    **dict.fromkeys(_LAYOUTS, _layout),
     **{name: lifted(getattr(np, name)) for name in ("abs", "exp", "where")},
     "arange": lambda start, stop, layout: Tensor(np.arange(start, stop, dtype=np.int32)),
     "cast": lambda x, dtype: Tensor(values(x)).to(dtype),

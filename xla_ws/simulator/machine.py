@@ -88,7 +88,9 @@ class Machine:
     def fork(self, partitions: Sequence[tuple[Callable[..., Coroutine], Any]], **_: Any) -> None:
         for number, (function, arguments) in enumerate(partitions):
             name = f"partition {number} ({function.__name__})"
-            self._partitions.append(_Partition(name, function(*arguments), Clock(self._current.clock)))
+            self._partitions.append(
+                _Partition(name, function(*arguments), Clock(self._current.clock))
+            )
 
     def arrive(self, barrier: Mbarrier, expected_bytes: int = 0, pred: Any = True) -> None:
         if pred:
@@ -106,7 +108,9 @@ class Machine:
 
     def write(self, view: View, value: Tensor) -> None:
         if (value.shape, value.dtype.numpy) != (view.array.shape, view.array.dtype):
-            raise SimulationError(f"a {value.dtype.numpy}{value.shape} does not fit {view.slot.name}")
+            raise SimulationError(
+                f"a {value.dtype.numpy}{value.shape} does not fit {view.slot.name}"
+            )
         self._finish([self._begin(view, is_write=True, is_async=False)])
         view.array[...] = values(value)
 

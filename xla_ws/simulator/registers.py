@@ -47,7 +47,9 @@ class Tensor:
         return Type(values(self).dtype)
 
     def to(self, dtype: Type, bitcast: bool = False) -> "Tensor":
-        return Tensor(values(self).view(dtype.numpy) if bitcast else values(self).astype(dtype.numpy))
+        return Tensor(
+            values(self).view(dtype.numpy) if bitcast else values(self).astype(dtype.numpy)
+        )
 
     def reshape(self, shape: Sequence[int]) -> "Tensor":
         return Tensor(values(self).reshape(shape))
@@ -101,7 +103,9 @@ _define_operators()
 
 
 def extremum(ignoring_nan: Callable[..., Any], keeping_nan: Callable[..., Any]) -> Any:
-    return lambda x, y, propagate_nan=None: lifted(keeping_nan if propagate_nan else ignoring_nan)(x, y)
+    return lambda x, y, propagate_nan=None: lifted(keeping_nan if propagate_nan else ignoring_nan)(
+        x, y
+    )
 
 
 def _flushed(x: Any) -> Any:
@@ -131,7 +135,9 @@ class Libdevice:
 
     rsqrt = staticmethod(lifted(lambda x: 1 / np.sqrt(x)))
     lgamma = staticmethod(lifted(lambda x: scipy.special.gammaln(np.where(np.isinf(x), abs(x), x))))
-    round = staticmethod(lifted(lambda x: np.trunc(x + np.copysign(np.nextafter(x.dtype.type(0.5), 0), x))))
+    round = staticmethod(
+        lifted(lambda x: np.trunc(x + np.copysign(np.nextafter(x.dtype.type(0.5), 0), x)))
+    )
     popc = staticmethod(lifted(lambda x: np.bitwise_count(x.astype(np.uint64)).astype(np.int32)))
     clz = staticmethod(lifted(_leading_zeros))
 

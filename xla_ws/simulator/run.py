@@ -27,7 +27,9 @@ def simulate(
     for parameter, array in zip(subject.signature, (*inputs, *outputs), strict=True):
         if isinstance(parameter, kernel.Descriptor):
             t = parameter.tensor
-            arguments.append(Descriptor(t.name, array.reshape(-1).view(t.dtype), t.shape, t.strides))
+            arguments.append(
+                Descriptor(t.name, array.reshape(-1).view(t.dtype), t.shape, t.strides)
+            )
         else:
             arguments.append(Pointer(array.reshape(-1).view(parameter.dtype)))
 

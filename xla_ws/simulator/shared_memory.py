@@ -41,7 +41,9 @@ class Access:
 
 
 def _overlap(a: Box, b: Box) -> int:
-    rows, columns = (len(range(max(x.start, y.start), min(x.stop, y.stop))) for x, y in zip(a, b, strict=True))
+    rows, columns = (
+        len(range(max(x.start, y.start), min(x.stop, y.stop))) for x, y in zip(a, b, strict=True)
+    )
     return rows * columns
 
 
@@ -65,7 +67,9 @@ class Slot:
             if access.is_async and not (other.is_async or other.fenced):
                 raise fault(f"{self.name} is {what} asynchronously with no fence after a {doing}")
         if access.is_write:
-            covered = [o for o in conflicts if _overlap(o.box, access.box) == _overlap(o.box, o.box)]
+            covered = [
+                o for o in conflicts if _overlap(o.box, access.box) == _overlap(o.box, o.box)
+            ]
             self.accesses = [other for other in self.accesses if other not in covered]
         elif sum(_overlap(o.box, access.box) for o in conflicts) < _overlap(access.box, access.box):
             raise EarlyRead(f"{self.name} is read before anything has been written there")
@@ -84,7 +88,9 @@ class View:
         if self.transposed or start + length > self.array.shape[dim]:
             raise SimulationError(f"no such slice of {self.slot.name}")
         part = (np.s_[:],) * dim + (np.s_[start : start + length],)
-        rows, columns = (r[start : start + length] if d == dim else r for d, r in enumerate(self.box))
+        rows, columns = (
+            r[start : start + length] if d == dim else r for d, r in enumerate(self.box)
+        )
         return dataclasses.replace(self, box=(rows, columns), array=self.array[part])
 
     def permute(self, order: Sequence[int]) -> "View":

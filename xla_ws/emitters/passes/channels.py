@@ -95,7 +95,9 @@ def find_channels(body: Block, parameters: BlockLevelParameters) -> list[Channel
     for sites, buffers in together.items():
         name, writer = buffers[0].name, runs[sites[0]].writes[0].role
         slots = max(_slots(buffers, runs[site].loop, parameters) for site in sites)
-        full = Barrier(f"{name}_full", slots, 1 if writer == Role.PRODUCER else parameters.consumers)
+        full = Barrier(
+            f"{name}_full", slots, 1 if writer == Role.PRODUCER else parameters.consumers
+        )
         empty = Barrier(f"{name}_empty", slots, parameters.consumers)
         channels.append(Channel(frozenset(buffers), writer, Var(f"{name}_turn"), full, empty))
     return channels
@@ -157,7 +159,9 @@ def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Chan
             full = channel_of[statement.window.buffer].full
             statement = CopyIn(**vars(statement), barrier=full)
         elif unwritten := [b.name for b in _read(statement) if channel_of.get(b) not in holding[i]]:
-            raise BuildError(f"{unwritten[0]} is read with no write before it in an enclosing block")
+            raise BuildError(
+                f"{unwritten[0]} is read with no write before it in an enclosing block"
+            )
         result += [*before[i], statement, *after[i]]
     return tuple(result)
 

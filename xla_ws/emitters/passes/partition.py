@@ -84,8 +84,8 @@ def split_rows(body: Block, count: int) -> Block:
                 return Fragment(node.rows // count, node.columns)
             case Lanes(axis=0):
                 return node + PART * node.fragment.rows
-            case Mma(lhs=Window()):
-                return dataclasses.replace(node, lhs=node.lhs.part(0, PART, count))
+            case Mma(lhs=Window() as lhs):
+                return dataclasses.replace(node, lhs=lhs.part(0, PART, count))
             case Read() | Write() if node.window.rows > 1:
                 return dataclasses.replace(node, window=node.window.part(0, PART, count))
             case Store(at=(*outer, row, column), shape=(rows, columns)):

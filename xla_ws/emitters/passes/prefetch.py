@@ -40,7 +40,9 @@ def _skewed(loop: Loop) -> Block:
 
     def shifted(iteration: Value, turns: Value) -> Block:
         def shift(node: Any) -> Any:
-            return iteration if node == loop.variable else node + turns if node in counters else node
+            return (
+                iteration if node == loop.variable else node + turns if node in counters else node
+            )
 
         return rewrite(loads, shift)
 

@@ -36,7 +36,7 @@ def print_gluon(tile_program: Program, partitions: Sequence[Partition]) -> str:
     functions.append(_function(tile_program.name, arguments, setup + rest))
 
     names = _names("\n".join(functions))
-    helpers = []
+    helpers: list[str] = []
     for name, helper in reversed(_prelude().items()):
         if name in names:
             helpers.insert(0, helper)
@@ -63,7 +63,9 @@ def _names(source: str) -> set[str]:
 
 
 def _function(name: str, parameters: list[str], lines: list[str]) -> str:
-    head = textwrap.fill(f"def {name}({', '.join(parameters)}):", 100, subsequent_indent=2 * _INDENT)
+    head = textwrap.fill(
+        f"def {name}({', '.join(parameters)}):", 100, subsequent_indent=2 * _INDENT
+    )
     return "\n".join(["@gluon.jit", head, *(_INDENT + line for line in lines)])
 
 
@@ -133,7 +135,7 @@ def _statement(s: Statement) -> str:
         case program.Write():
             return f"{_term(s.window)}.store({_term(s.value)})"
         case program.Mma():
-            use = {0: ", use_acc=False", 1: ""}.get(s.accumulate, f", use_acc={_term(s.accumulate)}")  # type: ignore[call-overload]
+            use = "" if s.accumulate else ", use_acc=False"
             operands = _terms([s.lhs, s.rhs, s.addend])
             return f"{s.target.name} = hopper.warpgroup_mma({operands}{use}, is_async=True)"
         case program.MmaWait():
@@ -148,7 +150,9 @@ def _statement(s: Statement) -> str:
             return f"mbarrier.expect({_slot(s.barrier, s.slot)}, {s.bytes})"
         case synchronized.CopyIn():
             barrier = _slot(s.barrier, s.window.slot)
-            return f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {_term(s.window)})"
+            return (
+                f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {_term(s.window)})"
+            )
         case synchronized.CopyOut():
             return f"tma.async_store({s.tensor.name}, [{_terms(s.at)}], {_term(s.window)})"
         case synchronized.CopyOutWait():

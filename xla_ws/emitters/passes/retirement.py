@@ -98,7 +98,9 @@ def _follow_loop(loop: Loop, path: _Path, queue: _Queue) -> tuple[list[_Placed],
 
     def only(these: list[_Placed], those: list[_Placed], relation: str) -> list[_Placed]:
         condition = call(f"{{0}} {relation} {{1}}", loop.variable, loop.start)
-        return [(p, r, all_of(when, condition)) for p, r, when in these if (p, r, when) not in those]
+        return [
+            (p, r, all_of(when, condition)) for p, r, when in these if (p, r, when) not in those
+        ]
 
     always = [release for release in first if release in later]
     return always + only(first, later, "==") + only(later, first, ">"), after

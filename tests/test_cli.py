@@ -1,0 +1,168 @@
+import ast
+import json
+import subprocess
+import sys
+
+import jax
+import pytest
+from harness import ON_GPU, spec
+
+from xla_ws import jax_internals
+from xla_ws.cli.main import main
+
+MODEL = """\
+import jax
+import jax.numpy as jnp
+
+
+def mlp(x, w, v):
+    return jax.nn.gelu(x @ w, approximate=False) @ v
+
+
+shapes = (8192, 1024), (1024, 4096), (4096, 1024)
+pair = mlp, [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+number = 3
+
+
+def factory():
+    print("building")
+    return pair
+
+
+def broken():
+    raise KeyError("no such layer")
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "my_model.py").write_text(MODEL)
+    yield tmp_path
+    sys.modules.pop("my_model", None)
+
+
+def command(*words):
+    return subprocess.run([sys.executable, "-m", "xla_ws", *words], capture_output=True, text=True)
+
+
+def assert_is_the_mlp(capsys, target):
+    assert main(["inspect", target, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (fusion,), (skipped,) = report["fusions"], report["skipped"]
+    assert fusion["sizes"] == {"batch": 1, "m": 8192, "n": 4096, "k": 1024}
+    assert skipped["operands"] == ["bf16[8192,4096]", "bf16[4096,1024]"]
+    return fusion
+
+
+@pytest.mark.parametrize("target", ["my_model.py:pair", "my_model.py:factory", "my_model:pair"])
+def test_inspect_a_function(target, capsys, folder):
+    assert assert_is_the_mlp(capsys, target)["source"] == f"{folder / 'my_model.py'}:6"
+
+
+def mlp(x, w, v):
+    return jax.nn.gelu(x @ w) @ v
+
+
+ARGS = spec(8192, 1024), spec(1024, 4096), spec(4096, 1024)
+FORMATS = {
+    "text": lambda lowered: lowered.as_text().encode(),
+    "text with locations": lambda lowered: lowered.as_text(debug_info=True).encode(),
+    "text from Windows": lambda lowered: (
+        lowered.as_text().replace("\n", "\r\n").encode("utf-8-sig")
+    ),
+    "text in UTF-16": lambda lowered: lowered.as_text().encode("utf-16"),
+    "bytecode": lambda lowered: jax_internals.module_to_bytecode(lowered.compiler_ir()),
+    "artifact": lambda _: jax.export.export(jax.jit(mlp))(*ARGS).mlir_module_serialized,
+    "hlo": lambda lowered: lowered.as_text("hlo", debug_info=True).encode(),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_inspect_a_file(name, capsys, folder):
+    (folder / "dump").write_bytes(FORMATS[name](jax.jit(mlp).lower(*ARGS)))
+    source = assert_is_the_mlp(capsys, "dump")["source"]
+    assert source in ("dump:3", f"{__file__}:{mlp.__code__.co_firstlineno + 1}")
+
+
+def test_the_printed_report_has_every_figure_and_keeps_names_as_text(capsys, folder):
+    (folder / "[bold]a:b.py").write_text(MODEL)
+    assert main(["inspect", "[bold]a:b.py:pair", "--no-warp-specialize", "--target=h200"]) == 0
+    printed = capsys.readouterr().out
+    for words in (
+        *("on h200", "[bold]a:b.py:6", "erfc(", "x0: bf16[8192,1024]", "warp_specialize=False"),
+        *("grid=132", "threads=256", "partitions", "shared memory", "traffic saved   128.0 MiB"),
+        *("estimated time", "left to XLA", "cuBLAS does as well"),
+    ):
+        assert words in printed
+
+
+def test_emit_writes_gluon_and_ptx(folder):
+    assert main(["inspect", "my_model.py:pair", "--emit", "out/kernels"]) == 0
+    source = (folder / "out/kernels/matmul_0.py").read_text()
+    assert ast.parse(source)
+    assert "my_model.py:6  return jax.nn.gelu(" in source
+    assert ".target sm_90a" in (folder / "out/kernels/matmul_0.ptx").read_text()
+
+
+@pytest.mark.parametrize(
+    "words, content, cause",
+    [
+        (["inspect", "missing.mlir"], None, "no such file"),
+        (["inspect", "."], None, "is a directory"),
+        (["inspect", "a.mlir"], b" \n", "empty"),
+        (["inspect", "a.mlir"], b"module {\n  func.func @main(", "line 2"),
+        (["inspect", "a.mlir"], b"module {}", "no function"),
+        (["inspect", "a.mlir"], b"\x80\x81\x00", "neither text nor"),
+        (["inspect", "a.mlirbc"], b"ML\xefR\x0dnonsense", "not valid"),
+        (["inspect", "a.mlirbc"], b"ML\xefR\x0dStableHLO_v1.9.0\x00\x01", "not valid"),
+        (["inspect", "a.txt"], b"HloModule m\nENTRY e { x = f32[ }", "cannot read"),
+        (["inspect", "a.txt"], b"HloModule m, is_scheduled=true\n", "already optimized"),
+        (["inspect", "missing.py:f"], None, "no such file"),
+        (["inspect", "a.py:f"], b"def f(:", "line 1"),
+        (["inspect", "missing:f"], None, "No module named"),
+        (["inspect", "my_model.py"], None, "say what to inspect"),
+        (["inspect", "my_model.py:other"], None, "defines no 'other'"),
+        (["inspect", "my_model.py:mlp"], None, "needs example arguments"),
+        (["inspect", "my_model.py:number"], None, "not int"),
+        (["inspect", "my_model.py:broken"], None, "line 20: KeyError"),
+        (["inspect", "my_model.py:pair", "--emit", "my_model.py"], None, "cannot write"),
+        (["run", "missing.py"], None, "no such file"),
+        (["run", "a.py"], b"", "empty"),
+    ],
+)
+def test_bad_input_gets_one_line_that_names_it_and_the_cause(words, content, cause, capfd, folder):
+    name = words[1].partition(":")[0]
+    if content is not None:
+        (folder / name).write_bytes(content)
+    assert main(words) == 1
+    printed = capfd.readouterr()
+    (line,) = printed.err.splitlines()
+    assert line.startswith(f"xla-ws: {name}")
+    assert cause in line
+    assert not printed.out
+
+
+SCRIPT = """\
+import sys
+import jax.numpy as jnp, jax
+from my_model import mlp
+x = jnp.ones((64, 64), jnp.bfloat16)
+print(__name__, sys.argv, jax.jit(mlp)(x, x, x)[0, 0])
+sys.exit(3)
+"""
+
+
+def test_run_passes_on_arguments_and_exit_status_and_ends_with_a_summary(folder):
+    (folder / "script.py").write_text(SCRIPT)
+    words = ["script.py", "--force", "-v", "--", "--help", "a b"]
+    done = command("run", "--force", *["--simulate"] * (not ON_GPU), *words)
+    assert (done.returncode, done.stdout) == (3, f"__main__ {words} 4096\n")
+    assert "2 fusions in 2 kernels, 0 dots left to XLA" in done.stderr
+    assert "my_model.py:6" in done.stderr
+
+
+def test_bench_gives_no_timings_of_the_simulator(capsys):
+    assert main(["bench", "matmul", "--simulate"]) == 1
+    assert "Hopper GPU" in capsys.readouterr().err

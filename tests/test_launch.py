@@ -1,0 +1,248 @@
+"""Parameters, compilation, the cache and the custom call."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import F16, F32, ON_GPU, assert_contract, kernel_of, lowered_for_h100, normal, spec
+from jax.nn import gelu, silu
+from random_programs import random_program
+
+import xla_ws
+from xla_ws.cards import DEFAULT_CARD
+from xla_ws.emitters import kernel
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.errors import BuildError
+from xla_ws.launch import build, cache, choice, compiler, dispatch, libraries
+from xla_ws.launch.config import LaunchConfig
+
+X, W, Y = spec(8192, 2048), spec(2048, 4096), spec(8192, 4096)
+
+
+def gated(x, w, u):
+    return silu(x @ w) * (x @ u)
+
+
+def layer(x, w, b, r):
+    return gelu(x @ w + b) * b + r
+
+
+KINDS = {
+    "plain": (jnp.matmul, X, W),
+    "f16, both transposed": (
+        lambda x, w: jnp.tanh(x.T @ w.T),
+        spec(2048, 8192, dtype=F16),
+        spec(4096, 2048, dtype=F16),
+    ),
+    "bias and residual": (layer, X, W, spec(4096), Y),
+    "exact gelu": (lambda x, w, b: gelu(x @ w + b, approximate=False), X, W, spec(4096, dtype=F32)),
+    "gated": (gated, X, W, W),
+    "gated on the rows": (lambda x, y, w: silu(x @ w) * (y @ w), X, X, W),
+    "several outputs": (lambda x, w: (y := x @ w, y > 0, gelu(y).astype(F32)), X, W),
+    "batched": (lambda x, w: gelu(x @ w), spec(16, 1024, 512), spec(16, 512, 1024)),
+    "ragged": (layer, spec(4099, 1001), spec(1001, 50257), spec(50257), spec(4099, 1)),
+    "thin": (gated, spec(3, 2048), W, W),
+    "masked": (
+        lambda x, w, m: jnp.where(m & jnp.tri(8192, 4096, dtype=bool), x @ w, 0),
+        X,
+        W,
+        spec(8192, 4096, dtype=bool),
+    ),
+}
+
+
+@pytest.mark.parametrize("warp_specialize", [True, False])
+@pytest.mark.parametrize("name", KINDS)
+def test_each_kind_compiles_without_spills_and_lowers_to_a_custom_call(name, warp_specialize):
+    text = lowered_for_h100(*KINDS[name], force=True, warp_specialize=warp_specialize).as_text()
+    assert text.count("custom_call @triton_kernel_call_ffi") == 1
+    assert "dot_general" not in text
+
+    emitted = kernel_of(*KINDS[name], warp_specialize=warp_specialize).kernel
+    binary, launch = compiler.compile_kernel(emitted), LaunchConfig.of(emitted)
+    assert (binary.spilled_bytes, binary.warnings) == (0, [])
+    assert binary.threads == launch.threads
+    assert launch.shared_memory - 1024 < binary.shared_memory <= launch.shared_memory
+    assert launch.shared_memory <= DEFAULT_CARD.shared_memory
+    for instruction in (".target sm_90a", "cp.async.bulk.tensor", "wgmma.mma_async"):
+        assert instruction in binary.ptx
+    assert ("setmaxnreg" in binary.ptx) == warp_specialize
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_fusion_compiles(seed):
+    fn, args = random_program(seed)
+    assert "dot_general" not in lowered_for_h100(fn, *args, force=True).as_text()
+
+
+def ragged_example(name):
+    x, w, u = normal(0, 2, 333, 328), *(normal(s, 328, 520, scale=0.05) for s in (1, 2))
+    if name == "gated":
+        return gated, (x, w, u)
+    if name == "transposed":
+        return lambda x, w, u: gated(x.T, w.T, u.T), (normal(0, 328, 664), w.T, u.T)
+    return layer, (x, w, u[0], normal(3, 2, 333, 520))
+
+
+@pytest.mark.parametrize("name", ["gated", "transposed", "layer"])
+def test_every_legal_tile_is_right_when_blocks_take_several_tiles(name):
+    fn, args = ragged_example(name)
+    work = kernel_of(fn, *args).work
+    card = dataclasses.replace(DEFAULT_CARD, multiprocessors=2)
+    legal = list(choice.legal_parameters(work, card))
+    assert len(legal) > 6
+    for parameters in (*legal, legal[0].unspecialized(), dataclasses.replace(legal[0], band=4)):
+        bound = kernel.emit(work, parameters, card)
+        if ON_GPU:
+            launcher = dispatch.on_gpu(bound.kernel, compiler.compile_kernel(bound.kernel))
+        else:
+            launcher = dispatch.on_simulator(bound.kernel)
+        (result,) = jax.jit(dispatch.as_function(bound, launcher))(*args)
+        assert_contract(result, fn, *args)
+
+
+def test_parameters_follow_the_shape():
+    large, small = (kernel_of(jnp.matmul, spec(m, 4096), spec(4096, 4096)) for m in (16384, 16))
+    assert large.parameters.tile_m * large.parameters.tile_n == 128 * 256
+    assert LaunchConfig.of(large.kernel).grid == DEFAULT_CARD.multiprocessors
+    assert small.parameters.tile_m == 64
+    assert LaunchConfig.of(small.kernel).grid >= 64
+
+
+@pytest.mark.parametrize(
+    "fields, message",
+    [
+        ({"tile_n": 96}, "tile_n must be a power of two"),
+        ({"stages": 1}, "at least 2 stages"),
+        ({"consumers": 4}, "4 warpgroups cannot share tile_m=128"),
+        ({"warps": 2}, "not warpgroups"),
+    ],
+)
+def test_impossible_parameters_are_refused(fields, message):
+    with pytest.raises(BuildError, match=message):
+        BlockLevelParameters(**{"tile_m": 128, "tile_n": 128, **fields})
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """The threads in which Triton compiled, starting from empty caches."""
+    monkeypatch.setenv("XLA_WS_CACHE_DIR", str(tmp_path / "cache"))
+    build._build.cache_clear()
+    threads, real = [], compiler._compile
+    monkeypatch.setattr(
+        compiler, "_compile", lambda *a: threads.append(threading.get_ident()) or real(*a)
+    )
+    return threads
+
+
+def test_distinct_kernels_compile_once_each_and_in_parallel(compilations):
+    fn = lambda x, w: jnp.sin(gelu(gelu(x @ w) @ w) @ w)
+    text = lowered_for_h100(fn, spec(64, 64), spec(64, 64), force=True).as_text()
+    assert (text.count("call @xla_ws_matmul"), len(compilations)) == (3, 2)
+    assert len(set(compilations)) == min(2, len(os.sched_getaffinity(0)))
+
+
+def test_the_disk_cache_hits_and_survives_damage(compilations, monkeypatch, tmp_path):
+    emitted = kernel_of(jnp.matmul, spec(64, 64), spec(64, 64)).kernel
+    first = compiler.compile_kernel(emitted)
+    assert (compiler.compile_kernel(emitted), len(compilations)) == (first, 1)
+
+    (record,) = cache.folder().iterdir()
+    record.write_text(record.read_text().replace("wgmma", "wgmmb", 1))
+    assert (compiler.compile_kernel(emitted), len(compilations)) == (first, 2)
+
+    monkeypatch.setenv("XLA_WS_CACHE_DIR", str(record / "not a folder"))
+    assert compiler.compile_kernel(emitted) == first
+
+
+SCRIPT = """
+import hashlib, os, jax, xla_ws
+xla_ws.register(target="h100", force=True, strict=True)
+x = jax.ShapeDtypeStruct((4096, 4096), "bfloat16")
+lowered = jax.jit(lambda x: jax.nn.gelu(x @ x)).trace(x).lower(lowering_platforms=("cuda",))
+print(hashlib.sha256(lowered.as_text().encode()).hexdigest(), os.environ["TRITON_CACHE_DIR"])
+"""
+
+
+def test_a_process_is_quiet_keeps_its_environment_and_lowers_the_same_from_any_folder(tmp_path):
+    outputs = []
+    for name in ("here", "there"):
+        (folder := tmp_path / name).mkdir()
+        (folder / "model.py").write_text(SCRIPT)
+        environment = {**os.environ, "TRITON_CACHE_DIR": "mine", "XLA_WS_CACHE_DIR": str(folder)}
+        done = subprocess.run(
+            [sys.executable, "model.py"],
+            cwd=folder,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        outputs.append(done.stdout.split())
+    assert outputs[0] == outputs[1]
+    assert outputs[0][1] == "mine"
+
+
+@pytest.mark.gpu
+def test_an_unspecialized_kernel_gives_the_same_bits_through_triton_call():
+    fn, args = ragged_example("layer")
+    bound = kernel_of(fn, *args, warp_specialize=False)
+    emitted = bound.kernel
+
+    def through_triton_call(*inputs):
+        # Outputs are pointers to `triton_call`, so ours is an input that the result aliases.
+        (output,) = bound.work.outputs
+        arrays = [*(inputs[b.array] for b in bound.inputs), jnp.zeros(output.shape, output.dtype)]
+        return libraries.jax_triton().triton_call(
+            *map(compiler.triton_argument, emitted.signature, arrays),
+            kernel=compiler.jit_function(emitted.source, emitted.program.name, "test"),
+            out_type=jax.ShapeDtypeStruct(output.shape, output.dtype),
+            input_output_aliases={len(arrays) - 1: 0},
+            grid=emitted.program.grid,
+            num_warps=emitted.partitions[0].warps,
+            backend_options=compiler.OPTIONS,
+        )
+
+    libraries.jax_triton()
+    with xla_ws.enabled(force=True, strict=True, warp_specialize=False):
+        ours = jax.jit(fn)(*args)
+    np.testing.assert_array_equal(
+        ours.view(jnp.uint16), jax.jit(through_triton_call)(*args).view(jnp.uint16)
+    )
+    assert_contract(ours, fn, *args)
+
+
+RAGGED = """
+import jax, xla_ws
+from random_programs import random_program
+from test_launch import ragged_example
+programs = [*map(ragged_example, ("gated", "transposed", "layer")), *map(random_program, range(10))]
+for fn, args in programs:
+    with xla_ws.enabled(force=True, strict=True):
+        jax.block_until_ready(jax.jit(fn)(*args))
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_is_clean_on_ragged_shapes():
+    # JAX's own allocator would hide an overrun inside its pool.
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    sanitizer = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1"]
+    done = subprocess.run(
+        [*sanitizer, sys.executable, "-c", RAGGED],
+        cwd=Path(__file__).parent,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
