@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xla_ws.emitters import pointwise
 from xla_ws.emitters.arguments import Arguments, Positions, block_start, digits
-from xla_ws.emitters.epilogue import Epilogue, Side, quote
+from xla_ws.emitters.epilogue import PIECE, Epilogue, Side, quote
 from xla_ws.emitters.parameters import MMA_MAX_COLUMNS, BlockLevelParameters
-from xla_ws.emitters.program import Block, Copy, Let, Loop, Mma, MmaWait, Program, Statement, Store
+from xla_ws.emitters.program import Block, Copy, Let, Loop, Mma, MmaWait, Program, Statement
 from xla_ws.emitters.terms import Buffer, Fragment, Value, Var, Window, Zeros, call
 from xla_ws.emitters.tiling import Tiling, tile
 from xla_ws.fusion.expression import Load, Product
 from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.matmul import Matmul
 
-_TILE, _ROW, _COLUMN, _K, _PIECE = map(Var, ("tile", "row", "column", "k", "piece"))
+_TILE, _ROW, _COLUMN, _K = map(Var, ("tile", "row", "column", "k"))
 
 
 @dataclass(frozen=True)
@@ -55,31 +54,24 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     groups = {Var(f"acc{n}"): group for n, group in enumerate(mma_groups(work, p))}
     main_loop = _MainLoop(work, p, arguments, outer).emit(groups)
 
-    pieces = p.tile_n // p.piece
-    fragment = Fragment(p.tile_m, p.piece)
-    splits: list[Statement] = []
+    rows = Side(tiling.m, _ROW, p.tile_m, Var("rows"))
+    columns = Side(tiling.n, _COLUMN, p.tile_n, Var("columns"))
+    epilogue = Epilogue(work.expression, arguments, outer, rows, columns, p.piece)
     accumulators: dict[int, Value] = {}
     for acc, group in groups.items():
         parts = Var(f"{acc.name}_pieces")
-        splits.append(Let(parts, call("split_columns({0}, {1})", acc, pieces * len(group))))
+        main_loop += (
+            Let(parts, call("split_columns({0}, {1})", acc, epilogue.pieces * len(group))),
+        )
         for n, step in enumerate(group):
-            part = call("{0}[{1}]", parts, _PIECE + n * pieces)
-            accumulators[step] = call("gl.convert_layout({0}, {1}, True)", part, fragment)
-
-    rows = Side(tiling.m, _ROW, extent(tiling.m) % p.tile_m != 0)
-    columns = Side(tiling.n, _COLUMN + _PIECE * p.piece, extent(tiling.n) % p.tile_n != 0)
-    epilogue = Epilogue(work.expression, arguments, fragment, outer, rows, columns)
-    shared, each = epilogue.emit(accumulators)
-    for result, array, index, placed in zip(
-        work.expression.results, work.outputs, work.output_indices, tiling.outputs, strict=True
-    ):
-        tensor = arguments.output(index, array.dtype, placed)
-        value = pointwise.narrowed(epilogue.values[result], array.dtype)
-        at = block_start(placed, outer, rows.start, columns.start)
-        each += (Store(tensor, at, value, (p.tile_m, p.piece)),)
+            part = call("{0}[{1}]", parts, PIECE + n * epilogue.pieces)
+            accumulators[step] = call("gl.convert_layout({0}, {1}, True)", part, epilogue.fragment)
+    epilogue.evaluate(accumulators)
+    for output in zip(work.expression.results, work.output_indices, tiling.outputs, strict=True):
+        epilogue.store(*output)
 
     grid = min(counts.tiles, multiprocessors)
-    body = (*origin, *shared, *main_loop, *splits, Loop(_PIECE, 0, pieces, 1, each, unrolled=True))
+    body = (*origin, *epilogue.around(main_loop))
     tiles = Loop(_TILE, call("gl.program_id(0)"), counts.tiles, grid, body)
     bindings = (*arguments.inputs, *arguments.outputs)
     return Program("matmul", tuple(b.argument for b in bindings), (tiles,), grid), arguments

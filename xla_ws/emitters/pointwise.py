@@ -47,8 +47,8 @@ def applied(expression: Expression, number: int, args: list[Value]) -> Value:
     if step.op == "convert":
         return converted(args[0], source, step.dtype)
     if step.op == "bitcast_convert":
-        bits = call(f"{{0}}.to({gluon_name(step.dtype)}, bitcast=True)", narrowed(args[0], source))
-        return widened(bits, step.dtype)
+        cast = call(f"{{0}}.to({gluon_name(step.dtype)}, bitcast=True)", narrowed(args[0], source))
+        return widened(cast, step.dtype)
 
     if OPS[step.op].literals and not all(isinstance(operand, Constant) for operand in operands):
         args = [

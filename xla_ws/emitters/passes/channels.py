@@ -36,9 +36,6 @@ from xla_ws.emitters.synchronized import Arrive, Barrier, CopyIn, Expect, Fence,
 from xla_ws.emitters.terms import Buffer, Read, Value, Var, Window, call
 from xla_ws.errors import BuildError
 
-_TINY = 1024
-"""Bytes up to which a slot is not worth waiting for."""
-
 
 @dataclass(frozen=True)
 class Channel:
@@ -94,7 +91,7 @@ def find_channels(body: Block, parameters: BlockLevelParameters) -> list[Channel
     channels = []
     for sites, buffers in together.items():
         name, writer = buffers[0].name, runs[sites[0]].writes[0].role
-        slots = max(_slots(buffers, runs[site].loop, parameters) for site in sites)
+        slots = max(_slots(runs[site].loop, parameters) for site in sites)
         full = Barrier(
             f"{name}_full", slots, 1 if writer == Role.PRODUCER else parameters.consumers
         )
@@ -113,15 +110,12 @@ def _runs(block: Block, loop: Loop | None) -> Iterator[_Run]:
                 yield from _runs(statement.body, statement if isinstance(statement, Loop) else loop)
 
 
-def _slots(buffers: list[Buffer], loop: Loop | None, parameters: BlockLevelParameters) -> int:
+def _slots(loop: Loop | None, parameters: BlockLevelParameters) -> int:
     """Deep in an innermost loop of MMAs, double in other innermost loops, and single outside."""
     inner = [] if loop is None else list(statements(loop.body))
     if loop is None or any(isinstance(s, Loop) and not s.unrolled for s in inner):
         return 1
-    if any(isinstance(s, Mma) for s in inner):
-        return parameters.stages
-    is_tiny = sum(buffer.slot_bytes for buffer in buffers) <= _TINY
-    return max(2, loop.trips or 0) if is_tiny and loop.unrolled else 2
+    return parameters.stages if any(isinstance(s, Mma) for s in inner) else 2
 
 
 def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Channel]) -> Block:
