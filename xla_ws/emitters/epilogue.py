@@ -7,13 +7,16 @@ from xla_ws import dtypes
 from xla_ws.emitters import placement, pointwise
 from xla_ws.emitters.arguments import Arguments, Positions, block_start, evaluate
 from xla_ws.emitters.placement import Placement
-from xla_ws.emitters.program import Block, Copy, Let, Loop, Statement, Store
+from xla_ws.emitters.program import Block, Copy, If, Let, Loop, Statement, Store
 from xla_ws.emitters.terms import Buffer, Fragment, Lanes, Read, Value, Var, all_of, call
 from xla_ws.fusion.expression import Apply, Constant, Expression, Iota, Load
 from xla_ws.fusion.indexing import Axes, Index, extent
 from xla_ws.hlo.locations import UNKNOWN, Source
 
 PIECE = Var("piece")
+
+_TMA_DESTINATION = 128
+"""Bytes that divide the address of any slot that TMA writes."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Epilogue:
         self._values: dict[int, Value] = {}
         self._early: list[Statement] = [Let(rows.lanes, rows.start + Lanes(self.fragment, 0))]
         self._vectors: list[Statement] = []
+        self._stores: list[Statement] = []
         self._each: list[Statement] = [Let(columns.lanes, self._column + Lanes(self.fragment, 1))]
 
     def evaluate(self, accumulators: Mapping[int, Value]) -> None:
@@ -71,12 +75,19 @@ class Epilogue:
         tensor = self._arguments.output(index, dtype, placed)
         at = block_start(placed, self._outer, self._rows.start, self._column)
         value = pointwise.narrowed(self._values[step], dtype)
-        self._each.append(Store(tensor, at, value, (self.fragment.rows, self.fragment.columns)))
+        self._stores.append(Store(tensor, at, value, (self.fragment.rows, self.fragment.columns)))
 
-    def around(self, main_loop: Block) -> Block:
-        """What depends on no column and no product comes first, where its loads are hidden."""
-        pieces = Loop(PIECE, 0, self.pieces, 1, tuple(self._each), unrolled=True)
-        return (*self._early, *main_loop, *self._vectors, pieces)
+    @property
+    def preamble(self) -> Block:
+        """What depends on no column and no product. Put early, it has its loads hidden."""
+        return tuple(self._early)
+
+    def run(self, pieces: range, each_after: Block = (), when: Value | None = None) -> Block:
+        """Evaluates some pieces, each after the given statements. They are stored only `when`."""
+        stores = tuple(self._stores) if when is None else (If(when, tuple(self._stores)),)
+        body = (*each_after, *self._each, *stores)
+        loop = Loop(PIECE, pieces.start, pieces.stop, 1, body, unrolled=True)
+        return (*self._vectors, loop) if pieces else ()
 
     def _value(self, number: int, accumulators: Mapping[int, Value]) -> Value:
         step = self._expression.steps[number]
@@ -99,6 +110,8 @@ class Epilogue:
         row_axes = rows.axes if is_matrix else ()
         placed = placement.in_place(load.index, load.dtype, row_axes, columns.axes)
         if not columns.indexes(load.index) or not placed or placed.transposed:
+            return None
+        if not is_matrix and columns.size * load.dtype.itemsize % _TMA_DESTINATION:
             return None
         tensor = self._arguments.tensor(load.input, load.index, load.dtype, placed)
         if is_matrix:

@@ -27,6 +27,8 @@ class BlockLevelParameters:
     """Warps in each consumer."""
     piece: int = 64
     """Columns that the epilogue handles at a time."""
+    deferred: int = 0
+    """Columns whose epilogue waits in registers, to run under the next tile's MMAs."""
     band: int = 16
     """Tile order: rows of tiles that are finished together, so that L2 serves their operands."""
     warp_specialize: bool = True

@@ -7,7 +7,7 @@ their waits is the consumer's software pipeline. Variables can be assigned again
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -148,6 +148,10 @@ def rewrite[T](node: T, rule: Callable[[Any], Any]) -> T:
     elif dataclasses.is_dataclass(node) and not isinstance(node, type):
         result = rule(type(node)(**{k: rewrite(v, rule) for k, v in vars(node).items()}))
     return result
+
+
+def substitute(block: Block, values: Mapping[Var, Value]) -> Block:
+    return rewrite(block, lambda node: values.get(node, node) if isinstance(node, Var) else node)
 
 
 def expand(block: Block, rule: Callable[[Statement], Block]) -> Block:

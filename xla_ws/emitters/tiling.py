@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.emitters import placement
-from xla_ws.emitters.parameters import MMA_ROWS
+from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
 from xla_ws.emitters.placement import Placement
 from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Axes, Index, extent
@@ -26,6 +26,28 @@ class Tiling:
     lhs: dict[Load, Placement]
     rhs: dict[Load, Placement]
     outputs: tuple[Placement, ...]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Tiles along each tiled dimension, tiles in all, and steps of the main loop."""
+
+    m: int
+    n: int
+    k: int
+    tiles: int
+    steps: int
+
+    @classmethod
+    def of(cls, tiling: Tiling, p: BlockLevelParameters) -> "Counts":
+        sizes = (tiling.m, p.tile_m), (tiling.n, p.tile_n), (tiling.k, p.tile_k)
+        m, n, k = (-(-extent(axes) // size) for axes, size in sizes)
+        return cls(m, n, k, extent(tiling.outer) * m * n, extent(tiling.outer_k) * k)
+
+    def deferred_pieces(self, p: BlockLevelParameters, blocks: int) -> int:
+        """Each needs a step of a next tile to run under."""
+        wanted = min(p.deferred, p.tile_n) // p.piece
+        return min(wanted, self.steps) if self.tiles > blocks else 0
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,9 +1,9 @@
 """A roofline for our kernels, and for what XLA would run in their place. Times are in seconds."""
 
 from xla_ws.cards import Card
-from xla_ws.emitters.matmul import Counts, mma_groups
+from xla_ws.emitters.main_loop import accumulators
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
-from xla_ws.emitters.tiling import tile
+from xla_ws.emitters.tiling import Counts, tile
 from xla_ws.fusion.expression import Apply
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.unfused import Gemm, Unfused
@@ -33,7 +33,7 @@ def kernel_time(work: Matmul, p: BlockLevelParameters, card: Card) -> float:
 def _step_cycles(work: Matmul, p: BlockLevelParameters) -> float:
     tiling, products = tile(work), len(work.products)
     tensor_cores = products * p.tile_m * p.tile_n * p.tile_k / _FMAS_PER_CYCLE
-    read = len(mma_groups(work, p)) * p.tile_m + products * p.tile_n * p.tile_m // MMA_ROWS
+    read = len(accumulators(work, p)) * p.tile_m + products * p.tile_n * p.tile_m // MMA_ROWS
     loaded = len(tiling.lhs) * p.tile_m + len(tiling.rhs) * p.tile_n
     row = 2 * p.tile_k
     return max(

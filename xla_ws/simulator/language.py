@@ -76,7 +76,7 @@ _PURE: dict[str, Any] = {
     **{name: lifted(getattr(np, name)) for name in ("abs", "exp", "where")},
     "arange": lambda start, stop, layout: Tensor(np.arange(start, stop, dtype=np.int32)),
     "cast": lambda x, dtype: Tensor(values(x)).to(dtype),
-    "convert_layout": lambda x, *_: x,
+    "convert_layout": lambda x, *_, **__: x,
     "full": _full,
     "inline_asm_elementwise": registers.inline_asm,
     "load": Pointer.load,

@@ -91,7 +91,7 @@ def find_channels(body: Block, parameters: BlockLevelParameters) -> list[Channel
     channels = []
     for sites, buffers in together.items():
         name, writer = buffers[0].name, runs[sites[0]].writes[0].role
-        slots = max(_slots(runs[site].loop, parameters) for site in sites)
+        slots = _slots(buffers, [runs[site] for site in sites], parameters)
         full = Barrier(
             f"{name}_full", slots, 1 if writer == Role.PRODUCER else parameters.consumers
         )
@@ -110,12 +110,19 @@ def _runs(block: Block, loop: Loop | None) -> Iterator[_Run]:
                 yield from _runs(statement.body, statement if isinstance(statement, Loop) else loop)
 
 
-def _slots(loop: Loop | None, parameters: BlockLevelParameters) -> int:
-    """Deep in an innermost loop of MMAs, double in other innermost loops, and single outside."""
-    inner = [] if loop is None else list(statements(loop.body))
-    if loop is None or any(isinstance(s, Loop) and not s.unrolled for s in inner):
-        return 1
-    return parameters.stages if any(isinstance(s, Mma) for s in inner) else 2
+def _slots(buffers: list[Buffer], runs: list[_Run], parameters: BlockLevelParameters) -> int:
+    """Deep for the MMAs of an innermost loop, and double for its other reads.
+
+    Outside such a loop, a slot for each write is enough: the writer is a whole iteration ahead.
+    """
+
+    def needed(loop: Loop | None) -> int:
+        inner = [] if loop is None else list(statements(loop.body))
+        if loop is None or any(isinstance(s, Loop) and not s.unrolled for s in inner):
+            return sum(run.loop is loop for run in runs)
+        return parameters.stages if set(buffers) & set(find(Buffer, (*find(Mma, loop),))) else 2
+
+    return max(needed(run.loop) for run in runs)
 
 
 def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Channel]) -> Block:

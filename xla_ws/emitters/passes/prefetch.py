@@ -1,7 +1,6 @@
 """Without a producer to run ahead, starts a loop's copies some iterations before their use."""
 
 import dataclasses
-from typing import Any
 
 from xla_ws.emitters.program import (
     Block,
@@ -12,8 +11,8 @@ from xla_ws.emitters.program import (
     assigned,
     expand,
     find,
-    rewrite,
     statements,
+    substitute,
     used,
 )
 from xla_ws.emitters.synchronized import CopyIn
@@ -39,12 +38,7 @@ def _skewed(loop: Loop) -> Block:
         return (loop,)
 
     def shifted(iteration: Value, turns: Value) -> Block:
-        def shift(node: Any) -> Any:
-            return (
-                iteration if node == loop.variable else node + turns if node in counters else node
-            )
-
-        return rewrite(loads, shift)
+        return substitute(loads, {loop.variable: iteration, **{c: c + turns for c in counters}})
 
     early = Var("early")
     first = shifted(loop.start + early * loop.step, early)

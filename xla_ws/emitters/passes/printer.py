@@ -127,7 +127,7 @@ def _statement(s: Statement) -> str:
         case program.Let():
             return f"{s.target.name} = {_term(s.value)}"
         case program.Loop():
-            bounds = [s.start, s.stop, s.step] if (s.start, s.step) != (0, 1) else [s.stop]
+            bounds = [s.start, s.stop] + [s.step] * (s.step != 1)
             kind = "gl.static_range" if s.unrolled else "range"
             return f"for {s.variable.name} in {kind}({_terms(bounds)}):"
         case program.If():
