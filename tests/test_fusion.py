@@ -211,6 +211,7 @@ def test_narrow_float32_respects_a_request_for_precision():
         lambda x, w: x @ w,
         lambda x, w: (x @ w).T,
         lambda x, w: x @ w + w[0],
+        lambda x, w: relu(x @ w + w[0]),
         lambda x, w: (x @ w).astype(F32).sum(-1),
         lambda x, w: jax.nn.softmax(x @ w),
     ],
@@ -223,6 +224,10 @@ def test_a_dot_that_cublas_does_as_well_stays_with_xla(fn):
 
 def test_a_long_sum_for_a_few_outputs_stays_with_xla():
     assert not report(lambda x, w: gelu(x @ w), spec(64, 65536), spec(65536, 64))["fusions"]
+
+
+def test_a_tiny_dot_stays_with_xla():
+    assert not report(lambda x, w, u: silu(x @ w) * (x @ u), X, W, U)["fusions"]
 
 
 def test_the_report_counts_the_pass_that_a_fusion_saves():

@@ -89,10 +89,13 @@ def ragged_example(name):
         return gated, (x, w, u)
     if name == "transposed":
         return lambda x, w, u: gated(x.T, w.T, u.T), (normal(0, 328, 664), w.T, u.T)
+    if name == "batched":
+        fn = lambda x, w, b, r: jnp.tanh(x @ w + b) * r
+        return fn, (x, jnp.stack([w, u]), normal(3, 2, 1, 520), normal(4, 2, 333, 1))
     return layer, (x, w, u[0], normal(3, 2, 333, 520))
 
 
-@pytest.mark.parametrize("name", ["gated", "transposed", "layer"])
+@pytest.mark.parametrize("name", ["gated", "transposed", "batched", "layer"])
 def test_every_legal_tile_is_right_when_blocks_take_several_tiles(name):
     fn, args = ragged_example(name)
     work = kernel_of(fn, *args).work
@@ -107,6 +110,13 @@ def test_every_legal_tile_is_right_when_blocks_take_several_tiles(name):
             launcher = dispatch.on_simulator(bound.kernel)
         (result,) = jax.jit(dispatch.as_function(bound, launcher))(*args)
         assert_contract(result, fn, *args)
+
+
+def test_a_deferred_epilogue_that_spills_is_given_up():
+    bound = kernel_of(*KINDS["bias and residual"])
+    greedy = dataclasses.replace(bound.parameters, deferred=224)
+    rebuilt, binary = build.compiled(bound.work, greedy, DEFAULT_CARD)
+    assert (rebuilt.parameters.deferred, binary.spilled_bytes) == (0, 0)
 
 
 def test_parameters_follow_the_shape():
@@ -223,8 +233,12 @@ def test_an_unspecialized_kernel_gives_the_same_bits_through_triton_call():
 RAGGED = """
 import jax, xla_ws
 from random_programs import random_program
-from test_launch import ragged_example
-programs = [*map(ragged_example, ("gated", "transposed", "layer")), *map(random_program, range(10))]
+from harness import normal
+from test_launch import gated, layer, ragged_example
+programs = [*map(ragged_example, ("gated", "transposed", "batched", "layer")), *map(random_program, range(10))]
+# Enough tiles that each block takes several, with a deferred epilogue.
+programs.append((layer, (normal(0, 3001, 203), normal(1, 203, 2999), normal(2, 2999), normal(3, 3001, 1))))
+programs.append((gated, (normal(0, 3001, 200), normal(1, 200, 2008), normal(2, 200, 2008))))
 for fn, args in programs:
     with xla_ws.enabled(force=True, strict=True):
         jax.block_until_ready(jax.jit(fn)(*args))

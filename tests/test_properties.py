@@ -1,15 +1,21 @@
+import dataclasses
 import os
 
 import pytest
 from harness import check
 from random_programs import random_program
 
+from xla_ws.cards import CARDS
+
 SEEDS = range(int(os.environ.get("XLA_WS_TEST_SEEDS", "150")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_matmul_is_fused_and_meets_the_contract(seed):
+def test_a_random_matmul_is_fused_and_meets_the_contract(seed, monkeypatch):
+    # On a small card, each block takes several tiles even at these sizes.
+    card = dataclasses.replace(CARDS["h100"], multiprocessors=[1, 3, 132][seed % 3])
+    monkeypatch.setitem(CARDS, "h100", card)
     fn, args = random_program(seed)
-    report = check(fn, *args, warp_specialize=seed % 5 != 0)
+    report = check(fn, *args, target="h100", warp_specialize=seed % 5 != 0)
     assert report["fusions"]
     assert not report["skipped"]

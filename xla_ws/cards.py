@@ -11,7 +11,7 @@ class Card:
     multiprocessors: int = 132
     shared_memory: int = 227 * 1024
     """Bytes that one block may use."""
-    clock: float = 1.4e9
+    clock: float = 1.35e9
     """Cycles a second under sustained matrix work, which the power limit holds below the boost."""
 
 

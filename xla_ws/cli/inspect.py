@@ -12,8 +12,10 @@ from xla_ws import inspection, options
 from xla_ws.cli import flags, targets
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.errors import BuildError, InputError
-from xla_ws.launch.compiler import Binary, compile_kernel
-from xla_ws.report.report import Report
+from xla_ws.launch import build
+from xla_ws.launch.choice import Choice
+from xla_ws.launch.compiler import Binary
+from xla_ws.report.report import Fused, Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,25 +45,26 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _emit(report: Report, folder: Path) -> Report:
-    """Returns the report with the compiler's own figures."""
+    """Returns the report of the kernels as they were compiled."""
     names = report.kernel_names()
 
-    def write(bound: BoundKernel) -> Binary:
-        (folder / f"{names[bound]}.py").write_text(bound.kernel.source, encoding="utf-8")
+    def write(choice: Choice) -> tuple[BoundKernel, Binary]:
+        name = names[choice.bound]
         try:
-            binary = compile_kernel(bound.kernel)
+            bound, binary = build.compiled(choice.fusion.work, choice.parameters, choice.card)
         except Exception as error:
-            raise BuildError(f"{names[bound]} failed to compile: {error}") from error
-        (folder / f"{names[bound]}.ptx").write_text(binary.ptx, encoding="utf-8")
-        return binary
+            (folder / f"{name}.py").write_text(choice.bound.kernel.source, encoding="utf-8")
+            raise BuildError(f"{folder / name}.py failed to compile: {error}") from error
+        (folder / f"{name}.py").write_text(bound.kernel.source, encoding="utf-8")
+        (folder / f"{name}.ptx").write_text(binary.ptx, encoding="utf-8")
+        return bound, binary
 
+    distinct = {fused.bound: fused.choice for fused in report.fusions}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with ThreadPoolExecutor() as pool:
-            binaries = dict(zip(names, pool.map(write, names), strict=True))
+            compiled = dict(zip(distinct, pool.map(write, distinct.values()), strict=True))
     except OSError as error:
-        raise InputError(
-            f"{error.filename}: cannot write kernels there: {error.strerror}"
-        ) from None
-    fusions = tuple(dataclasses.replace(f, binary=binaries[f.bound]) for f in report.fusions)
+        raise InputError(f"{folder}: cannot write kernels there: {error.strerror}") from None
+    fusions = tuple(Fused(fused.choice, *compiled[fused.bound]) for fused in report.fusions)
     return dataclasses.replace(report, fusions=fusions)

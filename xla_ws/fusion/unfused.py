@@ -12,6 +12,14 @@ from xla_ws.hlo.graph import Node
 class Gemm:
     sizes: dots.Sizes
     bytes: int
+    unaligned_bytes: int
+    """Of the arrays whose rows cuBLAS needs padded."""
+
+    @classmethod
+    def of(cls, dot: Node) -> "Gemm":
+        arrays = dot, *dot.operands
+        unaligned = (x for x in arrays if len(x.shape) > 1 and x.shape[-1] * x.dtype.itemsize % 16)
+        return cls(dots.sizes(dot), sum(x.bytes for x in arrays), sum(x.bytes for x in unaligned))
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ def unfused(
     inputs: Sequence[Node],
     outputs: Sequence[Node],
 ) -> Unfused:
-    gemms = tuple(Gemm(dots.sizes(d), sum(x.bytes for x in (d, *d.operands))) for d in fused)
+    gemms = tuple(map(Gemm.of, fused))
     loads = expression.of_type(Load).values()
     read = sum(load.bytes for load in loads)
     # XLA would compute these on the fly. For a custom call it has to write them first.
@@ -55,11 +63,11 @@ def unfused(
 
 
 def _fits_cublas(expression: Expression) -> bool:
-    """Whether the epilogue is at most a scale, one addend and a ReLU, in that order."""
+    """Whether the epilogue is at most a scale, a bias, a residual and a ReLU, in that order."""
     products = expression.of_type(Product)
     if len(products) > 1 or len(expression.results) > 1:
         return all(result in products for result in expression.results)
-    stages = iter(("multiply", "add", "maximum"))
+    stages = iter(("multiply", "add", "add", "maximum"))
     on_the_product = set(products)
     for i, step in expression.of_type(Apply).items():
         others = [expression.steps[arg] for arg in step.args if arg not in on_the_product]

@@ -1,5 +1,6 @@
 """Builds distinct kernels in parallel, each into a function that can be spliced into a module."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Iterable
@@ -9,7 +10,10 @@ from dataclasses import dataclass
 import jax
 
 from xla_ws import jax_internals, options
-from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.cards import Card
+from xla_ws.emitters.kernel import BoundKernel, emit
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.fusion.matmul import Matmul
 from xla_ws.hlo.module import Replacement
 from xla_ws.launch import compiler, dispatch
 from xla_ws.launch.choice import Choice
@@ -34,17 +38,33 @@ def build_all(choices: Iterable[Choice], platform: str, simulate: bool) -> list[
     result = []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "xla_ws") as pool:
         for choice in choices:
-            if (key := (choice.fusion.work, choice.parameters)) not in futures:
-                futures[key] = pool.submit(lambda c: _build(c.bound, platform, simulate), choice)
+            if (key := (choice.fusion.work, choice.parameters, choice.card)) not in futures:
+                futures[key] = pool.submit(_build, *key, platform, simulate)
             result.append(futures[key])
     return result
 
 
+def compiled(
+    work: Matmul, parameters: BlockLevelParameters, card: Card
+) -> tuple[BoundKernel, Binary]:
+    """If registers turn out to be short, gives up those that the deferred epilogue holds."""
+    bound = emit(work, parameters, card)
+    binary = compiler.compile_kernel(bound.kernel)
+    if parameters.deferred and (binary.spilled_bytes or binary.warnings):
+        return compiled(work, dataclasses.replace(parameters, deferred=0), card)
+    return bound, binary
+
+
 @functools.lru_cache(maxsize=256)
-def _build(bound: BoundKernel, platform: str, simulate: bool) -> Built:
-    kernel = bound.kernel
-    binary = None if simulate else compiler.compile_kernel(kernel)
-    launcher = dispatch.on_gpu(kernel, binary) if binary else dispatch.on_simulator(kernel)
+def _build(
+    work: Matmul, parameters: BlockLevelParameters, card: Card, platform: str, simulate: bool
+) -> Built:
+    if simulate:
+        bound, binary = emit(work, parameters, card), None
+        launcher = dispatch.on_simulator(bound.kernel)
+    else:
+        bound, binary = compiled(work, parameters, card)
+        launcher = dispatch.on_gpu(bound.kernel, binary)
     function = jax.jit(dispatch.as_function(bound, launcher), keep_unused=True)
     with options.active(None), jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
         arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in bound.work.inputs]

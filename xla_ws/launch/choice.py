@@ -11,16 +11,20 @@ from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
 from xla_ws.emitters.tiling import tile
 from xla_ws.errors import Refusal
+from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import extent
 from xla_ws.fusion.matmul import Fusion, Matmul
 from xla_ws.launch import cost
+from xla_ws.launch.config import WARP
 from xla_ws.options import Options
 
 _MARGIN = 1.02
 """How much faster than XLA a kernel must be expected to run."""
-_MOST_ACCUMULATORS = 128 * 256
-"""Half of the register file."""
+_LEAST_GAIN = 2e-6
+"""A launch. XLA often fuses the epilogue of a small dot itself."""
+_ACCUMULATOR_REGISTERS = 128
 _MOST_STAGES = 8
+_TILE_K = 64
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,11 @@ def choose(fusion: Fusion, options: Options, card: Card) -> Choice:
     parameters = best_parameters(work, card)
     if not options.warp_specialize:
         parameters = parameters.unspecialized()
-    ours, theirs = cost.kernel_time(work, parameters, card), cost.xla_time(fusion.unfused, card)
+    ours, theirs = cost.kernel_time(work, parameters, card), cost.xla_time(fusion, card)
     if not options.force:
         if not fusion.unfused.saves_a_pass:
             raise Refusal("cuBLAS does as well: a kernel would save no pass over memory")
-        if ours * _MARGIN > theirs:
+        if ours * _MARGIN + _LEAST_GAIN > theirs:
             raise Refusal(
                 f"XLA is expected to do as well ({theirs * 1e6:.0f} µs against {ours * 1e6:.0f} µs)"
             )
@@ -62,12 +66,25 @@ def best_parameters(work: Matmul, card: Card) -> BlockLevelParameters:
 
 def legal_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameters]:
     """Largest tile first, each with as many stages as its operands alone leave room for."""
-    tiling = tile(work)
+    tiling, tile_registers = tile(work), _tile_registers(work)
     for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
         consumers = min(tile_m // MMA_ROWS, 2)
-        if len(work.products) * tile_m * tile_n <= _MOST_ACCUMULATORS * consumers // 2:
-            stage = (len(tiling.lhs) * tile_m + len(tiling.rhs) * tile_n) * 64 * 2
-            stages = min(card.shared_memory // stage, _MOST_STAGES)
-            yield BlockLevelParameters(
-                tile_m, tile_n, 64, max(stages, 2), consumers, WARPGROUP, piece=min(tile_n, 64)
-            )
+        per_column = len(work.products) * tile_m / (consumers * WARPGROUP * WARP)
+        if per_column * tile_n > _ACCUMULATOR_REGISTERS:
+            continue
+        stage = (len(tiling.lhs) * tile_m + len(tiling.rhs) * tile_n) * _TILE_K * 2
+        stages = max(min(card.shared_memory // stage, _MOST_STAGES), 2)
+        piece = 32 * MMA_ROWS * consumers // tile_m
+        spare = int(tile_registers / per_column) - tile_n
+        deferred = min(spare // piece * piece, tile_n)
+        yield BlockLevelParameters(
+            tile_m, tile_n, _TILE_K, stages, consumers, WARPGROUP, piece, deferred
+        )
+
+
+def _tile_registers(work: Matmul) -> int:
+    """Of a consumer thread's registers, those that the epilogue can leave to products."""
+    slots, loads = cost.epilogue_slots(work), len(work.expression.of_type(Load))
+    if slots <= 18 and not loads:
+        return 224
+    return 192 if slots + 8 * loads <= 40 else _ACCUMULATOR_REGISTERS

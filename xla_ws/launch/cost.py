@@ -1,64 +1,99 @@
-"""A roofline for our kernels, and for what XLA would run in their place. Times are in seconds."""
+"""A roofline for our kernels, and for what XLA would run in their place. Times are in seconds.
+
+The constants are fitted to an H100 under sustained load.
+"""
 
 from xla_ws.cards import Card
-from xla_ws.emitters.main_loop import accumulators
-from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
+from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.tiling import Counts, tile
-from xla_ws.fusion.expression import Apply
-from xla_ws.fusion.matmul import Matmul
-from xla_ws.fusion.unfused import Gemm, Unfused
+from xla_ws.fusion.expression import Apply, Load
+from xla_ws.fusion.matmul import Fusion, Matmul
+from xla_ws.fusion.unfused import Gemm
+from xla_ws.pointwise import OPS
 
-_LAUNCH = 2.5e-6
-_FMAS_PER_CYCLE = 2048
-_SHARED_BYTES_PER_CYCLE = 128
-_L2_BYTES_PER_CYCLE = 50
-_ISSUE_SLOTS_PER_CYCLE = 128
+_LAUNCH = 2e-6
+_RAMP = 2e-6
+"""From a matmul's launch to its first MMA, and from its last to the end."""
+
+# For one multiprocessor, in one cycle.
+_FMAS = 2048
+_ISSUE_SLOTS = 128
+_L2_BYTES_ALONE = 70
+_L2_BYTES_WITH_ALL = 37
+
+_SHARED_LOAD = 0.25
+"""The weight of a right operand's tile in L2's traffic: a band of blocks loads it at one time."""
+_TILE_CYCLES = 500
+"""To drain the MMAs, and to start them again."""
+_SLOTS_TO_MOVE = 2
+_CUBLAS_OVERHEAD = 1.06
+_DEFERRED_COST = 0.4
+"""An epilogue that runs under MMAs still takes power and shared-memory cycles from them."""
 
 
 def kernel_time(work: Matmul, p: BlockLevelParameters, card: Card) -> float:
-    tiling = tile(work)
-    counts = Counts.of(tiling, p)
+    counts = Counts.of(tile(work), p)
     waves = -(-counts.tiles // card.multiprocessors)
-    cycles = waves * (counts.steps * _step_cycles(work, p) + _epilogue_cycles(work, p))
-    packed = [load.bytes for side in (tiling.lhs, tiling.rhs) for load in side if side[load].packed]
-    packed += [
-        work.size * array.dtype.itemsize
-        for array, placed in zip(work.outputs, tiling.outputs, strict=True)
-        if placed.packed
-    ]
-    copies = sum(_LAUNCH + 2 * size / card.bandwidth for size in packed)
-    return _LAUNCH + max(cycles / card.clock, work.bytes / card.bandwidth) + copies
+    busy = min(counts.tiles / card.multiprocessors, 1)
+    deferred = counts.deferred_pieces(p, card.multiprocessors) * p.piece / p.tile_n
+    exposed = waves - (waves - 1) * deferred * (1 - _DEFERRED_COST)
+    cycles = waves * (counts.steps * _step_cycles(work, p, busy) + _TILE_CYCLES)
+    cycles += exposed * p.tile_m * p.tile_n * epilogue_slots(work) / _ISSUE_SLOTS
+    running = _overlapped(cycles / card.clock, work.bytes / card.bandwidth)
+    return _LAUNCH + _RAMP + running + _packing_time(work, card)
 
 
-def _step_cycles(work: Matmul, p: BlockLevelParameters) -> float:
-    tiling, products = tile(work), len(work.products)
-    tensor_cores = products * p.tile_m * p.tile_n * p.tile_k / _FMAS_PER_CYCLE
-    read = len(accumulators(work, p)) * p.tile_m + products * p.tile_n * p.tile_m // MMA_ROWS
-    loaded = len(tiling.lhs) * p.tile_m + len(tiling.rhs) * p.tile_n
-    row = 2 * p.tile_k
-    return max(
-        tensor_cores, read * row / _SHARED_BYTES_PER_CYCLE, loaded * row / _L2_BYTES_PER_CYCLE
-    )
+def xla_time(fusion: Fusion, card: Card) -> float:
+    unfused, work = fusion.unfused, fusion.work
+    epilogue = unfused.epilogue_bytes / card.bandwidth
+    if unfused.epilogue_is_a_kernel:
+        steps = work.expression.of_type(Apply)
+        slots = sum(OPS[steps[i].op].cost for i in steps if _is_per_element(work, i))
+        arithmetic = work.size * slots / (_ISSUE_SLOTS * card.multiprocessors * card.clock)
+        epilogue = _LAUNCH + max(epilogue, arithmetic)
+    # XLA merges dots that share an operand, so they are one launch.
+    return _LAUNCH + _RAMP + sum(_gemm_time(gemm, card) for gemm in unfused.gemms) + epilogue
 
 
-def _epilogue_cycles(work: Matmul, p: BlockLevelParameters) -> float:
+def epilogue_slots(work: Matmul) -> int:
+    """Instruction issue slots for one element of the tile."""
     expression = work.expression
-    rows, columns = set(work.rows), set(work.columns)
-    slots = sum(
-        expression.form(i)[1]
-        for i in expression.of_type(Apply)
-        if expression.axes[i] & rows and expression.axes[i] & columns
+    arithmetic = (
+        expression.form(i)[1] for i in expression.of_type(Apply) if _is_per_element(work, i)
     )
-    slots += 2 * len(work.outputs)
-    return 300 + p.tile_m * p.tile_n * slots / _ISSUE_SLOTS_PER_CYCLE
+    moves = len(work.outputs) + sum(_is_per_element(work, i) for i in expression.of_type(Load))
+    return sum(arithmetic) + _SLOTS_TO_MOVE * moves
 
 
-def xla_time(unfused: Unfused, card: Card) -> float:
-    epilogue = _LAUNCH * unfused.epilogue_is_a_kernel + unfused.epilogue_bytes / card.bandwidth
-    return sum(_gemm_time(gemm, card) for gemm in unfused.gemms) + epilogue
+def _is_per_element(work: Matmul, step: int) -> bool:
+    axes = work.expression.axes[step]
+    return all(axes.intersection(side) for side in (work.rows, work.columns) if side)
+
+
+def _step_cycles(work: Matmul, p: BlockLevelParameters, busy: float) -> float:
+    tiling = tile(work)
+    multiplying = len(work.products) * p.tile_m * p.tile_n * p.tile_k / _FMAS
+    rows = len(tiling.lhs) * p.tile_m + len(tiling.rhs) * p.tile_n * _SHARED_LOAD
+    loading = rows * p.tile_k * 2 / min(_L2_BYTES_WITH_ALL / busy, _L2_BYTES_ALONE)
+    return _overlapped(multiplying, loading)
+
+
+def _packing_time(work: Matmul, card: Card) -> float:
+    tiling = tile(work)
+    sizes = [load.bytes for side in (tiling.lhs, tiling.rhs) for load in side if side[load].packed]
+    outputs = zip(work.outputs, tiling.outputs, strict=True)
+    sizes += [work.size * array.dtype.itemsize for array, placed in outputs if placed.packed]
+    return sum(_LAUNCH + 2 * size / card.bandwidth for size in sizes)
 
 
 def _gemm_time(gemm: Gemm, card: Card) -> float:
+    """XLA has tiles of every size and can split the sum, so assume that it fills the card."""
     batch, m, n, k = gemm.sizes
-    cycles = batch * m * n * k / _FMAS_PER_CYCLE / card.multiprocessors
-    return _LAUNCH + max(cycles / card.clock, gemm.bytes / card.bandwidth)
+    cycles = batch * m * n * k / (_FMAS * card.multiprocessors)
+    running = _overlapped(_CUBLAS_OVERHEAD * cycles / card.clock, gemm.bytes / card.bandwidth)
+    return running + 2 * gemm.unaligned_bytes / card.bandwidth
+
+
+def _overlapped(a: float, b: float) -> float:
+    """Two pipelined costs: the larger, and a little more where they are close."""
+    return float((a**4 + b**4) ** 0.25)
