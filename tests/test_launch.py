@@ -235,10 +235,11 @@ import jax, xla_ws
 from random_programs import random_program
 from harness import normal
 from test_launch import gated, layer, ragged_example
-programs = [*map(ragged_example, ("gated", "transposed", "batched", "layer")), *map(random_program, range(10))]
+programs = [*map(ragged_example, ("gated", "transposed", "batched", "layer"))]
+programs += map(random_program, range(10))
 # Enough tiles that each block takes several, with a deferred epilogue.
-programs.append((layer, (normal(0, 3001, 203), normal(1, 203, 2999), normal(2, 2999), normal(3, 3001, 1))))
-programs.append((gated, (normal(0, 3001, 200), normal(1, 200, 2008), normal(2, 200, 2008))))
+x, w, u = normal(0, 3001, 203), normal(1, 203, 2999), normal(2, 200, 2008)
+programs += [(layer, (x, w, w[0], x[:, :1])), (gated, (x[:, :200], u, u[::-1]))]
 for fn, args in programs:
     with xla_ws.enabled(force=True, strict=True):
         jax.block_until_ready(jax.jit(fn)(*args))

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,9 +39,10 @@ def main(arguments: argparse.Namespace) -> int:
         report = _emit(report, arguments.emit)
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))
+    elif sys.stdout.isatty():
+        Console().print(report)
     else:
-        console = Console()
-        Console(width=console.width if console.is_terminal else 200).print(report)
+        print(report)
     return 0
 
 

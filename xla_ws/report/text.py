@@ -19,10 +19,9 @@ def render(report: Entry) -> RenderableType:
 
 
 def plain(report: Entry) -> str:
-    console = Console(
-        file=(text := io.StringIO()), width=100, color_system=None, force_jupyter=False
-    )
-    console.print(render(report))
+    """With no colour and no folded lines, for files and pipes."""
+    text = io.StringIO()
+    Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(render(report))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
