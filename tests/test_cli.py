@@ -113,7 +113,7 @@ def test_emit_writes_gluon_and_ptx(folder):
         (["inspect", "."], None, "is a directory"),
         (["inspect", "a.mlir"], b" \n", "empty"),
         (["inspect", "a.mlir"], b"module {\n  func.func @main(", "line 2"),
-        (["inspect", "a.mlir"], b"module {}", "no function"),
+        (["inspect", "a.mlir"], b"module {}", "no public function"),
         (["inspect", "a.mlir"], b"\x80\x81\x00", "neither text nor"),
         (["inspect", "a.mlirbc"], b"ML\xefR\x0dnonsense", "not valid"),
         (["inspect", "a.mlirbc"], b"ML\xefR\x0dStableHLO_v1.9.0\x00\x01", "not valid"),
@@ -161,6 +161,31 @@ def test_run_passes_on_arguments_and_exit_status_and_ends_with_a_summary(folder)
     assert (done.returncode, done.stdout) == (3, f"__main__ {words} 4096\n")
     assert "2 fusions in 2 kernels, 0 dots left to XLA" in done.stderr
     assert "my_model.py:6" in done.stderr
+
+
+def test_run_shows_a_failing_scripts_own_traceback(folder):
+    (folder / "script.py").write_text("1 / 0")
+    done = command("run", "script.py")
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[1] == '  File "script.py", line 1, in <module>'
+
+
+RECURSIVE = """
+func.func @main(%x: tensor<64x64xbf16>, %b: tensor<64xbf16>) -> tensor<64x64xbf16> {
+  %0 = stablehlo.dot %x, %x : (tensor<64x64xbf16>, tensor<64x64xbf16>) -> tensor<64x64xbf16>
+  %1 = stablehlo.broadcast %b, sizes = [64] : (tensor<64xbf16>) -> tensor<64x64xbf16>
+  %2 = stablehlo.add %0, %1 : tensor<64x64xbf16>
+  %3 = func.call @main(%2, %b) : (tensor<64x64xbf16>, tensor<64xbf16>) -> tensor<64x64xbf16>
+  return %3 : tensor<64x64xbf16>
+}
+"""
+
+
+def test_inspect_a_written_file_that_calls_itself(capsys, folder):
+    (folder / "a.mlir").write_text(RECURSIVE)
+    assert main(["inspect", "a.mlir", "--json", "--force"]) == 0
+    (fusion,) = json.loads(capsys.readouterr().out)["fusions"]
+    assert (fusion["source"], fusion["inputs"]) == ("a.mlir:3", ["bf16[64,64]", "bf16[64]"])
 
 
 def test_bench_gives_no_timings_of_the_simulator(capsys):

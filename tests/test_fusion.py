@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import BF16, F16, F32, check, fused, normal, spec
+from harness import BF16, F16, F32, check, fused, lowered_for_h100, normal, spec
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.nn import gelu, relu, silu
@@ -33,6 +33,10 @@ GATED = {
     "two weights": lambda x, w: silu(x @ w) * (x @ w[::-1]),
     "split": lambda x, w: (lambda a, b: silu(a) * b)(*halves(x @ w)),
     "split after a bias": lambda x, w: (lambda a, b: silu(a) * b)(*halves(x @ w + w[0])),
+    "dynamic slices": lambda x, w: (
+        silu(lax.dynamic_slice_in_dim(y := x @ w, 0, 64, 1))
+        * lax.dynamic_slice_in_dim(y, 99, 64, 1)
+    ),
     "sliced weight": lambda x, w: silu(x @ w[:, :64]) * (x @ w[:, 64:]),
     "reshaped": lambda x, w: silu((y := (x @ w).reshape(-1, 2, 64))[:, 0]) * y[:, 1],
     "interleaved": lambda x, w: silu((y := x @ w)[:, ::2]) * y[:, 1::2],
@@ -85,6 +89,35 @@ def test_a_value_is_computed_in_the_kernel_where_that_reads_less():
     ]
 
 
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_scalar_predicate_or_bound(flag):
+    fn = lambda x, w, p: lax.clamp(x[0, 0], jnp.where(p, jnp.tanh(x @ w), -(x @ w)), x[0, 0] + 3)
+    assert "where" in only(check(fn, X, W, jnp.array(flag)))["expression"]
+    check(lambda x, w: jnp.where(x[0] @ w[:, 0] > 0, x, -x), X, W)
+
+
+@pytest.mark.parametrize("score", [jnp.tanh, jnp.exp, lambda z: z / 3])
+def test_a_value_still_equals_the_maximum_that_xla_found(score):
+    def fn(x, w, z):
+        s = score(z)
+        return (x @ w + 100) * (s == s.max(-1, keepdims=True))
+
+    result, _ = fused(fn, X, W, normal(3, 96, 128, scale=0.5, dtype=F32))
+    assert (result != 0).any(-1).all()
+
+
+@pytest.mark.parametrize("edge", [lambda y: jnp.sqrt(2 - 2 * y), jnp.arccos])
+def test_a_result_that_rounds_to_the_edge_of_a_domain_gives_no_nan(edge):
+    e = normal(0, 64, 256, dtype=F32)
+    e = (e / jnp.linalg.norm(e, axis=1, keepdims=True)).astype(BF16)
+    assert not jnp.isnan(fused(lambda e: edge(e @ e.T), e)[0]).any()
+
+
+def test_more_matrices_than_shared_memory_could_hold():
+    residuals = [normal(seed, 96, 128, dtype=F32) for seed in range(40)]
+    assert len(only(check(lambda x, w, rs: sum(rs, x @ w), X, W, residuals))["inputs"]) == 42
+
+
 def test_dropout_keeps_jaxs_bits():
     def fn(x, w, key):
         return jnp.where(jax.random.bernoulli(key, 0.5, (96, 128)), gelu(x @ w) * 2, 0)
@@ -127,6 +160,15 @@ class TestLegality:
             return total, y * lax.cond(u[0, 0] > 0, lambda: u[0], lambda: u[1] * 2)
 
         assert len(only(check(fn, X, W, U))["outputs"]) == 2
+
+    def test_a_branch_that_captures_another_fusions_output(self):
+        def fn(x, w, u):
+            early, other = x @ w, x[::-1] @ u
+            h = jnp.tanh(early)
+            return other, other + lax.cond(x[0, 0] > 0, lambda: jnp.tanh(h @ w.T @ u), lambda: h)
+
+        assert len(check(fn, X, W, U)["fusions"]) == 4
+        assert "dot_general" not in lowered_for_h100(fn, X, W, U, force=True).as_text()
 
     def test_a_result_with_its_own_transpose(self):
         assert check(lambda x: (y := x @ x[::-1].T) + y.T, X)["fusions"]

@@ -22,8 +22,9 @@ class Op:
     """Instruction issue slots for one element. A special-function instruction takes several."""
     bfloat16: tuple[str, int] | None = None
     """A faster template and its cost. Its relative error is lost in a bf16 result's rounding."""
-    jumps: bool = False
-    """The result is not continuous, so the operands must be rounded as the program writes them."""
+    fragile: bool = False
+    """Rounding can decide the result, since it jumps or its domain has an edge. So all that leads
+    to it is rounded as the program writes."""
     literals: bool = False
     """A float operand may be a Python literal."""
 
@@ -33,13 +34,13 @@ class Op:
         return self.booleans if dtype == dtypes.BOOL else self.integers
 
 
-def _any(template: str, jumps: bool = False, literals: bool = False) -> Op:
-    return Op(template, template, template, jumps=jumps, literals=literals)
+def _any(template: str, fragile: bool = False, literals: bool = False) -> Op:
+    return Op(template, template, template, fragile=fragile, literals=literals)
 
 
-def _libdevice(function: str, cost: int, arity: int = 1, jumps: bool = False) -> Op:
+def _libdevice(function: str, cost: int, arity: int = 1, fragile: bool = False) -> Op:
     operands = ", ".join(f"{{{i}}}" for i in range(arity))
-    return Op(f"libdevice.{function}({operands})", cost=cost, jumps=jumps)
+    return Op(f"libdevice.{function}({operands})", cost=cost, fragile=fragile)
 
 
 _WIDE = "{0}.to({unsigned}).to(gl.int64)"
@@ -50,12 +51,14 @@ OPS: dict[str, Op] = {
     "subtract": Op("{0} - {1}", "{0} - {1}", literals=True),
     "multiply": Op("{0} * {1}", "{0} * {1}", "{0} & {1}", literals=True),
     "divide": Op("{0} / {1}", "quotient({0}, {1})", cost=12, literals=True),
-    "remainder": Op("libdevice.fmod({0}, {1})", "remainder({0}, {1})", cost=60, jumps=True),
-    "power": Op("libdevice.pow({0}, {1})", "integer_power({0}, {1}, {bits})", cost=70),
+    "remainder": Op("libdevice.fmod({0}, {1})", "remainder({0}, {1})", cost=60, fragile=True),
+    "power": Op(
+        "libdevice.pow({0}, {1})", "integer_power({0}, {1}, {bits})", cost=70, fragile=True
+    ),
     "square": Op("{0} * {0}", "{0} * {0}"),
     "negate": Op("-{0}", "0 - {0}"),
     "abs": Op("gl.abs({0})", "gl.abs({0})"),
-    "sign": Op("sign({0})", "sign({0})", cost=4, jumps=True),
+    "sign": Op("sign({0})", "sign({0})", cost=4, fragile=True),
     "maximum": Op("maximum({0}, {1})", "gl.maximum({0}, {1})", "{0} | {1}", literals=True),
     "minimum": Op("minimum({0}, {1})", "gl.minimum({0}, {1})", "{0} & {1}", literals=True),
     "clamp": Op(
@@ -68,45 +71,45 @@ OPS: dict[str, Op] = {
     "exponential": Op("gl.exp({0})", cost=10),
     "logistic": Op("1.0 / (1.0 + gl.exp(-{0}))", bfloat16=("fast_logistic({0})", 12), cost=22),
     "tanh": Op("libdevice.tanh({0})", bfloat16=("fast_tanh({0})", 4), cost=20),
-    "sqrt": _libdevice("sqrt", 14),
-    "rsqrt": _libdevice("rsqrt", 10),
+    "sqrt": _libdevice("sqrt", 14, fragile=True),
+    "rsqrt": _libdevice("rsqrt", 10, fragile=True),
     "cbrt": _libdevice("cbrt", 30),
     "exponential_minus_one": _libdevice("expm1", 25),
-    "log": _libdevice("log", 25),
-    "log_plus_one": _libdevice("log1p", 30),
+    "log": _libdevice("log", 25, fragile=True),
+    "log_plus_one": _libdevice("log1p", 30, fragile=True),
     "sine": _libdevice("sin", 40),
     "cosine": _libdevice("cos", 40),
     "tan": _libdevice("tan", 45),
     "atan2": _libdevice("atan2", 45, arity=2),
-    "asin": _libdevice("asin", 25),
-    "acos": _libdevice("acos", 25),
+    "asin": _libdevice("asin", 25, fragile=True),
+    "acos": _libdevice("acos", 25, fragile=True),
     "atan": _libdevice("atan", 25),
     "sinh": _libdevice("sinh", 30),
     "cosh": _libdevice("cosh", 25),
     "asinh": _libdevice("asinh", 50),
-    "acosh": _libdevice("acosh", 50),
-    "atanh": _libdevice("atanh", 40),
+    "acosh": _libdevice("acosh", 50, fragile=True),
+    "atanh": _libdevice("atanh", 40, fragile=True),
     "erf": Op("libdevice.erf({0})", bfloat16=("fast_erf({0})", 8), cost=25),
     "erfc": Op("libdevice.erfc({0})", bfloat16=("fast_erfc({0})", 12), cost=45),
-    "erf_inv": _libdevice("erfinv", 30),
-    "lgamma": _libdevice("lgamma", 100),
+    "erf_inv": _libdevice("erfinv", 30, fragile=True),
+    "lgamma": _libdevice("lgamma", 100, fragile=True),
     # Rounding and conversion. The two conversions depend on a pair of types: `emitters/pointwise`
     # writes them.
-    "floor": _libdevice("floor", 8, jumps=True),
-    "ceil": _libdevice("ceil", 8, jumps=True),
-    "round_nearest_even": _libdevice("rint", 8, jumps=True),
-    "round_nearest_afz": _libdevice("round", 10, jumps=True),
+    "floor": _libdevice("floor", 8, fragile=True),
+    "ceil": _libdevice("ceil", 8, fragile=True),
+    "round_nearest_even": _libdevice("rint", 8, fragile=True),
+    "round_nearest_afz": _libdevice("round", 10, fragile=True),
     "reduce_precision": Op(
-        "reduce_precision({0}, {unsigned}, {exponent_bits}, {mantissa_bits})", cost=12, jumps=True
+        "reduce_precision({0}, {unsigned}, {exponent_bits}, {mantissa_bits})", cost=12, fragile=True
     ),
     "convert": _any("{0}"),
-    "bitcast_convert": _any("{0}", jumps=True),
+    "bitcast_convert": _any("{0}", fragile=True),
     # Comparison and choice
-    "compare": _any("{0} {relation} {1}", jumps=True, literals=True),
+    "compare": _any("{0} {relation} {1}", fragile=True, literals=True),
     "compare_total_order": Op(
-        "total_order({0}, {signed}) {relation} total_order({1}, {signed})", cost=7, jumps=True
+        "total_order({0}, {signed}) {relation} total_order({1}, {signed})", cost=7, fragile=True
     ),
-    "is_finite": Op("gl.abs({0}) < float('inf')", jumps=True),
+    "is_finite": Op("gl.abs({0}) < float('inf')", fragile=True),
     "select": _any("gl.where({0}, {1}, {2})"),
     # Bits
     "and": Op(None, "{0} & {1}", "{0} & {1}"),
@@ -130,3 +133,7 @@ OPS: dict[str, Op] = {
         None, f"(libdevice.clz({_WIDE}) - (64 - {{bits}})).to({{type}})", cost=8
     ),
 }
+
+
+def is_fragile(op: str, result: dtypes.DType) -> bool:
+    return OPS[op].fragile or (op == "convert" and not dtypes.is_float(result))

@@ -3,6 +3,7 @@
 import argparse
 import runpy
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,9 +34,20 @@ def main(arguments: argparse.Namespace) -> int:
     with backend.recording() as reports:
         try:
             runpy.run_path(words[0], run_name="__main__")
+        except Exception as error:
+            _print_as_python_would(error, words[0])
+            return 1
         finally:
             _summarize(reports)
     return 0
+
+
+def _print_as_python_would(error: Exception, script: str) -> None:
+    """Without the frames that led to the script."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename != script:
+        frames = frames.tb_next
+    traceback.print_exception(error.with_traceback(frames))
 
 
 def _summarize(reports: Sequence[Report]) -> None:

@@ -17,6 +17,8 @@ PIECE = Var("piece")
 
 _TMA_DESTINATION = 128
 """Bytes that divide the address of any slot that TMA writes."""
+_MOST_MATRICES = 4
+"""More would crowd the main loop's stages out of shared memory."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ class Epilogue:
         row_axes = rows.axes if is_matrix else ()
         placed = placement.in_place(load.index, load.dtype, row_axes, columns.axes)
         if not columns.indexes(load.index) or not placed or placed.transposed:
+            return None
+        if is_matrix and sum(isinstance(s, Copy) for s in self._each) == _MOST_MATRICES:
             return None
         if not is_matrix and columns.size * load.dtype.itemsize % _TMA_DESTINATION:
             return None

@@ -13,7 +13,7 @@ from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.fusion.indexing import Axis, Index, extent
 from xla_ws.hlo.locations import UNKNOWN, Source
-from xla_ws.pointwise import OPS
+from xla_ws.pointwise import OPS, is_fragile
 
 
 @dataclass(frozen=True)
@@ -90,12 +90,13 @@ class Expression:
 
     @functools.cached_property
     def rounded(self) -> frozenset[int]:
-        """The steps that must be rounded to their written type, because a jump depends on them.
+        """The steps that must be rounded to their written type, because a fragile one follows.
 
-        `floor(x @ w)` in f32 would differ by whole units from the program's.
+        `floor(x @ w)` in f32 would differ by whole units from the program's, and
+        `sqrt(1 - x @ w)` could be NaN where the program's is zero.
         """
-        jumps = (step for step in self.of_type(Apply).values() if self._jumps(step))
-        return frozenset(self.upstream(arg for step in jumps for arg in step.args))
+        fragile = (x for x in self.of_type(Apply).values() if is_fragile(x.op, x.dtype))
+        return frozenset(self.upstream(arg for step in fragile for arg in step.args))
 
     def form(self, number: int) -> tuple[str, int]:
         """The template that evaluates an `Apply` step, and its cost."""
@@ -105,9 +106,6 @@ class Expression:
         if op.bfloat16 and step.dtype == dtypes.BF16 and number not in self.rounded:
             return op.bfloat16
         return op.template(self.steps[step.args[0]].dtype) or "", op.cost
-
-    def _jumps(self, step: Apply) -> bool:
-        return OPS[step.op].jumps or (step.op == "convert" and not dtypes.is_float(step.dtype))
 
     def upstream(self, roots: Iterable[int]) -> set[int]:
         """`roots`, and all the steps that they are computed from."""

@@ -3,17 +3,19 @@
 import contextlib
 from collections.abc import Sequence
 
+from xla_ws import dtypes
 from xla_ws.fusion import dots, indexing
 from xla_ws.fusion.expression import Apply, Constant, Expression, Iota, Load, Product, Step
 from xla_ws.fusion.indexing import Index, Inexpressible, Space
 from xla_ws.fusion.region import MAX_NODES, Region
 from xla_ws.hlo.graph import Node
-from xla_ws.pointwise import OPS
+from xla_ws.pointwise import OPS, is_fragile
 
 type Element = tuple[Node, Index]
 
 _RECOMPUTE_BUDGET = 48
 """The issue slots that an element may spend on a value which does not depend on a dot."""
+_EXACT = {"convert", "select", "negate", "abs", "maximum", "minimum"}
 
 
 class Extraction:
@@ -75,7 +77,8 @@ class Extraction:
                 if node in self._region:
                     raise
         if node.is_pointwise and (node in self._region or self._recomputes(node)):
-            return [(operand, index) for operand in node.operands]
+            # A select's predicate and a clamp's bounds may be scalars.
+            return [(x, index if x.shape else Index()) for x in node.operands]
         return []
 
     def _step(self, node: Node, index: Index, args: tuple[int, ...]) -> Step:
@@ -127,5 +130,20 @@ class Extraction:
         is_private = all(user in self._region for user in root.users)
         if cost > _RECOMPUTE_BUDGET or loaded > root.bytes * (2 if is_private else 1):
             return False
+        if self._could_disagree(tree):
+            return False
         self._recomputed |= tree
         return True
+
+    def _could_disagree(self, tree: set[Node]) -> bool:
+        """Whether a copy of a float that XLA also computes could be told apart from XLA's.
+
+        In `s == s.max()`, a recomputed `s` need not reach the maximum that XLA found.
+        """
+        inside = {node for node in tree if node.is_pointwise or node.is_view}.union(self._region)
+        floats = [node for node in tree if node.is_pointwise and dtypes.is_float(node.dtype)]
+        return (
+            any(node.op not in _EXACT for node in floats)
+            and any(not inside.issuperset(node.users) for node in floats)
+            and any(node.is_pointwise and is_fragile(node.op, node.dtype) for node in inside)
+        )

@@ -28,7 +28,8 @@ def grow(dots: Sequence[Node], views: Collection[str], available: Callable[[Node
         upstream = (region[operand] for operand in node.operands if operand in region)
         region[node] = frozenset({node} if node in dots else ()).union(*upstream)
         for user in node.users:
-            if user not in seen and (user.is_pointwise or user.op in views) and user.size:
+            follows = user.is_pointwise or user.op in views
+            if follows and user not in seen and 0 < user.size <= node.size:
                 seen.add(user)
                 heapq.heappush(frontier, (user.position, user))
     return region

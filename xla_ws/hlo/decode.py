@@ -79,9 +79,29 @@ def _constant(op: ir.Operation) -> Meaning | None:
     return "constant", {"value": value.get_splat_value().value}
 
 
+def _known(value: ir.Value) -> Any:
+    """The value of every element, if it is a constant; else None."""
+    if not isinstance(value, ir.OpResult) or value.owner.operation.name != "stablehlo.constant":
+        return None
+    _, attributes = _constant(value.owner.operation) or ("", {})
+    return attributes.get("value")
+
+
+def _dynamic_slice(op: ir.Operation) -> Meaning | None:
+    whole, *starts = op.operands
+    if None in (known := [_known(start) for start in starts]):
+        return None
+    room = np.subtract(whole.type.shape, op.results[0].type.shape)
+    clamped = tuple(int(start) for start in np.clip(known, 0, room))
+    return "slice", {"starts": clamped, "strides": (1,) * len(known)}
+
+
 def _broadcast(op: ir.Operation) -> Meaning:
-    dimensions = _ints(op, "broadcast_dimensions")
     before, after = op.operands[0].type.shape, op.results[0].type.shape
+    if op.name == "stablehlo.broadcast":
+        dimensions = tuple(range(len(after) - len(before), len(after)))
+    else:
+        dimensions = _ints(op, "broadcast_dimensions")
     if np.prod(before) == np.prod(after) and dimensions == tuple(sorted(dimensions)):
         return "reshape", {}
     return "broadcast", {"dimensions": dimensions}
@@ -96,6 +116,8 @@ def _compare(op: ir.Operation) -> Meaning:
 _DECODERS: dict[str, Callable[[ir.Operation], Meaning | None]] = {
     "constant": _constant,
     "broadcast_in_dim": _broadcast,
+    "broadcast": _broadcast,
+    "dynamic_slice": _dynamic_slice,
     "compare": _compare,
     "iota": lambda op: ("iota", {"dimension": op.attributes["iota_dimension"].value}),
     "reshape": lambda op: ("reshape", {}),

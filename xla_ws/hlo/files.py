@@ -36,8 +36,9 @@ def load(path: Path) -> ir.Module:
     except jax.errors.JaxRuntimeError as error:
         lines = " ".join(str(error).splitlines()[:2])
         raise InputError(f"{path}: XLA cannot read it: {lines}") from None
-    if not any(op.name == "func.func" for op in walk.operations(module.body)):
-        raise InputError(f"{path}: the module has no function")
+    functions = (op for op in walk.operations(module.body) if op.name == "func.func")
+    if all(map(walk.is_private, functions)):
+        raise InputError(f"{path}: the module has no public function")
     return module
 
 

@@ -34,6 +34,7 @@ class Module:
         """The original's, then those of the replacements."""
         self._context = original.context
         self._functions: dict[Replacement, str] = {}
+        self._replaced: dict[ir.Value, ir.Value] = {}
         with self._context, ir.Location.unknown():
             self._module = normalize.normalized_copy(original)
             self._readers = {reader.graph: reader for reader in self._read()}
@@ -58,11 +59,12 @@ class Module:
         )
         with self._context, before.location, ir.InsertionPoint(before):
             types = [values[node].type for node in outputs]
-            call = func.CallOp(types, self._function(replacement), [values[n] for n in inputs])
+            operands = [self._replaced.get(values[node], values[node]) for node in inputs]
+            call = func.CallOp(types, self._function(replacement), operands)
         _hoist_inputs(call.operation)
         for node, result in zip(outputs, call.results, strict=True):
             values[node].replace_all_uses_with(result)
-            values[node] = result
+            self._replaced[values[node]] = result
 
     def finish(self) -> ir.Module:
         """Erases what the calls made dead, and returns the rewritten module."""
@@ -87,9 +89,7 @@ class Module:
     def _read(self) -> Iterator[BlockReader]:
         sharded = _is_partitioned(self._module)
         for function in walk.operations(self._module.body):
-            attributes = function.attributes
-            private = "sym_visibility" in attributes and attributes["sym_visibility"].value
-            off_limits = _SHARDED if sharded else _PINNED if private == "private" else None
+            off_limits = _SHARDED if sharded else _PINNED if walk.is_private(function) else None
             yield from _read_regions(function, off_limits)
 
 

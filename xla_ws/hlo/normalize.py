@@ -41,19 +41,22 @@ class _Inliner:
     def __init__(self, module: ir.Module) -> None:
         self._symbols = ir.SymbolTable(module.operation)
         self._done: set[str] = set()
+        self._open: set[str] = set()
 
     def flattened(self, name: str) -> ir.Operation:
         function = self._symbols[name].operation
         if name not in self._done:
-            self._done.add(name)
+            self._open.add(name)
             self._flatten(function)
+            self._open.remove(name)
+            self._done.add(name)
         return function
 
     def _flatten(self, parent: ir.Operation) -> None:
         for block in walk.blocks(parent):
             for op in walk.operations(block):
                 dialect, _, name = op.name.partition(".")
-                if callee := _callee(op):
+                if (callee := _callee(op)) and callee not in self._open:
                     _inline(op, self.flattened(callee))
                 elif dialect == "chlo" and name not in OPS and name not in _NOT_POINTWISE:
                     _expand(op)

@@ -63,3 +63,8 @@ def has_effect(op: ir.Operation) -> bool:
 def is_annotated(op: ir.Operation) -> bool:
     """Whether the user told XLA where, when or how to run `op`, which a rewrite would lose."""
     return "mhlo.frontend_attributes" in op.attributes or "no_inline" in op.attributes
+
+
+def is_private(function: ir.Operation) -> bool:
+    attributes = function.attributes
+    return "sym_visibility" in attributes and attributes["sym_visibility"].value == "private"

@@ -87,4 +87,4 @@ def _tile_registers(work: Matmul) -> int:
     slots, loads = cost.epilogue_slots(work), len(work.expression.of_type(Load))
     if slots <= 18 and not loads:
         return 224
-    return 192 if slots + 8 * loads <= 40 else _ACCUMULATOR_REGISTERS
+    return 192 if slots + 8 * loads <= 32 else _ACCUMULATOR_REGISTERS
