@@ -35,7 +35,7 @@ def test_every_program_is_right_with_all_its_16_bit_dots_forced(name):
     if "dot_general" not in jax.jit(fn).lower(*args).as_text():
         assert xla_ws.inspect(fn, *args, force=True).to_dict()["fusions"] == []
     else:
-        assert check(fn, *args)["fusions"]
+        assert check(fn, *args, kinds=["matmul"])["fusions"]
 
 
 @pytest.mark.parametrize("name", MLPS)

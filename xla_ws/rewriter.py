@@ -55,7 +55,7 @@ class Rewriter:
     def _give_up(self, choice: Choice, error: Exception) -> None:
         """Raises under `strict`. Otherwise warns, once for the copies of a fusion on one line."""
         source = choice.fusion.dots[0].locate()
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        cause = _root_cause(error)
         reason = f"its kernel failed to build: {cause}"
         message = f"xla_ws leaves the dot at {source} to XLA, because {reason}"
         if self._options.strict:
@@ -63,3 +63,10 @@ class Rewriter:
         if not any((s.source, s.reason) == (source, reason) for s in self._skipped):
             warnings.warn_explicit(message, XlaWsWarning, source.file, source.line)
         self._skipped += [Skipped.of(dot, reason) for dot in choice.fusion.dots]
+
+
+def _root_cause(error: BaseException) -> str:
+    """Triton wraps an error once for each function that it was raised in."""
+    while error.__cause__:
+        error = error.__cause__
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1]

@@ -46,12 +46,14 @@ def race(
 
 
 def _sustain(function: Callable[..., Any], args: Sequence[Any]) -> float:
-    start, calls = time.perf_counter(), 0
-    while time.perf_counter() - start < _SECONDS:
-        for _ in range(20):
+    """Seconds a call. Calls are queued in batches, of a size that a slow contender can finish."""
+    start, calls, batch = time.perf_counter(), 0, 4
+    while (elapsed := time.perf_counter() - start) < _SECONDS:
+        batch = 20 if calls and elapsed / calls < _SECONDS / 20 else batch
+        for _ in range(batch):
             result = function(*args)
         jax.block_until_ready(result)
-        calls += 20
+        calls += batch
     return (time.perf_counter() - start) / calls
 
 

@@ -10,13 +10,15 @@ from rich.progress import Progress
 from rich.table import Table
 
 from xla_ws import backend, options
-from xla_ws.bench import matmul, race
+from xla_ws.bench import race
+from xla_ws.bench.measure import measure
+from xla_ws.bench.suites import SUITES
 from xla_ws.cli import flags
 from xla_ws.errors import XlaWsError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", choices=["matmul"])
+    parser.add_argument("suite", choices=list(SUITES))
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
@@ -27,30 +29,30 @@ def main(arguments: argparse.Namespace) -> int:
         raise XlaWsError(
             f"timings need kernels on a Hopper GPU; the device is {device.device_kind}"
         )
+    suite = SUITES[arguments.suite]
     with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task(arguments.suite, total=len(matmul.CASES) * race.ROUNDS)
-        rows = [
-            matmul.measure(case, given, lambda: progress.advance(task)) for case in matmul.CASES
-        ]
+        task = progress.add_task(arguments.suite, total=len(suite.cases) * race.ROUNDS)
+        rows = [measure(case, given, lambda: progress.advance(task)) for case in suite.cases]
     if arguments.json:
         print(json.dumps({"device": device.device_kind, "results": rows}, indent=2))
     else:
-        Console(width=120).print(_table(device.device_kind, rows))
+        Console(width=200).print(_table(device.device_kind, suite.sizes, rows))
     return 0
 
 
-def _table(device: str, rows: list[dict[str, Any]]) -> Table:
-    table = Table("work", "M, N, K", title=f"{device}, bf16, median of {race.ROUNDS}", box=None)
-    for heading in ("XLA ms", "xla_ws ms", "TFLOP/s", "speedup", "error (XLA's)"):
+def _table(device: str, sizes: str, rows: list[dict[str, Any]]) -> Table:
+    table = Table("work", sizes, title=f"{device}, bf16, median of {race.ROUNDS}", box=None)
+    times = [f"{name} ms" for name in rows[0]["timings"]]
+    speedups = [f"against {name}" for name in rows[0]["speedup"]]
+    for heading in (*times, "TFLOP/s", *speedups, "error (xla's)"):
         table.add_column(heading, justify="right")
     for row in rows:
-        xla, ours = row["xla"], row["xla_ws"]
         table.add_row(
             row["work"] + ("" if row["fusions"] else " (not fused)"),
             ", ".join(map(str, row["sizes"])),
-            *(f"{t['seconds'] * 1e3:.3f} ±{t['spread']:.1%}" for t in (xla, ours)),
-            f"{ours['tflops']:.0f}",
-            f"{row['speedup']:.2f}x",
-            f"{ours['error']:.1e} ({xla['error']:.1e})",
+            *(f"{t['seconds'] * 1e3:.3f} ±{t['spread']:.1%}" for t in row["timings"].values()),
+            f"{row['tflops']:.0f}",
+            *(f"{speedup:.2f}x" for speedup in row["speedup"].values()),
+            "{xla_ws:.1e} ({xla:.1e})".format(**row["error"]),
         )
     return table

@@ -8,16 +8,17 @@ from xla_ws.dtypes import DType
 from xla_ws.emitters import placement
 from xla_ws.emitters.placement import ALIGNMENT, Placement
 from xla_ws.emitters.terms import Pointer, Tensor, Value, call
-from xla_ws.fusion.indexing import Axes, Index, extent
+from xla_ws.fusion.expression import Load
+from xla_ws.fusion.indexing import Axes, Index, extent, row_major
 
 
 @dataclass(frozen=True)
 class Binding:
     argument: Tensor | Pointer
-    array: int
-    """Its number among the fusion's inputs, or among its outputs."""
+    array: int | None
+    """Its number among the fusion's inputs, or among its outputs. None for the block map."""
     index: Index
-    packing: Placement | None
+    packing: Placement | None = None
     """The copy that XLA makes for the kernel, or from the kernel's result."""
 
 
@@ -25,16 +26,26 @@ class Arguments:
     def __init__(self) -> None:
         self.inputs: list[Binding] = []
         self.outputs: list[Binding] = []
+        self._tensors: dict[tuple[Load, str], Tensor] = {}
+        self._pointers: dict[Load, Pointer] = {}
 
-    def tensor(self, array: int, index: Index, dtype: DType, placed: Placement) -> Tensor:
-        shape = tuple(d.start + d.size for d in placed.dimensions)
-        tensor = _tensor(self._name(array), dtype, shape, placed)
-        self.inputs.append(Binding(tensor, array, index, placed if placed.packed else None))
-        return tensor
+    def tensor(self, load: Load, dtype: DType, placed: Placement, use: str) -> Tensor:
+        """A descriptor has one shape of block, so each `use` of a load gets its own."""
+        if (load, use) not in self._tensors:
+            shape = tuple(d.start + d.size for d in placed.dimensions)
+            self._tensors[load, use] = tensor = _tensor(self._name(load), dtype, shape, placed)
+            packing = placed if placed.packed else None
+            self.inputs.append(Binding(tensor, load.input, load.index, packing))
+        return self._tensors[load, use]
 
-    def pointer(self, array: int, index: Index, dtype: DType) -> Pointer:
-        pointer = Pointer(self._name(array), dtypes.in_memory(dtype))
-        self.inputs.append(Binding(pointer, array, index, None))
+    def pointer(self, load: Load) -> Pointer:
+        if load not in self._pointers:
+            self._pointers[load] = Pointer(self._name(load), dtypes.in_memory(load.dtype))
+            self.inputs.append(Binding(self._pointers[load], load.input, load.index))
+        return self._pointers[load]
+
+    def block_map(self, dtype: DType) -> Pointer:
+        self.inputs.append(Binding(pointer := Pointer("block_map", dtype), None, Index()))
         return pointer
 
     def output(self, index: Index, dtype: DType, placed: Placement) -> Tensor:
@@ -45,9 +56,14 @@ class Arguments:
         self.outputs.append(Binding(tensor, array, index, placed if placed.packed else None))
         return tensor
 
-    def _name(self, array: int) -> str:
-        earlier = sum(binding.array == array for binding in self.inputs)
-        return f"x{array}_{earlier}" if earlier else f"x{array}"
+    def output_pointer(self, index: Index, dtype: DType) -> Pointer:
+        array = len(self.outputs)
+        self.outputs.append(Binding(pointer := Pointer(f"y{array}", dtype), array, index))
+        return pointer
+
+    def _name(self, load: Load) -> str:
+        earlier = sum(binding.array == load.input for binding in self.inputs)
+        return f"x{load.input}_{earlier}" if earlier else f"x{load.input}"
 
 
 def _tensor(name: str, dtype: DType, shape: tuple[int, ...], placed: Placement) -> Tensor:
@@ -84,10 +100,7 @@ def block_start(
     placed: Placement, outer: Positions, row: Value, column: Value
 ) -> tuple[Value, ...]:
     """TMA's coordinates for the tile at `row` and `column`."""
-    flat = (
-        Index(0, tuple((a, extent(d.axes[i + 1 :])) for i, a in enumerate(d.axes)))
-        for d in placed.dimensions[:-2]
-    )
+    flat = (row_major(dimension.axes) for dimension in placed.dimensions[:-2])
     tile = (column, row) if placed.transposed else (row, column)
     at = (*(evaluate(index, outer) for index in flat), *tile)
     return tuple(a + d.start for a, d in zip(at, placed.dimensions, strict=True))

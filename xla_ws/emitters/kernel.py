@@ -1,11 +1,12 @@
 """A fusion's kernel: its Gluon source, and all that a launch needs to know of it."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xla_ws.cards import Card
-from xla_ws.emitters import matmul
-from xla_ws.emitters.arguments import Binding
+from xla_ws.emitters import attention, matmul
+from xla_ws.emitters.arguments import Arguments, Binding
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.passes import shared_memory
 from xla_ws.emitters.passes.pipeline import specialize
@@ -13,7 +14,12 @@ from xla_ws.emitters.passes.printer import print_gluon, swizzle
 from xla_ws.emitters.program import Program, statements
 from xla_ws.emitters.synchronized import CopyIn, CopyOut, Partition
 from xla_ws.emitters.terms import Pointer, Tensor
-from xla_ws.fusion.matmul import Matmul
+from xla_ws.fusion.work import Work
+
+_EMITTERS: dict[str, Callable[..., tuple[Program, Arguments]]] = {
+    "matmul": matmul.emit,
+    "attention": attention.emit,
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class Kernel:
 class BoundKernel:
     """A kernel, with the arrays of a fusion that its arguments stand for."""
 
-    work: Matmul
+    work: Work
     parameters: BlockLevelParameters
     kernel: Kernel
     inputs: tuple[Binding, ...]
@@ -62,12 +68,12 @@ class BoundKernel:
 
 
 @functools.lru_cache(maxsize=256)
-def emit(work: Matmul, parameters: BlockLevelParameters, card: Card) -> BoundKernel:
+def emit(work: Work, parameters: BlockLevelParameters, card: Card) -> BoundKernel:
     """Equal fusions get the same object. Its parameters are those given, cut down to fit."""
 
     @functools.cache
     def attempt(p: BlockLevelParameters) -> BoundKernel:
-        program, arguments = matmul.emit(work, p, card.multiprocessors)
+        program, arguments = _EMITTERS[work.kind](work, p, card.multiprocessors)
         kernel = Kernel(program, specialize(program, p))
         return BoundKernel(work, p, kernel, tuple(arguments.inputs), tuple(arguments.outputs))
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from xla_ws.emitters.arguments import Arguments, Positions, block_start, digits
-from xla_ws.emitters.epilogue import quote
+from xla_ws.emitters.evaluator import quote
 from xla_ws.emitters.parameters import MMA_MAX_COLUMNS, BlockLevelParameters
 from xla_ws.emitters.program import Block, Copy, Mma, MmaWait, Statement
 from xla_ws.emitters.terms import Buffer, Value, Var, Window
@@ -53,7 +53,7 @@ def step(
         else:
             window = Buffer(name, work.operand_type, (rows, columns * len(loads))).whole
         for n, load in enumerate(loads):
-            tensor = arguments.tensor(load.input, load.index, work.operand_type, placements[load])
+            tensor = arguments.tensor(load, work.operand_type, placements[load], side)
             part = window.part(1, n, len(loads))
             origin = block_start(placements[load], positions, *start)
             copies.append(Copy(tensor, origin, part.T if transposed else part))

@@ -6,7 +6,8 @@ a step under the first MMAs of the block's next tile.
 
 from xla_ws.emitters import main_loop
 from xla_ws.emitters.arguments import Arguments, digits
-from xla_ws.emitters.epilogue import PIECE, Epilogue, Side
+from xla_ws.emitters.epilogue import Epilogue
+from xla_ws.emitters.evaluator import PIECE, Side
 from xla_ws.emitters.main_loop import K
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.program import Block, Let, Loop, MmaWait, Program, substitute
@@ -33,9 +34,10 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     own_outer = {axes: own[variable] for axes, variable in outer.items()}
     epilogue = Epilogue(work.expression, arguments, own_outer, rows, columns, p.piece)
     zeros, splits, values = _accumulators(work, p, epilogue.fragment)
-    epilogue.evaluate(values)
-    for output in zip(work.expression.results, work.output_indices, tiling.outputs, strict=True):
-        epilogue.store(*output)
+    for number, value in values.items():
+        epilogue.bind(number, value)
+    for result, placed in zip(work.results, tiling.outputs, strict=True):
+        epilogue.store(*result, placed)
 
     now, later = range(epilogue.pieces - held), range(epilogue.pieces - held, epilogue.pieces)
     steps_ahead = substitute(step, {K: PIECE - later.start})

@@ -26,6 +26,11 @@ def minimum(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def row_maximum(x: gl.tensor) -> gl.tensor:
+    return gl.reduce(x, 1, maximum, keep_dims=True)
+
+
+@gluon.jit
 def sign(x: gl.tensor) -> gl.tensor:
     return gl.where(x > 0, 1, gl.where(x < 0, 0 - gl.full([], 1, x.dtype), x))
 

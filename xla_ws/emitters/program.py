@@ -86,6 +86,15 @@ class Store(Statement):
 
 
 @dataclass(frozen=True)
+class Put(Statement):
+    """From registers to global memory, by each thread for itself."""
+
+    address: Value
+    value: Value
+    mask: Value | None
+
+
+@dataclass(frozen=True)
 class Mma(Statement):
     """Starts `target = lhs @ rhs + addend`. Unless it accumulates, `addend` is only a layout."""
 

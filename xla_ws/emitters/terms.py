@@ -92,7 +92,7 @@ class Lanes(Term):
 
 @dataclass(frozen=True)
 class Pointer(Term):
-    """A kernel argument that threads load from."""
+    """A kernel argument that threads load from or store to."""
 
     name: str
     dtype: DType

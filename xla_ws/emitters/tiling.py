@@ -55,9 +55,9 @@ def tile(work: Matmul) -> Tiling:
     left = [product.lhs.index for product in work.products]
     right = [product.rhs.index for product in work.products]
     stored = work.output_indices[0]
-    m = _tiled(work.rows, [*left, stored])
-    n = _tiled(work.columns, [*right, stored])
-    k = _tiled(tuple(sorted(work.contracted, key=left[0].stride, reverse=True)), left + right)
+    m = tiled_run(work.rows, [*left, stored])
+    n = tiled_run(work.columns, [*right, stored])
+    k = tiled_run(tuple(sorted(work.contracted, key=left[0].stride, reverse=True)), left + right)
 
     def operand(load: Load, rows: Axes, columns: Axes) -> Placement:
         return placement.of_input(load.index, load.dtype, work.operand_type, rows, columns)
@@ -77,7 +77,7 @@ def tile(work: Matmul) -> Tiling:
     )
 
 
-def _tiled(axes: Axes, indices: list[Index]) -> Axes:
+def tiled_run(axes: Axes, indices: list[Index]) -> Axes:
     """The run of `axes` that keeps every array in place; or all, if that fills tiles badly."""
 
     def merit(run: Axes) -> tuple[int, int]:

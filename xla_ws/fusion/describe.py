@@ -1,10 +1,11 @@
-"""An expression in words that its author will recognize."""
+"""A fusion's expression, in words that its author will recognize."""
 
 import ast
 import collections
 
 from xla_ws import dtypes
-from xla_ws.fusion.expression import Apply, Constant, Expression, Iota, Load, Product
+from xla_ws.fusion.expression import Apply, Constant, Fold, Iota, Load, Product
+from xla_ws.fusion.work import Work
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|"}
 _NAMES = {
@@ -20,8 +21,9 @@ _NAMES = {
 _LONGEST_TERM = 120
 
 
-def describe(expression: Expression) -> list[str]:
+def describe(work: Work) -> list[str]:
     """An assignment for each value used twice, and for each output. Inputs are `x0`, ..."""
+    expression = work.expression
     uses = collections.Counter(a for step in expression.of_type(Apply).values() for a in step.args)
     uses.update(expression.results)
     views: dict[int, list[Load]] = collections.defaultdict(list)
@@ -44,6 +46,12 @@ def describe(expression: Expression) -> list[str]:
                 term = "iota"
             case Constant():
                 term = f"{float(step.literal):.6g}" if dtypes.is_float(step.dtype) else step.literal
+            case Fold(op="contract"):
+                term = f"({terms[step.args[0]]} @ {load(work.operands[-1])})"
+            case Fold(op="weight"):
+                term = f"exp({terms[step.args[0]]} - {terms[step.args[1]]})"
+            case Fold():
+                term = f"row_{'max' if step.op == 'maximum' else 'sum'}({terms[step.args[0]]})"
             case Apply():
                 term = _applied(step, [terms[arg] for arg in step.args])
         if isinstance(step, Product | Apply) and (uses[i] > 1 or len(term) > _LONGEST_TERM):

@@ -11,8 +11,11 @@ from xla_ws.fusion.indexing import Index, ravel, unravel
 from xla_ws.hlo.graph import Dot, Node
 
 
-def operand_type(dot: Node, narrow_float32: bool) -> DType:
-    """The 16-bit type in which `dot` multiplies. Raises `Refusal` if there is none."""
+def operand_type(dot: Node, narrowed: DType | None) -> DType:
+    """The 16-bit type in which `dot` multiplies. Raises `Refusal` if there is none.
+
+    `narrowed` is the type to which an f32 operand may be rounded, if there is one.
+    """
     spec: Dot = dot.attributes["dot"]
     written = [operand.dtype for operand in dot.operands]
     if spec.annotated:
@@ -33,9 +36,9 @@ def operand_type(dot: Node, narrow_float32: bool) -> DType:
         raise Refusal("it asks for more precision than 16-bit operands give")
     if dtypes.F32 not in stored:
         raise Refusal("it mixes bf16 and f16: cast one operand to the other's type")
-    if not narrow_float32:
+    if narrowed is None:
         raise Refusal("an operand is f32: cast it to bf16, or allow that with narrow_float32=True")
-    return dtypes.BF16
+    return narrowed
 
 
 def lineage(operand: Node) -> Iterator[Node]:

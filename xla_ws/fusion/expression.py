@@ -3,15 +3,16 @@
 Expressions are compared by structure, so that equal fusions share a kernel.
 """
 
+import ast
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
-from xla_ws.fusion.indexing import Axis, Index, extent
+from xla_ws.fusion.indexing import Axes, Axis, Index, extent
 from xla_ws.hlo.locations import UNKNOWN, Source
 from xla_ws.pointwise import OPS, is_fragile
 
@@ -51,6 +52,12 @@ class Constant:
     """Text, under which 0.0 and -0.0 differ and NaN equals itself."""
     dtype: DType
 
+    @property
+    def value(self) -> float | int:
+        return (
+            float(self.literal) if dtypes.is_float(self.dtype) else ast.literal_eval(self.literal)
+        )
+
 
 @dataclass(frozen=True)
 class Apply:
@@ -59,6 +66,18 @@ class Apply:
     dtype: DType
     attributes: tuple[tuple[str, Any], ...] = ()
     source: Source = field(default=UNKNOWN, compare=False)
+
+
+@dataclass(frozen=True)
+class Fold(Apply):
+    """A step that looks along a whole row: the axes `over` go, and the axes `along` come.
+
+    `op` is `add` or `maximum`; `contract`, a dot with the fusion's values; or `weight`, which is
+    `exp(score - top)` for the greatest score so far and keeps its axes.
+    """
+
+    over: Axes = ()
+    along: Axes = ()
 
 
 type Step = Load | Product | Iota | Constant | Apply
@@ -78,6 +97,8 @@ class Expression:
         axes: list[frozenset[Axis]] = []
         for step in self.steps:
             match step:
+                case Fold():
+                    axes.append(axes[step.args[0]].difference(step.over).union(step.along))
                 case Apply():
                     axes.append(frozenset().union(*(axes[arg] for arg in step.args)))
                 case Product():
@@ -95,8 +116,10 @@ class Expression:
         `floor(x @ w)` in f32 would differ by whole units from the program's, and
         `sqrt(1 - x @ w)` could be NaN where the program's is zero.
         """
-        fragile = (x for x in self.of_type(Apply).values() if is_fragile(x.op, x.dtype))
-        return frozenset(self.upstream(arg for step in fragile for arg in step.args))
+        folds = self.of_type(Fold)
+        applied = (step for i, step in self.of_type(Apply).items() if i not in folds)
+        operands = (arg for x in applied if is_fragile(x.op, x.dtype) for arg in x.args)
+        return frozenset(self.upstream(operands, stop=folds).difference(folds))
 
     def form(self, number: int) -> tuple[str, int]:
         """The template that evaluates an `Apply` step, and its cost."""
@@ -107,11 +130,11 @@ class Expression:
             return op.bfloat16
         return op.template(self.steps[step.args[0]].dtype) or "", op.cost
 
-    def upstream(self, roots: Iterable[int]) -> set[int]:
-        """`roots`, and all the steps that they are computed from."""
+    def upstream(self, roots: Iterable[int], stop: Container[int] = ()) -> set[int]:
+        """`roots`, and all the steps that they are computed from, going no further than `stop`."""
         needed = set(roots)
         for i, step in reversed(self.of_type(Apply).items()):
-            if i in needed:
+            if i in needed and i not in stop:
                 needed.update(step.args)
         return needed
 

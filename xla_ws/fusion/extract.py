@@ -1,13 +1,13 @@
 """Copies a region of the graph into an Expression, following each output back to its leaves."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable
 
 from xla_ws import dtypes
 from xla_ws.fusion import dots, indexing
-from xla_ws.fusion.expression import Apply, Constant, Expression, Iota, Load, Product, Step
-from xla_ws.fusion.indexing import Index, Inexpressible, Space
-from xla_ws.fusion.region import MAX_NODES, Region
+from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Iota, Load, Product, Step
+from xla_ws.fusion.indexing import Index, Inexpressible, Space, extent
+from xla_ws.fusion.region import MAX_NODES
 from xla_ws.hlo.graph import Node
 from xla_ws.pointwise import OPS, is_fragile
 
@@ -18,38 +18,38 @@ _RECOMPUTE_BUDGET = 48
 _EXACT = {"convert", "select", "negate", "abs", "maximum", "minimum"}
 
 
-class Extraction:
-    """The space's range `result` runs over the first output, and `contracted` over the sum."""
+class Extractor:
+    """The space's range `contracted` runs over a dot's sum, and `keys` over a reduction's."""
 
-    def __init__(self, region: Region, outputs: Sequence[Node], space: Space) -> None:
+    def __init__(self, region: Collection[Node], space: Space, size: int) -> None:
         self.inputs: dict[Node, int] = {}
-        self.indices: dict[Node, Index] = {outputs[0]: space.index("result")}
-        """Where each output, and each other node of the space's size, keeps a point of it."""
         self.dots: dict[Node, None] = {}
-        self._region, self._size = region, outputs[0].size
-        self._contracted = space.index("contracted")
+        self._region, self._space, self._size = region, space, size
         self._recomputed: set[Node] = set()
         self._steps: dict[Step, int] = {}
         self._numbers: dict[Element, int] = {}
 
-        results: dict[Node, int] = {}
-        while ready := [node for node in outputs if node in self.indices and node not in results]:
-            results |= {node: self._evaluate((node, self.indices[node])) for node in ready}
-            self._spread_indices()
-        if len(results) < len(outputs):
-            raise Inexpressible
-        self.expression = Expression(tuple(self._steps), tuple(results[node] for node in outputs))
+    def expression(self, results: Iterable[int]) -> Expression:
+        return Expression(tuple(self._steps), tuple(results))
 
-    def _spread_indices(self) -> None:
+    def add(self, step: Step) -> int:
+        return self._steps.setdefault(step, len(self._steps))
+
+    def full_indices(self) -> dict[Node, Index]:
+        """Where the nodes of the space's size keep a point of it, as far as that is known yet."""
+        indices: dict[Node, Index] = {}
         for node, index in self._numbers:
             if node in self._region and node.size == self._size:
-                self.indices.setdefault(node, index)
+                indices.setdefault(node, index)
         for node in self._region:
-            known = [self.indices[o] for o in node.operands if o in self.indices]
-            if known and node not in self.indices and node.op != "slice":
-                self.indices[node] = indexing.after(node, known[0])
+            known = [indices[operand] for operand in node.operands if operand in indices]
+            if known and node not in indices and node.size == self._size:
+                indices[node] = indexing.after(node, known[0])
+        return indices
 
-    def _evaluate(self, root: Element) -> int:
+    def evaluate(self, node: Node, index: Index) -> int:
+        """The number of the step that gives an element."""
+        root = node, index
         pending = [root]
         while pending:
             if len(self._numbers) > 8 * MAX_NODES:
@@ -60,11 +60,10 @@ class Extraction:
                 pending.append(missing[0])
                 continue
             args = tuple(self._numbers[operand] for operand in operands)
-            if args and node.is_view:
+            if args and (node.is_view or _is_trivial(node)):
                 self._numbers[element] = args[0]
             else:
-                step = self._step(node, index, args)
-                self._numbers[element] = self._steps.setdefault(step, len(self._steps))
+                self._numbers[element] = self.add(self._step(node, index, args))
             pending.pop()
         return self._numbers[root]
 
@@ -76,18 +75,37 @@ class Extraction:
             except Inexpressible:
                 if node in self._region:
                     raise
+        if node.op == "reduce" and node in self._region:
+            return [(node.operands[0], self._reduced(node, index))]
         if node.is_pointwise and (node in self._region or self._recomputes(node)):
             # A select's predicate and a clamp's bounds may be scalars.
             return [(x, index if x.shape else Index()) for x in node.operands]
         return []
 
+    def _reduced(self, node: Node, index: Index) -> Index:
+        """The position in a reduction's operand, with the keys for the dimensions that it sums."""
+        shape, dimensions = node.operands[0].shape, node.attributes["dimensions"]
+        if _is_trivial(node):
+            return index
+        keys = self._space.index("keys")
+        if node.operands[0].size != node.size * extent(keys.axes) or set(keys.axes) & set(
+            index.axes
+        ):
+            raise Inexpressible
+        kept = iter(indexing.unravel(index, node.shape))
+        summed = iter(indexing.unravel(keys, [shape[d] for d in dimensions]))
+        at = [next(summed if d in dimensions else kept) for d in range(len(shape))]
+        return indexing.ravel(at, shape)
+
     def _step(self, node: Node, index: Index, args: tuple[int, ...]) -> Step:
+        if args and node.op == "reduce":
+            return Fold(node.attributes["fold"], args, node.dtype, over=self._space.axes("keys"))
         if args:
             return Apply(node.op, args, node.dtype, tuple(node.attributes.items()), node.locate())
         if node in self._region:
             self.dots[node] = None
-            indices = dots.operand_indices(node, index, self._contracted)
-            lhs, rhs = map(self._dot_operand, node.operands, indices)
+            indices = dots.operand_indices(node, index, self._space.index("contracted"))
+            lhs, rhs = map(self.dot_operand, node.operands, indices)
             return Product(lhs, rhs, node.dtype, node.locate())
         if node.op == "constant":
             return Constant(repr(node.attributes["value"]), node.dtype)
@@ -97,7 +115,7 @@ class Extraction:
                 return Iota(at[node.attributes["dimension"]], node.dtype)
         return self._load(node, index)
 
-    def _dot_operand(self, operand: Node, index: Index) -> Load:
+    def dot_operand(self, operand: Node, index: Index) -> Load:
         for node in dots.lineage(operand):
             if node.is_view:
                 try:
@@ -147,3 +165,7 @@ class Extraction:
             and any(not inside.issuperset(node.users) for node in floats)
             and any(node.is_pointwise and is_fragile(node.op, node.dtype) for node in inside)
         )
+
+
+def _is_trivial(node: Node) -> bool:
+    return node.op == "reduce" and node.size == node.operands[0].size

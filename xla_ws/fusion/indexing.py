@@ -49,6 +49,10 @@ class Index:
         return Index(self.offset * factor, tuple((a, s * factor) for a, s in self.terms))
 
 
+def row_major(axes: Axes) -> Index:
+    return Index(0, tuple(sorted((axis, extent(axes[i + 1 :])) for i, axis in enumerate(axes))))
+
+
 class Inexpressible(Exception):
     """No affine index describes this."""
 
@@ -73,7 +77,7 @@ class Space:
         return tuple(Axis(name, inner, outer // inner) for outer, inner in pairs)
 
     def index(self, name: str) -> Index:
-        return Index(0, tuple(sorted((axis, axis.unit) for axis in self.axes(name))))
+        return row_major(self.axes(name))
 
     def refined_for[T](self, build: Callable[[], T]) -> T:
         """Runs `build` again after each cut that it turns out to need."""
@@ -128,7 +132,9 @@ def before(view: Node, index: Index) -> Index:
 
 
 def after(node: Node, index: Index) -> Index:
-    """The inverse of `before`, for a node that keeps every element: any but a slice."""
+    """The inverse of `before`, for a node that keeps every element once."""
+    if node.op == "broadcast":
+        raise Inexpressible
     if node.op != "transpose":
         return index
     at = unravel(index, node.operands[0].shape)

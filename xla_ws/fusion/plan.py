@@ -1,13 +1,13 @@
 """Decides the fate of every dot in a graph."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from xla_ws import dtypes
 from xla_ws.errors import Refusal
-from xla_ws.fusion import dots, matmul
+from xla_ws.fusion import attention, dots, matmul
 from xla_ws.fusion.dependence import Dependence
-from xla_ws.fusion.matmul import Fusion
+from xla_ws.fusion.work import Array, Fusion
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.locations import Source
 from xla_ws.options import Options
@@ -16,14 +16,12 @@ from xla_ws.options import Options
 @dataclass(frozen=True)
 class Skipped:
     source: Source
-    operands: tuple[matmul.Array, ...]
+    operands: tuple[Array, ...]
     reason: str
 
     @classmethod
     def of(cls, dot: Node, reason: str) -> "Skipped":
-        return cls(
-            dot.locate(), tuple(matmul.Array(x.shape, x.dtype) for x in dot.operands), reason
-        )
+        return cls(dot.locate(), Array.each(dot.operands), reason)
 
 
 def plan[T](
@@ -33,38 +31,50 @@ def plan[T](
 
     Accepted fusions are contracted in `graph`.
     """
+    if graph.off_limits:
+        return [], [Skipped.of(dot, graph.off_limits) for dot in _dots(graph)]
     dependence = Dependence(graph)
-    accepted, skipped = [], []
-    for node in graph.nodes:
-        if node.op != "dot":
-            continue
+    accepted: list[T] = []
+    near_misses: dict[Node, str] = {}
+
+    def take(fusion: Fusion) -> None:
+        accepted.append(accept(fusion))
+        dependence.contract(fusion.dots, fusion.inputs)
+        graph.contract(fusion.inputs, fusion.outputs)
+
+    for dot in _dots(graph) if "attention" in options.kinds else ():
+        for pair in attention.pairs(dot):
+            try:
+                take(attention.fuse(pair, dependence, options.narrow_float32))
+                break
+            except Refusal as refusal:
+                for missed in (pair.first, pair.second) if pair.has_softmax else ():
+                    near_misses.setdefault(missed, f"not fused as attention: {refusal}")
+
+    skipped = []
+    for dot in _dots(graph):
         try:
-            fusion, verdict = _first_accepted(node, graph, dependence, options, accept)
+            _take_a_matmul(dot, dependence, options, take)
         except Refusal as refusal:
-            skipped.append(Skipped.of(node, str(refusal)))
-        else:
-            accepted.append(verdict)
-            dependence.contract(fusion.dots, fusion.inputs)
-            graph.contract(fusion.inputs, fusion.outputs)
+            skipped.append(Skipped.of(dot, near_misses.get(dot, str(refusal))))
     return accepted, skipped
 
 
-def _first_accepted[T](
-    dot: Node,
-    graph: Graph,
-    dependence: Dependence,
-    options: Options,
-    accept: Callable[[Fusion], T],
-) -> tuple[Fusion, T]:
-    if graph.off_limits:
-        raise Refusal(graph.off_limits)
+def _dots(graph: Graph) -> Iterator[Node]:
+    """Lazily, so that it passes over those that a fusion has taken meanwhile."""
+    return (node for node in graph.nodes if node.op == "dot")
+
+
+def _take_a_matmul(
+    dot: Node, dependence: Dependence, options: Options, take: Callable[[Fusion], None]
+) -> None:
     if "matmul" not in options.kinds:
         raise Refusal('"matmul" is not among the kinds asked for')
-    operand_type = functools.partial(dots.operand_type, narrow_float32=options.narrow_float32)
+    narrowed = dtypes.BF16 if options.narrow_float32 else None
     refusals = []
-    for fusion in matmul.candidates(dot, dependence, operand_type):
+    for fusion in matmul.candidates(dot, dependence, lambda d: dots.operand_type(d, narrowed)):
         try:
-            return fusion, accept(fusion)
+            return take(fusion)
         except Refusal as refusal:
             refusals.append(refusal)
     raise refusals[0] if refusals else Refusal("nothing uses its result")

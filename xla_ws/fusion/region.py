@@ -10,7 +10,7 @@ type Region = dict[Node, frozenset[Node]]
 
 MAX_NODES = 1000
 
-_FUSED_BY_XLA = {
+_FUSED_BY_XLA = {"reduce"} | {
     f"stablehlo.{name}"
     for name in ("reduce", "concatenate", "pad", "reverse", "dynamic_slice", "dynamic_update_slice")
 }

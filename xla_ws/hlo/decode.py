@@ -107,6 +107,18 @@ def _broadcast(op: ir.Operation) -> Meaning:
     return "broadcast", {"dimensions": dimensions}
 
 
+def _reduce(op: ir.Operation) -> Meaning | None:
+    """Only a plain sum or maximum of floats."""
+    combine, *rest = walk.operations(walk.blocks(op)[0])
+    name, start = combine.name.removeprefix("stablehlo."), op.operands[1]
+    is_plain = len(rest) == 1 and list(rest[0].operands) == list(combine.results)
+    if not is_plain or set(combine.operands) != set(combine.block.arguments):
+        return None
+    if (name, repr(_known(start))) not in (("add", "0.0"), ("maximum", "-inf")):
+        return None
+    return "reduce", {"fold": name, "dimensions": tuple(sorted(_ints(op, "dimensions")))}
+
+
 def _compare(op: ir.Operation) -> Meaning:
     direction = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value
     total = "compare_type" in op.attributes and "TOTALORDER" in str(op.attributes["compare_type"])
@@ -119,6 +131,7 @@ _DECODERS: dict[str, Callable[[ir.Operation], Meaning | None]] = {
     "broadcast": _broadcast,
     "dynamic_slice": _dynamic_slice,
     "compare": _compare,
+    "reduce": _reduce,
     "iota": lambda op: ("iota", {"dimension": op.attributes["iota_dimension"].value}),
     "reshape": lambda op: ("reshape", {}),
     "transpose": lambda op: ("transpose", {"permutation": _ints(op, "permutation")}),

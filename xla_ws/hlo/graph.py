@@ -33,9 +33,10 @@ class Node:
     - a row of `pointwise.OPS`;
     - a view: `reshape`, `transpose` (`permutation`), `slice` (`starts`, `strides`) or `broadcast`
       (`dimensions`);
+    - `reduce` (`fold`, `dimensions`), a sum or a maximum whose second operand is its start;
     - `dot` (`dot`), `iota` (`dimension`) or `constant` (`value`, the same in every element);
     - `input` for a value from outside the block, and `result` for one of an operation's several;
-    - any other operation's full name, such as `stablehlo.reduce`. Its operands include the values
+    - any other operation's full name, such as `stablehlo.sort`. Its operands include the values
       that its regions capture.
     """
 
@@ -68,7 +69,7 @@ class Node:
 
     @property
     def is_known(self) -> bool:
-        return self.is_pointwise or self.is_view or self.op in ("dot", "iota", "constant")
+        return self.is_pointwise or self.is_view or self.op in ("dot", "reduce", "iota", "constant")
 
     def __repr__(self) -> str:
         return f"%{self.position} = {self.op} {self.dtype}{list(self.shape)}"

@@ -13,7 +13,7 @@ from xla_ws import jax_internals, options
 from xla_ws.cards import Card
 from xla_ws.emitters.kernel import BoundKernel, emit
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.fusion.matmul import Matmul
+from xla_ws.fusion.work import Work
 from xla_ws.hlo.module import Replacement
 from xla_ws.launch import compiler, dispatch
 from xla_ws.launch.choice import Choice
@@ -45,7 +45,7 @@ def build_all(choices: Iterable[Choice], platform: str, simulate: bool) -> list[
 
 
 def compiled(
-    work: Matmul, parameters: BlockLevelParameters, card: Card
+    work: Work, parameters: BlockLevelParameters, card: Card
 ) -> tuple[BoundKernel, Binary]:
     """If registers turn out to be short, gives up those that the deferred epilogue holds."""
     bound = emit(work, parameters, card)
@@ -57,7 +57,7 @@ def compiled(
 
 @functools.lru_cache(maxsize=256)
 def _build(
-    work: Matmul, parameters: BlockLevelParameters, card: Card, platform: str, simulate: bool
+    work: Work, parameters: BlockLevelParameters, card: Card, platform: str, simulate: bool
 ) -> Built:
     if simulate:
         bound, binary = emit(work, parameters, card), None

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xla_ws.cards import Card
-from xla_ws.emitters import kernel
+from xla_ws.emitters import attention, kernel
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
 from xla_ws.emitters.tiling import tile
 from xla_ws.errors import Refusal
+from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.expression import Load
-from xla_ws.fusion.indexing import extent
-from xla_ws.fusion.matmul import Fusion, Matmul
+from xla_ws.fusion.matmul import Matmul
+from xla_ws.fusion.work import Fusion, Work
 from xla_ws.launch import cost
 from xla_ws.launch.config import WARP
 from xla_ws.options import Options
@@ -43,7 +44,7 @@ class Choice:
 def choose(fusion: Fusion, options: Options, card: Card) -> Choice:
     """Raises `Refusal` if XLA is expected to do as well, unless the options force a kernel."""
     work = fusion.work
-    if max(map(extent, (work.batch, work.rows, work.columns, work.contracted))) >= 2**31:
+    if max(work.sizes.values()) >= 2**31:
         raise Refusal("a dimension is too long for TMA's 32-bit coordinates")
     parameters = best_parameters(work, card)
     if not options.warp_specialize:
@@ -60,11 +61,27 @@ def choose(fusion: Fusion, options: Options, card: Card) -> Choice:
 
 
 @functools.lru_cache(maxsize=1024)
-def best_parameters(work: Matmul, card: Card) -> BlockLevelParameters:
+def best_parameters(work: Work, card: Card) -> BlockLevelParameters:
     return min(legal_parameters(work, card), key=lambda p: cost.kernel_time(work, p, card))
 
 
-def legal_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameters]:
+def legal_parameters(work: Work, card: Card) -> Iterator[BlockLevelParameters]:
+    if isinstance(work, Attention):
+        return _attention_parameters(work)
+    assert isinstance(work, Matmul)
+    return _matmul_parameters(work, card)
+
+
+def _attention_parameters(work: Attention) -> Iterator[BlockLevelParameters]:
+    """A thread holds the output, a tile of scores, and the last tile's weights in 16 bits."""
+    depth, width = attention.padded(work.contracted), attention.padded(work.features)
+    is_light = width <= 128 and cost.epilogue_slots(work) <= 16
+    for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)[not is_light :]):
+        piece = min(tile_n, width, 64)
+        yield BlockLevelParameters(consumers * MMA_ROWS, tile_n, depth, 2, consumers, piece=piece)
+
+
+def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameters]:
     """Largest tile first, each with as many stages as its operands alone leave room for."""
     tiling, tile_registers = tile(work), _tile_registers(work)
     for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):

@@ -4,12 +4,20 @@ The constants are fitted to an H100 under sustained load.
 """
 
 from xla_ws.cards import Card
+from xla_ws.emitters import attention
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.placement import Placement
 from xla_ws.emitters.tiling import Counts, tile
-from xla_ws.fusion.expression import Apply, Load
-from xla_ws.fusion.matmul import Fusion, Matmul
+from xla_ws.fusion.attention import Attention
+from xla_ws.fusion.expression import Apply, Fold, Load
+from xla_ws.fusion.indexing import extent
+from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.unfused import Gemm
+from xla_ws.fusion.work import Fusion, Work
 from xla_ws.pointwise import OPS
+
+type _Estimate = tuple[float, list[tuple[int, Placement]]]
+"""Cycles, and the bytes and the placement of each array that TMA moves."""
 
 _LAUNCH = 2e-6
 _RAMP = 2e-6
@@ -25,13 +33,45 @@ _SHARED_LOAD = 0.25
 """The weight of a right operand's tile in L2's traffic: a band of blocks loads it at one time."""
 _TILE_CYCLES = 500
 """To drain the MMAs, and to start them again."""
+_BLOCK_CYCLES = 4000
+"""To start and end a block that is not persistent."""
+_SOFTMAX_SLOTS = 8
 _SLOTS_TO_MOVE = 2
 _CUBLAS_OVERHEAD = 1.06
 _DEFERRED_COST = 0.4
 """An epilogue that runs under MMAs still takes power and shared-memory cycles from them."""
 
 
-def kernel_time(work: Matmul, p: BlockLevelParameters, card: Card) -> float:
+def kernel_time(work: Work, p: BlockLevelParameters, card: Card) -> float:
+    if isinstance(work, Attention):
+        cycles, placed = _attention_cycles(work, p, card)
+    else:
+        assert isinstance(work, Matmul)
+        cycles, placed = _matmul_cycles(work, p, card)
+    running = _overlapped(cycles / card.clock, work.bytes / card.bandwidth)
+    packing = sum(_LAUNCH + 2 * size / card.bandwidth for size, where in placed if where.packed)
+    return _LAUNCH + _RAMP + running + packing
+
+
+def _attention_cycles(work: Attention, p: BlockLevelParameters, card: Card) -> _Estimate:
+    """As if no block were skipped: a mask may arrive at run time."""
+    plan = attention.layout(work)
+    blocks = extent(plan.outer) * -(-extent(plan.m) // p.tile_m)
+    depth, area = p.tile_k + attention.padded(work.features), p.tile_m * p.tile_n
+    arithmetic = area * (epilogue_slots(work) + _SOFTMAX_SLOTS) / _ISSUE_SLOTS
+    step = max(
+        _overlapped(area * depth / _FMAS, arithmetic), p.tile_n * depth * 2 / _L2_BYTES_WITH_ALL
+    )
+    steps = -(-extent(work.columns) // p.tile_n)
+    cycles = -(-blocks // card.multiprocessors) * (steps * step + _BLOCK_CYCLES)
+    (product,), stored = work.products, extent(work.output_indices[0].axes)
+    sizes = product.lhs.bytes, product.rhs.bytes, work.values.bytes, 2 * stored
+    return cycles, list(
+        zip(sizes, (plan.queries, plan.keys, plan.values, plan.output), strict=True)
+    )
+
+
+def _matmul_cycles(work: Matmul, p: BlockLevelParameters, card: Card) -> _Estimate:
     counts = Counts.of(tile(work), p)
     waves = -(-counts.tiles // card.multiprocessors)
     busy = min(counts.tiles / card.multiprocessors, 1)
@@ -39,8 +79,10 @@ def kernel_time(work: Matmul, p: BlockLevelParameters, card: Card) -> float:
     exposed = waves - (waves - 1) * deferred * (1 - _DEFERRED_COST)
     cycles = waves * (counts.steps * _step_cycles(work, p, busy) + _TILE_CYCLES)
     cycles += exposed * p.tile_m * p.tile_n * epilogue_slots(work) / _ISSUE_SLOTS
-    running = _overlapped(cycles / card.clock, work.bytes / card.bandwidth)
-    return _LAUNCH + _RAMP + running + _packing_time(work, card)
+    tiling = tile(work)
+    operands = [(load.bytes, side[load]) for side in (tiling.lhs, tiling.rhs) for load in side]
+    sizes = (work.size * array.dtype.itemsize for array in work.outputs)
+    return cycles, [*operands, *zip(sizes, tiling.outputs, strict=True)]
 
 
 def xla_time(fusion: Fusion, card: Card) -> float:
@@ -55,7 +97,7 @@ def xla_time(fusion: Fusion, card: Card) -> float:
     return _LAUNCH + _RAMP + sum(_gemm_time(gemm, card) for gemm in unfused.gemms) + epilogue
 
 
-def epilogue_slots(work: Matmul) -> int:
+def epilogue_slots(work: Work) -> int:
     """Instruction issue slots for one element of the tile."""
     expression = work.expression
     arithmetic = (
@@ -65,9 +107,11 @@ def epilogue_slots(work: Matmul) -> int:
     return sum(arithmetic) + _SLOTS_TO_MOVE * moves
 
 
-def _is_per_element(work: Matmul, step: int) -> bool:
+def _is_per_element(work: Work, step: int) -> bool:
     axes = work.expression.axes[step]
-    return all(axes.intersection(side) for side in (work.rows, work.columns) if side)
+    return not isinstance(work.expression.steps[step], Fold) and all(
+        axes.intersection(side) for side in (work.rows, work.columns) if side
+    )
 
 
 def _step_cycles(work: Matmul, p: BlockLevelParameters, busy: float) -> float:
@@ -76,14 +120,6 @@ def _step_cycles(work: Matmul, p: BlockLevelParameters, busy: float) -> float:
     rows = len(tiling.lhs) * p.tile_m + len(tiling.rhs) * p.tile_n * _SHARED_LOAD
     loading = rows * p.tile_k * 2 / min(_L2_BYTES_WITH_ALL / busy, _L2_BYTES_ALONE)
     return _overlapped(multiplying, loading)
-
-
-def _packing_time(work: Matmul, card: Card) -> float:
-    tiling = tile(work)
-    sizes = [load.bytes for side in (tiling.lhs, tiling.rhs) for load in side if side[load].packed]
-    outputs = zip(work.outputs, tiling.outputs, strict=True)
-    sizes += [work.size * array.dtype.itemsize for array, placed in outputs if placed.packed]
-    return sum(_LAUNCH + 2 * size / card.bandwidth for size in sizes)
 
 
 def _gemm_time(gemm: Gemm, card: Card) -> float:

@@ -9,9 +9,12 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from xla_ws import dtypes
+from xla_ws.emitters.arguments import Binding
 from xla_ws.emitters.kernel import BoundKernel, Descriptor, Kernel
 from xla_ws.errors import BuildError
+from xla_ws.fusion.attention import Attention
 from xla_ws.launch import libraries, packing
+from xla_ws.launch.block_map import block_map
 from xla_ws.launch.compiler import CAPABILITY, Binary
 from xla_ws.launch.config import WARP
 from xla_ws.simulator.run import simulate
@@ -28,8 +31,14 @@ def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Ar
         for b, array in pairs
     ]
 
+    def argument(binding: Binding, inputs: Sequence[Array]) -> Array:
+        if binding.array is not None:
+            return packing.pack(inputs[binding.array], binding)
+        assert isinstance(bound.work, Attention)
+        return block_map(bound.work, bound.parameters, inputs)
+
     def fusion(*inputs: Array) -> list[Array]:
-        results = launcher([packing.pack(inputs[b.array], b) for b in bound.inputs], types)
+        results = launcher([argument(binding, inputs) for binding in bound.inputs], types)
         return [packing.unpack(y, b, a.shape) for y, (b, a) in zip(results, pairs, strict=True)]
 
     return fusion

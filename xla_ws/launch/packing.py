@@ -13,7 +13,7 @@ def pack(x: Array, binding: Binding) -> Array:
     if binding.packing is None:
         return x
     dimensions = binding.packing.dimensions
-    x = _strided(x, binding.index, tuple(axis for d in dimensions for axis in d.axes))
+    x = strided(x, binding.index, tuple(axis for d in dimensions for axis in d.axes))
     x = lax.convert_element_type(x, binding.argument.dtype)
     return _resized(x.reshape([d.size for d in dimensions]), binding.packing.packed_shape[-1])
 
@@ -28,7 +28,7 @@ def unpack(y: Array, binding: Binding, shape: tuple[int, ...]) -> Array:
     return y.transpose(order).reshape(shape)
 
 
-def _strided(x: Array, index: Index, axes: Axes) -> Array:
+def strided(x: Array, index: Index, axes: Axes) -> Array:
     """The elements of `x` at `index`, with a dimension for each of `axes`."""
     nested = sorted(index.axes, key=index.stride, reverse=True)
     x = lax.slice(x.reshape(math.prod(x.shape)), [index.offset], [math.prod(x.shape)])

@@ -7,9 +7,8 @@ from typing import Any
 from xla_ws import dtypes
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.fusion.describe import describe
-from xla_ws.fusion.indexing import extent
-from xla_ws.fusion.matmul import Array
 from xla_ws.fusion.plan import Skipped
+from xla_ws.fusion.work import Array
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.compiler import Binary
 from xla_ws.launch.config import LaunchConfig
@@ -67,13 +66,12 @@ def _fused(fused: Fused, name: str) -> dict[str, Any]:
         for p in kernel.partitions
         for _ in range(p.copies)
     ]
-    sizes = {"batch": work.batch, "m": work.rows, "n": work.columns, "k": work.contracted}
     return {
         "kind": work.kind,
         "kernel": name,
         "source": str(choice.fusion.dots[0].locate()),
-        "expression": "; ".join(describe(work.expression)),
-        "sizes": {name: extent(axes) for name, axes in sizes.items()},
+        "expression": "; ".join(describe(work)),
+        "sizes": work.sizes,
         "inputs": _arrays(work.inputs),
         "outputs": _arrays(work.outputs),
         "packed": [b.argument.name for b in fused.bound.inputs + fused.bound.outputs if b.packing],

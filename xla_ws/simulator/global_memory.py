@@ -12,18 +12,29 @@ from xla_ws.simulator.registers import Tensor, values
 
 @dataclass(frozen=True)
 class Pointer:
+    name: str
     memory: np.ndarray
+    written: np.ndarray
     offset: Any = 0
 
     def __add__(self, offset: Any) -> "Pointer":
-        return Pointer(self.memory, self.offset + values(offset))
+        return Pointer(self.name, self.memory, self.written, self.offset + values(offset))
 
     def load(self, mask: Any = True, other: int = 0) -> Tensor:
-        offset, mask = np.broadcast_arrays(self.offset, values(mask))
-        if np.any(mask & ((offset < 0) | (offset >= self.memory.size))):
-            raise SimulationError("a load reaches outside its array")
+        offset, mask = self._checked(mask)
         loaded = self.memory[np.where(mask, offset, 0)]
         return Tensor(np.where(mask, loaded, self.memory.dtype.type(other)))
+
+    def store(self, value: Tensor, mask: Any = True) -> None:
+        offset, mask = self._checked(mask)
+        self.memory[offset[mask]] = np.broadcast_to(values(value), mask.shape)[mask]
+        self.written[offset[mask]] = True
+
+    def _checked(self, mask: Any) -> tuple[np.ndarray, ...]:
+        offset, mask = np.broadcast_arrays(self.offset, values(mask))
+        if np.any(mask & ((offset < 0) | (offset >= self.memory.size))):
+            raise SimulationError(f"a load or a store reaches outside {self.name}")
+        return offset, mask
 
 
 class Descriptor:

@@ -1,6 +1,7 @@
 """The names that a printed kernel imports, bound to a simulated machine."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -68,6 +69,12 @@ def _full(shape: Sequence[int], value: Any, dtype: Type, layout: Any = None) -> 
     return Tensor(np.full(shape, value, dtype.numpy))
 
 
+def _reduce(x: Tensor, axis: int, combine: Callable[..., Tensor], keep_dims: bool) -> Tensor:
+    while x.shape[axis] > 1:
+        x = combine(*map(Tensor, np.split(values(x), 2, axis)))
+    return x if keep_dims else Tensor(values(x).squeeze(axis))
+
+
 _LAYOUTS = ("DotOperandLayout", "NVMMADistributedLayout", "NVMMASharedLayout", "SliceLayout")
 _PURE: dict[str, Any] = {
     **{dtypes.gluon_name(d).removeprefix("gl."): Type(d) for d in dtypes.FROM_MLIR.values()},
@@ -79,7 +86,11 @@ _PURE: dict[str, Any] = {
     "convert_layout": lambda x, *_, **__: x,
     "full": _full,
     "inline_asm_elementwise": registers.inline_asm,
+    "full_like": lambda x, value, dtype: _full(x.shape, value, dtype),
     "load": Pointer.load,
+    "reduce": _reduce,
+    "store": Pointer.store,
+    "sum": lambda x, axis, keep_dims: _reduce(x, axis, operator.add, keep_dims),
     "maximum": registers.extremum(np.fmax, np.maximum),
     "minimum": registers.extremum(np.fmin, np.minimum),
     "split": lambda x: (x[..., 0], x[..., 1]),

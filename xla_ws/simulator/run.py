@@ -31,7 +31,8 @@ def simulate(
                 Descriptor(t.name, array.reshape(-1).view(t.dtype), t.shape, t.strides)
             )
         else:
-            arguments.append(Pointer(array.reshape(-1).view(parameter.dtype)))
+            memory = array.reshape(-1).view(parameter.dtype)
+            arguments.append(Pointer(parameter.name, memory, np.zeros(memory.shape, bool)))
 
     machine = Machine(seed)
     names = namespace(machine)
@@ -40,7 +41,7 @@ def simulate(
         for block in range(subject.program.grid):
             machine.run(block, names[subject.program.name](*arguments))
     for output in arguments[len(inputs) :]:
-        if isinstance(output, Descriptor) and not output.written.all():
+        if not output.written.all():
             first = np.argwhere(~output.written)[0].tolist()
             raise UnwrittenOutput(f"nothing writes {output.name} at {first}")
 

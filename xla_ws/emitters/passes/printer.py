@@ -134,6 +134,10 @@ def _statement(s: Statement) -> str:
             return f"if {_term(s.condition)}:"
         case program.Write():
             return f"{_term(s.window)}.store({_term(s.value)})"
+        case program.Put():
+            return (
+                f"gl.store({_terms([s.address, s.value] + ([] if s.mask is None else [s.mask]))})"
+            )
         case program.Mma():
             use = "" if s.accumulate else ", use_acc=False"
             operands = _terms([s.lhs, s.rhs, s.addend])

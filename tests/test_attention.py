@@ -1,0 +1,220 @@
+"""Attention's forward pass, in the spellings that models use."""
+
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import BF16, F16, F32, check, fused, kernel_of, lowered_for_h100, normal, spec
+from jax.nn import softmax
+from programs import PROGRAMS
+
+import xla_ws
+from xla_ws.launch import compiler
+from xla_ws.launch.block_map import block_map
+
+FORWARD = [
+    *("dpa_causal", "dpa_gqa", "dpa_window", "dpa_bias", "dpa_lengths"),
+    *("linen_mha", "linen_dropout", "nnx_mha", "equinox_mha"),
+    *("softcap_attention", "packed_attention", "gpt_attention", "pair_bias_attention"),
+    "decode_step",
+]
+LOWEST = float(jnp.finfo(BF16).min)
+
+
+def check_attention(fn, *args, **options):
+    report = check(fn, *args, kinds=["attention"], **options)
+    assert [fusion["kind"] for fusion in report["fusions"]] == ["attention"], report["skipped"]
+    return report["fusions"][0]
+
+
+def full_size(name):
+    built = []
+    args = jax.eval_shape(lambda: built.append(PROGRAMS[name]("full")) or built[0][1])
+    return built[0][0], args
+
+
+@pytest.mark.parametrize("name", FORWARD)
+def test_each_program_is_one_kernel_and_meets_the_contract(name):
+    fn, args = PROGRAMS[name]("small")
+    check_attention(fn, *args)
+
+
+@pytest.mark.parametrize("shift, scale", [(1, 1), (0, 4)], ids=["offset", "peaked"])
+@pytest.mark.parametrize("name", ["dpa_causal", "softcap_attention", "packed_attention"])
+def test_offset_and_peaked_inputs_meet_the_contract(name, shift, scale):
+    fn, (qkv, *rest) = PROGRAMS[name]("small")
+    check_attention(fn, jax.tree.map(lambda x: x * scale + shift, qkv), *rest)
+
+
+@pytest.mark.parametrize("name", FORWARD[:-1])
+def test_at_full_size_it_fuses_by_default_in_place_and_without_spills(name):
+    fn, args = full_size(name)
+    report = xla_ws.inspect(fn, *args, kinds=["attention"], strict=True)
+    (fusion,) = report.fusions
+    assert report.to_dict()["fusions"][0]["packed"] == []
+    binary = compiler.compile_kernel(fusion.bound.kernel)
+    assert (binary.spilled_bytes, binary.warnings) == (0, [])
+    assert binary.shared_memory <= fusion.bound.kernel.shared_memory
+
+
+def positions(s):
+    return jnp.arange(s.shape[-2])[:, None], jnp.arange(s.shape[-1])
+
+
+def causal(s):
+    i, j = positions(s)
+    return j <= i + max(s.shape[-1] - s.shape[-2], 0)
+
+
+def with_a_sink(s, sink):
+    top = jnp.maximum(s.max(-1, keepdims=True), sink)
+    e = jnp.exp(s - top)
+    return e / (e.sum(-1, keepdims=True) + jnp.exp(sink - top))
+
+
+MASKS = {
+    "none": lambda s, lengths: True,
+    "causal": lambda s, lengths: causal(s),
+    "window": lambda s, lengths: abs(jnp.subtract(*positions(s))) < 70,
+    "prefix": lambda s, lengths: causal(s) | (positions(s)[1] < 150),
+    "constant": lambda s, lengths: np.tri(*s.shape[-2:], 3, dtype=bool),
+    "key lengths": lambda s, lengths: positions(s)[1] < lengths[:, None, None, None],
+    "both lengths": lambda s, lengths: jnp.maximum(*positions(s)) < lengths[:, None, None, None],
+    "segments": lambda s, lengths: jnp.equal(
+        *(i // lengths[:, None, None, None] for i in positions(s))
+    ),
+}
+SOFTMAXES = {
+    "finite fill": lambda s, m: softmax(jnp.where(m, s, LOWEST)),
+    "infinite fill": lambda s, m: softmax(jnp.where(m, s, -jnp.inf)),
+    "fill first": lambda s, m: softmax(jnp.where(jnp.logical_not(m), -1e9, s)),
+    "where=": lambda s, m: softmax(s, where=jnp.broadcast_to(m, s.shape)),
+    "log_softmax": lambda s, m: jnp.exp(jax.nn.log_softmax(jnp.where(m, s, LOWEST))),
+    "cap": lambda s, m: softmax(jnp.where(m, 5 * jnp.tanh(s / 5), LOWEST)),
+    "alibi": lambda s, m: softmax(jnp.where(m, s - abs(jnp.subtract(*positions(s))) / 16, LOWEST)),
+    "sink": lambda s, m: with_a_sink(
+        jnp.where(m, s, -jnp.inf), jnp.arange(s.shape[1])[:, None, None]
+    ),
+    "no maximum": lambda s, m: (e := jnp.where(m, jnp.exp(s), 0)) / (1 + e.sum(-1, keepdims=True)),
+}
+
+
+def attention(weigh, layout, q, k, v, *rest):
+    """`layout` orders batch, sequence and heads. A head of keys may serve several of queries."""
+    heads = layout.index("h")
+    k, v = (jnp.repeat(x, q.shape[heads] // x.shape[heads], heads) for x in (k, v))
+    queries, keys = layout.replace("s", "q"), layout.replace("s", "k")
+    s = jnp.einsum(f"{queries}d,{keys}d->bhqk", q, k, preferred_element_type=F32)
+    p = weigh(s / np.sqrt(q.shape[-1], dtype=np.float32), *rest).astype(v.dtype)
+    return jnp.einsum(f"bhqk,{keys}v->{queries}v", p, v)
+
+
+def qkv(queries=256, keys=256, depth=64, width=64, group=1, layout="bsh", dtype=BF16):
+    def draw(seed, length, heads, features):
+        shape = [{"b": 2, "s": length, "h": heads}[axis] for axis in layout]
+        return normal(seed, *shape, features, mean=0.2, dtype=dtype)
+
+    return (
+        draw(0, queries, 2, depth),
+        draw(1, keys, 2 // group, depth),
+        draw(2, keys, 2 // group, width),
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_attention_is_fused_and_meets_the_contract(seed):
+    choose = random.Random(seed).choice
+    mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
+    queries, keys = choose([1, 127, 129, 300]), choose([2, 127, 129, 384, 1025])
+    layout, depth = choose(["bsh", "bhs", "sbh"]), choose([32, 40, 64, 72, 128, 256])
+    dtype = BF16 if spelling == "no maximum" else choose([BF16, BF16, F16])
+    args = qkv(queries, keys, depth, choose([depth, 48, 136]), choose([1, 2]), layout, dtype)
+    weigh = lambda s, lengths: SOFTMAXES[spelling](s, MASKS[mask](s, lengths))
+    lengths = jnp.array([keys, keys // 3 + 1])
+    check_attention(
+        functools.partial(attention, weigh, layout), *args, lengths, warp_specialize=seed % 7 != 0
+    )
+
+
+@pytest.mark.parametrize(
+    "weigh", [jax.nn.sigmoid, lambda s: jnp.where(causal(s), jax.nn.relu(s), 0)]
+)
+def test_attention_with_no_softmax(weigh):
+    check_attention(functools.partial(attention, weigh, "bsh"), *qkv(200, 200))
+
+
+@pytest.mark.parametrize("in_axes", [(0, None, None), (None, 0, None), (None, None, 0)])
+def test_vmap_with_unbatched_operands(in_axes):
+    one = lambda q, k, v: softmax(jnp.where(causal(s := q @ k.T / 8), s, -jnp.inf)) @ v
+    shapes = [(130, 64) if axis is None else (2, 130, 64) for axis in in_axes]
+    check_attention(jax.vmap(one, in_axes), *(normal(n, *shape) for n, shape in enumerate(shapes)))
+
+
+def test_a_rows_statistics_can_be_returned():
+    def fn(q, k, v):
+        s = (q @ k.T).astype(F32) / 8
+        total = jax.nn.logsumexp(s, -1, keepdims=True)
+        return jnp.exp(s - total).astype(BF16) @ v, total
+
+    fusion = check_attention(fn, normal(0, 130, 64), normal(1, 200, 64), normal(2, 200, 64))
+    assert fusion["outputs"] == ["bf16[130,64]", "f32[130]", "f32[130]"]
+
+
+def test_a_row_masked_by_adding_a_penalty_gives_the_mean_of_the_values():
+    weigh = lambda s: softmax(s + jnp.where(causal(s) & (positions(s)[0] != 5), 0, -1e9))
+    q, k, v = qkv(384, 384)
+    result, _ = fused(functools.partial(attention, weigh, "bsh"), q, k, v)
+    np.testing.assert_allclose(np.asarray(result[:, 5], np.float32), v.astype(F32).mean(1), 2**-7)
+
+
+@pytest.mark.parametrize(
+    "mask, expected",
+    [
+        ("causal", [[0, 1, 1, 1], [0, 0, 1, 2], [0, 0, 2, 3], [0, 0, 3, 4]]),
+        ("window", [[0, 2, 2, 2], [0, 3, 3, 3], [1, 4, 4, 4], [2, 4, 4, 4]]),
+        ("constant", [[0, 2, 2, 2], [0, 0, 1, 3], [0, 0, 2, 4], [0, 0, 3, 4]]),
+    ],
+)
+def test_dead_blocks_are_skipped_and_full_ones_go_unmasked(mask, expected):
+    weigh = lambda s: SOFTMAXES["finite fill"](s, MASKS[mask](s, None))
+    bound = kernel_of(functools.partial(attention, weigh, "bsh"), *[spec(8, 512, 16, 64)] * 3)
+    inputs = [np.tri(512, 512, 3, dtype=bool)] * len(bound.work.inputs)
+    assert block_map(bound.work, bound.parameters, inputs).tolist() == [expected]
+
+
+def test_no_score_matrix_is_left_in_a_long_causal_attention():
+    fn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="xla")
+    assert "16384x16384" not in lowered_for_h100(fn, *[spec(1, 16384, 16, 128)] * 3).as_text()
+
+
+def one_head(q, k, v, axis=-1, precision=None):
+    p = softmax(jnp.matmul(q, k.T, precision=precision) / 8, axis)
+    return jnp.matmul(p, v, precision=precision), p
+
+
+@pytest.mark.parametrize(
+    "fn, dtype, reason",
+    [
+        (one_head, BF16, "used elsewhere"),
+        (lambda *xs: one_head(*xs, axis=0)[0], BF16, "another axis"),
+        (lambda *xs: one_head(*xs, precision="highest")[0], F32, "more precision"),
+        (lambda *xs: one_head(*xs)[0], F32, "narrow_float32=True"),
+        (lambda q, k, v: one_head(q, k, jnp.tile(v, 5))[0], BF16, "over 256"),
+    ],
+)
+def test_a_near_miss_is_right_and_has_a_reason(fn, dtype, reason):
+    args = [normal(seed, 128, 64, dtype=dtype) for seed in range(3)]
+    assert not any(fusion["kind"] == "attention" for fusion in check(fn, *args)["fusions"])
+    for skipped in xla_ws.inspect(fn, *args).to_dict()["skipped"]:
+        assert "not fused as attention" in skipped["reason"]
+        assert reason in skipped["reason"]
+
+
+def test_float32_attention_fuses_under_narrow_float32():
+    args = [normal(seed, 128, 64).astype(F32) for seed in range(3)]
+    result, report = fused(lambda *xs: one_head(*xs)[0], *args, narrow_float32=True)
+    assert report["fusions"][0]["kind"] == "attention"
+    np.testing.assert_allclose(result, one_head(*args, precision="highest")[0], atol=2**-8)
