@@ -94,7 +94,9 @@ def _closure(start: Iterable[Node], neighbours: Callable[..., Iterable[Node]]) -
 
 def fuse(pair: Pair, dependence: Dependence, narrow_float32: bool) -> Fusion:
     """Raises `Refusal` if the pair is not an attention that one kernel can do."""
-    dtype = _operand_type(pair, narrow_float32)
+    dtype, sizes = _operand_type(pair, narrow_float32), dots.sizes(pair.second)
+    if max(dots.sizes(pair.first).k, sizes.m if pair.side else sizes.n) > MAX_HEAD_DIMENSION:
+        raise Refusal(f"its head dimension is over {MAX_HEAD_DIMENSION}")
     nodes, statistics = _region(pair)
     space = Space(
         result=pair.second.shape,
@@ -107,8 +109,6 @@ def fuse(pair: Pair, dependence: Dependence, narrow_float32: bool) -> Fusion:
         raise Refusal("its scores are reduced along another axis than the keys") from None
     if not all(map(dependence.available_to([pair.first]), inputs)):
         raise Refusal("an operand of its softmax depends on the scores")
-    if max(extent(work.contracted), extent(work.features)) > MAX_HEAD_DIMENSION:
-        raise Refusal(f"its head dimension is over {MAX_HEAD_DIMENSION}")
     if not pair.has_softmax and not _has_heads(work):
         raise Refusal("it is an MLP")
 

@@ -31,7 +31,7 @@ def summary(report: Entry) -> RenderableType:
     for f, times in _distinct(report["fusions"]):
         what = f"{_place(f, times)}  {_pairs(f['sizes'])}"
         lines.append(Text.assemble("  ", (f["kernel"], "green"), "  ", what))
-    for dot, times in _distinct(report["skipped"]):
+    for dot, times in _distinct([{**dot, "operands": None} for dot in report["skipped"]]):
         why = f"{_place(dot, times)}  {dot['reason']}"
         lines.append(Text.assemble("  ", ("left to XLA", "yellow"), "  ", why))
     return Group(*lines)
