@@ -149,14 +149,14 @@ class TestPartition:
         assert (mma.lhs.start, mma.lhs.shape) == ((PART * 64, 0), (64, 64))
         assert (store.at, store.shape) == ((ROW + PART * 64, 0), (64, 64))
 
-    @pytest.mark.parametrize("consumers, registers", [(1, 256), (2, 232), (4, 112)])
+    @pytest.mark.parametrize("consumers, registers", [(1, 256), (2, 240), (4, 120)])
     def test_the_consumers_get_the_registers_that_the_producer_leaves(self, consumers, registers):
         parameters = BlockLevelParameters(256, 64, consumers=consumers)
         consumer, producer = partition(channelled(examples.matmul().body), parameters)
         assert (consumer.copies, consumer.registers, producer.registers) == (
             consumers,
             registers,
-            40,
+            24,
         )
 
     def test_a_value_that_only_feeds_itself_is_erased_with_its_loop(self):

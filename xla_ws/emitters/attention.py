@@ -25,7 +25,7 @@ from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Axes, extent, row_major
 
 _ROW, _KEY, _LAST_KEY, _J = map(Var, ("row", "key", "last_key", "j"))
-_SCORES, _WEIGHTS, _ACC = map(Var, ("scores", "weights", "acc"))
+_SCORES, _WIDE_WEIGHTS, _WEIGHTS, _ACC = map(Var, ("scores", "wide_weights", "weights", "acc"))
 
 
 @dataclass(frozen=True)
@@ -107,22 +107,22 @@ def emit(work: Attention, p: BlockLevelParameters, _: int) -> tuple[Program, Arg
         for e, inside in ((work.expression, keys.inside), (unmasked, None))
     )
 
-    def keep(softmax: Softmax) -> Let:
-        weights = pointwise.narrowed(softmax.weights, work.operand_type)
-        return Let(
-            _WEIGHTS, call("gl.convert_layout({0}, gl.DotOperandLayout(0, {1}, 2))", weights, wide)
-        )
+    # Weights cross from one step to the next in f32: in 16 bits, LLVM would unpack each pair.
+    operand_layout = call("gl.DotOperandLayout(0, {0}, 2)", wide)
+    narrow = pointwise.narrowed(_WIDE_WEIGHTS, work.operand_type)
+    pack = Let(_WEIGHTS, call("gl.convert_layout({0}, {1})", narrow, operand_layout))
 
     def steps(softmax: Softmax, start: Value, stop: Value, key_block: Value) -> Block:
         body = (
             Let(_LAST_KEY, _KEY),
             Let(_KEY, key_block * p.tile_n),
+            pack,
             *first_dot,
             *second_dot,
             MmaWait(1, (_SCORES,)),
             *softmax.step,
             MmaWait(0, (_ACC, _WEIGHTS)),
-            keep(softmax),
+            Let(_WIDE_WEIGHTS, softmax.weights),
             *softmax.rescale(_ACC, wide),
         )
         return (Loop(_J, start, stop, 1, body),) if start != stop else ()
@@ -147,10 +147,11 @@ def emit(work: Attention, p: BlockLevelParameters, _: int) -> tuple[Program, Arg
         *first_dot,
         MmaWait(0, (_SCORES,)),
         *partial.step,
-        keep(partial),
+        Let(_WIDE_WEIGHTS, partial.weights),
         *steps(partial, 1, masked, masked_block(_J)),
         *steps(full, full_low, full_high, _J),
         Let(_LAST_KEY, _KEY),
+        pack,
         *second_dot,
         MmaWait(0, (_ACC, _WEIGHTS)),
         *_finish(work, p, arguments, outer, rows, partial),

@@ -21,7 +21,7 @@ class Softmax:
     ) -> None:
         self._expression, self._evaluator, self._inside = expression, evaluator, inside
         folds = expression.of_type(Fold)
-        self.running = {i: Var(f"{f.op}{i}") for i, f in folds.items() if f.op in _NOTHING}
+        self.running = {i: Var(f"row_{f.op}{i}") for i, f in folds.items() if f.op in _NOTHING}
         (self.contraction,) = (i for i, fold in folds.items() if fold.op == "contract")
         self._weight = next((i for i, fold in folds.items() if fold.op == "weight"), None)
 

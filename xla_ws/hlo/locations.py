@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from jax.extend.mlir import ir
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_LIBRARIES = sysconfig.get_path("stdlib"), PurePath(__file__).parents[1]
 
 
 @dataclass(frozen=True)
@@ -49,4 +49,4 @@ def _frames(location: ir.Location) -> Iterator[Source]:
 def _is_library(file: str) -> bool:
     path = PurePath(file)
     installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return installed or path.is_relative_to(_STANDARD_LIBRARY) or file.startswith("<frozen")
+    return installed or any(map(path.is_relative_to, _LIBRARIES)) or file.startswith("<frozen")

@@ -75,7 +75,7 @@ def legal_parameters(work: Work, card: Card) -> Iterator[BlockLevelParameters]:
 def _attention_parameters(work: Attention) -> Iterator[BlockLevelParameters]:
     """A thread holds the output, a tile of scores, and the last tile's weights in 16 bits."""
     depth, width = attention.padded(work.contracted), attention.padded(work.features)
-    is_light = width <= 128 and cost.epilogue_slots(work) <= 16
+    is_light = width <= 128 and cost.epilogue_slots(work) <= 12
     for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)[not is_light :]):
         piece = min(tile_n, width, 64)
         yield BlockLevelParameters(consumers * MMA_ROWS, tile_n, depth, 2, consumers, piece=piece)

@@ -28,7 +28,7 @@ from xla_ws.errors import BuildError
 
 PART = Var("PART")
 
-_PRODUCER_REGISTERS = 40
+_PRODUCER_REGISTERS = 24
 _MOST_REGISTERS = 256
 
 
