@@ -103,8 +103,8 @@ def emit(work: Attention, p: BlockLevelParameters, _: int) -> tuple[Program, Arg
     keys = Side(work.columns, _KEY, p.tile_n, Var("columns"))
     unmasked = masks.unmasked(work.expression, plan.mask) if plan.mask else work.expression
     partial, full = (
-        Softmax(e, Evaluator(e, arguments, outer, rows, keys, p.tile_n), _SCORES, inside)
-        for e, inside in ((work.expression, keys.inside), (unmasked, None))
+        Softmax(e, Evaluator(e, arguments, outer, rows, keys, p.tile_n, prefix), _SCORES, inside)
+        for e, inside, prefix in ((work.expression, keys.inside, "v"), (unmasked, None, "u"))
     )
 
     # Weights cross from one step to the next in f32: in 16 bits, LLVM would unpack each pair.

@@ -50,7 +50,10 @@ class Evaluator:
         rows: Side,
         columns: Side,
         piece: int,
+        prefix: str = "v",
     ) -> None:
+        """`prefix` starts its variables' names. Evaluators whose values live together need two."""
+        self.prefix = prefix
         self.fragment, self.pieces = Fragment(rows.size, piece), columns.size // piece
         self._expression, self._arguments, self._outer = expression, arguments, outer
         self._rows, self._columns = rows, columns
@@ -88,7 +91,7 @@ class Evaluator:
             self._source, note = step.source, quote(step.source)
         if varies:
             self._varying.add(number)
-        self._values[number] = variable = Var(f"v{number}")
+        self._values[number] = variable = Var(f"{self.prefix}{number}")
         (self.each if varies else self.preamble).append(Let(variable, value, note=note))
 
     def _computed(self, number: int) -> Value:

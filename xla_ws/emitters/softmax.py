@@ -86,7 +86,7 @@ class Softmax:
         value = self._evaluator.value(number)
         if self._inside is None or number == self._weight:
             return value
-        variable = Var(f"v{number}_{op}")
+        variable = Var(f"{self._evaluator.prefix}{number}_{op}")
         cleared = call(f"gl.where({{0}}, {{1}}, {_NOTHING[op]})", self._inside, value)
         self._evaluator.each.append(Let(variable, cleared))
         return variable

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from jax.extend.mlir import ir
 
-_LIBRARIES = sysconfig.get_path("stdlib"), PurePath(__file__).parents[1]
+_LIBRARIES = PurePath(sysconfig.get_path("stdlib")), PurePath(__file__).parents[1]
 
 
 @dataclass(frozen=True)
