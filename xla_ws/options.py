@@ -2,6 +2,8 @@
 
 import dataclasses
 import difflib
+import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,10 @@ from xla_ws.cards import CARDS
 from xla_ws.errors import OptionError
 
 KINDS = ("matmul", "attention", "cross_entropy")
+
+_XLA_DETERMINISM = re.compile(
+    r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=(true|1))?(\s|$)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,12 @@ class Options:
     warp_specialize: bool = True
     deterministic: bool | None = None
     narrow_float32: bool = False
+
+    @property
+    def is_deterministic(self) -> bool:
+        if self.deterministic is not None:
+            return self.deterministic
+        return bool(_XLA_DETERMINISM.search(os.environ.get("XLA_FLAGS", "")))
 
 
 active: Any = jax.make_user_context(None)

@@ -134,6 +134,13 @@ OPS: dict[str, Op] = {
     ),
 }
 
+ALL_OPS: dict[str, Op] = {
+    **OPS,
+    # Only the rewrites of an expression bring these in.
+    "exp2": Op("fast_exp2({0})", cost=4),
+    "difference": Op("difference({0}, {1})"),
+}
+
 
 def is_fragile(op: str, result: dtypes.DType) -> bool:
-    return OPS[op].fragile or (op == "convert" and not dtypes.is_float(result))
+    return ALL_OPS[op].fragile or (op == "convert" and not dtypes.is_float(result))

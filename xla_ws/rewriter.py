@@ -21,48 +21,51 @@ class Rewriter:
     ) -> None:
         self.module = Module(original, host_callbacks)
         self._options, self._card = options, card
-        self._chosen: list[tuple[Graph, Choice]] = []
+        self._chosen: list[tuple[Graph, Sequence[Choice]]] = []
         self._skipped: list[Skipped] = []
         for graph in self.module.graphs:
-            choices, skipped = plan(graph, options, lambda fusion: choose(fusion, options, card))
-            self._chosen += [(graph, choice) for choice in choices]
+            groups, skipped = plan(graph, options, lambda fusions: choose(fusions, options, card))
+            self._chosen += [(graph, group) for group in groups]
             self._skipped += skipped
 
     def preview(self) -> Report:
         """What `splice` would do. It emits each kernel, but compiles none."""
         fused = []
-        for _, choice in self._chosen:
+        for _, group in self._chosen:
             try:
-                fused.append(Fused(choice, choice.bound))
+                fused += [Fused(choice, choice.bound) for choice in group]
             except Exception as error:
-                self._give_up(choice, error)
+                self._give_up(group, error)
         return Report(self._card.name, tuple(fused), tuple(self._skipped))
 
     def splice(self, platform: str) -> Report:
         fused = []
-        builds = build_all((choice for _, choice in self._chosen), platform, self._options.simulate)
-        for (graph, choice), build in zip(self._chosen, builds, strict=True):
+        choices = (choice for _, group in self._chosen for choice in group)
+        futures = iter(build_all(choices, platform, self._options.simulate))
+        for graph, group in self._chosen:
+            pending = [next(futures) for _ in group]
             try:
-                built = build.result()
+                builds = [future.result() for future in pending]
             except Exception as error:
-                self._give_up(choice, error)
-            else:
-                fusion = choice.fusion
-                self.module.splice(graph, fusion.inputs, fusion.outputs, built.replacement)
+                self._give_up(group, error)
+                continue
+            for choice, built in zip(group, builds, strict=True):
+                f = choice.fusion
+                self.module.splice(graph, f.inputs, f.outputs, built.replacement, f.dots[0])
                 fused.append(Fused(choice, built.bound, built.binary))
         return Report(self._card.name, tuple(fused), tuple(self._skipped))
 
-    def _give_up(self, choice: Choice, error: Exception) -> None:
+    def _give_up(self, group: Sequence[Choice], error: Exception) -> None:
         """Raises under `strict`. Otherwise warns, once for the copies of a fusion on one line."""
-        source = choice.fusion.dots[0].locate()
-        cause = _root_cause(error)
+        dots = list(dict.fromkeys(dot for choice in group for dot in choice.fusion.dots))
+        source, cause = dots[0].locate(), _root_cause(error)
         reason = f"its kernel failed to build: {cause}"
         message = f"xla_ws leaves the dot at {source} to XLA, because {reason}"
         if self._options.strict:
             raise BuildError(f"the fusion at {source} failed to build: {cause}") from error
         if not any((s.source, s.reason) == (source, reason) for s in self._skipped):
             warnings.warn_explicit(message, XlaWsWarning, source.file, source.line)
-        self._skipped += [Skipped.of(dot, reason) for dot in choice.fusion.dots]
+        self._skipped += [Skipped.of(dot, reason) for dot in dots]
 
 
 def _root_cause(error: BaseException) -> str:

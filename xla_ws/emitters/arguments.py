@@ -10,6 +10,7 @@ from xla_ws.emitters.placement import ALIGNMENT, Placement
 from xla_ws.emitters.terms import Pointer, Tensor, Value, call
 from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Axes, Index, extent, row_major
+from xla_ws.fusion.work import Result
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Binding:
     index: Index
     packing: Placement | None = None
     """The copy that XLA makes for the kernel, or from the kernel's result."""
+    zeroed: bool = False
+    """An output that starts as zeros. Those come first, since the call takes them as inputs."""
 
 
 class Arguments:
@@ -48,18 +51,28 @@ class Arguments:
         self.inputs.append(Binding(pointer := Pointer("block_map", dtype), None, Index()))
         return pointer
 
-    def output(self, index: Index, dtype: DType, placed: Placement) -> Tensor:
+    def output(
+        self, result: Result, placed: Placement, dtype: DType | None = None, zeroed: bool = False
+    ) -> Tensor:
+        """In another `dtype` than the result's, XLA converts it afterwards."""
+        dtype = dtype or result.dtype
         *outer, columns = (dimension.size for dimension in placed.dimensions)
         shape = (*outer, columns + -columns % (ALIGNMENT // dtype.itemsize))
-        array = len(self.outputs)
-        tensor = _tensor(f"y{array}", dtype, shape, placed)
-        self.outputs.append(Binding(tensor, array, index, placed if placed.packed else None))
+        tensor = _tensor(f"y{result.output}", dtype, shape, placed)
+        packing = placed if placed.packed else None
+        self.outputs.append(Binding(tensor, result.output, result.index, packing, zeroed))
+        self.outputs.sort(key=lambda binding: not binding.zeroed)
         return tensor
 
-    def output_pointer(self, index: Index, dtype: DType) -> Pointer:
-        array = len(self.outputs)
-        self.outputs.append(Binding(pointer := Pointer(f"y{array}", dtype), array, index))
+    def output_pointer(self, result: Result, partial: Placement | None = None) -> Pointer:
+        dtype = dtypes.F32 if partial else dtypes.in_memory(result.dtype)
+        pointer = Pointer(f"y{result.output}", dtype)
+        self.outputs.append(Binding(pointer, result.output, result.index, partial))
         return pointer
+
+    @property
+    def in_order(self) -> tuple[Tensor | Pointer, ...]:
+        return tuple(binding.argument for binding in (*self.inputs, *self.outputs))
 
     def _name(self, load: Load) -> str:
         earlier = sum(binding.array == load.input for binding in self.inputs)

@@ -6,8 +6,8 @@ from xla_ws import dtypes
 from xla_ws.emitters import placement, pointwise
 from xla_ws.emitters.arguments import Arguments, Positions, block_start, evaluate
 from xla_ws.emitters.program import Copy, Let, Statement
-from xla_ws.emitters.terms import Buffer, Fragment, Lanes, Read, Value, Var, all_of, call
-from xla_ws.fusion.expression import Apply, Constant, Expression, Iota, Load
+from xla_ws.emitters.terms import Buffer, Fragment, Lanes, Read, Value, Var, Zeros, all_of, call
+from xla_ws.fusion.expression import Apply, Constant, Expression, Iota, Load, Product
 from xla_ws.fusion.indexing import Axes, Index, extent
 from xla_ws.hlo.locations import UNKNOWN, Source
 
@@ -85,6 +85,17 @@ class Evaluator:
             self._define(i, self._computed(i), on_columns or not self._varying.isdisjoint(args))
         return self._values[root]
 
+    def tile(self, number: int, inside: Value | None, nothing: str = "0.0") -> Value:
+        """A float step's values in the tile's whole shape, with `nothing` where not `inside`."""
+        value, expression = self.value(number), self._expression
+        if expression.upstream([number]).isdisjoint(expression.of_type(Product)):
+            value = value + Zeros(self.fragment)
+        if inside is None:
+            return value
+        variable = Var(f"{self.prefix}{number}_inside")
+        self.each.append(Let(variable, call(f"gl.where({{0}}, {{1}}, {nothing})", inside, value)))
+        return variable
+
     def _define(self, number: int, value: Value, varies: bool) -> None:
         step, note = self._expression.steps[number], ""
         if isinstance(step, Apply) and step.source not in (self._source, UNKNOWN):
@@ -110,7 +121,7 @@ class Evaluator:
         is_matrix = rows.indexes(load.index)
         row_axes = rows.axes if is_matrix else ()
         placed = placement.in_place(load.index, load.dtype, row_axes, columns.axes)
-        if not columns.indexes(load.index) or not placed or placed.transposed:
+        if not columns.indexes(load.index) or not placed or (placed.transposed and not is_matrix):
             return None
         if is_matrix and sum(isinstance(s, Copy) for s in self.each) == _MOST_MATRICES:
             return None
@@ -121,11 +132,13 @@ class Evaluator:
         else:
             return None
         tensor = self._arguments.tensor(load, load.dtype, placed, "expression")
-        window = Buffer(f"{tensor.name}_tile", tensor.dtype, shape).whole
+        stored = shape[::-1] if placed.transposed else shape
+        window = Buffer(f"{tensor.name}_tile", tensor.dtype, stored).whole
         copy = Copy(tensor, block_start(placed, self._outer, *start), window)
         (self.each if is_matrix else self.vectors).append(copy)
-        part = window if is_matrix else window.part(1, self._piece, self.pieces)
-        return Read(part, self.fragment)
+        if is_matrix:
+            return Read(window.T if placed.transposed else window, self.fragment)
+        return Read(window.part(1, self._piece, self.pieces), self.fragment)
 
     def _loaded(self, load: Load) -> Value:
         address = self._arguments.pointer(load) + self._position(load.index)

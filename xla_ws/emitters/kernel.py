@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xla_ws.cards import Card
-from xla_ws.emitters import attention, matmul
+from xla_ws.emitters import attention, backward, matmul
 from xla_ws.emitters.arguments import Arguments, Binding
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.passes import shared_memory
@@ -19,6 +19,7 @@ from xla_ws.fusion.work import Work
 _EMITTERS: dict[str, Callable[..., tuple[Program, Arguments]]] = {
     "matmul": matmul.emit,
     "attention": attention.emit,
+    "attention_backward": backward.emit,
 }
 
 

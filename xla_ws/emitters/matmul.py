@@ -37,7 +37,7 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     for number, value in values.items():
         epilogue.bind(number, value)
     for result, placed in zip(work.results, tiling.outputs, strict=True):
-        epilogue.store(*result, placed)
+        epilogue.store(result, placed)
 
     now, later = range(epilogue.pieces - held), range(epilogue.pieces - held, epilogue.pieces)
     steps_ahead = substitute(step, {K: PIECE - later.start})
@@ -56,8 +56,7 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     nothing_yet = (*(Let(mine, 0) for mine in own.values()), *epilogue.preamble, *zeros, *splits)
     tiles = Loop(_TILE, _BLOCK, counts.tiles, grid, body)
     whole = (*nothing_yet, tiles, *epilogue.run(later)) if held else (tiles,)
-    bindings = (*arguments.inputs, *arguments.outputs)
-    return Program("matmul", tuple(b.argument for b in bindings), whole, grid), arguments
+    return Program("matmul", arguments.in_order, whole, grid), arguments
 
 
 def _accumulators(

@@ -76,12 +76,16 @@ def of_input(index: Index, dtype: DType, wanted: DType, rows: Axes, columns: Axe
     return Placement(_packed(_others(index, rows, columns), slow, fast, unit), transposed, True)
 
 
-def of_output(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement:
+def of_output(
+    index: Index, dtype: DType, rows: Axes, columns: Axes, partial: Axes = ()
+) -> Placement:
+    """With `partial` axes, which the index lacks, each block gets a place for its part of a sum."""
     unit = ALIGNMENT // dtype.itemsize
-    placement = in_place(index, dtype, rows, columns)
-    if placement and not placement.transposed and extent(columns) % unit == 0:
+    placement = None if partial else in_place(index, dtype, rows, columns)
+    if placement and placement.dimensions[-1].size % unit == 0:
         return placement
-    return Placement(_packed(_others(index, rows, columns), rows, columns, unit), False, True)
+    outer = partial + _others(index, rows, columns)
+    return Placement(_packed(outer, rows, columns, unit), False, True)
 
 
 def _others(index: Index, rows: Axes, columns: Axes) -> Axes:

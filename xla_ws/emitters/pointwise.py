@@ -9,7 +9,7 @@ from xla_ws import dtypes
 from xla_ws.dtypes import DType, gluon_name
 from xla_ws.emitters.terms import Call, Value, call
 from xla_ws.fusion.expression import Apply, Constant, Expression
-from xla_ws.pointwise import OPS
+from xla_ws.pointwise import ALL_OPS
 
 
 def widened(value: Value, dtype: DType) -> Value:
@@ -50,7 +50,7 @@ def applied(expression: Expression, number: int, args: list[Value]) -> Value:
         cast = call(f"{{0}}.to({gluon_name(step.dtype)}, bitcast=True)", narrowed(args[0], source))
         return widened(cast, step.dtype)
 
-    if OPS[step.op].literals and not all(isinstance(operand, Constant) for operand in operands):
+    if ALL_OPS[step.op].literals and not all(isinstance(operand, Constant) for operand in operands):
         args = [
             call(x.literal) if isinstance(x, Constant) and _is_plain(x) else arg
             for x, arg in zip(operands, args, strict=True)

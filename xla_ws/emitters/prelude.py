@@ -46,6 +46,14 @@ def fast_exp2(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def difference(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """Never part of an FMA, so that it is zero where a rounded product `x` equals `y`."""
+    return gl.inline_asm_elementwise(
+        "sub.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], gl.float32, True, 1
+    )
+
+
+@gluon.jit
 def fast_logistic(x: gl.tensor) -> gl.tensor:
     """Unlike the form with one tanh, this keeps its relative accuracy far below zero."""
     y = 1.0 + fast_exp2(x * -1.4426950408889634)

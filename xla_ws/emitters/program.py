@@ -83,6 +83,10 @@ class Store(Statement):
     at: tuple[Value, ...]
     value: Value
     shape: tuple[int, int]
+    """The value's."""
+    transposed: bool = False
+    adds: bool = False
+    """To what is there, atomically."""
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,14 @@
 """Statements that fold one more tile into a row's running maxima and sums."""
 
-import math
-
-from xla_ws.dtypes import F32
 from xla_ws.emitters.evaluator import Evaluator
 from xla_ws.emitters.program import Block, Let
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, call
-from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Product
+from xla_ws.fusion.expression import Expression, Fold, Product
+from xla_ws.fusion.recompute import LOG2_E
+from xla_ws.fusion.simplify import unscaled
 
-_LOG2_E = math.log2(math.e)
 _SHRINK, _BASE = Var("shrink"), Var("base")
-_NOTHING = {"maximum": "float('-inf')", "add": "0.0"}
+_NOTHING = {"maximum": "float('-inf')", "add": "0.0", "any": "0.0"}
 
 
 class Softmax:
@@ -56,25 +54,26 @@ class Softmax:
 
         Beside a fill such as -1e9 that FMA would be far off, so there it subtracts first.
         """
-        raw, scale = _unscaled(self._expression, score) if self._inside is None else (None, 1.0)
-        tile, running = self._tile(score if raw is None else raw, "maximum"), self.running[top]
+        moderate = unscaled(self._expression, score) if self._inside is None else None
+        raw, scale = moderate or (score, 1.0)
+        tile, running = self._tile(raw, "maximum"), self.running[top]
         greatest = call("row_maximum({0})" + (f" * {scale!r}" if scale != 1 else ""), tile)
         self._evaluator.each += [
             Let(Var("top"), call("maximum({0}, {1})", running, greatest)),
             Let(_BASE, call("gl.where({0} == float('-inf'), 0.0, {0})", Var("top"))),
-            Let(_SHRINK, call(f"fast_exp2(({{0}} - {{1}}) * {_LOG2_E!r})", running, _BASE)),
+            Let(_SHRINK, call(f"fast_exp2(({{0}} - {{1}}) * {LOG2_E!r})", running, _BASE)),
             Let(running, Var("top")),
         ]
-        if raw is None:
-            power = f"({{0}} - {{1}}) * {_LOG2_E!r}"
+        if not moderate:
+            power = f"difference({{0}}, {{1}}) * {LOG2_E!r}"
         else:
-            power = f"{{0}} * {scale * _LOG2_E!r} - {{1}} * {_LOG2_E!r}"
+            power = f"{{0}} * {scale * LOG2_E!r} - {{1}} * {LOG2_E!r}"
         self._evaluator.bind(weight, call(f"fast_exp2({power})", tile, _BASE))
         return top
 
     def _fold(self, running: Var, fold: Fold) -> None:
         tile = self._tile(fold.args[0], fold.op)
-        if fold.op == "maximum":
+        if fold.op != "add":
             value: Value = call("maximum({0}, row_maximum({1}))", running, tile)
         else:
             before = running * _SHRINK if self._is_weighted(fold.args[0]) else running
@@ -83,29 +82,8 @@ class Softmax:
 
     def _tile(self, number: int, op: str) -> Value:
         """A step's values, with those past the edge made nothing to `op`."""
-        value = self._evaluator.value(number)
-        if self._inside is None or number == self._weight:
-            return value
-        variable = Var(f"{self._evaluator.prefix}{number}_{op}")
-        cleared = call(f"gl.where({{0}}, {{1}}, {_NOTHING[op]})", self._inside, value)
-        self._evaluator.each.append(Let(variable, cleared))
-        return variable
+        inside = None if number == self._weight else self._inside
+        return self._evaluator.tile(number, inside, _NOTHING[op])
 
     def _is_weighted(self, number: int) -> bool:
         return self._weight in self._expression.upstream([number])
-
-
-def _unscaled(expression: Expression, number: int) -> tuple[int | None, float]:
-    """A product or a tanh, and the positive constant that takes it to the step; or None."""
-    scale = 1.0
-    while isinstance(step := expression.steps[number], Apply) and step.op != "tanh":
-        constants = [x for arg in step.args if isinstance(x := expression.steps[arg], Constant)]
-        if number in expression.rounded:
-            return None, 1.0
-        if step.op == "multiply" and len(constants) == 1 and constants[0].value > 0:
-            scale *= constants[0].value
-        elif constants or (step.op, step.dtype) != ("convert", F32):
-            return None, 1.0
-        (number,) = (arg for arg in step.args if expression.steps[arg] not in constants)
-    is_moderate = isinstance(step, Product | Apply) and scale < 1e4
-    return (number, scale) if is_moderate else (None, 1.0)

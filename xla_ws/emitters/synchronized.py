@@ -58,6 +58,7 @@ class CopyOut(Statement):
     tensor: Tensor
     at: tuple[Value, ...]
     window: Window
+    adds: bool = False
 
 
 @dataclass(frozen=True)

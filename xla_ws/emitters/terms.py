@@ -128,10 +128,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Window(Term):
-    """A rectangle of a buffer's slot. `start` and `shape` are as stored, before any transpose.
-
-    A window of another type than its buffer's takes over the slot's first bytes.
-    """
+    """A rectangle of a buffer's slot. `start` and `shape` are as stored, before any transpose."""
 
     buffer: Buffer
     dtype: DType
@@ -139,6 +136,8 @@ class Window(Term):
     shape: tuple[int, int]
     transposed: bool = False
     slot: Value = 0
+    overlaid: bool = False
+    """It takes over the slot's first bytes, with a type and a shape of its own."""
 
     @property
     def bytes(self) -> int:

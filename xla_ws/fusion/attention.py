@@ -1,230 +1,168 @@
 """A dot, an expression with reductions along its rows, and a second dot that contracts them.
 
-The tile space's columns are the keys. Its values never reach memory:
-they are reduced or contracted.
+The tile space's columns are the keys. Its values never reach memory: they are reduced or
+contracted. What one sweep of the keys cannot give is left to the kernels of `backward`.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.errors import Refusal
-from xla_ws.fusion import dots, indexing
+from xla_ws.fusion import backward, dots, exits
 from xla_ws.fusion.dependence import Dependence
-from xla_ws.fusion.expression import Expression, Fold, Load, Product
-from xla_ws.fusion.extract import Extractor
-from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, extent
+from xla_ws.fusion.expression import Contraction, Expression, Fold, Load, Product
+from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.online import online
-from xla_ws.fusion.simplify import simplified
+from xla_ws.fusion.scores import Scores
+from xla_ws.fusion.stages import Results, Stages
 from xla_ws.fusion.unfused import Gemm, Unfused
-from xla_ws.fusion.work import Array, Fusion, Work
+from xla_ws.fusion.work import Fusion, Work
 from xla_ws.hlo.graph import Node
+from xla_ws.options import Options
 
-MAX_HEAD_DIMENSION = 256
-
-_MAX_NODES = 300
 _XLA_PASSES = 3
 """XLA reads the scores twice and writes the probabilities, on top of the two dots' own traffic."""
+_NOT_IN_ONE_PASS = "what it does between its softmax and its second dot takes a pass of its own"
 
 
 @dataclass(frozen=True)
 class Attention(Work):
-    """The first result is the contraction with `values`. Any others are one value to a row."""
+    """The first result follows from the contraction. Any result that does not is a row's."""
 
     kind: ClassVar[str] = "attention"
 
-    features: Axes
-    values: Load
+    @property
+    def contraction(self) -> Contraction:
+        (step,) = self.expression.of_type(Contraction).values()
+        return step
 
     @property
-    def operands(self) -> list[Load]:
-        return [*super().operands, self.values]
+    def features(self) -> Axes:
+        return self.contraction.along
+
+    @property
+    def values(self) -> Load:
+        return self.contraction.values
 
     @property
     def sizes(self) -> dict[str, int]:
         return {**super().sizes, "v": extent(self.features)}
 
 
-@dataclass(frozen=True)
-class Pair:
-    """Two dots, with the nodes that lead from the first to an operand of the second."""
-
-    first: Node
-    second: Node
-    side: int
-    between: frozenset[Node]
-
-    @property
-    def has_softmax(self) -> bool:
-        return {"reduce", "exponential"} <= {node.op for node in self.between}
-
-
-def pairs(second: Node) -> list[Pair]:
-    """The dots whose result reaches `second` element for element, the latest first."""
-    found = []
-    for side, weights in enumerate(second.operands):
-        upstream = _closure([weights], lambda n: n.operands if _passes(n) else ())
-        for first in sorted(upstream, key=lambda node: -node.position):
-            if first.op == "dot" and first.size == weights.size:
-                between = _closure(
-                    [first], lambda n, ok=upstream: (u for u in n.users if u in ok and _passes(u))
-                )
-                found.append(Pair(first, second, side, frozenset(between)))
-    return found
-
-
-def _passes(node: Node) -> bool:
-    return node.is_pointwise or node.op in ("reshape", "transpose", "broadcast", "reduce")
-
-
-def _closure(start: Iterable[Node], neighbours: Callable[..., Iterable[Node]]) -> list[Node]:
-    """Breadth first, and only so far."""
-    seen = dict.fromkeys(start)
-    queue = list(seen)
-    for node in queue:
-        if len(seen) < _MAX_NODES:
-            queue += (new := [n for n in dict.fromkeys(neighbours(node)) if n not in seen])
-            seen |= dict.fromkeys(new)
-    return queue
-
-
-def fuse(pair: Pair, dependence: Dependence, narrow_float32: bool) -> Fusion:
-    """Raises `Refusal` if the pair is not an attention that one kernel can do."""
-    dtype, sizes = _operand_type(pair, narrow_float32), dots.sizes(pair.second)
-    if max(dots.sizes(pair.first).k, sizes.m if pair.side else sizes.n) > MAX_HEAD_DIMENSION:
-        raise Refusal(f"its head dimension is over {MAX_HEAD_DIMENSION}")
-    nodes, statistics = _region(pair)
-    space = Space(
-        result=pair.second.shape,
-        keys=dots.contracted_shape(pair.second),
-        contracted=dots.contracted_shape(pair.first),
+def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusion, ...]:
+    """The forward kernel, then any for the backward pass. Raises `Refusal` if there are none."""
+    whole = exits.whole(scores)
+    whole = dataclasses.replace(
+        whole, expression=online(whole.expression, whole.keys, whole.has_output)
     )
-    try:
-        work, inputs = space.refined_for(lambda: _work(pair, nodes, statistics, space, dtype))
-    except Inexpressible:
-        raise Refusal("its scores are reduced along another axis than the keys") from None
-    if not all(map(dependence.available_to([pair.first]), inputs)):
+    stages = Stages(whole, scores.first, _operand_type(scores, whole, options.narrow_float32))
+
+    folds = _one_sweep(whole)
+    expression, (_, *gradient) = whole.expression, whole.expression.of_type(Product)
+    others = set(expression.of_type(Fold)).difference(folds).union(gradient)
+    beyond = expression.downstream(others)
+    results = list(zip(expression.results, whole.exits, strict=True))
+    if whole.has_output and results[0][0] in beyond:
+        raise Refusal(_NOT_IN_ONE_PASS)
+    now, later = ([r for r in results if (r[0] in beyond) == wanted] for wanted in (False, True))
+
+    forward = _forward(scores, stages, folds, now, later)
+    if not all(map(dependence.available_to([scores.first]), forward.inputs)):
         raise Refusal("an operand of its softmax depends on the scores")
-    if not pair.has_softmax and not _has_heads(work):
+    return forward, *backward.fuse(scores, stages, later, dependence, options.is_deterministic)
+
+
+def _operand_type(scores: Scores, whole: exits.Whole, narrow_float32: bool) -> DType:
+    """f32 leaks into attention, so here one 16-bit operand decides the type of a dot.
+
+    The backward contractions read the same arrays as the other dots, and follow those.
+    """
+    contractions = [exit.source for exit in whole.exits if exit.source.op == "dot"]
+    leading = [scores.first, *contractions[: whole.has_output], *filter(None, [scores.gradient])]
+    stored = {dots.origin(x).dtype for dot in leading for x in dot.operands}
+    halves = stored.intersection(dtypes.HALVES)
+    half = halves.pop() if len(halves) == 1 else dtypes.BF16 if narrow_float32 else None
+
+    def narrowed(dot: Node) -> DType | None:
+        is_wide = dot in leading and all(dots.origin(x).dtype == dtypes.F32 for x in dot.operands)
+        return None if is_wide and not narrow_float32 else half
+
+    types = {dots.operand_type(dot, narrowed(dot)) for dot in (*leading, *contractions)}
+    if len(types) > 1:
+        raise Refusal("one of its dots is in bf16 and another in f16")
+    return types.pop()
+
+
+def _one_sweep(whole: exits.Whole) -> list[int]:
+    """The folds that need no other's final value, and no gradient. One is a contraction."""
+    expression, folds = whole.expression, whole.expression.of_type(Fold)
+    weights = [i for i, fold in folds.items() if fold.op == "weight"]
+    if len(weights) > 1:
+        raise Refusal("it takes the exponential of two different scores")
+    _, *gradient = expression.of_type(Product)
+    late = expression.downstream({*folds, *gradient}.difference(weights), stop=weights)
+    ready = [i for i, x in folds.items() if x.over == whole.keys and x.args[0] not in late]
+    contractions = [i for i in ready if isinstance(folds[i], Contraction)]
+    if not contractions:
+        raise Refusal(_NOT_IN_ONE_PASS)
+    return [i for i in (*weights, *ready) if i not in contractions[1:]]
+
+
+def _forward(
+    scores: Scores, stages: Stages, folds: list[int], now: Results, later: Results
+) -> Fusion:
+    whole, expression = stages.whole, stages.expression
+    first, *gradient = expression.of_type(Product).values()
+    (contraction,) = (i for i in folds if isinstance(expression.steps[i], Contraction))
+    features = expression.of_type(Contraction)[contraction].along
+    outer = tuple(axis for axis in whole.axes if axis not in whole.keys)
+
+    # The sum over features reads the saved output beside its gradient, so they lie alike.
+    like = (
+        whole.exits[0].index
+        if whole.has_output and not gradient
+        else (*gradient, first)[0].lhs.index
+    )
+    outer_as_output = tuple(sorted(outer, key=like.stride, reverse=True))
+    raw = [i for i in folds if expression.steps[i].op != "weight"]
+    needed = expression.upstream([step for step, _ in later], stop=raw)
+    saved = [
+        stages.save(i, outer_as_output + features if i == contraction else outer)
+        for i in sorted(needed.intersection(raw), key=lambda i: i != contraction)
+    ]
+    results = [*now, *saved] if whole.has_output else [*saved, *now]
+    if contraction not in expression.upstream([results[0][0]]):
+        raise Refusal(_NOT_IN_ONE_PASS)
+    fields, inputs = stages.cut(results)
+
+    shared = {
+        *first.rhs.index.axes,
+        *expression.of_type(Contraction)[contraction].values.index.axes,
+    }
+    rows = tuple(a for a in outer_as_output if a in first.lhs.index.axes and a not in shared)
+    batch = tuple(axis for axis in outer_as_output if axis not in rows)
+    work = Attention(batch=batch, rows=rows, columns=whole.keys, **fields)
+    fused = scores.first, *(exit.source for exit in whole.exits[: whole.has_output])
+    if work.operand_type == dtypes.F16 and not _fits_f16(work.expression, scores, fused[-1]):
+        raise Refusal("with no maximum subtracted, what it sums could overflow f16")
+    if not scores.has_softmax and not _has_heads(work):
         raise Refusal("it is an MLP")
 
-    fused = pair.first, pair.second
-    traffic = _XLA_PASSES * pair.first.bytes if pair.has_softmax else 2 * pair.first.bytes
+    traffic = (_XLA_PASSES if scores.has_softmax else 2) * scores.first.bytes
     baseline = Unfused(tuple(map(Gemm.of, fused)), traffic, epilogue_is_a_kernel=True)
-    return Fusion(work, fused, inputs, (_views(pair.second)[-1], *statistics), baseline)
+    return Fusion(work, fused, inputs, tuple(exit.node for _, exit in results), baseline)
 
 
-def _operand_type(pair: Pair, narrow_float32: bool) -> DType:
-    """f32 leaks into attention, so here one 16-bit operand decides the type of a dot."""
-    stored = {dots.origin(x).dtype for dot in (pair.first, pair.second) for x in dot.operands}
-    halves = stored.intersection(dtypes.HALVES)
-    fallback = halves.pop() if len(halves) == 1 else dtypes.BF16 if narrow_float32 else None
-    first, second = (dots.operand_type(dot, fallback) for dot in (pair.first, pair.second))
-    if first != second:
-        raise Refusal("one of its dots is in bf16 and the other in f16")
-    return first
-
-
-def _region(pair: Pair) -> tuple[list[Node], list[Node]]:
-    """The nodes that the kernel computes, in order, and the row reductions that it must store."""
-    tile = _closure([pair.first], lambda n: (u for u in n.users if _passes(u) and u.size == n.size))
-    nodes = {*pair.between, *tile, *(u for n in tile for u in n.users if u.op == "reduce")}
-
-    # XLA can recompute what it needs from a row's reductions, but not from the scores.
-    def feeds_outside(node: Node) -> bool:
-        is_values = node is pair.second.operands[1 - pair.side]
-        return is_values or any(u not in nodes and u is not pair.second for u in node.users)
-
-    wanted = _closure(
-        filter(feeds_outside, nodes),
-        lambda n: () if n.op == "reduce" else (x for x in n.operands if x in nodes),
-    )
-    if pair.first in wanted:
-        raise Refusal("its scores or probabilities are used elsewhere too, as under `grad`")
-    in_order = sorted(nodes, key=lambda node: node.position)
-    return in_order, [node for node in in_order if node.op == "reduce" and node in wanted]
-
-
-def _work(
-    pair: Pair, nodes: list[Node], statistics: list[Node], space: Space, dtype: DType
-) -> tuple[Attention, tuple[Node, ...]]:
-    second, keys, result = pair.second, space.axes("keys"), space.axes("result")
-    weights_at, values_at = dots.operand_indices(second, space.index("result"), space.index("keys"))
-    if pair.side:
-        weights_at, values_at = values_at, weights_at
-    features = tuple(axis for axis in result if axis not in weights_at.axes)
-
-    found = Extractor(dict.fromkeys(nodes), space, pair.first.size)
-    weights = found.evaluate(second.operands[pair.side], weights_at)
-    contraction = Fold("contract", (weights,), second.dtype, (), second.locate(), keys, features)
-    views = _views(second)
-    stored = functools.reduce(lambda at, v: indexing.after(v, at), views, space.index("result"))
-    results, indices = [found.add(contraction)], [stored]
-    for node in statistics:
-        indices.append(_row_index(node, found.full_indices()))
-        results.append(found.evaluate(node, indices[-1]))
-    values = found.dot_operand(second.operands[1 - pair.side], values_at)
-
-    expression = _keys_on_the_right(online(simplified(found.expression(results)), keys), keys)
-    (product,) = expression.of_type(Product).values()
-    if dtype == dtypes.F16 and pair.has_softmax and not _is_weighted(expression):
-        raise Refusal("with no maximum subtracted, its exponentials could overflow f16")
-    shared = {*product.rhs.index.axes, *values.index.axes}
-    result = tuple(sorted(result, key=stored.stride, reverse=True))
-    rows = tuple(axis for axis in result if axis in product.lhs.index.axes and axis not in shared)
-    work = Attention(
-        batch=tuple(axis for axis in result if axis not in rows + features),
-        rows=rows,
-        columns=keys,
-        contracted=space.axes("contracted"),
-        operand_type=dtype,
-        expression=expression,
-        inputs=Array.each(found.inputs),
-        outputs=Array.each([views[-1], *statistics]),
-        output_indices=tuple(indices),
-        features=features,
-        values=values,
-    )
-    return work, tuple(found.inputs)
-
-
-def _views(dot: Node) -> list[Node]:
-    """`dot`, and the transposes and reshapes that follow it, which the store can do for nothing."""
-    chain = [dot]
-    while len(users := chain[-1].users) == 1 and users[0].op in ("reshape", "transpose"):
-        chain += users
-    return chain
-
-
-def _row_index(reduction: Node, known: dict[Node, Index]) -> Index:
-    """Where a reduction along the keys keeps each row's value."""
-    operand = reduction.operands[0]
-    if operand not in known:
-        raise Inexpressible
-    at = indexing.unravel(known[operand], operand.shape)
-    kept = [at[d] for d in range(len(at)) if d not in reduction.attributes["dimensions"]]
-    return indexing.ravel(kept, reduction.shape)
-
-
-def _keys_on_the_right(expression: Expression, keys: Axes) -> Expression:
-    products = expression.of_type(Product)
-    if len(products) != 1:
-        raise Inexpressible
-    ((number, product),) = products.items()
-    if set(keys) & set(product.lhs.index.axes):
-        product = dataclasses.replace(product, lhs=product.rhs, rhs=product.lhs)
-    if set(keys) & set(product.lhs.index.axes):
-        raise Refusal("both operands of its first dot vary with the key")
-    steps = (*expression.steps[:number], product, *expression.steps[number + 1 :])
-    return Expression(steps, expression.results)
-
-
-def _is_weighted(expression: Expression) -> bool:
-    return any(fold.op == "weight" for fold in expression.of_type(Fold).values())
+def _fits_f16(expression: Expression, scores: Scores, second: Node) -> bool:
+    """Whether the weights are at most one, or are those that the program itself rounds to f16."""
+    folds = expression.of_type(Fold)
+    if any(fold.op == "weight" for fold in folds.values()):
+        return True
+    weights = second.operands[scores.contractions.get(second, 0)]
+    return len(folds) == 1 and dots.origin(weights).dtype == dtypes.F16
 
 
 def _has_heads(work: Attention) -> bool:

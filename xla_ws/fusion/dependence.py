@@ -1,5 +1,6 @@
 """Which values depend on which dots, with the fusions chosen so far contracted."""
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -12,8 +13,9 @@ class Dependence:
 
     def __init__(self, graph: Graph) -> None:
         self._bit = {dot: 1 << i for i, dot in enumerate(n for n in graph.nodes if n.op == "dot")}
-        self._dots: dict[Node, int] = {}
-        self._last_effect: dict[Node, int] = {}
+        # A value that one fusion leaves for another is not in the graph, and holds nothing up.
+        self._dots: dict[Node, int] = collections.defaultdict(int)
+        self._last_effect: dict[Node, int] = collections.defaultdict(lambda: -1)
         for node in graph.nodes:
             self._dots[node] = _union(self._dots[o] for o in node.operands) | self._bit.get(node, 0)
             effects = (self._last_effect[operand] for operand in node.operands)

@@ -4,7 +4,7 @@ import ast
 import collections
 
 from xla_ws import dtypes
-from xla_ws.fusion.expression import Apply, Constant, Fold, Iota, Load, Product
+from xla_ws.fusion.expression import Apply, Constant, Contraction, Fold, Iota, Load, Product
 from xla_ws.fusion.work import Work
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|"}
@@ -18,6 +18,7 @@ _NAMES = {
     "select": "where",
     "not": "invert",
 }
+_FOLDS = {"add": "sum", "maximum": "amax", "any": "any"}
 _LONGEST_TERM = 120
 
 
@@ -46,12 +47,13 @@ def describe(work: Work) -> list[str]:
                 term = "iota"
             case Constant():
                 term = f"{float(step.literal):.6g}" if dtypes.is_float(step.dtype) else step.literal
-            case Fold(op="contract"):
-                term = f"({terms[step.args[0]]} @ {load(work.operands[-1])})"
+            case Contraction():
+                term = f"({terms[step.args[0]]} @ {load(step.values)})"
             case Fold(op="weight"):
-                term = f"exp({terms[step.args[0]]} - {terms[step.args[1]]})"
+                score, top, *total = (terms[arg] for arg in step.args)
+                term = f"({' / '.join([f'exp({score} - {top})', *total])})"
             case Fold():
-                term = f"row_{'max' if step.op == 'maximum' else 'sum'}({terms[step.args[0]]})"
+                term = f"{_FOLDS[step.op]}({terms[step.args[0]]})"
             case Apply():
                 term = _applied(step, [terms[arg] for arg in step.args])
         if isinstance(step, Product | Apply) and (uses[i] > 1 or len(term) > _LONGEST_TERM):

@@ -98,3 +98,17 @@ def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:
         coordinates = [known[d] if d in known else next(at) for d in range(len(operand.shape))]
         indices.append(ravel(coordinates, operand.shape))
     return indices
+
+
+def other_indices(dot: Node, side: int, index: Index, free: Index) -> tuple[Index, Index]:
+    """The other operand's position and the result's, given one operand's and the other's free part."""
+    spec: Dot = dot.attributes["dot"]
+    given, other = dot.operands[side], dot.operands[1 - side]
+    at = unravel(index, given.shape)
+    mine, theirs = (spec.batch[s] + spec.contracted[s] for s in (side, 1 - side))
+    known = {b: at[a] for a, b in zip(mine, theirs, strict=True)}
+    rest = [d for d in range(len(other.shape)) if d not in known]
+    known |= zip(rest, features := unravel(free, [other.shape[d] for d in rest]), strict=True)
+    kept = [x for d, x in enumerate(at) if d not in mine]
+    result = [at[d] for d in spec.batch[side]] + (features + kept if side else kept + features)
+    return ravel([known[d] for d in sorted(known)], other.shape), ravel(result, dot.shape)

@@ -6,7 +6,7 @@ Expressions are compared by structure, so that equal fusions share a kernel.
 import ast
 import dataclasses
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.fusion.indexing import Axes, Axis, Index, extent
 from xla_ws.hlo.locations import UNKNOWN, Source
-from xla_ws.pointwise import OPS, is_fragile
+from xla_ws.pointwise import ALL_OPS, is_fragile
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,17 @@ class Load:
 
 @dataclass(frozen=True)
 class Product:
-    """A dot: `lhs * rhs`, summed over the contracted axes."""
+    """A dot: `lhs * rhs`, summed over some axes."""
 
     lhs: Load
     rhs: Load
     dtype: DType
+    over: Axes
     source: Source = field(default=UNKNOWN, compare=False)
+
+    @property
+    def swapped(self) -> "Product":
+        return dataclasses.replace(self, lhs=self.rhs, rhs=self.lhs)
 
 
 @dataclass(frozen=True)
@@ -70,17 +75,46 @@ class Apply:
 
 @dataclass(frozen=True)
 class Fold(Apply):
-    """A step that looks along a whole row: the axes `over` go, and the axes `along` come.
+    """A step that looks along the axes `over`, which go.
 
-    `op` is `add` or `maximum`; `contract`, a dot with the fusion's values; or `weight`, which is
-    `exp(score - top)` for the greatest score so far and keeps its axes.
+    `op` is `add`, `maximum` or `any`. Or it is `weight`, which keeps its axes: `exp(score - top)`,
+    where `top` is the greatest score so far, divided by a third argument if there is one.
     """
 
     over: Axes = ()
-    along: Axes = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contraction(Fold):
+    """A dot of a tile with `values`, whose axes `along` take the place of those summed."""
+
+    values: Load
+    along: Axes
 
 
 type Step = Load | Product | Iota | Constant | Apply
+
+
+def _axes(step: Step, earlier: Sequence[frozenset[Axis]]) -> frozenset[Axis]:
+    match step:
+        case Contraction():
+            return earlier[step.args[0]].union(step.values.index.axes).difference(step.over)
+        case Fold():
+            return frozenset().union(*(earlier[arg] for arg in step.args)).difference(step.over)
+        case Apply():
+            return frozenset().union(*(earlier[arg] for arg in step.args))
+        case Product():
+            return frozenset(step.lhs.index.axes + step.rhs.index.axes).difference(step.over)
+        case Constant():
+            return frozenset()
+    return frozenset(step.index.axes)
+
+
+def renumbered[T: Step](step: T, number: Callable[[int], int]) -> T:
+    """`step`, with new numbers for its arguments."""
+    if isinstance(step, Apply):
+        return dataclasses.replace(step, args=tuple(map(number, step.args)))
+    return step
 
 
 @dataclass(frozen=True)
@@ -96,17 +130,7 @@ class Expression:
         """The axes that each step depends on."""
         axes: list[frozenset[Axis]] = []
         for step in self.steps:
-            match step:
-                case Fold():
-                    axes.append(axes[step.args[0]].difference(step.over).union(step.along))
-                case Apply():
-                    axes.append(frozenset().union(*(axes[arg] for arg in step.args)))
-                case Product():
-                    axes.append(frozenset(step.lhs.index.axes + step.rhs.index.axes))
-                case Constant():
-                    axes.append(frozenset())
-                case _:
-                    axes.append(frozenset(step.index.axes))
+            axes.append(_axes(step, axes))
         return axes
 
     @functools.cached_property
@@ -125,7 +149,7 @@ class Expression:
         """The template that evaluates an `Apply` step, and its cost."""
         step = self.steps[number]
         assert isinstance(step, Apply)
-        op = OPS[step.op]
+        op = ALL_OPS[step.op]
         if op.bfloat16 and step.dtype == dtypes.BF16 and number not in self.rounded:
             return op.bfloat16
         return op.template(self.steps[step.args[0]].dtype) or "", op.cost
@@ -138,12 +162,56 @@ class Expression:
                 needed.update(step.args)
         return needed
 
+    def downstream(self, roots: Iterable[int], stop: Container[int] = ()) -> set[int]:
+        """`roots`, and all the steps that are computed from them, short of `stop`."""
+        reached = set(roots)
+        for i, step in self.of_type(Apply).items():
+            if i not in stop and not reached.isdisjoint(step.args):
+                reached.add(i)
+        return reached
+
     def pruned(self) -> "Expression":
         number = {old: new for new, old in enumerate(sorted(self.upstream(self.results)))}
-        steps = tuple(
-            dataclasses.replace(step, args=tuple(number[arg] for arg in step.args))
-            if isinstance(step := self.steps[old], Apply)
-            else step
-            for old in number
-        )
+        steps = tuple(renumbered(self.steps[old], number.__getitem__) for old in number)
         return Expression(steps, tuple(number[result] for result in self.results))
+
+    def with_loads(self, change: Callable[[Load], Load]) -> "Expression":
+        """Changes every load, the operands of dots among them."""
+
+        def changed(step: Step) -> Step:
+            match step:
+                case Product():
+                    return dataclasses.replace(step, lhs=change(step.lhs), rhs=change(step.rhs))
+                case Contraction():
+                    return dataclasses.replace(step, values=change(step.values))
+            return change(step) if isinstance(step, Load) else step
+
+        return Expression(tuple(map(changed, self.steps)), self.results)
+
+
+class Steps:
+    """An expression in the making. Equal steps get one number."""
+
+    def __init__(self) -> None:
+        self.axes: list[frozenset[Axis]] = []
+        self._steps: list[Step] = []
+        self._numbers: dict[Step, int] = {}
+
+    def __getitem__(self, number: int) -> Step:
+        return self._steps[number]
+
+    def add(self, step: Step) -> int:
+        if step not in self._numbers:
+            self._numbers[step] = len(self._steps)
+            self._steps.append(step)
+            self.axes.append(_axes(step, self.axes))
+        return self._numbers[step]
+
+    def apply(self, op: str, *args: int) -> int:
+        return self.add(Apply(op, args, dtypes.F32))
+
+    def constant(self, value: float) -> int:
+        return self.add(Constant(repr(float(value)), dtypes.F32))
+
+    def expression(self, results: Iterable[int] = ()) -> Expression:
+        return Expression(tuple(self._steps), tuple(results))

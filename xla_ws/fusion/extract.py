@@ -1,12 +1,21 @@
 """Copies a region of the graph into an Expression, following each output back to its leaves."""
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 
 from xla_ws import dtypes
 from xla_ws.fusion import dots, indexing
-from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Iota, Load, Product, Step
-from xla_ws.fusion.indexing import Index, Inexpressible, Space, extent
+from xla_ws.fusion.expression import (
+    Apply,
+    Constant,
+    Fold,
+    Iota,
+    Load,
+    Product,
+    Step,
+    Steps,
+)
+from xla_ws.fusion.indexing import Index, Inexpressible, Space, row_major
 from xla_ws.fusion.region import MAX_NODES
 from xla_ws.hlo.graph import Node
 from xla_ws.pointwise import OPS, is_fragile
@@ -19,21 +28,22 @@ _EXACT = {"convert", "select", "negate", "abs", "maximum", "minimum"}
 
 
 class Extractor:
-    """The space's range `contracted` runs over a dot's sum, and `keys` over a reduction's."""
-
-    def __init__(self, region: Collection[Node], space: Space, size: int) -> None:
+    def __init__(
+        self,
+        region: Collection[Node],
+        space: Space,
+        size: int,
+        positions: Mapping[Node, Index] = {},
+        equal_to: Mapping[Node, Node] = {},
+    ) -> None:
+        """`positions` say where the operands of reductions keep a point of the space."""
+        self.steps = Steps()
         self.inputs: dict[Node, int] = {}
         self.dots: dict[Node, None] = {}
         self._region, self._space, self._size = region, space, size
+        self._positions, self._equal_to = positions, equal_to
         self._recomputed: set[Node] = set()
-        self._steps: dict[Step, int] = {}
         self._numbers: dict[Element, int] = {}
-
-    def expression(self, results: Iterable[int]) -> Expression:
-        return Expression(tuple(self._steps), tuple(results))
-
-    def add(self, step: Step) -> int:
-        return self._steps.setdefault(step, len(self._steps))
 
     def full_indices(self) -> dict[Node, Index]:
         """Where the nodes of the space's size keep a point of it, as far as that is known yet."""
@@ -60,15 +70,17 @@ class Extractor:
                 pending.append(missing[0])
                 continue
             args = tuple(self._numbers[operand] for operand in operands)
-            if args and (node.is_view or _is_trivial(node)):
+            if args and (node.is_view or is_trivial(node) or node in self._equal_to):
                 self._numbers[element] = args[0]
             else:
-                self._numbers[element] = self.add(self._step(node, index, args))
+                self._numbers[element] = self.steps.add(self._step(node, index, args))
             pending.pop()
         return self._numbers[root]
 
     def _operands(self, node: Node, index: Index) -> list[Element]:
         """What the kernel computes an element from; nothing, if it is a leaf."""
+        if node in self._equal_to:
+            return [(self._equal_to[node], index)]
         if node.is_view:
             try:
                 return [(node.operands[0], indexing.before(node, index))]
@@ -76,37 +88,26 @@ class Extractor:
                 if node in self._region:
                     raise
         if node.op == "reduce" and node in self._region:
-            return [(node.operands[0], self._reduced(node, index))]
+            if not is_trivial(node):
+                index = indexing.unreduced(node, index, self._positions[node.operands[0]])
+            return [(node.operands[0], index)]
         if node.is_pointwise and (node in self._region or self._recomputes(node)):
             # A select's predicate and a clamp's bounds may be scalars.
             return [(x, index if x.shape else Index()) for x in node.operands]
         return []
 
-    def _reduced(self, node: Node, index: Index) -> Index:
-        """The position in a reduction's operand, with the keys for the dimensions that it sums."""
-        shape, dimensions = node.operands[0].shape, node.attributes["dimensions"]
-        if _is_trivial(node):
-            return index
-        keys = self._space.index("keys")
-        if node.operands[0].size != node.size * extent(keys.axes) or set(keys.axes) & set(
-            index.axes
-        ):
-            raise Inexpressible
-        kept = iter(indexing.unravel(index, node.shape))
-        summed = iter(indexing.unravel(keys, [shape[d] for d in dimensions]))
-        at = [next(summed if d in dimensions else kept) for d in range(len(shape))]
-        return indexing.ravel(at, shape)
-
     def _step(self, node: Node, index: Index, args: tuple[int, ...]) -> Step:
         if args and node.op == "reduce":
-            return Fold(node.attributes["fold"], args, node.dtype, over=self._space.axes("keys"))
+            _, over = indexing.reduced(node, self._positions[node.operands[0]])
+            return Fold(node.attributes["fold"], args, node.dtype, over=over)
         if args:
             return Apply(node.op, args, node.dtype, tuple(node.attributes.items()), node.locate())
         if node in self._region:
             self.dots[node] = None
-            indices = dots.operand_indices(node, index, self._space.index("contracted"))
+            over = self._space.inner(dots.sizes(node).k)
+            indices = dots.operand_indices(node, index, row_major(over))
             lhs, rhs = map(self.dot_operand, node.operands, indices)
-            return Product(lhs, rhs, node.dtype, node.locate())
+            return Product(lhs, rhs, node.dtype, over, node.locate())
         if node.op == "constant":
             return Constant(repr(node.attributes["value"]), node.dtype)
         if node.op == "iota":
@@ -167,5 +168,5 @@ class Extractor:
         )
 
 
-def _is_trivial(node: Node) -> bool:
+def is_trivial(node: Node) -> bool:
     return node.op == "reduce" and node.size == node.operands[0].size

@@ -29,6 +29,11 @@ def extent(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
+def in_order(axes: Iterable[Axis]) -> Axes:
+    """Outermost first."""
+    return tuple(sorted(axes, reverse=True))
+
+
 @dataclass(frozen=True)
 class Index:
     offset: int = 0
@@ -78,6 +83,11 @@ class Space:
 
     def index(self, name: str) -> Index:
         return row_major(self.axes(name))
+
+    def inner(self, size: int) -> Axes:
+        """The range of a dot's sum, or of its features. Dots share it, and so share operands."""
+        self._cuts.setdefault(name := f"inner{size}", {1, size})
+        return self.axes(name)
 
     def refined_for[T](self, build: Callable[[], T]) -> T:
         """Runs `build` again after each cut that it turns out to need."""
@@ -133,9 +143,31 @@ def before(view: Node, index: Index) -> Index:
 
 def after(node: Node, index: Index) -> Index:
     """The inverse of `before`, for a node that keeps every element once."""
-    if node.op == "broadcast":
-        raise Inexpressible
-    if node.op != "transpose":
+    if node.op not in ("broadcast", "transpose"):
         return index
+    if node.size != node.operands[0].size:
+        raise Inexpressible
     at = unravel(index, node.operands[0].shape)
+    if node.op == "broadcast":
+        moved = dict(zip(node.attributes["dimensions"], at, strict=True))
+        return ravel([moved.get(d, Index()) for d in range(len(node.shape))], node.shape)
     return ravel([at[d] for d in node.attributes["permutation"]], node.shape)
+
+
+def reduced(reduction: Node, operand: Index) -> tuple[Index, Axes]:
+    """Where the element at `operand` goes in a reduction's result, and the axes that it loses."""
+    at, dimensions = (
+        unravel(operand, reduction.operands[0].shape),
+        reduction.attributes["dimensions"],
+    )
+    kept = ravel([x for d, x in enumerate(at) if d not in dimensions], reduction.shape)
+    return kept, in_order(set(operand.axes) - set(kept.axes))
+
+
+def unreduced(reduction: Node, index: Index, operand: Index) -> Index:
+    """The position in the operand that goes to `index`, and is `operand`'s along the rest."""
+    shape, dimensions = reduction.operands[0].shape, reduction.attributes["dimensions"]
+    kept, summed = iter(unravel(index, reduction.shape)), unravel(operand, shape)
+    if set(index.axes) & {axis for d in dimensions for axis in summed[d].axes}:
+        raise Inexpressible
+    return ravel([summed[d] if d in dimensions else next(kept) for d in range(len(shape))], shape)

@@ -18,6 +18,7 @@ FAR = 1e8
 
 LAX_NAMES = {
     **{name: name for name in ("add", "abs", "sign", "floor", "tanh", "select")},
+    **{name: name for name in ("log", "sqrt", "rsqrt", "square", "logistic", "is_finite")},
     "subtract": "sub",
     "multiply": "mul",
     "divide": "div",
@@ -29,7 +30,7 @@ LAX_NAMES = {
     "exponential": "exp",
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
 }
-"""The operations that a block map can be computed through."""
+"""The operations that can be handed back to XLA, for a block map or a vector."""
 
 _TAME = {"add", "subtract", "multiply", "convert", "tanh", "select", "maximum", "minimum"}
 
@@ -49,8 +50,11 @@ def find(expression: Expression) -> Mask | None:
     weight = next((i for i, fold in folds.items() if fold.op == "weight"), None)
     if weight is None:
         return None
-    score, top = folds[weight].args
-    if any(i != top and weight not in expression.upstream([i], stop=[top]) for i in folds):
+    score, top, *_ = folds[weight].args
+    sums = {i: fold for i, fold in folds.items() if i != weight}
+    leaving = {fold.args[0] for i, fold in sums.items() if i != top and fold.op != "any"}
+    tile = expression.downstream(expression.of_type(Product), stop=sums)
+    if (tile & leaving.union(expression.results)) - _vanishing(expression, weight):
         return None
 
     steps, moving = expression.steps, set(expression.of_type(Product))
@@ -62,7 +66,7 @@ def find(expression: Expression) -> Mask | None:
             moving.add(i)
             if step.op not in _TAME or (step.op == "select" and step.args[0] in moving):
                 return None
-        if step.op not in LAX_NAMES and step.op not in ("convert", "compare"):
+        if not is_evaluable(step):
             return None
         if step.op == "select":
             fills = [_is_fill(steps[arg]) for arg in step.args[1:]]
@@ -70,6 +74,26 @@ def find(expression: Expression) -> Mask | None:
     leaves = (steps[i] for i in expression.upstream([score]))
     axes = frozenset(a for x in leaves if isinstance(x, Load | Iota) for a in x.index.axes)
     return Mask(score, tuple(conditions), axes) if conditions else None
+
+
+def is_evaluable(step: Step) -> bool:
+    return not isinstance(step, Apply) or step.op in (*LAX_NAMES, "convert", "compare")
+
+
+def _vanishing(expression: Expression, weight: int) -> set[int]:
+    """The steps that are zero wherever the weight is."""
+    zero = {weight, *(i for i, x in expression.of_type(Constant).items() if x.value == 0)}
+    for i, step in expression.of_type(Apply).items():
+        known = [arg in zero for arg in step.args]
+        rules = {
+            "multiply": any(known),
+            "select": all(known[1:]),
+            **dict.fromkeys(("add", "subtract"), all(known)),
+            **dict.fromkeys(("divide", "negate", "convert", "square"), known[0]),
+        }
+        if rules.get(step.op):
+            zero.add(i)
+    return zero
 
 
 def _is_fill(step: Step) -> bool:
@@ -86,4 +110,4 @@ def unmasked(expression: Expression, mask: Mask) -> Expression:
         steps[i] = dataclasses.replace(step, args=args)
         if step.op == "select" and args[0] in known:
             same_as[i] = args[1 if known[args[0]] else 2]
-    return dataclasses.replace(expression, steps=tuple(steps))
+    return Expression(tuple(steps), tuple(same_as.get(i, i) for i in expression.results))

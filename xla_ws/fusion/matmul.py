@@ -1,6 +1,5 @@
 """Dots with a pointwise epilogue, whose values leave the tile space by being stored."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -73,19 +72,20 @@ def _fusion(grown: region.Region, dtype: DType) -> Fusion:
     outputs = sorted(region.outputs(grown), key=lambda node: (-node.bytes, -node.position))
     if not outputs:
         raise Refusal("nothing uses its result")
-    space = Space(result=outputs[0].shape, contracted=dots.contracted_shape(next(iter(grown))))
+    space = Space(result=outputs[0].shape)
     found, expression, indices = space.refined_for(lambda: _extract(grown, outputs, space))
     if len(expression.of_type(Product)) > MAX_PRODUCTS:
         raise Inexpressible
 
     axes = space.axes("result")
     expression = _oriented(simplified(expression), axes)
-    rows, columns = _free_axes(list(expression.of_type(Product).values()), axes)
+    products = list(expression.of_type(Product).values())
+    rows, columns = _free_axes(products, axes)
     work = Matmul(
         batch=tuple(axis for axis in axes if axis not in rows + columns),
         rows=rows,
         columns=columns,
-        contracted=space.axes("contracted"),
+        contracted=products[0].over,
         operand_type=dtype,
         expression=expression,
         inputs=Array.each(found.inputs),
@@ -112,7 +112,7 @@ def _extract(
         raise Inexpressible
     return (
         found,
-        found.expression(map(results.__getitem__, outputs)),
+        found.steps.expression(map(results.__getitem__, outputs)),
         tuple(indices[y] for y in outputs),
     )
 
@@ -135,7 +135,7 @@ def _oriented(expression: Expression, axes: Axes) -> Expression:
         rows, columns = _free_axes(choice, axes)
         return extent(rows + columns), [axis in columns for axis in reversed(axes)]
 
-    ways = ((p, dataclasses.replace(p, lhs=p.rhs, rhs=p.lhs)) for p in products.values())
+    ways = ((p, p.swapped) for p in products.values())
     chosen = dict(zip(products, max(itertools.product(*ways), key=merit), strict=True))
     steps = tuple(chosen.get(i, step) for i, step in enumerate(expression.steps))
     return Expression(steps, expression.results)

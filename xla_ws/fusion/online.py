@@ -1,4 +1,4 @@
-"""Rewrites a row's reductions so that one pass over its tiles computes them.
+"""Rewrites the sums along a row, so that the forward pass's one sweep of the keys gives them all.
 
 A softmax needs its row's maximum and sum before it can give any element. But each element is a
 product of two parts,
@@ -8,6 +8,12 @@ product of two parts,
 where `top` is the row's greatest `s`, `r` is any value of the row, and `g` any of the tile. The
 first part can be summed as the tiles go by, rescaled whenever `top` grows. The second is the same
 along the row, so it multiplies the finished sum.
+
+The backward pass's sum has the factor `dP = dO @ v.T`, and needs no sweep at all:
+
+    sum(dP * w) = sum(dO * (w @ v))
+
+A sum that fits neither form stays as it is written.
 """
 
 import dataclasses
@@ -16,9 +22,20 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.dtypes import BOOL, F32
-from xla_ws.errors import Refusal
-from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Step
+from xla_ws.fusion.expression import (
+    Apply,
+    Constant,
+    Contraction,
+    Expression,
+    Fold,
+    Product,
+    Steps,
+    renumbered,
+)
 from xla_ws.fusion.indexing import Axes
+
+type _Guard = tuple[int, bool]
+"""A condition, and the value under which it keeps an element. Otherwise the element is zero."""
 
 
 @dataclass(frozen=True)
@@ -30,133 +47,208 @@ class _Shifted:
 
 
 @dataclass(frozen=True)
-class _Scaled:
-    """`tile * factor`. A missing part is one."""
+class _Term:
+    """A product of tile values, and then operations with values of the row."""
 
-    tile: int | None
-    factor: int | None = None
-    is_weighted: bool = False
-    """`tile` is proportional to `exp(s - top)`."""
-    has_zeros: bool = False
-    """A select has cleared elements, and they must stay zero even if the factor is NaN."""
+    factors: tuple[int, ...] = ()
+    guards: frozenset[_Guard] = frozenset()
+    finish: tuple[tuple[str, int], ...] = ()
+    """`multiply`, `divide`, or `keep` and `clear` by a condition."""
+    assumes: frozenset[_Guard] = frozenset()
+    """It is right only where these hold."""
 
 
-def online(expression: Expression, keys: Axes) -> Expression:
-    """An equal expression, in which a tile's values depend on a fold only through one `weight`."""
-    return _Rewrite(expression, keys).result
+def online(expression: Expression, keys: Axes, has_output: bool) -> Expression:
+    """`has_output` says that the first result is the forward pass's contraction."""
+    return _Rewrite(expression, keys, expression.results[0] if has_output else None).result
 
 
 class _Rewrite:
-    def __init__(self, source: Expression, keys: Axes) -> None:
-        self._source, self._keys = source, keys
-        self._steps: dict[Step, int] = {}
-        self._forms: list[int | _Shifted | _Scaled] = []
-        late: set[int] = set()
+    """A step is *late* if it follows from a fold or from the gradient. Late steps are all f32."""
+
+    def __init__(self, source: Expression, keys: Axes, output: int | None) -> None:
+        self._source, self._keys, self._output = source, keys, output
+        self._steps = Steps()
+        self._plain: list[int] = []
+        self._forms: dict[int, _Shifted | _Term | None] = {}
+        self._contraction: int | None = None
+        self._gradient: int | None = None
+        first, *gradient = source.of_type(Product)
+        self._late = source.downstream([*source.of_type(Fold), *gradient])
+        moving = source.downstream([first])
+
         for i, step in enumerate(source.steps):
-            args = step.args if isinstance(step, Apply) else ()
-            if isinstance(step, Fold) or late.intersection(args):
-                late.add(i)
             if isinstance(step, Fold):
-                self._forms.append(self._fold(step))
-            elif isinstance(step, Apply) and i in late and not self._is_row(i):
-                self._forms.append(self._late_tile(step))
-            elif isinstance(step, Apply):
-                self._forms.append(self._add(dataclasses.replace(step, args=self._plain(args))))
+                number = self._fold(i, step)
+            elif i in gradient:
+                number = self._gradient = self._steps.add(step)
+                self._forms[i] = _Term((number,))
+            elif isinstance(step, Apply) and i in self._late:
+                number = self._late_step(i, step)
             else:
-                self._forms.append(self._add(step))
-        if sum(isinstance(step, Fold) and step.op == "weight" for step in self._steps) > 1:
-            raise Refusal("it takes the exponential of two different scores")
-        self.result = Expression(tuple(self._steps), self._plain(source.results)).pruned()
+                number = self._steps.add(renumbered(step, self._plain.__getitem__))
+                # Every kernel must round a score alike, whichever of them has the reason to.
+                if gradient and i in moving & source.rounded and step.dtype in dtypes.HALVES:
+                    number = self._steps.add(Apply("convert", (number,), step.dtype))
+            self._plain.append(number)
+        self.result = self._steps.expression(self._plain[i] for i in source.results).pruned()
 
-    def _fold(self, step: Fold) -> int:
-        form = self._forms[step.args[0]]
-        if isinstance(form, int):
-            return self._maximum(form) if step.op == "maximum" else self._over(step, form)
-        if isinstance(form, _Shifted) or step.op == "maximum" or form.tile is None:
-            raise Refusal("a reduction of its scores needs a pass of its own")
-        total = self._over(step, form.tile)
-        scaled = total if form.factor is None else self._apply("multiply", total, form.factor)
-        if not form.has_zeros:
-            return scaled
-        zero = self._add(Constant("0.0", F32))
-        is_zero = self._add(Apply("compare", (total, zero), BOOL, (("relation", "=="),)))
-        return self._apply("select", is_zero, zero, scaled)
+    def _late_step(self, i: int, step: Apply) -> int:
+        args = tuple(self._plain[arg] for arg in step.args)
+        if step.op == "convert" and all(
+            map(dtypes.is_float, (step.dtype, self._steps[args[0]].dtype))
+        ):
+            self._forms[i] = self._forms.get(step.args[0])
+            return args[0]
+        form = self._forms[i] = None if self._is_row(i) else self._form(step)
+        if step.op == "exponential" and isinstance(form, _Term) and not form.assumes:
+            return self._finished(form.factors[0], form)
+        dtype = dtypes.in_registers(step.dtype)
+        return self._steps.add(dataclasses.replace(step, args=args, dtype=dtype))
 
-    def _late_tile(self, step: Apply) -> _Shifted | _Scaled:
-        first, *rest = (self._forms[arg] for arg in step.args)
-        if step.op == "convert" and dtypes.is_float(step.dtype) and not isinstance(first, int):
-            return first
-        if step.op == "subtract" and isinstance(rest[0], int) and self._is_row(step.args[1]):
-            if isinstance(first, int):
-                return _Shifted(first, (rest[0],))
+    def _form(self, step: Apply) -> _Shifted | _Term | None:
+        first = self._forms.get(step.args[0])
+        if step.op == "subtract" and self._is_row(step.args[1]):
+            shift = self._plain[step.args[1]]
+            if step.args[0] not in self._late:
+                return _Shifted(self._plain[step.args[0]], (shift,))
             if isinstance(first, _Shifted):
-                return _Shifted(first.score, (*first.shifts, rest[0]))
+                return _Shifted(first.score, (*first.shifts, shift))
         if step.op == "exponential" and isinstance(first, _Shifted):
-            top = self._maximum(first.score)
-            weight = self._add(Fold("weight", (self._narrowest(first.score), top), F32))
-            power = functools.reduce(functools.partial(self._apply, "subtract"), first.shifts, top)
-            factor = self._apply("exponential", power)
-            return _Scaled(weight, factor, is_weighted=True)
-        if step.op in ("multiply", "divide"):
-            return self._product(step.op, *map(self._scaled, step.args))
-        if step.op == "select" and isinstance(first, int):
+            return self._exponential(first)
+        if step.op == "negate":
+            minus_one = _Term(finish=(("multiply", self._steps.constant(-1)),))
+            return self._product(self._term(step.args[0]), minus_one)
+        if step.op == "multiply":
+            return self._product(*map(self._term, step.args))
+        if step.op == "divide":
+            return self._product(self._term(step.args[0]), self._reciprocal(step.args[1]))
+        if step.op == "select":
             for kept, cleared in ((1, 2), (2, 1)):
-                other, form = self._source.steps[step.args[cleared]], rest[kept - 1]
-                if other == Constant("0.0", step.dtype) and isinstance(form, _Scaled):
-                    if form.tile is None:
-                        break
-                    args = {kept: form.tile, cleared: self._add(other)}
-                    tile = self._apply("select", first, args[1], args[2])
-                    return dataclasses.replace(form, tile=tile, has_zeros=True)
-        raise Refusal(f"`{step.op}` of its normalized scores cannot be done in one pass")
+                if self._source.steps[step.args[cleared]] == Constant("0.0", step.dtype):
+                    return self._guarded(self._term(step.args[kept]), step.args[0], kept == 1)
+        return None
 
-    def _scaled(self, number: int) -> _Scaled:
-        form = self._forms[number]
-        if isinstance(form, _Shifted):
-            raise Refusal("it scales its scores after subtracting their maximum")
-        if isinstance(form, int):
-            return _Scaled(None, form) if self._is_row(number) else _Scaled(form)
-        return form
+    def _exponential(self, shifted: _Shifted) -> _Term | None:
+        """The shifts must hold a maximum of this score, or of this score under a mask."""
+        score, steps = self._narrowest(shifted.score), self._steps
+        for top in sorted(steps.expression().upstream(shifted.shifts)):
+            if not isinstance(fold := steps[top], Fold) or fold.op != "maximum":
+                continue
+            ways: dict[int, frozenset[_Guard]] = {fold.args[0]: frozenset()}
+            if isinstance(masked := steps[fold.args[0]], Apply) and masked.op == "select":
+                for branch, value in ((1, True), (2, False)):
+                    ways[self._narrowest(masked.args[branch])] = frozenset(
+                        {(masked.args[0], value)}
+                    )
+            if score in ways:
+                weight = steps.add(Fold("weight", (fold.args[0], top), F32))
+                power = functools.reduce(
+                    functools.partial(steps.apply, "subtract"), shifted.shifts, top
+                )
+                finish = (("multiply", steps.apply("exponential", power)),)
+                return _Term((weight,), finish=finish, assumes=ways[score])
+        return None
 
-    def _product(self, op: str, a: _Scaled, b: _Scaled) -> _Scaled:
-        if b.is_weighted and (a.is_weighted or op == "divide"):
-            raise Refusal("it is not linear in its probabilities")
+    def _term(self, i: int) -> _Term | None:
+        if self._is_row(i):
+            return _Term(finish=(("multiply", self._plain[i]),))
+        if i not in self._late:
+            return _Term((self._plain[i],))
+        return form if isinstance(form := self._forms.get(i), _Term) else None
 
-        def combined(x: int | None, y: int | None) -> int | None:
-            if y is None or (x is None and op == "multiply"):
-                return x if y is None else y
-            return self._apply(op, self._add(Constant("1.0", F32)) if x is None else x, y)
+    def _reciprocal(self, i: int) -> _Term | None:
+        if self._is_row(i):
+            return _Term(finish=(("divide", self._plain[i]),))
+        if i in self._late:
+            return None
+        return _Term((self._steps.apply("divide", self._steps.constant(1), self._plain[i]),))
 
-        flags = a.is_weighted or b.is_weighted, a.has_zeros or b.has_zeros
-        return _Scaled(combined(a.tile, b.tile), combined(a.factor, b.factor), *flags)
+    def _product(self, a: _Term | None, b: _Term | None) -> _Term | None:
+        if a is None or b is None:
+            return None
+        factors = tuple(sorted(a.factors + b.factors))
+        if sum(isinstance(self._steps[factor], Fold) for factor in factors) > 1:
+            return None
+        guards = a.guards | b.guards
+        return _Term(factors, guards, a.finish + b.finish, (a.assumes | b.assumes) - guards)
 
-    def _maximum(self, score: int) -> int:
-        return self._add(Fold("maximum", (self._narrowest(score),), F32, over=self._keys))
+    def _guarded(self, term: _Term | None, condition: int, value: bool) -> _Term | None:
+        """A row with no element kept sums to zero, even if what multiplies it is NaN."""
+        if term is None or (condition in self._late and not self._is_row(condition)):
+            return None
+        guard = self._plain[condition], value
+        if self._is_row(condition):
+            finish = ("keep" if value else "clear", guard[0])
+            return dataclasses.replace(term, finish=(*term.finish, finish))
+        guards = term.guards | {guard}
+        if all(isinstance(self._steps[row], Constant) for _, row in term.finish):
+            return _Term(term.factors, guards, term.finish, term.assumes - guards)
+        kept = self._cleared(self._steps.constant(1), guards)
+        count = self._steps.add(Fold("any", (kept,), F32, over=self._keys))
+        some = Apply("compare", (count, self._steps.constant(0)), BOOL, (("relation", ">"),))
+        finish = ("keep", self._steps.add(some))
+        return _Term(term.factors, guards, (*term.finish, finish), term.assumes - guards)
+
+    def _fold(self, i: int, step: Fold) -> int:
+        (arg,) = step.args
+        step = dataclasses.replace(step, dtype=F32)
+        term = self._term(arg) if step.over == self._keys else None
+        if term and term.factors and not term.assumes:
+            if step.op == "add" and self._gradient in term.factors:
+                total = self._by_identity(term)
+            elif (step.op == "add" or i == self._output) and self._gradient not in term.factors:
+                total = self._steps.add(dataclasses.replace(step, args=(self._tile(term),)))
+                self._contraction = total if i == self._output else self._contraction
+            else:
+                total = None
+            if total is not None:
+                return self._finished(total, term)
+        tile = self._narrowest(self._plain[arg]) if step.op == "maximum" else self._plain[arg]
+        return self._steps.add(dataclasses.replace(step, args=(tile,)))
+
+    def _by_identity(self, term: _Term) -> int | None:
+        """The forward kernel has room for one contraction."""
+        others = tuple(factor for factor in term.factors if factor != self._gradient)
+        if not others or len(others) != len(term.factors) - 1:
+            return None
+        assert self._gradient is not None
+        gradient = self._steps[self._gradient]
+        assert isinstance(gradient, Product)
+        weights = self._tile(dataclasses.replace(term, factors=others))
+        head = "contract", (weights,), F32, (), gradient.source, self._keys
+        output = self._steps.add(Contraction(*head, values=gradient.rhs, along=gradient.over))
+        if self._contraction not in (None, output):
+            return None
+        self._contraction = output
+        terms = self._steps.apply("multiply", output, self._steps.add(gradient.lhs))
+        return self._steps.add(Fold("add", (terms,), F32, over=gradient.over))
+
+    def _tile(self, term: _Term) -> int:
+        product = functools.reduce(functools.partial(self._steps.apply, "multiply"), term.factors)
+        return self._cleared(product, term.guards)
+
+    def _cleared(self, value: int, guards: frozenset[_Guard]) -> int:
+        for condition, keeps in sorted(guards):
+            branches = value, self._steps.constant(0)
+            value = self._steps.apply("select", condition, *branches[:: 1 if keeps else -1])
+        return value
+
+    def _finished(self, total: int, term: _Term) -> int:
+        for op, row in term.finish:
+            if op in ("keep", "clear"):
+                total = self._cleared(total, frozenset({(row, op == "keep")}))
+            else:
+                total = self._steps.apply(op, total, row)
+        return total
 
     def _narrowest(self, number: int) -> int:
         """The value before any widening, so that equal maxima are found equal."""
-        steps = list(self._steps)
-        while isinstance(step := steps[number], Apply) and (step.op, step.dtype) == (
-            "convert",
-            F32,
-        ):
-            if steps[step.args[0]].dtype not in dtypes.HALVES:
+        while isinstance(step := self._steps[number], Apply) and step.op == "convert":
+            if step.dtype != F32 or self._steps[step.args[0]].dtype not in dtypes.HALVES:
                 break
             number = step.args[0]
         return number
 
-    def _over(self, fold: Fold, tile: int) -> int:
-        return self._add(dataclasses.replace(fold, args=(tile,)))
-
-    def _plain(self, numbers: tuple[int, ...]) -> tuple[int, ...]:
-        forms = [self._forms[number] for number in numbers]
-        return tuple(form for form in forms if isinstance(form, int))
-
-    def _is_row(self, number: int) -> bool:
-        return self._source.axes[number].isdisjoint(self._keys)
-
-    def _apply(self, op: str, *args: int) -> int:
-        return self._add(Apply(op, args, F32))
-
-    def _add(self, step: Step) -> int:
-        return self._steps.setdefault(step, len(self._steps))
+    def _is_row(self, i: int) -> bool:
+        return self._source.axes[i].isdisjoint(self._keys)

@@ -1,12 +1,13 @@
 """Decides the fate of every dot in a graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.errors import Refusal
 from xla_ws.fusion import attention, dots, matmul
 from xla_ws.fusion.dependence import Dependence
+from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.work import Array, Fusion
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.locations import Source
@@ -25,11 +26,11 @@ class Skipped:
 
 
 def plan[T](
-    graph: Graph, options: Options, accept: Callable[[Fusion], T]
+    graph: Graph, options: Options, accept: Callable[[Sequence[Fusion]], T]
 ) -> tuple[list[T], list[Skipped]]:
-    """Offers each dot's fusions to `accept`, which raises `Refusal` for one that does not pay.
+    """Offers each dot's fusions to `accept`, which raises `Refusal` if they do not pay.
 
-    Accepted fusions are contracted in `graph`.
+    Those in one offer stand or fall together. Accepted fusions are contracted in `graph`.
     """
     if graph.off_limits:
         return [], [Skipped.of(dot, graph.off_limits) for dot in _dots(graph)]
@@ -37,18 +38,20 @@ def plan[T](
     accepted: list[T] = []
     near_misses: dict[Node, str] = {}
 
-    def take(fusion: Fusion) -> None:
-        accepted.append(accept(fusion))
-        dependence.contract(fusion.dots, fusion.inputs)
-        graph.contract(fusion.inputs, fusion.outputs)
+    def take(*fusions: Fusion) -> None:
+        accepted.append(accept(fusions))
+        for fusion in fusions:
+            dependence.contract(fusion.dots, fusion.inputs)
+        graph.contract([(fusion.inputs, fusion.outputs) for fusion in fusions])
 
     for dot in _dots(graph) if "attention" in options.kinds else ():
-        for pair in attention.pairs(dot):
-            try:
-                take(attention.fuse(pair, dependence, options.narrow_float32))
-                break
-            except Refusal as refusal:
-                for missed in (pair.first, pair.second) if pair.has_softmax else ():
+        if dot in near_misses or not (scores := Scores(dot)).contractions:
+            continue
+        try:
+            take(*attention.fuse(scores, dependence, options))
+        except Refusal as refusal:
+            if scores.has_softmax:
+                for missed in filter(None, (dot, scores.gradient, *scores.contractions)):
                     near_misses.setdefault(missed, f"not fused as attention: {refusal}")
 
     skipped = []

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from xla_ws import dtypes
-from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Step
+from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Product, Step
 
 type Pattern = str | float | tuple[Pattern, ...]
 
 RULES: list[tuple[Pattern, tuple[str, ...]]] = [
     (("divide", 1.0, ("add", 1.0, ("exponential", ("negate", "x")))), ("logistic", "x")),
 ]
+_WIDENING: tuple[object, ...] = "convert", dtypes.F32, []
 _COMMUTATIVE = {"add", "multiply"}
 _FOLDED: dict[str, Callable[..., Any]] = {
     "convert": np.positive,
@@ -79,3 +80,22 @@ def _match(
         if found is not None:
             return found
     return None
+
+
+def unscaled(expression: Expression, number: int) -> tuple[int, float] | None:
+    """The product or the tanh that a step is a multiple of, and the positive factor.
+
+    Such a score is moderate: it holds no fill, so one FMA can scale it and subtract its maximum.
+    """
+    scale = 1.0
+    while isinstance(step := expression.steps[number], Apply) and step.op != "tanh":
+        constants = [x for arg in step.args if isinstance(x := expression.steps[arg], Constant)]
+        values = [constant.value for constant in constants]
+        if number in expression.rounded:
+            return None
+        if step.op == "multiply" and len(values) == 1 and values[0] > 0:
+            scale *= values[0]
+        elif (step.op, values) != ("add", [0]) and (step.op, step.dtype, values) != _WIDENING:
+            return None
+        (number,) = (arg for arg in step.args if expression.steps[arg] not in constants)
+    return (number, scale) if isinstance(step, Product | Apply) and scale < 1e4 else None

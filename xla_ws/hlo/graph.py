@@ -82,17 +82,20 @@ class Graph:
     off_limits: str | None = None
     """Why nothing in this block may be rewritten."""
 
-    def contract(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
-        """Makes `outputs` the results of one opaque call, and unlinks what only they needed."""
-        first = outputs[0]
-        call = Node("func.call", tuple(inputs), (), first.dtype, {}, first.position, first.locate)
-        for node in inputs:
-            node.users.append(call)
-        orphans = list(outputs)
+    def contract(self, calls: Sequence[tuple[Sequence[Node], Sequence[Node]]]) -> None:
+        """Makes opaque calls of these inputs and outputs, and unlinks what only they needed."""
+        for inputs, (first, *_) in calls:
+            call = Node(
+                "func.call", tuple(inputs), (), first.dtype, {}, first.position, first.locate
+            )
+            for node in inputs:
+                node.users.append(call)
+        orphans = [node for _, outputs in calls for node in outputs]
+        results = set(orphans)
         while orphans:
             node = orphans.pop()
             for operand in dict.fromkeys(node.operands):
                 operand.users.remove(node)
-                if not operand.users and operand.is_known and operand not in outputs:
+                if not operand.users and operand.is_known and operand not in results:
                     orphans.append(operand)
             node.op = "result"

@@ -50,21 +50,32 @@ class Module:
         inputs: Sequence[Node],
         outputs: Sequence[Node],
         replacement: Replacement,
+        beside: Node,
     ) -> None:
-        """Computes `outputs` as `replacement(*inputs)`. No input may depend on an output."""
+        """Computes `outputs` as `replacement(*inputs)`. No input may depend on an output.
+
+        An output may be a new f32 value, for a later call to read. If all are, the call goes `beside` a node.
+        """
         values = self._readers[graph].values
+        known = [node for node in outputs if node in values]
         before = functools.reduce(
             lambda a, b: a if a.is_before_in_block(b) else b,
-            (values[node].owner.operation for node in outputs),
+            (values[node].owner.operation for node in known or [beside]),
         )
         with self._context, before.location, ir.InsertionPoint(before):
-            types = [values[node].type for node in outputs]
+            types = [
+                values[y].type if y in known else ir.RankedTensorType.get(y.shape, ir.F32Type.get())
+                for y in outputs
+            ]
             operands = [self._replaced.get(values[node], values[node]) for node in inputs]
             call = func.CallOp(types, self._function(replacement), operands)
         _hoist_inputs(call.operation)
         for node, result in zip(outputs, call.results, strict=True):
-            values[node].replace_all_uses_with(result)
-            self._replaced[values[node]] = result
+            if node in known:
+                values[node].replace_all_uses_with(result)
+                self._replaced[values[node]] = result
+            else:
+                values[node] = result
 
     def finish(self) -> ir.Module:
         """Erases what the calls made dead, and returns the rewritten module."""

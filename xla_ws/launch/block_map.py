@@ -1,4 +1,4 @@
-"""For each tile of queries, the blocks of keys to visit and those of them that need no mask.
+"""For each tile of rows, the blocks of columns to visit and those of them that need no mask.
 
 A mask made of indices is worked out when the kernel is built. Any other, XLA works out at run time.
 """
@@ -12,32 +12,47 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xla_ws.emitters.attention import layout
+from xla_ws.emitters import attention, backward
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.sweep import Layout
 from xla_ws.fusion import masks
 from xla_ws.fusion.attention import Attention
-from xla_ws.fusion.expression import Apply, Constant, Iota, Load
-from xla_ws.fusion.indexing import extent, row_major
-from xla_ws.launch.packing import strided
+from xla_ws.fusion.backward import AttentionBackward
+from xla_ws.fusion.expression import Expression, Load
+from xla_ws.fusion.indexing import extent
+from xla_ws.fusion.work import Work
+from xla_ws.launch.evaluate import evaluate
 
-_RELATIONS = {"==": lax.eq, "!=": lax.ne, "<": lax.lt, "<=": lax.le, ">": lax.gt, ">=": lax.ge}
 
-
-def block_map(work: Attention, p: BlockLevelParameters, inputs: Sequence[Array]) -> Array:
+def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> Array:
     """i32[map, tile, 4]: `low`, `full_low`, `full_high` and `high`."""
-    mask, rows = layout(work).mask, extent(layout(work).m)
-    assert mask
-    tiles = -(-rows // p.tile_m)
-    if not work.expression.upstream([mask.score]).isdisjoint(work.expression.of_type(Load)):
-        return _bounds(work, p, mask, inputs, jnp.arange(rows, dtype=jnp.int32))
+    assert isinstance(work, Attention | AttentionBackward)
+    is_forward = isinstance(work, Attention)
+    plan = attention.layout(work) if isinstance(work, Attention) else backward.layout(work)
+    assert plan.mask
+    tile_q, tile_k = (p.tile_n, p.tile_m) if plan.keeps_keys else (p.tile_m, p.tile_n)
+    queries = extent(plan.queries)
+
+    def classified(at: Array) -> Array:
+        return _classified(work.expression, plan, tile_q, tile_k, inputs, at)
+
+    def bounds(kinds: Array) -> Array:
+        live, full = kinds
+        if plan.keeps_keys:
+            full = full.at[:, -1].set(False) if queries % tile_q else full
+            live, full = live.swapaxes(1, 2), full.swapaxes(1, 2)
+        return _bounds(live, full, starts_masked=is_forward)
+
+    if not work.expression.upstream([plan.mask.score]).isdisjoint(work.expression.of_type(Load)):
+        return bounds(classified(jnp.arange(queries, dtype=jnp.int32)))
 
     def one_tile(tile: Array) -> Array:
-        at = jnp.minimum(tile * p.tile_m + jnp.arange(p.tile_m, dtype=jnp.int32), rows - 1)
-        return _bounds(work, p, mask, (), at)[:, 0]
+        at = jnp.minimum(tile * tile_q + jnp.arange(tile_q, dtype=jnp.int32), queries - 1)
+        return classified(at)[:, :, 0]
 
-    every_tile = jax.jit(lambda numbers: lax.map(one_tile, numbers).swapaxes(0, 1))
+    every_tile = jax.jit(lambda numbers: bounds(jnp.moveaxis(lax.map(one_tile, numbers), 0, 2)))
     with jax.core.eval_context(), jax.default_device(_host()):
-        table = np.asarray(every_tile(np.arange(tiles, dtype=np.int32)))
+        table = np.asarray(every_tile(np.arange(-(-queries // tile_q), dtype=np.int32)))
     return jnp.asarray(table)
 
 
@@ -48,36 +63,47 @@ def _host() -> jax.Device:
         return jax.local_devices()[0]
 
 
-def _bounds(
-    work: Attention, p: BlockLevelParameters, mask: masks.Mask, inputs: Sequence[Array], rows: Array
+def _classified(
+    expression: Expression,
+    plan: Layout,
+    tile_q: int,
+    tile_k: int,
+    inputs: Sequence[Array],
+    queries: Array,
 ) -> Array:
-    values = _evaluate(work, mask.score, inputs, rows)
-    shape = (extent(layout(work).map_axes), len(rows), extent(work.columns))
+    """bool[2, map, tile of queries, tile of keys]: which blocks are live, and which are full."""
+    mask, groups = plan.mask, (plan.map_axes, plan.queries, plan.keys)
+    assert mask
+    values = evaluate(expression, [mask.score], inputs, groups, {1: queries})
+    shape = (extent(plan.map_axes), len(queries), extent(plan.keys))
     score = values[mask.score].astype(jnp.float32)
     kept = functools.reduce(
         operator.and_, (values[step] if keeps else ~values[step] for step, keeps in mask.conditions)
     )
 
     def by_keys(x: Array, edge: float) -> Array:
-        return _blocks(jnp.broadcast_to(x, (*x.shape[:2], shape[2])), 2, p.tile_n, edge)
+        return _blocks(jnp.broadcast_to(x, (*x.shape[:2], shape[2])), 2, tile_k, edge)
 
     def by_rows(x: Array, edge: bool) -> Array:
-        return _blocks(jnp.broadcast_to(x, (*shape[:2], x.shape[2])), 1, p.tile_m, edge)
+        return _blocks(jnp.broadcast_to(x, (*shape[:2], x.shape[2])), 1, tile_q, edge)
 
     peaks = by_keys(score, -np.inf).max(3)
     live = by_rows(~(peaks < peaks.max(2, keepdims=True) - masks.FAR), False).any(2)
-    full = by_rows(by_keys(kept, False).all(3), True).all(2) & live
+    return jnp.stack([live, by_rows(by_keys(kept, False).all(3), True).all(2) & live])
 
+
+def _bounds(live: Array, full: Array, starts_masked: bool) -> Array:
     block = jnp.arange(live.shape[2], dtype=jnp.int32)
 
     def first(where: Array, otherwise: Array | int) -> Array:
         return jnp.minimum(jnp.where(where, block, len(block)).min(2), otherwise)
 
-    low, high = first(live, len(block)), jnp.where(live, block + 1, 0).max(2)
+    high = jnp.where(live, block + 1, 0).max(2)
+    low = first(live, high)
     full_low = first(full, high)
     full_high = first(~full & (block >= full_low[..., None]), high)
-    # The kernel starts with a masked block, so leave it one.
-    full_high -= (full_high - full_low == high - low).astype(jnp.int32)
+    if starts_masked:
+        full_high -= (full_high - full_low == high - low).astype(jnp.int32)
     return jnp.stack([low, full_low, full_high, high], -1).astype(jnp.int32)
 
 
@@ -86,37 +112,3 @@ def _blocks(x: Array, axis: int, size: int, edge: float) -> Array:
     padding = [(0, -x.shape[axis] % size * (d == axis), 0) for d in range(x.ndim)]
     x = lax.pad(x, np.asarray(edge, x.dtype), padding)
     return x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
-
-
-def _evaluate(work: Attention, root: int, inputs: Sequence[Array], rows: Array) -> dict[int, Array]:
-    """The steps up to `root`, with the product as zero. Each broadcasts to [map, row, key]."""
-    groups = layout(work).map_axes, layout(work).m, work.columns
-    positions = [jnp.arange(extent(axes), dtype=jnp.int32) for axes in groups]
-    positions[1] = rows
-    values: dict[int, Array] = {}
-    for i in sorted(work.expression.upstream([root])):
-        step = work.expression.steps[i]
-        if isinstance(step, Load):
-            used = [axes if set(axes) & set(step.index.axes) else () for axes in groups]
-            value = strided(inputs[step.input], step.index, sum(used, ()))
-            value = value.reshape([extent(axes) for axes in used])
-        elif isinstance(step, Iota):
-            value = jnp.full((1, 1, 1), step.index.offset, jnp.int32)
-            for d, (axes, at) in enumerate(zip(groups, positions, strict=True)):
-                for axis in set(axes) & set(step.index.axes):
-                    digit = at // row_major(axes).stride(axis) % axis.size * step.index.stride(axis)
-                    value += lax.expand_dims(digit, [other for other in range(3) if other != d])
-        elif isinstance(step, Apply):
-            value = _applied(step, jnp.broadcast_arrays(*(values[arg] for arg in step.args)))
-        else:
-            value = jnp.full((1, 1, 1), step.value if isinstance(step, Constant) else 0, step.dtype)
-        values[i] = value.astype(step.dtype)
-    return values
-
-
-def _applied(step: Apply, args: Sequence[Array]) -> Array:
-    if step.op == "compare":
-        return _RELATIONS[dict(step.attributes)["relation"]](*args)
-    if step.op == "multiply":  # By a reciprocal, which is kept in f32.
-        args = [arg.astype(step.dtype) for arg in args]
-    return args[0] if step.op == "convert" else getattr(lax, masks.LAX_NAMES[step.op])(*args)

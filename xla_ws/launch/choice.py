@@ -2,17 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_ws.cards import Card
-from xla_ws.emitters import attention, kernel
+from xla_ws.emitters import kernel
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
+from xla_ws.emitters.sweep import padded
 from xla_ws.emitters.tiling import tile
 from xla_ws.errors import Refusal
 from xla_ws.fusion.attention import Attention
-from xla_ws.fusion.expression import Load
+from xla_ws.fusion.backward import AttentionBackward
+from xla_ws.fusion.expression import Contraction, Load
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.work import Fusion, Work
 from xla_ws.launch import cost
@@ -24,6 +26,8 @@ _MARGIN = 1.02
 _LEAST_GAIN = 2e-6
 """A launch. XLA often fuses the epilogue of a small dot itself."""
 _ACCUMULATOR_REGISTERS = 128
+_BACKWARD_REGISTERS = 208
+_LIGHT_BACKWARD = 16
 _MOST_STAGES = 8
 _TILE_K = 64
 
@@ -41,8 +45,21 @@ class Choice:
         return kernel.emit(self.fusion.work, self.parameters, self.card)
 
 
-def choose(fusion: Fusion, options: Options, card: Card) -> Choice:
-    """Raises `Refusal` if XLA is expected to do as well, unless the options force a kernel."""
+def choose(fusions: Sequence[Fusion], options: Options, card: Card) -> list[Choice]:
+    """Raises `Refusal` if XLA is expected to do as well, unless the options force the kernels."""
+    choices = [_choice(fusion, options, card) for fusion in fusions]
+    ours, theirs = sum(c.time for c in choices), sum(c.xla_time for c in choices)
+    if not options.force:
+        if not any(fusion.unfused.saves_a_pass for fusion in fusions):
+            raise Refusal("cuBLAS does as well: a kernel would save no pass over memory")
+        if ours * _MARGIN + _LEAST_GAIN > theirs:
+            raise Refusal(
+                f"XLA is expected to do as well ({theirs * 1e6:.0f} µs against {ours * 1e6:.0f} µs)"
+            )
+    return choices
+
+
+def _choice(fusion: Fusion, options: Options, card: Card) -> Choice:
     work = fusion.work
     if max(work.sizes.values()) >= 2**31:
         raise Refusal("a dimension is too long for TMA's 32-bit coordinates")
@@ -50,13 +67,6 @@ def choose(fusion: Fusion, options: Options, card: Card) -> Choice:
     if not options.warp_specialize:
         parameters = parameters.unspecialized()
     ours, theirs = cost.kernel_time(work, parameters, card), cost.xla_time(fusion, card)
-    if not options.force:
-        if not fusion.unfused.saves_a_pass:
-            raise Refusal("cuBLAS does as well: a kernel would save no pass over memory")
-        if ours * _MARGIN + _LEAST_GAIN > theirs:
-            raise Refusal(
-                f"XLA is expected to do as well ({theirs * 1e6:.0f} µs against {ours * 1e6:.0f} µs)"
-            )
     return Choice(fusion, parameters, card, ours, theirs)
 
 
@@ -68,17 +78,40 @@ def best_parameters(work: Work, card: Card) -> BlockLevelParameters:
 def legal_parameters(work: Work, card: Card) -> Iterator[BlockLevelParameters]:
     if isinstance(work, Attention):
         return _attention_parameters(work)
+    if isinstance(work, AttentionBackward):
+        return _backward_parameters(work, card)
     assert isinstance(work, Matmul)
     return _matmul_parameters(work, card)
 
 
 def _attention_parameters(work: Attention) -> Iterator[BlockLevelParameters]:
     """A thread holds the output, a tile of scores, and the last tile's weights in 16 bits."""
-    depth, width = attention.padded(work.contracted), attention.padded(work.features)
+    depth, width = padded(work.contracted), padded(work.features)
     is_light = width <= 128 and cost.epilogue_slots(work) <= 12
     for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)[not is_light :]):
         piece = min(tile_n, width, 64)
         yield BlockLevelParameters(consumers * MMA_ROWS, tile_n, depth, 2, consumers, piece=piece)
+
+
+def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockLevelParameters]:
+    """A thread holds the sums over the columns, and a tile of each product."""
+    contractions = work.expression.of_type(Contraction).values()
+    across = [padded(x.along) for x in contractions if set(x.over) & set(work.rows)]
+    kept = sum(padded(x.along) for x in contractions) - sum(across)
+    depths = [padded(x.over) for x in work.products]
+    tiles = len(depths) + (cost.epilogue_slots(work) > _LIGHT_BACKWARD) / 2
+    for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
+        tile_m = consumers * MMA_ROWS
+        shared = 2 * sum(depths) * (tile_m + 2 * tile_n)
+        fits = (
+            kept + tiles * tile_n
+        ) / 2 <= _BACKWARD_REGISTERS and shared < 0.9 * card.shared_memory
+        if all(max(tile_n, width) >= tile_m for width in across) and (
+            fits or consumers * tile_n <= 64
+        ):
+            yield BlockLevelParameters(
+                tile_m, tile_n, depths[0], 2, consumers, piece=min(tile_n, 64)
+            )
 
 
 def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameters]:

@@ -4,12 +4,14 @@ The constants are fitted to an H100 under sustained load.
 """
 
 from xla_ws.cards import Card
-from xla_ws.emitters import attention
+from xla_ws.emitters import attention, backward, placement
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.placement import Placement
+from xla_ws.emitters.sweep import padded
 from xla_ws.emitters.tiling import Counts, tile
 from xla_ws.fusion.attention import Attention
-from xla_ws.fusion.expression import Apply, Fold, Load
+from xla_ws.fusion.backward import AttentionBackward
+from xla_ws.fusion.expression import Apply, Contraction, Expression, Fold, Load
 from xla_ws.fusion.indexing import extent
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.unfused import Gemm
@@ -35,6 +37,7 @@ _TILE_CYCLES = 500
 """To drain the MMAs, and to start them again."""
 _BLOCK_CYCLES = 4000
 """To start and end a block that is not persistent."""
+_STEP_CYCLES = 100
 _SOFTMAX_SLOTS = 8
 _SLOTS_TO_MOVE = 2
 _CUBLAS_OVERHEAD = 1.06
@@ -43,7 +46,7 @@ _DEFERRED_COST = 0.4
 
 
 def kernel_time(work: Work, p: BlockLevelParameters, card: Card) -> float:
-    if isinstance(work, Attention):
+    if isinstance(work, Attention | AttentionBackward):
         cycles, placed = _attention_cycles(work, p, card)
     else:
         assert isinstance(work, Matmul)
@@ -53,22 +56,35 @@ def kernel_time(work: Work, p: BlockLevelParameters, card: Card) -> float:
     return _LAUNCH + _RAMP + running + packing
 
 
-def _attention_cycles(work: Attention, p: BlockLevelParameters, card: Card) -> _Estimate:
+def _attention_cycles(
+    work: Attention | AttentionBackward, p: BlockLevelParameters, card: Card
+) -> _Estimate:
     """As if no block were skipped: a mask may arrive at run time."""
-    plan = attention.layout(work)
-    blocks = extent(plan.outer) * -(-extent(plan.m) // p.tile_m)
-    depth, area = p.tile_k + attention.padded(work.features), p.tile_m * p.tile_n
+    plan = attention.layout(work) if isinstance(work, Attention) else backward.layout(work)
+    contractions = work.expression.of_type(Contraction).values()
+    operands = {
+        **{
+            x.values: (plan.n if set(plan.m).isdisjoint(x.over) else plan.m, x.along)
+            for x in contractions
+        },
+        **{x.lhs: (plan.m, x.over) for x in work.products},
+        **{x.rhs: (plan.n, x.over) for x in work.products},
+    }
+    depth = sum(padded(x.over) for x in work.products) + sum(padded(x.along) for x in contractions)
+    streamed = sum(padded(inner) for side, inner in operands.values() if side == plan.n)
+    area = p.tile_m * p.tile_n
+    multiplying = area * depth / _FMAS
     arithmetic = area * (epilogue_slots(work) + _SOFTMAX_SLOTS) / _ISSUE_SLOTS
-    step = max(
-        _overlapped(area * depth / _FMAS, arithmetic), p.tile_n * depth * 2 / _L2_BYTES_WITH_ALL
-    )
-    steps = -(-extent(work.columns) // p.tile_n)
+    # A lone warpgroup has no other to run under.
+    busy = _overlapped(multiplying, arithmetic) if p.warpgroups > 1 else multiplying + arithmetic
+    step = max(busy + _STEP_CYCLES, p.tile_n * streamed * 2 / _L2_BYTES_WITH_ALL)
+    blocks = extent(plan.outer) * -(-extent(plan.m) // p.tile_m)
+    steps = -(-extent(plan.n) // p.tile_n)
     cycles = -(-blocks // card.multiprocessors) * (steps * step + _BLOCK_CYCLES)
-    (product,), stored = work.products, extent(work.output_indices[0].axes)
-    sizes = product.lhs.bytes, product.rhs.bytes, work.values.bytes, 2 * stored
-    return cycles, list(
-        zip(sizes, (plan.queries, plan.keys, plan.values, plan.output), strict=True)
-    )
+    return cycles, [
+        (load.bytes, placement.of_input(load.index, load.dtype, work.operand_type, *axes))
+        for load, axes in operands.items()
+    ]
 
 
 def _matmul_cycles(work: Matmul, p: BlockLevelParameters, card: Card) -> _Estimate:
@@ -90,7 +106,9 @@ def xla_time(fusion: Fusion, card: Card) -> float:
     epilogue = unfused.epilogue_bytes / card.bandwidth
     if unfused.epilogue_is_a_kernel:
         steps = work.expression.of_type(Apply)
-        slots = sum(OPS[steps[i].op].cost for i in steps if _is_per_element(work, i))
+        slots = sum(
+            OPS[steps[i].op].cost for i in steps if _is_per_element(work, work.expression, i)
+        )
         arithmetic = work.size * slots / (_ISSUE_SLOTS * card.multiprocessors * card.clock)
         epilogue = _LAUNCH + max(epilogue, arithmetic)
     # XLA merges dots that share an operand, so they are one launch.
@@ -99,17 +117,21 @@ def xla_time(fusion: Fusion, card: Card) -> float:
 
 def epilogue_slots(work: Work) -> int:
     """Instruction issue slots for one element of the tile."""
-    expression = work.expression
-    arithmetic = (
-        expression.form(i)[1] for i in expression.of_type(Apply) if _is_per_element(work, i)
+    expression, steps = work.expression, set(range(len(work.expression.steps)))
+    if isinstance(work, AttentionBackward):
+        expression = backward.arithmetic(work).expression
+        steps = expression.upstream(expression.results[: len(expression.results) // 2])
+    steps = {i for i in steps if _is_per_element(work, expression, i)}
+    arithmetic = (expression.form(i)[1] for i in steps.intersection(expression.of_type(Apply)))
+    stores = len(work.outputs) if isinstance(work, Matmul) else 1
+    return sum(arithmetic) + _SLOTS_TO_MOVE * (
+        stores + len(steps.intersection(expression.of_type(Load)))
     )
-    moves = len(work.outputs) + sum(_is_per_element(work, i) for i in expression.of_type(Load))
-    return sum(arithmetic) + _SLOTS_TO_MOVE * moves
 
 
-def _is_per_element(work: Work, step: int) -> bool:
-    axes = work.expression.axes[step]
-    return not isinstance(work.expression.steps[step], Fold) and all(
+def _is_per_element(work: Work, expression: Expression, step: int) -> bool:
+    axes = expression.axes[step]
+    return not isinstance(expression.steps[step], Fold) and all(
         axes.intersection(side) for side in (work.rows, work.columns) if side
     )
 

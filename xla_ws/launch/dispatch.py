@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -12,36 +13,47 @@ from xla_ws import dtypes
 from xla_ws.emitters.arguments import Binding
 from xla_ws.emitters.kernel import BoundKernel, Descriptor, Kernel
 from xla_ws.errors import BuildError
-from xla_ws.fusion.attention import Attention
+from xla_ws.fusion.work import Array as ArrayType
 from xla_ws.launch import libraries, packing
 from xla_ws.launch.block_map import block_map
 from xla_ws.launch.compiler import CAPABILITY, Binary
 from xla_ws.launch.config import WARP
+from xla_ws.launch.vectors import prepare
 from xla_ws.simulator.run import simulate
 
-type Launcher = Callable[[Sequence[Array], Sequence[ShapeDtypeStruct]], Sequence[Array]]
-"""Runs a kernel on one array for each input argument, and returns outputs of the given types."""
+type Launcher = Callable[[Sequence[Array], Sequence[ShapeDtypeStruct], int], Sequence[Array]]
+"""Runs a kernel on one array for each input argument, and returns outputs of the given types.
+
+So many of the first outputs start as zeros.
+"""
 
 
 def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Array]]:
     """A function from the fusion's inputs to its outputs."""
-    pairs = list(zip(bound.outputs, bound.work.outputs, strict=True))
-    types = [
-        ShapeDtypeStruct(b.packing.packed_shape if b.packing else array.shape, array.dtype)
-        for b, array in pairs
-    ]
-
-    def argument(binding: Binding, inputs: Sequence[Array]) -> Array:
-        if binding.array is not None:
-            return packing.pack(inputs[binding.array], binding)
-        assert isinstance(bound.work, Attention)
-        return block_map(bound.work, bound.parameters, inputs)
+    work = bound.work
+    pairs = [(b, work.outputs[b.array or 0]) for b in bound.outputs]
+    types = [_raw_type(b, array) for b, array in pairs]
 
     def fusion(*inputs: Array) -> list[Array]:
-        results = launcher([argument(binding, inputs) for binding in bound.inputs], types)
-        return [packing.unpack(y, b, a.shape) for y, (b, a) in zip(results, pairs, strict=True)]
+        vectors, results = prepare(work, inputs)
+        arguments = [
+            block_map(work, bound.parameters, inputs)
+            if b.array is None
+            else packing.pack((*inputs, *vectors)[b.array], b)
+            for b in bound.inputs
+        ]
+        raw = launcher(arguments, types, sum(b.zeroed for b in bound.outputs))
+        for y, (b, array) in zip(raw, pairs, strict=True):
+            results[b.array or 0] = packing.unpack(y, b, array.shape)
+        return [results[n].astype(array.dtype) for n, array in enumerate(work.outputs)]
 
     return fusion
+
+
+def _raw_type(binding: Binding, array: ArrayType) -> ShapeDtypeStruct:
+    shape = binding.packing.packed_shape if binding.packing else array.shape
+    dtype = array.dtype if array.dtype == dtypes.BOOL else binding.argument.dtype
+    return ShapeDtypeStruct(shape, dtype)
 
 
 def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
@@ -77,18 +89,34 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
     )
     call = gpu_triton.TritonKernelCall(code, kernel.program.grid, 1, 1, parameters)
     opaque = zlib.compress(call.to_proto(binary.name, b""))
-    return lambda inputs, types: jax.ffi.ffi_call(target, types)(*inputs, opaque=opaque)
+
+    def launch(
+        inputs: Sequence[Array], types: Sequence[ShapeDtypeStruct], zeroed: int
+    ) -> list[Array]:
+        """The kernel gets the operands and then the results. Aliased results come too late for it."""
+        fresh = len(types) - zeroed
+        aliases = {len(inputs) + n: fresh + n for n in range(zeroed)}
+        zeros = [jnp.zeros(t.shape, t.dtype) for t in types[:zeroed]]
+        function = jax.ffi.ffi_call(
+            target, [*types[zeroed:], *types[:zeroed]], input_output_aliases=aliases
+        )
+        results = function(*inputs, *zeros, opaque=opaque)
+        return [*results[fresh:], *results[:fresh]]
+
+    return launch
 
 
 def on_simulator(kernel: Kernel) -> Launcher:
     """Arrays cross as bytes: a callback's thread would narrow 64-bit types."""
 
-    def launch(inputs: Sequence[Array], types: Sequence[ShapeDtypeStruct]) -> list[Array]:
+    def launch(
+        inputs: Sequence[Array], types: Sequence[ShapeDtypeStruct], zeroed: int
+    ) -> list[Array]:
         raw = [ShapeDtypeStruct((t.size * t.dtype.itemsize,), dtypes.U8) for t in types]
 
         def run(*arrays: Array) -> list[np.ndarray]:
-            outputs = [np.full(t.shape, 0xFF, t.dtype) for t in raw]
-            simulate(kernel, [np.asarray(array) for array in arrays], outputs)
+            outputs = [np.full(t.shape, 0xFF * (n >= zeroed), t.dtype) for n, t in enumerate(raw)]
+            simulate(kernel, [*map(np.asarray, arrays), *outputs[:zeroed]], outputs[zeroed:])
             return outputs
 
         results = jax.pure_callback(run, raw, *(x.reshape(-1).view(dtypes.U8) for x in inputs))

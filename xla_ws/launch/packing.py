@@ -19,13 +19,22 @@ def pack(x: Array, binding: Binding) -> Array:
 
 
 def unpack(y: Array, binding: Binding, shape: tuple[int, ...]) -> Array:
+    """Also adds up the parts of a sum, which lie along the axes that the output lacks."""
     if binding.packing is None:
         return y
     dimensions = binding.packing.dimensions
-    axes = [axis for dimension in dimensions for axis in dimension.axes]
+    axes = tuple(axis for dimension in dimensions for axis in dimension.axes)
     y = _resized(y, dimensions[-1].size).reshape([axis.size for axis in axes])
-    order = sorted(range(len(axes)), key=lambda i: -binding.index.stride(axes[i]))
-    return y.transpose(order).reshape(shape)
+    if partial := [d for d, axis in enumerate(axes) if axis not in binding.index.axes]:
+        y = y.sum(partial)
+    return laid_out(y, tuple(a for a in axes if a in binding.index.axes), binding.index, shape)
+
+
+def laid_out(y: Array, axes: Axes, index: Index, shape: tuple[int, ...]) -> Array:
+    """The inverse of `strided`, for an index that has each element once."""
+    return y.transpose(sorted(range(len(axes)), key=lambda d: -index.stride(axes[d]))).reshape(
+        shape
+    )
 
 
 def strided(x: Array, index: Index, axes: Axes) -> Array:

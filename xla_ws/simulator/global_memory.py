@@ -60,11 +60,12 @@ class Descriptor:
         if inside.size:
             block[: inside.shape[-2], : inside.shape[-1]] = inside.reshape(inside.shape[-2:])
 
-    def write(self, at: Sequence[Any], block: np.ndarray) -> None:
+    def write(self, at: Sequence[Any], block: np.ndarray, adds: bool = False) -> None:
         box = self._box(at, block.shape)
         *_, rows, columns = self._view[box].shape
-        self._view[box] = block[:rows, :columns]
-        self.written[box] = True
+        part = block[:rows, :columns]
+        self._view[box] = self._view[box] + part if adds else part
+        self.written[box] |= not adds
 
     def _box(self, at: Sequence[Any], block: Sequence[int]) -> tuple[slice, ...]:
         starts = [int(start) for start in at]

@@ -1,5 +1,6 @@
 """The names that a printed kernel imports, bound to a simulated machine."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -53,7 +54,10 @@ def namespace(machine: Machine) -> dict[str, Any]:
             wait=Waiting,
         ),
         "tma": SimpleNamespace(
-            async_load=machine.load, async_store=machine.store, store_wait=machine.store_wait
+            async_load=machine.load,
+            async_store=machine.store,
+            async_atomic_add=functools.partial(machine.store, adds=True),
+            store_wait=machine.store_wait,
         ),
         "gluon": SimpleNamespace(jit=lambda function: function),
         "libdevice": registers.Libdevice(),

@@ -124,9 +124,9 @@ class Machine:
 
         self._loads.append(land)
 
-    def store(self, tensor: Descriptor, at: Sequence[Any], view: View) -> None:
+    def store(self, tensor: Descriptor, at: Sequence[Any], view: View, adds: bool = False) -> None:
         reads = [self._begin(view, is_write=False, is_async=True)]
-        self._current.stores.append(_InFlight(reads, lambda: tensor.write(at, view.array)))
+        self._current.stores.append(_InFlight(reads, lambda: tensor.write(at, view.array, adds)))
 
     def store_wait(self, pending: int) -> None:
         self._retire(self._current.stores, pending)

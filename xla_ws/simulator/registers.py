@@ -120,6 +120,7 @@ def _leading_zeros(x: Any) -> Any:
 
 
 _INSTRUCTIONS: dict[str, Callable[..., Any]] = {
+    "sub.rn.f32": np.subtract,
     "tanh.approx.f32": np.tanh,
     "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(x)),
     "rcp.approx.ftz.f32": lambda x: _flushed(1 / _flushed(x)),

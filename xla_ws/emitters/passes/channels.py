@@ -114,11 +114,13 @@ def _slots(buffers: list[Buffer], runs: list[_Run], parameters: BlockLevelParame
     """Deep for the MMAs of an innermost loop, and double for its other reads.
 
     Outside such a loop, a slot for each write is enough: the writer is a whole iteration ahead.
+    So it is for what the consumers write, since they cannot run ahead of themselves.
     """
 
     def needed(loop: Loop | None) -> int:
         inner = [] if loop is None else list(statements(loop.body))
-        if loop is None or any(isinstance(s, Loop) and not s.unrolled for s in inner):
+        is_outer = loop is None or any(isinstance(s, Loop) and not s.unrolled for s in inner)
+        if is_outer or runs[0].writes[0].role == Role.CONSUMER:
             return sum(run.loop is loop for run in runs)
         return parameters.stages if set(buffers) & set(find(Buffer, (*find(Mma, loop),))) else 2
 

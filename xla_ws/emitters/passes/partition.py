@@ -88,9 +88,10 @@ def split_rows(body: Block, count: int) -> Block:
                 return dataclasses.replace(node, lhs=lhs.part(0, PART, count))
             case Read() | Write() if node.window.rows > 1:
                 return dataclasses.replace(node, window=node.window.part(0, PART, count))
-            case Store(at=(*outer, row, column), shape=(rows, columns)):
-                at = (*outer, row + PART * (rows // count), column)
-                return dataclasses.replace(node, at=at, shape=(rows // count, columns))
+            case Store(shape=(rows, columns)):
+                at = list(node.at)
+                at[-1 if node.transposed else -2] += PART * (rows // count)
+                return dataclasses.replace(node, at=tuple(at), shape=(rows // count, columns))
         return node
 
     return rewrite(body, narrow)

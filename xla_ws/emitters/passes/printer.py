@@ -46,8 +46,11 @@ def print_gluon(tile_program: Program, partitions: Sequence[Partition]) -> str:
 
 
 def swizzle(shape: Sequence[int], dtype: DType) -> int:
-    """The bytes over which a tile's rows are swizzled in shared memory."""
-    row = shape[-1] * dtype.itemsize
+    """The bytes over which a tile's rows are swizzled in shared memory.
+
+    A slice cannot cut through them, and a consumer takes 64 elements of a transposed tile.
+    """
+    row = min(shape[-1], 64) * dtype.itemsize
     return min(row, 128) if row >= 32 and shape[-2] >= 8 else 0
 
 
@@ -158,7 +161,8 @@ def _statement(s: Statement) -> str:
                 f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {_term(s.window)})"
             )
         case synchronized.CopyOut():
-            return f"tma.async_store({s.tensor.name}, [{_terms(s.at)}], {_term(s.window)})"
+            verb = "atomic_add" if s.adds else "store"
+            return f"tma.async_{verb}({s.tensor.name}, [{_terms(s.at)}], {_term(s.window)})"
         case synchronized.CopyOutWait():
             return f"tma.store_wait({s.pending})"
         case synchronized.Fence():
@@ -199,9 +203,9 @@ def _term(t: Value) -> str:
 
 def _window(window: Window) -> str:
     text = _slot(window.buffer, window.slot)
-    if window.dtype != window.buffer.dtype:
-        return f"{text}.reinterpret({_shared_type(window.shape, window.dtype)})"
+    if window.overlaid:
+        text += f".reinterpret({_shared_type(window.shape, window.dtype)})"
     for axis, (start, size) in enumerate(zip(window.start, window.shape, strict=True)):
-        if size != window.buffer.shape[axis]:
+        if size != window.buffer.shape[axis] and not window.overlaid:
             text += f".slice({_term(start)}, {size}, {axis})"
     return f"{text}.permute((1, 0))" if window.transposed else text

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from xla_ws.dtypes import DType
 from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
 from xla_ws.emitters.passes.partition import PART
 from xla_ws.emitters.program import Block, Let, Statement, Store, Write, expand, find
@@ -21,24 +22,30 @@ def stage_stores(partition: Partition) -> Partition:
     if not stores:
         return partition
     largest = max(stores, key=lambda s: math.prod(s.shape) * s.tensor.dtype.itemsize)
-    ring = Buffer("staging", largest.tensor.dtype, largest.shape, _STAGING_SLOTS * partition.copies)
+    ring = Buffer("staging", *_as_stored(largest), _STAGING_SLOTS * partition.copies)
     turn = Var("staging_turn")
     slot = turn % _STAGING_SLOTS + (PART * _STAGING_SLOTS if partition.copies > 1 else 0)
 
     def stage(statement: Statement) -> Block:
         if not isinstance(statement, Store):
             return (statement,)
-        window = Window(ring, statement.tensor.dtype, (0, 0), statement.shape, slot=slot)
+        dtype, shape = _as_stored(statement)
+        overlaid = (dtype, shape) != (ring.dtype, ring.shape)
+        window = Window(ring, dtype, (0, 0), shape, slot=slot, overlaid=overlaid)
         return (
             CopyOutWait(_STAGING_SLOTS - 1, note=statement.note),
-            Write(window, statement.value),
+            Write(window.T if statement.transposed else window, statement.value),
             Fence(),
-            CopyOut(statement.tensor, statement.at, window),
+            CopyOut(statement.tensor, statement.at, window, statement.adds),
             Let(turn, turn + 1),
         )
 
     body = (Let(turn, 0), *expand(partition.body, stage), CopyOutWait(0))
     return dataclasses.replace(partition, body=body)
+
+
+def _as_stored(store: Store) -> tuple[DType, tuple[int, int]]:
+    return store.tensor.dtype, store.shape[::-1] if store.transposed else store.shape
 
 
 def bytes_needed(partitions: Sequence[Partition]) -> int:

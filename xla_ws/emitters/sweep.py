@@ -1,0 +1,117 @@
+"""What attention's kernels share: a block keeps a tile of rows, and the columns stream past it.
+
+The columns to visit are a range of blocks. Inside it, a shorter range needs no mask.
+"""
+
+import math
+from dataclasses import dataclass
+
+from xla_ws import dtypes
+from xla_ws.emitters import placement
+from xla_ws.emitters.arguments import Arguments, block_start, digits, evaluate
+from xla_ws.emitters.evaluator import Side
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.program import Block, Copy, Let
+from xla_ws.emitters.terms import Buffer, Fragment, Value, Var, Window, call
+from xla_ws.fusion.expression import Load
+from xla_ws.fusion.indexing import Axes, extent, row_major
+from xla_ws.fusion.masks import Mask
+from xla_ws.fusion.work import Work
+
+COLUMN, STEP = Var("column"), Var("j")
+_ROW, _ROW_TILE = Var("row"), Var("row_tile")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`queries` and `keys` are each cut into tiles. Every block has one point of `outer`."""
+
+    outer: Axes
+    queries: Axes
+    keys: Axes
+    mask: Mask | None
+    keeps_keys: bool = False
+
+    @property
+    def m(self) -> Axes:
+        return self.keys if self.keeps_keys else self.queries
+
+    @property
+    def n(self) -> Axes:
+        return self.queries if self.keeps_keys else self.keys
+
+    @property
+    def map_axes(self) -> Axes:
+        """The outer axes along which the block map varies."""
+        return tuple(axis for axis in self.outer if self.mask and axis in self.mask.axes)
+
+
+def padded(axes: Axes) -> int:
+    """The tile that holds a head dimension. TMA fills the rest with zeros."""
+    return max(2 ** math.ceil(math.log2(extent(axes))), 32)
+
+
+def as_operand(value: Value, result: Fragment) -> Value:
+    """A tile in registers, as the left operand of an MMA."""
+    return call("gl.convert_layout({0}, gl.DotOperandLayout(0, {1}, 2))", value, result)
+
+
+class Sweep:
+    def __init__(
+        self,
+        work: Work,
+        plan: Layout,
+        p: BlockLevelParameters,
+        arguments: Arguments,
+        starts_masked: bool = False,
+    ) -> None:
+        self._work, self._plan, self._arguments = work, plan, arguments
+        self.rows = Side(plan.m, _ROW, p.tile_m, Var("rows"))
+        self.columns = Side(plan.n, COLUMN, p.tile_n, Var("columns"))
+        self._row_tiles = tiles = -(-extent(plan.m) // p.tile_m)
+        self.grid = extent(plan.outer) * tiles
+
+        block = call("gl.program_id(0)")
+        positions = digits(block // tiles, plan.outer)
+        self.outer = {axes: Var(f"batch{n}") for n, axes in enumerate(positions)}
+        # Under a causal mask the first keys and the last queries have most to do, so they lead.
+        row_tile = block % tiles if plan.keeps_keys else tiles - 1 - block % tiles
+        bounds, (self._low, full_low, full_high, high) = self._bounds(starts_masked)
+        self.start: Block = (
+            *(Let(self.outer[axes], at) for axes, at in positions.items()),
+            Let(_ROW_TILE, row_tile),
+            Let(_ROW, _ROW_TILE * p.tile_m),
+            *bounds,
+        )
+        self.full = full_low, full_high
+        self.masked = high - self._low - (full_high - full_low)
+        """How many blocks need the mask."""
+
+    def masked_block(self, j: Value) -> Value:
+        low, (full_low, full_high) = self._low, self.full
+        if isinstance(low, int):
+            return full_high + j
+        return (
+            low + j + call("gl.where({0} < {1}, 0, {2})", low + j, full_low, full_high - full_low)
+        )
+
+    def operand(self, name: str, load: Load, side: Side, inner: Axes) -> tuple[Copy, Window]:
+        """A tile along one side, with all of a head dimension for its columns."""
+        dtype, shape = self._work.operand_type, (side.size, padded(inner))
+        placed = placement.of_input(load.index, load.dtype, dtype, side.axes, inner)
+        tensor = self._arguments.tensor(load, dtype, placed, name)
+        stored = Buffer(name, tensor.dtype, shape[::-1] if placed.transposed else shape).whole
+        copy = Copy(tensor, block_start(placed, self.outer, side.start, 0), stored)
+        return copy, stored.T if placed.transposed else stored
+
+    def _bounds(self, starts_masked: bool) -> tuple[Block, tuple[Value, ...]]:
+        plan, blocks = self._plan, -(-extent(self._plan.n) // self.columns.size)
+        if plan.mask is None:
+            full: Value = blocks - (starts_masked or self.columns.inside is not None)
+            if plan.keeps_keys and self.rows.inside is not None:
+                full = call("gl.where({0} < {1}, {2}, 0)", _ROW_TILE, self._row_tiles - 1, full)
+            return (), (0, 0, full, blocks)
+        names = tuple(map(Var, ("low", "full_low", "full_high", "high")))
+        which = evaluate(row_major(plan.map_axes) * (self._row_tiles * len(names)), self.outer)
+        entry = self._arguments.block_map(dtypes.I32) + which + _ROW_TILE * len(names)
+        return tuple(Let(x, call("gl.load({0})", entry + n)) for n, x in enumerate(names)), names

@@ -1,0 +1,172 @@
+"""Kernels that compute an attention's tile again, from the folds that the forward kernel saved.
+
+A block keeps a tile of keys and sums over the queries, which gives dK and dV. It adds its share
+of dQ to memory. Where that would not do, another kernel keeps the queries and sums over the keys.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xla_ws.errors import Refusal
+from xla_ws.fusion import exits
+from xla_ws.fusion.dependence import Dependence
+from xla_ws.fusion.exits import Exit
+from xla_ws.fusion.expression import Apply, Contraction, Fold, Product
+from xla_ws.fusion.indexing import Axes, extent
+from xla_ws.fusion.masks import is_evaluable
+from xla_ws.fusion.scores import Scores
+from xla_ws.fusion.stages import Results, Stages
+from xla_ws.fusion.unfused import Gemm, Unfused
+from xla_ws.fusion.work import Fusion, Work
+
+_WIDEST_WITH_COMPANY = 128
+"""A wider accumulator takes all the registers that a thread has for those."""
+_XLA_PASSES = 5
+
+
+@dataclass(frozen=True)
+class AttentionBackward(Work):
+    """A result is a tile, or one fold of a tile. The last few may follow from no product."""
+
+    kind: ClassVar[str] = "attention_backward"
+
+    keeps_keys: bool
+    """The keys are the rows. Otherwise the queries are."""
+    deterministic: bool
+
+    @property
+    def keys(self) -> Axes:
+        return self.rows if self.keeps_keys else self.columns
+
+    @property
+    def queries(self) -> Axes:
+        return self.columns if self.keeps_keys else self.rows
+
+
+def fuse(
+    scores: Scores, stages: Stages, results: Results, dependence: Dependence, deterministic: bool
+) -> list[Fusion]:
+    if not results:
+        return []
+    if any(e.source.op != "dot" and e.source not in scores.after_gradient for _, e in results):
+        raise Refusal(exits.ELSEWHERE)
+    dots = [
+        *filter(None, [scores.gradient]),
+        *(e.source for _, e in results if e.source.op == "dot"),
+    ]
+    available, planner = dependence.available_to(dots), _Planner(stages, results, deterministic)
+
+    fusions: list[Fusion] = []
+    for keeps_keys, group in planner.kernels():
+        fields, inputs = stages.cut(group, swap=keeps_keys)
+        if not all(map(available, inputs)):
+            raise Refusal("an operand of its backward pass depends on that pass")
+        sides = (stages.whole.keys, planner.queries)[:: 1 if keeps_keys else -1]
+        batch = tuple(axis for axis in stages.whole.axes if axis not in sides[0] + sides[1])
+        work = AttentionBackward(
+            batch, *sides, keeps_keys=keeps_keys, deterministic=deterministic, **fields
+        )
+        own = [exit.source for _, exit in group if exit.source in scores.contractions]
+        fused = tuple(dict.fromkeys([dots[0], *own]))
+        gemms = tuple(map(Gemm.of, own if fusions else fused))
+        baseline = Unfused(gemms, 0 if fusions else _XLA_PASSES * scores.first.bytes, True)
+        fusions.append(Fusion(work, fused, inputs, tuple(e.node for _, e in group), baseline))
+    return fusions
+
+
+class _Planner:
+    def __init__(self, stages: Stages, results: Results, deterministic: bool) -> None:
+        self._stages, self._results, self._deterministic = stages, results, deterministic
+        self._steps, self._keys = stages.expression.steps, set(stages.whole.keys)
+        needed = stages.still_needed([step for step, _ in results])
+        products = [i for i in stages.expression.of_type(Product) if i in needed]
+        self._moving = stages.expression.downstream(
+            products, stop=set(range(len(self._steps))) - needed
+        )
+        self._folds = {
+            i: fold
+            for i, fold in stages.expression.of_type(Fold).items()
+            if i in self._moving and fold.op != "weight"
+        }
+        for fold in self._folds.values():
+            if fold.op == "maximum" or 0 < len(self._keys.intersection(fold.over)) < len(
+                self._keys
+            ):
+                raise Refusal("its backward pass has a reduction that tiles cannot do")
+        self.queries = self._queries()
+
+    def kernels(self) -> Iterator[tuple[bool, Results]]:
+        """For each kernel, whether it keeps the keys, and its results."""
+        expression = self._stages.expression
+        outer = tuple(axis for axis in self._stages.whole.axes if axis not in self._keys)
+        read = {arg for step in expression.of_type(Apply).values() for arg in step.args}
+        for i in sorted(read.intersection(self._folds)):
+            if self._folds[i].over != self._stages.whole.keys or self._folds[i].op != "add":
+                raise Refusal("its backward pass has a reduction that tiles cannot do")
+            yield False, [self._stages.save(i, outer)]
+
+        needed = self._stages.still_needed
+        by_xla = [
+            r
+            for r in self._results
+            if not any(isinstance(self._steps[i], Product) for i in needed([r[0]]))
+        ]
+        if not all(is_evaluable(self._steps[i]) for i in needed([step for step, _ in by_xla])):
+            raise Refusal("its backward pass has a reduction that tiles cannot do")
+        rest = [result for result in self._results if result not in by_xla]
+        if not rest:
+            raise Refusal("no dot takes its gradient")
+        by_keys = self._grouped([r for r in rest if not self._sums_keys_alone(r[0])])
+        by_queries = [r for r in rest if self._sums_keys_alone(r[0])]
+        if by_keys and len(by_queries) == 1 and self._can_be_added(by_queries[0][0]):
+            by_keys[-1].append(by_queries.pop())
+        kernels = [(True, g) for g in by_keys] + [(False, g) for g in self._grouped(by_queries)]
+        kernels[-1][1].extend(by_xla)
+        yield from kernels
+
+    def _queries(self) -> Axes:
+        """The axes that only the queries have, and that every fold takes or leaves together."""
+        first, *others = self._stages.expression.of_type(Product).values()
+        on_keys = [product.rhs for product in (first, *others)] + [
+            fold.values
+            for fold in self._folds.values()
+            if isinstance(fold, Contraction) and self._keys.issubset(fold.over)
+        ]
+        shared = {axis for load in on_keys for axis in load.index.axes}
+        own = [a for a in self._stages.whole.axes if a in first.lhs.index.axes and a not in shared]
+        longest = max(own, key=lambda axis: axis.size, default=None)
+        alike = (
+            a
+            for a in own
+            if all((a in f.over) == (longest in f.over) for f in self._folds.values())
+        )
+        return tuple(sorted(alike, key=first.lhs.index.stride, reverse=True))
+
+    def _sums_keys_alone(self, step: int) -> bool:
+        over = set(self._folds[step].over) if step in self._folds else set()
+        return self._keys <= over and over.isdisjoint(self.queries)
+
+    def _width(self, step: int) -> int:
+        return extent(x.along) if isinstance(x := self._steps[step], Contraction) else 0
+
+    def _can_be_added(self, step: int) -> bool:
+        widths = [self._width(i) for i in self._folds]
+        return (
+            not self._deterministic
+            and self._width(step) > 0
+            and max(widths) <= _WIDEST_WITH_COMPANY
+        )
+
+    def _grouped(self, results: Sequence[tuple[int, Exit]]) -> list[list[tuple[int, Exit]]]:
+        """At most two accumulators to a kernel."""
+        groups: list[list[tuple[int, Exit]]] = []
+        for result in results:
+            widths = [w for r in (*(groups or [[]])[-1], result) if (w := self._width(r[0]))]
+            if groups and (
+                len(widths) < 2 or (len(widths) == 2 and max(widths) <= _WIDEST_WITH_COMPANY)
+            ):
+                groups[-1].append(result)
+            else:
+                groups.append([result])
+        return groups

@@ -1,0 +1,137 @@
+"""Shows that a value is zero by algebra alone.
+
+Without `stop_gradient` on a softmax's maximum, `grad` adds `(s == m) * g`. A recomputed score never
+reliably equals a saved maximum. But if shifting a row leaves the result as it is, `g` is zero.
+
+The proof is an identity test: evaluate the graph in exact arithmetic, with random numbers for all
+but sums, products and quotients, and with three points standing for each range that is summed.
+"""
+
+import contextlib
+import math
+import operator
+import random
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from xla_ws import dtypes
+from xla_ws.fusion import dots, indexing
+from xla_ws.fusion.extract import is_trivial
+from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, extent, row_major
+from xla_ws.fusion.scores import Scores, closure, passes
+from xla_ws.hlo.graph import Node
+
+_POINTS = 3
+_RATIONAL: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negate": operator.neg,
+    "convert": operator.pos,
+    "square": lambda x: x * x,
+}
+
+
+def idle_additions(
+    scores: Scores, space: Space, positions: Mapping[Node, Index], keys: Axes
+) -> dict[Node, Node]:
+    """Each addition of a zero that follows from such a comparison, and its other operand."""
+    found: dict[Node, Node] = {}
+    for node in scores.tile:
+        suspects = [x for x in node.operands if x in scores.after_comparing]
+        if node.op == "add" and len(suspects) == 1:
+            with contextlib.suppress(ZeroDivisionError, RecursionError):
+                if (
+                    not _Trial(scores, space, positions, keys)
+                    .at(suspects[0], positions[node])
+                    .any()
+                ):
+                    (found[node],) = (x for x in node.operands if x not in suspects)
+    return found
+
+
+class _Trial:
+    """A value is an array of fractions, over the keys and over the features."""
+
+    def __init__(
+        self, scores: Scores, space: Space, positions: Mapping[Node, Index], keys: Axes
+    ) -> None:
+        self._scores, self._space, self._positions, self._keys = scores, space, positions, keys
+        self._random = random.Random(0)
+        self._values: dict[tuple[Node, Index], np.ndarray] = {}
+        self._near = closure(
+            (*scores.nodes, *scores.contractions), lambda n: filter(passes, n.users)
+        )
+
+    def at(self, node: Node, index: Index) -> np.ndarray:
+        if (node, index) not in self._values:
+            try:
+                value = self._computed(node, index)
+            except Inexpressible:
+                varies = [set(index.axes) & set(self._keys), self._features(index)]
+                shape = [_POINTS if axes else 1 for axes in varies]
+                draws = [
+                    Fraction(self._random.getrandbits(40) + 1) for _ in range(math.prod(shape))
+                ]
+                value = np.array(draws).reshape(shape)
+            self._values[node, index] = value
+        return self._values[node, index]
+
+    def _computed(self, node: Node, index: Index) -> np.ndarray:
+        if node.is_view:
+            return self.at(node.operands[0], indexing.before(node, index))
+        if node.op == "constant" and math.isfinite(value := float(node.attributes["value"])):
+            return np.array([[Fraction(value)]])
+        if not all(dtypes.is_float(x.dtype) for x in (node, *node.operands)):
+            raise Inexpressible
+        if node.op == "convert" or (node.op in _RATIONAL and node in self._near):
+            return _RATIONAL[node.op](*(self.at(x, index) for x in node.operands))
+        if node.op == "dot" and (node is self._scores.gradient or node in self._near):
+            return self._dot(node, index)
+        if node.op == "reduce" and node.attributes["fold"] == "add" and node in self._near:
+            return self._reduction(node, index)
+        raise Inexpressible
+
+    def _dot(self, dot: Node, index: Index) -> np.ndarray:
+        size = dots.sizes(dot).k
+        over = self._keys if dot in self._scores.contractions else self._space.inner(size)
+        if extent(over) != size:
+            raise Inexpressible
+        self._check_free(over, index)
+        lhs, rhs = map(self.at, dot.operands, dots.operand_indices(dot, index, row_major(over)))
+        return self._sum(lhs * rhs, over)
+
+    def _reduction(self, node: Node, index: Index) -> np.ndarray:
+        operand = node.operands[0]
+        if is_trivial(node):
+            return self.at(operand, index)
+        if operand in self._positions:
+            along = self._positions[operand]
+            if (over := indexing.reduced(node, along)[1]) != self._keys:
+                raise Inexpressible
+        else:
+            over, summed = (
+                self._space.inner(operand.size // node.size),
+                node.attributes["dimensions"],
+            )
+            parts = iter(indexing.unravel(row_major(over), [operand.shape[d] for d in summed]))
+            at = [next(parts) if d in summed else Index() for d in range(len(operand.shape))]
+            along = indexing.ravel(at, operand.shape)
+        self._check_free(over, index)
+        return self._sum(self.at(operand, indexing.unreduced(node, index, along)), over)
+
+    def _sum(self, terms: np.ndarray, over: Axes) -> np.ndarray:
+        dimension = int(over != self._keys)
+        return terms.sum(dimension, keepdims=True) * Fraction(extent(over), terms.shape[dimension])
+
+    def _check_free(self, over: Axes, index: Index) -> None:
+        """A sum cannot take a dimension of the arrays that an outer sum is using."""
+        if set(index.axes) & set(over) if over == self._keys else self._features(index):
+            raise Inexpressible
+
+    def _features(self, index: Index) -> set[indexing.Axis]:
+        return set(index.axes) - set(self._space.axes("scores"))

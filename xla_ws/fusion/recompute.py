@@ -1,0 +1,202 @@
+"""Makes the backward pass's arithmetic on a tile as short as a hand-written kernel's.
+
+JAX writes `(dP / l - t) * E * scale`. Here a value is carried as a tile times a monomial in values
+of its row, so that the `l`s cancel, and what is left is `(dP * a + b) * exp2(s * c + d)`. Then XLA
+prepares the vectors, such as `b` and `d`, ahead of the kernel.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xla_ws import dtypes
+from xla_ws.dtypes import BOOL, F32
+from xla_ws.fusion import masks
+from xla_ws.fusion.expression import (
+    Apply,
+    Constant,
+    Expression,
+    Fold,
+    Load,
+    Product,
+    Steps,
+    renumbered,
+)
+from xla_ws.fusion.indexing import Axes, Axis, Index, extent, in_order, row_major
+from xla_ws.fusion.simplify import unscaled
+
+LOG2_E = math.log2(math.e)
+
+VECTOR_PITCH = 4
+"""Elements that divide the distance between two vectors, as TMA needs."""
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """`tile * constant`, times each step of `powers` to its power. A missing tile is one."""
+
+    tile: int | None = None
+    constant: float = 1.0
+    powers: tuple[tuple[int, int], ...] = ()
+
+    def times(self, other: "_Scaled", power: int = 1) -> "_Scaled":
+        """By the other's monomial alone."""
+        powers = collections.Counter(dict(self.powers))
+        powers.update({step: n * power for step, n in other.powers})
+        left = tuple(sorted((step, n) for step, n in powers.items() if n))
+        return _Scaled(self.tile, self.constant * other.constant**power, left)
+
+
+def shortened(variants: Sequence[Expression], keys: Axes) -> Expression:
+    """One expression with the results of each variant in turn."""
+    steps = Steps()
+    results = [i for variant in variants for i in _Algebra(variant, keys, steps).results]
+    return steps.expression(results).pruned()
+
+
+class _Algebra:
+    """Scores are copied as they are, so that they are the forward pass's."""
+
+    def __init__(self, source: Expression, keys: Axes, steps: Steps) -> None:
+        self._source, self._steps = source, steps
+        self._plain: list[int] = []
+        self._forms: list[_Scaled] = []
+        self._affine: set[int] = set()
+        weights = [i for i, fold in source.of_type(Fold).items() if fold.op == "weight"]
+        late = source.downstream([*weights, *list(source.of_type(Product))[1:]])
+        for i, step in enumerate(source.steps):
+            copy = steps.add(renumbered(step, self._plain.__getitem__))
+            is_row = source.axes[i].isdisjoint(keys)
+            form = _Scaled(None, powers=((copy, 1),)) if is_row else _Scaled(copy)
+            if isinstance(step, Constant) and dtypes.is_float(step.dtype):
+                form = _Scaled(None, step.value) if 1e-10 < abs(step.value) < 1e10 else form
+            elif i in weights:
+                form = _Scaled(copy := self._weight(*step.args))
+            elif isinstance(step, Apply) and step.dtype == F32 and (i in late or is_row):
+                form = self._form(step) or form
+                copy = copy if is_row else self._value(form)
+            self._plain.append(copy)
+            self._forms.append(form)
+        self.results = [self._plain[i] for i in source.results]
+
+    def _weight(self, score: int, top: int, total: int | None = None) -> int:
+        """One FMA where the scores are known to be moderate. Beside a fill it subtracts first."""
+        apply, constant = self._steps.apply, self._steps.constant
+        relation = (("relation", "=="),)
+        empty = Apply("compare", (self._plain[top], constant(-math.inf)), BOOL, relation)
+        base = apply("select", self._steps.add(empty), constant(0), self._plain[top])
+        offsets = [] if total is None else [apply("log", self._plain[total])]
+        if moderate := unscaled(self._source, score):
+            tile, scale = self._plain[moderate[0]], moderate[1]
+            offsets.append(base)
+        else:
+            tile, scale = apply("difference", self._plain[score], base), 1.0
+        power = apply("multiply", tile, constant(scale * LOG2_E))
+        terms = [apply("multiply", offset, constant(-LOG2_E)) for offset in offsets]
+        if terms:
+            power = apply("add", power, functools.reduce(functools.partial(apply, "add"), terms))
+        return apply("exp2", power)
+
+    def _form(self, step: Apply) -> _Scaled | None:
+        if isinstance(step, Fold):
+            return None
+        a, b, *_ = (self._forms[arg] for arg in step.args * 2)
+        if step.op == "negate":
+            return a.times(_Scaled(None, -1))
+        if step.op == "multiply":
+            tiles = [x.tile for x in (a, b) if x.tile is not None]
+            tile = (
+                self._steps.apply("multiply", *tiles)
+                if len(tiles) == 2
+                else next(iter(tiles), None)
+            )
+            return dataclasses.replace(a.times(b), tile=tile)
+        if step.op == "divide" and b.tile is None:
+            return a.times(b, -1)
+        if step.op in ("add", "subtract"):
+            b = b.times(_Scaled(None, -1)) if step.op == "subtract" else b
+            return self._sum(a, b) if a.tile is not None else self._sum(b, a)
+        if step.op == "select":
+            return self._cleared(step)
+        return None
+
+    def _sum(self, a: _Scaled, b: _Scaled) -> _Scaled | None:
+        """Takes out the first's monomial, if that cannot be zero."""
+        is_safe = a.powers == b.powers or (b.tile is None and all(n < 0 for _, n in a.powers))
+        if a.tile is None or not is_safe:
+            return None
+        total = self._steps.apply("add", a.tile, self._value(b.times(a, -1)))
+        if b.tile is None and isinstance(self._steps[a.tile], Product):
+            self._affine.add(total)
+        return dataclasses.replace(a, tile=total)
+
+    def _cleared(self, step: Apply) -> _Scaled | None:
+        """A constant passes through a select whose other branch is zero."""
+        args = [self._plain[arg] for arg in step.args]
+        for kept, cleared in ((1, 2), (2, 1)):
+            form, other = self._forms[step.args[kept]], self._steps[args[cleared]]
+            if isinstance(other, Constant) and other.value == 0 and form.tile is not None:
+                args[kept] = self._value(dataclasses.replace(form, constant=1.0))
+                return _Scaled(self._steps.apply("select", *args), form.constant)
+        return None
+
+    def _value(self, form: _Scaled) -> int:
+        if form.tile is not None and (form.constant, form.powers) == (1, ()):
+            return form.tile
+        factor = self._steps.constant(form.constant)
+        for step, power in sorted(form.powers, key=lambda item: -item[1]):
+            for _ in range(abs(power)):
+                factor = self._steps.apply("multiply" if power > 0 else "divide", factor, step)
+        if form.tile is None:
+            return factor
+        return self._sunk(form.tile, factor) or self._steps.apply("multiply", form.tile, factor)
+
+    def _sunk(self, tile: int, factor: int) -> int | None:
+        """`tile * factor`, if an addition in it can take the factor and become an FMA."""
+        step, apply = self._steps[tile], self._steps.apply
+        if not isinstance(step, Apply):
+            return None
+        if tile in self._affine:
+            return apply("add", *(apply("multiply", arg, factor) for arg in step.args))
+        places = range(2) if step.op == "multiply" else range(0)
+        if step.op == "select" and isinstance(self._steps[factor], Constant):
+            zero = self._steps.constant(0)
+            places = range(1, 3) if zero in step.args else places
+        for n in places:
+            if (sunk := self._sunk(step.args[n], factor)) is not None:
+                return apply(step.op, *step.args[:n], sunk, *step.args[n + 1 :])
+        return None
+
+
+def prepared(
+    expression: Expression, keys: Axes, queries: Axes, first_input: int
+) -> tuple[Expression, dict[Load, int]]:
+    """Loads what is the same for all keys, in place of computing it. Also gives each load's step.
+
+    The loads read new inputs, numbered from `first_input`, in which `queries` are contiguous.
+    """
+    steps, on_tile = expression.steps, expression.downstream(expression.of_type(Product))
+    beyond_xla = expression.downstream(i for i, x in enumerate(steps) if not masks.is_evaluable(x))
+    loaded = expression.downstream(expression.of_type(Load))
+    ready = {
+        i
+        for i in loaded - on_tile - beyond_xla
+        if isinstance(steps[i], Apply)
+        and steps[i].dtype == F32
+        and expression.axes[i].isdisjoint(keys)
+    }
+    read = sorted(expression.upstream(expression.results, stop=ready) & ready)
+    loads = {
+        i: Load(first_input + n, _vector(expression.axes[i], queries), F32)
+        for n, i in enumerate(read)
+    }
+    changed = tuple(loads.get(i, step) for i, step in enumerate(steps))
+    return Expression(changed, expression.results).pruned(), {x: i for i, x in loads.items()}
+
+
+def _vector(axes: frozenset[Axis], queries: Axes) -> Index:
+    pitch = -(-extent(queries) // VECTOR_PITCH) * VECTOR_PITCH
+    return row_major(in_order(axes.difference(queries))) * pitch + row_major(queries)

@@ -1,0 +1,66 @@
+"""Hands steps of an expression back to XLA, as a JAX computation."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xla_ws import dtypes
+from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Iota, Load
+from xla_ws.fusion.indexing import Axes, Index, extent, row_major
+from xla_ws.fusion.masks import LAX_NAMES
+from xla_ws.launch.packing import strided
+
+_RELATIONS = {"==": lax.eq, "!=": lax.ne, "<": lax.lt, "<=": lax.le, ">": lax.gt, ">=": lax.ge}
+
+
+def evaluate(
+    expression: Expression,
+    roots: Iterable[int],
+    inputs: Sequence[Array],
+    groups: Sequence[Axes],
+    positions: Mapping[int, Array] = {},
+) -> dict[int, Array]:
+    """The steps up to `roots`, with any product as zero, and rounded where a kernel would round.
+
+    A value has a dimension for each group of axes, of size one if it does not vary along it.
+    `positions` may narrow a dimension of values that load nothing.
+    """
+    values: dict[int, Array] = {}
+    for i in sorted(expression.upstream(roots)):
+        step = expression.steps[i]
+        if isinstance(step, Load):
+            used = [axes if set(axes) & set(step.index.axes) else () for axes in groups]
+            value = strided(inputs[step.input], step.index, sum(used, ()))
+            value = value.reshape([extent(axes) for axes in used])
+        elif isinstance(step, Iota):
+            value = _iota(step.index, groups, positions)
+        elif isinstance(step, Fold):
+            summed = [d for d, axes in enumerate(groups) if set(axes) & set(step.over)]
+            value = values[step.args[0]].sum(summed, keepdims=True)
+        elif isinstance(step, Apply):
+            value = _applied(step, jnp.broadcast_arrays(*(values[arg] for arg in step.args)))
+        else:
+            value = jnp.full(
+                [1] * len(groups), step.value if isinstance(step, Constant) else 0, step.dtype
+            )
+        if i in expression.rounded or not isinstance(step, Apply) or step.op == "convert":
+            value = value.astype(step.dtype)
+        values[i] = value.astype(dtypes.in_registers(step.dtype))
+    return values
+
+
+def _iota(index: Index, groups: Sequence[Axes], positions: Mapping[int, Array]) -> Array:
+    value = jnp.full([1] * len(groups), index.offset, jnp.int32)
+    for d, axes in enumerate(groups):
+        for axis in set(axes) & set(index.axes):
+            at = positions[d] if d in positions else jnp.arange(extent(axes), dtype=jnp.int32)
+            digit = at // row_major(axes).stride(axis) % axis.size * index.stride(axis)
+            value += lax.expand_dims(digit, [other for other in range(len(groups)) if other != d])
+    return value
+
+
+def _applied(step: Apply, args: Sequence[Array]) -> Array:
+    if step.op == "compare":
+        return _RELATIONS[dict(step.attributes)["relation"]](*args)
+    return args[0] if step.op == "convert" else getattr(lax, LAX_NAMES[step.op])(*args)
