@@ -34,7 +34,7 @@ def main():
     with xla_ws.enabled(simulate=not on_gpu, strict=True):
         ours = jax.jit(mlp).lower(*args).compile()
 
-    errors = race.accuracy(mlp, args, ours(*args), xla(*args))
+    errors = race.Accuracy.of(ours(*args), xla(*args), race.in_float32(mlp, args)(*args))
     print(
         f"Relative error against float32: {errors.ours:.2e} with xla_ws, {errors.xla:.2e} with XLA."
     )

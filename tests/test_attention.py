@@ -7,6 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from attentions import (
+    DIFFERENTIABLE,
+    MASKS,
+    SOFTMAXES,
+    attention,
+    causal,
+    full_size,
+    positions,
+    qkv,
+)
 from harness import BF16, F16, F32, check, fused, kernel_of, lowered_for_h100, normal, spec
 from jax.nn import softmax
 from programs import PROGRAMS
@@ -15,25 +25,13 @@ import xla_ws
 from xla_ws.launch import compiler
 from xla_ws.launch.block_map import block_map
 
-FORWARD = [
-    *("dpa_causal", "dpa_gqa", "dpa_window", "dpa_bias", "dpa_lengths"),
-    *("linen_mha", "linen_dropout", "nnx_mha", "equinox_mha"),
-    *("softcap_attention", "packed_attention", "gpt_attention", "pair_bias_attention"),
-    "decode_step",
-]
-LOWEST = float(jnp.finfo(BF16).min)
+FORWARD = [*DIFFERENTIABLE, "decode_step"]
 
 
 def check_attention(fn, *args, **options):
     report = check(fn, *args, kinds=["attention"], **options)
     assert [fusion["kind"] for fusion in report["fusions"]] == ["attention"], report["skipped"]
     return report["fusions"][0]
-
-
-def full_size(name):
-    built = []
-    args = jax.eval_shape(lambda: built.append(PROGRAMS[name]("full")) or built[0][1])
-    return built[0][0], args
 
 
 @pytest.mark.parametrize("name", FORWARD)
@@ -58,70 +56,6 @@ def test_at_full_size_it_fuses_by_default_in_place_and_without_spills(name):
     binary = compiler.compile_kernel(fusion.bound.kernel)
     assert (binary.spilled_bytes, binary.warnings) == (0, [])
     assert binary.shared_memory <= fusion.bound.kernel.shared_memory
-
-
-def positions(s):
-    return jnp.arange(s.shape[-2])[:, None], jnp.arange(s.shape[-1])
-
-
-def causal(s):
-    i, j = positions(s)
-    return j <= i + max(s.shape[-1] - s.shape[-2], 0)
-
-
-def with_a_sink(s, sink):
-    top = jnp.maximum(s.max(-1, keepdims=True), sink)
-    e = jnp.exp(s - top)
-    return e / (e.sum(-1, keepdims=True) + jnp.exp(sink - top))
-
-
-MASKS = {
-    "none": lambda s, lengths: True,
-    "causal": lambda s, lengths: causal(s),
-    "window": lambda s, lengths: abs(jnp.subtract(*positions(s))) < 70,
-    "prefix": lambda s, lengths: causal(s) | (positions(s)[1] < 150),
-    "constant": lambda s, lengths: np.tri(*s.shape[-2:], 3, dtype=bool),
-    "key lengths": lambda s, lengths: positions(s)[1] < lengths[:, None, None, None],
-    "both lengths": lambda s, lengths: jnp.maximum(*positions(s)) < lengths[:, None, None, None],
-    "segments": lambda s, lengths: jnp.equal(
-        *(i // lengths[:, None, None, None] for i in positions(s))
-    ),
-}
-SOFTMAXES = {
-    "finite fill": lambda s, m: softmax(jnp.where(m, s, LOWEST)),
-    "infinite fill": lambda s, m: softmax(jnp.where(m, s, -jnp.inf)),
-    "fill first": lambda s, m: softmax(jnp.where(jnp.logical_not(m), -1e9, s)),
-    "where=": lambda s, m: softmax(s, where=jnp.broadcast_to(m, s.shape)),
-    "log_softmax": lambda s, m: jnp.exp(jax.nn.log_softmax(jnp.where(m, s, LOWEST))),
-    "cap": lambda s, m: softmax(jnp.where(m, 5 * jnp.tanh(s / 5), LOWEST)),
-    "alibi": lambda s, m: softmax(jnp.where(m, s - abs(jnp.subtract(*positions(s))) / 16, LOWEST)),
-    "sink": lambda s, m: with_a_sink(
-        jnp.where(m, s, -jnp.inf), jnp.arange(s.shape[1])[:, None, None]
-    ),
-    "no maximum": lambda s, m: (e := jnp.where(m, jnp.exp(s), 0)) / (1 + e.sum(-1, keepdims=True)),
-}
-
-
-def attention(weigh, layout, q, k, v, *rest):
-    """`layout` orders batch, sequence and heads. A head of keys may serve several of queries."""
-    heads = layout.index("h")
-    k, v = (jnp.repeat(x, q.shape[heads] // x.shape[heads], heads) for x in (k, v))
-    queries, keys = layout.replace("s", "q"), layout.replace("s", "k")
-    s = jnp.einsum(f"{queries}d,{keys}d->bhqk", q, k, preferred_element_type=F32)
-    p = weigh(s / np.sqrt(q.shape[-1], dtype=np.float32), *rest).astype(v.dtype)
-    return jnp.einsum(f"bhqk,{keys}v->{queries}v", p, v)
-
-
-def qkv(queries=256, keys=256, depth=64, width=64, group=1, layout="bsh", dtype=BF16):
-    def draw(seed, length, heads, features):
-        shape = [{"b": 2, "s": length, "h": heads}[axis] for axis in layout]
-        return normal(seed, *shape, features, mean=0.2, dtype=dtype)
-
-    return (
-        draw(0, queries, 2, depth),
-        draw(1, keys, 2 // group, depth),
-        draw(2, keys, 2 // group, width),
-    )
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -218,3 +152,59 @@ def test_float32_attention_fuses_under_narrow_float32():
     result, report = fused(lambda *xs: one_head(*xs)[0], *args, narrow_float32=True)
     assert report["fusions"][0]["kind"] == "attention"
     np.testing.assert_allclose(result, one_head(*args, precision="highest")[0], atol=2**-8)
+
+
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        lambda s: jnp.where((l := jnp.exp(s).sum(-1, keepdims=True)) > 150, jnp.exp(s) / l, 0),
+        lambda s: jnp.where(
+            positions(s)[0] < 99, SOFTMAXES["infinite fill"](s, jnp.maximum(*positions(s)) < 99), 0
+        ),
+        lambda s: softmax(jnp.where(causal(s), s, -1e20) / 3),
+        lambda s: softmax(s[..., None].sum(-1)),
+    ],
+    ids=["late condition", "padded queries cleared", "scale after fill", "sum of one"],
+)
+def test_conditions_on_rows_and_scaled_fills(weigh):
+    check_attention(functools.partial(attention, weigh, "bsh"), *qkv(130, 130))
+
+
+def test_a_mask_after_the_exponential_keeps_its_own_maximum():
+    """The masked scores are so large that beside them all the others would underflow."""
+    weigh = lambda s: SOFTMAXES["mask after exp"](s + 500 * ~causal(s), causal(s))
+    check_attention(functools.partial(attention, weigh, "bsh"), *qkv(130, 130))
+
+
+def test_a_fully_masked_row_stays_nan_under_dropout():
+    def weigh(s):
+        i, j = positions(s)
+        return jnp.where((i + j) % 3 > 0, SOFTMAXES["infinite fill"](s, i < 99), 0)
+
+    check_attention(functools.partial(attention, weigh, "bsh"), *qkv(130, 130))
+
+
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        lambda s: (e := jnp.exp(9 * s)) / e.sum(-1, keepdims=True),
+        lambda s: (e := s**8) / e.sum(-1, keepdims=True),
+    ],
+)
+def test_unnormalized_weights_are_not_rounded_to_f16(weigh):
+    report = check(functools.partial(attention, weigh, "bsh"), *qkv(dtype=F16), kinds=["attention"])
+    assert not report["fusions"]
+
+
+def test_float32_queries_and_keys_are_not_narrowed_for_the_sake_of_16_bit_values():
+    q, k, v = qkv()
+    report = check(functools.partial(attention, softmax, "bsh"), q.astype(F32), k.astype(F32), v)
+    assert not any(fusion["kind"] == "attention" for fusion in report["fusions"])
+
+
+def test_one_key_is_right():
+    def fn(q, k, v):
+        s = (q @ k.T).astype(F32)
+        return softmax(s).astype(BF16) @ v, jax.nn.logsumexp(s, -1)
+
+    check(fn, normal(0, 130, 64), normal(1, 1, 64), normal(2, 1, 64))

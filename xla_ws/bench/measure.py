@@ -1,6 +1,7 @@
-"""Checks one case, and then times it."""
+"""Compiles a case's contenders, checks their results, and then times them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,27 +11,76 @@ from xla_ws.bench import race
 from xla_ws.bench.suites import Case
 from xla_ws.errors import XlaWsError
 
+_PEER_TOLERANCE = 0.05
+"""A peer need only be shown to compute the same function."""
 
-def measure(case: Case, given: dict[str, Any], on_round: Callable[[], None]) -> dict[str, Any]:
+
+@dataclass(frozen=True)
+class Compiled:
+    case: Case
+    contenders: dict[str, Callable[..., Any]]
+    xla: Callable[..., Any]
+    exact: Callable[..., Any]
+    """These two take the case's sample."""
+    fusions: int
+
+
+def abstract(case: Case) -> tuple[Callable[..., Any], Any]:
+    """The function, and the types of its arguments."""
+    functions = []
+
+    def arguments() -> Any:
+        function, args = case.program()
+        functions.append(function)
+        return args
+
+    types = jax.eval_shape(arguments)
+    return functions[0], types
+
+
+def compile_case(case: Case, given: dict[str, Any]) -> Compiled:
     """`given` are options for the backend."""
-    args = case.arguments()
+    function, types = abstract(case)
+    sample = jax.eval_shape(lambda xs: _sampled(case, xs), types)
     with options.active(None):
-        peers = {"xla": case.function, **case.peers}
-        contenders = {name: jax.jit(f).lower(*args).compile() for name, f in peers.items()}
+        contenders = {name: jax.jit(f).lower(*types).compile() for name, f in case.peers.items()}
+        xla = jax.jit(function).lower(*sample).compile(race.UNTUNED if case.sample else None)
+        exact = race.in_float32(function, sample)
     with backend.enabled(**{"force": case.force, **given}), backend.recording() as reports:
-        ours = contenders["xla_ws"] = jax.jit(lambda *xs: case.function(*xs)).lower(*args).compile()
+        ours = jax.jit(lambda *xs: function(*xs)).lower(*types).compile()
+    everyone = {"xla_ws": ours, **({} if case.sample else {"xla": xla}), **contenders}
+    return Compiled(case, dict(everyone), xla, exact, sum(len(r.fusions) for r in reports))
 
-    accuracy = race.accuracy(case.function, args, ours(*args), contenders["xla"](*args))
+
+def measure(compiled: Compiled, on_round: Callable[[], None]) -> dict[str, Any]:
+    case, contenders = compiled.case, dict(compiled.contenders)
+    _, args = case.program()
+    ours, sample = contenders["xla_ws"](*args), _sampled(case, args)
+    accuracy = race.Accuracy.of(
+        _sampled(case, ours), compiled.xla(*sample), compiled.exact(*sample)
+    )
     if not accuracy.meets_contract:
         raise XlaWsError(f"{case.name}: the error is {accuracy.ours:.2e}, XLA's {accuracy.xla:.2e}")
+    results = {name: contenders[name](*args) for name in case.peers}
+    for name, make in case.foreign.items():
+        if contender := make(*args):
+            contenders[name], results[name] = contender, contender(*args).arrays()
+    for name, result in results.items():
+        if not all(error < _PEER_TOLERANCE for error in race.relative_errors(result, ours)):
+            raise XlaWsError(f"{case.name}: {name} computes something else")
+
     timings = race.race(contenders, args, on_round=on_round)
     seconds = timings["xla_ws"].seconds
     return {
         "work": case.name,
         "sizes": case.sizes,
-        "fusions": sum(len(report.fusions) for report in reports),
+        "fusions": compiled.fusions,
         "timings": {name: vars(timing) for name, timing in timings.items()},
-        "tflops": case.flops / seconds / 1e12,
-        "speedup": {name: timings[name].seconds / seconds for name in peers},
+        "tflops": case.flops and case.flops / seconds / 1e12,
+        "speedup": {name: t.seconds / seconds for name, t in timings.items() if name != "xla_ws"},
         "error": {"xla_ws": accuracy.ours, "xla": accuracy.xla},
     }
+
+
+def _sampled(case: Case, tree: Any) -> Any:
+    return jax.tree.map(case.sample, tree) if case.sample else tree

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 
 ROUNDS = 7
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+"""Compiler options for a function that is never timed."""
 _SECONDS = 0.15
 
 
@@ -64,18 +66,35 @@ class Accuracy:
     ours: float
     xla: float
 
+    @classmethod
+    def of(cls, ours: Any, xla: Any, exact: Any) -> "Accuracy":
+        """Of the array that does worst under the contract."""
+        each = map(cls, relative_errors(ours, exact), relative_errors(xla, exact))
+        return max(each, key=lambda x: (not x.meets_contract, x.ours / (2 * x.xla + 1e-4)))
+
     @property
     def meets_contract(self) -> bool:
         return self.ours <= 2 * self.xla + 1e-4
 
 
-def accuracy(function: Callable[..., Any], args: Sequence[Any], ours: Any, xla: Any) -> Accuracy:
-    """`function` returns one array, and computes in its arguments' type."""
+def in_float32(function: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
+    """`function` compiled with its float arguments widened, at the highest precision."""
+
+    def widened(x: jax.Array) -> jax.Array:
+        return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
     with jax.default_matmul_precision("highest"):
-        exact = jax.jit(function)(*jax.tree.map(lambda x: x.astype(jnp.float32), args))
-    return Accuracy(relative_error(ours, exact), relative_error(xla, exact))
+        return (
+            jax.jit(lambda *xs: function(*jax.tree.map(widened, xs))).lower(*args).compile(UNTUNED)
+        )
 
 
-def relative_error(got: jax.Array, want: jax.Array) -> float:
-    got, want = got.astype(jnp.float32).ravel(), want.astype(jnp.float32).ravel()
-    return float(jnp.linalg.norm(got - want) / jnp.linalg.norm(want))
+def relative_errors(got: Any, want: Any) -> list[float]:
+    """One for each array."""
+    return list(map(float, _relative_errors(jax.tree.leaves(got), jax.tree.leaves(want))))
+
+
+@jax.jit
+def _relative_errors(got: list[jax.Array], want: list[jax.Array]) -> list[jax.Array]:
+    pairs = ((x.astype(jnp.float32), y.astype(jnp.float32)) for x, y in zip(got, want, strict=True))
+    return [jnp.linalg.vector_norm(x - y) / jnp.linalg.vector_norm(y) for x, y in pairs]

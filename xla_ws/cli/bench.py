@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from rich.table import Table
 
 from xla_ws import backend, options
 from xla_ws.bench import race
-from xla_ws.bench.measure import measure
+from xla_ws.bench.measure import compile_case, measure
 from xla_ws.bench.suites import SUITES
 from xla_ws.cli import flags
 from xla_ws.errors import XlaWsError
@@ -32,7 +33,9 @@ def main(arguments: argparse.Namespace) -> int:
     suite = SUITES[arguments.suite]
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task(arguments.suite, total=len(suite.cases) * race.ROUNDS)
-        rows = [measure(case, given, lambda: progress.advance(task)) for case in suite.cases]
+        with ThreadPoolExecutor() as pool:
+            compiled = list(pool.map(lambda case: compile_case(case, given), suite.cases))
+        rows = [measure(case, lambda: progress.advance(task)) for case in compiled]
     if arguments.json:
         print(json.dumps({"device": device.device_kind, "results": rows}, indent=2))
     else:
@@ -42,17 +45,21 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _table(device: str, sizes: str, rows: list[dict[str, Any]]) -> Table:
     table = Table("work", sizes, title=f"{device}, bf16, median of {race.ROUNDS}", box=None)
-    times = [f"{name} ms" for name in rows[0]["timings"]]
-    speedups = [f"against {name}" for name in rows[0]["speedup"]]
-    for heading in (*times, "TFLOP/s", *speedups, "error (xla's)"):
+    for heading in ("ms", "TFLOP/s", "peer", "its ms", "speedup", "error (XLA's)"):
         table.add_column(heading, justify="right")
     for row in rows:
+        times = {
+            name: f"{t['seconds'] * 1e3:.3f} ±{t['spread']:.1%}"
+            for name, t in row["timings"].items()
+        }
         table.add_row(
             row["work"] + ("" if row["fusions"] else " (not fused)"),
             ", ".join(map(str, row["sizes"])),
-            *(f"{t['seconds'] * 1e3:.3f} ±{t['spread']:.1%}" for t in row["timings"].values()),
-            f"{row['tflops']:.0f}",
-            *(f"{speedup:.2f}x" for speedup in row["speedup"].values()),
+            times.pop("xla_ws"),
+            f"{row['tflops']:.0f}" if row["tflops"] else "",
+            "\n".join(times),
+            "\n".join(times.values()),
+            "\n".join(f"{speedup:.2f}x" for speedup in row["speedup"].values()),
             "{xla_ws:.1e} ({xla:.1e})".format(**row["error"]),
         )
     return table

@@ -7,21 +7,21 @@ the softmax. Blocks of keys that need the mask come first, then those that do no
 import dataclasses
 import functools
 
-from xla_ws.emitters import placement, pointwise
+from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.epilogue import Epilogue
 from xla_ws.emitters.evaluator import PIECE, Evaluator, Side, quote
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.program import Block, Let, Loop, Mma, MmaWait, Program
 from xla_ws.emitters.softmax import Softmax
-from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
+from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, packed, padded
 from xla_ws.emitters.terms import Fragment, Value, Var, Zeros, call
 from xla_ws.emitters.tiling import tiled_run
 from xla_ws.fusion import masks
 from xla_ws.fusion.attention import Attention
 
 _LAST_KEY = Var("last_column")
-_SCORES, _WIDE_WEIGHTS, _WEIGHTS, _ACC = map(Var, ("scores", "wide_weights", "weights", "acc"))
+_SCORES, _WEIGHTS, _ACC = map(Var, ("scores", "weights", "acc"))
 
 
 @functools.lru_cache(maxsize=256)
@@ -31,9 +31,11 @@ def layout(work: Attention) -> Layout:
     return Layout(outer, m, work.columns, masks.find(work.expression))
 
 
-def emit(work: Attention, p: BlockLevelParameters, _: int) -> tuple[Program, Arguments]:
+def emit(
+    work: Attention, p: BlockLevelParameters, multiprocessors: int
+) -> tuple[Program, Arguments]:
     plan, arguments, (product,) = layout(work), Arguments(), work.products
-    sweep = Sweep(work, plan, p, arguments, starts_masked=True)
+    sweep = Sweep(work, plan, p, arguments, multiprocessors, starts_masked=True)
     rows, keys, outer = sweep.rows, sweep.columns, sweep.outer
 
     copy_q, q = sweep.operand("queries", product.lhs, rows, work.contracted)
@@ -50,26 +52,25 @@ def emit(work: Attention, p: BlockLevelParameters, _: int) -> tuple[Program, Arg
         for e, inside, prefix in ((work.expression, keys.inside, "v"), (unmasked, None, "u"))
     )
 
-    # Weights cross from one step to the next in f32: in 16 bits, LLVM would unpack each pair.
-    pack = Let(_WEIGHTS, as_operand(pointwise.narrowed(_WIDE_WEIGHTS, work.operand_type), wide))
+    def pack(softmax: Softmax) -> Let:
+        return Let(_WEIGHTS, as_operand(packed(softmax.weights, work.operand_type), wide))
 
     def steps(softmax: Softmax, start: Value, stop: Value, key_block: Value) -> Block:
         body = (
             Let(_LAST_KEY, COLUMN),
             Let(COLUMN, key_block * p.tile_n),
-            pack,
             *first_dot,
+            *(softmax.rescale(_ACC, wide) if p.x & 2 else ()),
             *second_dot,
             MmaWait(1, (_SCORES,)),
             *softmax.step,
-            MmaWait(0, (_ACC, _WEIGHTS)),
-            Let(_WIDE_WEIGHTS, softmax.weights),
-            *softmax.rescale(_ACC, wide),
+            MmaWait(0, (_ACC, _WEIGHTS), after_arithmetic=bool(p.x & 1)),
+            pack(softmax),
+            *(softmax.rescale(_ACC, wide) if not p.x & 2 else ()),
         )
         return (Loop(STEP, start, stop, 1, body),) if start != stop else ()
 
     body = (
-        *sweep.start,
         copy_q,
         *dict.fromkeys((*partial.start, *full.start)),
         Let(_ACC, Zeros(wide)),
@@ -77,16 +78,16 @@ def emit(work: Attention, p: BlockLevelParameters, _: int) -> tuple[Program, Arg
         *first_dot,
         MmaWait(0, (_SCORES,)),
         *partial.step,
-        Let(_WIDE_WEIGHTS, partial.weights),
+        pack(partial),
         *steps(partial, 1, sweep.masked, sweep.masked_block(STEP)),
         *steps(full, *sweep.full, STEP),
         Let(_LAST_KEY, COLUMN),
-        pack,
+        *(partial.rescale(_ACC, wide) if p.x & 2 else ()),
         *second_dot,
         MmaWait(0, (_ACC, _WEIGHTS)),
         *_finish(work, p, arguments, sweep, partial),
     )
-    return Program("attention", arguments.in_order, body, sweep.grid), arguments
+    return sweep.program(body), arguments
 
 
 def _finish(

@@ -8,13 +8,12 @@ the rows goes through shared memory into another MMA, and is added to global mem
 import functools
 from dataclasses import dataclass
 
-from xla_ws.emitters import pointwise
 from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.evaluator import Evaluator, Side, quote
 from xla_ws.emitters.outlets import Outlets
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
 from xla_ws.emitters.program import Block, Copy, Let, Loop, Mma, MmaWait, Program, Statement, Write
-from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
+from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, packed, padded
 from xla_ws.emitters.terms import Buffer, Fragment, Lanes, Value, Var, Window, Zeros, all_of, call
 from xla_ws.emitters.tiling import tiled_run
 from xla_ws.errors import BuildError
@@ -55,16 +54,20 @@ def arithmetic(work: AttentionBackward) -> Arithmetic:
     return Arithmetic(exits, expression, source, vectors)
 
 
-def emit(work: AttentionBackward, p: BlockLevelParameters, _: int) -> tuple[Program, Arguments]:
-    emitter = _Emitter(work, p)
+def emit(
+    work: AttentionBackward, p: BlockLevelParameters, multiprocessors: int
+) -> tuple[Program, Arguments]:
+    emitter = _Emitter(work, p, multiprocessors)
     return emitter.program(), emitter.arguments
 
 
 class _Emitter:
-    def __init__(self, work: AttentionBackward, p: BlockLevelParameters) -> None:
+    def __init__(
+        self, work: AttentionBackward, p: BlockLevelParameters, multiprocessors: int
+    ) -> None:
         self._work, self._p, self.arguments = work, p, Arguments()
         self._exits, self._expression = arithmetic(work).exits, arithmetic(work).expression
-        self._sweep = Sweep(work, layout(work), p, self.arguments)
+        self._sweep = Sweep(work, layout(work), p, self.arguments, multiprocessors)
         self._outlets = Outlets(work, layout(work), self._sweep, self.arguments, p.piece)
         self._operands: dict[tuple[Load, Side], tuple[Copy, Window]] = {}
         self._accumulators: dict[Result, tuple[Var, Side | None]] = {}
@@ -98,7 +101,6 @@ class _Emitter:
             *dict.fromkeys(c for e in evaluators for c in e.vectors),
         )
         body = (
-            *sweep.start,
             *self._copies(rows),
             *dict.fromkeys(s for e in evaluators for s in e.preamble),
             *(Let(acc, self._zeros(features)) for acc, features in self._accumulators.values()),
@@ -108,7 +110,7 @@ class _Emitter:
             ),
             *(s for y, kept in self._accumulators.items() for s in self._finish(y, *kept)),
         )
-        return Program("attention_backward", self.arguments.in_order, body, sweep.grid)
+        return sweep.program(body)
 
     def _step(self, evaluator: Evaluator, results: tuple[int, ...], inside: Value | None) -> Block:
         steps, sweep = self._expression.steps, self._sweep
@@ -117,21 +119,19 @@ class _Emitter:
         issued = self._evaluate(evaluator, tiles)
         values = {i: evaluator.tile(i, inside) for i in dict.fromkeys(tiles)}
 
-        packed: list[Statement] = []
+        sent: list[Statement] = []
         kept: list[Mma] = []
         across: tuple[Block, Mma, Block] | None = None
         for (y, exit), tile in zip(exits.items(), tiles, strict=True):
             if isinstance(exit, Contraction):
                 narrow = Var(f"{evaluator.prefix}{tile}_narrow")
-                packed.append(
-                    Let(narrow, pointwise.narrowed(values[tile], self._work.operand_type))
-                )
+                sent.append(Let(narrow, packed(values[tile], self._work.operand_type)))
                 if set(sweep.rows.axes) & set(exit.over):
                     across = self._across(y, exit, narrow)
                 else:
                     operand = Var(f"{narrow.name}_operand{y.output}")
                     kept.append(self._kept(y, exit, operand))
-                    packed.append(
+                    sent.append(
                         Let(
                             operand,
                             as_operand(narrow, Fragment(sweep.rows.size, padded(exit.along))),
@@ -139,14 +139,14 @@ class _Emitter:
                     )
             elif isinstance(exit, Fold) and set(sweep.columns.axes) & set(exit.over):
                 total, _ = self._accumulators.setdefault(y, (Var(f"sum{y.output}"), None))
-                packed.append(
+                sent.append(
                     Let(total, total + call("gl.sum({0}, 1, keep_dims=True)", values[tile]))
                 )
             else:
-                packed += self._outlets.store(
+                sent += self._outlets.store(
                     y, values[tile], sweep.rows, sweep.columns, may_skip=True
                 )
-        return (*issued, *evaluator.each, *dict.fromkeys(packed), *_contractions(kept, across))
+        return (*issued, *evaluator.each, *dict.fromkeys(sent), *_contractions(kept, across))
 
     def _evaluate(self, evaluator: Evaluator, tiles: list[int]) -> Block:
         """Starts the products. The exponential runs under the second."""
@@ -165,7 +165,9 @@ class _Emitter:
         ]
         early = (i for i, x in expression.of_type(Apply).items() if x.op == "exp2" and i in needed)
         for n, (number, mma) in enumerate(zip(products, mmas, strict=True)):
-            evaluator.each.append(MmaWait(len(mmas) - 1 - n, (mma.target,)))
+            evaluator.each.append(
+                MmaWait(len(mmas) - 1 - n, (mma.target,), n > 0 and bool(self._p.x & 1))
+            )
             evaluator.bind(number, mma.target)
             for i in early:
                 evaluator.value(i)
@@ -179,7 +181,7 @@ class _Emitter:
     def _across(self, y: Result, exit: Contraction, tile: Var) -> tuple[Block, Mma, Block]:
         """The consumers share out the columns of the tile, or else the features."""
         rows, columns, features = self._sweep.rows, self._sweep.columns, _features(exit.along)
-        shared = Buffer("tile", self._work.operand_type, (rows.size, columns.size)).whole
+        shared = Buffer("exchange", self._work.operand_type, (rows.size, columns.size)).whole
         values = self._operand(exit.values, rows, exit.along)
         least = MMA_ROWS * self._p.warpgroups
         if columns.size >= least:

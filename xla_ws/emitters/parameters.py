@@ -31,7 +31,12 @@ class BlockLevelParameters:
     """Columns whose epilogue waits in registers, to run under the next tile's MMAs."""
     band: int = 16
     """Tile order: rows of tiles that are finished together, so that L2 serves their operands."""
+    persistent: bool = True
+    """One block to a multiprocessor, which loops over tiles. A matmul always is."""
+    alternate: bool = False
+    """The consumers take turns to start their MMAs."""
     warp_specialize: bool = True
+    x: int = 0
 
     def __post_init__(self) -> None:
         for name in ("tile_m", "tile_n", "tile_k", "piece"):

@@ -7,11 +7,12 @@ import math
 from dataclasses import dataclass
 
 from xla_ws import dtypes
+from xla_ws.dtypes import DType
 from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments, block_start, digits, evaluate
 from xla_ws.emitters.evaluator import Side
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.program import Block, Copy, Let
+from xla_ws.emitters.program import Block, Copy, Let, Loop, Program
 from xla_ws.emitters.terms import Buffer, Fragment, Value, Var, Window, call
 from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Axes, extent, row_major
@@ -19,7 +20,8 @@ from xla_ws.fusion.masks import Mask
 from xla_ws.fusion.work import Work
 
 COLUMN, STEP = Var("column"), Var("j")
-_ROW, _ROW_TILE = Var("row"), Var("row_tile")
+_TILE, _ROW, _ROW_TILE = map(Var, ("tile", "row", "row_tile"))
+_BLOCK = call("gl.program_id(0)")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ def padded(axes: Axes) -> int:
     return max(2 ** math.ceil(math.log2(extent(axes))), 32)
 
 
+def packed(value: Value, dtype: DType) -> Value:
+    return call(f"packed_{dtypes.short_name(dtype)}({{0}})", value)
+
+
 def as_operand(value: Value, result: Fragment) -> Value:
     """A tile in registers, as the left operand of an MMA."""
     return call("gl.convert_layout({0}, gl.DotOperandLayout(0, {1}, 2))", value, result)
@@ -63,29 +69,46 @@ class Sweep:
         plan: Layout,
         p: BlockLevelParameters,
         arguments: Arguments,
+        multiprocessors: int,
         starts_masked: bool = False,
     ) -> None:
+        self._multiprocessors = multiprocessors
         self._work, self._plan, self._arguments = work, plan, arguments
         self.rows = Side(plan.m, _ROW, p.tile_m, Var("rows"))
         self.columns = Side(plan.n, COLUMN, p.tile_n, Var("columns"))
         self._row_tiles = tiles = -(-extent(plan.m) // p.tile_m)
-        self.grid = extent(plan.outer) * tiles
+        self._count, self._persistent = extent(plan.outer) * tiles, p.persistent
 
-        block = call("gl.program_id(0)")
-        positions = digits(block // tiles, plan.outer)
+        # Under a causal mask the first keys and the last queries have most to do. So they lead;
+        # or in a loop over tiles, each goes with one that has as much less.
+        self._paired = p.persistent and plan.mask is not None and self._count > multiprocessors
+        tile = _TILE if p.persistent else _BLOCK
+        rank = tile % tiles
+        if self._paired:
+            rank = call("gl.where({0} % 2 == 0, {0} // 2, {1} - {0} // 2)", rank, tiles - 1)
+        positions = digits(tile // tiles, plan.outer)
         self.outer = {axes: Var(f"batch{n}") for n, axes in enumerate(positions)}
-        # Under a causal mask the first keys and the last queries have most to do, so they lead.
-        row_tile = block % tiles if plan.keeps_keys else tiles - 1 - block % tiles
         bounds, (self._low, full_low, full_high, high) = self._bounds(starts_masked)
-        self.start: Block = (
+        self._start: Block = (
             *(Let(self.outer[axes], at) for axes, at in positions.items()),
-            Let(_ROW_TILE, row_tile),
+            Let(_ROW_TILE, rank if plan.keeps_keys else tiles - 1 - rank),
             Let(_ROW, _ROW_TILE * p.tile_m),
             *bounds,
         )
         self.full = full_low, full_high
         self.masked = high - self._low - (full_high - full_low)
         """How many blocks need the mask."""
+
+    def program(self, one_tile: Block) -> Program:
+        body, count, grid = (*self._start, *one_tile), self._count, self._count
+        if self._paired:
+            grid, pair = min(-(-count // 2), self._multiprocessors), Var("pair")
+            both = Loop(_TILE, pair, call("gl.minimum({0}, {1})", pair + 2, count), 1, body)
+            body = (Loop(pair, _BLOCK * 2, count, 2 * grid, (both,)),)
+        elif self._persistent:
+            grid = min(count, self._multiprocessors)
+            body = (Loop(_TILE, _BLOCK, count, grid, body),)
+        return Program(self._work.kind, self._arguments.in_order, body, grid)
 
     def masked_block(self, j: Value) -> Value:
         low, (full_low, full_high) = self._low, self.full

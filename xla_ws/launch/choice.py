@@ -26,8 +26,7 @@ _MARGIN = 1.02
 _LEAST_GAIN = 2e-6
 """A launch. XLA often fuses the epilogue of a small dot itself."""
 _ACCUMULATOR_REGISTERS = 128
-_BACKWARD_REGISTERS = 208
-_LIGHT_BACKWARD = 16
+_BACKWARD_REGISTERS = 192
 _MOST_STAGES = 8
 _TILE_K = 64
 
@@ -99,18 +98,17 @@ def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockL
     across = [padded(x.along) for x in contractions if set(x.over) & set(work.rows)]
     kept = sum(padded(x.along) for x in contractions) - sum(across)
     depths = [padded(x.over) for x in work.products]
-    tiles = len(depths) + (cost.epilogue_slots(work) > _LIGHT_BACKWARD) / 2
     for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
         tile_m = consumers * MMA_ROWS
         shared = 2 * sum(depths) * (tile_m + 2 * tile_n)
         fits = (
-            kept + tiles * tile_n
+            kept + len(depths) * tile_n
         ) / 2 <= _BACKWARD_REGISTERS and shared < 0.9 * card.shared_memory
         if all(max(tile_n, width) >= tile_m for width in across) and (
             fits or consumers * tile_n <= 64
         ):
             yield BlockLevelParameters(
-                tile_m, tile_n, depths[0], 2, consumers, piece=min(tile_n, 64)
+                tile_m, tile_n, depths[0], 2, consumers, piece=min(tile_n, 64), persistent=False
             )
 
 

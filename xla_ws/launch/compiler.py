@@ -48,7 +48,10 @@ def compile_kernel(kernel: Kernel) -> Binary:
     key = cache.digest([source, arguments, settings, importlib.metadata.version("triton")])
     if record := cache.read(key):
         return Binary(**record)
-    binary = _compile(kernel, source, settings, key)
+    try:
+        binary = _compile(kernel, source, settings, key)
+    finally:
+        libraries.prevent_leak_report()
     cache.write(key, dataclasses.asdict(binary))
     return binary
 
@@ -103,8 +106,6 @@ def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) ->
     backend.add_stages(stages, options, ast.language)
     for stage in ("ttgir", "llir", "ptx"):
         code = stages[stage](code, metadata)
-
-    libraries.prevent_leak_report()
 
     # Triton's own helpers bring the path of its installation into the line table.
     ptx = re.sub(r'(?m)^(\s*\.file\s+\d+ ")[^"]*/', r"\1", code)

@@ -120,6 +120,9 @@ def _leading_zeros(x: Any) -> Any:
 
 
 _INSTRUCTIONS: dict[str, Callable[..., Any]] = {
+    "{": lambda: 0,
+    "cvt.rn.bf16x2.f32": lambda x: x.astype(dtypes.BF16),
+    "cvt.rn.f16x2.f32": lambda x: x.astype(dtypes.F16),
     "sub.rn.f32": np.subtract,
     "tanh.approx.f32": np.tanh,
     "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(x)),

@@ -144,7 +144,9 @@ def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Chan
             after[writes[-1]] += [Fence(), Arrive(channel.full, channel.slot)]
         before[readers[0]].append(Wait(channel.full, channel.slot, channel.parity))
 
-        loads = find(Read, block[readers[0] : readers[-1] + 1])
+        # A consumer's write brings a fence, which serves for the loads before it.
+        fenced = [i for i in range(readers[0], readers[-1]) if isinstance(block[i], Write)]
+        loads = find(Read, block[max(fenced, default=readers[0]) : readers[-1] + 1])
         if any(load.window.buffer in channel.buffers for load in loads):
             after[readers[-1]].append(Fence())
         advance = Let(channel.counter, channel.counter + 1, role=channel.writer | Role.CONSUMER)

@@ -1,6 +1,7 @@
 """The passes, in order."""
 
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.passes.alternation import alternate
 from xla_ws.emitters.passes.channels import derive_channels
 from xla_ws.emitters.passes.partition import partition
 from xla_ws.emitters.passes.prefetch import prefetch
@@ -14,4 +15,6 @@ def specialize(program: Program, parameters: BlockLevelParameters) -> tuple[Part
     body = derive_channels(assign_roles(program.body), parameters)
     if not parameters.warp_specialize:
         body = prefetch(body)
+    if parameters.alternate and parameters.consumers > 1:
+        body = alternate(body, parameters.consumers)
     return tuple(map(stage_stores, partition(body, parameters)))

@@ -1,0 +1,96 @@
+"""Spellings of attention, and inputs for them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from harness import BF16, F32, normal
+from jax.nn import softmax
+from programs import PROGRAMS
+
+DIFFERENTIABLE = [
+    *("dpa_causal", "dpa_gqa", "dpa_window", "dpa_bias", "dpa_lengths"),
+    *("linen_mha", "linen_dropout", "nnx_mha", "equinox_mha"),
+    *("softcap_attention", "packed_attention", "gpt_attention", "pair_bias_attention"),
+]
+LOWEST = float(jnp.finfo(BF16).min)
+
+
+def full_size(name):
+    built = []
+    args = jax.eval_shape(lambda: built.append(PROGRAMS[name]("full")) or built[0][1])
+    return built[0][0], args
+
+
+def positions(s):
+    return jnp.arange(s.shape[-2])[:, None], jnp.arange(s.shape[-1])
+
+
+def causal(s):
+    i, j = positions(s)
+    return j <= i + max(s.shape[-1] - s.shape[-2], 0)
+
+
+def with_a_sink(s, sink):
+    top = jnp.maximum(s.max(-1, keepdims=True), sink)
+    e = jnp.exp(s - top)
+    return e / (e.sum(-1, keepdims=True) + jnp.exp(sink - top))
+
+
+def masked_late(s, mask):
+    top = jax.lax.stop_gradient(jnp.where(mask, s, LOWEST).max(-1, keepdims=True))
+    e = jnp.where(mask, jnp.exp(s - top), 0)
+    return e / e.sum(-1, keepdims=True)
+
+
+MASKS = {
+    "none": lambda s, lengths: True,
+    "causal": lambda s, lengths: causal(s),
+    "window": lambda s, lengths: abs(jnp.subtract(*positions(s))) < 70,
+    "prefix": lambda s, lengths: causal(s) | (positions(s)[1] < 150),
+    "constant": lambda s, lengths: np.tri(*s.shape[-2:], 3, dtype=bool),
+    "key lengths": lambda s, lengths: positions(s)[1] < lengths[:, None, None, None],
+    "both lengths": lambda s, lengths: jnp.maximum(*positions(s)) < lengths[:, None, None, None],
+    "segments": lambda s, lengths: jnp.equal(
+        *(i // lengths[:, None, None, None] for i in positions(s))
+    ),
+}
+SOFTMAXES = {
+    "finite fill": lambda s, m: softmax(jnp.where(m, s, LOWEST)),
+    "infinite fill": lambda s, m: softmax(jnp.where(m, s, -jnp.inf)),
+    "fill first": lambda s, m: softmax(jnp.where(jnp.logical_not(m), -1e9, s)),
+    "where=": lambda s, m: softmax(s, where=jnp.broadcast_to(m, s.shape)),
+    "log_softmax": lambda s, m: jnp.exp(jax.nn.log_softmax(jnp.where(m, s, LOWEST))),
+    "cap": lambda s, m: softmax(jnp.where(m, 5 * jnp.tanh(s / 5), LOWEST)),
+    "alibi": lambda s, m: softmax(jnp.where(m, s - abs(jnp.subtract(*positions(s))) / 16, LOWEST)),
+    "sink": lambda s, m: with_a_sink(
+        jnp.where(m, s, -jnp.inf), jnp.arange(s.shape[1])[:, None, None]
+    ),
+    "mask after exp": masked_late,
+    "free maximum": lambda s, m: (
+        (e := jnp.exp((x := jnp.where(m, s, LOWEST)) - x.max(-1, keepdims=True)))
+        / e.sum(-1, keepdims=True)
+    ),
+    "no maximum": lambda s, m: (e := jnp.where(m, jnp.exp(s), 0)) / (1 + e.sum(-1, keepdims=True)),
+}
+
+
+def attention(weigh, layout, q, k, v, *rest):
+    """`layout` orders batch, sequence and heads. A head of keys may serve several of queries."""
+    heads = layout.index("h")
+    k, v = (jnp.repeat(x, q.shape[heads] // x.shape[heads], heads) for x in (k, v))
+    queries, keys = layout.replace("s", "q"), layout.replace("s", "k")
+    s = jnp.einsum(f"{queries}d,{keys}d->bhqk", q, k, preferred_element_type=F32)
+    p = weigh(s / np.sqrt(q.shape[-1], dtype=np.float32), *rest).astype(v.dtype)
+    return jnp.einsum(f"bhqk,{keys}v->{queries}v", p, v)
+
+
+def qkv(queries=256, keys=256, depth=64, width=64, group=1, layout="bsh", dtype=BF16):
+    def draw(seed, length, heads, features):
+        shape = [{"b": 2, "s": length, "h": heads}[axis] for axis in layout]
+        return normal(seed, *shape, features, mean=0.2, dtype=dtype)
+
+    return (
+        draw(0, queries, 2, depth),
+        draw(1, keys, 2 // group, depth),
+        draw(2, keys, 2 // group, width),
+    )

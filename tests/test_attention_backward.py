@@ -1,0 +1,225 @@
+"""Attention's backward pass, from what `jax.grad` leaves."""
+
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from attentions import (
+    DIFFERENTIABLE,
+    MASKS,
+    SOFTMAXES,
+    attention,
+    causal,
+    full_size,
+    positions,
+    qkv,
+    with_a_sink,
+)
+from harness import BF16, F16, F32, check, fused, lowered_for_h100, normal, spec
+from jax.nn import softmax
+from programs import PROGRAMS
+
+import xla_ws
+from xla_ws.launch import compiler
+from xla_ws.launch.block_map import block_map
+
+BOTH = ["attention", "attention_backward"]
+DPA = functools.partial(jax.nn.dot_product_attention, implementation="xla")
+
+
+def kinds(report):
+    return [fusion["kind"] for fusion in report["fusions"] if fusion["kind"] != "matmul"]
+
+
+def with_gradients(fn, count, keep_output=True):
+    """Of the first `count` arguments, under a fixed cotangent."""
+
+    def both(*args):
+        out, pullback = jax.vjp(lambda *xs: fn(*xs, *args[count:]), *args[:count])
+        gradients = pullback(normal(9, *out.shape, dtype=out.dtype))
+        return (out, gradients) if keep_output else gradients
+
+    return both
+
+
+def check_gradients(fn, *args, count=None, keep_output=True, **options):
+    both = with_gradients(fn, count or len(args), keep_output)
+    report = check(both, *args, kinds=["attention"], **options)
+    assert kinds(report)[:2] == BOTH, report["skipped"]
+    assert not report["skipped"]
+    return report
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_each_program_is_two_kernels_and_meets_the_contract(name):
+    fn, args = PROGRAMS[f"{name}_grad"]("small")
+    assert kinds(check(fn, *args)) == BOTH
+
+
+@pytest.mark.parametrize("shift, scale", [(1, 1), (0, 4)], ids=["offset", "peaked"])
+@pytest.mark.parametrize(
+    "name", ["dpa_causal", "dpa_bias", "softcap_attention", "packed_attention"]
+)
+def test_offset_and_peaked_inputs_meet_the_contract(name, shift, scale):
+    fn, (cotangent, primal, *rest) = PROGRAMS[f"{name}_grad"]("small")
+    primal = jax.tree.map(lambda x: x * scale + shift, primal)
+    assert kinds(check(fn, cotangent, primal, *rest)) == BOTH
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_at_full_size_it_fuses_by_default_and_in_place(name):
+    fn, args = full_size(f"{name}_grad")
+    report = xla_ws.inspect(fn, *args, kinds=["attention"], strict=True).to_dict()
+    assert kinds(report) == BOTH
+    assert not any(fusion["packed"] for fusion in report["fusions"])
+
+
+@pytest.mark.parametrize(
+    "width, deterministic", [(64, False), (128, False), (128, True), (256, False)]
+)
+def test_each_kind_of_kernel_compiles_without_spills(width, deterministic):
+    args = [spec(4, 2048, 8, width)] * 4
+    fn = lambda q, k, v, cotangent: jax.vjp(DPA, q, k, v)[1](cotangent)
+    for fusion in xla_ws.inspect(fn, *args, deterministic=deterministic, strict=True).fusions:
+        binary = compiler.compile_kernel(fusion.bound.kernel)
+        assert (binary.spilled_bytes, binary.warnings) == (0, [])
+        assert binary.shared_memory <= fusion.bound.kernel.shared_memory
+
+
+@pytest.mark.parametrize("seed", range(44))
+def test_a_random_attention_is_fused_and_meets_the_contract(seed):
+    choose = random.Random(seed).choice
+    mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
+    queries, keys = choose([1, 127, 129, 300]), choose([127, 129, 256, 1025])
+    layout, depth = choose(["bsh", "bhs", "sbh"]), choose([32, 40, 64, 72, 128, 256])
+    dtype = BF16 if spelling == "no maximum" else choose([BF16, BF16, F16])
+    args = qkv(queries, keys, depth, choose([depth, 48, 136]), choose([1, 2]), layout, dtype)
+    weigh = lambda s, lengths: SOFTMAXES[spelling](s, MASKS[mask](s, lengths))
+    check_gradients(
+        functools.partial(attention, weigh, layout),
+        *args,
+        jnp.array([keys, keys // 3 + 1]),
+        count=3,
+        keep_output=choose([True, False]),
+        warp_specialize=seed % 7 != 0,
+        deterministic=seed % 5 == 0,
+    )
+
+
+SCORE_INPUTS = {
+    "bias": (lambda s, x: softmax(s + x), (2, 2, 130, 200)),
+    "bias of all heads": (lambda s, x: softmax(jnp.where(causal(s), s + x, -1e9)), (130, 200)),
+    "bias of keys": (lambda s, x: softmax(s + x), (2, 1, 1, 200)),
+    "slopes": (lambda s, x: softmax(s - x * abs(jnp.subtract(*positions(s))) / 64), (2, 1, 1)),
+    "temperature": (lambda s, x: softmax(s * x), ()),
+    "scale of queries": (lambda s, x: softmax(s * x), (2, 2, 130, 1)),
+    "sinks": (with_a_sink, (2, 1, 1)),
+    "gate": (lambda s, x: softmax(s) * x, (130, 200)),
+    "table": (lambda s, x: softmax(s + x[jnp.clip(jnp.subtract(*positions(s)), 0, 15)]), (16,)),
+}
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("name", SCORE_INPUTS)
+def test_other_inputs_of_the_scores_get_their_gradients(name, deterministic):
+    weigh, shape = SCORE_INPUTS[name]
+    x = normal(5, *shape, scale=0.3, mean=1, dtype=F32)
+    fn = functools.partial(attention, weigh, "bsh")
+    check_gradients(fn, *qkv(130, 200), x, deterministic=deterministic)
+
+
+@pytest.mark.parametrize(
+    "weigh", [jax.nn.sigmoid, lambda s: jnp.where(causal(s), jax.nn.relu(s), 0)]
+)
+def test_attention_with_no_softmax(weigh):
+    check_gradients(functools.partial(attention, weigh, "bsh"), *qkv(200, 200))
+
+
+def test_a_clipped_score_is_rounded_alike_in_both_kernels():
+    fn = lambda q, k, v: softmax(jnp.clip(q @ k.T, -30, 30)) @ v
+    check_gradients(fn, *(normal(seed, 130, 64, scale=2) for seed in range(3)))
+
+
+def test_softmax_with_its_custom_jvp():
+    with jax.softmax_custom_jvp(True):
+        check_gradients(functools.partial(DPA, is_causal=True), *qkv(200, 200))
+
+
+@pytest.mark.parametrize("wanted", [0, 1, 2])
+def test_the_gradient_of_one_operand(wanted):
+    args = qkv(130, 130)
+    fn = lambda x, *others: DPA(*others[:wanted], x, *others[wanted:])
+    check_gradients(fn, args[wanted], *args[:wanted], *args[wanted + 1 :], count=1)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("in_axes", [(0, None, None), (None, 0, None), (None, None, 0)])
+def test_vmap_with_unbatched_operands(in_axes, deterministic):
+    one = lambda q, k, v: softmax(jnp.where(causal(s := q @ k.T / 8), s, -jnp.inf)) @ v
+    shapes = [(130, 64) if axis is None else (2, 130, 64) for axis in in_axes]
+    args = (normal(n, *shape) for n, shape in enumerate(shapes))
+    check_gradients(jax.vmap(one, in_axes), *args, deterministic=deterministic)
+
+
+def test_a_maximum_whose_gradient_matters_is_left_to_xla():
+    """With no division, shifting a row does change the result."""
+    fn = lambda q, k, v: jnp.exp((s := q @ k.T / 8) - s.max(-1, keepdims=True)) @ v
+    args = [normal(seed, 128, 64) for seed in range(3)]
+    report = xla_ws.inspect(with_gradients(fn, 3), *args, force=True, kinds=["attention"]).to_dict()
+    assert not report["fusions"]
+    assert "compares" in report["skipped"][0]["reason"]
+
+
+def test_two_layers_with_a_shared_bias():
+    def fn(x, bias):
+        for _ in range(2):
+            x = x + DPA(x, x, x, bias)
+        return x
+
+    report = check_gradients(fn, normal(0, 1, 128, 2, 64, scale=0.3), normal(1, 1, 2, 128, 128))
+    assert kinds(report) == BOTH * 2
+
+
+def test_deterministic_kernels_add_nothing_to_memory_and_repeat_their_bits(monkeypatch):
+    fn, args = with_gradients(functools.partial(DPA, is_causal=True), 3), qkv(512, 512, group=2)
+
+    def adds(**options):
+        report = xla_ws.inspect(fn, *args, force=True, **options)
+        return any("atomic" in fusion.bound.kernel.source for fusion in report.fusions)
+
+    assert adds()
+    assert not adds(deterministic=True)
+    runs = [jax.tree.leaves(fused(fn, *args, deterministic=True)[0]) for _ in range(2)]
+    for first, second in zip(*runs, strict=True):
+        np.testing.assert_array_equal(first, second)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    assert not adds()
+    assert adds(deterministic=False)
+
+
+def test_each_tile_of_keys_visits_only_the_queries_that_see_it():
+    fn = with_gradients(functools.partial(DPA, is_causal=True), 3)
+    bound = xla_ws.inspect(fn, *[spec(8, 512, 16, 128)] * 3).fusions[1].bound
+    assert (bound.parameters.tile_m, bound.parameters.tile_n) == (128, 64)
+    expected = [[0, 2, 8, 8], [2, 4, 8, 8], [4, 6, 8, 8], [6, 8, 8, 8]]
+    assert block_map(bound.work, bound.parameters, ()).tolist() == [expected]
+
+
+def long_gradient(length):
+    loss = lambda qkv: (DPA(*qkv, is_causal=True).astype(F32) ** 2).sum()
+    return lowered_for_h100(jax.grad(loss), [spec(1, length, 16, 128)] * 3)
+
+
+def test_no_score_matrix_is_left():
+    assert "8192x8192" not in long_gradient(8192).as_text()
+
+
+@pytest.mark.gpu
+def test_the_gradient_at_65536_tokens_needs_under_3_gib():
+    compiled = long_gradient(65536).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 2**30
+    q = jax.random.normal(jax.random.key(0), (1, 65536, 16, 128), BF16)
+    assert all(jnp.isfinite(x).all() for x in compiled([q / 4, q[:, ::-1], q]))

@@ -1,0 +1,55 @@
+"""PyTorch's compiled FlexAttention, as an optional peer."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+CAP = 50.0
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Results on PyTorch's stream, which `jax.block_until_ready` can wait for."""
+
+    torch: Any
+    tensors: tuple[Any, ...]
+
+    def block_until_ready(self) -> "Pending":
+        self.torch.cuda.synchronize()
+        return self
+
+    def arrays(self) -> list[Array]:
+        return [
+            jax.dlpack.from_dlpack(x.detach().transpose(1, 2).contiguous()) for x in self.tensors
+        ]
+
+
+def capped_causal(*arrays: Array) -> Callable[..., Pending] | None:
+    """For q, k, v and perhaps a cotangent. None without a CUDA build of PyTorch."""
+    try:
+        torch = importlib.import_module("torch")
+        flex = importlib.import_module("torch.nn.attention.flex_attention")
+    except ImportError:
+        return None
+    if not torch.cuda.is_available():
+        return None
+    q, k, v, *cotangent = (torch.from_dlpack(x).clone().transpose(1, 2) for x in arrays)
+    qkv = [x.requires_grad_(bool(cotangent)) for x in (q, k, v)]
+    attention = functools.partial(
+        torch.compile(flex.flex_attention, dynamic=False),
+        score_mod=lambda score, b, h, i, j: CAP * torch.tanh(score / CAP),
+        block_mask=flex.create_block_mask(lambda b, h, i, j: j <= i, None, None, *q.shape[2:3] * 2),
+    )
+
+    def run(*_: Array) -> Pending:
+        out = attention(*qkv)
+        return Pending(
+            torch, (out, *(torch.autograd.grad(out, qkv, cotangent) if cotangent else ()))
+        )
+
+    return run
