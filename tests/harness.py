@@ -49,7 +49,7 @@ def check(fn, *args, **options):
     return report
 
 
-def assert_contract(result, fn, *args):
+def assert_contract(result, fn, *args, cap=CPU_ERROR_CAP):
     leaves = jax.tree.leaves
     xla = jax.jit(fn)(*args)
     assert jax.tree.structure(result) == jax.tree.structure(xla)
@@ -65,5 +65,5 @@ def assert_contract(result, fn, *args):
         )
         # A result that is zero but for rounding, as a key bias's gradient is, has no scale to cap.
         if not ON_GPU and xla_error < size:
-            xla_error = min(xla_error, CPU_ERROR_CAP * size)
+            xla_error = min(xla_error, cap * size)
         assert error <= 2 * xla_error + 1e-4 * size

@@ -157,7 +157,7 @@ def test_float32_attention_fuses_under_narrow_float32():
 @pytest.mark.parametrize(
     "weigh",
     [
-        lambda s: jnp.where((l := jnp.exp(s).sum(-1, keepdims=True)) > 150, jnp.exp(s) / l, 0),
+        lambda s: jnp.where((n := jnp.exp(s).sum(-1, keepdims=True)) > 270, jnp.exp(s) / n, 0),
         lambda s: jnp.where(
             positions(s)[0] < 99, SOFTMAXES["infinite fill"](s, jnp.maximum(*positions(s)) < 99), 0
         ),

@@ -18,7 +18,7 @@ from attentions import (
     qkv,
     with_a_sink,
 )
-from harness import BF16, F16, F32, check, fused, lowered_for_h100, normal, spec
+from harness import BF16, F16, F32, assert_contract, check, fused, lowered_for_h100, normal, spec
 from jax.nn import softmax
 from programs import PROGRAMS
 
@@ -139,8 +139,12 @@ def test_attention_with_no_softmax(weigh):
 
 
 def test_a_clipped_score_is_rounded_alike_in_both_kernels():
-    fn = lambda q, k, v: softmax(jnp.clip(q @ k.T, -30, 30)) @ v
-    check_gradients(fn, *(normal(seed, 130, 64, scale=2) for seed in range(3)))
+    """The clip's gradient jumps, so scores are rounded to bf16. XLA is then no more accurate."""
+    fn = with_gradients(lambda q, k, v: softmax(jnp.clip(q @ k.T, -300, 300)) @ v, 3)
+    args = [normal(seed, 130, 64, scale=3) for seed in range(3)]
+    result, report = fused(fn, *args)
+    assert kinds(report) == BOTH
+    assert_contract(result, fn, *args, cap=1)
 
 
 def test_softmax_with_its_custom_jvp():
@@ -165,8 +169,12 @@ def test_vmap_with_unbatched_operands(in_axes, deterministic):
 
 
 def test_a_maximum_whose_gradient_matters_is_left_to_xla():
-    """With no division, shifting a row does change the result."""
-    fn = lambda q, k, v: jnp.exp((s := q @ k.T / 8) - s.max(-1, keepdims=True)) @ v
+    """Here, shifting a row does change the result."""
+
+    def fn(q, k, v):
+        e = jnp.exp((s := q @ k.T / 8) - s.max(-1, keepdims=True))
+        return e @ v / (1 + e.sum(-1, keepdims=True))
+
     args = [normal(seed, 128, 64) for seed in range(3)]
     report = xla_ws.inspect(with_gradients(fn, 3), *args, force=True, kinds=["attention"]).to_dict()
     assert not report["fusions"]

@@ -19,6 +19,7 @@ from xla_ws.emitters.terms import Fragment, Value, Var, Zeros, call
 from xla_ws.emitters.tiling import tiled_run
 from xla_ws.fusion import masks
 from xla_ws.fusion.attention import Attention
+from xla_ws.fusion.expression import Contraction
 
 _LAST_KEY = Var("last_column")
 _SCORES, _WEIGHTS, _ACC = map(Var, ("scores", "weights", "acc"))
@@ -40,11 +41,15 @@ def emit(
 
     copy_q, q = sweep.operand("queries", product.lhs, rows, work.contracted)
     copy_k, k = sweep.operand("keys", product.rhs, keys, work.contracted)
-    last_keys = dataclasses.replace(keys, start=_LAST_KEY)
-    copy_v, v = sweep.operand("values", work.values, last_keys, work.features)
     tile, wide = Fragment(p.tile_m, p.tile_n), Fragment(p.tile_m, padded(work.features))
     first_dot = copy_k, Mma(_SCORES, q, k.T, Zeros(tile), False, note=quote(product.source))
-    second_dot = copy_v, Mma(_ACC, _WEIGHTS, v, _ACC)
+    second_dot: Block = ()
+    second_wait: Block = ()
+    if work.contraction:
+        last_keys = dataclasses.replace(keys, start=_LAST_KEY)
+        copy_v, v = sweep.operand("values", work.contraction.values, last_keys, work.features)
+        second_dot = copy_v, Mma(_ACC, _WEIGHTS, v, _ACC)
+        second_wait = (MmaWait(0, (_ACC, _WEIGHTS), after_arithmetic=bool(p.x & 1)),)
 
     unmasked = masks.unmasked(work.expression, plan.mask) if plan.mask else work.expression
     partial, full = (
@@ -52,8 +57,10 @@ def emit(
         for e, inside, prefix in ((work.expression, keys.inside, "v"), (unmasked, None, "u"))
     )
 
-    def pack(softmax: Softmax) -> Let:
-        return Let(_WEIGHTS, as_operand(packed(softmax.weights, work.operand_type), wide))
+    def pack(softmax: Softmax) -> Block:
+        if not work.contraction:
+            return ()
+        return (Let(_WEIGHTS, as_operand(packed(softmax.weights, work.operand_type), wide)),)
 
     def steps(softmax: Softmax, start: Value, stop: Value, key_block: Value) -> Block:
         body = (
@@ -62,10 +69,10 @@ def emit(
             *first_dot,
             *(softmax.rescale(_ACC, wide) if p.x & 2 else ()),
             *second_dot,
-            MmaWait(1, (_SCORES,)),
+            MmaWait(len(second_wait), (_SCORES,)),
             *softmax.step,
-            MmaWait(0, (_ACC, _WEIGHTS), after_arithmetic=bool(p.x & 1)),
-            pack(softmax),
+            *second_wait,
+            *pack(softmax),
             *(softmax.rescale(_ACC, wide) if not p.x & 2 else ()),
         )
         return (Loop(STEP, start, stop, 1, body),) if start != stop else ()
@@ -78,13 +85,13 @@ def emit(
         *first_dot,
         MmaWait(0, (_SCORES,)),
         *partial.step,
-        pack(partial),
+        *pack(partial),
         *steps(partial, 1, sweep.masked, sweep.masked_block(STEP)),
         *steps(full, *sweep.full, STEP),
         Let(_LAST_KEY, COLUMN),
         *(partial.rescale(_ACC, wide) if p.x & 2 else ()),
         *second_dot,
-        MmaWait(0, (_ACC, _WEIGHTS)),
+        *second_wait,
         *_finish(work, p, arguments, sweep, partial),
     )
     return sweep.program(body), arguments
@@ -98,12 +105,11 @@ def _finish(
     convert = "gl.convert_layout({0}, {1}, assert_trivial=True)"
     for number, running in softmax.running.items():
         epilogue.bind(number, call(convert, running, epilogue.fragment), varies=False)
-    pieces = Var("acc_pieces")
-    epilogue.bind(
-        softmax.contraction, call(convert, call("{0}[{1}]", pieces, PIECE), epilogue.fragment)
-    )
+    pieces, contractions = Var("acc_pieces"), work.expression.of_type(Contraction)
+    for number in contractions:
+        epilogue.bind(number, call(convert, call("{0}[{1}]", pieces, PIECE), epilogue.fragment))
 
-    matrices = work.expression.downstream([softmax.contraction])
+    matrices = work.expression.downstream(contractions)
     for y in work.results:
         if y.step in matrices:
             epilogue.store(y, placement.of_output(y.index, y.dtype, sweep.rows.axes, work.features))

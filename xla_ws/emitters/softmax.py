@@ -3,7 +3,7 @@
 from xla_ws.emitters.evaluator import Evaluator
 from xla_ws.emitters.program import Block, Let
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, call
-from xla_ws.fusion.expression import Expression, Fold, Product
+from xla_ws.fusion.expression import Contraction, Expression, Fold, Product
 from xla_ws.fusion.recompute import LOG2_E
 from xla_ws.fusion.simplify import unscaled
 
@@ -20,7 +20,7 @@ class Softmax:
         self._expression, self._evaluator, self._inside = expression, evaluator, inside
         folds = expression.of_type(Fold)
         self.running = {i: Var(f"row_{f.op}{i}") for i, f in folds.items() if f.op in _NOTHING}
-        (self.contraction,) = (i for i, fold in folds.items() if fold.op == "contract")
+        self.contraction = next(iter(expression.of_type(Contraction)), None)
         self._weight = next((i for i, fold in folds.items() if fold.op == "weight"), None)
 
         (number,) = expression.of_type(Product)
@@ -29,7 +29,8 @@ class Softmax:
         for i, running in self.running.items():
             if i != top:
                 self._fold(running, folds[i])
-        self.weights = self._tile(folds[self.contraction].args[0], "add")
+        if self.contraction is not None:
+            self.weights = self._tile(folds[self.contraction].args[0], "add")
         self.step: Block = (*evaluator.vectors, *evaluator.each)
 
         column = Lanes(evaluator.fragment, 0)
@@ -45,7 +46,7 @@ class Softmax:
         )
 
     def rescale(self, acc: Var, fragment: Fragment) -> Block:
-        if not self._is_weighted(self.contraction):
+        if self.contraction is None or not self._is_weighted(self.contraction):
             return ()
         return (Let(acc, acc * call("gl.convert_layout({0}, {1})", _SHRINK, fragment)),)
 

@@ -13,10 +13,10 @@ from xla_ws.dtypes import DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion import backward, dots, exits
 from xla_ws.fusion.dependence import Dependence
-from xla_ws.fusion.expression import Contraction, Expression, Fold, Load, Product
+from xla_ws.fusion.expression import Contraction, Expression, Fold, Product
 from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.online import online
-from xla_ws.fusion.scores import Scores
+from xla_ws.fusion.scores import Scores, closure, passes
 from xla_ws.fusion.stages import Results, Stages
 from xla_ws.fusion.unfused import Gemm, Unfused
 from xla_ws.fusion.work import Fusion, Work
@@ -25,27 +25,26 @@ from xla_ws.options import Options
 
 _XLA_PASSES = 3
 """XLA reads the scores twice and writes the probabilities, on top of the two dots' own traffic."""
+_FEW = 256
 _NOT_IN_ONE_PASS = "what it does between its softmax and its second dot takes a pass of its own"
 
 
 @dataclass(frozen=True)
 class Attention(Work):
-    """The first result follows from the contraction. Any result that does not is a row's."""
+    """A result that does not follow from the contraction is a row's.
+
+    Under `grad` there may be no contraction, if nothing needs the output.
+    """
 
     kind: ClassVar[str] = "attention"
 
     @property
-    def contraction(self) -> Contraction:
-        (step,) = self.expression.of_type(Contraction).values()
-        return step
+    def contraction(self) -> Contraction | None:
+        return next(iter(self.expression.of_type(Contraction).values()), None)
 
     @property
     def features(self) -> Axes:
-        return self.contraction.along
-
-    @property
-    def values(self) -> Load:
-        return self.contraction.values
+        return self.contraction.along if self.contraction else ()
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -55,9 +54,13 @@ class Attention(Work):
 def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusion, ...]:
     """The forward kernel, then any for the backward pass. Raises `Refusal` if there are none."""
     whole = exits.whole(scores)
-    whole = dataclasses.replace(
-        whole, expression=online(whole.expression, whole.keys, whole.has_output)
+    exact = any(
+        _ends_small(e.node)
+        for e in whole.exits
+        if e.source.op != "dot" and e.source in scores.after_gradient
     )
+    rewritten = online(whole.expression, whole.keys, whole.has_output, exact)
+    whole = dataclasses.replace(whole, expression=rewritten)
     stages = Stages(whole, scores.first, _operand_type(scores, whole, options.narrow_float32))
 
     folds = _one_sweep(whole)
@@ -73,6 +76,11 @@ def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusi
     if not all(map(dependence.available_to([scores.first]), forward.inputs)):
         raise Refusal("an operand of its softmax depends on the scores")
     return forward, *backward.fuse(scores, stages, later, dependence, options.is_deterministic)
+
+
+def _ends_small(gradient: Node) -> bool:
+    """Whether it is summed into a few numbers, as a temperature's is. No error averages out there."""
+    return any(n.size < _FEW for n in closure([gradient], lambda n: filter(passes, n.users), _FEW))
 
 
 def _operand_type(scores: Scores, whole: exits.Whole, narrow_float32: bool) -> DType:
@@ -97,7 +105,7 @@ def _operand_type(scores: Scores, whole: exits.Whole, narrow_float32: bool) -> D
 
 
 def _one_sweep(whole: exits.Whole) -> list[int]:
-    """The folds that need no other's final value, and no gradient. One is a contraction."""
+    """The folds that need no other's final value, and no gradient. At most one is a contraction."""
     expression, folds = whole.expression, whole.expression.of_type(Fold)
     weights = [i for i, fold in folds.items() if fold.op == "weight"]
     if len(weights) > 1:
@@ -106,8 +114,6 @@ def _one_sweep(whole: exits.Whole) -> list[int]:
     late = expression.downstream({*folds, *gradient}.difference(weights), stop=weights)
     ready = [i for i, x in folds.items() if x.over == whole.keys and x.args[0] not in late]
     contractions = [i for i in ready if isinstance(folds[i], Contraction)]
-    if not contractions:
-        raise Refusal(_NOT_IN_ONE_PASS)
     return [i for i in (*weights, *ready) if i not in contractions[1:]]
 
 
@@ -116,8 +122,7 @@ def _forward(
 ) -> Fusion:
     whole, expression = stages.whole, stages.expression
     first, *gradient = expression.of_type(Product).values()
-    (contraction,) = (i for i in folds if isinstance(expression.steps[i], Contraction))
-    features = expression.of_type(Contraction)[contraction].along
+    contractions = {i: x for i, x in expression.of_type(Contraction).items() if i in folds}
     outer = tuple(axis for axis in whole.axes if axis not in whole.keys)
 
     # The sum over features reads the saved output beside its gradient, so they lie alike.
@@ -130,17 +135,17 @@ def _forward(
     raw = [i for i in folds if expression.steps[i].op != "weight"]
     needed = expression.upstream([step for step, _ in later], stop=raw)
     saved = [
-        stages.save(i, outer_as_output + features if i == contraction else outer)
-        for i in sorted(needed.intersection(raw), key=lambda i: i != contraction)
+        stages.save(i, outer_as_output + contractions[i].along if i in contractions else outer)
+        for i in sorted(needed.intersection(raw))
     ]
-    results = [*now, *saved] if whole.has_output else [*saved, *now]
-    if contraction not in expression.upstream([results[0][0]]):
-        raise Refusal(_NOT_IN_ONE_PASS)
+    if not (results := [*now, *saved]):
+        raise Refusal("nothing sums over its keys")
     fields, inputs = stages.cut(results)
 
     shared = {
-        *first.rhs.index.axes,
-        *expression.of_type(Contraction)[contraction].values.index.axes,
+        a
+        for load in (first.rhs, *(x.values for x in contractions.values()))
+        for a in load.index.axes
     }
     rows = tuple(a for a in outer_as_output if a in first.lhs.index.axes and a not in shared)
     batch = tuple(axis for axis in outer_as_output if axis not in rows)
@@ -159,7 +164,7 @@ def _forward(
 def _fits_f16(expression: Expression, scores: Scores, second: Node) -> bool:
     """Whether the weights are at most one, or are those that the program itself rounds to f16."""
     folds = expression.of_type(Fold)
-    if any(fold.op == "weight" for fold in folds.values()):
+    if any(fold.op == "weight" for fold in folds.values()) or not expression.of_type(Contraction):
         return True
     weights = second.operands[scores.contractions.get(second, 0)]
     return len(folds) == 1 and dots.origin(weights).dtype == dtypes.F16
@@ -167,6 +172,6 @@ def _fits_f16(expression: Expression, scores: Scores, second: Node) -> bool:
 
 def _has_heads(work: Attention) -> bool:
     """Without a softmax, only layout tells attention from an MLP, whose weights lie crosswise."""
-    k, v = work.products[0].rhs.index, work.values.index
-    along_keys = [any(index.stride(axis) == 1 for axis in work.columns) for index in (k, v)]
-    return bool(set(work.batch) & set(k.axes)) and not any(along_keys)
+    _, keys, *values = (load.index for load in work.operands)
+    crosswise = any(index.stride(axis) == 1 for index in (keys, *values) for axis in work.columns)
+    return bool(set(work.batch) & set(keys.axes)) and not crosswise

@@ -128,20 +128,19 @@ class _Planner:
     def _queries(self) -> Axes:
         """The axes that only the queries have, and that every fold takes or leaves together."""
         first, *others = self._stages.expression.of_type(Product).values()
-        on_keys = [product.rhs for product in (first, *others)] + [
-            fold.values
-            for fold in self._folds.values()
-            if isinstance(fold, Contraction) and self._keys.issubset(fold.over)
-        ]
-        shared = {axis for load in on_keys for axis in load.index.axes}
-        own = [a for a in self._stages.whole.axes if a in first.lhs.index.axes and a not in shared]
-        longest = max(own, key=lambda axis: axis.size, default=None)
+        own = set(first.lhs.index.axes).difference(*(x.rhs.index.axes for x in (first, *others)))
+        for fold in self._folds.values():
+            if isinstance(fold, Contraction):
+                is_by_keys = self._keys.isdisjoint(fold.over)
+                own = own & set(fold.over) if is_by_keys else own - set(fold.values.index.axes)
+        own -= set(first.over)
+        longest = max(sorted(own), key=lambda axis: axis.size, default=None)
         alike = (
             a
             for a in own
             if all((a in f.over) == (longest in f.over) for f in self._folds.values())
         )
-        return tuple(sorted(alike, key=first.lhs.index.stride, reverse=True))
+        return tuple(sorted(sorted(alike), key=first.lhs.index.stride, reverse=True))
 
     def _sums_keys_alone(self, step: int) -> bool:
         over = set(self._folds[step].over) if step in self._folds else set()

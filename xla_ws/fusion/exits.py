@@ -10,7 +10,7 @@ from xla_ws.fusion import dots, indexing
 from xla_ws.fusion.expression import Contraction, Expression, Product
 from xla_ws.fusion.extract import Extractor, is_trivial
 from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, in_order, row_major
-from xla_ws.fusion.invariance import idle_additions
+from xla_ws.fusion.invariance import stand_ins
 from xla_ws.fusion.scores import Scores, closure, passes
 from xla_ws.fusion.simplify import simplified
 from xla_ws.hlo.graph import Node
@@ -83,7 +83,7 @@ class _Search:
             if _width(dot, side) <= MAX_HEAD_DIMENSION
         }
         self._keys = self._find_keys()
-        self._equal_to = idle_additions(scores, space, self._at, self._keys)
+        self._equal_to = stand_ins(scores, space, self._at, self._keys)
 
     def whole(self) -> Whole:
         scores = self._scores

@@ -1,9 +1,11 @@
-"""Shows that a value is zero by algebra alone.
+"""Takes the comparison out of the gradient of a softmax's maximum.
 
 Without `stop_gradient` on a softmax's maximum, `grad` adds `(s == m) * g`. A recomputed score never
-reliably equals a saved maximum. But if shifting a row leaves the result as it is, `g` is zero.
+reliably equals a saved maximum. But if shifting a row leaves the result as it is, `g` is zero
+but for rounding, and any weights may stand for `(s == m)`. The softmax's own are best: then the
+term takes that rounding out of the gradient again.
 
-The proof is an identity test: evaluate the graph in exact arithmetic, with random numbers for all
+The proof that `g` is zero is an identity test: evaluate the graph in exact arithmetic, with random numbers for all
 but sums, products and quotients, and with three points standing for each range that is summed.
 """
 
@@ -25,6 +27,7 @@ from xla_ws.fusion.scores import Scores, closure, passes
 from xla_ws.hlo.graph import Node
 
 _POINTS = 3
+_NEARBY = 50
 _RATIONAL: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -36,21 +39,34 @@ _RATIONAL: dict[str, Callable[..., Any]] = {
 }
 
 
-def idle_additions(
+def stand_ins(
     scores: Scores, space: Space, positions: Mapping[Node, Index], keys: Axes
 ) -> dict[Node, Node]:
-    """Each addition of a zero that follows from such a comparison, and its other operand."""
-    found: dict[Node, Node] = {}
-    for node in scores.tile:
+    """For each such `(s == m)`, as a float, the exponential that may take its place."""
+
+    def is_idle(node: Node) -> bool:
         suspects = [x for x in node.operands if x in scores.after_comparing]
-        if node.op == "add" and len(suspects) == 1:
-            with contextlib.suppress(ZeroDivisionError, RecursionError):
-                if (
-                    not _Trial(scores, space, positions, keys)
-                    .at(suspects[0], positions[node])
-                    .any()
-                ):
-                    (found[node],) = (x for x in node.operands if x not in suspects)
+        if node.op != "add" or node not in scores.tile or len(suspects) != 1:
+            return False
+        with contextlib.suppress(ZeroDivisionError, RecursionError):
+            return not _Trial(scores, space, positions, keys).at(suspects[0], positions[node]).any()
+        return False
+
+    found = {}
+    for node in scores.tile:
+        if (
+            node in scores.after_comparing
+            and node.op == "convert"
+            and node.operands[0].dtype == dtypes.BOOL
+        ):
+            reached = closure([node], lambda n: (u for u in n.users if not is_idle(u)), _NEARBY)
+            alike = (e for e in scores.exponentials if positions[e] == positions[node])
+            if (
+                len(reached) < _NEARBY
+                and all(n in scores.nodes for n in reached)
+                and (exponential := next(alike, None))
+            ):
+                found[node] = exponential
     return found
 
 

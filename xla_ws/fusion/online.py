@@ -57,20 +57,34 @@ class _Term:
     assumes: frozenset[_Guard] = frozenset()
     """It is right only where these hold."""
 
+    def __mul__(self, other: "_Term") -> "_Term":
+        factors, guards = tuple(sorted(self.factors + other.factors)), self.guards | other.guards
+        assumes = (self.assumes | other.assumes) - guards
+        return _Term(factors, guards, self.finish + other.finish, assumes)
 
-def online(expression: Expression, keys: Axes, has_output: bool) -> Expression:
-    """`has_output` says that the first result is the forward pass's contraction."""
-    return _Rewrite(expression, keys, expression.results[0] if has_output else None).result
+
+type _Sum = tuple[_Term, ...]
+"""Empty if the value is no such sum."""
+
+_MOST_TERMS = 8
+
+
+def online(expression: Expression, keys: Axes, has_output: bool, exact: bool) -> Expression:
+    """`has_output` says that the first result is the forward pass's contraction.
+
+    The second identity sees the weights rounded to 16 bits. `exact` does without it.
+    """
+    return _Rewrite(expression, keys, expression.results[0] if has_output else None, exact).result
 
 
 class _Rewrite:
     """A step is *late* if it follows from a fold or from the gradient. Late steps are all f32."""
 
-    def __init__(self, source: Expression, keys: Axes, output: int | None) -> None:
-        self._source, self._keys, self._output = source, keys, output
+    def __init__(self, source: Expression, keys: Axes, output: int | None, exact: bool) -> None:
+        self._source, self._keys, self._output, self._exact = source, keys, output, exact
         self._steps = Steps()
         self._plain: list[int] = []
-        self._forms: dict[int, _Shifted | _Term | None] = {}
+        self._forms: dict[int, _Shifted | _Sum] = {}
         self._contraction: int | None = None
         self._gradient: int | None = None
         first, *gradient = source.of_type(Product)
@@ -82,7 +96,7 @@ class _Rewrite:
                 number = self._fold(i, step)
             elif i in gradient:
                 number = self._gradient = self._steps.add(step)
-                self._forms[i] = _Term((number,))
+                self._forms[i] = (_Term((number,)),)
             elif isinstance(step, Apply) and i in self._late:
                 number = self._late_step(i, step)
             else:
@@ -98,15 +112,15 @@ class _Rewrite:
         if step.op == "convert" and all(
             map(dtypes.is_float, (step.dtype, self._steps[args[0]].dtype))
         ):
-            self._forms[i] = self._forms.get(step.args[0])
+            self._forms[i] = self._forms.get(step.args[0], ())
             return args[0]
-        form = self._forms[i] = None if self._is_row(i) else self._form(step)
-        if step.op == "exponential" and isinstance(form, _Term) and not form.assumes:
-            return self._finished(form.factors[0], form)
+        form = self._forms[i] = () if self._is_row(i) else self._form(step)
+        if step.op == "exponential" and isinstance(form, tuple) and form and not form[0].assumes:
+            return self._finished(form[0].factors[0], form[0])
         dtype = dtypes.in_registers(step.dtype)
         return self._steps.add(dataclasses.replace(step, args=args, dtype=dtype))
 
-    def _form(self, step: Apply) -> _Shifted | _Term | None:
+    def _form(self, step: Apply) -> _Shifted | _Sum:
         first = self._forms.get(step.args[0])
         if step.op == "subtract" and self._is_row(step.args[1]):
             shift = self._plain[step.args[1]]
@@ -116,20 +130,23 @@ class _Rewrite:
                 return _Shifted(first.score, (*first.shifts, shift))
         if step.op == "exponential" and isinstance(first, _Shifted):
             return self._exponential(first)
-        if step.op == "negate":
+        terms = [self._terms(arg) for arg in step.args]
+        if step.op in ("negate", "subtract"):
             minus_one = _Term(finish=(("multiply", self._steps.constant(-1)),))
-            return self._product(self._term(step.args[0]), minus_one)
+            terms[-1] = self._product(terms[-1], (minus_one,))
+        if step.op in ("add", "negate", "subtract") and all(terms):
+            return sum(terms, ()) if sum(map(len, terms)) <= _MOST_TERMS else ()
         if step.op == "multiply":
-            return self._product(*map(self._term, step.args))
+            return self._product(*terms)
         if step.op == "divide":
-            return self._product(self._term(step.args[0]), self._reciprocal(step.args[1]))
-        if step.op == "select":
+            return self._product(terms[0], self._reciprocal(step.args[1]))
+        if step.op == "select" and (step.args[0] not in self._late or self._is_row(step.args[0])):
             for kept, cleared in ((1, 2), (2, 1)):
                 if self._source.steps[step.args[cleared]] == Constant("0.0", step.dtype):
-                    return self._guarded(self._term(step.args[kept]), step.args[0], kept == 1)
-        return None
+                    return tuple(self._guarded(x, step.args[0], kept == 1) for x in terms[kept])
+        return ()
 
-    def _exponential(self, shifted: _Shifted) -> _Term | None:
+    def _exponential(self, shifted: _Shifted) -> _Sum:
         """The shifts must hold a maximum of this score, or of this score under a mask."""
         score, steps = self._narrowest(shifted.score), self._steps
         for top in sorted(steps.expression().upstream(shifted.shifts)):
@@ -147,36 +164,30 @@ class _Rewrite:
                     functools.partial(steps.apply, "subtract"), shifted.shifts, top
                 )
                 finish = (("multiply", steps.apply("exponential", power)),)
-                return _Term((weight,), finish=finish, assumes=ways[score])
-        return None
+                return (_Term((weight,), finish=finish, assumes=ways[score]),)
+        return ()
 
-    def _term(self, i: int) -> _Term | None:
+    def _terms(self, i: int) -> _Sum:
         if self._is_row(i):
-            return _Term(finish=(("multiply", self._plain[i]),))
+            return (_Term(finish=(("multiply", self._plain[i]),)),)
         if i not in self._late:
-            return _Term((self._plain[i],))
-        return form if isinstance(form := self._forms.get(i), _Term) else None
+            return (_Term((self._plain[i],)),)
+        return form if isinstance(form := self._forms.get(i), tuple) else ()
 
-    def _reciprocal(self, i: int) -> _Term | None:
+    def _reciprocal(self, i: int) -> _Sum:
         if self._is_row(i):
-            return _Term(finish=(("divide", self._plain[i]),))
+            return (_Term(finish=(("divide", self._plain[i]),)),)
         if i in self._late:
-            return None
-        return _Term((self._steps.apply("divide", self._steps.constant(1), self._plain[i]),))
+            return ()
+        return (_Term((self._steps.apply("divide", self._steps.constant(1), self._plain[i]),)),)
 
-    def _product(self, a: _Term | None, b: _Term | None) -> _Term | None:
-        if a is None or b is None:
-            return None
-        factors = tuple(sorted(a.factors + b.factors))
-        if sum(isinstance(self._steps[factor], Fold) for factor in factors) > 1:
-            return None
-        guards = a.guards | b.guards
-        return _Term(factors, guards, a.finish + b.finish, (a.assumes | b.assumes) - guards)
+    def _product(self, left: _Sum, right: _Sum) -> _Sum:
+        terms = tuple(a * b for a in left for b in right)
+        weights = (sum(isinstance(self._steps[x], Fold) for x in term.factors) for term in terms)
+        return terms if len(terms) <= _MOST_TERMS and max(weights, default=0) < 2 else ()
 
-    def _guarded(self, term: _Term | None, condition: int, value: bool) -> _Term | None:
+    def _guarded(self, term: _Term, condition: int, value: bool) -> _Term:
         """A row with no element kept sums to zero, even if what multiplies it is NaN."""
-        if term is None or (condition in self._late and not self._is_row(condition)):
-            return None
         guard = self._plain[condition], value
         if self._is_row(condition):
             finish = ("keep" if value else "clear", guard[0])
@@ -193,19 +204,22 @@ class _Rewrite:
     def _fold(self, i: int, step: Fold) -> int:
         (arg,) = step.args
         step = dataclasses.replace(step, dtype=F32)
-        term = self._term(arg) if step.over == self._keys else None
-        if term and term.factors and not term.assumes:
-            if step.op == "add" and self._gradient in term.factors:
-                total = self._by_identity(term)
-            elif (step.op == "add" or i == self._output) and self._gradient not in term.factors:
-                total = self._steps.add(dataclasses.replace(step, args=(self._tile(term),)))
-                self._contraction = total if i == self._output else self._contraction
-            else:
-                total = None
-            if total is not None:
-                return self._finished(total, term)
+        terms = self._terms(arg) if step.over == self._keys else ()
+        if step.op == "add" or (i == self._output and len(terms) == 1):
+            totals = [total for term in terms if (total := self._total(step, term)) is not None]
+            if terms and len(totals) == len(terms):
+                self._contraction = totals[0] if i == self._output else self._contraction
+                finished = map(self._finished, totals, terms)
+                return functools.reduce(functools.partial(self._steps.apply, "add"), finished)
         tile = self._narrowest(self._plain[arg]) if step.op == "maximum" else self._plain[arg]
         return self._steps.add(dataclasses.replace(step, args=(tile,)))
+
+    def _total(self, fold: Fold, term: _Term) -> int | None:
+        if not term.factors or term.assumes:
+            return None
+        if self._gradient not in term.factors:
+            return self._steps.add(dataclasses.replace(fold, args=(self._tile(term),)))
+        return None if self._exact else self._by_identity(term)
 
     def _by_identity(self, term: _Term) -> int | None:
         """The forward kernel has room for one contraction."""

@@ -33,13 +33,17 @@ class Scores:
         """Each dot that has one operand in the tile, and which."""
 
     @functools.cached_property
-    def has_softmax(self) -> bool:
-        """Whether an exponential of the scores is summed."""
+    def exponentials(self) -> list[Node]:
+        """Those of the scores that are summed. With none, there is no softmax."""
         summed = closure(
             (node.operands[0] for node in self.reductions),
             lambda n: n.operands if n.is_view or n.op in ("convert", "select", "multiply") else (),
         )
-        return any(node.op == "exponential" and node in self.tile for node in summed)
+        return [node for node in self.tile if node.op == "exponential" and node in summed]
+
+    @property
+    def has_softmax(self) -> bool:
+        return bool(self.exponentials)
 
     @functools.cached_property
     def between(self) -> dict[Node, None]:
