@@ -204,7 +204,7 @@ def test_float32_queries_and_keys_are_not_narrowed_for_the_sake_of_16_bit_values
 
 def test_one_key_is_right():
     def fn(q, k, v):
-        s = (q @ k.T).astype(F32)
+        s = jnp.matmul(q, k.T, preferred_element_type=F32)
         return softmax(s).astype(BF16) @ v, jax.nn.logsumexp(s, -1)
 
     check(fn, normal(0, 130, 64), normal(1, 1, 64), normal(2, 1, 64))

@@ -2,6 +2,7 @@
 
 import functools
 import random
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,8 @@ from jax.nn import softmax
 from programs import PROGRAMS
 
 import xla_ws
-from xla_ws.launch import compiler
+from xla_ws.cards import CARDS
+from xla_ws.launch import choice, compiler
 from xla_ws.launch.block_map import block_map
 
 BOTH = ["attention", "attention_backward"]
@@ -206,6 +208,18 @@ def test_deterministic_kernels_add_nothing_to_memory_and_repeat_their_bits(monke
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
     assert not adds()
     assert adds(deterministic=False)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("alternate", [False, True])
+def test_blocks_that_take_several_tiles(monkeypatch, is_causal, alternate):
+    best = choice.best_parameters
+    changes = {"persistent": True, "alternate": alternate}
+    monkeypatch.setattr(choice, "best_parameters", lambda *xs: replace(best(*xs), **changes))
+    monkeypatch.setitem(CARDS, "h100", replace(CARDS["h100"], multiprocessors=2))
+    args = [normal(seed, 1, 600, 3, 128) for seed in range(3)]
+    report = check_gradients(functools.partial(DPA, is_causal=is_causal), *args, target="h100")
+    assert [fusion["launch"]["grid"] for fusion in report["fusions"]] == [2, 2]
 
 
 def test_each_tile_of_keys_visits_only_the_queries_that_see_it():

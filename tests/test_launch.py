@@ -230,8 +230,8 @@ def test_an_unspecialized_kernel_gives_the_same_bits_through_triton_call():
     assert_contract(ours, fn, *args)
 
 
-RAGGED = """
-import jax, xla_ws
+RAGGED = {
+    "matmul": """
 from random_programs import random_program
 from harness import normal
 from test_launch import gated, layer, ragged_example
@@ -240,6 +240,16 @@ programs += map(random_program, range(10))
 # Enough tiles that each block takes several, with a deferred epilogue.
 x, w, u = normal(0, 3001, 203), normal(1, 203, 2999), normal(2, 200, 2008)
 programs += [(layer, (x, w, w[0], x[:, :1])), (gated, (x[:, :200], u, u[::-1]))]
+""",
+    "attention": """
+from test_attention_backward import DPA, normal, qkv, with_gradients
+causal = with_gradients(lambda *xs: DPA(*xs, is_causal=True), 3)
+programs = [(causal, qkv(333, 333, 72, 72, group=2)), (causal, qkv(129, 129, 40, 40))]
+programs += [(with_gradients(DPA, 4), (*qkv(127, 201), normal(3, 1, 2, 127, 201)))]
+""",
+}
+RUN_ALL = """
+import jax, xla_ws
 for fn, args in programs:
     with xla_ws.enabled(force=True, strict=True):
         jax.block_until_ready(jax.jit(fn)(*args))
@@ -248,12 +258,13 @@ for fn, args in programs:
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_is_clean_on_ragged_shapes():
+@pytest.mark.parametrize("kind", RAGGED)
+def test_memcheck_is_clean_on_ragged_shapes(kind):
     # JAX's own allocator would hide an overrun inside its pool.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
     sanitizer = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1"]
     done = subprocess.run(
-        [*sanitizer, sys.executable, "-c", RAGGED],
+        [*sanitizer, sys.executable, "-c", RAGGED[kind] + RUN_ALL],
         cwd=Path(__file__).parent,
         env=environment,
         capture_output=True,

@@ -191,7 +191,7 @@ class _Rewrite:
         guard = self._plain[condition], value
         if self._is_row(condition):
             finish = ("keep" if value else "clear", guard[0])
-            return dataclasses.replace(term, finish=(*term.finish, finish))
+            return _Term(term.factors, term.guards, (*term.finish, finish), term.assumes - {guard})
         guards = term.guards | {guard}
         if all(isinstance(self._steps[row], Constant) for _, row in term.finish):
             return _Term(term.factors, guards, term.finish, term.assumes - guards)

@@ -27,6 +27,8 @@ _LEAST_GAIN = 2e-6
 """A launch. XLA often fuses the epilogue of a small dot itself."""
 _ACCUMULATOR_REGISTERS = 128
 _BACKWARD_REGISTERS = 192
+_BAND_BYTES = 16 * 2**20
+"""What a band of left operands can count on keeping in L2."""
 _MOST_STAGES = 8
 _TILE_K = 64
 
@@ -125,8 +127,9 @@ def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameter
         piece = 32 * MMA_ROWS * consumers // tile_m
         spare = int(tile_registers / per_column) - tile_n
         deferred = min(spare // piece * piece, tile_n)
+        band = 32 if 32 * tile_m * work.sizes["k"] * 2 <= _BAND_BYTES else 16
         yield BlockLevelParameters(
-            tile_m, tile_n, _TILE_K, stages, consumers, WARPGROUP, piece, deferred
+            tile_m, tile_n, _TILE_K, stages, consumers, WARPGROUP, piece, deferred, band
         )
 
 
