@@ -36,6 +36,10 @@ def with_a_sink(s, sink):
     return e / (e.sum(-1, keepdims=True) + jnp.exp(sink - top))
 
 
+def with_an_appended_sink(s, sink):
+    return softmax(jnp.concatenate([s, jnp.broadcast_to(sink, (*s.shape[:-1], 1))], -1))[..., :-1]
+
+
 def masked_late(s, mask):
     top = jax.lax.stop_gradient(jnp.where(mask, s, LOWEST).max(-1, keepdims=True))
     e = jnp.where(mask, jnp.exp(s - top), 0)
@@ -64,6 +68,9 @@ SOFTMAXES = {
     "alibi": lambda s, m: softmax(jnp.where(m, s - abs(jnp.subtract(*positions(s))) / 16, LOWEST)),
     "sink": lambda s, m: with_a_sink(
         jnp.where(m, s, -jnp.inf), jnp.arange(s.shape[1])[:, None, None]
+    ),
+    "appended sink": lambda s, m: with_an_appended_sink(
+        jnp.where(m, s, LOWEST), jnp.arange(2.0)[:, None, None]
     ),
     "mask after exp": masked_late,
     "free maximum": lambda s, m: (

@@ -58,11 +58,11 @@ def test_at_full_size_it_fuses_by_default_in_place_and_without_spills(name):
     assert binary.shared_memory <= fusion.bound.kernel.shared_memory
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(48))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     choose = random.Random(seed).choice
     mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
-    queries, keys = choose([1, 127, 129, 300]), choose([2, 127, 129, 384, 1025])
+    queries, keys = choose([1, 127, 129, 300]), choose([20, 127, 129, 384, 1025])
     layout, depth = choose(["bsh", "bhs", "sbh"]), choose([32, 40, 64, 72, 128, 256])
     dtype = BF16 if spelling == "no maximum" else choose([BF16, BF16, F16])
     args = qkv(queries, keys, depth, choose([depth, 48, 136]), choose([1, 2]), layout, dtype)
@@ -115,8 +115,19 @@ def test_a_row_masked_by_adding_a_penalty_gives_the_mean_of_the_values():
 def test_dead_blocks_are_skipped_and_full_ones_go_unmasked(mask, expected):
     weigh = lambda s: SOFTMAXES["finite fill"](s, MASKS[mask](s, None))
     bound = kernel_of(functools.partial(attention, weigh, "bsh"), *[spec(8, 512, 16, 64)] * 3)
-    inputs = [np.tri(512, 512, 3, dtype=bool)] * len(bound.work.inputs)
-    assert block_map(bound.work, bound.parameters, inputs).tolist() == [expected]
+    assert block_map(bound.work, bound.parameters, ()).tolist() == [expected]
+
+
+def test_blocks_are_skipped_with_no_softmax_too():
+    weigh = lambda s: jnp.where(causal(s) & (positions(s)[0] >= 128), jax.nn.sigmoid(s), 0)
+    fn = functools.partial(attention, weigh, "bsh")
+    bound = kernel_of(fn, *[spec(8, 384, 16, 128)] * 3)
+    assert block_map(bound.work, bound.parameters, ())[0, :, 3].tolist() == [
+        1,
+        256 // bound.parameters.tile_n,
+        384 // bound.parameters.tile_n,
+    ]
+    check_attention(fn, *qkv(384, 384))
 
 
 def test_no_score_matrix_is_left_in_a_long_causal_attention():

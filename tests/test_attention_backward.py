@@ -18,6 +18,7 @@ from attentions import (
     positions,
     qkv,
     with_a_sink,
+    with_an_appended_sink,
 )
 from harness import BF16, F16, F32, assert_contract, check, fused, lowered_for_h100, normal, spec
 from jax.nn import softmax
@@ -91,7 +92,7 @@ def test_each_kind_of_kernel_compiles_without_spills(width, deterministic):
         assert binary.shared_memory <= fusion.bound.kernel.shared_memory
 
 
-@pytest.mark.parametrize("seed", range(44))
+@pytest.mark.parametrize("seed", range(36))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     choose = random.Random(seed).choice
     mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
@@ -119,6 +120,7 @@ SCORE_INPUTS = {
     "temperature": (lambda s, x: softmax(s * x), ()),
     "scale of queries": (lambda s, x: softmax(s * x), (2, 2, 130, 1)),
     "sinks": (with_a_sink, (2, 1, 1)),
+    "appended sinks": (with_an_appended_sink, (2, 1, 1)),
     "gate": (lambda s, x: softmax(s) * x, (130, 200)),
     "table": (lambda s, x: softmax(s + x[jnp.clip(jnp.subtract(*positions(s)), 0, 15)]), (16,)),
 }

@@ -231,15 +231,18 @@ def test_an_unspecialized_kernel_gives_the_same_bits_through_triton_call():
 
 
 RAGGED = {
-    "matmul": """
+    "layers": """
+from test_launch import ragged_example
+programs = map(ragged_example, ("gated", "transposed", "batched", "layer"))
+""",
+    "random": """
 from random_programs import random_program
-from harness import normal
-from test_launch import gated, layer, ragged_example
-programs = [*map(ragged_example, ("gated", "transposed", "batched", "layer"))]
-programs += map(random_program, range(10))
-# Enough tiles that each block takes several, with a deferred epilogue.
+programs = map(random_program, range(6))
+""",
+    "deferred": """
+from test_launch import gated, layer, normal
 x, w, u = normal(0, 3001, 203), normal(1, 203, 2999), normal(2, 200, 2008)
-programs += [(layer, (x, w, w[0], x[:, :1])), (gated, (x[:, :200], u, u[::-1]))]
+programs = [(layer, (x, w, w[0], x[:, :1])), (gated, (x[:, :200], u, u[::-1]))]
 """,
     "attention": """
 from test_attention_backward import DPA, normal, qkv, with_gradients

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from absl import logging
 from jax import Array
 
 CAP = 50.0
@@ -52,4 +53,9 @@ def capped_causal(*arrays: Array) -> Callable[..., Pending] | None:
             torch, (out, *(torch.autograd.grad(out, qkv, cotangent) if cotangent else ()))
         )
 
+    try:
+        run()
+    except Exception as error:  # PyTorch compiles with the Triton that is installed, not its own.
+        logging.warning("FlexAttention is left out: %s", str(error).strip().splitlines()[0])
+        return None
     return run

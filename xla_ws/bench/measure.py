@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.stages import Lowered
 
 from xla_ws import backend, options
 from xla_ws.bench import race
@@ -16,12 +17,12 @@ _PEER_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
-class Compiled:
+class Prepared:
     case: Case
-    contenders: dict[str, Callable[..., Any]]
-    xla: Callable[..., Any]
+    contenders: dict[str, Lowered]
     exact: Callable[..., Any]
-    """These two take the case's sample."""
+    xla: Callable[..., Any] | None
+    """These two take the case's sample. If that is all of it, XLA is among the contenders."""
     fusions: int
 
 
@@ -38,27 +39,27 @@ def abstract(case: Case) -> tuple[Callable[..., Any], Any]:
     return functions[0], types
 
 
-def compile_case(case: Case, given: dict[str, Any]) -> Compiled:
-    """`given` are options for the backend."""
+def prepare(case: Case, given: dict[str, Any]) -> Prepared:
+    """Does all that needs no autotuning, and so can run in parallel. `given` are options."""
     function, types = abstract(case)
     sample = jax.eval_shape(lambda xs: _sampled(case, xs), types)
-    with options.active(None):
-        contenders = {name: jax.jit(f).lower(*types).compile() for name, f in case.peers.items()}
-        xla = jax.jit(function).lower(*sample).compile(race.UNTUNED if case.sample else None)
-        exact = race.in_float32(function, sample)
     with backend.enabled(**{"force": case.force, **given}), backend.recording() as reports:
-        ours = jax.jit(lambda *xs: function(*xs)).lower(*types).compile()
-    everyone = {"xla_ws": ours, **({} if case.sample else {"xla": xla}), **contenders}
-    return Compiled(case, dict(everyone), xla, exact, sum(len(r.fusions) for r in reports))
+        contenders = {"xla_ws": jax.jit(lambda *xs: function(*xs)).lower(*types)}
+    with options.active(None):
+        peers = {**({} if case.sample else {"xla": function}), **case.peers}
+        contenders |= {name: jax.jit(f).lower(*types) for name, f in peers.items()}
+        xla = jax.jit(function).lower(*sample).compile(race.UNTUNED) if case.sample else None
+        exact = race.in_float32(function, sample)
+    return Prepared(case, contenders, exact, xla, sum(len(r.fusions) for r in reports))
 
 
-def measure(compiled: Compiled, on_round: Callable[[], None]) -> dict[str, Any]:
-    case, contenders = compiled.case, dict(compiled.contenders)
+def measure(prepared: Prepared, on_round: Callable[[], None]) -> dict[str, Any]:
+    case = prepared.case
+    contenders: dict[str, Any] = {name: x.compile() for name, x in prepared.contenders.items()}
     _, args = case.program()
     ours, sample = contenders["xla_ws"](*args), _sampled(case, args)
-    accuracy = race.Accuracy.of(
-        _sampled(case, ours), compiled.xla(*sample), compiled.exact(*sample)
-    )
+    xla = prepared.xla or contenders["xla"]
+    accuracy = race.Accuracy.of(_sampled(case, ours), xla(*sample), prepared.exact(*sample))
     if not accuracy.meets_contract:
         raise XlaWsError(f"{case.name}: the error is {accuracy.ours:.2e}, XLA's {accuracy.xla:.2e}")
     results = {name: contenders[name](*args) for name in case.peers}
@@ -74,7 +75,7 @@ def measure(compiled: Compiled, on_round: Callable[[], None]) -> dict[str, Any]:
     return {
         "work": case.name,
         "sizes": case.sizes,
-        "fusions": compiled.fusions,
+        "fusions": prepared.fusions,
         "timings": {name: vars(timing) for name, timing in timings.items()},
         "tflops": case.flops and case.flops / seconds / 1e12,
         "speedup": {name: t.seconds / seconds for name, t in timings.items() if name != "xla_ws"},

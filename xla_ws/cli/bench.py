@@ -12,7 +12,7 @@ from rich.table import Table
 
 from xla_ws import backend, options
 from xla_ws.bench import race
-from xla_ws.bench.measure import compile_case, measure
+from xla_ws.bench.measure import measure, prepare
 from xla_ws.bench.suites import SUITES
 from xla_ws.cli import flags
 from xla_ws.errors import XlaWsError
@@ -34,8 +34,8 @@ def main(arguments: argparse.Namespace) -> int:
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task(arguments.suite, total=len(suite.cases) * race.ROUNDS)
         with ThreadPoolExecutor() as pool:
-            compiled = list(pool.map(lambda case: compile_case(case, given), suite.cases))
-        rows = [measure(case, lambda: progress.advance(task)) for case in compiled]
+            prepared = list(pool.map(lambda case: prepare(case, given), suite.cases))
+        rows = [measure(case, lambda: progress.advance(task)) for case in prepared]
     if arguments.json:
         print(json.dumps({"device": device.device_kind, "results": rows}, indent=2))
     else:

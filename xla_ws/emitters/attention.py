@@ -1,7 +1,7 @@
 """The tile program of attention: a block keeps a tile of queries, and the keys stream past it.
 
-Each step issues this block's `q @ k` and the last block's `p @ v`, so that the second runs under
-the softmax. Blocks of keys that need the mask come first, then those that do not.
+Each step issues this block's `q @ k` and the last block's `p @ v`, so that the rescaling runs under
+the first and the softmax under the second. Blocks of keys that need the mask come first.
 """
 
 import dataclasses
@@ -49,7 +49,7 @@ def emit(
         last_keys = dataclasses.replace(keys, start=_LAST_KEY)
         copy_v, v = sweep.operand("values", work.contraction.values, last_keys, work.features)
         second_dot = copy_v, Mma(_ACC, _WEIGHTS, v, _ACC)
-        second_wait = (MmaWait(0, (_ACC, _WEIGHTS), after_arithmetic=bool(p.x & 1)),)
+        second_wait = (MmaWait(0, (_ACC, _WEIGHTS)),)
 
     unmasked = masks.unmasked(work.expression, plan.mask) if plan.mask else work.expression
     partial, full = (
@@ -67,13 +67,12 @@ def emit(
             Let(_LAST_KEY, COLUMN),
             Let(COLUMN, key_block * p.tile_n),
             *first_dot,
-            *(softmax.rescale(_ACC, wide) if p.x & 2 else ()),
+            *softmax.rescale(_ACC, wide),
             *second_dot,
             MmaWait(len(second_wait), (_SCORES,)),
             *softmax.step,
             *second_wait,
             *pack(softmax),
-            *(softmax.rescale(_ACC, wide) if not p.x & 2 else ()),
         )
         return (Loop(STEP, start, stop, 1, body),) if start != stop else ()
 
@@ -89,7 +88,7 @@ def emit(
         *steps(partial, 1, sweep.masked, sweep.masked_block(STEP)),
         *steps(full, *sweep.full, STEP),
         Let(_LAST_KEY, COLUMN),
-        *(partial.rescale(_ACC, wide) if p.x & 2 else ()),
+        *partial.rescale(_ACC, wide),
         *second_dot,
         *second_wait,
         *_finish(work, p, arguments, sweep, partial),

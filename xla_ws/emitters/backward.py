@@ -165,9 +165,7 @@ class _Emitter:
         ]
         early = (i for i, x in expression.of_type(Apply).items() if x.op == "exp2" and i in needed)
         for n, (number, mma) in enumerate(zip(products, mmas, strict=True)):
-            evaluator.each.append(
-                MmaWait(len(mmas) - 1 - n, (mma.target,), n > 0 and bool(self._p.x & 1))
-            )
+            evaluator.each.append(MmaWait(len(mmas) - 1 - n, (mma.target,)))
             evaluator.bind(number, mma.target)
             for i in early:
                 evaluator.value(i)

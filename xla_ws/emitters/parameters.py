@@ -36,7 +36,6 @@ class BlockLevelParameters:
     alternate: bool = False
     """The consumers take turns to start their MMAs."""
     warp_specialize: bool = True
-    x: int = 0
 
     def __post_init__(self) -> None:
         for name in ("tile_m", "tile_n", "tile_k", "piece"):

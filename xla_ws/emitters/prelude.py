@@ -16,16 +16,6 @@ def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def end_basic_block() -> None:
-    """A branch that is never taken, over which ptxas moves nothing."""
-    text: gl.constexpr = (
-        "{ .reg .pred p; mov.u32 $0, %ctaid.z; setp.eq.u32 p, $0, 0; @p bra.uni END;"
-        " SPIN: nanosleep.u32 1; bra.uni SPIN; END: }"
-    )
-    gl.inline_asm_elementwise(text, "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
 def packed_bf16(x: gl.tensor) -> gl.tensor:
     """A conversion in pairs. LLVM would move a select past its own, and unpack each pair for it."""
     text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"

@@ -115,8 +115,6 @@ class MmaWait(Statement):
 
     pending: int
     values: tuple[Var, ...]
-    after_arithmetic: bool = False
-    """What comes before must run under the MMAs. Otherwise ptxas moves the wait up."""
 
 
 @dataclass(frozen=True)

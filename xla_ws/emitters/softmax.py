@@ -1,13 +1,19 @@
 """Statements that fold one more tile into a row's running maxima and sums."""
 
+import math
+
+from xla_ws.dtypes import F32
+from xla_ws.emitters import pointwise
 from xla_ws.emitters.evaluator import Evaluator
 from xla_ws.emitters.program import Block, Let
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, call
-from xla_ws.fusion.expression import Contraction, Expression, Fold, Product
+from xla_ws.fusion import masks
+from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold, Product
 from xla_ws.fusion.recompute import LOG2_E
 from xla_ws.fusion.simplify import unscaled
 
-_SHRINK, _BASE = Var("shrink"), Var("base")
+_TOP, _BASE, _SHRINK = map(Var, ("top", "base", "shrink"))
+_STAND_IN = -(2.0**100)
 _NOTHING = {"maximum": "float('-inf')", "add": "0.0", "any": "0.0"}
 
 
@@ -51,26 +57,47 @@ class Softmax:
         return (Let(acc, acc * call("gl.convert_layout({0}, {1})", _SHRINK, fragment)),)
 
     def _weigh(self, weight: int, score: int, top: int) -> int:
-        """`exp(score - top)`, as one FMA and one exp2 where the scores are known to be moderate.
-
-        Beside a fill such as -1e9 that FMA would be far off, so there it subtracts first.
-        """
-        moderate = unscaled(self._expression, score) if self._inside is None else None
-        raw, scale = moderate or (score, 1.0)
-        tile, running = self._tile(raw, "maximum"), self.running[top]
-        greatest = call("row_maximum({0})" + (f" * {scale!r}" if scale != 1 else ""), tile)
-        self._evaluator.each += [
-            Let(Var("top"), call("maximum({0}, {1})", running, greatest)),
-            Let(_BASE, call("gl.where({0} == float('-inf'), 0.0, {0})", Var("top"))),
-            Let(_SHRINK, call(f"fast_exp2(({{0}} - {{1}}) * {LOG2_E!r})", running, _BASE)),
-            Let(running, Var("top")),
-        ]
-        if not moderate:
-            power = f"difference({{0}}, {{1}}) * {LOG2_E!r}"
+        """`exp(score - top)`, as one FMA and one exp2 where the scores are known to be moderate."""
+        if filled := masks.filled(self._expression, score):
+            tile, greatest, power = self._filled(filled)
+        elif moderate := unscaled(self._expression, score):
+            tile = self._tile(moderate[0], "maximum")
+            greatest = call(f"row_maximum({{0}}) * {moderate[1]!r}", tile)
+            power = call(f"{{0}} * {moderate[1] * LOG2_E!r} - {{1}} * {LOG2_E!r}", tile, _BASE)
         else:
-            power = f"{{0}} * {scale * LOG2_E!r} - {{1}} * {LOG2_E!r}"
-        self._evaluator.bind(weight, call(f"fast_exp2({power})", tile, _BASE))
+            tile = self._tile(score, "maximum")
+            greatest = call("row_maximum({0})", tile)
+            power = call(f"difference({{0}}, {{1}}) * {LOG2_E!r}", tile, _BASE)
+        running = self.running[top]
+        self._evaluator.each += [
+            Let(_TOP, call("maximum({0}, {1})", running, greatest)),
+            Let(_BASE, call("gl.where({0} == float('-inf'), 0.0, {0})", _TOP)),
+            Let(_SHRINK, call(f"fast_exp2(({{0}} - {{1}}) * {LOG2_E!r})", running, _BASE)),
+            Let(running, _TOP),
+        ]
+        self._evaluator.bind(weight, call("fast_exp2({0})", power))
         return top
+
+    def _filled(self, x: masks.Filled) -> tuple[Value, Value, Value]:
+        """The tile, its rows' maxima and the power, for moderate scores beside a fill.
+
+        The tile holds a stand-in for the fill, which the FMA takes far down. In a row that has only
+        fills so far, it takes the stand-in to exactly zero.
+        """
+        evaluator, tile, peak = self._evaluator, Var("masked"), Var("peak")
+        fill = pointwise.constant(Constant(repr(x.fill), F32))
+        stand_in = call(repr(_STAND_IN)) if math.isfinite(x.fill) else fill
+        branches = (evaluator.value(x.moderate), stand_in)[:: 1 if x.keeps else -1]
+        value = call("gl.where({0}, {1}, {2})", evaluator.value(x.condition), *branches)
+        if self._inside is not None:
+            value = call("gl.where({0}, {1}, float('-inf'))", self._inside, value)
+        evaluator.each += [Let(tile, value), Let(peak, call("row_maximum({0})", tile))]
+        greatest = call(
+            f"gl.where({{0}} == {{1}}, {{2}}, {{0}} * {x.scale!r})", peak, stand_in, fill
+        )
+        slope = call(f"gl.where({{0}} == {{1}}, 1.0, {x.scale * LOG2_E!r})", _BASE, fill)
+        shift = call(f"gl.where({{0}} == {{1}}, {_STAND_IN!r}, {{0}} * {LOG2_E!r})", _BASE, fill)
+        return tile, greatest, tile * slope - shift
 
     def _fold(self, running: Var, fold: Fold) -> None:
         tile = self._tile(fold.args[0], fold.op)

@@ -79,7 +79,7 @@ def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusi
 
 
 def _ends_small(gradient: Node) -> bool:
-    """Whether it is summed into a few numbers, as a temperature's is. No error averages out there."""
+    """Whether it is summed into a few numbers, in which no error averages out."""
     return any(n.size < _FEW for n in closure([gradient], lambda n: filter(passes, n.users), _FEW))
 
 
@@ -132,7 +132,7 @@ def _forward(
         else (*gradient, first)[0].lhs.index
     )
     outer_as_output = tuple(sorted(outer, key=like.stride, reverse=True))
-    raw = [i for i in folds if expression.steps[i].op != "weight"]
+    raw = [i for i in folds if expression.of_type(Fold)[i].op != "weight"]
     needed = expression.upstream([step for step, _ in later], stop=raw)
     saved = [
         stages.save(i, outer_as_output + contractions[i].along if i in contractions else outer)

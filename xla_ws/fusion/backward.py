@@ -62,10 +62,10 @@ def fuse(
         fields, inputs = stages.cut(group, swap=keeps_keys)
         if not all(map(available, inputs)):
             raise Refusal("an operand of its backward pass depends on that pass")
-        sides = (stages.whole.keys, planner.queries)[:: 1 if keeps_keys else -1]
-        batch = tuple(axis for axis in stages.whole.axes if axis not in sides[0] + sides[1])
+        rows, columns = (stages.whole.keys, planner.queries)[:: 1 if keeps_keys else -1]
+        batch = tuple(axis for axis in stages.whole.axes if axis not in rows + columns)
         work = AttentionBackward(
-            batch, *sides, keeps_keys=keeps_keys, deterministic=deterministic, **fields
+            batch, rows, columns, keeps_keys=keeps_keys, deterministic=deterministic, **fields
         )
         own = [exit.source for _, exit in group if exit.source in scores.contractions]
         fused = tuple(dict.fromkeys([dots[0], *own]))

@@ -101,7 +101,7 @@ def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:
 
 
 def other_indices(dot: Node, side: int, index: Index, free: Index) -> tuple[Index, Index]:
-    """The other operand's position and the result's, given one operand's and the other's free part."""
+    """From a position in one operand and in the other's free part: the other's and the result's."""
     spec: Dot = dot.attributes["dot"]
     given, other = dot.operands[side], dot.operands[1 - side]
     at = unravel(index, given.shape)

@@ -5,8 +5,8 @@ reliably equals a saved maximum. But if shifting a row leaves the result as it i
 but for rounding, and any weights may stand for `(s == m)`. The softmax's own are best: then the
 term takes that rounding out of the gradient again.
 
-The proof that `g` is zero is an identity test: evaluate the graph in exact arithmetic, with random numbers for all
-but sums, products and quotients, and with three points standing for each range that is summed.
+The proof that `g` is zero is an identity test: evaluate the graph in exact arithmetic, with random
+numbers for all but sums, products and quotients, and three points for each range that is summed.
 """
 
 import contextlib

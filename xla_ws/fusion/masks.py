@@ -6,12 +6,15 @@ penalty alike. In a fully masked row nothing is far below the maximum, so nothin
 the row gets what the program says.
 """
 
+import collections
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Iota, Load, Product, Step
 from xla_ws.fusion.indexing import Axis
+from xla_ws.fusion.simplify import unscaled
 
 FAR = 1e8
 """No product is taken to move a score by this much."""
@@ -37,52 +40,102 @@ _TAME = {"add", "subtract", "multiply", "convert", "tanh", "select", "maximum", 
 
 @dataclass(frozen=True)
 class Mask:
-    score: int
+    score: int | None
+    """With no softmax there is none, and an element is dead where the condition clears it."""
     conditions: tuple[tuple[int, bool], ...]
     """Each step that chooses between a score and a fill, with its value for the score."""
     axes: frozenset[Axis]
     """Those that it varies along."""
+
+    @property
+    def roots(self) -> list[int]:
+        return [step for step, _ in self.conditions] if self.score is None else [self.score]
 
 
 def find(expression: Expression) -> Mask | None:
     """None if no block can be shown to be dead."""
     folds = expression.of_type(Fold)
     weight = next((i for i, fold in folds.items() if fold.op == "weight"), None)
-    if weight is None:
-        return None
-    score, top, *_ = folds[weight].args
     sums = {i: fold for i, fold in folds.items() if i != weight}
+    top = None if weight is None else folds[weight].args[1]
     leaving = {fold.args[0] for i, fold in sums.items() if i != top and fold.op != "any"}
-    tile = expression.downstream(expression.of_type(Product), stop=sums)
-    if (tile & leaving.union(expression.results)) - _vanishing(expression, weight):
+    moving = expression.downstream(expression.of_type(Product), stop=sums)
+    leaving = moving & leaving.union(expression.results)
+    if weight is None:
+        is_summed = all(fold.op != "maximum" for fold in sums.values())
+        return _clearing(expression, leaving) if is_summed else None
+    if leaving - _vanishing(expression, [weight]):
         return None
 
-    steps, moving = expression.steps, set(expression.of_type(Product))
-    conditions = []
+    score, steps, conditions = folds[weight].args[0], expression.steps, []
+    fills = expression.downstream(i for i, step in enumerate(steps) if _is_fill(step))
     for i in sorted(expression.upstream([score])):
         if not isinstance(step := steps[i], Apply):
             continue
-        if moving.intersection(step.args):
-            moving.add(i)
-            if step.op not in _TAME or (step.op == "select" and step.args[0] in moving):
-                return None
-        if not is_evaluable(step):
+        if not is_evaluable(step) or (i in moving and step.op not in _TAME):
+            return None
+        if i in moving and step.op == "multiply" and set(step.args) & (fills - moving):
             return None
         if step.op == "select":
-            fills = [_is_fill(steps[arg]) for arg in step.args[1:]]
-            conditions += [(step.args[0], fills[1])] * (fills[0] != fills[1])
-    leaves = (steps[i] for i in expression.upstream([score]))
-    axes = frozenset(a for x in leaves if isinstance(x, Load | Iota) for a in x.index.axes)
-    return Mask(score, tuple(conditions), axes) if conditions else None
+            if step.args[0] in moving:
+                return None
+            is_fill = [_is_fill(steps[arg]) for arg in step.args[1:]]
+            conditions += [(step.args[0], is_fill[1])] * (is_fill[0] != is_fill[1])
+    return Mask(score, tuple(conditions), _axes(expression, score)) if conditions else None
+
+
+def _clearing(expression: Expression, leaving: set[int]) -> Mask | None:
+    """The first condition under which all that leaves the tile is zero."""
+    moving = expression.downstream(expression.of_type(Product))
+    selects = collections.defaultdict(list)
+    for i, step in expression.of_type(Apply).items():
+        if step.op == "select" and step.args[0] not in moving:
+            for keeps, cleared in ((True, 2), (False, 1)):
+                if isinstance(x := expression.steps[step.args[cleared]], Constant) and x.value == 0:
+                    selects[step.args[0], keeps].append(i)
+    for condition, zeros in selects.items():
+        needed = (expression.steps[i] for i in expression.upstream([condition[0]]))
+        if all(map(is_evaluable, needed)) and leaving <= _vanishing(expression, zeros):
+            return Mask(None, (condition,), _axes(expression, condition[0]))
+    return None
+
+
+def _axes(expression: Expression, root: int) -> frozenset[Axis]:
+    leaves = (expression.steps[i] for i in expression.upstream([root]))
+    return frozenset(a for x in leaves if isinstance(x, Load | Iota) for a in x.index.axes)
+
+
+@dataclass(frozen=True)
+class Filled:
+    """A score that is `moderate * scale` where `condition == keeps`, and `fill` elsewhere."""
+
+    condition: int
+    keeps: bool
+    moderate: int
+    scale: float
+    fill: float
+
+
+def filled(expression: Expression, score: int) -> Filled | None:
+    step = expression.steps[score]
+    if isinstance(step, Apply) and step.op == "select" and score not in expression.rounded:
+        for kept, other in ((1, 2), (2, 1)):
+            fill, moderate = (
+                expression.steps[step.args[other]],
+                unscaled(expression, step.args[kept]),
+            )
+            if isinstance(fill, Constant) and _is_fill(fill) and moderate:
+                return Filled(step.args[0], kept == 1, *moderate, fill.value)
+    return None
 
 
 def is_evaluable(step: Step) -> bool:
     return not isinstance(step, Apply) or step.op in (*LAX_NAMES, "convert", "compare")
 
 
-def _vanishing(expression: Expression, weight: int) -> set[int]:
-    """The steps that are zero wherever the weight is."""
-    zero = {weight, *(i for i, x in expression.of_type(Constant).items() if x.value == 0)}
+def _vanishing(expression: Expression, zeros: Iterable[int]) -> set[int]:
+    """The steps that are zero wherever some are."""
+    zero = {*zeros, *(i for i, x in expression.of_type(Constant).items() if x.value == 0)}
     for i, step in expression.of_type(Apply).items():
         known = [arg in zero for arg in step.args]
         rules = {

@@ -73,7 +73,7 @@ class _Algebra:
             form = _Scaled(None, powers=((copy, 1),)) if is_row else _Scaled(copy)
             if isinstance(step, Constant) and dtypes.is_float(step.dtype):
                 form = _Scaled(None, step.value) if 1e-10 < abs(step.value) < 1e10 else form
-            elif i in weights:
+            elif isinstance(step, Fold) and i in weights:
                 form = _Scaled(copy := self._weight(*step.args))
             elif isinstance(step, Apply) and step.dtype == F32 and (i in late or is_row):
                 form = self._form(step) or form

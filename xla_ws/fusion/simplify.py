@@ -98,4 +98,4 @@ def unscaled(expression: Expression, number: int) -> tuple[int, float] | None:
         elif (step.op, values) != ("add", [0]) and (step.op, step.dtype, values) != _WIDENING:
             return None
         (number,) = (arg for arg in step.args if expression.steps[arg] not in constants)
-    return (number, scale) if isinstance(step, Product | Apply) and scale < 1e4 else None
+    return (number, scale) if isinstance(step, Product | Apply) and 1e-10 < scale < 1e4 else None

@@ -43,11 +43,12 @@ class Stages:
             lambda x: dataclasses.replace(x, input=numbers.setdefault(x.input, len(numbers)))
         )
         inputs = tuple(self._inputs[number] for number in numbers)
+        in_masks = {load.input for load in expression.of_type(Load).values()}
         return {
             "contracted": next(iter(expression.of_type(Product).values())).over,
             "operand_type": self._operand_type,
             "expression": expression,
-            "inputs": Array.each(inputs),
+            "inputs": tuple(_array(node, n in in_masks) for n, node in enumerate(inputs)),
             "outputs": Array.each(exit.node for _, exit in results),
             "output_indices": tuple(exit.index for _, exit in results),
         }, inputs
@@ -64,6 +65,11 @@ class Stages:
                 step = Apply("multiply", (steps.add(step), number[total]), F32)
             number[i] = steps.add(step)
         return steps.expression(number[i] for i in results).pruned()
+
+
+def _array(node: Node, with_elements: bool) -> Array:
+    read = node.attributes.get("elements") if with_elements else None
+    return Array(node.shape, node.dtype, read and read())
 
 
 def _total(expression: Expression, weight: int, stored: Mapping[int, Load]) -> int | None:

@@ -1,7 +1,7 @@
 """What every kind of fusion has: a tile space, an expression over it, and a place in the graph."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from xla_ws.dtypes import DType
@@ -15,6 +15,8 @@ from xla_ws.hlo.graph import Node
 class Array:
     shape: tuple[int, ...]
     dtype: DType
+    elements: bytes | None = field(default=None, repr=False)
+    """If it is a constant, and that can help."""
 
     @classmethod
     def each(cls, nodes: Iterable[Node]) -> tuple["Array", ...]:

@@ -1,5 +1,6 @@
 """What one MLIR operation means, as a Graph node's `op` and `attributes`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,17 @@ def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
     ):
         return None
     return (name, {}) if name in OPS and OPS[name].template(types[0]) else None
+
+
+def elements(op: ir.Operation, dtype: dtypes.DType) -> dict[str, Any]:
+    """For a constant that NumPy can read, the attribute that does so."""
+    if op.name != "stablehlo.constant" or dtype in (UNHANDLED, dtypes.BF16):
+        return {}
+    value = op.attributes["value"]
+    is_dense = isinstance(value, ir.DenseElementsAttr)
+    return (
+        {"elements": functools.cache(lambda: np.array(value, dtype).tobytes())} if is_dense else {}
+    )
 
 
 def _ints(op: ir.Operation, name: str) -> tuple[int, ...]:

@@ -37,7 +37,7 @@ class Node:
     - `dot` (`dot`), `iota` (`dimension`) or `constant` (`value`, the same in every element);
     - `input` for a value from outside the block, and `result` for one of an operation's several;
     - any other operation's full name, such as `stablehlo.sort`. Its operands include the values
-      that its regions capture.
+      that its regions capture. A dense constant may have `elements`, a function for its bytes.
     """
 
     op: str

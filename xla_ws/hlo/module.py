@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
 from xla_ws import jax_internals
-from xla_ws.hlo import normalize, walk
+from xla_ws.hlo import concatenations, normalize, walk
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.reader import BlockReader
 
@@ -54,7 +54,8 @@ class Module:
     ) -> None:
         """Computes `outputs` as `replacement(*inputs)`. No input may depend on an output.
 
-        An output may be a new f32 value, for a later call to read. If all are, the call goes `beside` a node.
+        An output may be a new f32 value, for a later call to read. If all are, the call is put
+        `beside` the given node.
         """
         values = self._readers[graph].values
         known = [node for node in outputs if node in values]
@@ -109,6 +110,8 @@ def _read_regions(parent: ir.Operation, off_limits: str | None) -> Iterator[Bloc
     for block in walk.blocks(parent):
         names = {op.name for op in walk.operations(block)}
         if names & {"stablehlo.dot", "stablehlo.dot_general"}:
+            if "stablehlo.concatenate" in names and not off_limits:
+                concatenations.split_softmaxes(block)
             yield BlockReader(block, off_limits)
         for op in walk.operations(block):
             if len(op.regions):

@@ -38,7 +38,8 @@ class BlockReader:
         if op.name in _ON_ONE_DEVICE_IDENTITIES and not self.graph.off_limits:
             self._merge(op, operands[0])
         elif meaning is None:
-            self._add(op.name, operands, op.result, op.location).has_effect = walk.has_effect(op)
+            node = self._add(op.name, operands, op.result, op.location, decode.elements(op, dtype))
+            node.has_effect = walk.has_effect(op)
         else:
             name, attributes = meaning
             # `repr` tells 0.0 from -0.0, and makes NaN equal to itself.

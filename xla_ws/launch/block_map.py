@@ -1,6 +1,7 @@
 """For each tile of rows, the blocks of columns to visit and those of them that need no mask.
 
-A mask made of indices is worked out when the kernel is built. Any other, XLA works out at run time.
+A mask made of indices and constants is worked out when the kernel is built. Any other, XLA works
+out at run time.
 """
 
 import functools
@@ -33,8 +34,8 @@ def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> A
     tile_q, tile_k = (p.tile_n, p.tile_m) if plan.keeps_keys else (p.tile_m, p.tile_n)
     queries = extent(plan.queries)
 
-    def classified(at: Array) -> Array:
-        return _classified(work.expression, plan, tile_q, tile_k, inputs, at)
+    def classified(arrays: Sequence[Array], at: Array | None = None) -> Array:
+        return _classified(work.expression, plan, tile_q, tile_k, arrays, at)
 
     def bounds(kinds: Array) -> Array:
         live, full = kinds
@@ -43,16 +44,25 @@ def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> A
             live, full = live.swapaxes(1, 2), full.swapaxes(1, 2)
         return _bounds(live, full, starts_masked=is_forward)
 
-    if not work.expression.upstream([plan.mask.score]).isdisjoint(work.expression.of_type(Load)):
-        return bounds(classified(jnp.arange(queries, dtype=jnp.int32)))
+    needed = work.expression.upstream(plan.mask.roots)
+    read = {load.input for i, load in work.expression.of_type(Load).items() if i in needed}
+    if any(work.inputs[n].elements is None for n in read):
+        return bounds(classified(inputs))
+    constants = [
+        np.frombuffer(x.elements, x.dtype).reshape(x.shape) if x.elements and n in read else None
+        for n, x in enumerate(work.inputs)
+    ]
 
-    def one_tile(tile: Array) -> Array:
-        at = jnp.minimum(tile * tile_q + jnp.arange(tile_q, dtype=jnp.int32), queries - 1)
-        return classified(at)[:, :, 0]
+    @jax.jit
+    def every_tile(numbers: Array, arrays: Sequence[Array]) -> Array:
+        def one_tile(tile: Array) -> Array:
+            at = jnp.minimum(tile * tile_q + jnp.arange(tile_q, dtype=jnp.int32), queries - 1)
+            return classified(arrays, at)[:, :, 0]
 
-    every_tile = jax.jit(lambda numbers: bounds(jnp.moveaxis(lax.map(one_tile, numbers), 0, 2)))
+        return bounds(jnp.moveaxis(lax.map(one_tile, numbers), 0, 2))
+
     with jax.core.eval_context(), jax.default_device(_host()):
-        table = np.asarray(every_tile(np.arange(-(-queries // tile_q), dtype=np.int32)))
+        table = np.asarray(every_tile(np.arange(-(-queries // tile_q), dtype=np.int32), constants))
     return jnp.asarray(table)
 
 
@@ -69,14 +79,19 @@ def _classified(
     tile_q: int,
     tile_k: int,
     inputs: Sequence[Array],
-    queries: Array,
+    queries: Array | None,
 ) -> Array:
     """bool[2, map, tile of queries, tile of keys]: which blocks are live, and which are full."""
     mask, groups = plan.mask, (plan.map_axes, plan.queries, plan.keys)
     assert mask
-    values = evaluate(expression, [mask.score], inputs, groups, {1: queries})
-    shape = (extent(plan.map_axes), len(queries), extent(plan.keys))
-    score = values[mask.score].astype(jnp.float32)
+    values = evaluate(
+        expression, mask.roots, inputs, groups, {} if queries is None else {1: queries}
+    )
+    shape = (
+        extent(plan.map_axes),
+        extent(plan.queries) if queries is None else len(queries),
+        extent(plan.keys),
+    )
     kept = functools.reduce(
         operator.and_, (values[step] if keeps else ~values[step] for step, keeps in mask.conditions)
     )
@@ -87,8 +102,12 @@ def _classified(
     def by_rows(x: Array, edge: bool) -> Array:
         return _blocks(jnp.broadcast_to(x, (*shape[:2], x.shape[2])), 1, tile_q, edge)
 
-    peaks = by_keys(score, -np.inf).max(3)
-    live = by_rows(~(peaks < peaks.max(2, keepdims=True) - masks.FAR), False).any(2)
+    if mask.score is None:
+        live = by_keys(kept, False).any(3)
+    else:
+        peaks = by_keys(values[mask.score].astype(jnp.float32), -np.inf).max(3)
+        live = ~(peaks < peaks.max(2, keepdims=True) - masks.FAR)
+    live = by_rows(live, False).any(2)
     return jnp.stack([live, by_rows(by_keys(kept, False).all(3), True).all(2) & live])
 
 
@@ -98,8 +117,8 @@ def _bounds(live: Array, full: Array, starts_masked: bool) -> Array:
     def first(where: Array, otherwise: Array | int) -> Array:
         return jnp.minimum(jnp.where(where, block, len(block)).min(2), otherwise)
 
-    high = jnp.where(live, block + 1, 0).max(2)
-    low = first(live, high)
+    high = jnp.where(live, block + 1, int(starts_masked)).max(2)
+    low = first(live, high - int(starts_masked))
     full_low = first(full, high)
     full_high = first(~full & (block >= full_low[..., None]), high)
     if starts_masked:

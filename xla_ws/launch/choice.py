@@ -29,6 +29,10 @@ _ACCUMULATOR_REGISTERS = 128
 _BACKWARD_REGISTERS = 192
 _BAND_BYTES = 16 * 2**20
 """What a band of left operands can count on keeping in L2."""
+_ALTERNATING_DEPTH = 128
+"""With shorter MMAs the arithmetic sets the pace, and taking turns gains nothing."""
+_LONGEST_DEFERRING = 2048
+"""After a longer sum the epilogue is too small a part to be worth its registers."""
 _MOST_STAGES = 8
 _TILE_K = 64
 
@@ -91,7 +95,15 @@ def _attention_parameters(work: Attention) -> Iterator[BlockLevelParameters]:
     is_light = width <= 128 and cost.epilogue_slots(work) <= 12
     for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)[not is_light :]):
         piece = min(tile_n, width, 64)
-        yield BlockLevelParameters(consumers * MMA_ROWS, tile_n, depth, 2, consumers, piece=piece)
+        yield BlockLevelParameters(
+            consumers * MMA_ROWS,
+            tile_n,
+            depth,
+            2,
+            consumers,
+            piece=piece,
+            alternate=depth >= _ALTERNATING_DEPTH,
+        )
 
 
 def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockLevelParameters]:
@@ -110,13 +122,20 @@ def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockL
             fits or consumers * tile_n <= 64
         ):
             yield BlockLevelParameters(
-                tile_m, tile_n, depths[0], 2, consumers, piece=min(tile_n, 64), persistent=False
+                tile_m,
+                tile_n,
+                depths[0],
+                2,
+                consumers,
+                piece=min(tile_n, 64),
+                persistent=False,
+                alternate=depths[0] >= _ALTERNATING_DEPTH,
             )
 
 
 def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameters]:
     """Largest tile first, each with as many stages as its operands alone leave room for."""
-    tiling, tile_registers = tile(work), _tile_registers(work)
+    tiling, tile_registers, depth = tile(work), _tile_registers(work), work.sizes["k"]
     for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
         consumers = min(tile_m // MMA_ROWS, 2)
         per_column = len(work.products) * tile_m / (consumers * WARPGROUP * WARP)
@@ -126,8 +145,8 @@ def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameter
         stages = max(min(card.shared_memory // stage, _MOST_STAGES), 2)
         piece = 32 * MMA_ROWS * consumers // tile_m
         spare = int(tile_registers / per_column) - tile_n
-        deferred = min(spare // piece * piece, tile_n)
-        band = 32 if 32 * tile_m * work.sizes["k"] * 2 <= _BAND_BYTES else 16
+        deferred = min(spare // piece * piece, tile_n) if depth <= _LONGEST_DEFERRING else 0
+        band = 32 if 32 * tile_m * depth * 2 <= _BAND_BYTES else 16
         yield BlockLevelParameters(
             tile_m, tile_n, _TILE_K, stages, consumers, WARPGROUP, piece, deferred, band
         )

@@ -93,7 +93,7 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
     def launch(
         inputs: Sequence[Array], types: Sequence[ShapeDtypeStruct], zeroed: int
     ) -> list[Array]:
-        """The kernel gets the operands and then the results. Aliased results come too late for it."""
+        """The kernel's arguments are the operands and then the results, short of the aliased."""
         fresh = len(types) - zeroed
         aliases = {len(inputs) + n: fresh + n for n in range(zeroed)}
         zeros = [jnp.zeros(t.shape, t.dtype) for t in types[:zeroed]]

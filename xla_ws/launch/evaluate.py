@@ -24,7 +24,7 @@ def evaluate(
     """The steps up to `roots`, with any product as zero, and rounded where a kernel would round.
 
     A value has a dimension for each group of axes, of size one if it does not vary along it.
-    `positions` may narrow a dimension of values that load nothing.
+    `positions` may narrow a dimension.
     """
     values: dict[int, Array] = {}
     for i in sorted(expression.upstream(roots)):
@@ -33,6 +33,8 @@ def evaluate(
             used = [axes if set(axes) & set(step.index.axes) else () for axes in groups]
             value = strided(inputs[step.input], step.index, sum(used, ()))
             value = value.reshape([extent(axes) for axes in used])
+            for d, at in positions.items():
+                value = value.take(at, d, mode="clip") if used[d] else value
         elif isinstance(step, Iota):
             value = _iota(step.index, groups, positions)
         elif isinstance(step, Fold):

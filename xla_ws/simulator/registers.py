@@ -120,7 +120,6 @@ def _leading_zeros(x: Any) -> Any:
 
 
 _INSTRUCTIONS: dict[str, Callable[..., Any]] = {
-    "{": lambda: 0,
     "cvt.rn.bf16x2.f32": lambda x: x.astype(dtypes.BF16),
     "cvt.rn.f16x2.f32": lambda x: x.astype(dtypes.F16),
     "sub.rn.f32": np.subtract,

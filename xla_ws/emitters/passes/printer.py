@@ -117,8 +117,6 @@ def _block(block: Block) -> Iterator[str]:
         if statement.note:
             # A note can hold the user's text. It must not be able to end the comment.
             yield "# " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in statement.note)
-        if isinstance(statement, program.MmaWait) and statement.after_arithmetic:
-            yield "end_basic_block()"
         if isinstance(statement, program.Loop | program.If):
             yield ast.unparse(ast.parse(f"{_statement(statement)} pass")).splitlines()[0]
             yield from (_INDENT + line for line in _block(statement.body))

@@ -1,0 +1,128 @@
+"""Takes a few appended columns out of a softmax, as attention's sink logits are written.
+
+    sum(f(concatenate([s, sink])))  ->  sum(f(s)) + sum(f(sink))
+    f(concatenate([s, sink]))[:n]   ->  f(s)
+
+The wide operations stay, and die if nothing else needs them.
+"""
+
+import functools
+import itertools
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from xla_ws.hlo import decode, walk
+from xla_ws.pointwise import OPS
+
+_LOPSIDED = 16
+"""How many times as long as the others one part must be."""
+_MAX_OPERATIONS = 100
+
+
+def split_softmaxes(block: ir.Block) -> None:
+    for op in walk.operations(block):
+        if op.name == "stablehlo.concatenate" and decode.array_type(op.result)[0]:
+            dimension = op.attributes["dimension"].value
+            *others, longest = sorted(x.type.shape[dimension] for x in op.operands)
+            if 0 < sum(others) * _LOPSIDED <= longest:
+                _Splitter(op, dimension).split()
+
+
+class _Splitter:
+    def __init__(self, concatenation: ir.Operation, dimension: int) -> None:
+        self._concatenation, self._dimension = concatenation, dimension
+        ends = itertools.accumulate(x.type.shape[dimension] for x in concatenation.operands)
+        self._spans = list(itertools.pairwise([0, *ends]))
+        self._parts: dict[tuple[ir.Value, tuple[int, int]], ir.Value] = {}
+
+    def split(self) -> None:
+        wide, block = [self._concatenation], self._concatenation.block
+        exits: dict[ir.Operation, None] = {}
+        for op in itertools.islice(wide, _MAX_OPERATIONS):
+            for user in (use.owner.operation for use in op.result.uses):
+                if user.block == block and _kind(user) in OPS and user not in wide:
+                    wide.append(user)
+                elif user.block == block and _kind(user) in ("reduce", "slice"):
+                    exits[user] = None
+        if not any(op.name == "stablehlo.exponential" for op in wide):
+            return
+        for op in exits:
+            with ir.InsertionPoint(op), op.location:
+                value = self._reduced(op) if _kind(op) == "reduce" else self._sliced(op)
+            if value is not None:
+                op.result.replace_all_uses_with(value)
+
+    def _reduced(self, op: ir.Operation) -> ir.Value | None:
+        if self._dimension not in list(op.attributes["dimensions"]):
+            return None
+        results = []
+        for part in [self._part(op.operands[0], span) for span in self._spans]:
+            results.append(clone := op.clone(ir.InsertionPoint(op)))
+            clone.operands[0] = part
+        name = walk.operations(walk.blocks(op)[0])[0].name
+        return functools.reduce(
+            lambda x, y: ir.Operation.create(name, [x.type], [x, y]).result,
+            (clone.result for clone in results),
+        )
+
+    def _sliced(self, op: ir.Operation) -> ir.Value | None:
+        if op.name != "stablehlo.slice" or set(op.attributes["strides"]) != {1}:
+            return None
+        start = list(op.attributes["start_indices"])[self._dimension]
+        span = start, start + op.result.type.shape[self._dimension]
+        is_whole = span in self._spans and op.result.type == self._type(op.operands[0], span)
+        return self._part(op.operands[0], span) if is_whole else None
+
+    def _part(self, value: ir.Value, span: tuple[int, int]) -> ir.Value:
+        """Made right after `value`, so that it can serve every later use."""
+        if not value.type.shape:
+            return value
+        if (value, span) not in self._parts:
+            is_local = isinstance(value, ir.OpResult) and len(value.owner.operation.results) == 1
+            part = self._recomputed(value.owner.operation, span) if is_local else None
+            if part is None:
+                return self._slice(value, span)
+            self._parts[value, span] = part
+        return self._parts[value, span]
+
+    def _recomputed(self, op: ir.Operation, span: tuple[int, int]) -> ir.Value | None:
+        kind, d = self._type(op.result, span), self._dimension
+        if op == self._concatenation:
+            return op.operands[self._spans.index(span)]
+        if len(self._parts) > 4 * _MAX_OPERATIONS:
+            return None
+        with ir.InsertionPoint.after(op), op.location:
+            if _kind(op) in OPS:
+                operands = [self._part(x, span) for x in op.operands]
+                attributes = {name: op.attributes[name] for name in op.attributes}
+                return ir.Operation.create(op.name, [kind], operands, attributes).result
+            if op.name == "stablehlo.broadcast_in_dim":
+                dimensions, shape = op.attributes["broadcast_dimensions"], op.operands[0].type.shape
+                if dict(zip(dimensions, shape, strict=True)).get(d, 1) == 1:
+                    return stablehlo.broadcast_in_dim(kind, op.operands[0], dimensions)
+            if op.name == "stablehlo.pad" and not any(op.attributes["interior_padding"]):
+                inner, low = op.operands[0], list(op.attributes["edge_padding_low"])
+                start, end = low[d], low.pop(d) + inner.type.shape[d]
+                if not any(low) and (start, end) == span and inner.type == kind:
+                    return inner
+                if span[1] <= start or end <= span[0]:
+                    return stablehlo.broadcast_in_dim(kind, op.operands[1], [])
+        return None
+
+    def _slice(self, value: ir.Value, span: tuple[int, int]) -> ir.Value:
+        starts, limits = [0] * value.type.rank, list(value.type.shape)
+        starts[self._dimension], limits[self._dimension] = span
+        return stablehlo.slice(value, starts, limits, [1] * len(starts))
+
+    def _type(self, value: ir.Value, span: tuple[int, int]) -> ir.Type:
+        shape = list(value.type.shape)
+        shape[self._dimension] = span[1] - span[0]
+        return ir.RankedTensorType.get(shape, value.type.element_type)
+
+
+def _kind(op: ir.Operation) -> str | None:
+    if len(op.results) != 1:
+        return None
+    types = [decode.array_type(value)[1] for value in (*op.operands, op.result)]
+    return (decode.meaning(op, types) or (None,))[0]
