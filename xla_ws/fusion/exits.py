@@ -17,7 +17,10 @@ from xla_ws.hlo.graph import Node
 
 MAX_HEAD_DIMENSION = 256
 
-ELSEWHERE = "its scores or probabilities are used elsewhere too"
+ELSEWHERE = (
+    "its scores or probabilities are used elsewhere too (for a gradient, write `jit(grad(f))`,"
+    " and put the body of a `scan` under `jax.checkpoint`)"
+)
 _OTHER_AXIS = "its scores are reduced along another axis than the keys"
 _LOOK_AHEAD = 60
 
