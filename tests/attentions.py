@@ -72,6 +72,7 @@ SOFTMAXES = {
     "appended sink": lambda s, m: with_an_appended_sink(
         jnp.where(m, s, LOWEST), jnp.arange(2.0)[:, None, None]
     ),
+    "two maxima": lambda s, m: softmax((x := jnp.where(m, s, LOWEST)) - x.max(-1, keepdims=True)),
     "mask after exp": masked_late,
     "free maximum": lambda s, m: (
         (e := jnp.exp((x := jnp.where(m, s, LOWEST)) - x.max(-1, keepdims=True)))

@@ -58,7 +58,7 @@ def test_at_full_size_it_fuses_by_default_in_place_and_without_spills(name):
     assert binary.shared_memory <= fusion.bound.kernel.shared_memory
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(52))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     choose = random.Random(seed).choice
     mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
@@ -211,6 +211,15 @@ def test_float32_queries_and_keys_are_not_narrowed_for_the_sake_of_16_bit_values
     q, k, v = qkv()
     report = check(functools.partial(attention, softmax, "bsh"), q.astype(F32), k.astype(F32), v)
     assert not any(fusion["kind"] == "attention" for fusion in report["fusions"])
+
+
+def test_an_f32_output_under_a_mask():
+    def fn(q, k, v):
+        s = jnp.matmul(q, k.T, preferred_element_type=F32) / 8
+        p = SOFTMAXES["finite fill"](s, causal(s)).astype(BF16)
+        return jnp.matmul(p, v, preferred_element_type=F32)
+
+    check_attention(fn, *(normal(seed, 130, 64) for seed in range(3)))
 
 
 def test_one_key_is_right():

@@ -72,6 +72,12 @@ def test_offset_and_peaked_inputs_meet_the_contract(name, shift, scale):
     assert kinds(check(fn, cotangent, primal, *rest)) == BOTH
 
 
+@pytest.mark.parametrize("scale, shift", [(1, 4), (30, 0)], ids=["offset", "one-hot"])
+def test_the_row_term_cancels_what_a_rows_gradients_share(scale, shift):
+    q, k, v = (normal(seed, 1, 256, 2, 64) for seed in range(3))
+    check_gradients(functools.partial(DPA, is_causal=True), q * scale, k * scale + shift, v + shift)
+
+
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_at_full_size_it_fuses_by_default_and_in_place(name):
     fn, args = full_size(f"{name}_grad")
@@ -92,7 +98,7 @@ def test_each_kind_of_kernel_compiles_without_spills(width, deterministic):
         assert binary.shared_memory <= fusion.bound.kernel.shared_memory
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(39))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     choose = random.Random(seed).choice
     mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
@@ -112,6 +118,11 @@ def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     )
 
 
+def with_a_sink_as_gpt_oss_has_it(s, sink):
+    both = jnp.concatenate([s, jnp.broadcast_to(sink, (*s.shape[:-1], 1))], -1)
+    return softmax(both - both.max(-1, keepdims=True))[..., :-1]
+
+
 SCORE_INPUTS = {
     "bias": (lambda s, x: softmax(s + x), (2, 2, 130, 200)),
     "bias of all heads": (lambda s, x: softmax(jnp.where(causal(s), s + x, -1e9)), (130, 200)),
@@ -121,6 +132,11 @@ SCORE_INPUTS = {
     "scale of queries": (lambda s, x: softmax(s * x), (2, 2, 130, 1)),
     "sinks": (with_a_sink, (2, 1, 1)),
     "appended sinks": (with_an_appended_sink, (2, 1, 1)),
+    "sinks beside empty rows": (
+        lambda s, x: with_a_sink(s + jnp.where(positions(s)[0] < 70, 0, -jnp.inf), x),
+        (2, 1, 1),
+    ),
+    "sinks under two maxima": (with_a_sink_as_gpt_oss_has_it, (2, 1, 1)),
     "gate": (lambda s, x: softmax(s) * x, (130, 200)),
     "table": (lambda s, x: softmax(s + x[jnp.clip(jnp.subtract(*positions(s)), 0, 15)]), (16,)),
 }
@@ -222,6 +238,13 @@ def test_blocks_that_take_several_tiles(monkeypatch, is_causal, alternate):
     args = [normal(seed, 1, 600, 3, 128) for seed in range(3)]
     report = check_gradients(functools.partial(DPA, is_causal=is_causal), *args, target="h100")
     assert [fusion["launch"]["grid"] for fusion in report["fusions"]] == [2, 2]
+
+
+def test_the_tile_shrinks_when_a_wide_bias_and_a_mask_crowd_shared_memory():
+    fn = with_gradients(lambda q, k, v, bias, mask: DPA(q, k, v, bias, mask), 4)
+    args = [spec(8, 1024, 16, 64)] * 3, spec(1, 16, 1024, 1024, dtype=F32)
+    mask = spec(8, 1, 1024, 1024, dtype=bool)
+    assert kinds(xla_ws.inspect(fn, *args[0], args[1], mask, strict=True).to_dict()) == BOTH
 
 
 def test_each_tile_of_keys_visits_only_the_queries_that_see_it():

@@ -52,8 +52,15 @@ def emit(
         second_wait = (MmaWait(0, (_ACC, _WEIGHTS)),)
 
     unmasked = masks.unmasked(work.expression, plan.mask) if plan.mask else work.expression
+    rounding = work.operand_type if work.sums_rounded_weights else None
     partial, full = (
-        Softmax(e, Evaluator(e, arguments, outer, rows, keys, p.tile_n, prefix), _SCORES, inside)
+        Softmax(
+            e,
+            Evaluator(e, arguments, outer, rows, keys, p.tile_n, prefix),
+            _SCORES,
+            inside,
+            rounding,
+        )
         for e, inside, prefix in ((work.expression, keys.inside, "v"), (unmasked, None, "u"))
     )
 

@@ -2,10 +2,11 @@
 
 import math
 
-from xla_ws.dtypes import F32
+from xla_ws.dtypes import F32, DType
 from xla_ws.emitters import pointwise
 from xla_ws.emitters.evaluator import Evaluator
 from xla_ws.emitters.program import Block, Let
+from xla_ws.emitters.sweep import packed
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, call
 from xla_ws.fusion import masks
 from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold, Product
@@ -18,11 +19,20 @@ _NOTHING = {"maximum": "float('-inf')", "add": "0.0", "any": "0.0"}
 
 
 class Softmax:
-    """`inside` tells the tile's real columns from those past the edge, if there can be any."""
+    """`inside` tells the tile's real columns from those past the edge, if there can be any.
+
+    With a `rounding`, the weights are summed as they are in that type.
+    """
 
     def __init__(
-        self, expression: Expression, evaluator: Evaluator, product: Var, inside: Value | None
+        self,
+        expression: Expression,
+        evaluator: Evaluator,
+        product: Var,
+        inside: Value | None,
+        rounding: DType | None,
     ) -> None:
+        self._rounding = rounding
         self._expression, self._evaluator, self._inside = expression, evaluator, inside
         folds = expression.of_type(Fold)
         self.running = {i: Var(f"row_{f.op}{i}") for i, f in folds.items() if f.op in _NOTHING}
@@ -105,6 +115,8 @@ class Softmax:
             value: Value = call("maximum({0}, row_maximum({1}))", running, tile)
         else:
             before = running * _SHRINK if self._is_weighted(fold.args[0]) else running
+            if self._rounding is not None and self._is_weighted(fold.args[0]):
+                tile = pointwise.widened(packed(tile, self._rounding), self._rounding)
             value = before + call("gl.sum({0}, 1, keep_dims=True)", tile)
         self._evaluator.each.append(Let(running, value))
 

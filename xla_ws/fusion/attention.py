@@ -47,6 +47,19 @@ class Attention(Work):
         return self.contraction.along if self.contraction else ()
 
     @property
+    def sums_rounded_weights(self) -> bool:
+        """The backward pass divides the saved contraction by the weights' sum, to get a mean.
+
+        If both see the same weights, what the values have in common cancels exactly. But a sum
+        that the program itself keeps in f32 must not be that coarse.
+        """
+        folds, contractions = (self.expression.of_type(kind) for kind in (Fold, Contraction))
+        harmless = self.expression.downstream(contractions).union(folds)
+        return any(y.step in contractions for y in self.results) and all(
+            y.step in harmless or y.dtype in dtypes.HALVES for y in self.results
+        )
+
+    @property
     def sizes(self) -> dict[str, int]:
         return {**super().sizes, "v": extent(self.features)}
 
@@ -126,11 +139,9 @@ def _forward(
     outer = tuple(axis for axis in whole.axes if axis not in whole.keys)
 
     # The sum over features reads the saved output beside its gradient, so they lie alike.
-    like = (
-        whole.exits[0].index
-        if whole.has_output and not gradient
-        else (*gradient, first)[0].lhs.index
-    )
+    like = (*gradient, first)[0].lhs.index
+    if whole.has_output and not gradient:
+        like = whole.exits[0].index
     outer_as_output = tuple(sorted(outer, key=like.stride, reverse=True))
     raw = [i for i in folds if expression.of_type(Fold)[i].op != "weight"]
     needed = expression.upstream([step for step, _ in later], stop=raw)
@@ -142,11 +153,8 @@ def _forward(
         raise Refusal("nothing sums over its keys")
     fields, inputs = stages.cut(results)
 
-    shared = {
-        a
-        for load in (first.rhs, *(x.values for x in contractions.values()))
-        for a in load.index.axes
-    }
+    on_keys = first.rhs, *(step.values for step in contractions.values())
+    shared = {axis for load in on_keys for axis in load.index.axes}
     rows = tuple(a for a in outer_as_output if a in first.lhs.index.axes and a not in shared)
     batch = tuple(axis for axis in outer_as_output if axis not in rows)
     work = Attention(batch=batch, rows=rows, columns=whole.keys, **fields)

@@ -23,6 +23,7 @@ from xla_ws.fusion.work import Fusion, Work
 _WIDEST_WITH_COMPANY = 128
 """A wider accumulator takes all the registers that a thread has for those."""
 _XLA_PASSES = 5
+_NO_SUCH_REDUCTION = "its backward pass has a reduction that tiles cannot do"
 
 
 @dataclass(frozen=True)
@@ -80,43 +81,32 @@ class _Planner:
         self._stages, self._results, self._deterministic = stages, results, deterministic
         self._steps, self._keys = stages.expression.steps, set(stages.whole.keys)
         needed = stages.still_needed([step for step, _ in results])
-        products = [i for i in stages.expression.of_type(Product) if i in needed]
-        self._moving = stages.expression.downstream(
-            products, stop=set(range(len(self._steps))) - needed
-        )
         self._folds = {
             i: fold
             for i, fold in stages.expression.of_type(Fold).items()
-            if i in self._moving and fold.op != "weight"
+            if i in needed and fold.op != "weight" and self._needs_a_kernel(i)
         }
         for fold in self._folds.values():
-            if fold.op == "maximum" or 0 < len(self._keys.intersection(fold.over)) < len(
-                self._keys
-            ):
-                raise Refusal("its backward pass has a reduction that tiles cannot do")
+            cuts_keys = self._keys.intersection(fold.over) not in (set(), self._keys)
+            if fold.op == "maximum" or cuts_keys:
+                raise Refusal(_NO_SUCH_REDUCTION)
         self.queries = self._queries()
 
     def kernels(self) -> Iterator[tuple[bool, Results]]:
-        """For each kernel, whether it keeps the keys, and its results."""
-        expression = self._stages.expression
-        outer = tuple(axis for axis in self._stages.whole.axes if axis not in self._keys)
-        read = {arg for step in expression.of_type(Apply).values() for arg in step.args}
+        """For each kernel, whether it keeps the keys, and its results. Cut each before the next."""
+        stages = self._stages
+        outer = tuple(axis for axis in stages.whole.axes if axis not in self._keys)
+        read = {arg for step in stages.expression.of_type(Apply).values() for arg in step.args}
         for i in sorted(read.intersection(self._folds)):
-            if self._folds[i].over != self._stages.whole.keys or self._folds[i].op != "add":
-                raise Refusal("its backward pass has a reduction that tiles cannot do")
-            yield False, [self._stages.save(i, outer)]
+            if (self._folds[i].op, self._folds[i].over) != ("add", stages.whole.keys):
+                raise Refusal(_NO_SUCH_REDUCTION)
+            yield False, [stages.save(i, outer)]
 
-        needed = self._stages.still_needed
-        by_xla = [
-            r
-            for r in self._results
-            if not any(isinstance(self._steps[i], Product) for i in needed([r[0]]))
-        ]
-        if not all(is_evaluable(self._steps[i]) for i in needed([step for step, _ in by_xla])):
-            raise Refusal("its backward pass has a reduction that tiles cannot do")
-        rest = [result for result in self._results if result not in by_xla]
-        if not rest:
-            raise Refusal("no dot takes its gradient")
+        rest = [result for result in self._results if self._needs_a_kernel(result[0])]
+        by_xla = [result for result in self._results if result not in rest]
+        for_xla = stages.still_needed([step for step, _ in by_xla])
+        if not rest or not all(is_evaluable(self._steps[i]) for i in for_xla):
+            raise Refusal(_NO_SUCH_REDUCTION)
         by_keys = self._grouped([r for r in rest if not self._sums_keys_alone(r[0])])
         by_queries = [r for r in rest if self._sums_keys_alone(r[0])]
         if by_keys and len(by_queries) == 1 and self._can_be_added(by_queries[0][0]):
@@ -124,6 +114,9 @@ class _Planner:
         kernels = [(True, g) for g in by_keys] + [(False, g) for g in self._grouped(by_queries)]
         kernels[-1][1].extend(by_xla)
         yield from kernels
+
+    def _needs_a_kernel(self, step: int) -> bool:
+        return any(isinstance(self._steps[i], Product) for i in self._stages.still_needed([step]))
 
     def _queries(self) -> Axes:
         """The axes that only the queries have, and that every fold takes or leaves together."""
@@ -135,12 +128,9 @@ class _Planner:
                 own = own & set(fold.over) if is_by_keys else own - set(fold.values.index.axes)
         own -= set(first.over)
         longest = max(sorted(own), key=lambda axis: axis.size, default=None)
-        alike = (
-            a
-            for a in own
-            if all((a in f.over) == (longest in f.over) for f in self._folds.values())
-        )
-        return tuple(sorted(sorted(alike), key=first.lhs.index.stride, reverse=True))
+        for fold in self._folds.values():
+            own = own & set(fold.over) if longest in fold.over else own - set(fold.over)
+        return tuple(sorted(sorted(own), key=first.lhs.index.stride, reverse=True))
 
     def _sums_keys_alone(self, step: int) -> bool:
         over = set(self._folds[step].over) if step in self._folds else set()
@@ -150,21 +140,16 @@ class _Planner:
         return extent(x.along) if isinstance(x := self._steps[step], Contraction) else 0
 
     def _can_be_added(self, step: int) -> bool:
-        widths = [self._width(i) for i in self._folds]
-        return (
-            not self._deterministic
-            and self._width(step) > 0
-            and max(widths) <= _WIDEST_WITH_COMPANY
-        )
+        has_room = max(map(self._width, self._folds)) <= _WIDEST_WITH_COMPANY
+        return has_room and self._width(step) > 0 and not self._deterministic
 
     def _grouped(self, results: Sequence[tuple[int, Exit]]) -> list[list[tuple[int, Exit]]]:
         """At most two accumulators to a kernel."""
         groups: list[list[tuple[int, Exit]]] = []
         for result in results:
             widths = [w for r in (*(groups or [[]])[-1], result) if (w := self._width(r[0]))]
-            if groups and (
-                len(widths) < 2 or (len(widths) == 2 and max(widths) <= _WIDEST_WITH_COMPANY)
-            ):
+            has_room = len(widths) < 2 or (len(widths) == 2 and max(widths) <= _WIDEST_WITH_COMPANY)
+            if groups and has_room:
                 groups[-1].append(result)
             else:
                 groups.append([result])

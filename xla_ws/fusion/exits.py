@@ -86,7 +86,7 @@ class _Search:
             if _width(dot, side) <= MAX_HEAD_DIMENSION
         }
         self._keys = self._find_keys()
-        self._equal_to = stand_ins(scores, space, self._at, self._keys)
+        self._stand_ins = stand_ins(scores, space, self._at, self._keys)
 
     def whole(self) -> Whole:
         scores = self._scores
@@ -99,7 +99,7 @@ class _Search:
         if not scores.after_comparing.isdisjoint(self._late_jumps(region)):
             raise Refusal("it compares or rounds its scores after normalizing them")
 
-        found = Extractor(region, self._space, scores.first.size, self._at, self._equal_to)
+        found = Extractor(region, self._space, scores.first.size, self._at, self._stand_ins)
         found.evaluate(scores.first, self._at[scores.first])
         results, exits = [], []
         for node in (*contractions, *leaving):
@@ -158,11 +158,11 @@ class _Search:
     def _operands(self, node: Node) -> Iterable[Node]:
         if node.op == "dot":
             return ()
-        operands = (self._equal_to[node],) if node in self._equal_to else node.operands
+        operands = (self._stand_ins[node],) if node in self._stand_ins else node.operands
         return (x for x in operands if x in self._scores.nodes)
 
     def _users(self, node: Node) -> list[Node]:
-        return [user for user in node.users if self._equal_to.get(user, node) is node]
+        return [user for user in node.users if self._stand_ins.get(user, node) is node]
 
     def _is_used(self, node: Node) -> bool:
         reached = closure([node], self._users, _LOOK_AHEAD)

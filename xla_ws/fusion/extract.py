@@ -34,14 +34,14 @@ class Extractor:
         space: Space,
         size: int,
         positions: Mapping[Node, Index] = {},
-        equal_to: Mapping[Node, Node] = {},
+        stand_ins: Mapping[Node, Node] = {},
     ) -> None:
         """`positions` say where the operands of reductions keep a point of the space."""
         self.steps = Steps()
         self.inputs: dict[Node, int] = {}
         self.dots: dict[Node, None] = {}
         self._region, self._space, self._size = region, space, size
-        self._positions, self._equal_to = positions, equal_to
+        self._positions, self._stand_ins = positions, stand_ins
         self._recomputed: set[Node] = set()
         self._numbers: dict[Element, int] = {}
 
@@ -70,7 +70,7 @@ class Extractor:
                 pending.append(missing[0])
                 continue
             args = tuple(self._numbers[operand] for operand in operands)
-            if args and (node.is_view or is_trivial(node) or node in self._equal_to):
+            if args and (node.is_view or is_trivial(node) or node in self._stand_ins):
                 self._numbers[element] = args[0]
             else:
                 self._numbers[element] = self.steps.add(self._step(node, index, args))
@@ -79,8 +79,8 @@ class Extractor:
 
     def _operands(self, node: Node, index: Index) -> list[Element]:
         """What the kernel computes an element from; nothing, if it is a leaf."""
-        if node in self._equal_to:
-            return [(self._equal_to[node], index)]
+        if node in self._stand_ins:
+            return [(self._stand_ins[node], index)]
         if node.is_view:
             try:
                 return [(node.operands[0], indexing.before(node, index))]
@@ -99,7 +99,11 @@ class Extractor:
     def _step(self, node: Node, index: Index, args: tuple[int, ...]) -> Step:
         if args and node.op == "reduce":
             _, over = indexing.reduced(node, self._positions[node.operands[0]])
-            return Fold(node.attributes["fold"], args, node.dtype, over=over)
+            fold = Fold(node.attributes["fold"], args, node.dtype, over=over)
+            if node.operands[0] not in self._stand_ins:
+                return fold
+            # It stands for a count, which is never zero.
+            return Apply("maximum", (self.steps.add(fold), self.steps.constant(1e-30)), node.dtype)
         if args:
             return Apply(node.op, args, node.dtype, tuple(node.attributes.items()), node.locate())
         if node in self._region:

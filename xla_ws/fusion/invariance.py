@@ -44,28 +44,30 @@ def stand_ins(
 ) -> dict[Node, Node]:
     """For each such `(s == m)`, as a float, the exponential that may take its place."""
 
-    def is_idle(node: Node) -> bool:
-        suspects = [x for x in node.operands if x in scores.after_comparing]
-        if node.op != "add" or node not in scores.tile or len(suspects) != 1:
-            return False
+    def vanishes(node: Node, index: Index) -> bool:
         with contextlib.suppress(ZeroDivisionError, RecursionError):
-            return not _Trial(scores, space, positions, keys).at(suspects[0], positions[node]).any()
+            return not _Trial(scores, space, positions, keys).at(node, index).any()
         return False
 
+    def ignores(user: Node, value: Node) -> bool:
+        """Whether `user` adds a zero that follows from `value`, or divides a zero by it."""
+        if user.op == "add" and user in scores.tile:
+            return vanishes(value, positions[user])
+        rows = tuple(axis for axis in space.axes("scores") if axis not in keys)
+        is_quotient = user.op == "divide" and user.operands[0] is not value
+        return (
+            is_quotient
+            and user.size == extent(rows)
+            and vanishes(user.operands[0], row_major(rows))
+        )
+
     found = {}
-    for node in scores.tile:
-        if (
-            node in scores.after_comparing
-            and node.op == "convert"
-            and node.operands[0].dtype == dtypes.BOOL
-        ):
-            reached = closure([node], lambda n: (u for u in n.users if not is_idle(u)), _NEARBY)
+    for node in filter(scores.after_comparing.__contains__, scores.tile):
+        if node.op == "convert" and node.operands[0].dtype == dtypes.BOOL:
+            reached = closure([node], lambda n: (u for u in n.users if not ignores(u, n)), _NEARBY)
             alike = (e for e in scores.exponentials if positions[e] == positions[node])
-            if (
-                len(reached) < _NEARBY
-                and all(n in scores.nodes for n in reached)
-                and (exponential := next(alike, None))
-            ):
+            is_harmless = len(reached) < _NEARBY and all(n in scores.nodes for n in reached)
+            if is_harmless and (exponential := next(alike, None)):
                 found[node] = exponential
     return found
 

@@ -160,9 +160,7 @@ class _Rewrite:
                     )
             if score in ways:
                 weight = steps.add(Fold("weight", (fold.args[0], top), F32))
-                power = functools.reduce(
-                    functools.partial(steps.apply, "subtract"), shifted.shifts, top
-                )
+                power = self._less(top, shifted.shifts)
                 finish = (("multiply", steps.apply("exponential", power)),)
                 return (_Term((weight,), finish=finish, assumes=ways[score]),)
         return ()
@@ -204,6 +202,9 @@ class _Rewrite:
     def _fold(self, i: int, step: Fold) -> int:
         (arg,) = step.args
         step = dataclasses.replace(step, dtype=F32)
+        if step.op == "maximum" and isinstance(shifted := self._forms.get(arg), _Shifted):
+            top = self._steps.add(dataclasses.replace(step, args=(self._narrowest(shifted.score),)))
+            return self._less(top, shifted.shifts)
         terms = self._terms(arg) if step.over == self._keys else ()
         if step.op == "add" or (i == self._output and len(terms) == 1):
             totals = [total for term in terms if (total := self._total(step, term)) is not None]
@@ -255,6 +256,9 @@ class _Rewrite:
             else:
                 total = self._steps.apply(op, total, row)
         return total
+
+    def _less(self, value: int, shifts: tuple[int, ...]) -> int:
+        return functools.reduce(functools.partial(self._steps.apply, "subtract"), shifts, value)
 
     def _narrowest(self, number: int) -> int:
         """The value before any widening, so that equal maxima are found equal."""

@@ -75,7 +75,8 @@ def _array(node: Node, with_elements: bool) -> Array:
 def _total(expression: Expression, weight: int, stored: Mapping[int, Load]) -> int | None:
     """The sum of a weight, if it is known and the program divides by it.
 
-    Dividing the weight itself is free, since that goes into the exponent.
+    The weight then becomes `(weight / sum) * sum`. The division is free, since it goes into the
+    exponent, and the product cancels the program's own division.
     """
     applied = expression.of_type(Apply)
     if applied[weight].op != "weight":

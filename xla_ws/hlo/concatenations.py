@@ -1,9 +1,7 @@
 """Takes a few appended columns out of a softmax, as attention's sink logits are written.
 
-    sum(f(concatenate([s, sink])))  ->  sum(f(s)) + sum(f(sink))
-    f(concatenate([s, sink]))[:n]   ->  f(s)
-
-The wide operations stay, and die if nothing else needs them.
+sum(f(concatenate([s, sink])))  ->  sum(f(s)) + sum(f(sink))
+f(concatenate([s, sink]))[:n]   ->  f(s)
 """
 
 import functools
@@ -21,12 +19,17 @@ _MAX_OPERATIONS = 100
 
 
 def split_softmaxes(block: ir.Block) -> None:
+    changed = False
     for op in walk.operations(block):
         if op.name == "stablehlo.concatenate" and decode.array_type(op.result)[0]:
             dimension = op.attributes["dimension"].value
             *others, longest = sorted(x.type.shape[dimension] for x in op.operands)
             if 0 < sum(others) * _LOPSIDED <= longest:
-                _Splitter(op, dimension).split()
+                changed |= _Splitter(op, dimension).split()
+    for op in reversed(walk.operations(block)) if changed else ():
+        is_pure = op.name in ("stablehlo.concatenate", "stablehlo.pad") or _kind(op)
+        if is_pure and not any(True for _ in op.result.uses):
+            op.erase()
 
 
 class _Splitter:
@@ -36,7 +39,7 @@ class _Splitter:
         self._spans = list(itertools.pairwise([0, *ends]))
         self._parts: dict[tuple[ir.Value, tuple[int, int]], ir.Value] = {}
 
-    def split(self) -> None:
+    def split(self) -> bool:
         wide, block = [self._concatenation], self._concatenation.block
         exits: dict[ir.Operation, None] = {}
         for op in itertools.islice(wide, _MAX_OPERATIONS):
@@ -46,12 +49,13 @@ class _Splitter:
                 elif user.block == block and _kind(user) in ("reduce", "slice"):
                     exits[user] = None
         if not any(op.name == "stablehlo.exponential" for op in wide):
-            return
+            return False
         for op in exits:
             with ir.InsertionPoint(op), op.location:
                 value = self._reduced(op) if _kind(op) == "reduce" else self._sliced(op)
             if value is not None:
                 op.result.replace_all_uses_with(value)
+        return True
 
     def _reduced(self, op: ir.Operation) -> ir.Value | None:
         if self._dimension not in list(op.attributes["dimensions"]):

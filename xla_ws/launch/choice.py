@@ -1,5 +1,6 @@
 """Block-level parameters from a fusion's shape, and the verdict on whether it pays."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -91,19 +92,10 @@ def legal_parameters(work: Work, card: Card) -> Iterator[BlockLevelParameters]:
 
 def _attention_parameters(work: Attention) -> Iterator[BlockLevelParameters]:
     """A thread holds the output, a tile of scores, and the last tile's weights in 16 bits."""
-    depth, width = padded(work.contracted), padded(work.features)
+    width = padded(work.features)
     is_light = width <= 128 and cost.epilogue_slots(work) <= 12
     for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)[not is_light :]):
-        piece = min(tile_n, width, 64)
-        yield BlockLevelParameters(
-            consumers * MMA_ROWS,
-            tile_n,
-            depth,
-            2,
-            consumers,
-            piece=piece,
-            alternate=depth >= _ALTERNATING_DEPTH,
-        )
+        yield _sweep(work, consumers, tile_n, piece=min(tile_n, width, 64), persistent=True)
 
 
 def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockLevelParameters]:
@@ -114,23 +106,20 @@ def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockL
     depths = [padded(x.over) for x in work.products]
     for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
         tile_m = consumers * MMA_ROWS
-        shared = 2 * sum(depths) * (tile_m + 2 * tile_n)
-        fits = (
-            kept + len(depths) * tile_n
-        ) / 2 <= _BACKWARD_REGISTERS and shared < 0.9 * card.shared_memory
-        if all(max(tile_n, width) >= tile_m for width in across) and (
-            fits or consumers * tile_n <= 64
-        ):
-            yield BlockLevelParameters(
-                tile_m,
-                tile_n,
-                depths[0],
-                2,
-                consumers,
-                piece=min(tile_n, 64),
-                persistent=False,
-                alternate=depths[0] >= _ALTERNATING_DEPTH,
-            )
+        registers = (kept + len(depths) * tile_n) // 2
+        operands = 2 * sum(depths) * (tile_m + 2 * tile_n)
+        fits = registers <= _BACKWARD_REGISTERS and operands < 0.9 * card.shared_memory
+        is_last_resort = consumers * tile_n <= 64
+        if (fits or is_last_resort) and all(max(tile_n, width) >= tile_m for width in across):
+            yield _sweep(work, consumers, tile_n, piece=min(tile_n, 64), persistent=False)
+
+
+def _sweep(
+    work: Work, consumers: int, tile_n: int, piece: int, persistent: bool
+) -> BlockLevelParameters:
+    depth = padded(work.contracted)
+    tile = BlockLevelParameters(consumers * MMA_ROWS, tile_n, depth, 2, consumers, piece=piece)
+    return dataclasses.replace(tile, persistent=persistent, alternate=depth >= _ALTERNATING_DEPTH)
 
 
 def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameters]:

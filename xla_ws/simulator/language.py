@@ -73,6 +73,11 @@ def _full(shape: Sequence[int], value: Any, dtype: Type, layout: Any = None) -> 
     return Tensor(np.full(shape, value, dtype.numpy))
 
 
+def _where(condition: Any, x: Any, y: Any) -> Any:
+    """Between two Python floats, Triton chooses in f32."""
+    return np.where(condition, np.float32(x) if type(x) is type(y) is float else x, y)
+
+
 def _reduce(x: Tensor, axis: int, combine: Callable[..., Tensor], keep_dims: bool) -> Tensor:
     while x.shape[axis] > 1:
         x = combine(*map(Tensor, np.split(values(x), 2, axis)))
@@ -84,7 +89,8 @@ _PURE: dict[str, Any] = {
     **{dtypes.gluon_name(d).removeprefix("gl."): Type(d) for d in dtypes.FROM_MLIR.values()},
     **dict.fromkeys(("constexpr", "tensor", "tuple"), object),
     **dict.fromkeys(_LAYOUTS, _layout),
-    **{name: lifted(getattr(np, name)) for name in ("abs", "exp", "where")},
+    **{name: lifted(getattr(np, name)) for name in ("abs", "exp")},
+    "where": lifted(_where),
     "arange": lambda start, stop, layout: Tensor(np.arange(start, stop, dtype=np.int32)),
     "cast": lambda x, dtype: Tensor(values(x)).to(dtype),
     "convert_layout": lambda x, *_, **__: x,

@@ -1,5 +1,6 @@
 """Stages stores through shared memory, adds up what a kernel needs, and makes it fit."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -62,8 +63,10 @@ def fit(
 ) -> BlockLevelParameters:
     """The first parameters that fit: by smaller pieces, then fewer stages, then a smaller tile."""
     for attempt in _retreats(parameters):
-        if needed(attempt) <= limit:
-            return attempt
+        # A program may have no form for some tile on the way.
+        with contextlib.suppress(*([] if attempt == parameters else [BuildError])):
+            if needed(attempt) <= limit:
+                return attempt
     raise BuildError(f"even the smallest tile needs more than {limit} bytes of shared memory")
 
 
