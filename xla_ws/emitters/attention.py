@@ -7,6 +7,7 @@ the first and the softmax under the second. Blocks of keys that need the mask co
 import dataclasses
 import functools
 
+from xla_ws import dtypes
 from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.epilogue import Epilogue
@@ -22,7 +23,7 @@ from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.expression import Contraction
 
 _LAST_KEY = Var("last_column")
-_SCORES, _WEIGHTS, _ACC = map(Var, ("scores", "weights", "acc"))
+_SCORES, _NARROW, _WEIGHTS, _ACC = map(Var, ("scores", "narrow", "weights", "acc"))
 
 
 @functools.lru_cache(maxsize=256)
@@ -48,26 +49,28 @@ def emit(
     if work.contraction:
         last_keys = dataclasses.replace(keys, start=_LAST_KEY)
         copy_v, v = sweep.operand("values", work.contraction.values, last_keys, work.features)
-        second_dot = copy_v, Mma(_ACC, _WEIGHTS, v, _ACC)
+        second_dot = copy_v, Let(_WEIGHTS, as_operand(_NARROW, wide)), Mma(_ACC, _WEIGHTS, v, _ACC)
         second_wait = (MmaWait(0, (_ACC, _WEIGHTS)),)
 
     unmasked = masks.unmasked(work.expression, plan.mask) if plan.mask else work.expression
-    rounding = work.operand_type if work.sums_rounded_weights else None
+    lagging = work.rounded_sum
     partial, full = (
         Softmax(
             e,
             Evaluator(e, arguments, outer, rows, keys, p.tile_n, prefix),
             _SCORES,
             inside,
-            rounding,
+            lagging,
         )
         for e, inside, prefix in ((work.expression, keys.inside, "v"), (unmasked, None, "u"))
     )
 
+    rounded = call(f"unpacked_{dtypes.short_name(work.operand_type)}({{0}})", _NARROW)
+
     def pack(softmax: Softmax) -> Block:
         if not work.contraction:
             return ()
-        return (Let(_WEIGHTS, as_operand(packed(softmax.weights, work.operand_type), wide)),)
+        return (Let(_NARROW, packed(softmax.weights, work.operand_type)),)
 
     def steps(softmax: Softmax, start: Value, stop: Value, key_block: Value) -> Block:
         body = (
@@ -75,6 +78,7 @@ def emit(
             Let(COLUMN, key_block * p.tile_n),
             *first_dot,
             *softmax.rescale(_ACC, wide),
+            *softmax.catch_up(rounded),
             *second_dot,
             MmaWait(len(second_wait), (_SCORES,)),
             *softmax.step,
@@ -96,6 +100,7 @@ def emit(
         *steps(full, *sweep.full, STEP),
         Let(_LAST_KEY, COLUMN),
         *partial.rescale(_ACC, wide),
+        *partial.catch_up(rounded),
         *second_dot,
         *second_wait,
         *_finish(work, p, arguments, sweep, partial),

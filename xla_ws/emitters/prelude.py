@@ -29,6 +29,17 @@ def packed_f16(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def unpacked_bf16(x: gl.tensor) -> gl.tensor:
+    text: gl.constexpr = "and.b32 $1, $2, 0xffff0000; shl.b32 $0, $2, 16;"
+    return gl.inline_asm_elementwise(text, "=r,=r,r", [x], gl.float32, True, 2)
+
+
+@gluon.jit
+def unpacked_f16(x: gl.tensor) -> gl.tensor:
+    return x.to(gl.float32)
+
+
+@gluon.jit
 def maximum(x: gl.tensor, y: gl.tensor) -> gl.tensor:
     return gl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
 

@@ -2,11 +2,10 @@
 
 import math
 
-from xla_ws.dtypes import F32, DType
+from xla_ws.dtypes import F32
 from xla_ws.emitters import pointwise
 from xla_ws.emitters.evaluator import Evaluator
 from xla_ws.emitters.program import Block, Let
-from xla_ws.emitters.sweep import packed
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, call
 from xla_ws.fusion import masks
 from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold, Product
@@ -21,7 +20,7 @@ _NOTHING = {"maximum": "float('-inf')", "add": "0.0", "any": "0.0"}
 class Softmax:
     """`inside` tells the tile's real columns from those past the edge, if there can be any.
 
-    With a `rounding`, the weights are summed as they are in that type.
+    The sum `lagging` is taken a step late, from the weights that the MMA gets.
     """
 
     def __init__(
@@ -30,9 +29,9 @@ class Softmax:
         evaluator: Evaluator,
         product: Var,
         inside: Value | None,
-        rounding: DType | None,
+        lagging: int | None,
     ) -> None:
-        self._rounding = rounding
+        self._lagging = lagging
         self._expression, self._evaluator, self._inside = expression, evaluator, inside
         folds = expression.of_type(Fold)
         self.running = {i: Var(f"row_{f.op}{i}") for i, f in folds.items() if f.op in _NOTHING}
@@ -43,7 +42,7 @@ class Softmax:
         evaluator.bind(number, product)
         top = None if self._weight is None else self._weigh(self._weight, *folds[self._weight].args)
         for i, running in self.running.items():
-            if i != top:
+            if i not in (top, lagging):
                 self._fold(running, folds[i])
         if self.contraction is not None:
             self.weights = self._tile(folds[self.contraction].args[0], "add")
@@ -65,6 +64,13 @@ class Softmax:
         if self.contraction is None or not self._is_weighted(self.contraction):
             return ()
         return (Let(acc, acc * call("gl.convert_layout({0}, {1})", _SHRINK, fragment)),)
+
+    def catch_up(self, weights: Value) -> Block:
+        if self._lagging is None:
+            return ()
+        running = self.running[self._lagging]
+        before = running * _SHRINK if self._is_weighted(self._lagging) else running
+        return (Let(running, before + call("gl.sum({0}, 1, keep_dims=True)", weights)),)
 
     def _weigh(self, weight: int, score: int, top: int) -> int:
         """`exp(score - top)`, as one FMA and one exp2 where the scores are known to be moderate."""
@@ -115,8 +121,6 @@ class Softmax:
             value: Value = call("maximum({0}, row_maximum({1}))", running, tile)
         else:
             before = running * _SHRINK if self._is_weighted(fold.args[0]) else running
-            if self._rounding is not None and self._is_weighted(fold.args[0]):
-                tile = pointwise.widened(packed(tile, self._rounding), self._rounding)
             value = before + call("gl.sum({0}, 1, keep_dims=True)", tile)
         self._evaluator.each.append(Let(running, value))
 

@@ -47,17 +47,18 @@ class Attention(Work):
         return self.contraction.along if self.contraction else ()
 
     @property
-    def sums_rounded_weights(self) -> bool:
-        """The backward pass divides the saved contraction by the weights' sum, to get a mean.
+    def rounded_sum(self) -> int | None:
+        """The sum that is to see the weights as the contraction does, in 16 bits.
 
-        If both see the same weights, what the values have in common cancels exactly. But a sum
-        that the program itself keeps in f32 must not be that coarse.
+        The backward pass divides the saved contraction by it, to get a mean in which all that the
+        values share must cancel. But a sum that the program keeps in f32 cannot be so coarse.
         """
-        folds, contractions = (self.expression.of_type(kind) for kind in (Fold, Contraction))
+        folds, contractions = self.expression.of_type(Fold), self.expression.of_type(Contraction)
         harmless = self.expression.downstream(contractions).union(folds)
-        return any(y.step in contractions for y in self.results) and all(
-            y.step in harmless or y.dtype in dtypes.HALVES for y in self.results
-        )
+        if any(y.step not in harmless and y.dtype not in dtypes.HALVES for y in self.results):
+            return None
+        saved = [contractions[y.step].args for y in self.results if y.step in contractions]
+        return next((i for i, x in folds.items() if x.op == "add" and x.args in saved), None)
 
     @property
     def sizes(self) -> dict[str, int]:
