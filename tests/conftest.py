@@ -1,10 +1,15 @@
 import os
+import shutil
 
 import pytest
 
 # Test processes share one GPU. Some tests need a second CPU device.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if not shutil.which("nvidia-smi"):
+    # Each program runs once, so on a CPU the time goes into compiling it.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 pytest.register_assert_rewrite("harness")
 

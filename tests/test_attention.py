@@ -22,6 +22,7 @@ from jax.nn import softmax
 from programs import PROGRAMS
 
 import xla_ws
+from xla_ws.bench.programs import ATTENTION
 from xla_ws.launch import compiler
 from xla_ws.launch.block_map import block_map
 
@@ -47,7 +48,7 @@ def test_offset_and_peaked_inputs_meet_the_contract(name, shift, scale):
     check_attention(fn, jax.tree.map(lambda x: x * scale + shift, qkv), *rest)
 
 
-@pytest.mark.parametrize("name", FORWARD[:-1])
+@pytest.mark.parametrize("name", [builder.__name__ for builder in ATTENTION])
 def test_at_full_size_it_fuses_by_default_in_place_and_without_spills(name):
     fn, args = full_size(name)
     report = xla_ws.inspect(fn, *args, kinds=["attention"], strict=True)

@@ -91,11 +91,14 @@ def legal_parameters(work: Work, card: Card) -> Iterator[BlockLevelParameters]:
 
 
 def _attention_parameters(work: Attention) -> Iterator[BlockLevelParameters]:
-    """A thread holds the output, a tile of scores, and the last tile's weights in 16 bits."""
+    """A thread holds the output, a tile of scores, and the last tile's weights in 16 bits.
+
+    Beside the widest output, there are no registers left for a loop over tiles.
+    """
     width = padded(work.features)
     is_light = width <= 128 and cost.epilogue_slots(work) <= 12
     for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)[not is_light :]):
-        yield _sweep(work, consumers, tile_n, piece=min(tile_n, width, 64), persistent=True)
+        yield _sweep(work, consumers, tile_n, min(tile_n, width, 64), persistent=width <= 128)
 
 
 def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockLevelParameters]:
