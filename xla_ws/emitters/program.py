@@ -7,7 +7,7 @@ their waits is the consumer's software pipeline. Variables can be assigned again
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -137,19 +137,22 @@ def statements(block: Block) -> Iterator[Statement]:
 def find[T](kind: type[T], node: Any, *, into_bodies: bool = True) -> list[T]:
     """Every distinct `kind` in a statement, a block or a term, in order of appearance."""
     found: dict[T, None] = {}
+    seen: set[int] = set()  # Terms share their parts, which a plain walk would meet many times.
 
-    def visit(x: Any) -> None:
-        if isinstance(x, kind):
-            found[x] = None
-        if isinstance(x, tuple):
-            for item in x:
-                visit(item)
-        elif dataclasses.is_dataclass(x):
-            for name, value in vars(x).items():
-                if into_bodies or name != "body":
-                    visit(value)
+    def visit(nodes: Iterable[Any]) -> None:
+        for x in nodes:
+            if type(x) in (int, str) or id(x) in seen:
+                continue
+            seen.add(id(x))
+            if isinstance(x, kind):
+                found[x] = None
+            if type(x) is tuple:
+                visit(x)
+            elif dataclasses.is_dataclass(x):
+                fields = vars(x)
+                visit(fields.values() if into_bodies else {**fields, "body": ()}.values())
 
-    visit(node)
+    visit([node])
     return list(found)
 
 
