@@ -1,5 +1,7 @@
 """Runs a program through the backend, on the GPU if there is one and else on the simulator."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,10 @@ BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 
 CPU_ERROR_CAP = 1e-2
 """XLA on the CPU can be far less accurate than on the GPU, which would make the bound too kind."""
+
+
+def seeds(default):
+    return range(int(os.environ.get("XLA_WS_TEST_SEEDS", default)))
 
 
 def normal(seed, *shape, scale=1.0, mean=0.0, dtype=BF16):
@@ -35,6 +41,12 @@ def fused(fn, *args, **options):
 def lowered_for_h100(fn, *args, **options):
     with xla_ws.enabled(**{"target": "h100", "strict": True, **options}):
         return jax.jit(lambda *xs: fn(*xs)).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+def rewritten(fn, *args):
+    """The StableHLO that the default options leave on an H100, with no kernel compiled."""
+    with xla_ws.enabled(target="h100", simulate=True, strict=True):
+        return jax.jit(lambda *xs: fn(*xs)).lower(*args).as_text()
 
 
 def kernel_of(fn, *args, **options):

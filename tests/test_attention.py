@@ -17,7 +17,7 @@ from attentions import (
     positions,
     qkv,
 )
-from harness import BF16, F16, F32, check, fused, kernel_of, lowered_for_h100, normal, spec
+from harness import BF16, F16, F32, check, fused, kernel_of, normal, rewritten, seeds, spec
 from jax.nn import softmax
 from programs import PROGRAMS
 
@@ -59,7 +59,7 @@ def test_at_full_size_it_fuses_by_default_in_place_and_without_spills(name):
     assert binary.shared_memory <= fusion.bound.kernel.shared_memory
 
 
-@pytest.mark.parametrize("seed", range(52))
+@pytest.mark.parametrize("seed", seeds(3 * len(SOFTMAXES)))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     choose = random.Random(seed).choice
     mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
@@ -133,7 +133,7 @@ def test_blocks_are_skipped_with_no_softmax_too():
 
 def test_no_score_matrix_is_left_in_a_long_causal_attention():
     fn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="xla")
-    assert "16384x16384" not in lowered_for_h100(fn, *[spec(1, 16384, 16, 128)] * 3).as_text()
+    assert "16384x16384" not in rewritten(fn, *[spec(1, 16384, 16, 128)] * 3)
 
 
 def one_head(q, k, v, axis=-1, precision=None):

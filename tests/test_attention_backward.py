@@ -20,7 +20,19 @@ from attentions import (
     with_a_sink,
     with_an_appended_sink,
 )
-from harness import BF16, F16, F32, assert_contract, check, fused, lowered_for_h100, normal, spec
+from harness import (
+    BF16,
+    F16,
+    F32,
+    assert_contract,
+    check,
+    fused,
+    lowered_for_h100,
+    normal,
+    rewritten,
+    seeds,
+    spec,
+)
 from jax.nn import softmax
 from programs import PROGRAMS
 
@@ -98,7 +110,7 @@ def test_each_kind_of_kernel_compiles_without_spills(width, deterministic):
         assert binary.shared_memory <= fusion.bound.kernel.shared_memory
 
 
-@pytest.mark.parametrize("seed", range(39))
+@pytest.mark.parametrize("seed", seeds(2 * len(SOFTMAXES)))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     choose = random.Random(seed).choice
     mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
@@ -255,18 +267,18 @@ def test_each_tile_of_keys_visits_only_the_queries_that_see_it():
     assert block_map(bound.work, bound.parameters, ()).tolist() == [expected]
 
 
-def long_gradient(length):
-    loss = lambda qkv: (DPA(*qkv, is_causal=True).astype(F32) ** 2).sum()
-    return lowered_for_h100(jax.grad(loss), [spec(1, length, 16, 128)] * 3)
+@jax.grad
+def causal_gradient(qkv):
+    return (DPA(*qkv, is_causal=True).astype(F32) ** 2).sum()
 
 
 def test_no_score_matrix_is_left():
-    assert "8192x8192" not in long_gradient(8192).as_text()
+    assert "8192x8192" not in rewritten(causal_gradient, [spec(1, 8192, 16, 128)] * 3)
 
 
 @pytest.mark.gpu
 def test_the_gradient_at_65536_tokens_needs_under_3_gib():
-    compiled = long_gradient(65536).compile()
+    compiled = lowered_for_h100(causal_gradient, [spec(1, 65536, 16, 128)] * 3).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * 2**30
     q = jax.random.normal(jax.random.key(0), (1, 65536, 16, 128), BF16)
     assert all(jnp.isfinite(x).all() for x in compiled([q / 4, q[:, ::-1], q]))

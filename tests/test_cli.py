@@ -99,7 +99,8 @@ def test_the_printed_report_has_every_figure_and_keeps_names_as_text(capsys, fol
 
 
 def test_emit_writes_gluon_and_ptx(folder):
-    assert main(["inspect", "my_model.py:pair", "--emit", "out/kernels"]) == 0
+    (folder / "my_model.py").write_text(MODEL.replace("8192", "64").replace("4096", "64"))
+    assert main(["inspect", "my_model.py:pair", "--force", "--emit", "out/kernels"]) == 0
     source = (folder / "out/kernels/matmul_0.py").read_text()
     assert ast.parse(source)
     assert "my_model.py:6  return jax.nn.gelu(" in source

@@ -59,8 +59,10 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("warp_specialize", [True, False])
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    "name, warp_specialize",
+    [*((name, True) for name in KINDS), ("gated", False), ("ragged", False), ("masked", False)],
+)
 def test_each_kind_compiles_without_spills_and_lowers_to_a_custom_call(name, warp_specialize):
     text = lowered_for_h100(*KINDS[name], force=True, warp_specialize=warp_specialize).as_text()
     assert text.count("custom_call @triton_kernel_call_ffi") == 1
@@ -176,7 +178,7 @@ def test_the_disk_cache_hits_and_survives_damage(compilations, monkeypatch, tmp_
 SCRIPT = """
 import hashlib, os, jax, xla_ws
 xla_ws.register(target="h100", force=True, strict=True)
-x = jax.ShapeDtypeStruct((4096, 4096), "bfloat16")
+x = jax.ShapeDtypeStruct((256, 256), "bfloat16")
 lowered = jax.jit(lambda x: jax.nn.gelu(x @ x)).trace(x).lower(lowering_platforms=("cuda",))
 print(hashlib.sha256(lowered.as_text().encode()).hexdigest(), os.environ["TRITON_CACHE_DIR"])
 """

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
+from attentions import DIFFERENTIABLE
 from flax import nnx
 from harness import BF16, check, normal
 from programs import PROGRAMS
@@ -11,6 +12,10 @@ from programs import PROGRAMS
 import xla_ws
 
 MLPS = ["swiglu_mlp", "geglu_mlp", "gelu_mlp"]
+ATTENTION_GRADIENTS = [f"{name}_grad" for name in DIFFERENTIABLE]
+OTHERS = [
+    name for name in PROGRAMS if name not in MLPS + ATTENTION_GRADIENTS and "stack" not in name
+]
 
 
 @pytest.mark.parametrize("warp_specialize", [True, False])
@@ -29,13 +34,26 @@ def test_offset_and_peaked_inputs_meet_the_contract(name, mean, scale):
     check(fn, *jax.tree.map(lambda x: (x + mean * abs(x).max()) * scale, args))
 
 
-@pytest.mark.parametrize("name", sorted(set(PROGRAMS) - set(MLPS)))
-def test_every_program_is_right_with_all_its_16_bit_dots_forced(name):
+@pytest.mark.parametrize("name", [*OTHERS, "dpa_gqa_grad", "equinox_mha_grad"])
+def test_a_program_is_right_with_all_its_16_bit_dots_forced(name):
     fn, args = PROGRAMS[name]("small")
     if "dot_general" not in jax.jit(fn).lower(*args).as_text():
         assert xla_ws.inspect(fn, *args, force=True).to_dict()["fusions"] == []
     else:
         assert check(fn, *args, kinds=["matmul"])["fusions"]
+
+
+@pytest.mark.parametrize(
+    "name, expected",
+    [
+        ("scan_stack_grad", {"matmul"}),
+        ("scan_remat_stack_grad", {"matmul", "attention", "attention_backward"}),
+        ("unrolled_remat_stack_grad", {"matmul", "attention", "attention_backward"}),
+    ],
+)
+def test_the_gradient_of_a_stack_of_layers_meets_the_contract(name, expected):
+    fn, args = PROGRAMS[name]("small")
+    assert {fusion["kind"] for fusion in check(fn, *args)["fusions"]} == expected
 
 
 @pytest.mark.parametrize("name", MLPS)

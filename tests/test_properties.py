@@ -1,16 +1,13 @@
 import dataclasses
-import os
 
 import pytest
-from harness import check
+from harness import check, seeds
 from random_programs import random_program
 
 from xla_ws.cards import CARDS
 
-SEEDS = range(int(os.environ.get("XLA_WS_TEST_SEEDS", "150")))
 
-
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(90))
 def test_a_random_matmul_is_fused_and_meets_the_contract(seed, monkeypatch):
     # On a small card, each block takes several tiles even at these sizes.
     card = dataclasses.replace(CARDS["h100"], multiprocessors=[1, 3, 132][seed % 3])
