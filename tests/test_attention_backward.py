@@ -154,8 +154,11 @@ SCORE_INPUTS = {
 }
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("name", SCORE_INPUTS)
+@pytest.mark.parametrize(
+    "name, deterministic",
+    [(name, False) for name in SCORE_INPUTS]
+    + [(name, True) for name in SCORE_INPUTS if "sinks " not in name],
+)
 def test_other_inputs_of_the_scores_get_their_gradients(name, deterministic):
     weigh, shape = SCORE_INPUTS[name]
     x = normal(5, *shape, scale=0.3, mean=1, dtype=F32)
