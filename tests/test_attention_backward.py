@@ -118,7 +118,13 @@ def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     layout, depth = choose(["bsh", "bhs", "sbh"]), choose([32, 40, 64, 72, 128, 256])
     dtype = BF16 if spelling == "no maximum" else choose([BF16, BF16, F16])
     args = qkv(queries, keys, depth, choose([depth, 48, 136]), choose([1, 2]), layout, dtype)
-    weigh = lambda s, lengths: SOFTMAXES[spelling](s, MASKS[mask](s, lengths))
+
+    def weigh(s, lengths):
+        kept = MASKS[mask](s, lengths)
+        if spelling == "mask after exp":  # An empty row would be 0 / 0: see the next test.
+            kept = kept | (positions(s)[1] == 0)
+        return SOFTMAXES[spelling](s, kept)
+
     check_gradients(
         functools.partial(attention, weigh, layout),
         *args,
@@ -128,6 +134,19 @@ def test_a_random_attention_is_fused_and_meets_the_contract(seed):
         warp_specialize=seed % 7 != 0,
         deterministic=seed % 5 == 0,
     )
+
+
+def test_an_empty_rows_zero_over_zero_reaches_all_but_the_gradients_of_hidden_keys():
+    seen = lambda s, lengths: SOFTMAXES["mask after exp"](s, MASKS["both lengths"](s, lengths))
+    fn = with_gradients(functools.partial(attention, seen, "bsh"), 3, keep_output=False)
+    args = *qkv(128, 384), jnp.array([384, 86])
+    (dq, dk, dv), report = fused(fn, *args, kinds=["attention"])
+    assert kinds(report) == BOTH
+
+    rest = lambda dq, dk, dv: (dq, dk[0], dv[0], dk[1, :86], dv[1, :86])
+    assert_contract(rest(dq, dk, dv), lambda *xs: rest(*fn(*xs)), *args)
+    for unseen in (dk[1, 86:], dv[1, 86:]):
+        assert (jnp.isnan(unseen) | (unseen == 0)).all()
 
 
 def with_a_sink_as_gpt_oss_has_it(s, sink):
