@@ -7,6 +7,8 @@ from harness import BF16, F32, normal
 from jax.nn import softmax
 from programs import PROGRAMS
 
+from xla_ws.bench.measure import abstract
+
 DIFFERENTIABLE = [
     *("dpa_causal", "dpa_gqa", "dpa_window", "dpa_bias", "dpa_lengths"),
     *("linen_mha", "linen_dropout", "nnx_mha", "equinox_mha"),
@@ -16,9 +18,7 @@ LOWEST = float(jnp.finfo(BF16).min)
 
 
 def full_size(name):
-    built = []
-    args = jax.eval_shape(lambda: built.append(PROGRAMS[name]("full")) or built[0][1])
-    return built[0][0], args
+    return abstract(lambda: PROGRAMS[name]("full"))
 
 
 def positions(s):

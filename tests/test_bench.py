@@ -11,7 +11,7 @@ CASES = [(kind, case) for kind, suite in SUITES.items() for case in suite.cases 
 
 @pytest.mark.parametrize("kind, case", CASES, ids=[f"{c.name} {c.sizes}" for _, c in CASES])
 def test_each_case_runs_our_kernels(kind, case):
-    function, types = abstract(case)
+    function, types = abstract(case.program)
     report = xla_ws.inspect(function, *types, force=case.force, strict=True).to_dict()
     expected = [kind, "attention_backward"] if "backward" in case.name else [kind]
     assert [fusion["kind"] for fusion in report["fusions"]] == expected

@@ -4,7 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from attentions import DIFFERENTIABLE
+from attentions import DIFFERENTIABLE, full_size
 from flax import nnx
 from harness import BF16, check, normal
 from programs import PROGRAMS
@@ -58,9 +58,8 @@ def test_the_gradient_of_a_stack_of_layers_meets_the_contract(name, expected):
 
 @pytest.mark.parametrize("name", MLPS)
 def test_at_full_size_the_activation_is_fused_by_default(name):
-    holder = []
-    args = jax.eval_shape(lambda: holder.append(p := PROGRAMS[name]("full")) or p[1])
-    first, *_ = xla_ws.inspect(holder[0][0], *args).to_dict()["fusions"]
+    fn, args = full_size(name)
+    first, *_ = xla_ws.inspect(fn, *args).to_dict()["fusions"]
     assert first["sizes"] == {"batch": 1, "m": 8192, "n": 8192, "k": 2048}
     assert "tanh" in first["expression"] or "sigmoid" in first["expression"]
 

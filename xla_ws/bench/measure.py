@@ -9,6 +9,7 @@ from jax.stages import Lowered
 
 from xla_ws import backend, options
 from xla_ws.bench import race
+from xla_ws.bench.programs import Program
 from xla_ws.bench.suites import Case
 from xla_ws.errors import XlaWsError
 
@@ -26,12 +27,12 @@ class Prepared:
     fusions: int
 
 
-def abstract(case: Case) -> tuple[Callable[..., Any], Any]:
+def abstract(program: Callable[[], Program]) -> tuple[Callable[..., Any], Any]:
     """The function, and the types of its arguments."""
     functions = []
 
     def arguments() -> Any:
-        function, args = case.program()
+        function, args = program()
         functions.append(function)
         return args
 
@@ -41,7 +42,7 @@ def abstract(case: Case) -> tuple[Callable[..., Any], Any]:
 
 def prepare(case: Case, given: dict[str, Any]) -> Prepared:
     """Does all that needs no autotuning, and so can run in parallel. `given` are options."""
-    function, types = abstract(case)
+    function, types = abstract(case.program)
     sample = jax.eval_shape(lambda xs: _sampled(case, xs), types)
     with backend.enabled(**{"force": case.force, **given}), backend.recording() as reports:
         contenders = {"xla_ws": jax.jit(lambda *xs: function(*xs)).lower(*types)}

@@ -65,7 +65,10 @@ def emit(
         for e, inside, prefix in ((work.expression, keys.inside, "v"), (unmasked, None, "u"))
     )
 
-    rounded = call(f"unpacked_{dtypes.short_name(work.operand_type)}({{0}})", _NARROW)
+    def accumulate(softmax: Softmax) -> Block:
+        """Folds in the last block's weights."""
+        rounded = call(f"unpacked_{dtypes.short_name(work.operand_type)}({{0}})", _NARROW)
+        return *softmax.rescale(_ACC, wide), *softmax.catch_up(rounded), *second_dot
 
     def pack(softmax: Softmax) -> Block:
         if not work.contraction:
@@ -77,9 +80,7 @@ def emit(
             Let(_LAST_KEY, COLUMN),
             Let(COLUMN, key_block * p.tile_n),
             *first_dot,
-            *softmax.rescale(_ACC, wide),
-            *softmax.catch_up(rounded),
-            *second_dot,
+            *accumulate(softmax),
             MmaWait(len(second_wait), (_SCORES,)),
             *softmax.step,
             *second_wait,
@@ -99,9 +100,7 @@ def emit(
         *steps(partial, 1, sweep.masked, sweep.masked_block(STEP)),
         *steps(full, *sweep.full, STEP),
         Let(_LAST_KEY, COLUMN),
-        *partial.rescale(_ACC, wide),
-        *partial.catch_up(rounded),
-        *second_dot,
+        *accumulate(partial),
         *second_wait,
         *_finish(work, p, arguments, sweep, partial),
     )

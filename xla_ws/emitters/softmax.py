@@ -41,9 +41,9 @@ class Softmax:
         (number,) = expression.of_type(Product)
         evaluator.bind(number, product)
         top = None if self._weight is None else self._weigh(self._weight, *folds[self._weight].args)
-        for i, running in self.running.items():
+        for i in self.running:
             if i not in (top, lagging):
-                self._fold(running, folds[i])
+                self._fold(i, folds[i])
         if self.contraction is not None:
             self.weights = self._tile(folds[self.contraction].args[0], "add")
         self.step: Block = (*evaluator.vectors, *evaluator.each)
@@ -68,9 +68,7 @@ class Softmax:
     def catch_up(self, weights: Value) -> Block:
         if self._lagging is None:
             return ()
-        running = self.running[self._lagging]
-        before = running * _SHRINK if self._is_weighted(self._lagging) else running
-        return (Let(running, before + call("gl.sum({0}, 1, keep_dims=True)", weights)),)
+        return (self._add(self._lagging, weights),)
 
     def _weigh(self, weight: int, score: int, top: int) -> int:
         """`exp(score - top)`, as one FMA and one exp2 where the scores are known to be moderate."""
@@ -115,14 +113,18 @@ class Softmax:
         shift = call(f"gl.where({{0}} == {{1}}, {_STAND_IN!r}, {{0}} * {LOG2_E!r})", _BASE, fill)
         return tile, greatest, tile * slope - shift
 
-    def _fold(self, running: Var, fold: Fold) -> None:
-        tile = self._tile(fold.args[0], fold.op)
-        if fold.op != "add":
-            value: Value = call("maximum({0}, row_maximum({1}))", running, tile)
+    def _fold(self, number: int, fold: Fold) -> None:
+        running, tile = self.running[number], self._tile(fold.args[0], fold.op)
+        if fold.op == "add":
+            update = self._add(number, tile)
         else:
-            before = running * _SHRINK if self._is_weighted(fold.args[0]) else running
-            value = before + call("gl.sum({0}, 1, keep_dims=True)", tile)
-        self._evaluator.each.append(Let(running, value))
+            update = Let(running, call("maximum({0}, row_maximum({1}))", running, tile))
+        self._evaluator.each.append(update)
+
+    def _add(self, number: int, tile: Value) -> Let:
+        running = self.running[number]
+        before = running * _SHRINK if self._is_weighted(number) else running
+        return Let(running, before + call("gl.sum({0}, 1, keep_dims=True)", tile))
 
     def _tile(self, number: int, op: str) -> Value:
         """A step's values, with those past the edge made nothing to `op`."""

@@ -8,7 +8,7 @@ the row gets what the program says.
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from xla_ws import dtypes
@@ -88,16 +88,24 @@ def _clearing(expression: Expression, leaving: set[int]) -> Mask | None:
     """The first condition under which all that leaves the tile is zero."""
     moving = expression.downstream(expression.of_type(Product))
     selects = collections.defaultdict(list)
-    for i, step in expression.of_type(Apply).items():
-        if step.op == "select" and step.args[0] not in moving:
-            for keeps, cleared in ((True, 2), (False, 1)):
-                if isinstance(x := expression.steps[step.args[cleared]], Constant) and x.value == 0:
-                    selects[step.args[0], keeps].append(i)
-    for condition, zeros in selects.items():
-        needed = (expression.steps[i] for i in expression.upstream([condition[0]]))
+    for i in expression.of_type(Apply):
+        for condition, keeps, _, other in _choices(expression, i):
+            if condition not in moving and other.value == 0:
+                selects[condition, keeps].append(i)
+    for (condition, keeps), zeros in selects.items():
+        needed = (expression.steps[i] for i in expression.upstream([condition]))
         if all(map(is_evaluable, needed)) and leaving <= _vanishing(expression, zeros):
-            return Mask(None, (condition,), _axes(expression, condition[0]))
+            return Mask(None, ((condition, keeps),), _axes(expression, condition))
     return None
+
+
+def _choices(expression: Expression, number: int) -> Iterator[tuple[int, bool, int, Constant]]:
+    """Each way to read a step as `kept` where `condition == keeps`, and a constant elsewhere."""
+    if isinstance(step := expression.steps[number], Apply) and step.op == "select":
+        condition, first, second = step.args
+        for keeps, kept, other in ((True, first, second), (False, second, first)):
+            if isinstance(constant := expression.steps[other], Constant):
+                yield condition, keeps, kept, constant
 
 
 def _axes(expression: Expression, root: int) -> frozenset[Axis]:
@@ -117,15 +125,11 @@ class Filled:
 
 
 def filled(expression: Expression, score: int) -> Filled | None:
-    step = expression.steps[score]
-    if isinstance(step, Apply) and step.op == "select" and score not in expression.rounded:
-        for kept, other in ((1, 2), (2, 1)):
-            fill, moderate = (
-                expression.steps[step.args[other]],
-                unscaled(expression, step.args[kept]),
-            )
-            if isinstance(fill, Constant) and _is_fill(fill) and moderate:
-                return Filled(step.args[0], kept == 1, *moderate, fill.value)
+    if score in expression.rounded:
+        return None
+    for condition, keeps, kept, fill in _choices(expression, score):
+        if _is_fill(fill) and (moderate := unscaled(expression, kept)):
+            return Filled(condition, keeps, *moderate, fill.value)
     return None
 
 

@@ -43,12 +43,12 @@ class Stages:
             lambda x: dataclasses.replace(x, input=numbers.setdefault(x.input, len(numbers)))
         )
         inputs = tuple(self._inputs[number] for number in numbers)
-        in_masks = {load.input for load in expression.of_type(Load).values()}
+        loaded = {load.input for load in expression.of_type(Load).values()}
         return {
             "contracted": next(iter(expression.of_type(Product).values())).over,
             "operand_type": self._operand_type,
             "expression": expression,
-            "inputs": tuple(_array(node, n in in_masks) for n, node in enumerate(inputs)),
+            "inputs": tuple(_array(node, n in loaded) for n, node in enumerate(inputs)),
             "outputs": Array.each(exit.node for _, exit in results),
             "output_indices": tuple(exit.index for _, exit in results),
         }, inputs

@@ -1,6 +1,5 @@
 """Stages stores through shared memory, adds up what a kernel needs, and makes it fit."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -63,10 +62,12 @@ def fit(
 ) -> BlockLevelParameters:
     """The first parameters that fit: by smaller pieces, then fewer stages, then a smaller tile."""
     for attempt in _retreats(parameters):
-        # A program may have no form for some tile on the way.
-        with contextlib.suppress(*([] if attempt == parameters else [BuildError])):
+        try:
             if needed(attempt) <= limit:
                 return attempt
+        except BuildError:
+            if attempt == parameters:  # A program may have no form for a later tile on the way.
+                raise
     raise BuildError(f"even the smallest tile needs more than {limit} bytes of shared memory")
 
 
