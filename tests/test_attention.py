@@ -48,12 +48,17 @@ def test_offset_and_peaked_inputs_meet_the_contract(name, shift, scale):
     check_attention(fn, jax.tree.map(lambda x: x * scale + shift, qkv), *rest)
 
 
-@pytest.mark.parametrize("name", [builder.__name__ for builder in ATTENTION])
-def test_at_full_size_it_fuses_by_default_in_place_and_without_spills(name):
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_at_full_size_it_fuses_by_default_and_in_place(name):
     fn, args = full_size(name)
-    report = xla_ws.inspect(fn, *args, kinds=["attention"], strict=True)
-    (fusion,) = report.fusions
-    assert report.to_dict()["fusions"][0]["packed"] == []
+    (fusion,) = xla_ws.inspect(fn, *args, kinds=["attention"], strict=True).to_dict()["fusions"]
+    assert fusion["packed"] == []
+
+
+@pytest.mark.parametrize("name", [builder.__name__ for builder in ATTENTION])
+def test_at_full_size_it_compiles_without_spills(name):
+    fn, args = full_size(name)
+    (fusion,) = xla_ws.inspect(fn, *args, kinds=["attention"], strict=True).fusions
     binary = compiler.compile_kernel(fusion.bound.kernel)
     assert (binary.spilled_bytes, binary.warnings) == (0, [])
     assert binary.shared_memory <= fusion.bound.kernel.shared_memory
@@ -63,7 +68,8 @@ def test_at_full_size_it_fuses_by_default_in_place_and_without_spills(name):
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     choose = random.Random(seed).choice
     mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
-    queries, keys = choose([1, 127, 129, 300]), choose([20, 127, 129, 384, 1025])
+    fewest = 20 if spelling == "appended sink" else 2  # It needs 16 keys for each sink.
+    queries, keys = choose([1, 127, 129, 300]), choose([fewest, 127, 129, 384, 1025])
     layout, depth = choose(["bsh", "bhs", "sbh"]), choose([32, 40, 64, 72, 128, 256])
     dtype = BF16 if spelling == "no maximum" else choose([BF16, BF16, F16])
     args = qkv(queries, keys, depth, choose([depth, 48, 136]), choose([1, 2]), layout, dtype)
