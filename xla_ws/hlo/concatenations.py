@@ -126,7 +126,4 @@ class _Splitter:
 
 
 def _kind(op: ir.Operation) -> str | None:
-    if len(op.results) != 1:
-        return None
-    types = [decode.array_type(value)[1] for value in (*op.operands, op.result)]
-    return (decode.meaning(op, types) or (None,))[0]
+    return (decode.meaning_of(op) or (None,))[0]

@@ -10,7 +10,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
 from xla_ws.hlo import walk
-from xla_ws.hlo.graph import Dot
+from xla_ws.hlo.graph import Dot, Node
 from xla_ws.pointwise import OPS
 
 type Meaning = tuple[str, dict[str, Any]]
@@ -24,6 +24,11 @@ def array_type(value: ir.Value) -> tuple[tuple[int, ...], dtypes.DType]:
     if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
         return (), UNHANDLED
     return tuple(kind.shape), dtypes.FROM_MLIR.get(str(kind.element_type), UNHANDLED)
+
+
+def tensor_type(node: Node) -> ir.Type:
+    element = next(name for name, dtype in dtypes.FROM_MLIR.items() if dtype == node.dtype)
+    return ir.RankedTensorType.get(node.shape, ir.Type.parse(element))
 
 
 def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
@@ -42,6 +47,21 @@ def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
     ):
         return None
     return (name, {}) if name in OPS and OPS[name].template(types[0]) else None
+
+
+def meaning_of(op: ir.Operation) -> Meaning | None:
+    if len(op.results) != 1:
+        return None
+    return meaning(op, [array_type(value)[1] for value in (*op.operands, op.result)])
+
+
+def fold_of(op: ir.Operation) -> str | None:
+    """The one operation with which a reduction or a scatter combines two values."""
+    combine, *rest = walk.operations(walk.blocks(op)[0])
+    is_plain = len(rest) == 1 and list(rest[0].operands) == list(combine.results)
+    if not is_plain or set(combine.operands) != set(combine.block.arguments):
+        return None
+    return combine.name.removeprefix("stablehlo.")
 
 
 def elements(op: ir.Operation, dtype: dtypes.DType) -> dict[str, Any]:
@@ -91,17 +111,17 @@ def _constant(op: ir.Operation) -> Meaning | None:
     return "constant", {"value": value.get_splat_value().value}
 
 
-def _known(value: ir.Value) -> Any:
+def splat(value: ir.Value) -> Any:
     """The value of every element, if it is a constant; else None."""
-    if not isinstance(value, ir.OpResult) or value.owner.operation.name != "stablehlo.constant":
+    if not (op := walk.owner(value)) or op.name != "stablehlo.constant":
         return None
-    _, attributes = _constant(value.owner.operation) or ("", {})
+    _, attributes = _constant(op) or ("", {})
     return attributes.get("value")
 
 
 def _dynamic_slice(op: ir.Operation) -> Meaning | None:
     whole, *starts = op.operands
-    if None in (known := [_known(start) for start in starts]):
+    if None in (known := [splat(start) for start in starts]):
         return None
     room = np.subtract(whole.type.shape, op.results[0].type.shape)
     clamped = tuple(int(start) for start in np.clip(known, 0, room))
@@ -121,12 +141,8 @@ def _broadcast(op: ir.Operation) -> Meaning:
 
 def _reduce(op: ir.Operation) -> Meaning | None:
     """Only a plain sum or maximum of floats."""
-    combine, *rest = walk.operations(walk.blocks(op)[0])
-    name, start = combine.name.removeprefix("stablehlo."), op.operands[1]
-    is_plain = len(rest) == 1 and list(rest[0].operands) == list(combine.results)
-    if not is_plain or set(combine.operands) != set(combine.block.arguments):
-        return None
-    if (name, repr(_known(start))) not in (("add", "0.0"), ("maximum", "-inf")):
+    name = fold_of(op)
+    if (name, repr(splat(op.operands[1]))) not in (("add", "0.0"), ("maximum", "-inf")):
         return None
     return "reduce", {"fold": name, "dimensions": tuple(sorted(_ints(op, "dimensions")))}
 

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
 from xla_ws import jax_internals
-from xla_ws.hlo import concatenations, normalize, walk
+from xla_ws.hlo import concatenations, decode, normalize, picks, walk
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.reader import BlockReader
 
@@ -54,7 +54,7 @@ class Module:
     ) -> None:
         """Computes `outputs` as `replacement(*inputs)`. No input may depend on an output.
 
-        An output may be a new f32 value, for a later call to read. If all are, the call is put
+        An output may be a new value, for a later call to read. If all are, the call is put
         `beside` the given node.
         """
         values = self._readers[graph].values
@@ -64,10 +64,7 @@ class Module:
             (values[node].owner.operation for node in known or [beside]),
         )
         with self._context, before.location, ir.InsertionPoint(before):
-            types = [
-                values[y].type if y in known else ir.RankedTensorType.get(y.shape, ir.F32Type.get())
-                for y in outputs
-            ]
+            types = [values[y].type if y in known else decode.tensor_type(y) for y in outputs]
             operands = [self._replaced.get(values[node], values[node]) for node in inputs]
             call = func.CallOp(types, self._function(replacement), operands)
         _hoist_inputs(call.operation)
@@ -112,6 +109,8 @@ def _read_regions(parent: ir.Operation, off_limits: str | None) -> Iterator[Bloc
         if names & {"stablehlo.dot", "stablehlo.dot_general"}:
             if "stablehlo.concatenate" in names and not off_limits:
                 concatenations.split_softmaxes(block)
+            if "stablehlo.exponential" in names and not off_limits:
+                picks.expand_picks(block)
             yield BlockReader(block, off_limits)
         for op in walk.operations(block):
             if len(op.regions):

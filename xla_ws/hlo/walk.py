@@ -52,6 +52,11 @@ def inputs(op: ir.Operation) -> list[ir.Value]:
     return used
 
 
+def owner(value: ir.Value) -> ir.Operation | None:
+    """None for a block's argument."""
+    return value.owner.operation if isinstance(value, ir.OpResult) else None
+
+
 def has_effect(op: ir.Operation) -> bool:
     return any(
         inner.name in _EFFECTS
