@@ -138,6 +138,7 @@ ALL_OPS: dict[str, Op] = {
     **OPS,
     # Only the rewrites of an expression bring these in.
     "exp2": Op("fast_exp2({0})", cost=4),
+    "as_written": Op("{0}", cost=2, fragile=True),
     "difference": Op("difference({0}, {1})"),
 }
 

@@ -22,7 +22,12 @@ class Binding:
     packing: Placement | None = None
     """The copy that XLA makes for the kernel, or from the kernel's result."""
     zeroed: bool = False
-    """An output that starts as zeros. Those come first, since the call takes them as inputs."""
+    overwrites: int | None = None
+    """An output can start as zeros or as an input. Those come first: the call takes them in."""
+
+    @property
+    def is_fresh(self) -> bool:
+        return not self.zeroed and self.overwrites is None
 
 
 class Arguments:
@@ -52,16 +57,28 @@ class Arguments:
         return pointer
 
     def output(
-        self, result: Result, placed: Placement, dtype: DType | None = None, zeroed: bool = False
+        self,
+        result: Result,
+        placed: Placement,
+        dtype: DType | None = None,
+        zeroed: bool = False,
+        overwrites: Load | None = None,
     ) -> Tensor:
-        """In another `dtype` than the result's, XLA converts it afterwards."""
+        """In another `dtype` than the result's, XLA converts it afterwards.
+
+        The expression reads what it `overwrites` through this tensor: XLA would copy an array
+        that one call takes twice.
+        """
         dtype = dtype or result.dtype
         *outer, columns = (dimension.size for dimension in placed.dimensions)
         shape = (*outer, columns + -columns % (ALIGNMENT // dtype.itemsize))
         tensor = _tensor(f"y{result.output}", dtype, shape, placed)
         packing = placed if placed.packed else None
-        self.outputs.append(Binding(tensor, result.output, result.index, packing, zeroed))
-        self.outputs.sort(key=lambda binding: not binding.zeroed)
+        if overwrites:
+            self._tensors[overwrites, "expression"] = tensor
+        old = overwrites.input if overwrites else None
+        self.outputs.append(Binding(tensor, result.output, result.index, packing, zeroed, old))
+        self.outputs.sort(key=lambda binding: binding.is_fresh)
         return tensor
 
     def output_pointer(self, result: Result, partial: Placement | None = None) -> Pointer:

@@ -20,7 +20,7 @@ from xla_ws.emitters.terms import Fragment, Value, Var, Zeros, call
 from xla_ws.emitters.tiling import tiled_run
 from xla_ws.fusion import masks
 from xla_ws.fusion.attention import Attention
-from xla_ws.fusion.expression import Contraction
+from xla_ws.fusion.expression import Contraction, Expression, Product
 
 _LAST_KEY = Var("last_column")
 _SCORES, _NARROW, _WEIGHTS, _ACC = map(Var, ("scores", "narrow", "weights", "acc"))
@@ -53,17 +53,13 @@ def emit(
         second_wait = (MmaWait(0, (_ACC, _WEIGHTS)),)
 
     unmasked = masks.unmasked(work.expression, plan.mask) if plan.mask else work.expression
-    lagging = work.rounded_sum
-    partial, full = (
-        Softmax(
-            e,
-            Evaluator(e, arguments, outer, rows, keys, p.tile_n, prefix),
-            _SCORES,
-            inside,
-            lagging,
-        )
-        for e, inside, prefix in ((work.expression, keys.inside, "v"), (unmasked, None, "u"))
-    )
+
+    def folds(expression: Expression, inside: Value | None, prefix: str) -> Softmax:
+        evaluator = Evaluator(expression, arguments, outer, rows, keys, p.tile_n, prefix)
+        evaluator.bind(min(expression.of_type(Product)), _SCORES)
+        return Softmax(expression, evaluator, inside, work.rounded_sum)
+
+    partial, full = folds(work.expression, keys.inside, "v"), folds(unmasked, None, "u")
 
     def accumulate(softmax: Softmax) -> Block:
         """Folds in the last block's weights."""

@@ -1,22 +1,24 @@
 """The last stage of a kernel: evaluate the results a piece at a time, and store them."""
 
 from xla_ws.emitters import pointwise
-from xla_ws.emitters.arguments import block_start
+from xla_ws.emitters.arguments import block_start, evaluate
 from xla_ws.emitters.evaluator import PIECE, Evaluator, Side
-from xla_ws.emitters.placement import Placement
+from xla_ws.emitters.placement import Dimension, Placement
 from xla_ws.emitters.program import Block, If, Loop, Put, Store
 from xla_ws.emitters.terms import Value
+from xla_ws.fusion.expression import Load
+from xla_ws.fusion.indexing import Axes, Axis, extent, row_major
 from xla_ws.fusion.work import Result
 
 
 class Epilogue(Evaluator):
     _stores: Block = ()
 
-    def store(self, result: Result, placed: Placement) -> None:
+    def store(self, result: Result, placed: Placement, overwrites: Load | None = None) -> None:
+        tensor = self._arguments.output(result, placed, overwrites=overwrites)
         value = pointwise.narrowed(self.value(result.step), result.dtype)
         at = block_start(placed, self._outer, self._rows.start, self._column)
         shape = self.fragment.rows, self.fragment.columns
-        tensor = self._arguments.output(result, placed)
         self._stores += (Store(tensor, at, value, shape, placed.transposed),)
 
     def store_rows(self, result: Result) -> None:
@@ -24,6 +26,16 @@ class Epilogue(Evaluator):
         value = pointwise.narrowed(self.value(result.step), result.dtype)
         address = self._arguments.output_pointer(result) + self._position(result.index)
         self.preamble.append(put_rows(address, value, self._rows))
+
+    def store_part(self, result: Result, value: Value, outer: Axes) -> Put:
+        """This tile's part of a fold along the columns. XLA puts the parts together."""
+        rows, columns = self._rows, self._columns
+        parts = (Axis("tile", 1, -(-extent(columns.axes) // columns.size)), *outer)
+        dimensions = Dimension(parts, extent(rows.axes)), Dimension(rows.axes, 1)
+        pointer = self._arguments.output_pointer(result, Placement(dimensions, False, packed=True))
+        at = {**self._outer, parts[:1]: columns.start // columns.size, rows.axes: rows.lanes}
+        wide = extent(parts + rows.axes) >= 2**31
+        return put_rows(pointer + evaluate(row_major(parts + rows.axes), at, wide), value, rows)
 
     def run(self, pieces: range, each_after: Block = (), when: Value | None = None) -> Block:
         """Evaluates some pieces, each after the given statements. They are stored only `when`."""

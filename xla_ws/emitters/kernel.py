@@ -18,6 +18,7 @@ from xla_ws.fusion.work import Work
 
 _EMITTERS: dict[str, Callable[..., tuple[Program, Arguments]]] = {
     "matmul": matmul.emit,
+    "cross_entropy": matmul.emit,
     "attention": attention.emit,
     "attention_backward": backward.emit,
 }

@@ -2,42 +2,46 @@
 
 from collections.abc import Sequence
 
+from xla_ws.dtypes import DType
 from xla_ws.emitters.arguments import Arguments, Positions, block_start, digits
 from xla_ws.emitters.evaluator import quote
 from xla_ws.emitters.parameters import MMA_MAX_COLUMNS, BlockLevelParameters
 from xla_ws.emitters.program import Block, Copy, Mma, MmaWait, Statement
 from xla_ws.emitters.terms import Buffer, Value, Var, Window
-from xla_ws.emitters.tiling import Counts, tile
+from xla_ws.emitters.tiling import Phase
 from xla_ws.fusion.expression import Load, Product
-from xla_ws.fusion.indexing import Axes
-from xla_ws.fusion.matmul import Matmul
+from xla_ws.fusion.indexing import Axes, extent
 
 K = Var("k")
 
 
-def accumulators(work: Matmul, p: BlockLevelParameters) -> dict[Var, dict[int, Product]]:
+def accumulators(phase: Phase, p: BlockLevelParameters) -> dict[Var, dict[int, Product]]:
     """The products that each accumulator holds side by side, by step number.
 
     Products with one left operand run as one wide MMA, which reads it from shared memory once.
     """
-    products = work.expression.of_type(Product)
-    sides = {(x.lhs, tile(work).rhs[x.rhs].transposed) for x in products.values()}
+    products = phase.products
+    sides = {(x.lhs, phase.rhs[x.rhs].transposed) for x in products.values()}
     fits = len(products) in (2, 4) and 64 <= p.tile_n <= MMA_MAX_COLUMNS // len(products)
     groups = [products] if len(sides) == 1 and fits else [{i: x} for i, x in products.items()]
     return {Var(f"acc{n}"): group for n, group in enumerate(groups)}
 
 
 def step(
-    work: Matmul, p: BlockLevelParameters, arguments: Arguments, outer: Positions, at: Sequence[Var]
+    phase: Phase,
+    dtype: DType,
+    p: BlockLevelParameters,
+    arguments: Arguments,
+    outer: Positions,
+    at: Sequence[Var],
 ) -> Block:
     """Step `K` of the tile at a row and a column. Its MMAs stay in flight into the next step."""
-    tiling = tile(work)
-    per_run = Counts.of(tiling, p).k
-    positions: dict[Axes, Value] = {**outer, **digits(K // per_run, tiling.outer_k)}
-    depth = (K % per_run if tiling.outer_k else K) * p.tile_k
+    per_run = phase.steps(p) // extent(phase.outer_k)
+    positions: dict[Axes, Value] = {**outer, **digits(K // per_run, phase.outer_k)}
+    depth = (K % per_run if phase.outer_k else K) * p.tile_k
     sides = {
-        "lhs": (tiling.lhs, (at[0], depth), (p.tile_m, p.tile_k)),
-        "rhs": (tiling.rhs, (depth, at[1]), (p.tile_k, p.tile_n)),
+        "lhs": (phase.lhs, (at[0], depth), (p.tile_m, p.tile_k)),
+        "rhs": (phase.rhs, (depth, at[1]), (p.tile_k, p.tile_n)),
     }
     copies: list[Statement] = []
     windows: dict[tuple[str, tuple[Load, ...]], Window] = {}
@@ -49,18 +53,18 @@ def step(
         placements, start, (rows, columns) = sides[side]
         name = f"{side}{sum(other == side for other, _ in windows) or ''}"
         if transposed := placements[loads[0]].transposed:
-            window = Buffer(name, work.operand_type, (columns * len(loads), rows)).whole.T
+            window = Buffer(f"{name}_t", dtype, (columns * len(loads), rows)).whole.T
         else:
-            window = Buffer(name, work.operand_type, (rows, columns * len(loads))).whole
+            window = Buffer(name, dtype, (rows, columns * len(loads))).whole
         for n, load in enumerate(loads):
-            tensor = arguments.tensor(load, work.operand_type, placements[load], side)
+            tensor = arguments.tensor(load, dtype, placements[load], side)
             part = window.part(1, n, len(loads))
             origin = block_start(placements[load], positions, *start)
             copies.append(Copy(tensor, origin, part.T if transposed else part))
         return windows.setdefault((side, loads), window)
 
     mmas = []
-    for acc, group in accumulators(work, p).items():
+    for acc, group in accumulators(phase, p).items():
         first, *_ = products = list(group.values())
         lhs, rhs = operand("lhs", first.lhs), operand("rhs", *(x.rhs for x in products))
         mmas.append(Mma(acc, lhs, rhs, acc, note=quote(first.source)))

@@ -2,17 +2,23 @@
 
 Tensor cores would idle through the epilogue. So its last pieces wait in registers, and run one to
 a step under the first MMAs of the block's next tile.
+
+With no product there is no main loop, and the epilogue is a pass over memory.
 """
 
-from xla_ws.emitters import main_loop
+from xla_ws.dtypes import F32
+from xla_ws.emitters import main_loop, pointwise
 from xla_ws.emitters.arguments import Arguments, digits
 from xla_ws.emitters.epilogue import Epilogue
 from xla_ws.emitters.evaluator import PIECE, Side
 from xla_ws.emitters.main_loop import K
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.program import Block, Let, Loop, MmaWait, Program, substitute
-from xla_ws.emitters.terms import Fragment, Value, Var, Zeros, call
+from xla_ws.emitters.program import Block, If, Let, Loop, MmaWait, Program, substitute
+from xla_ws.emitters.softmax import Softmax
+from xla_ws.emitters.terms import Fragment, Var, Zeros, call
 from xla_ws.emitters.tiling import Counts, Tiling, tile
+from xla_ws.errors import BuildError
+from xla_ws.fusion.expression import Constant
 from xla_ws.fusion.indexing import Axes
 from xla_ws.fusion.matmul import Matmul
 
@@ -21,10 +27,15 @@ _BLOCK = call("gl.program_id(0)")
 
 
 def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[Program, Arguments]:
+    if work.overwrites and p.consumers > 1:
+        raise BuildError("a kernel that works in place loads what it stores, so has one consumer")
     tiling, arguments = tile(work), Arguments()
     counts = Counts.of(tiling, p)
     origin, outer = _tile_origin(tiling, counts, p)
-    step = main_loop.step(work, p, arguments, outer, (_ROW, _COLUMN))
+    steps = [
+        main_loop.step(phase, work.operand_type, p, arguments, outer, (_ROW, _COLUMN))
+        for phase in tiling.phases
+    ]
     held = counts.deferred_pieces(p, multiprocessors)
 
     # The epilogue can be a tile behind the main loop, so then it has coordinates of its own.
@@ -33,47 +44,61 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     columns = Side(tiling.n, own[_COLUMN], p.tile_n, Var("columns"))
     own_outer = {axes: own[variable] for axes, variable in outer.items()}
     epilogue = Epilogue(work.expression, arguments, own_outer, rows, columns, p.piece)
-    zeros, splits, values = _accumulators(work, p, epilogue.fragment)
-    for number, value in values.items():
-        epilogue.bind(number, value)
-    for result, placed in zip(work.results, tiling.outputs, strict=True):
-        epilogue.store(result, placed)
+    zeros, splits = _accumulators(tiling, p, epilogue)
+    for y, placed in tiling.outputs.items():
+        epilogue.store(y, placed, None if y.output else work.overwrites)
+    folds = Softmax(work.expression, epilogue, columns.inside)
+    parts = tuple(epilogue.store_part(y, folds.running[y.step], tiling.outer) for y in work.folded)
 
     now, later = range(epilogue.pieces - held), range(epilogue.pieces - held, epilogue.pieces)
-    steps_ahead = substitute(step, {K: PIECE - later.start})
+    catch_up: Block = ()
+    if held:
+        steps_ahead = substitute(steps[0], {K: PIECE - later.start})
+        has_last = call("{0} > {1}", _TILE, _BLOCK)
+        catch_up = (
+            *epilogue.run(later, each_after=steps_ahead, when=has_last),
+            *([If(has_last, parts)] if parts else []),
+            *(Let(mine, theirs) for theirs, mine in own.items()),
+        )
     body = (
         *origin,
         *zeros,
-        *epilogue.run(later, each_after=steps_ahead, when=call("{0} > {1}", _TILE, _BLOCK)),
-        *(Let(mine, theirs) for theirs, mine in own.items() if held),
-        *epilogue.preamble,
-        Loop(K, held, counts.steps, 1, step),
-        MmaWait(0, tuple(main_loop.accumulators(work, p))),
+        *catch_up,
+        *folds.start,
+        *(Loop(K, 0 if n else held, counts.steps[n], 1, step) for n, step in enumerate(steps)),
         *splits,
         *epilogue.run(now),
+        *(() if held else parts),
     )
     grid = min(counts.tiles, multiprocessors)
-    nothing_yet = (*(Let(mine, 0) for mine in own.values()), *epilogue.preamble, *zeros, *splits)
+    nothing_yet = (*(Let(mine, 0) for mine in own.values()), *folds.start, *zeros, *splits[1:])
     tiles = Loop(_TILE, _BLOCK, counts.tiles, grid, body)
-    whole = (*nothing_yet, tiles, *epilogue.run(later)) if held else (tiles,)
-    return Program("matmul", arguments.in_order, whole, grid), arguments
+    whole = (*nothing_yet, tiles, *epilogue.run(later), *parts) if held else (tiles,)
+    return Program(work.kind, arguments.in_order, whole, grid), arguments
 
 
 def _accumulators(
-    work: Matmul, p: BlockLevelParameters, piece: Fragment
-) -> tuple[Block, Block, dict[int, Value]]:
-    """Statements to clear them and to split them, and each product's values in piece `PIECE`."""
-    pieces = p.tile_n // p.piece
+    tiling: Tiling, p: BlockLevelParameters, epilogue: Epilogue
+) -> tuple[Block, Block]:
+    """Statements to clear them, and to wait for them and split them. Binds the products."""
+    if not tiling.phases:
+        return (), ()
+    first, *others = tiling.phases
+    accumulators = main_loop.accumulators(first, p)
     zeros, splits = [], []
-    values: dict[int, Value] = {}
-    for acc, group in main_loop.accumulators(work, p).items():
+    for acc, group in accumulators.items():
         parts = Var(f"{acc.name}_pieces")
         zeros.append(Let(acc, Zeros(Fragment(p.tile_m, p.tile_n * len(group)))))
-        splits.append(Let(parts, call("split_columns({0}, {1})", acc, pieces * len(group))))
+        count = epilogue.pieces * len(group)
+        splits.append(Let(parts, call("split_columns({0}, {1})", acc, count)))
         for n, number in enumerate(group):
-            part = call("{0}[{1}]", parts, PIECE + n * pieces)
-            values[number] = call("gl.convert_layout({0}, {1}, assert_trivial=True)", part, piece)
-    return tuple(zeros), tuple(splits), values
+            part = call("{0}[{1}]", parts, PIECE + n * epilogue.pieces)
+            convert = "gl.convert_layout({0}, {1}, assert_trivial=True)"
+            epilogue.bind(number, call(convert, part, epilogue.fragment))
+    # The later terms of a sum are in the first one's accumulator. Adding -0.0 compiles to nothing.
+    for number in (number for phase in others for number in phase.products):
+        epilogue.bind(number, pointwise.constant(Constant("-0.0", F32)), varies=False)
+    return tuple(zeros), (MmaWait(0, tuple(accumulators)), *splits)
 
 
 def _tile_origin(

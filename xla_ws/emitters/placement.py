@@ -82,7 +82,8 @@ def of_output(
     """With `partial` axes, which the index lacks, each block gets a place for its part of a sum."""
     unit = ALIGNMENT // dtype.itemsize
     placement = None if partial else in_place(index, dtype, rows, columns)
-    if placement and placement.dimensions[-1].size % unit == 0:
+    # Aligned rows of another length are padded, so there is room to write on to the next unit.
+    if placement and (placement.dimensions[-2].axes or placement.dimensions[-1].size % unit == 0):
         return placement
     outer = partial + _others(index, rows, columns)
     return Placement(_packed(outer, rows, columns, unit), False, True)

@@ -8,7 +8,7 @@ from xla_ws.emitters.evaluator import Evaluator
 from xla_ws.emitters.program import Block, Let
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, call
 from xla_ws.fusion import masks
-from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold, Product
+from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold
 from xla_ws.fusion.recompute import LOG2_E
 from xla_ws.fusion.simplify import unscaled
 
@@ -20,16 +20,16 @@ _NOTHING = {"maximum": "float('-inf')", "add": "0.0", "any": "0.0"}
 class Softmax:
     """`inside` tells the tile's real columns from those past the edge, if there can be any.
 
-    The sum `lagging` is taken a step late, from the weights that the MMA gets.
+    The evaluator has its products bound. The sum `lagging` is taken a step late, from the weights
+    that the MMA gets.
     """
 
     def __init__(
         self,
         expression: Expression,
         evaluator: Evaluator,
-        product: Var,
         inside: Value | None,
-        lagging: int | None,
+        lagging: int | None = None,
     ) -> None:
         self._lagging = lagging
         self._expression, self._evaluator, self._inside = expression, evaluator, inside
@@ -38,8 +38,6 @@ class Softmax:
         self.contraction = next(iter(expression.of_type(Contraction)), None)
         self._weight = next((i for i, fold in folds.items() if fold.op == "weight"), None)
 
-        (number,) = expression.of_type(Product)
-        evaluator.bind(number, product)
         top = None if self._weight is None else self._weigh(self._weight, *folds[self._weight].args)
         for i in self.running:
             if i not in (top, lagging):
@@ -48,17 +46,12 @@ class Softmax:
             self.weights = self._tile(folds[self.contraction].args[0], "add")
         self.step: Block = (*evaluator.vectors, *evaluator.each)
 
-        column = Lanes(evaluator.fragment, 0)
-        self.start: Block = (
-            *evaluator.preamble,
-            *(
-                Let(
-                    running,
-                    call(f"gl.full_like({{0}}, {_NOTHING[folds[i].op]}, dtype=gl.float32)", column),
-                )
-                for i, running in self.running.items()
-            ),
+        column, empty = Lanes(evaluator.fragment, 0), "gl.full_like({{0}}, {}, dtype=gl.float32)"
+        reset = (
+            Let(running, call(empty.format(_NOTHING[folds[i].op]), column))
+            for i, running in self.running.items()
         )
+        self.start: Block = (*evaluator.preamble, *reset)
 
     def rescale(self, acc: Var, fragment: Fragment) -> Block:
         if self.contraction is None or not self._is_weighted(self.contraction):

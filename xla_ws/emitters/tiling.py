@@ -7,73 +7,88 @@ from xla_ws import dtypes
 from xla_ws.emitters import placement
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
 from xla_ws.emitters.placement import Placement
-from xla_ws.fusion.expression import Load
+from xla_ws.fusion.expression import Load, Product
 from xla_ws.fusion.indexing import Axes, Index, extent
 from xla_ws.fusion.matmul import Matmul
+from xla_ws.fusion.work import Result
 
 _MOST_PADDING = 1.5
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """`m`, `n` and `k` are each cut into tiles as one dimension. The other axes are looped over."""
+class Phase:
+    """One main loop. `k` is cut into steps as one dimension, within a loop over `outer_k`."""
 
-    outer: Axes
-    m: Axes
-    n: Axes
+    products: dict[int, Product]
     outer_k: Axes
     k: Axes
     lhs: dict[Load, Placement]
     rhs: dict[Load, Placement]
-    outputs: tuple[Placement, ...]
+
+    def steps(self, p: BlockLevelParameters) -> int:
+        return extent(self.outer_k) * -(-extent(self.k) // p.tile_k)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`m` and `n` are each cut into tiles as one dimension. The other axes are looped over."""
+
+    outer: Axes
+    m: Axes
+    n: Axes
+    phases: tuple[Phase, ...]
+    outputs: dict[Result, Placement]
 
 
 @dataclass(frozen=True)
 class Counts:
-    """Tiles along each tiled dimension, tiles in all, and steps of the main loop."""
+    """Tiles along each tiled dimension, tiles in all, and the steps of each main loop."""
 
     m: int
     n: int
-    k: int
     tiles: int
-    steps: int
+    steps: tuple[int, ...]
 
     @classmethod
     def of(cls, tiling: Tiling, p: BlockLevelParameters) -> "Counts":
-        sizes = (tiling.m, p.tile_m), (tiling.n, p.tile_n), (tiling.k, p.tile_k)
-        m, n, k = (-(-extent(axes) // size) for axes, size in sizes)
-        return cls(m, n, k, extent(tiling.outer) * m * n, extent(tiling.outer_k) * k)
+        m, n = -(-extent(tiling.m) // p.tile_m), -(-extent(tiling.n) // p.tile_n)
+        return cls(m, n, extent(tiling.outer) * m * n, tuple(x.steps(p) for x in tiling.phases))
 
     def deferred_pieces(self, p: BlockLevelParameters, blocks: int) -> int:
         """Each needs a step of a next tile to run under."""
         wanted = min(p.deferred, p.tile_n) // p.piece
-        return min(wanted, self.steps) if self.tiles > blocks else 0
+        return min(wanted, self.steps[0]) if self.steps and self.tiles > blocks else 0
 
 
 @functools.lru_cache(maxsize=256)
 def tile(work: Matmul) -> Tiling:
-    left = [product.lhs.index for product in work.products]
-    right = [product.rhs.index for product in work.products]
-    stored = work.output_indices[0]
-    m = tiled_run(work.rows, [*left, stored])
-    n = tiled_run(work.columns, [*right, stored])
-    k = tiled_run(tuple(sorted(work.contracted, key=left[0].stride, reverse=True)), left + right)
+    stored = [y.index for y in work.stored[:1]]
+    m = tiled_run(work.rows, [*(product.lhs.index for product in work.products), *stored])
+    n = tiled_run(work.columns, [*(product.rhs.index for product in work.products), *stored])
 
     def operand(load: Load, rows: Axes, columns: Axes) -> Placement:
         return placement.of_input(load.index, load.dtype, work.operand_type, rows, columns)
+
+    def phase(products: dict[int, Product]) -> Phase:
+        first, *_ = each = list(products.values())
+        over = tuple(sorted(first.over, key=first.lhs.index.stride, reverse=True))
+        k = tiled_run(over, [load.index for x in each for load in (x.lhs, x.rhs)])
+        return Phase(
+            products,
+            outer_k=tuple(axis for axis in first.over if axis not in k),
+            k=k,
+            lhs={x.lhs: operand(x.lhs, m, k) for x in each},
+            rhs={x.rhs: operand(x.rhs, k, n) for x in each},
+        )
 
     return Tiling(
         outer=work.batch + tuple(a for a in work.rows + work.columns if a not in m + n),
         m=m,
         n=n,
-        outer_k=tuple(axis for axis in work.contracted if axis not in k),
-        k=k,
-        lhs={p.lhs: operand(p.lhs, m, k) for p in work.products},
-        rhs={p.rhs: operand(p.rhs, k, n) for p in work.products},
-        outputs=tuple(
-            placement.of_output(index, dtypes.in_memory(array.dtype), m, n)
-            for index, array in zip(work.output_indices, work.outputs, strict=True)
-        ),
+        phases=tuple(map(phase, work.phases)),
+        outputs={
+            y: placement.of_output(y.index, dtypes.in_memory(y.dtype), m, n) for y in work.stored
+        },
     )
 
 

@@ -16,7 +16,8 @@ from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.expression import Contraction, Expression, Fold, Product
 from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.online import online
-from xla_ws.fusion.scores import Scores, closure, passes
+from xla_ws.fusion.region import closure, passes
+from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.stages import Results, Stages
 from xla_ws.fusion.unfused import Gemm, Unfused
 from xla_ws.fusion.work import Fusion, Work

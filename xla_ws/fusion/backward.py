@@ -66,7 +66,12 @@ def fuse(
         rows, columns = (stages.whole.keys, planner.queries)[:: 1 if keeps_keys else -1]
         batch = tuple(axis for axis in stages.whole.axes if axis not in rows + columns)
         work = AttentionBackward(
-            batch, rows, columns, keeps_keys=keeps_keys, deterministic=deterministic, **fields
+            batch=batch,
+            rows=rows,
+            columns=columns,
+            keeps_keys=keeps_keys,
+            deterministic=deterministic,
+            **fields,
         )
         own = [exit.source for _, exit in group if exit.source in scores.contractions]
         fused = tuple(dict.fromkeys([dots[0], *own]))

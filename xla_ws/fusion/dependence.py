@@ -9,10 +9,14 @@ from xla_ws.hlo.graph import Graph, Node
 
 
 class Dependence:
-    """Holds for each node a bit mask of the dots upstream, so that a question costs one `and`."""
+    """Holds for each node a bit mask of the dots and the reductions upstream.
+
+    So a question costs one `and`.
+    """
 
     def __init__(self, graph: Graph) -> None:
-        self._bit = {dot: 1 << i for i, dot in enumerate(n for n in graph.nodes if n.op == "dot")}
+        tracked = (node for node in graph.nodes if node.op in ("dot", "reduce"))
+        self._bit = {node: 1 << i for i, node in enumerate(tracked)}
         # A value that one fusion leaves for another is not in the graph, and holds nothing up.
         self._dots: dict[Node, int] = collections.defaultdict(int)
         self._last_effect: dict[Node, int] = collections.defaultdict(lambda: -1)
@@ -23,10 +27,10 @@ class Dependence:
         self._fusions: list[tuple[int, int]] = []
         self._feeding_fusions = 0
 
-    def contract(self, dots: Iterable[Node], inputs: Iterable[Node]) -> None:
-        """From now on, whatever depends on one of `dots` depends on all of `inputs`."""
+    def contract(self, nodes: Iterable[Node], inputs: Iterable[Node]) -> None:
+        """From now on, whatever depends on one of `nodes` depends on all of `inputs`."""
         upstream = _union(self._dots[node] for node in inputs)
-        self._fusions.append((_union(self._bit[dot] for dot in dots), upstream))
+        self._fusions.append((_union(self._bit.get(node, 0) for node in nodes), upstream))
         self._feeding_fusions |= upstream
 
     def available_to(self, dots: Sequence[Node]) -> Callable[[Node], bool]:

@@ -5,7 +5,7 @@ import collections
 
 from xla_ws import dtypes
 from xla_ws.fusion.expression import Apply, Constant, Contraction, Fold, Iota, Load, Product
-from xla_ws.fusion.work import Work
+from xla_ws.fusion.work import Computation
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|"}
 _NAMES = {
@@ -22,7 +22,7 @@ _FOLDS = {"add": "sum", "maximum": "amax", "any": "any"}
 _LONGEST_TERM = 120
 
 
-def describe(work: Work) -> list[str]:
+def describe(work: Computation) -> list[str]:
     """An assignment for each value used twice, and for each output. Inputs are `x0`, ..."""
     expression = work.expression
     uses = collections.Counter(a for step in expression.of_type(Apply).values() for a in step.args)
@@ -69,5 +69,7 @@ def _applied(step: Apply, args: list[str]) -> str:
         return f"({args[0]} {symbol} {args[1]})"
     if step.op == "negate":
         return f"(-{args[0]})"
+    if step.op == "as_written":
+        return args[0]
     name = dtypes.short_name(step.dtype) if step.op == "convert" else _NAMES.get(step.op, step.op)
     return f"{name}({', '.join(args)})"

@@ -41,6 +41,11 @@ def operand_type(dot: Node, narrowed: DType | None) -> DType:
     return narrowed
 
 
+def is_wide(dot: Node) -> bool:
+    has_f32 = any(origin(operand).dtype == dtypes.F32 for operand in dot.operands)
+    return has_f32 and dot.attributes["dot"].rounds_to is None
+
+
 def lineage(operand: Node) -> Iterator[Node]:
     """`operand`, then each value that it merely views or widens."""
     yield operand
@@ -73,6 +78,10 @@ def contracted_shape(dot: Node) -> list[int]:
     return [dot.operands[0].shape[d] for d in dot.attributes["dot"].contracted[0]]
 
 
+def contracted_size(dot: Node) -> int:
+    return math.prod(contracted_shape(dot))
+
+
 class Sizes(NamedTuple):
     batch: int
     m: int
@@ -83,7 +92,7 @@ class Sizes(NamedTuple):
 def sizes(dot: Node) -> Sizes:
     lhs, rhs = dot.operands
     batch = math.prod(lhs.shape[d] for d in dot.attributes["dot"].batch[0])
-    k = math.prod(contracted_shape(dot))
+    k = contracted_size(dot)
     return Sizes(batch, lhs.size // (batch * k), rhs.size // (batch * k), k)
 
 

@@ -1,28 +1,29 @@
 """Finds the ways out of a dot's tile, and copies all that leads to them into one expression."""
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.errors import Refusal
 from xla_ws.fusion import dots, indexing
 from xla_ws.fusion.expression import Contraction, Expression, Product
-from xla_ws.fusion.extract import Extractor, is_trivial
+from xla_ws.fusion.extract import Element, Extractor, is_trivial
 from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, in_order, row_major
 from xla_ws.fusion.invariance import stand_ins
-from xla_ws.fusion.scores import Scores, closure, passes
+from xla_ws.fusion.region import closure, is_used, passes
+from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.simplify import simplified
 from xla_ws.hlo.graph import Node
 
 MAX_HEAD_DIMENSION = 256
+
+_NARROWINGS = [(dtypes.F32, half) for half in dtypes.HALVES]
 
 ELSEWHERE = (
     "its scores or probabilities are used elsewhere too (for a gradient, write `jit(grad(f))`,"
     " and put the body of a `scan` under `jax.checkpoint`)"
 )
 _OTHER_AXIS = "its scores are reduced along another axis than the keys"
-_LOOK_AHEAD = 60
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,18 @@ class Exit:
     source: Node
     node: Node
     index: Index
+
+    @classmethod
+    def after(cls, source: Node, index: Index, region: Collection[Node]) -> "Exit":
+        """Past all that a store does for nothing: rearranging, and narrowing."""
+        node = source
+        while len(node.users) == 1 and (user := node.users[0]) not in region:
+            narrows = user.op == "convert" and (node.dtype, user.dtype) in _NARROWINGS
+            moves = passes(user) and user.size == node.size and (user.is_view or is_trivial(user))
+            if not (narrows or moves):
+                break
+            node, index = user, indexing.after(user, index)
+        return cls(source, node, index)
 
 
 @dataclass(frozen=True)
@@ -64,24 +77,37 @@ def whole(scores: Scores) -> Whole:
 
 
 @dataclass(frozen=True)
-class _Dot:
-    weights: Node
+class Contracted:
+    """A dot with one operand in the tile, seen from the tile's space."""
+
+    dot: Node
+    weights: Element
     values: Node
     values_at: Index
     result_at: Index
     over: Axes
     along: Axes
 
+    @classmethod
+    def of(cls, dot: Node, side: int, at: Mapping[Node, Index], space: Space) -> "Contracted":
+        weights, along = dot.operands[side], space.inner(_width(dot, side))
+        values_at, result_at = dots.other_indices(dot, side, at[weights], row_major(along))
+        over = in_order(set(at[weights].axes) - set(result_at.axes))
+        values = dot.operands[1 - side]
+        return cls(dot, (weights, at[weights]), values, values_at, result_at, over, along)
+
+    def step(self, found: Extractor) -> Contraction:
+        head = "contract", (found.evaluate(*self.weights),), self.dot.dtype, (), self.dot.locate()
+        values = found.dot_operand(self.values, self.values_at)
+        return Contraction(*head, self.over, values=values, along=self.along)
+
 
 class _Search:
     def __init__(self, scores: Scores, space: Space) -> None:
         self._scores, self._space = scores, space
-        self._at = {scores.first: space.index("scores")}
-        for node in list(scores.tile)[1:]:
-            operand = next(x for x in node.operands if x in scores.tile)
-            self._at[node] = indexing.after(node, self._at[operand])
+        self._at = scores.positions(space)
         self._dots = {
-            dot: self._dot(dot, side)
+            dot: Contracted.of(dot, side, self._at, space)
             for dot, side in scores.contractions.items()
             if _width(dot, side) <= MAX_HEAD_DIMENSION
         }
@@ -104,16 +130,13 @@ class _Search:
         results, exits = [], []
         for node in (*contractions, *leaving):
             if dot := self._dots.get(node):
-                index, weights = dot.result_at, found.evaluate(dot.weights, self._at[dot.weights])
-                values = found.dot_operand(dot.values, dot.values_at)
-                head = "contract", (weights,), node.dtype, (), node.locate(), dot.over
-                results.append(found.steps.add(Contraction(*head, values=values, along=dot.along)))
+                index = dot.result_at
+                results.append(found.steps.add(dot.step(found)))
             else:
                 index = self._at[node] if node in scores.tile else self._reduced(node)[0]
                 results.append(found.evaluate(node, index))
-            views = [] if node in scores.between else _views(node, region)
-            index = functools.reduce(lambda at, view: indexing.after(view, at), views, index)
-            exits.append(Exit(node, [node, *views][-1], index))
+            is_final = node not in scores.between
+            exits.append(Exit.after(node, index, region) if is_final else Exit(node, node, index))
 
         expression = simplified(found.steps.expression(results))
         if len(expression.of_type(Product)) != len(found.dots):
@@ -122,12 +145,6 @@ class _Search:
         expression = Expression(tuple(steps), expression.results)
         axes = self._space.axes("scores")
         return Whole(axes, self._keys, expression, tuple(found.inputs), tuple(exits), bool(forward))
-
-    def _dot(self, dot: Node, side: int) -> _Dot:
-        weights, along = dot.operands[side], self._space.inner(_width(dot, side))
-        values_at, result_at = dots.other_indices(dot, side, self._at[weights], row_major(along))
-        over = in_order(set(self._at[weights].axes) - set(result_at.axes))
-        return _Dot(weights, dot.operands[1 - side], values_at, result_at, over, along)
 
     def _reduced(self, reduction: Node) -> tuple[Index, Axes]:
         return indexing.reduced(reduction, self._at[reduction.operands[0]])
@@ -165,8 +182,7 @@ class _Search:
         return [user for user in node.users if self._stand_ins.get(user, node) is node]
 
     def _is_used(self, node: Node) -> bool:
-        reached = closure([node], self._users, _LOOK_AHEAD)
-        return len(reached) > _LOOK_AHEAD or not all(n.is_known for n in reached)
+        return is_used(node, self._users)
 
     def _region(self, contractions: list[Node]) -> tuple[dict[Node, None], list[Node]]:
         """The nodes that kernels compute, and those of them that XLA needs.
@@ -175,11 +191,11 @@ class _Search:
         """
         scores = self._scores
         reductions = list(filter(self._is_used, scores.reductions))
-        roots = (*(self._dots[dot].weights for dot in contractions), *reductions)
+        roots = (*(self._dots[dot].weights[0] for dot in contractions), *reductions)
         region = closure(roots, self._operands, len(scores.nodes))
 
         def leaves(node: Node) -> bool:
-            inside = (dot for dot in contractions if self._dots[dot].weights is node)
+            inside = (dot for dot in contractions if self._dots[dot].weights[0] is node)
             others = set(self._users(node)).difference(region, inside)
             return any(map(self._is_used, others))
 
@@ -208,18 +224,3 @@ class _Search:
 def _width(dot: Node, side: int) -> int:
     sizes = dots.sizes(dot)
     return sizes.m if side else sizes.n
-
-
-def _views(node: Node, region: dict[Node, None]) -> list[Node]:
-    """What follows `node` that a store does for nothing: rearranging, and narrowing."""
-    chain = [node]
-    while len(users := chain[-1].users) == 1 and (user := users[0]) not in region:
-        narrows = user.op == "convert" and (chain[-1].dtype, user.dtype) in _NARROWINGS
-        moves = passes(user) and user.size == node.size and (user.is_view or is_trivial(user))
-        if not (narrows or moves):
-            break
-        chain.append(user)
-    return chain[1:]
-
-
-_NARROWINGS = [(dtypes.F32, half) for half in dtypes.HALVES]

@@ -6,7 +6,7 @@ Expressions are compared by structure, so that equal fusions share a kernel.
 import ast
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,6 +125,13 @@ class Expression:
     def of_type[T](self, kind: type[T]) -> dict[int, T]:
         return {i: step for i, step in enumerate(self.steps) if isinstance(step, kind)}
 
+    @property
+    def loads(self) -> list[Load]:
+        """The operands of dots among them."""
+        operands = (x for step in self.of_type(Product).values() for x in (step.lhs, step.rhs))
+        values = (step.values for step in self.of_type(Contraction).values())
+        return list(dict.fromkeys((*operands, *values, *self.of_type(Load).values())))
+
     @functools.cached_property
     def axes(self) -> list[frozenset[Axis]]:
         """The axes that each step depends on."""
@@ -174,6 +181,9 @@ class Expression:
         number = {old: new for new, old in enumerate(sorted(self.upstream(self.results)))}
         steps = tuple(renumbered(self.steps[old], number.__getitem__) for old in number)
         return Expression(steps, tuple(number[result] for result in self.results))
+
+    def with_steps(self, changes: Mapping[int, Step]) -> "Expression":
+        return Expression(tuple(changes.get(i, x) for i, x in enumerate(self.steps)), self.results)
 
     def with_loads(self, change: Callable[[Load], Load]) -> "Expression":
         """Changes every load, the operands of dots among them."""

@@ -16,7 +16,7 @@ from xla_ws.fusion.expression import (
     Steps,
 )
 from xla_ws.fusion.indexing import Index, Inexpressible, Space, row_major
-from xla_ws.fusion.region import MAX_NODES
+from xla_ws.fusion.region import MAX_NODES, closure
 from xla_ws.hlo.graph import Node
 from xla_ws.pointwise import OPS, is_fragile
 
@@ -35,13 +35,17 @@ class Extractor:
         size: int,
         positions: Mapping[Node, Index] = {},
         stand_ins: Mapping[Node, Node] = {},
+        coarse: Collection[Node] = (),
     ) -> None:
-        """`positions` say where the operands of reductions keep a point of the space."""
+        """`positions` say where the operands of reductions keep a point of the space.
+
+        The `coarse` nodes are rounded as the program writes, and so is all that leads to them.
+        """
         self.steps = Steps()
         self.inputs: dict[Node, int] = {}
         self.dots: dict[Node, None] = {}
         self._region, self._space, self._size = region, space, size
-        self._positions, self._stand_ins = positions, stand_ins
+        self._positions, self._stand_ins, self._coarse = positions, stand_ins, coarse
         self._recomputed: set[Node] = set()
         self._numbers: dict[Element, int] = {}
 
@@ -73,7 +77,10 @@ class Extractor:
             if args and (node.is_view or is_trivial(node) or node in self._stand_ins):
                 self._numbers[element] = args[0]
             else:
-                self._numbers[element] = self.steps.add(self._step(node, index, args))
+                number = self.steps.add(self._step(node, index, args))
+                if node in self._coarse and node.dtype in dtypes.HALVES:
+                    number = self.steps.add(Apply("as_written", (number,), node.dtype))
+                self._numbers[element] = number
             pending.pop()
         return self._numbers[root]
 
@@ -135,7 +142,8 @@ class Extractor:
     def _recomputes(self, root: Node) -> bool:
         """Whether computing a value in the kernel is cheap, and reads no more than loading it.
 
-        If only this kernel uses the value, computing it also saves XLA a write.
+        If only this kernel uses the value, computing it also saves XLA a write. A row or a column
+        that a whole tile's value is made of costs next to nothing, and is judged by itself.
         """
         if root in self._recomputed:
             return True
@@ -143,12 +151,13 @@ class Extractor:
         pending = [root]
         cost = loaded = 0
         while pending and cost <= _RECOMPUTE_BUDGET:
-            if (node := pending.pop()) not in tree:
+            node = pending.pop()
+            if node not in tree and (self._is_large(node) or not self._is_large(root)):
                 tree.add(node)
                 if node.is_pointwise or node.is_view:
                     cost += OPS[node.op].cost if node.is_pointwise else 0
                     pending += node.operands
-                elif node.op not in ("constant", "iota") and node.size * 8 > self._size:
+                elif node.op not in ("constant", "iota") and self._is_large(node):
                     loaded += min(node.size, self._size) * node.dtype.itemsize
         is_private = all(user in self._region for user in root.users)
         if cost > _RECOMPUTE_BUDGET or loaded > root.bytes * (2 if is_private else 1):
@@ -158,6 +167,9 @@ class Extractor:
         self._recomputed |= tree
         return True
 
+    def _is_large(self, node: Node) -> bool:
+        return node.size * 8 > self._size
+
     def _could_disagree(self, tree: set[Node]) -> bool:
         """Whether a copy of a float that XLA also computes could be told apart from XLA's.
 
@@ -165,11 +177,11 @@ class Extractor:
         """
         inside = {node for node in tree if node.is_pointwise or node.is_view}.union(self._region)
         floats = [node for node in tree if node.is_pointwise and dtypes.is_float(node.dtype)]
-        return (
-            any(node.op not in _EXACT for node in floats)
-            and any(not inside.issuperset(node.users) for node in floats)
-            and any(node.is_pointwise and is_fragile(node.op, node.dtype) for node in inside)
-        )
+        if all(node.op in _EXACT for node in floats):
+            return False
+        shared = (node for node in floats if not inside.issuperset(node.users))
+        later = closure(shared, lambda n: (u for u in n.users if u in inside), len(inside))
+        return any(node.is_pointwise and is_fragile(node.op, node.dtype) for node in later)
 
 
 def is_trivial(node: Node) -> bool:

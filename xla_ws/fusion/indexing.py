@@ -44,6 +44,11 @@ class Index:
     def axes(self) -> Axes:
         return tuple(axis for axis, _ in self.terms)
 
+    @property
+    def nesting(self) -> Axes:
+        """Its axes as they lie in memory, outermost first."""
+        return tuple(sorted(self.axes, key=self.stride, reverse=True))
+
     def stride(self, axis: Axis) -> int:
         return dict(self.terms).get(axis, 0)
 

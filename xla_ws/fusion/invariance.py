@@ -23,7 +23,8 @@ from xla_ws import dtypes
 from xla_ws.fusion import dots, indexing
 from xla_ws.fusion.extract import is_trivial
 from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, extent, row_major
-from xla_ws.fusion.scores import Scores, closure, passes
+from xla_ws.fusion.region import closure, passes
+from xla_ws.fusion.scores import Scores
 from xla_ws.hlo.graph import Node
 
 _POINTS = 3

@@ -21,7 +21,7 @@ FAR = 1e8
 
 LAX_NAMES = {
     **{name: name for name in ("add", "abs", "sign", "floor", "tanh", "select")},
-    **{name: name for name in ("log", "sqrt", "rsqrt", "square", "logistic", "is_finite")},
+    **{name: name for name in ("log", "sqrt", "rsqrt", "square", "logistic", "is_finite", "clamp")},
     "subtract": "sub",
     "multiply": "mul",
     "divide": "div",
@@ -134,7 +134,7 @@ def filled(expression: Expression, score: int) -> Filled | None:
 
 
 def is_evaluable(step: Step) -> bool:
-    return not isinstance(step, Apply) or step.op in (*LAX_NAMES, "convert", "compare")
+    return not isinstance(step, Apply) or step.op in (*LAX_NAMES, "convert", "compare", "any")
 
 
 def _vanishing(expression: Expression, zeros: Iterable[int]) -> set[int]:

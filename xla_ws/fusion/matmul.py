@@ -1,20 +1,22 @@
-"""Dots with a pointwise epilogue, whose values leave the tile space by being stored."""
+"""Dots with a pointwise epilogue, whose values leave the tile space by being stored or summed."""
 
+import collections
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from xla_ws.dtypes import DType
+from xla_ws.dtypes import F32, DType
 from xla_ws.errors import Refusal
-from xla_ws.fusion import dots, region
+from xla_ws.fusion import dots, indexing, region
 from xla_ws.fusion.dependence import Dependence
-from xla_ws.fusion.expression import Expression, Product
+from xla_ws.fusion.expression import Apply, Expression, Fold, Load, Product
 from xla_ws.fusion.extract import Extractor
-from xla_ws.fusion.indexing import Axes, Axis, Index, Inexpressible, Space, extent
+from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, extent
 from xla_ws.fusion.simplify import simplified
 from xla_ws.fusion.unfused import unfused
-from xla_ws.fusion.work import Array, Fusion, Work
+from xla_ws.fusion.work import Array, Fusion, Result, Work
 from xla_ws.hlo.graph import Node
 
 MAX_PRODUCTS = 4
@@ -24,7 +26,32 @@ _VIEWS_BY_AMBITION = (("reshape", "transpose", "slice"), ("reshape", "transpose"
 
 @dataclass(frozen=True)
 class Matmul(Work):
+    """A result is a tile, or a fold of a tile over all the columns, and perhaps over more."""
+
     kind: ClassVar[str] = "matmul"
+
+    overwrites: Load | None = None
+    """An input that lies as the first output does, and gives it its memory."""
+
+    @functools.cached_property
+    def phases(self) -> list[dict[int, Product]]:
+        """The products of each main loop. Those that are only added take turns at one sum."""
+        products = self.expression.of_type(Product)
+        takes_turns = not products or _is_sum(self.expression)
+        return [{i: x} for i, x in products.items()] if takes_turns else [products]
+
+    @property
+    def stored(self) -> list[Result]:
+        return [y for y in self.results if not isinstance(self.expression.steps[y.step], Fold)]
+
+    @property
+    def folded(self) -> list[Result]:
+        return [y for y in self.results if y not in self.stored]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        depths = (extent(x.over) for phase in self.phases for x in list(phase.values())[:1])
+        return {**super().sizes, "k": sum(depths)}
 
 
 def candidates(
@@ -32,33 +59,36 @@ def candidates(
 ) -> Iterator[Fusion]:
     """The legal fusions around `dot`, largest first. The last has no views, and always exists."""
     dtype = operand_type(dot)
-    siblings = _siblings(dot, dependence, operand_type)
+    readers = {d for x in dot.operands for d in dots.readers(dots.origin(x))}
+    siblings = (d for d in readers if dots.contracted_size(d) == dots.contracted_size(dot))
+    addends = _beside(dot, region.addends(dot), dependence, operand_type)[:MAX_PRODUCTS]
+    groups = [addends] * (len(addends) > 1) + [_beside(dot, siblings, dependence, operand_type)]
     tried = []
-    for group, views in itertools.product((siblings, [dot]), _VIEWS_BY_AMBITION):
+    for group, views in itertools.product((*groups, [dot]), _VIEWS_BY_AMBITION):
         if len(group) > 1:
             group = region.meeting(dot, region.grow(group, views, dependence.available_to(group)))
         grown = region.grow(group, views, dependence.available_to(group))
         if grown in tried:
             continue
         tried.append(grown)
-        try:
-            fusion = _fusion(grown, dtype)
-        except Inexpressible:
-            continue
-        if dot in fusion.dots:
-            yield fusion
+        for summed in dict.fromkeys((tuple(region.sums(grown)), ())):
+            try:
+                fusion = _fusion(grown, summed, dtype)
+            except Inexpressible:
+                continue
+            if dot in fusion.dots:
+                yield fusion
 
 
-def _siblings(
-    dot: Node, dependence: Dependence, operand_type: Callable[[Node], DType]
+def _beside(
+    dot: Node, others: Iterable[Node], dependence: Dependence, operand_type: Callable[[Node], DType]
 ) -> list[Node]:
-    """`dot`, and the next few dots that read one of its operands and can run beside it."""
-    others = {d for x in dot.operands for d in dots.readers(dots.origin(x)) if d is not dot}
+    """`dot`, and the next few of the `others` that can run in one kernel with it."""
     later = sorted((d for d in others if d.position > dot.position), key=lambda d: d.position)
     group = [dot]
     for other in later[: 4 * MAX_PRODUCTS]:
         try:
-            if operand_type(other) != operand_type(dot) or dots.sizes(other).k != dots.sizes(dot).k:
+            if operand_type(other) != operand_type(dot):
                 continue
         except Refusal:
             continue
@@ -68,48 +98,50 @@ def _siblings(
     return group
 
 
-def _fusion(grown: region.Region, dtype: DType) -> Fusion:
-    outputs = sorted(region.outputs(grown), key=lambda node: (-node.bytes, -node.position))
-    if not outputs:
+def _fusion(grown: region.Region, summed: Sequence[Node], dtype: DType) -> Fusion:
+    stored = sorted(region.outputs(grown, summed), key=lambda node: (-node.bytes, -node.position))
+    if not (outputs := [*stored, *summed]):
         raise Refusal("nothing uses its result")
-    space = Space(result=outputs[0].shape)
+    space = Space(result=_tile_of(outputs[0]).shape)
     found, expression, indices = space.refined_for(lambda: _extract(grown, outputs, space))
     if len(expression.of_type(Product)) > MAX_PRODUCTS:
         raise Inexpressible
 
-    axes = space.axes("result")
-    expression = _oriented(simplified(expression), axes)
-    products = list(expression.of_type(Product).values())
-    rows, columns = _free_axes(products, axes)
     work = Matmul(
-        batch=tuple(axis for axis in axes if axis not in rows + columns),
-        rows=rows,
-        columns=columns,
-        contracted=products[0].over,
+        **tile_space(simplified(expression), space.axes("result")),
         operand_type=dtype,
-        expression=expression,
         inputs=Array.each(found.inputs),
         outputs=Array.each(outputs),
         output_indices=indices,
     )
+    if len(work.phases) == 1 and len({x.over for x in work.products}) > 1:
+        raise Inexpressible
     fused = tuple(sorted(found.dots, key=lambda node: node.position))
     inputs = tuple(found.inputs)
-    baseline = unfused(expression, grown, fused, inputs, outputs)
+    baseline = unfused(work.expression, grown, fused, inputs, outputs)
     return Fusion(work, fused, inputs, tuple(outputs), baseline)
+
+
+def _tile_of(output: Node) -> Node:
+    return output.operands[0] if output.op == "reduce" else output
 
 
 def _extract(
     grown: region.Region, outputs: Sequence[Node], space: Space
 ) -> tuple[Extractor, Expression, tuple[Index, ...]]:
     """The first output sets the space. Each other must be reached from a node that one shares."""
-    found = Extractor(grown, space, outputs[0].size)
-    indices = {outputs[0]: space.index("result")}
+    tiles = list(dict.fromkeys(map(_tile_of, outputs)))
+    found = Extractor(grown, space, tiles[0].size)
+    indices = {tiles[0]: space.index("result")}
     results: dict[Node, int] = {}
-    while ready := [node for node in outputs if node in indices and node not in results]:
+    while ready := [node for node in tiles if node in indices and node not in results]:
         results |= {node: found.evaluate(node, indices[node]) for node in ready}
         indices = found.full_indices() | indices
-    if len(results) < len(outputs):
+    if len(results) < len(tiles):
         raise Inexpressible
+    for total in (node for node in outputs if node not in results):
+        indices[total], over = indexing.reduced(total, indices[_tile_of(total)])
+        results[total] = found.steps.add(Fold("add", (results[_tile_of(total)],), F32, over=over))
     return (
         found,
         found.steps.expression(map(results.__getitem__, outputs)),
@@ -117,25 +149,56 @@ def _extract(
     )
 
 
-def _free_axes(products: Sequence[Product], axes: Axes) -> tuple[Axes, Axes]:
-    left = {axis for product in products for axis in product.lhs.index.axes}
-    right = {axis for product in products for axis in product.rhs.index.axes}
+def tile_space(expression: Expression, axes: Axes) -> dict[str, Any]:
+    """The fields of a `Work` that say which of `axes` are its rows and which its columns.
 
-    def only(side: set[Axis], other: set[Axis]) -> Axes:
-        return tuple(axis for axis in axes if axis in side - other)
-
-    return only(left, right), only(right, left)
-
-
-def _oriented(expression: Expression, axes: Axes) -> Expression:
-    """Swaps operands, so that the products agree on the rows and the output runs along columns."""
+    Operands are swapped so that the products agree on that. The columns are the side that is
+    folded, since a thread holds many of one row; or else the side along which the output runs.
+    """
     products = expression.of_type(Product)
+    folds = [set(fold.over) for fold in expression.of_type(Fold).values() if fold.over]
+    folded = set(axes).intersection(*folds)
+
+    def sides(choice: Sequence[Product]) -> tuple[Axes, Axes]:
+        left = {axis for product in choice for axis in product.lhs.index.axes}
+        right = {axis for product in choice for axis in product.rhs.index.axes}
+        rows, columns = left - right, (right - left) & folded
+        return tuple(a for a in axes if a in rows), tuple(a for a in axes if a in columns)
 
     def merit(choice: Sequence[Product]) -> tuple[int, Sequence[bool]]:
-        rows, columns = _free_axes(choice, axes)
+        rows, columns = sides(choice)
         return extent(rows + columns), [axis in columns for axis in reversed(axes)]
 
-    ways = ((p, p.swapped) for p in products.values())
-    chosen = dict(zip(products, max(itertools.product(*ways), key=merit), strict=True))
-    steps = tuple(chosen.get(i, step) for i, step in enumerate(expression.steps))
-    return Expression(steps, expression.results)
+    best = max(itertools.product(*((p, p.swapped) for p in products.values())), key=merit)
+    rows, columns = sides(best)
+    if folds and not columns:
+        raise Inexpressible
+    return {
+        "batch": tuple(axis for axis in axes if axis not in rows + columns),
+        "rows": rows,
+        "columns": columns,
+        "contracted": best[0].over,
+        "expression": expression.with_steps(dict(zip(products, best, strict=True))),
+    }
+
+
+def _is_sum(expression: Expression) -> bool:
+    """Whether nothing sees a product before all are added, and their operands lie alike.
+
+    Then they can share an accumulator, and a ring of buffers.
+    """
+    products, applied = expression.of_type(Product), expression.of_type(Apply)
+    uses = collections.Counter(arg for step in applied.values() for arg in step.args)
+    uses.update(expression.results)
+    partial = dict.fromkeys(products, 1)
+    for i, step in applied.items():
+        is_linear = step.op == "add" or (step.op, step.dtype) == ("convert", F32)
+        terms = [arg for arg in step.args if arg in partial]
+        is_private = all(uses[arg] == 1 and arg not in expression.rounded for arg in terms)
+        if terms and is_linear and is_private and not isinstance(step, Fold):
+            partial[i] = sum(partial[arg] for arg in terms)
+    layouts = {
+        tuple(any(x.index.stride(axis) == 1 for axis in p.over) for x in (p.lhs, p.rhs))
+        for p in products.values()
+    }
+    return len(products) in partial.values() and len(layouts) == 1

@@ -69,18 +69,30 @@ type _Sum = tuple[_Term, ...]
 _MOST_TERMS = 8
 
 
-def online(expression: Expression, keys: Axes, has_output: bool, exact: bool) -> Expression:
+def online(
+    expression: Expression,
+    keys: Axes,
+    has_output: bool = False,
+    exact: bool = False,
+    linear: bool = False,
+) -> Expression:
     """`has_output` says that the first result is the forward pass's contraction.
 
     The second identity sees the weights rounded to 16 bits. `exact` does without it.
+
+    `linear` takes `s - r` apart too, as a loss needs. An attention's fill could overflow its sum.
     """
-    return _Rewrite(expression, keys, expression.results[0] if has_output else None, exact).result
+    output = expression.results[0] if has_output else None
+    return _Rewrite(expression, keys, output, exact, linear).result
 
 
 class _Rewrite:
     """A step is *late* if it follows from a fold or from the gradient. Late steps are all f32."""
 
-    def __init__(self, source: Expression, keys: Axes, output: int | None, exact: bool) -> None:
+    def __init__(
+        self, source: Expression, keys: Axes, output: int | None, exact: bool, linear: bool
+    ) -> None:
+        self._linear = linear
         self._source, self._keys, self._output, self._exact = source, keys, output, exact
         self._steps = Steps()
         self._plain: list[int] = []
@@ -132,8 +144,7 @@ class _Rewrite:
             return self._exponential(first)
         terms = [self._terms(arg) for arg in step.args]
         if step.op in ("negate", "subtract"):
-            minus_one = _Term(finish=(("multiply", self._steps.constant(-1)),))
-            terms[-1] = self._product(terms[-1], (minus_one,))
+            terms[-1] = self._negated(terms[-1])
         if step.op in ("add", "negate", "subtract") and all(terms):
             return sum(terms, ()) if sum(map(len, terms)) <= _MOST_TERMS else ()
         if step.op == "multiply":
@@ -170,7 +181,13 @@ class _Rewrite:
             return (_Term(finish=(("multiply", self._plain[i]),)),)
         if i not in self._late:
             return (_Term((self._plain[i],)),)
-        return form if isinstance(form := self._forms.get(i), tuple) else ()
+        if isinstance(form := self._forms.get(i), _Shifted) and self._linear:
+            shifts = tuple(_Term(finish=(("multiply", shift),)) for shift in form.shifts)
+            return _Term((form.score,)), *self._negated(shifts)
+        return form if isinstance(form, tuple) else ()
+
+    def _negated(self, terms: _Sum) -> _Sum:
+        return self._product(terms, (_Term(finish=(("multiply", self._steps.constant(-1)),)),))
 
     def _reciprocal(self, i: int) -> _Sum:
         if self._is_row(i):
@@ -216,6 +233,8 @@ class _Rewrite:
         return self._steps.add(dataclasses.replace(step, args=(tile,)))
 
     def _total(self, fold: Fold, term: _Term) -> int | None:
+        if not term.factors and self._linear:
+            term = dataclasses.replace(term, factors=(self._steps.constant(1),))
         if not term.factors or term.assumes:
             return None
         if self._gradient not in term.factors:

@@ -5,13 +5,19 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.errors import Refusal
-from xla_ws.fusion import attention, dots, matmul
+from xla_ws.fusion import attention, cross_entropy, dots, logits, matmul
 from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.work import Array, Fusion
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.locations import Source
 from xla_ws.options import Options
+
+_SOFTMAXES = {
+    "attention": (lambda scores: bool(scores.contractions), attention.fuse),
+    "cross_entropy": (logits.is_a_loss, cross_entropy.fuse),
+}
+"""The kinds that reach from one dot to others, and so are planned before any matmul."""
 
 
 @dataclass(frozen=True)
@@ -41,18 +47,22 @@ def plan[T](
     def take(*fusions: Fusion) -> None:
         accepted.append(accept(fusions))
         for fusion in fusions:
-            dependence.contract(fusion.dots, fusion.inputs)
+            dependence.contract((*fusion.dots, *fusion.outputs), fusion.inputs)
         graph.contract([(fusion.inputs, fusion.outputs) for fusion in fusions])
 
-    for dot in _dots(graph) if "attention" in options.kinds else ():
-        if dot in near_misses or not (scores := Scores(dot)).contractions:
-            continue
-        try:
-            take(*attention.fuse(scores, dependence, options))
-        except Refusal as refusal:
-            if scores.has_softmax:
+    for dot in (dot for dot in _dots(graph) if dot not in near_misses):
+        scores, reason = Scores(dot), None
+        for kind, (applies, fuse) in _SOFTMAXES.items():
+            if kind in options.kinds and applies(scores):
+                try:
+                    take(*fuse(scores, dependence, options))
+                    break
+                except Refusal as refusal:
+                    reason = f"not fused as {kind}: {refusal}"
+        else:
+            if reason and scores.has_softmax:
                 for missed in filter(None, (dot, scores.gradient, *scores.contractions)):
-                    near_misses.setdefault(missed, f"not fused as attention: {refusal}")
+                    near_misses.setdefault(missed, reason)
 
     skipped = []
     for dot in _dots(graph):

@@ -1,7 +1,7 @@
 """The nodes that may join a dot in one kernel, and which of their values to store."""
 
 import heapq
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from xla_ws.hlo.graph import Node
 
@@ -9,6 +9,8 @@ type Region = dict[Node, frozenset[Node]]
 """Each node, in program order, with the region's dots that it depends on."""
 
 MAX_NODES = 1000
+_NEARBY = 30
+_LOOK_AHEAD = 60
 
 _FUSED_BY_XLA = {"reduce"} | {
     f"stablehlo.{name}"
@@ -43,6 +45,34 @@ def meeting(dot: Node, region: Region) -> list[Node]:
     return sorted(group, key=lambda node: node.position)
 
 
+def addends(dot: Node) -> list[Node]:
+    """The dots whose results serve only to be added to this one's, itself among them."""
+
+    def joins(node: Node) -> bool:
+        return node.op in ("add", "convert", "reshape", "transpose")
+
+    total = dot
+    while len(total.users) == 1 and joins(total.users[0]):
+        total = total.users[0]
+    terms = closure([total], lambda n: (x for x in n.operands if len(x.users) == 1 and joins(n)))
+    return sorted((node for node in terms if node.op == "dot"), key=lambda node: node.position)
+
+
+def sums(region: Region) -> list[Node]:
+    """The sums of the region's values that do not come straight back, as a row's mean does.
+
+    XLA would have to pass over the values again for those, and takes their sum on the way.
+    """
+
+    def comes_back(total: Node) -> bool:
+        later = closure([total], lambda n: filter(passes, n.users), _NEARBY)
+        return any(node.size >= total.operands[0].size for node in later)
+
+    users = dict.fromkeys(user for node in region for user in node.users if user.op == "reduce")
+    totals = (x for x in users if x.attributes["fold"] == "add" and x.operands[0] in region)
+    return [x for x in totals if x.size < x.operands[0].size and not comes_back(x)]
+
+
 def must_be_stored(node: Node, region: Collection[Node]) -> bool:
     """Whether XLA too would write `node` to memory: some user cannot compute it on the fly."""
     return any(
@@ -52,15 +82,15 @@ def must_be_stored(node: Node, region: Collection[Node]) -> bool:
     )
 
 
-def outputs(region: Region) -> list[Node]:
-    """The values to store.
+def outputs(region: Region, summed: Collection[Node]) -> list[Node]:
+    """The values to store, if the kernel also computes the sums `summed`.
 
     A value that only feeds XLA's own fusions need not be stored: they can recompute it from an
     earlier one. Under `grad` that leaves the pre-activations in place of every derivative factor.
     Of the cuts at equal depth from the dots, this takes the narrowest, and the deepest on a tie.
     """
     stored = {node for node in region if must_be_stored(node, region)}
-    wanted = {node for node in region if any(user not in region for user in node.users)}
+    wanted = {node for node in region if set(node.users).difference(region, summed)}
     depth: dict[Node, int] = {}
     for node in region:
         depth[node] = 1 + max((depth[o] for o in node.operands if o in region), default=-1)
@@ -75,3 +105,27 @@ def outputs(region: Region) -> list[Node]:
 
     levels = range(max((depth[node] for node in wanted - stored), default=0), -1, -1)
     return min(map(cut, levels), key=lambda nodes: sum(node.bytes for node in nodes))
+
+
+def is_used(node: Node, users: Callable[[Node], Iterable[Node]] = lambda n: n.users) -> bool:
+    """Inlining a call leaves its unused results behind."""
+    reached = closure([node], users, _LOOK_AHEAD)
+    return len(reached) > _LOOK_AHEAD or not all(n.is_known for n in reached)
+
+
+def passes(node: Node) -> bool:
+    return node.is_pointwise or node.op in ("reshape", "transpose", "broadcast", "reduce")
+
+
+def closure(
+    start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], limit: int = 400
+) -> dict[Node, None]:
+    """Breadth first, and only so far."""
+    seen = dict.fromkeys(start)
+    queue = list(seen)
+    limit += len(seen)
+    for node in queue:
+        if len(seen) < limit:
+            queue += (new := [n for n in dict.fromkeys(neighbours(node)) if n not in seen])
+            seen |= dict.fromkeys(new)
+    return seen

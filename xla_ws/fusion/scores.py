@@ -5,13 +5,13 @@ may join in: the gradient of the probabilities. Values leave by being contracted
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
 from xla_ws.fusion.extract import is_trivial
+from xla_ws.fusion.indexing import Index, Space, after
+from xla_ws.fusion.region import closure, passes
 from xla_ws.hlo.graph import Node
 from xla_ws.pointwise import is_fragile
-
-_MAX_NODES = 400
 
 
 class Scores:
@@ -31,6 +31,13 @@ class Scores:
             if dot.op == "dot" and sum(x in self.tile for x in dot.operands) == 1
         }
         """Each dot that has one operand in the tile, and which."""
+
+    def positions(self, space: Space) -> dict[Node, Index]:
+        """Where each node of the tile keeps a point of the range `scores`."""
+        at = {self.first: space.index("scores")}
+        for node in list(self.tile)[1:]:
+            at[node] = after(node, at[next(x for x in node.operands if x in self.tile)])
+        return at
 
     @functools.cached_property
     def exponentials(self) -> list[Node]:
@@ -72,7 +79,12 @@ class Scores:
     def nodes(self) -> dict[Node, None]:
         """All that a kernel could compute, short of the contractions."""
         joining = self._on_the_way([self.gradient]) if self.gradient else {}
-        return _in_order((*self.tile, *self.reductions, *self.between, *joining))
+        return _in_order((*self.own_nodes, *joining))
+
+    @functools.cached_property
+    def own_nodes(self) -> dict[Node, None]:
+        """Those that need no second dot."""
+        return _in_order((*self.tile, *self.reductions, *self.between))
 
     @functools.cached_property
     def after_comparing(self) -> set[Node]:
@@ -98,24 +110,6 @@ class Scores:
             *inside,
             *(c for c, side in self.contractions.items() if c.operands[side] in inside),
         }
-
-
-def passes(node: Node) -> bool:
-    return node.is_pointwise or node.op in ("reshape", "transpose", "broadcast", "reduce")
-
-
-def closure(
-    start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], limit: int = _MAX_NODES
-) -> dict[Node, None]:
-    """Breadth first, and only so far."""
-    seen = dict.fromkeys(start)
-    queue = list(seen)
-    limit += len(seen)
-    for node in queue:
-        if len(seen) < limit:
-            queue += (new := [n for n in dict.fromkeys(neighbours(node)) if n not in seen])
-            seen |= dict.fromkeys(new)
-    return seen
 
 
 def _in_order(nodes: Iterable[Node]) -> dict[Node, None]:

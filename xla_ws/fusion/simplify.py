@@ -89,6 +89,8 @@ def unscaled(expression: Expression, number: int) -> tuple[int, float] | None:
     """
     scale = 1.0
     while isinstance(step := expression.steps[number], Apply) and step.op != "tanh":
+        if step.op == "as_written" and isinstance(expression.steps[step.args[0]], Product):
+            break
         constants = [x for arg in step.args if isinstance(x := expression.steps[arg], Constant)]
         values = [constant.value for constant in constants]
         if number in expression.rounded:

@@ -25,11 +25,10 @@ class Stages:
 
     def save(self, fold: int, axes: Axes) -> tuple[int, Exit]:
         """A result for the next kernel to be cut. Those after it load the fold in f32."""
-        shape, first = tuple(axis.size for axis in axes), self._first
-        node = Node("result", (), shape, F32, {}, first.position, first.locate)
+        node = self._first.sibling(tuple(axis.size for axis in axes), F32)
         self._promised[fold] = Load(len(self._inputs), row_major(axes), F32)
         self._inputs.append(node)
-        return fold, Exit(first, node, row_major(axes))
+        return fold, Exit(self._first, node, row_major(axes))
 
     def still_needed(self, roots: Sequence[int]) -> set[int]:
         return self.expression.upstream(roots, stop=self._stored).difference(self._stored)

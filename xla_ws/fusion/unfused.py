@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xla_ws.fusion import dots, region
-from xla_ws.fusion.expression import Apply, Constant, Expression, Load, Product
+from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Load, Product
 from xla_ws.hlo.graph import Node
 
 
@@ -14,12 +14,15 @@ class Gemm:
     bytes: int
     unaligned_bytes: int
     """Of the arrays whose rows cuBLAS needs padded."""
+    is_wide: bool
+    """It runs in TF32."""
 
     @classmethod
     def of(cls, dot: Node) -> "Gemm":
         arrays = dot, *dot.operands
         unaligned = (x for x in arrays if len(x.shape) > 1 and x.shape[-1] * x.dtype.itemsize % 16)
-        return cls(dots.sizes(dot), sum(x.bytes for x in arrays), sum(x.bytes for x in unaligned))
+        sizes = (sum(x.bytes for x in group) for group in (arrays, unaligned))
+        return cls(dots.sizes(dot), next(sizes), next(sizes), dots.is_wide(dot))
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ def unfused(
 
     read += sum(dot.bytes for dot in fused)
     written = sum(node.bytes for node in outputs if node not in fused)
-    if any(region.must_be_stored(node, grown) for node in outputs if node not in fused):
+    computed = (node for node in outputs if node not in fused)
+    if any(node.op == "reduce" or region.must_be_stored(node, grown) for node in computed):
         return Unfused(gemms, read + written, epilogue_is_a_kernel=True)
     return Unfused(gemms, read - sum(node.bytes for node in outputs), epilogue_is_a_kernel=False)
 
@@ -65,7 +69,7 @@ def unfused(
 def _fits_cublas(expression: Expression) -> bool:
     """Whether the epilogue is at most a scale, a bias, a residual and a ReLU, in that order."""
     products = expression.of_type(Product)
-    if len(products) > 1 or len(expression.results) > 1:
+    if len(products) > 1 or len(expression.results) > 1 or expression.of_type(Fold):
         return all(result in products for result in expression.results)
     stages = iter(("multiply", "add", "add", "maximum"))
     on_the_product = set(products)

@@ -22,6 +22,10 @@ class Array:
     def each(cls, nodes: Iterable[Node]) -> tuple["Array", ...]:
         return tuple(cls(node.shape, node.dtype) for node in nodes)
 
+    @classmethod
+    def over(cls, axes: Axes, dtype: DType) -> "Array":
+        return cls(tuple(axis.size for axis in axes), dtype)
+
 
 @dataclass(frozen=True)
 class Result:
@@ -32,7 +36,22 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Work:
+class Computation:
+    """An expression, with the arrays that it reads and those that take its results."""
+
+    expression: Expression
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    output_indices: tuple[Index, ...]
+
+    @property
+    def results(self) -> list[Result]:
+        parts = zip(self.expression.results, self.outputs, self.output_indices, strict=True)
+        return [Result(n, step, array.dtype, at) for n, (step, array, at) in enumerate(parts)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work(Computation):
     """What a kernel must compute. Each group of axes is in order, outermost first.
 
     No product's right operand depends on a row, and no left operand on a column.
@@ -45,10 +64,6 @@ class Work:
     columns: Axes
     contracted: Axes
     operand_type: DType
-    expression: Expression
-    inputs: tuple[Array, ...]
-    outputs: tuple[Array, ...]
-    output_indices: tuple[Index, ...]
 
     @property
     def products(self) -> list[Product]:
@@ -58,11 +73,6 @@ class Work:
     def operands(self) -> list[Load]:
         values = (step.values for step in self.expression.of_type(Contraction).values())
         return list(dict.fromkeys([*(x for p in self.products for x in (p.lhs, p.rhs)), *values]))
-
-    @property
-    def results(self) -> list[Result]:
-        parts = zip(self.expression.results, self.outputs, self.output_indices, strict=True)
-        return [Result(n, step, array.dtype, at) for n, (step, array, at) in enumerate(parts)]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -89,3 +99,9 @@ class Fusion:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     unfused: Unfused
+    frame: Computation | None = None
+    """The whole, if XLA computes some of it around the kernel. See `frames`."""
+
+    @property
+    def whole(self) -> Computation:
+        return self.frame or self.work

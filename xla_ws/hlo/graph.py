@@ -71,6 +71,10 @@ class Node:
     def is_known(self) -> bool:
         return self.is_pointwise or self.is_view or self.op in ("dot", "reduce", "iota", "constant")
 
+    def sibling(self, shape: tuple[int, ...], dtype: DType) -> "Node":
+        """A new value from the same place, which one fusion leaves for another."""
+        return Node("result", (), shape, dtype, {}, self.position, self.locate)
+
     def __repr__(self) -> str:
         return f"%{self.position} = {self.op} {self.dtype}{list(self.shape)}"
 

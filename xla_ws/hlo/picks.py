@@ -156,7 +156,7 @@ def _constant(value: ir.Value, depth: int = 8) -> np.ndarray | None:
         case "reshape" | "convert":
             return args[0].reshape(shape).astype(dtype)
         case "broadcast" if list(given["dimensions"]) == sorted(given["dimensions"]):
-            added = [d for d in range(len(shape)) if d not in given["dimensions"]]
+            added = tuple(d for d in range(len(shape)) if d not in given["dimensions"])
             return np.broadcast_to(np.expand_dims(args[0], added), shape)
         case "compare" if given["relation"] == "<":
             return np.less(*args)

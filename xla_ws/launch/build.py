@@ -13,9 +13,9 @@ from xla_ws import jax_internals, options
 from xla_ws.cards import Card
 from xla_ws.emitters.kernel import BoundKernel, emit
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.fusion.work import Work
+from xla_ws.fusion.work import Computation, Work
 from xla_ws.hlo.module import Replacement
-from xla_ws.launch import compiler, dispatch
+from xla_ws.launch import compiler, dispatch, frames
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.compiler import Binary
 
@@ -38,7 +38,9 @@ def build_all(choices: Iterable[Choice], platform: str, simulate: bool) -> list[
     result = []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "xla_ws") as pool:
         for choice in choices:
-            if (key := (choice.fusion.work, choice.parameters, choice.card)) not in futures:
+            if (
+                key := (choice.fusion.work, choice.fusion.frame, choice.parameters, choice.card)
+            ) not in futures:
                 futures[key] = pool.submit(_build, *key, platform, simulate)
             result.append(futures[key])
     return result
@@ -57,7 +59,12 @@ def compiled(
 
 @functools.lru_cache(maxsize=256)
 def _build(
-    work: Work, parameters: BlockLevelParameters, card: Card, platform: str, simulate: bool
+    work: Work,
+    frame: Computation | None,
+    parameters: BlockLevelParameters,
+    card: Card,
+    platform: str,
+    simulate: bool,
 ) -> Built:
     if simulate:
         bound, binary = emit(work, parameters, card), None
@@ -65,9 +72,10 @@ def _build(
     else:
         bound, binary = compiled(work, parameters, card)
         launcher = dispatch.on_gpu(bound.kernel, binary)
-    function = jax.jit(dispatch.as_function(bound, launcher), keep_unused=True)
+    kernel = dispatch.as_function(bound, launcher)
+    function = jax.jit(frames.around(frame, kernel) if frame else kernel, keep_unused=True)
     with options.active(None), jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
-        arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in bound.work.inputs]
+        arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (frame or work).inputs]
         lowered = function.trace(*arguments).lower(lowering_platforms=(platform,))
     bytecode = jax_internals.module_to_bytecode(lowered.compiler_ir())
     name = f"xla_ws_{bound.work.kind}"

@@ -16,6 +16,7 @@ from xla_ws.errors import Refusal
 from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.backward import AttentionBackward
 from xla_ws.fusion.expression import Contraction, Load
+from xla_ws.fusion.frames import Chunks
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.work import Fusion, Work
 from xla_ws.launch import cost
@@ -55,7 +56,8 @@ def choose(fusions: Sequence[Fusion], options: Options, card: Card) -> list[Choi
     """Raises `Refusal` if XLA is expected to do as well, unless the options force the kernels."""
     choices = [_choice(fusion, options, card) for fusion in fusions]
     ours, theirs = sum(c.time for c in choices), sum(c.xla_time for c in choices)
-    if not options.force:
+    bounds_memory = any(isinstance(x.frame, Chunks) and x.frame.count > 1 for x in fusions)
+    if not options.force and not bounds_memory:
         if not any(fusion.unfused.saves_a_pass for fusion in fusions):
             raise Refusal("cuBLAS does as well: a kernel would save no pass over memory")
         if ours * _MARGIN + _LEAST_GAIN > theirs:
@@ -72,7 +74,7 @@ def _choice(fusion: Fusion, options: Options, card: Card) -> Choice:
     parameters = best_parameters(work, card)
     if not options.warp_specialize:
         parameters = parameters.unspecialized()
-    ours, theirs = cost.kernel_time(work, parameters, card), cost.xla_time(fusion, card)
+    ours, theirs = cost.fusion_time(fusion, parameters, card), cost.xla_time(fusion, card)
     return Choice(fusion, parameters, card, ours, theirs)
 
 
@@ -87,7 +89,7 @@ def legal_parameters(work: Work, card: Card) -> Iterator[BlockLevelParameters]:
     if isinstance(work, AttentionBackward):
         return _backward_parameters(work, card)
     assert isinstance(work, Matmul)
-    return _matmul_parameters(work, card)
+    return _matmul_parameters(work, card) if work.products else _pass_parameters()
 
 
 def _attention_parameters(work: Attention) -> Iterator[BlockLevelParameters]:
@@ -125,15 +127,20 @@ def _sweep(
     return dataclasses.replace(tile, persistent=persistent, alternate=depth >= _ALTERNATING_DEPTH)
 
 
+def _pass_parameters() -> Iterator[BlockLevelParameters]:
+    """With no product, only wide pieces keep enough bytes in flight."""
+    yield BlockLevelParameters(2 * MMA_ROWS, 256, stages=2, warps=2 * WARPGROUP, piece=128, band=1)
+
+
 def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameters]:
     """Largest tile first, each with as many stages as its operands alone leave room for."""
-    tiling, tile_registers, depth = tile(work), _tile_registers(work), work.sizes["k"]
+    (phase, *_), tile_registers, depth = tile(work).phases, _tile_registers(work), work.sizes["k"]
     for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
         consumers = min(tile_m // MMA_ROWS, 2)
-        per_column = len(work.products) * tile_m / (consumers * WARPGROUP * WARP)
+        per_column = len(phase.products) * tile_m / (consumers * WARPGROUP * WARP)
         if per_column * tile_n > _ACCUMULATOR_REGISTERS:
             continue
-        stage = (len(tiling.lhs) * tile_m + len(tiling.rhs) * tile_n) * _TILE_K * 2
+        stage = (len(phase.lhs) * tile_m + len(phase.rhs) * tile_n) * _TILE_K * 2
         stages = max(min(card.shared_memory // stage, _MOST_STAGES), 2)
         piece = 32 * MMA_ROWS * consumers // tile_m
         spare = int(tile_registers / per_column) - tile_n

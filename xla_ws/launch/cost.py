@@ -3,20 +3,23 @@
 The constants are fitted to an H100 under sustained load.
 """
 
+import dataclasses
+
 from xla_ws.cards import Card
 from xla_ws.emitters import attention, backward, placement
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.placement import Placement
 from xla_ws.emitters.sweep import padded
-from xla_ws.emitters.tiling import Counts, tile
+from xla_ws.emitters.tiling import Counts, Phase, tile
 from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.backward import AttentionBackward
 from xla_ws.fusion.expression import Apply, Contraction, Expression, Fold, Load
+from xla_ws.fusion.frames import Chunks
 from xla_ws.fusion.indexing import extent
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.unfused import Gemm
 from xla_ws.fusion.work import Fusion, Work
-from xla_ws.pointwise import OPS
+from xla_ws.pointwise import ALL_OPS
 
 type _Estimate = tuple[float, list[tuple[int, Placement]]]
 """Cycles, and the bytes and the placement of each array that TMA moves."""
@@ -39,10 +42,25 @@ _BLOCK_CYCLES = 4000
 """To start and end a block that is not persistent."""
 _STEP_CYCLES = 100
 _SOFTMAX_SLOTS = 8
+_WEIGHT_SLOTS = 5
 _SLOTS_TO_MOVE = 2
 _CUBLAS_OVERHEAD = 1.06
 _DEFERRED_COST = 0.4
 """An epilogue that runs under MMAs still takes power and shared-memory cycles from them."""
+
+
+def fusion_time(fusion: Fusion, p: BlockLevelParameters, card: Card) -> float:
+    time = kernel_time(fusion.work, p, card)
+    if not isinstance(frame := fusion.frame, Chunks):
+        return time + (_LAUNCH if frame else 0)
+    gemms = (dataclasses.replace(x, unaligned_bytes=0, is_wide=False) for x in fusion.unfused.gemms)
+    return frame.count * time + sum(_gemm_time(gemm, card) for gemm in gemms)
+
+
+def traffic(fusion: Fusion) -> int:
+    if not isinstance(frame := fusion.frame, Chunks):
+        return fusion.work.bytes
+    return frame.count * fusion.work.bytes + sum(gemm.bytes for gemm in fusion.unfused.gemms)
 
 
 def kernel_time(work: Work, p: BlockLevelParameters, card: Card) -> float:
@@ -53,7 +71,8 @@ def kernel_time(work: Work, p: BlockLevelParameters, card: Card) -> float:
         cycles, placed = _matmul_cycles(work, p, card)
     running = _overlapped(cycles / card.clock, work.bytes / card.bandwidth)
     packing = sum(_LAUNCH + 2 * size / card.bandwidth for size, where in placed if where.packed)
-    return _LAUNCH + _RAMP + running + packing
+    merging = _LAUNCH if isinstance(work, Matmul) and work.folded else 0
+    return _LAUNCH + _RAMP + running + packing + merging
 
 
 def _attention_cycles(
@@ -93,12 +112,13 @@ def _matmul_cycles(work: Matmul, p: BlockLevelParameters, card: Card) -> _Estima
     busy = min(counts.tiles / card.multiprocessors, 1)
     deferred = counts.deferred_pieces(p, card.multiprocessors) * p.piece / p.tile_n
     exposed = waves - (waves - 1) * deferred * (1 - _DEFERRED_COST)
-    cycles = waves * (counts.steps * _step_cycles(work, p, busy) + _TILE_CYCLES)
-    cycles += exposed * p.tile_m * p.tile_n * epilogue_slots(work) / _ISSUE_SLOTS
     tiling = tile(work)
-    operands = [(load.bytes, side[load]) for side in (tiling.lhs, tiling.rhs) for load in side]
-    sizes = (work.size * array.dtype.itemsize for array in work.outputs)
-    return cycles, [*operands, *zip(sizes, tiling.outputs, strict=True)]
+    main_loops = sum(phase.steps(p) * _step_cycles(phase, p, busy) for phase in tiling.phases)
+    cycles = waves * (main_loops + _TILE_CYCLES)
+    cycles += exposed * p.tile_m * p.tile_n * epilogue_slots(work) / _ISSUE_SLOTS
+    sides = (side for phase in tiling.phases for side in (phase.lhs, phase.rhs))
+    operands = [(load.bytes, placed) for side in sides for load, placed in side.items()]
+    return cycles, operands + [(work.size * y.dtype.itemsize, x) for y, x in tiling.outputs.items()]
 
 
 def xla_time(fusion: Fusion, card: Card) -> float:
@@ -107,7 +127,7 @@ def xla_time(fusion: Fusion, card: Card) -> float:
     if unfused.epilogue_is_a_kernel:
         steps = work.expression.of_type(Apply)
         slots = sum(
-            OPS[steps[i].op].cost for i in steps if _is_per_element(work, work.expression, i)
+            ALL_OPS[steps[i].op].cost for i in steps if _is_per_element(work, work.expression, i)
         )
         arithmetic = work.size * slots / (_ISSUE_SLOTS * card.multiprocessors * card.clock)
         epilogue = _LAUNCH + max(epilogue, arithmetic)
@@ -123,10 +143,12 @@ def epilogue_slots(work: Work) -> int:
         steps = expression.upstream(expression.results[: len(expression.results) // 2])
     steps = {i for i in steps if _is_per_element(work, expression, i)}
     arithmetic = (expression.form(i)[1] for i in steps.intersection(expression.of_type(Apply)))
-    stores = len(work.outputs) if isinstance(work, Matmul) else 1
-    return sum(arithmetic) + _SLOTS_TO_MOVE * (
-        stores + len(steps.intersection(expression.of_type(Load)))
-    )
+    moves = len(steps.intersection(expression.of_type(Load)))
+    if not isinstance(work, Matmul):
+        return sum(arithmetic) + _SLOTS_TO_MOVE * (moves + 1)
+    weights = sum(fold.op == "weight" for fold in expression.of_type(Fold).values())
+    folds = len(work.folded) + weights * _WEIGHT_SLOTS
+    return sum(arithmetic) + _SLOTS_TO_MOVE * (moves + len(work.stored)) + folds
 
 
 def _is_per_element(work: Work, expression: Expression, step: int) -> bool:
@@ -136,10 +158,9 @@ def _is_per_element(work: Work, expression: Expression, step: int) -> bool:
     )
 
 
-def _step_cycles(work: Matmul, p: BlockLevelParameters, busy: float) -> float:
-    tiling = tile(work)
-    multiplying = len(work.products) * p.tile_m * p.tile_n * p.tile_k / _FMAS
-    rows = len(tiling.lhs) * p.tile_m + len(tiling.rhs) * p.tile_n * _SHARED_LOAD
+def _step_cycles(phase: Phase, p: BlockLevelParameters, busy: float) -> float:
+    multiplying = len(phase.products) * p.tile_m * p.tile_n * p.tile_k / _FMAS
+    rows = len(phase.lhs) * p.tile_m + len(phase.rhs) * p.tile_n * _SHARED_LOAD
     loading = rows * p.tile_k * 2 / min(_L2_BYTES_WITH_ALL / busy, _L2_BYTES_ALONE)
     return _overlapped(multiplying, loading)
 
@@ -147,7 +168,7 @@ def _step_cycles(work: Matmul, p: BlockLevelParameters, busy: float) -> float:
 def _gemm_time(gemm: Gemm, card: Card) -> float:
     """XLA has tiles of every size and can split the sum, so assume that it fills the card."""
     batch, m, n, k = gemm.sizes
-    cycles = batch * m * n * k / (_FMAS * card.multiprocessors)
+    cycles = batch * m * n * k * (1 + gemm.is_wide) / (_FMAS * card.multiprocessors)
     running = _overlapped(_CUBLAS_OVERHEAD * cycles / card.clock, gemm.bytes / card.bandwidth)
     return running + 2 * gemm.unaligned_bytes / card.bandwidth
 

@@ -13,26 +13,25 @@ from xla_ws import dtypes
 from xla_ws.emitters.arguments import Binding
 from xla_ws.emitters.kernel import BoundKernel, Descriptor, Kernel
 from xla_ws.errors import BuildError
+from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.work import Array as ArrayType
-from xla_ws.launch import libraries, packing
+from xla_ws.launch import folds, libraries, packing
 from xla_ws.launch.block_map import block_map
 from xla_ws.launch.compiler import CAPABILITY, Binary
 from xla_ws.launch.config import WARP
 from xla_ws.launch.vectors import prepare
 from xla_ws.simulator.run import simulate
 
-type Launcher = Callable[[Sequence[Array], Sequence[ShapeDtypeStruct], int], Sequence[Array]]
-"""Runs a kernel on one array for each input argument, and returns outputs of the given types.
-
-So many of the first outputs start as zeros.
-"""
+type Launcher = Callable[
+    [Sequence[Array], Sequence[Array], Sequence[ShapeDtypeStruct]], list[Array]
+]
+"""Runs a kernel, given its inputs, what its first outputs start as, and the types of the others."""
 
 
 def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Array]]:
     """A function from the fusion's inputs to its outputs."""
     work = bound.work
-    pairs = [(b, work.outputs[b.array or 0]) for b in bound.outputs]
-    types = [_raw_type(b, array) for b, array in pairs]
+    types = [_raw_type(b, work.outputs[b.array or 0]) for b in bound.outputs]
 
     def fusion(*inputs: Array) -> list[Array]:
         vectors, results = prepare(work, inputs)
@@ -42,9 +41,16 @@ def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Ar
             else packing.pack((*inputs, *vectors)[b.array], b)
             for b in bound.inputs
         ]
-        raw = launcher(arguments, types, sum(b.zeroed for b in bound.outputs))
-        for y, (b, array) in zip(raw, pairs, strict=True):
-            results[b.array or 0] = packing.unpack(y, b, array.shape)
+        initial = [
+            jnp.zeros_like(t) if b.overwrites is None else inputs[b.overwrites]
+            for b, t in zip(bound.outputs, types, strict=True)
+            if not b.is_fresh
+        ]
+        raw = launcher(arguments, initial, types[len(initial) :])
+        outputs = {b.array or 0: (y, b) for y, b in zip(raw, bound.outputs, strict=True)}
+        results |= folds.merged(work, outputs) if isinstance(work, Matmul) else {}
+        for n in outputs.keys() - results:
+            results[n] = packing.unpack(*outputs[n], work.outputs[n].shape)
         return [results[n].astype(array.dtype) for n, array in enumerate(work.outputs)]
 
     return fusion
@@ -91,17 +97,14 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
     opaque = zlib.compress(call.to_proto(binary.name, b""))
 
     def launch(
-        inputs: Sequence[Array], types: Sequence[ShapeDtypeStruct], zeroed: int
+        inputs: Sequence[Array], initial: Sequence[Array], fresh: Sequence[ShapeDtypeStruct]
     ) -> list[Array]:
         """The kernel's arguments are the operands and then the results, short of the aliased."""
-        fresh = len(types) - zeroed
-        aliases = {len(inputs) + n: fresh + n for n in range(zeroed)}
-        zeros = [jnp.zeros(t.shape, t.dtype) for t in types[:zeroed]]
-        function = jax.ffi.ffi_call(
-            target, [*types[zeroed:], *types[:zeroed]], input_output_aliases=aliases
-        )
-        results = function(*inputs, *zeros, opaque=opaque)
-        return [*results[fresh:], *results[:fresh]]
+        aliases = {len(inputs) + n: len(fresh) + n for n in range(len(initial))}
+        types = [*fresh, *(ShapeDtypeStruct(y.shape, y.dtype) for y in initial)]
+        function = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)
+        results = function(*inputs, *initial, opaque=opaque)
+        return [*results[len(fresh) :], *results[: len(fresh)]]
 
     return launch
 
@@ -110,16 +113,19 @@ def on_simulator(kernel: Kernel) -> Launcher:
     """Arrays cross as bytes: a callback's thread would narrow 64-bit types."""
 
     def launch(
-        inputs: Sequence[Array], types: Sequence[ShapeDtypeStruct], zeroed: int
+        inputs: Sequence[Array], initial: Sequence[Array], fresh: Sequence[ShapeDtypeStruct]
     ) -> list[Array]:
+        types: list[Array | ShapeDtypeStruct] = [*initial, *fresh]
         raw = [ShapeDtypeStruct((t.size * t.dtype.itemsize,), dtypes.U8) for t in types]
 
         def run(*arrays: Array) -> list[np.ndarray]:
-            outputs = [np.full(t.shape, 0xFF * (n >= zeroed), t.dtype) for n, t in enumerate(raw)]
-            simulate(kernel, [*map(np.asarray, arrays), *outputs[:zeroed]], outputs[zeroed:])
-            return outputs
+            given = [np.array(x) for x in arrays]
+            outputs = [np.full(t.shape, 0xFF, t.dtype) for t in raw[len(initial) :]]
+            simulate(kernel, given, outputs)
+            return given[len(inputs) :] + outputs
 
-        results = jax.pure_callback(run, raw, *(x.reshape(-1).view(dtypes.U8) for x in inputs))
+        flat = (x.reshape(-1).view(dtypes.U8) for x in (*inputs, *initial))
+        results = jax.pure_callback(run, raw, *flat)
         return [y.view(t.dtype).reshape(t.shape) for y, t in zip(results, types, strict=True)]
 
     return launch

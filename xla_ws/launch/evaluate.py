@@ -7,9 +7,9 @@ from jax import Array, lax
 
 from xla_ws import dtypes
 from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Iota, Load
-from xla_ws.fusion.indexing import Axes, Index, extent, row_major
+from xla_ws.fusion.indexing import Axes, Index, extent, in_order, row_major
 from xla_ws.fusion.masks import LAX_NAMES
-from xla_ws.launch.packing import strided
+from xla_ws.launch.packing import laid_out, strided
 
 _RELATIONS = {"==": lax.eq, "!=": lax.ne, "<": lax.lt, "<=": lax.le, ">": lax.gt, ">=": lax.ge}
 
@@ -39,7 +39,10 @@ def evaluate(
             value = _iota(step.index, groups, positions)
         elif isinstance(step, Fold):
             summed = [d for d, axes in enumerate(groups) if set(axes) & set(step.over)]
-            value = values[step.args[0]].sum(summed, keepdims=True)
+            value = values[step.args[0]]
+            shape = [extent(groups[d]) if d in summed else n for d, n in enumerate(value.shape)]
+            fold = jnp.sum if step.op == "add" else jnp.max
+            value = fold(jnp.broadcast_to(value, shape), summed, keepdims=True)
         elif isinstance(step, Apply):
             value = _applied(step, jnp.broadcast_arrays(*(values[arg] for arg in step.args)))
         else:
@@ -50,6 +53,22 @@ def evaluate(
             value = value.astype(step.dtype)
         values[i] = value.astype(dtypes.in_registers(step.dtype))
     return values
+
+
+def evaluated(
+    expression: Expression, wanted: dict[int, Index], inputs: Sequence[Array]
+) -> list[Array]:
+    """Flat, with the axes in the order of each index's strides."""
+    needed = expression.upstream(wanted)
+    summed = (fold.over for i, fold in expression.of_type(Fold).items() if i in needed)
+    used = (*(expression.axes[i] for i in needed), *(x.axes for x in wanted.values()), *summed)
+    axes = in_order(set().union(*used))
+    values = evaluate(expression, wanted, inputs, [(axis,) for axis in axes])
+    results = []
+    for step, index in wanted.items():
+        shape = [axis.size if axis in index.axes else 1 for axis in axes]
+        results.append(laid_out(jnp.broadcast_to(values[step], shape), axes, index, (-1,)))
+    return results
 
 
 def _iota(index: Index, groups: Sequence[Axes], positions: Mapping[int, Array]) -> Array:

@@ -9,6 +9,7 @@ from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.plan import Skipped
 from xla_ws.fusion.work import Array
+from xla_ws.launch import cost
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.compiler import Binary
 from xla_ws.launch.config import LaunchConfig
@@ -56,7 +57,7 @@ class Report:
 
 def _fused(fused: Fused, name: str) -> dict[str, Any]:
     choice, work, kernel = fused.choice, fused.bound.work, fused.bound.kernel
-    launch = LaunchConfig.of(kernel)
+    whole, launch = choice.fusion.whole, LaunchConfig.of(kernel)
     if binary := fused.binary:
         launch = dataclasses.replace(
             launch, threads=binary.threads, shared_memory=binary.shared_memory
@@ -70,14 +71,14 @@ def _fused(fused: Fused, name: str) -> dict[str, Any]:
         "kind": work.kind,
         "kernel": name,
         "source": str(choice.fusion.dots[0].locate()),
-        "expression": "; ".join(describe(work)),
+        "expression": "; ".join(describe(whole)),
         "sizes": work.sizes,
-        "inputs": _arrays(work.inputs),
-        "outputs": _arrays(work.outputs),
+        "inputs": _arrays(whole.inputs),
+        "outputs": _arrays(whole.outputs),
         "packed": [b.argument.name for b in fused.bound.inputs + fused.bound.outputs if b.packing],
         "parameters": dataclasses.asdict(fused.bound.parameters),
         "launch": {**dataclasses.asdict(launch), "partitions": partitions},
-        "bytes_saved": max(choice.fusion.unfused.bytes - work.bytes, 0),
+        "bytes_saved": max(choice.fusion.unfused.bytes - cost.traffic(choice.fusion), 0),
         "estimated_seconds": choice.time,
         "estimated_xla_seconds": choice.xla_time,
     }
