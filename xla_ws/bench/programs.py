@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from xla_ws.bench.models.common import Program, Tree, rope
+
 BF16, F32 = jnp.bfloat16, jnp.float32
-type Tree = Any
-type Program = tuple[Callable[..., Any], tuple[Any, ...]]
 type Builder = Callable[["Dims", "Draw"], Program]
 
 _dpa = functools.partial(jax.nn.dot_product_attention, implementation="xla")
@@ -93,13 +93,6 @@ def build(builder: Builder, grad: bool, size: str) -> Program:
     return fn_grad, (cotangent, *args)
 
 
-def _rope(x: Array, positions: Array) -> Array:
-    half = x.shape[-1] // 2
-    angle = positions[..., None, None] * 10_000.0 ** (-jnp.arange(half) / half)
-    a, b, cos, sin = x[..., :half], x[..., half:], jnp.cos(angle), jnp.sin(angle)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
-
-
 def dpa_causal(d: Dims, r: Draw) -> Program:
     return lambda qkv: _dpa(*qkv, is_causal=True), (r.qkv(),)
 
@@ -115,7 +108,7 @@ def softcap_attention(d: Dims, r: Draw) -> Program:
 
     def fn(qkv: Tree, positions: Array, mask: Array) -> Array:
         q, k, v = qkv
-        q, k = _rope(q, positions) * d.head_dim**-0.5, _rope(k, positions)
+        q, k = rope(q, positions) * d.head_dim**-0.5, rope(k, positions)
         s = jnp.einsum("bqngd,bknd->bqngk", q.reshape(grouped), k).reshape(merged)
         near = positions[:, None] > positions[..., None] - d.seq // 2
         s = jnp.where((mask & near)[:, :, None], 50.0 * jnp.tanh(s / 50.0), -2.38e38)

@@ -1,0 +1,107 @@
+"""GPT-2 in plain jax.numpy. Parameters have the names and layouts of Hugging Face's."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from xla_ws.bench.models.common import Program, Tree, momentum_training, random_text
+
+
+@dataclass(frozen=True)
+class Config:
+    batch: int = 16
+    seq: int = 1024
+    layers: int = 12
+    width: int = 768
+    heads: int = 12
+    vocab: int = 50257
+    cudnn: bool = False
+    remat: bool = False
+
+
+SIZES = {"full": Config(), "tiny": Config(batch=2, seq=128, layers=1, width=64, heads=2, vocab=251)}
+
+
+def init(config: Config, key: Array, dtype: Any = jnp.bfloat16) -> Tree:
+    keys, width = iter(jax.random.split(key, 2 + 4 * config.layers)), config.width
+
+    def normal(*shape: int) -> Array:
+        return (0.02 * jax.random.normal(next(keys), shape)).astype(dtype)
+
+    def linear(inputs: int, outputs: int) -> Tree:
+        return {"weight": normal(inputs, outputs), "bias": jnp.zeros(outputs, dtype)}
+
+    def norm() -> Tree:
+        return {"weight": jnp.ones(width, dtype), "bias": jnp.zeros(width, dtype)}
+
+    def layer() -> Tree:
+        return {
+            "ln_1": norm(),
+            "attn": {"c_attn": linear(width, 3 * width), "c_proj": linear(width, width)},
+            "ln_2": norm(),
+            "mlp": {"c_fc": linear(width, 4 * width), "c_proj": linear(4 * width, width)},
+        }
+
+    return {
+        "wte": {"weight": normal(config.vocab, width)},
+        "wpe": {"weight": normal(config.seq, width)},
+        "h": [layer() for _ in range(config.layers)],
+        "ln_f": norm(),
+    }
+
+
+def _linear(p: Tree, x: Array) -> Array:
+    return x @ p["weight"] + p["bias"]
+
+
+def _layer_norm(p: Tree, x: Array) -> Array:
+    h = x.astype(jnp.float32)
+    h = (h - h.mean(-1, keepdims=True)) * jax.lax.rsqrt(h.var(-1, keepdims=True) + 1e-5)
+    return (h * p["weight"] + p["bias"]).astype(x.dtype)
+
+
+def _attention(config: Config, p: Tree, x: Array) -> Array:
+    batch, seq, _ = x.shape
+    qkv = jnp.split(_linear(p["c_attn"], x), 3, axis=-1)
+    q, k, v = (t.reshape(batch, seq, config.heads, -1) for t in qkv)
+    if config.cudnn:
+        out = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+    else:
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+        scores = jnp.where(jnp.tril(jnp.ones((seq, seq), bool)), scores, -jnp.inf)
+        weights = jax.nn.softmax(scores.astype(jnp.float32)).astype(x.dtype)
+        out = jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+    return _linear(p["c_proj"], out.reshape(x.shape))
+
+
+def logits(config: Config, params: Tree, tokens: Array) -> Array:
+    def block(p: Tree, x: Array) -> Array:
+        x += _attention(config, p["attn"], _layer_norm(p["ln_1"], x))
+        hidden = jax.nn.gelu(_linear(p["mlp"]["c_fc"], _layer_norm(p["ln_2"], x)))
+        return x + _linear(p["mlp"]["c_proj"], hidden)
+
+    x = params["wte"]["weight"][tokens] + params["wpe"]["weight"][: tokens.shape[1]]
+    for p in params["h"]:
+        x = (jax.checkpoint(block) if config.remat else block)(p, x)
+    return _layer_norm(params["ln_f"], x) @ params["wte"]["weight"].T
+
+
+def losses(config: Config, params: Tree, tokens: Array, targets: Array) -> Array:
+    log_p = jax.nn.log_softmax(logits(config, params, tokens).astype(jnp.float32))
+    return -jnp.take_along_axis(log_p, targets[..., None], axis=-1)[..., 0]
+
+
+def inference(config: Config) -> Program:
+    tokens, _ = random_text(config.batch, config.seq, config.vocab)
+    return functools.partial(logits, config), (init(config, jax.random.key(0)), tokens)
+
+
+def training(config: Config) -> Program:
+    params = init(config, jax.random.key(0))
+    text = random_text(config.batch, config.seq, config.vocab)
+    return momentum_training(functools.partial(losses, config), params, *text)

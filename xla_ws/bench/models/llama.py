@@ -1,0 +1,100 @@
+"""A Llama-style decoder in plain jax.numpy: grouped KV heads, rotary embedding and SwiGLU."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from xla_ws.bench.models.common import Program, Tree, momentum_training, random_text, rope
+
+
+@dataclass(frozen=True)
+class Config:
+    batch: int = 2
+    seq: int = 4096
+    layers: int = 8
+    width: int = 2048
+    heads: int = 16
+    kv_heads: int = 4
+    hidden: int = 5632
+    vocab: int = 32000
+    cudnn: bool = False
+    remat: bool = False
+
+
+SIZES = {
+    "full": Config(),
+    "tiny": Config(seq=128, layers=1, width=128, heads=4, kv_heads=2, hidden=192, vocab=251),
+}
+
+
+def init(config: Config, key: Array) -> Tree:
+    keys, width = iter(jax.random.split(key, 2 + 7 * config.layers)), config.width
+    kv_width = width // config.heads * config.kv_heads
+
+    def normal(*shape: int) -> Array:
+        return (0.02 * jax.random.normal(next(keys), shape)).astype(jnp.bfloat16)
+
+    def layer() -> Tree:
+        return {
+            "attention_norm": jnp.ones(width, jnp.bfloat16),
+            "q": normal(width, width),
+            "k": normal(width, kv_width),
+            "v": normal(width, kv_width),
+            "out": normal(width, width),
+            "mlp_norm": jnp.ones(width, jnp.bfloat16),
+            "gate": normal(width, config.hidden),
+            "up": normal(width, config.hidden),
+            "down": normal(config.hidden, width),
+        }
+
+    return {
+        "embedding": normal(config.vocab, width),
+        "layers": [layer() for _ in range(config.layers)],
+        "norm": jnp.ones(width, jnp.bfloat16),
+        "head": normal(width, config.vocab),
+    }
+
+
+def _rms_norm(scale: Array, x: Array) -> Array:
+    h = x.astype(jnp.float32)
+    return (h * jax.lax.rsqrt(jnp.mean(h * h, -1, keepdims=True) + 1e-5)).astype(x.dtype) * scale
+
+
+def logits(config: Config, params: Tree, tokens: Array) -> Array:
+    positions, head_dim = jnp.arange(tokens.shape[1]), config.width // config.heads
+
+    def block(p: Tree, x: Array) -> Array:
+        h = _rms_norm(p["attention_norm"], x)
+        q, k, v = ((h @ p[name]).reshape(*tokens.shape, -1, head_dim) for name in "qkv")
+        q, k = rope(q, positions), rope(k, positions)
+        out = jax.nn.dot_product_attention(
+            q, k, v, is_causal=True, implementation="cudnn" if config.cudnn else None
+        )
+        x += out.reshape(x.shape) @ p["out"]
+        h = _rms_norm(p["mlp_norm"], x)
+        return x + (jax.nn.silu(h @ p["gate"]) * (h @ p["up"])) @ p["down"]
+
+    x = params["embedding"][tokens]
+    for p in params["layers"]:
+        x = (jax.checkpoint(block) if config.remat else block)(p, x)
+    return _rms_norm(params["norm"], x) @ params["head"]
+
+
+def losses(config: Config, params: Tree, tokens: Array, targets: Array) -> Array:
+    wide = logits(config, params, tokens).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(wide, targets)
+
+
+def inference(config: Config) -> Program:
+    tokens, _ = random_text(config.batch, config.seq, config.vocab)
+    return functools.partial(logits, config), (init(config, jax.random.key(0)), tokens)
+
+
+def training(config: Config) -> Program:
+    params = init(config, jax.random.key(0))
+    text = random_text(config.batch, config.seq, config.vocab)
+    return momentum_training(functools.partial(losses, config), params, *text)
