@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 import xla_ws
 from xla_ws.backend import card_of
-from xla_ws.bench import race
+from xla_ws.bench import accuracy, race, reference
 
 
 def mlp(x, gate, up, down):
@@ -34,11 +34,12 @@ def main():
     with xla_ws.enabled(simulate=not on_gpu, strict=True):
         ours = jax.jit(mlp).lower(*args).compile()
 
-    errors = race.Accuracy.of(ours(*args), xla(*args), race.in_float32(mlp, args)(*args))
+    exact = jax.jit(reference.widened(mlp))(*args)
+    errors = accuracy.contract(*(accuracy.distances(f(*args), exact) for f in (ours, xla)))
     print(
         f"Relative error against float32: {errors.ours:.2e} with xla_ws, {errors.xla:.2e} with XLA."
     )
-    if not errors.meets_contract:
+    if not errors.holds:
         raise SystemExit("That is outside the numerics contract.")
     if on_gpu:
         times = {name: t.seconds for name, t in race.race({"ours": ours, "xla": xla}, args).items()}

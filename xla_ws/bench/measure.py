@@ -1,76 +1,93 @@
 """Compiles a case's contenders, checks their results, and then times them."""
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.stages import Lowered
+from jax.stages import Compiled
 
 from xla_ws import backend, options
-from xla_ws.bench import race
+from xla_ws.bench import accuracy, race
+from xla_ws.bench.case import Case
 from xla_ws.bench.programs import Program
-from xla_ws.bench.suites import Case
+from xla_ws.bench.reference import widened
 from xla_ws.errors import XlaWsError
 
-_PEER_TOLERANCE = 0.05
-"""A peer need only be shown to compute the same function."""
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+"""Compiler options for a function that is never timed."""
+
+type Row = dict[str, Any]
+type OnFailure = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Prepared:
     case: Case
-    contenders: dict[str, Lowered]
-    exact: Callable[..., Any]
-    xla: Callable[..., Any] | None
-    """These two take the case's sample. If that is all of it, XLA is among the contenders."""
+    contenders: dict[str, Compiled]
+    compile_seconds: dict[str, float]
     fusions: int
+    arguments: Future[Compiled]
+    exact: Future[Compiled]
+    xla: Future[Compiled] | None
+    """These two take the case's sample. If that is all of it, XLA is among the contenders."""
 
 
-def abstract(program: Callable[[], Program]) -> tuple[Callable[..., Any], Any]:
+def abstract(program: Callable[..., Program], *given: Any) -> tuple[Callable[..., Any], Any]:
     """The function, and the types of its arguments."""
-    functions = []
-
-    def arguments() -> Any:
-        function, args = program()
-        functions.append(function)
-        return args
-
-    types = jax.eval_shape(arguments)
-    return functions[0], types
+    function, types, _ = _staged(program, *given)
+    return function, types
 
 
-def prepare(case: Case, given: dict[str, Any]) -> Prepared:
-    """Does all that needs no autotuning, and so can run in parallel. `given` are options."""
-    function, types = abstract(case.program)
-    sample = jax.eval_shape(lambda xs: _sampled(case, xs), types)
-    with backend.enabled(**{"force": case.force, **given}), backend.recording() as reports:
-        contenders = {"xla_ws": jax.jit(lambda *xs: function(*xs)).lower(*types)}
+def prepare(case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFailure) -> Prepared:
+    """Compiles under the `given` options, and makes no array.
+
+    What is never timed compiles in `pool`. The contenders go one at a time: their compile times
+    are results, lowering holds the GIL, and autotuning needs the GPU to itself.
+    """
+    contenders: dict[str, Compiled] = {}
+    seconds: dict[str, float] = {}
+
+    def enter(name: str, function: Callable[..., Any]) -> None:
+        start = time.perf_counter()
+        contenders[name] = jax.jit(lambda *xs: function(*xs)).lower(*types).compile()
+        seconds[name] = time.perf_counter() - start
+
+    def untuned(jitted: Any, args: Any) -> Future[Compiled]:
+        return pool.submit(jitted.lower(*args).compile, UNTUNED)
+
     with options.active(None):
-        peers = {**({} if case.sample else {"xla": function}), **case.peers}
-        contenders |= {name: jax.jit(f).lower(*types) for name, f in peers.items()}
-        xla = jax.jit(function).lower(*sample).compile(race.UNTUNED) if case.sample else None
-        exact = race.in_float32(function, sample)
-    return Prepared(case, contenders, exact, xla, sum(len(r.fusions) for r in reports))
+        function, types, make = _staged(case.program, *case.given)
+        arguments = untuned(make, case.given)
+        sample = jax.eval_shape(lambda xs: _sampled(case, xs), types)
+        reference = abstract(case.reference)[0] if case.reference else function
+        exact = untuned(jax.jit(widened(reference)), sample)
+        xla = untuned(jax.jit(function), sample) if case.sample else None
+        with backend.enabled(**{"force": case.force, **given}), backend.recording() as reports:
+            enter("xla_ws", function)
+        if not case.sample:
+            enter("xla", function)
+        for name, peer in case.peers.items():
+            with reporting(on_failure, f"{name} is left out: "):
+                enter(name, abstract(peer)[0])
+    fusions = sum(len(report.fusions) for report in reports)
+    return Prepared(case, contenders, seconds, fusions, arguments, exact, xla)
 
 
-def measure(prepared: Prepared, on_round: Callable[[], None]) -> dict[str, Any]:
-    case = prepared.case
-    contenders: dict[str, Any] = {name: x.compile() for name, x in prepared.contenders.items()}
-    _, args = case.program()
-    ours, sample = contenders["xla_ws"](*args), _sampled(case, args)
-    xla = prepared.xla or contenders["xla"]
-    accuracy = race.Accuracy.of(_sampled(case, ours), xla(*sample), prepared.exact(*sample))
-    if not accuracy.meets_contract:
-        raise XlaWsError(f"{case.name}: the error is {accuracy.ours:.2e}, XLA's {accuracy.xla:.2e}")
-    results = {name: contenders[name](*args) for name in case.peers}
+def measure(prepared: Prepared, on_failure: OnFailure, on_round: Callable[[], None]) -> Row:
+    case, compile_seconds = prepared.case, dict(prepared.compile_seconds)
+    args = prepared.arguments.result()(*case.given)
+    contenders: dict[str, Any] = dict(prepared.contenders)
     for name, make in case.foreign.items():
-        if contender := make(*args):
-            contenders[name], results[name] = contender, contender(*args).arrays()
-    for name, result in results.items():
-        if not all(error < _PEER_TOLERANCE for error in race.relative_errors(result, ours)):
-            raise XlaWsError(f"{case.name}: {name} computes something else")
+        with reporting(on_failure, f"{name} is left out: "):
+            start = time.perf_counter()
+            if contender := make(*args):
+                contenders[name], compile_seconds[name] = contender, time.perf_counter() - start
 
+    ours, contenders = _check(prepared, contenders, args, on_failure)
     timings = race.race(contenders, args, on_round=on_round)
     seconds = timings["xla_ws"].seconds
     return {
@@ -79,9 +96,76 @@ def measure(prepared: Prepared, on_round: Callable[[], None]) -> dict[str, Any]:
         "fusions": prepared.fusions,
         "timings": {name: vars(timing) for name, timing in timings.items()},
         "tflops": case.flops and case.flops / seconds / 1e12,
+        "tokens_per_second": case.tokens
+        and {n: case.tokens / t.seconds for n, t in timings.items()},
         "speedup": {name: t.seconds / seconds for name, t in timings.items() if name != "xla_ws"},
-        "error": {"xla_ws": accuracy.ours, "xla": accuracy.xla},
+        "memory": {name: _memory(contender) for name, contender in contenders.items()},
+        "compile_seconds": {name: compile_seconds[name] for name in contenders},
+        "error": {"xla_ws": ours.ours, "xla": ours.xla},
+        "worst_array": ours.array,
+        "meets_contract": ours.holds,
     }
+
+
+@contextlib.contextmanager
+def reporting(on_failure: OnFailure, prefix: str = "") -> Iterator[None]:
+    """Turns any error into one line, so that it does not cost the other results."""
+    try:
+        yield
+    except Exception as error:
+        kind = "" if isinstance(error, XlaWsError) else f"{type(error).__name__}: "
+        on_failure(prefix + kind + str(error).strip().partition("\n")[0])
+
+
+def _check(
+    prepared: Prepared, contenders: dict[str, Any], args: Any, on_failure: OnFailure
+) -> tuple[accuracy.Accuracy, dict[str, Any]]:
+    """Our accuracy, and the contenders that compute the function. It holds two results at most."""
+    case = prepared.case
+    sample = _sampled(case, args)
+    exact = prepared.exact.result()(*sample)
+    plain = prepared.xla.result() if prepared.xla else contenders["xla"]
+    xla = accuracy.distances(plain(*sample), exact)
+
+    def checked(name: str) -> list[accuracy.Distance]:
+        result = contenders[name](*args)
+        result = result.arrays() if name in case.foreign else result
+        distances = accuracy.distances(_sampled(case, result), exact)
+        if not (verdict := accuracy.same_function(distances, xla)).holds:
+            raise XlaWsError(f"{name} computes something else: {verdict}")
+        return distances
+
+    ours = accuracy.contract(checked("xla_ws"), xla)
+    if not ours.holds:
+        on_failure(f"xla_ws is outside the numerics contract: {ours}")
+    kept = {name: f for name, f in contenders.items() if name in ("xla_ws", "xla")}
+    for name in [name for name in contenders if name not in kept]:
+        with reporting(on_failure, f"{name} is left out: "):
+            checked(name)
+            kept[name] = contenders[name]
+    return ours, kept
+
+
+def _staged(program: Callable[..., Program], *given: Any) -> tuple[Callable[..., Any], Any, Any]:
+    """The function, the types of its arguments, and a jitted function that makes them."""
+    functions = []
+
+    @jax.jit
+    def make(*given: Any) -> Any:
+        function, args = program(*given)
+        functions.append(function)
+        return args
+
+    types = make.eval_shape(*given)
+    return functions[0], types, make
+
+
+def _memory(contender: Any) -> dict[str, int] | None:
+    """In bytes. The peak counts the arguments and the results too."""
+    if not isinstance(contender, Compiled) or not (use := contender.memory_analysis()):
+        return None
+    arrays = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    return {"temporary": use.temp_size_in_bytes, "peak": use.temp_size_in_bytes + arrays}
 
 
 def _sampled(case: Case, tree: Any) -> Any:

@@ -1,37 +1,21 @@
 """The programs that `xla-ws bench` races, written as a user would write them."""
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from xla_ws.bench import flex, programs
-from xla_ws.bench.programs import Program
+from xla_ws.bench import flex, layers, optional, programs
+from xla_ws.bench.case import Case, Suite
 
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    sizes: tuple[int, ...]
-    program: Callable[[], Program]
-    flops: float | None = None
-    force: bool = False
-    peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """Other JAX functions of the same arguments."""
-    foreign: Mapping[str, Callable[..., Callable[..., Any] | None]] = field(default_factory=dict)
-    """Each makes a contender of another framework for the arguments, if that is installed."""
-    sample: Callable[[Array], Array] | None = None
-    """For work too large for plain XLA: the part of each array on which to check it."""
-
-
-@dataclass(frozen=True)
-class Suite:
-    sizes: str
-    cases: tuple[Case, ...]
+MODELS = "gpt2", "llama", "gemma", "vit"
+MODES = "inference", "training"
+_FULL = programs.SIZES["full"]
+_TOKENS = _FULL.batch * _FULL.seq
 
 
 def _normal(*operands: tuple[tuple[int, ...], float]) -> tuple[Array, ...]:
@@ -45,7 +29,9 @@ def _normal(*operands: tuple[tuple[int, ...], float]) -> tuple[Array, ...]:
 def _matmul(name: str, function: Callable[..., Array], m: int, n: int, k: int) -> Case:
     weights = (((k, n), k**-0.5),) * (function.__code__.co_argcount - 1)
     flops, force = 2 * len(weights) * m * n * k, name.endswith("forced")
-    return Case(name, (m, n, k), lambda: (function, _normal(((m, k), 1), *weights)), flops, force)
+    return Case(
+        name, (m, n, k), lambda: (function, _normal(((m, k), 1), *weights)), flops, m, force
+    )
 
 
 def _gated(x: Array, w: Array, u: Array) -> Array:
@@ -79,15 +65,42 @@ def _attention(name: str, shape: tuple[int, int, int, int], backward: bool) -> C
         shape,
         lambda: (whole(_capped if is_capped else plain), _normal(*[(shape, 1)] * (3 + backward))),
         4 * batch * heads * length**2 * width / (1 + causal) * (3.5 if backward else 1),
-        peers={} if is_capped else {"cudnn": whole(cudnn)},
+        tokens=batch * length,
+        peers={} if is_capped else {"cudnn": lambda: (whole(cudnn), ())},
         foreign={"flex": flex.capped_causal} if is_capped else {},
         sample=lambda x: x[-1:, :, -2:],
     )
 
 
-def _model(builder: programs.Builder) -> Case:
-    build = functools.partial(programs.build, builder, True, "full")
-    return Case(f"{builder.__name__}_grad", (), build)
+def _layer(builder: programs.Builder, grad: bool = True, inner: int | None = None) -> Case:
+    """`inner` is the hidden size or the vocabulary."""
+    name = builder.__name__ + "_grad" * grad
+    build = functools.partial(programs.build, builder, grad, "full")
+    if inner is None:
+        return Case(name, (), build)
+    return Case(name, (_TOKENS, _FULL.model, inner), build, tokens=_TOKENS)
+
+
+def _model(name: str, mode: str, size: str) -> Case:
+    module = optional.load(f"xla_ws.bench.models.{name}", name)
+    config = module.SIZES[size]
+
+    def program(**changes: bool) -> Callable[[], programs.Program]:
+        return functools.partial(getattr(module, mode), replace(config, **changes))
+
+    return Case(
+        f"{name}, {mode}",
+        (config.batch, config.seq, config.layers, config.width),
+        program(),
+        tokens=config.batch * config.seq,
+        peers={"cudnn": program(cudnn=True)} if hasattr(config, "cudnn") else {},
+        reference=program(remat=True) if mode == "training" else None,
+    )
+
+
+def models(names: Sequence[str], modes: Sequence[str] = MODES, size: str = "full") -> Suite:
+    cases = tuple(_model(name, mode, size) for name in names for mode in modes)
+    return Suite("batch, sequence, layers, width", cases)
 
 
 _LONG, _SHORT = (2, 8192, 16, 128), (8, 2048, 32, 64)
@@ -107,7 +120,17 @@ SUITES = {
         "batch, sequence, heads, head dim",
         (
             *(_attention(*kernel, backward) for kernel in _KERNELS for backward in (False, True)),
-            *map(_model, programs.ATTENTION),
+            *map(_layer, programs.ATTENTION),
         ),
+    ),
+    "mlp": Suite(
+        "tokens, width, hidden",
+        tuple(_layer(mlp, inner=_FULL.hidden) for mlp in layers.MLP),
+        needs=("flax",),
+    ),
+    "loss": Suite(
+        "tokens, width, vocabulary",
+        tuple(_layer(loss, grad, _FULL.vocab) for loss in layers.LOSS for grad in (False, True)),
+        needs=("optax",),
     ),
 }

@@ -1,65 +1,81 @@
-"""Checks kernels against plain jax.jit on this GPU, and races them."""
+"""Checks kernels, models or your own function against plain jax.jit on this GPU, and races them."""
 
 import argparse
+import contextlib
+import functools
 import json
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from pathlib import Path
 from typing import Any
 
 import jax
 from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
 
 from xla_ws import backend, options
-from xla_ws.bench import race
-from xla_ws.bench.measure import measure, prepare
-from xla_ws.bench.suites import SUITES
-from xla_ws.cli import flags
-from xla_ws.errors import XlaWsError
+from xla_ws.bench import custom, optional, plot, race, suites
+from xla_ws.bench.case import Case, Suite
+from xla_ws.bench.run import run
+from xla_ws.bench.table import table
+from xla_ws.cli import flags, targets
+from xla_ws.errors import InputError, XlaWsError
+
+_TARGETS = f"{', '.join([*suites.SUITES, *suites.MODELS, 'models'])}, file.py:name or module:name"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", choices=list(SUITES))
+    parser.add_argument("programs", metavar="TARGET", nargs="+", help=_TARGETS)
+    parser.add_argument("--mode", choices=suites.MODES, help="run models in this mode alone")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--plot", metavar="FILE", type=Path, help="write a bar chart")
 
 
 def main(arguments: argparse.Namespace) -> int:
     given = flags.given_options(arguments)
-    device = jax.local_devices()[0]
-    if options.parse(given).simulate or backend.card_of(device) is None:
-        raise XlaWsError(
-            f"timings need kernels on a Hopper GPU; the device is {device.device_kind}"
-        )
-    suite = SUITES[arguments.suite]
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task(arguments.suite, total=len(suite.cases) * race.ROUNDS)
-        with ThreadPoolExecutor() as pool:
-            prepared = list(pool.map(lambda case: prepare(case, given), suite.cases))
-        rows = [measure(case, lambda: progress.advance(task)) for case in prepared]
+    simulate = options.parse(given).simulate
+    if arguments.plot:
+        plot.check(arguments.plot)
+    chosen = {target: _suite(target, arguments.mode) for target in arguments.programs}
+    device = _device(simulate)
+    title = f"{device}, median of {race.ROUNDS}"
+    results, failures = [], []
+
+    def on_failure(target: str, case: Case, cause: str) -> None:
+        failures.append({"target": target, "work": case.name, "sizes": case.sizes, "cause": cause})
+        print(f"xla-ws: {case.name}: {cause}", file=sys.stderr)
+
+    for target, suite in chosen.items():
+        with contextlib.redirect_stdout(sys.stderr):  # A user's function may print.
+            rows = run(suite, given, functools.partial(on_failure, target))
+        results += [{"target": target, **row} for row in rows]
+        if rows:
+            console = Console(width=240, stderr=arguments.json)
+            console.print(table(f"{target} on {title}", suite.sizes, rows), "")
     if arguments.json:
-        print(json.dumps({"device": device.device_kind, "results": rows}, indent=2))
-    else:
-        Console(width=200).print(_table(device.device_kind, suite.sizes, rows))
-    return 0
+        print(json.dumps({"device": device, "results": results, "failures": failures}, indent=2))
+    if arguments.plot and results:
+        plot.write(arguments.plot, title, results)
+    return 1 if failures else 0
 
 
-def _table(device: str, sizes: str, rows: list[dict[str, Any]]) -> Table:
-    table = Table("work", sizes, title=f"{device}, bf16, median of {race.ROUNDS}", box=None)
-    for heading in ("ms", "TFLOP/s", "peer", "its ms", "speedup", "error (XLA's)"):
-        table.add_column(heading, justify="right")
-    for row in rows:
-        times = {
-            name: f"{t['seconds'] * 1e3:.3f} ±{t['spread']:.1%}"
-            for name, t in row["timings"].items()
-        }
-        table.add_row(
-            row["work"] + ("" if row["fusions"] else " (not fused)"),
-            ", ".join(map(str, row["sizes"])),
-            times.pop("xla_ws"),
-            f"{row['tflops']:.0f}" if row["tflops"] else "",
-            "\n".join(times),
-            "\n".join(times.values()),
-            "\n".join(f"{speedup:.2f}x" for speedup in row["speedup"].values()),
-            "{xla_ws:.1e} ({xla:.1e})".format(**row["error"]),
-        )
-    return table
+def _device(simulate: bool) -> str:
+    device = jax.local_devices()[0]
+    if simulate or backend.card_of(device) is None:
+        where = "the simulator" if simulate else device.device_kind
+        raise XlaWsError(f"timings need kernels on a Hopper GPU; the device is {where}")
+    return device.device_kind
+
+
+def _suite(target: str, mode: str | None) -> Suite:
+    if suite := suites.SUITES.get(target):
+        for package in suite.needs:
+            optional.load(package, target)
+        return suite
+    if target in (*suites.MODELS, "models"):
+        names = suites.MODELS if target == "models" else [target]
+        return suites.models(names, [mode] if mode else suites.MODES)
+    where, _, name = target.rpartition(":")
+    if not where or not name:
+        raise InputError(f"unknown target {target!r}: choose from {_TARGETS}")
+    with targets._as_input_error(target), contextlib.redirect_stdout(sys.stderr):
+        found: Any = targets._attribute(targets._module(where), where, name)
+        return Suite("", (custom.case_of(target, *targets._example(target, found)),))

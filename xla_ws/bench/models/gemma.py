@@ -51,7 +51,8 @@ class Attention(nnx.Module):
     def __call__(self, x: Array) -> Array:
         batch, seq, _ = x.shape
         positions = jnp.arange(seq)
-        q, k, v = (f(x).reshape(batch, seq, -1, self.head_dim) for f in (self.q, self.k, self.v))
+        projected: list[Array] = [self.q(x), self.k(x), self.v(x)]
+        q, k, v = (t.reshape(batch, seq, -1, self.head_dim) for t in projected)
         q, k = rope(q, positions) * self.head_dim**-0.5, rope(k, positions)
         q = q.reshape(batch, seq, k.shape[2], -1, self.head_dim)
         scores = 50.0 * jnp.tanh(jnp.einsum("bqngd,bknd->bngqk", q, k) / 50.0)

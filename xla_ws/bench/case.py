@@ -1,0 +1,38 @@
+"""What is raced."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax import Array
+
+from xla_ws.bench.programs import Program
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    sizes: tuple[int, ...]
+    program: Callable[..., Program]
+    """Runs under `jax.jit`, so that the arguments exist only while they are needed."""
+    flops: float | None = None
+    tokens: int | None = None
+    force: bool = False
+    given: tuple[Any, ...] = ()
+    """The arrays that `program` takes."""
+    peers: Mapping[str, Callable[[], Program]] = field(default_factory=dict)
+    """Other JAX functions of the same arguments."""
+    foreign: Mapping[str, Callable[..., Callable[..., Any] | None]] = field(default_factory=dict)
+    """Each makes a contender of another framework for the arguments, if that is installed."""
+    reference: Callable[[], Program] | None = None
+    """The same function in less memory, for work that would not fit in f32."""
+    sample: Callable[[Array], Array] | None = None
+    """For work too large for plain XLA: the part of each array on which to check it."""
+
+
+@dataclass(frozen=True)
+class Suite:
+    sizes: str
+    cases: tuple[Case, ...]
+    needs: tuple[str, ...] = ()
+    """Optional packages."""
