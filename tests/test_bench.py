@@ -1,12 +1,26 @@
-"""What the benchmarks race, as far as it can be checked without timing it."""
+"""`xla-ws bench` and what it races, as far as they can be checked without a GPU's timings."""
 
+import functools
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
 import pytest
+from harness import ON_GPU, normal
 
 import xla_ws
+from xla_ws.bench import accuracy, race, suites
+from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import abstract
 from xla_ws.bench.suites import SUITES
+from xla_ws.cli import bench
+from xla_ws.cli.main import main
 
-CASES = [(kind, case) for kind, suite in SUITES.items() for case in suite.cases if case.sizes]
+CASES = [(kind, case) for kind, suite in SUITES.items() for case in suite.cases if case.flops]
 
 
 @pytest.mark.parametrize("kind, case", CASES, ids=[f"{c.name} {c.sizes}" for _, c in CASES])
@@ -16,3 +30,150 @@ def test_each_case_runs_our_kernels(kind, case):
     expected = [kind, "attention_backward"] if "backward" in case.name else [kind]
     assert [fusion["kind"] for fusion in report["fusions"]] == expected
     assert not report["skipped"]
+
+
+TARGETS = """
+import jax, jax.numpy as jnp, numpy as np
+
+def layer(x, w, rows, keys, *, activation):
+    print("tracing")
+    return {"y": activation(x @ w)[rows], "keys": keys, "name": "static"}
+
+x, keys = jax.ShapeDtypeStruct((64, 64), jnp.bfloat16), jax.random.split(jax.random.key(0))
+good = layer, (x, x, np.arange(32), keys), {"activation": jax.nn.gelu}
+abstract_rows = layer, (x, x, jax.ShapeDtypeStruct((32,), jnp.int32), keys)
+mismatched = jnp.matmul, (x, np.ones(3))
+silent = (lambda x: None), (x,)
+"""
+FILE = "[b]$a_$.py"
+"""Markup to rich, and a faulty formula to matplotlib."""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / FILE).write_text(TARGETS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    return tmp_path
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, folder):
+    """Runs the whole command on any device, with one call for a timing."""
+    monkeypatch.setattr(bench, "_device", lambda simulate: "a device")
+    monkeypatch.setattr(race, "_SECONDS", 1e-9)
+    monkeypatch.setattr(race, "race", functools.partial(race.race, rounds=2))
+
+    def run(*arguments):
+        status = main(["bench", *arguments, "--force", *["--simulate"] * (not ON_GPU)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def small_case(name, **changes):
+    args = normal(0, 64, 64), normal(1, 64, 64)
+    return replace(Case(name, (64,), lambda: (jax.numpy.matmul, args), 2e6, 64), **changes)
+
+
+def test_a_users_function_gives_a_table_and_a_plot(command, folder):
+    status, out, _ = command(f"{FILE}:good", "--plot", "plot.svg")
+    title, headings, ours, xla = out.strip().splitlines()
+    assert status == 0
+    assert title.startswith(f"{FILE}:good on a device")
+    assert "peak MiB" in headings and "compile s" in headings and "tokens/s" not in headings
+    assert (ours.split()[:2], xla.split()[0]) == ([f"{FILE}:good", "xla_ws"], "xla")
+    assert f">{FILE}:good<" in (folder / "plot.svg").read_text()
+
+
+def test_json_has_every_contender_and_a_failure_costs_nothing_else(command, monkeypatch):
+    peers = {"cudnn": lambda: (lambda x, w: x @ w, ()), "wrong": lambda: (lambda x, w: w @ x, ())}
+    broken = Suite("N", (small_case("broken", program=lambda: 1 / 0), small_case("next")))
+    monkeypatch.setitem(suites.SUITES, "matmul", broken)
+    sampled = small_case("sampled", peers=peers, sample=lambda x: x[:, :])
+    monkeypatch.setitem(suites.SUITES, "attention", Suite("N", (sampled,)))
+    status, out, err = command("matmul", "attention", "--json")
+    printed = json.loads(out)
+    assert status == 1
+    assert [failure["work"] for failure in printed["failures"]] == ["broken", "sampled"]
+    assert "broken: ZeroDivisionError" in err and "wrong computes something else" in err
+    assert err.count("on a device") == 2
+    for row, peer in zip(printed["results"], ("xla", "cudnn"), strict=True):
+        for key in ("timings", "tokens_per_second", "memory", "compile_seconds"):
+            assert list(row[key]) == ["xla_ws", peer]
+        ours, theirs = (timing["seconds"] for timing in row["timings"].values())
+        assert row["speedup"] == {peer: theirs / ours}
+        assert row["tokens_per_second"][peer] == 64 / theirs
+        assert row["memory"][peer]["peak"] - row["memory"][peer]["temporary"] == 3 * 64 * 64 * 2
+        assert row["fusions"] == 1 and row["meets_contract"]
+
+
+@pytest.mark.parametrize(
+    "factor, cause, is_timed",
+    [(4, "outside the numerics contract", True), (400, "computes something else", False)],
+)
+def test_a_result_outside_the_contract_fails(command, monkeypatch, factor, cause, is_timed):
+    distances, factors = accuracy.distances, iter([1, factor])  # XLA's come first.
+
+    def inflated(*results):
+        return [replace(x, error=x.error * next(factors)) for x in distances(*results)]
+
+    monkeypatch.setattr(accuracy, "distances", inflated)
+    monkeypatch.setitem(suites.SUITES, "matmul", Suite("N", (small_case("work"),)))
+    status, out, err = command("matmul")
+    assert status == 1 and cause in err
+    assert "work (outside the contract)" in out if is_timed else not out
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (["matmul", "gpt3"], "unknown target 'gpt3': choose from matmul"),
+        (["absent.py:f"], "absent.py"),
+        ([f"{FILE}:absent"], "it defines no 'absent'"),
+        ([f"{FILE}:layer"], "it needs example arguments"),
+        ([f"{FILE}:abstract_rows"], "give a real array for the argument int32[32]"),
+        ([f"{FILE}:mismatched"], "TypeError"),
+        ([f"{FILE}:silent"], "returns no arrays"),
+        (["matmul", "--plot", "absent/plot.png"], "No such file or directory"),
+        (["matmul", "--plot", "plot.txt"], "must end in one of .png"),
+        (["models", "mlp", "loss", "--plot", "plot.png"], "need kernels on a Hopper GPU"),
+    ],
+)
+def test_bad_input_gives_one_line_and_no_timings(capsys, folder, arguments, cause):
+    assert main(["bench", *arguments, "--simulate"]) == 1
+    out, err = capsys.readouterr()
+    assert not out and not list(folder.glob("plot*"))
+    assert cause in err and len(err.splitlines()) == 1
+
+
+def test_only_what_needs_an_optional_package_asks_for_it(tmp_path):
+    script = """
+import sys
+sys.modules.update(flax=None, optax=None, matplotlib=None)
+from xla_ws.cli.main import main
+for line in "matmul attention gpt2", "llama", "vit", "mlp", "loss", "matmul --plot " + sys.argv[1]:
+    main(["bench", "--simulate", *line.split(maxsplit=2)])
+"""
+    command = [sys.executable, "-c", script, tmp_path / "plot.png"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    lines = [line for line in done.stderr.splitlines() if line.startswith("xla-ws: ")]
+    needs = [line.split()[3].rstrip(":") for line in lines]
+    assert needs == ["kernels", "optax", "flax", "flax", "optax", "matplotlib"]
+
+
+@pytest.mark.parametrize("name", suites.MODELS)
+def test_a_model_has_a_case_for_each_mode_and_cudnn_unless_it_has_a_cap(name):
+    inference, training = suites.models([name]).cases
+    assert (inference.name, training.name) == (f"{name}, inference", f"{name}, training")
+    assert list(training.peers) == ([] if name == "gemma" else ["cudnn"])
+    assert training.reference.args[0].remat and not training.program.args[0].remat
+
+
+@pytest.mark.parametrize("seconds, calls", [(0.001, 320), (0.1, 4), (0.4, 2)])
+def test_a_round_takes_no_more_calls_than_it_needs(monkeypatch, seconds, calls):
+    made = []
+    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=lambda: len(made) * seconds))
+    (timing,) = race.race({"f": lambda: made.append(1)}, (), rounds=1).values()
+    assert timing.seconds == pytest.approx(seconds)
+    assert len(made) <= calls

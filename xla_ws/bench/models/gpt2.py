@@ -20,6 +20,7 @@ class Config:
     width: int = 768
     heads: int = 12
     vocab: int = 50257
+    logits_dtype: Any = None
     cudnn: bool = False
     remat: bool = False
 
@@ -88,7 +89,8 @@ def logits(config: Config, params: Tree, tokens: Array) -> Array:
     x = params["wte"]["weight"][tokens] + params["wpe"]["weight"][: tokens.shape[1]]
     for p in params["h"]:
         x = (jax.checkpoint(block) if config.remat else block)(p, x)
-    return _layer_norm(params["ln_f"], x) @ params["wte"]["weight"].T
+    x = _layer_norm(params["ln_f"], x)
+    return jnp.matmul(x, params["wte"]["weight"].T, preferred_element_type=config.logits_dtype)
 
 
 def losses(config: Config, params: Tree, tokens: Array, targets: Array) -> Array:

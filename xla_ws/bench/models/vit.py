@@ -1,7 +1,7 @@
 """ViT-B/16 in Flax Linen, with f32 parameters and bf16 compute."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import flax.linen as nn
 import jax
@@ -22,6 +22,7 @@ class Config:
     classes: int = 1000
     cudnn: bool = False
     remat: bool = False
+    is_training: bool = False
 
     @property
     def seq(self) -> int:
@@ -38,8 +39,14 @@ _Dense = functools.partial(nn.Dense, dtype=jnp.bfloat16)
 _Norm = functools.partial(nn.LayerNorm, dtype=jnp.bfloat16)
 
 
-def _cudnn_attention(query: Array, key: Array, value: Array) -> Array:
-    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+def _cudnn_attention(is_training: bool, query: Array, key: Array, value: Array) -> Array:
+    attention = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    batch, seq, *_ = query.shape
+    if not (is_training and seq % 2):
+        return attention(query, key, value)
+    # JAX refuses cuDNN's backward pass for an odd length.
+    padded = (jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in (query, key, value))
+    return attention(*padded, key_value_seq_lengths=jnp.full(batch, seq, jnp.int32))[:, :seq]
 
 
 class Block(nn.Module):
@@ -47,10 +54,11 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        cudnn = functools.partial(_cudnn_attention, self.config.is_training)
         attention = nn.MultiHeadDotProductAttention(
             self.config.heads,
             dtype=jnp.bfloat16,
-            attention_fn=_cudnn_attention if self.config.cudnn else nn.dot_product_attention,
+            attention_fn=cudnn if self.config.cudnn else nn.dot_product_attention,
         )
         x += attention(_Norm()(x))
         hidden = nn.gelu(_Dense(4 * self.config.width)(_Norm()(x)))
@@ -84,7 +92,7 @@ def inference(config: Config) -> Program:
 
 
 def training(config: Config) -> Program:
-    logits, (params, images) = inference(config)
+    logits, (params, images) = inference(replace(config, is_training=True))
 
     def losses(params: Tree, images: Array, labels: Array) -> Array:
         log_p = jax.nn.log_softmax(logits(params, images).astype(jnp.float32))
