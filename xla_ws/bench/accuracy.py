@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from xla_ws.bench.race import UNTUNED
+
 _FEW = 16
 """With fewer elements than this, XLA's error can be small by luck."""
 _ROUNDING = 2.0**-9
@@ -98,7 +100,7 @@ def _is_float(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-@jax.jit
+@jax.jit(compiler_options=UNTUNED)
 def _norms(x: Array, exact: Array) -> Array:
     """A unit, and the error and the norm in it: squares of Adam's moments would underflow."""
     if not _is_float(x):

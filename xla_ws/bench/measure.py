@@ -17,9 +17,6 @@ from xla_ws.bench.programs import Program
 from xla_ws.bench.reference import widened
 from xla_ws.errors import XlaWsError
 
-UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-"""Compiler options for a function that is never timed."""
-
 type Row = dict[str, Any]
 type OnFailure = Callable[[str], None]
 
@@ -57,7 +54,7 @@ def prepare(case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFai
         seconds[name] = time.perf_counter() - start
 
     def untuned(jitted: Any, args: Any) -> Future[Compiled]:
-        return pool.submit(jitted.lower(*args).compile, UNTUNED)
+        return pool.submit(jitted.lower(*args).compile, race.UNTUNED)
 
     with options.active(None):
         function, types, make = _staged(case.program, *case.given)

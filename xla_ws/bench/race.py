@@ -11,6 +11,8 @@ from typing import Any
 import jax
 
 ROUNDS = 7
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+"""Compiler options for a function that is never timed."""
 _SECONDS = 0.15
 
 
