@@ -139,6 +139,8 @@ ALL_OPS: dict[str, Op] = {
     # Only the rewrites of an expression bring these in.
     "exp2": Op("fast_exp2({0})", cost=4),
     "as_written": Op("{0}", cost=2, fragile=True),
+    "f16_as_bf16": Op("{0}.to(gl.float16).to(gl.bfloat16, bitcast=True)", cost=0),
+    "bf16_as_f16": Op("{0}.to(gl.bfloat16).to(gl.float16, bitcast=True).to(gl.float32)"),
     "difference": Op("difference({0}, {1})"),
 }
 

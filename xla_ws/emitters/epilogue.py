@@ -7,7 +7,8 @@ from xla_ws.emitters.placement import Dimension, Placement
 from xla_ws.emitters.program import Block, If, Loop, Put, Store
 from xla_ws.emitters.terms import Value
 from xla_ws.fusion.expression import Load
-from xla_ws.fusion.indexing import Axes, Axis, extent, row_major
+from xla_ws.fusion.indexing import Axes, extent, row_major
+from xla_ws.fusion.matmul import groups_of
 from xla_ws.fusion.work import Result
 
 
@@ -30,7 +31,7 @@ class Epilogue(Evaluator):
     def store_part(self, result: Result, value: Value, outer: Axes) -> Put:
         """This tile's part of a fold along the columns. XLA puts the parts together."""
         rows, columns = self._rows, self._columns
-        parts = (Axis("tile", 1, -(-extent(columns.axes) // columns.size)), *outer)
+        parts = (groups_of(columns.axes, columns.size), *outer)
         dimensions = Dimension(parts, extent(rows.axes)), Dimension(rows.axes, 1)
         pointer = self._arguments.output_pointer(result, Placement(dimensions, False, packed=True))
         at = {**self._outer, parts[:1]: columns.start // columns.size, rows.axes: rows.lanes}

@@ -15,14 +15,14 @@ from xla_ws.emitters.main_loop import K
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.program import Block, If, Let, Loop, MmaWait, Program, substitute
 from xla_ws.emitters.softmax import Softmax
-from xla_ws.emitters.terms import Fragment, Var, Zeros, call
+from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, Zeros, call
 from xla_ws.emitters.tiling import Counts, Tiling, tile
 from xla_ws.errors import BuildError
-from xla_ws.fusion.expression import Constant
-from xla_ws.fusion.indexing import Axes
-from xla_ws.fusion.matmul import Matmul
+from xla_ws.fusion.expression import Constant, Fold
+from xla_ws.fusion.indexing import Axes, extent
+from xla_ws.fusion.matmul import GROUP, Matmul, groups_of
 
-_TILE, _ROW, _COLUMN = map(Var, ("tile", "row", "column"))
+_TILE, _ROW, _COLUMN, _PEAK = map(Var, ("tile", "row", "column", "tile_peak"))
 _BLOCK = call("gl.program_id(0)")
 
 
@@ -42,13 +42,21 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     own = {v: Var(f"out_{v.name}") if held else v for v in (_ROW, _COLUMN, *outer.values())}
     rows = Side(tiling.m, own[_ROW], p.tile_m, Var("rows"))
     columns = Side(tiling.n, own[_COLUMN], p.tile_n, Var("columns"))
-    own_outer = {axes: own[variable] for axes, variable in outer.items()}
+    own_outer: dict[Axes, Value] = {axes: own[variable] for axes, variable in outer.items()}
+    for side in (side for side in (rows, columns) if side.axes == (work.grouped,)):
+        own_outer[groups_of(side.axes),] = side.start // GROUP
     epilogue = Epilogue(work.expression, arguments, own_outer, rows, columns, p.piece)
     zeros, splits = _accumulators(tiling, p, epilogue)
+    peaks = {i: _PEAK for i, fold in work.expression.of_type(Fold).items() if fold.op == "peak"}
+    for number in peaks:
+        (acc,) = main_loop.accumulators(tiling.phases[0], p)
+        splits += _peak(acc, p, columns, epilogue.fragment)
+        epilogue.bind(number, _PEAK)
     for y, placed in tiling.outputs.items():
         epilogue.store(y, placed, None if y.output else work.overwrites)
     folds = Softmax(work.expression, epilogue, columns.inside)
-    parts = tuple(epilogue.store_part(y, folds.running[y.step], tiling.outer) for y in work.folded)
+    totals = folds.running | peaks
+    parts = tuple(epilogue.store_part(y, totals[y.step], tiling.outer) for y in work.folded)
 
     now, later = range(epilogue.pieces - held), range(epilogue.pieces - held, epilogue.pieces)
     catch_up: Block = ()
@@ -99,6 +107,21 @@ def _accumulators(
     for number in (number for phase in others for number in phase.products):
         epilogue.bind(number, pointwise.constant(Constant("-0.0", F32)), varies=False)
     return tuple(zeros), (MmaWait(0, tuple(accumulators)), *splits)
+
+
+def _peak(acc: Var, p: BlockLevelParameters, columns: Side, piece: Fragment) -> Block:
+    """The greatest in each row of the accumulator. Only the last tile has an edge to mask."""
+    if p.tile_n != GROUP:
+        raise BuildError(f"logits are stored by groups of {GROUP}, not tile_n={p.tile_n}")
+    peak, size = (
+        "gl.convert_layout(row_maximum({0}), {1}, assert_trivial=True)",
+        extent(columns.axes),
+    )
+    lanes = columns.start + Lanes(Fragment(p.tile_m, p.tile_n), 1)
+    masked = call("gl.where({0} < {1}, {2}, float('-inf'))", lanes, size, acc)
+    is_last = call("{0} > {1}", columns.start, size - GROUP)
+    edge = If(is_last, (Let(_PEAK, call(peak, masked, piece)),))
+    return Let(_PEAK, call(peak, acc, piece)), *([edge] if size % GROUP else [])
 
 
 def _tile_origin(

@@ -1,8 +1,8 @@
 """A projection onto a vocabulary, whose logits are reduced in the matmul's epilogue.
 
 Under `grad` the forward kernel also stores the logits in 16 bits, and a second kernel turns them
-into their gradient in place. If they are too many or too precise for that, the second kernel
-multiplies again, a chunk of the vocabulary at a time. cuBLAS takes it from there.
+into their gradient in place. If they are too many for that, the second kernel multiplies again, a
+chunk of the vocabulary at a time. cuBLAS takes it from there.
 """
 
 import dataclasses
@@ -13,17 +13,19 @@ from typing import ClassVar
 from xla_ws import dtypes
 from xla_ws.dtypes import F32, DType
 from xla_ws.errors import Refusal
-from xla_ws.fusion import dots, exits
+from xla_ws.fusion import dots
 from xla_ws.fusion.dependence import Dependence
+from xla_ws.fusion.exits import Contracted, Exit
 from xla_ws.fusion.expression import Expression, Fold, Load, Product, Steps, renumbered
 from xla_ws.fusion.extract import Extractor
 from xla_ws.fusion.frames import Chunks, Finish
 from xla_ws.fusion.indexing import Axes, Axis, Inexpressible, Space, extent, row_major
 from xla_ws.fusion.logits import Logits
 from xla_ws.fusion.masks import is_evaluable
-from xla_ws.fusion.matmul import Matmul, tile_space
+from xla_ws.fusion.matmul import GROUP, Matmul, tile_space
 from xla_ws.fusion.online import online
 from xla_ws.fusion.region import closure
+from xla_ws.fusion.saving import Saved, padded
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.simplify import simplified
 from xla_ws.fusion.unfused import Gemm, Unfused
@@ -34,8 +36,6 @@ from xla_ws.options import Options
 MOST_LOGITS = 2**30
 """That are kept for a gradient: 2 GiB. Beyond, a chunk holds half as many."""
 
-_ALIGNED, _PADDED = 8, 64
-"""A vocabulary that is no multiple of the first is padded to one of the second."""
 _XLA_FORWARD_PASSES, _XLA_BACKWARD_PASSES = 2, 4
 
 
@@ -57,21 +57,27 @@ def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusi
 
 
 def _fuse(logits: Logits, dependence: Dependence, dtype: DType) -> tuple[Fusion, ...]:
-    dot, statistics = logits.scores.first, logits.statistics()
-    if len(logits.vocabulary) != 1 or not logits.space.axes("scores")[1:]:
+    dot, axes, statistics = logits.scores.first, logits.space.axes("scores"), logits.statistics()
+    if len(logits.vocabulary) != 1 or len(axes) < 2:
         raise Refusal("its softmax is not along one axis of several rows")
     _, expression = _statistics(logits, statistics, logits.coarse)
     beyond = _beyond(expression, _one_sweep(expression, logits.vocabulary))
     statistics = [x for x, i in zip(statistics, expression.results, strict=True) if i not in beyond]
     gradients = logits.gradients(statistics)
     needed = logits.are_needed({*statistics, *gradients})
-    is_stored = needed or (bool(gradients) and dot.dtype == dtype and dot.size <= MOST_LOGITS)
 
-    coarse = [*logits.coarse, *[dot] * is_stored]
-    forward = _forward(logits, statistics, coarse, dtype, is_stored, needed)
+    fields = tile_space(expression.giving(_one_sweep(expression, logits.vocabulary)), axes)
+    tokens, coarse, saved = fields["batch"] + fields["rows"], logits.coarse, None
+    if needed or (gradients and dot.size <= MOST_LOGITS):
+        is_relative = not needed and dot not in coarse
+        saved = Saved(
+            tokens, logits.vocabulary[0], dtype if is_relative else dot.dtype, is_relative
+        )
+        coarse = coarse if is_relative else [*coarse, dot]
+    forward = _forward(logits, statistics, coarse, dtype, tokens, saved, needed)
     if not gradients:
         return (forward,)
-    backward = _backward(logits, gradients, coarse, dtype, forward)
+    backward = _backward(logits, gradients, coarse, dtype, tokens, saved, forward.outputs)
     if not all(map(dependence.available_to(gradients), backward.inputs)):
         raise Refusal("an operand of its gradient depends on that gradient")
     return forward, backward
@@ -129,36 +135,33 @@ def _forward(
     statistics: Sequence[Node],
     coarse: Collection[Node],
     dtype: DType,
-    is_stored: bool,
+    tokens: Axes,
+    saved: Saved | None,
     needed: bool,
 ) -> Fusion:
-    """Its last output is the logits as the kernel stores them, if it does."""
-    dot, axes, (vocabulary,) = logits.scores.first, logits.space.axes("scores"), logits.vocabulary
+    """What it saves comes last among its outputs."""
+    dot, (vocabulary,) = logits.scores.first, logits.vocabulary
     inputs, whole = _statistics(logits, statistics, coarse)
-    (product,), folds = whole.of_type(Product), _one_sweep(whole, logits.vocabulary)
-    fields = tile_space(Expression(whole.steps, (*[product] * is_stored, *folds)).pruned(), axes)
-    tokens = fields["batch"] + fields["rows"]
-    given = [(Array.over(tokens, F32), row_major(tokens))] * len(folds)
-    outputs = [(node, logits.reduced(node)[0]) for node in statistics]
-    if is_stored:
-        pitch = _padded(vocabulary.size)
-        shape = (*(axis.size for axis in tokens), pitch)
-        index = row_major(tokens) * pitch + row_major(logits.vocabulary)
-        given.insert(0, (Array(shape, dot.dtype), index))
-        outputs += [(dot, logits.at[dot])] * needed + [(dot.sibling(shape, dot.dtype), index)]
-
-    arrays, indices = zip(*given, strict=True)
+    folds = _one_sweep(whole, logits.vocabulary)
+    whole, kept = saved.written(whole) if saved else (whole, [])
+    arrays = saved.arrays(vocabulary) if saved else []
+    given = arrays + [(Array.over(tokens, F32), row_major(tokens))] * len(folds)
     work = CrossEntropy(
-        **fields,
+        **tile_space(whole.giving((*kept, *folds)), logits.space.axes("scores")),
         operand_type=dtype,
         inputs=Array.each(inputs),
-        outputs=arrays,
-        output_indices=indices,
+        outputs=tuple(array for array, _ in given),
+        output_indices=tuple(index for _, index in given),
+        grouped=vocabulary if saved and saved.is_relative else None,
     )
+
+    outputs = [(node, logits.reduced(node)[0]) for node in statistics]
+    outputs += [(dot, logits.at[dot])] * needed
+    outputs += [(dot.sibling(array.shape, array.dtype), index) for array, index in arrays]
     nodes, indices = zip(*outputs, strict=True)
-    steps = zip(work.results, (*[product] * is_stored, *folds), strict=True)
+    steps = zip(work.results, (*kept, *folds), strict=True)
     frame = Finish(
-        Expression(whole.steps, (*whole.results, *[product] * (needed + is_stored))),
+        Expression(whole.steps, (*whole.results, *kept[:needed], *kept)),
         work.inputs,
         Array.each(nodes),
         indices,
@@ -173,29 +176,16 @@ def _backward(
     gradients: Sequence[Node],
     coarse: Collection[Node],
     dtype: DType,
-    forward: Fusion,
+    tokens: Axes,
+    saved: Saved | None,
+    left: Sequence[Node],
 ) -> Fusion:
-    scores, dot, (vocabulary,) = logits.scores, logits.scores.first, logits.vocabulary
-    contractions = [node for node in gradients if node.op == "dot"]
+    """`left` are the forward fusion's outputs."""
+    dot, (vocabulary,) = logits.scores.first, logits.vocabulary
+    contractions = tuple(node for node in gradients if node.op == "dot")
     if {dots.operand_type(x, dtypes.BF16) for x in contractions} != {dtype}:
         raise Refusal("its gradient is in f32, and could underflow in f16")
-    tiles = (x.operands[scores.contractions.get(x, 0)] for x in gradients)
-    region = logits.upstream(tiles)
-    found = Extractor(region, logits.space, dot.size, logits.at, coarse=coarse)
-    results, leaving = [], []
-    step: Fold
-    for node in gradients:
-        if node in contractions:
-            use = exits.Contracted.of(node, scores.contractions[node], logits.at, logits.space)
-            step, index = use.step(found), use.result_at
-        else:
-            (index, over), (tile, _) = logits.reduced(node), node.operands
-            step = Fold("add", (found.evaluate(tile, logits.at[tile]),), F32, over=over)
-        results.append(found.steps.add(step))
-        leaving.append(exits.Exit.after(node, index, region))
-
-    expression, inputs = simplified(found.steps.expression(results)), tuple(found.inputs)
-    tokens, is_stored = forward.work.batch + forward.work.rows, forward.outputs[-1].op == "result"
+    inputs, expression, leaving = _gradients(logits, gradients, coarse)
     frame = Chunks(
         expression,
         Array.each(inputs),
@@ -203,40 +193,54 @@ def _backward(
         tuple(y.index for y in leaving),
         axes=(*tokens, vocabulary),
         cut=vocabulary,
-        width=_padded(vocabulary.size) if is_stored else _chunk(tokens, vocabulary),
+        width=padded(vocabulary.size) if saved else _chunk(tokens, vocabulary),
         operand_type=dtype,
     )
-    fields = tile_space(frame.kernel_expression, frame.narrowed(frame.axes))
-    indices = tuple(map(row_major, frame.kernel_steps.values()))
-    saved = None
-    if is_stored:
-        saved = Load(len(inputs), indices[0], dot.dtype)
-        inputs += forward.outputs[-1:]
-        whole = expression.with_steps(dict.fromkeys(expression.of_type(Product), saved))
-        frame = dataclasses.replace(frame, expression=whole, inputs=Array.each(inputs))
+    fields, overwrites = tile_space(frame.kernel_expression, frame.narrowed(frame.axes)), None
+    if saved:
+        arrays, expression = (
+            saved.arrays(frame.chunk),
+            saved.read(expression, len(inputs), frame.chunk),
+        )
+        overwrites = Load(len(inputs), arrays[0][1], dtype) if saved.dtype == dtype else None
+        inputs += tuple(left[-len(arrays) :])
+        frame = dataclasses.replace(frame, expression=expression, inputs=Array.each(inputs))
+        fields["expression"] = frame.kernel_expression
     work = CrossEntropy(
-        **{**fields, "expression": frame.kernel_expression} if saved else fields,
+        **fields,
         operand_type=dtype,
         inputs=frame.kernel_inputs,
         outputs=frame.kernel_outputs,
-        output_indices=indices,
-        overwrites=saved if dot.dtype == dtype else None,
+        output_indices=tuple(map(row_major, frame.kernel_steps.values())),
+        overwrites=overwrites,
+        grouped=frame.chunk if saved and saved.is_relative else None,
     )
-    traffic = _XLA_BACKWARD_PASSES * dot.bytes
-    baseline = Unfused(tuple(map(Gemm.of, contractions)), traffic, True)
-    return Fusion(
-        work, tuple(contractions), inputs, tuple(y.node for y in leaving), baseline, frame
-    )
+    baseline = Unfused(tuple(map(Gemm.of, contractions)), _XLA_BACKWARD_PASSES * dot.bytes, True)
+    return Fusion(work, contractions, inputs, tuple(y.node for y in leaving), baseline, frame)
 
 
-def _padded(size: int) -> int:
-    return size + (-size % _PADDED if size % _ALIGNED else 0)
+def _gradients(
+    logits: Logits, gradients: Sequence[Node], coarse: Collection[Node]
+) -> tuple[tuple[Node, ...], Expression, list[Exit]]:
+    """The inputs, among them the rows' statistics; the expression; and where its results go."""
+    sides = logits.scores.contractions
+    region = logits.upstream(x.operands[sides.get(x, 0)] for x in gradients)
+    found = Extractor(region, logits.space, logits.scores.first.size, logits.at, coarse=coarse)
+    results, leaving = [], []
+    for node in gradients:
+        if node in sides:
+            use = Contracted.of(node, sides[node], logits.at, logits.space)
+            index, result = use.result_at, found.steps.add(use.step(found))
+        else:
+            (index, over), (tile, _) = logits.reduced(node), node.operands
+            terms = found.evaluate(tile, logits.at[tile])
+            result = found.steps.add(Fold("add", (terms,), F32, over=over))
+        results.append(result)
+        leaving.append(Exit.after(node, index, region))
+    return tuple(found.inputs), simplified(found.steps.expression(results)), leaving
 
 
 def _chunk(tokens: Axes, vocabulary: Axis) -> int:
-    """Equal chunks, each of whole tiles if it can be."""
-    logits = extent(tokens) * vocabulary.size
-    if logits <= MOST_LOGITS:
-        return _padded(vocabulary.size)
-    width = -(-vocabulary.size // -(-2 * logits // MOST_LOGITS))
-    return width + -width % (4 * _PADDED if width > 32 * _PADDED else _PADDED)
+    """The width of equal chunks: whole tiles, or if they are narrow, whole cache lines."""
+    width = -(-vocabulary.size // -(-2 * extent(tokens) * vocabulary.size // MOST_LOGITS))
+    return width + -width % (GROUP if width > 8 * GROUP else 64)

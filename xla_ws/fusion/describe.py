@@ -18,7 +18,7 @@ _NAMES = {
     "select": "where",
     "not": "invert",
 }
-_FOLDS = {"add": "sum", "maximum": "amax", "any": "any"}
+_FOLDS = {"add": "sum", "maximum": "amax", "any": "any", "peak": "peak"}
 _LONGEST_TERM = 120
 
 

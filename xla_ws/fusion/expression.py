@@ -79,6 +79,7 @@ class Fold(Apply):
 
     `op` is `add`, `maximum` or `any`. Or it is `weight`, which keeps its axes: `exp(score - top)`,
     where `top` is the greatest score so far, divided by a third argument if there is one.
+    Or it is `peak`, the greatest of a product within its group of columns: see `Matmul.grouped`.
     """
 
     over: Axes = ()
@@ -181,6 +182,9 @@ class Expression:
         number = {old: new for new, old in enumerate(sorted(self.upstream(self.results)))}
         steps = tuple(renumbered(self.steps[old], number.__getitem__) for old in number)
         return Expression(steps, tuple(number[result] for result in self.results))
+
+    def giving(self, results: Iterable[int]) -> "Expression":
+        return Expression(self.steps, tuple(results)).pruned()
 
     def with_steps(self, changes: Mapping[int, Step]) -> "Expression":
         return Expression(tuple(changes.get(i, x) for i, x in enumerate(self.steps)), self.results)

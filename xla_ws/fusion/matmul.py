@@ -13,13 +13,14 @@ from xla_ws.fusion import dots, indexing, region
 from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.expression import Apply, Expression, Fold, Load, Product
 from xla_ws.fusion.extract import Extractor
-from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, extent
+from xla_ws.fusion.indexing import Axes, Axis, Index, Inexpressible, Space, extent
 from xla_ws.fusion.simplify import simplified
 from xla_ws.fusion.unfused import unfused
 from xla_ws.fusion.work import Array, Fusion, Result, Work
 from xla_ws.hlo.graph import Node
 
 MAX_PRODUCTS = 4
+GROUP = 256
 
 _VIEWS_BY_AMBITION = (("reshape", "transpose", "slice"), ("reshape", "transpose"), ("reshape",), ())
 
@@ -32,6 +33,8 @@ class Matmul(Work):
 
     overwrites: Load | None = None
     """An input that lies as the first output does, and gives it its memory."""
+    grouped: Axis | None = None
+    """A row or a column axis. An index may also run along `groups_of` it."""
 
     @functools.cached_property
     def phases(self) -> list[dict[int, Product]]:
@@ -52,6 +55,11 @@ class Matmul(Work):
     def sizes(self) -> dict[str, int]:
         depths = (extent(x.over) for phase in self.phases for x in list(phase.values())[:1])
         return {**super().sizes, "k": sum(depths)}
+
+
+def groups_of(axes: Axes, size: int = GROUP) -> Axis:
+    """Counts off positions by `size`. The last group may be short."""
+    return Axis("group", 1, -(-extent(axes) // size))
 
 
 def candidates(

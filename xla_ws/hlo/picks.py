@@ -97,7 +97,7 @@ class _Pick:
         at: dict[int, Any] = {d: sparse[b - (b > vector)] for d, b in batch.items()}
         for d, part in zip(indexed, _components(indices, vector, len(indexed)), strict=True):
             at[d] = None if part is None else part.reshape(grid)
-        unknown = [d for d in indexed if at[d] is None]
+        unknown = [d for d in indexed if at[d] is None] or list(indexed[-1:])
         if len(unknown) != 1 or shape[unknown[0]] < 2:
             return None
         pick = cls(shape, unknown[0], indices, vector, list(indexed).index(unknown[0]))

@@ -17,7 +17,7 @@ from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.backward import AttentionBackward
 from xla_ws.fusion.expression import Contraction, Load
 from xla_ws.fusion.frames import Chunks
-from xla_ws.fusion.matmul import Matmul
+from xla_ws.fusion.matmul import GROUP, Matmul
 from xla_ws.fusion.work import Fusion, Work
 from xla_ws.launch import cost
 from xla_ws.launch.config import WARP
@@ -138,7 +138,7 @@ def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameter
     for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
         consumers = min(tile_m // MMA_ROWS, 2)
         per_column = len(phase.products) * tile_m / (consumers * WARPGROUP * WARP)
-        if per_column * tile_n > _ACCUMULATOR_REGISTERS:
+        if per_column * tile_n > _ACCUMULATOR_REGISTERS or (work.grouped and tile_n != GROUP):
             continue
         stage = (len(phase.lhs) * tile_m + len(phase.rhs) * tile_n) * _TILE_K * 2
         stages = max(min(card.shared_memory // stage, _MOST_STAGES), 2)
