@@ -50,11 +50,12 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     peaks = {i: _PEAK for i, fold in work.expression.of_type(Fold).items() if fold.op == "peak"}
     for number in peaks:
         (acc,) = main_loop.accumulators(tiling.phases[0], p)
-        splits += _peak(acc, p, columns, epilogue.fragment)
+        splits += (_peak(acc, p, columns, epilogue.fragment),)
         epilogue.bind(number, _PEAK)
     for y, placed in tiling.outputs.items():
         epilogue.store(y, placed, None if y.output else work.overwrites)
-    folds = Softmax(work.expression, epilogue, columns.inside)
+    inside = _inside(columns, PIECE * p.piece + Lanes(epilogue.fragment, 1))
+    folds = Softmax(work.expression, epilogue, inside, peak=_PEAK if peaks else None)
     totals = folds.running | peaks
     parts = tuple(epilogue.store_part(y, totals[y.step], tiling.outer) for y in work.folded)
 
@@ -109,19 +110,29 @@ def _accumulators(
     return tuple(zeros), (MmaWait(0, tuple(accumulators)), *splits)
 
 
-def _peak(acc: Var, p: BlockLevelParameters, columns: Side, piece: Fragment) -> Block:
-    """The greatest in each row of the accumulator. Only the last tile has an edge to mask."""
+def _inside(columns: Side, local: Value) -> Value | None:
+    """Like `columns.inside`, in a form that the compiler can settle for most columns."""
+    edge = extent(columns.axes) % columns.size
+    last = extent(columns.axes) - edge
+    return call("({0} < {1}) | ({2} < {3})", local, edge, columns.start, last) if edge else None
+
+
+def _peak(acc: Var, p: BlockLevelParameters, columns: Side, piece: Fragment) -> Let:
+    """The greatest in each row of the accumulator. Only the last tile has an edge."""
     if p.tile_n != GROUP:
         raise BuildError(f"logits are stored by groups of {GROUP}, not tile_n={p.tile_n}")
-    peak, size = (
-        "gl.convert_layout(row_maximum({0}), {1}, assert_trivial=True)",
-        extent(columns.axes),
-    )
-    lanes = columns.start + Lanes(Fragment(p.tile_m, p.tile_n), 1)
-    masked = call("gl.where({0} < {1}, {2}, float('-inf'))", lanes, size, acc)
-    is_last = call("{0} > {1}", columns.start, size - GROUP)
-    edge = If(is_last, (Let(_PEAK, call(peak, masked, piece)),))
-    return Let(_PEAK, call(peak, acc, piece)), *([edge] if size % GROUP else [])
+    peak = call("row_maximum({0})", acc)
+    if edge := extent(columns.axes) % GROUP:
+        local, end = Lanes(Fragment(p.tile_m, GROUP), 1), columns.start + GROUP
+        left, right = (
+            call(
+                f"row_maximum(gl.where({{0}} {relation} {edge}, {{1}}, float('-inf')))", local, acc
+            )
+            for relation in ("<", ">=")
+        )
+        choice = "gl.where({0} < {1}, maximum({2}, {3}), {2})"
+        peak = call(choice, end, extent(columns.axes), left, right)
+    return Let(_PEAK, call("gl.convert_layout({0}, {1}, assert_trivial=True)", peak, piece))
 
 
 def _tile_origin(

@@ -36,6 +36,8 @@ class BlockLevelParameters:
     alternate: bool = False
     """The consumers take turns to start their MMAs."""
     warp_specialize: bool = True
+    operand_stages: int = 2
+    """Slots in the rings of the expression's operands."""
 
     def __post_init__(self) -> None:
         for name in ("tile_m", "tile_n", "tile_k", "piece"):

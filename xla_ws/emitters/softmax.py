@@ -8,7 +8,7 @@ from xla_ws.emitters.evaluator import Evaluator
 from xla_ws.emitters.program import Block, Let
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, call
 from xla_ws.fusion import masks
-from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold
+from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold, Product
 from xla_ws.fusion.recompute import LOG2_E
 from xla_ws.fusion.simplify import unscaled
 
@@ -21,7 +21,7 @@ class Softmax:
     """`inside` tells the tile's real columns from those past the edge, if there can be any.
 
     The evaluator has its products bound. The sum `lagging` is taken a step late, from the weights
-    that the MMA gets.
+    that the MMA gets. `peak` is the greatest product in each row, if that is known already.
     """
 
     def __init__(
@@ -30,8 +30,9 @@ class Softmax:
         evaluator: Evaluator,
         inside: Value | None,
         lagging: int | None = None,
+        peak: Value | None = None,
     ) -> None:
-        self._lagging = lagging
+        self._lagging, self._peak = lagging, peak
         self._expression, self._evaluator, self._inside = expression, evaluator, inside
         folds = expression.of_type(Fold)
         self.running = {i: Var(f"row_{f.op}{i}") for i, f in folds.items() if f.op in _NOTHING}
@@ -69,7 +70,9 @@ class Softmax:
             tile, greatest, power = self._filled(filled)
         elif moderate := unscaled(self._expression, score):
             tile = self._tile(moderate[0], "maximum")
-            greatest = call(f"row_maximum({{0}}) * {moderate[1]!r}", tile)
+            is_product = moderate[0] in self._expression.of_type(Product)
+            peak = self._peak if self._peak and is_product else call("row_maximum({0})", tile)
+            greatest = call(f"{{0}} * {moderate[1]!r}", peak)
             power = call(f"{{0}} * {moderate[1] * LOG2_E!r} - {{1}} * {LOG2_E!r}", tile, _BASE)
         else:
             tile = self._tile(score, "maximum")

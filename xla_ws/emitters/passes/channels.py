@@ -122,7 +122,8 @@ def _slots(buffers: list[Buffer], runs: list[_Run], parameters: BlockLevelParame
         is_outer = loop is None or any(isinstance(s, Loop) and not s.unrolled for s in inner)
         if is_outer or runs[0].writes[0].role == Role.CONSUMER:
             return sum(run.loop is loop for run in runs)
-        return parameters.stages if set(buffers) & set(find(Buffer, (*find(Mma, loop),))) else 2
+        is_multiplied = set(buffers) & set(find(Buffer, (*find(Mma, loop),)))
+        return parameters.stages if is_multiplied else parameters.operand_stages
 
     return max(needed(run.loop) for run in runs)
 
