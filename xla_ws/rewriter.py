@@ -6,6 +6,7 @@ from typing import Any
 
 from xla_ws.cards import Card
 from xla_ws.errors import BuildError, XlaWsWarning
+from xla_ws.fusion.dots import is_worth_sharing
 from xla_ws.fusion.plan import Skipped, plan
 from xla_ws.hlo.graph import Graph
 from xla_ws.hlo.module import Module
@@ -39,7 +40,7 @@ class Rewriter:
         return Report(self._card.name, tuple(fused), tuple(self._skipped))
 
     def splice(self, platform: str) -> Report:
-        fused = []
+        fused, shared = [], []
         choices = (choice for _, group in self._chosen for choice in group)
         futures = iter(build_all(choices, platform, self._options.simulate))
         for graph, group in self._chosen:
@@ -53,6 +54,9 @@ class Rewriter:
                 f = choice.fusion
                 self.module.splice(graph, f.inputs, f.outputs, built.replacement, f.dots[0])
                 fused.append(Fused(choice, built.bound, built.binary))
+                shared += [(graph, x) for x in f.inputs if is_worth_sharing(x)]
+        for graph, node in shared:
+            self.module.share(graph, node)
         return Report(self._card.name, tuple(fused), tuple(self._skipped))
 
     def _give_up(self, group: Sequence[Choice], error: Exception) -> None:

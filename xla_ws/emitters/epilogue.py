@@ -6,7 +6,7 @@ from xla_ws.emitters.evaluator import PIECE, Evaluator, Side
 from xla_ws.emitters.placement import Dimension, Placement
 from xla_ws.emitters.program import Block, If, Loop, Put, Store
 from xla_ws.emitters.terms import Value
-from xla_ws.fusion.expression import Load
+from xla_ws.fusion.expression import Load, Stack
 from xla_ws.fusion.indexing import Axes, extent, row_major
 from xla_ws.fusion.matmul import groups_of
 from xla_ws.fusion.work import Result
@@ -17,10 +17,13 @@ class Epilogue(Evaluator):
 
     def store(self, result: Result, placed: Placement, overwrites: Load | None = None) -> None:
         tensor = self._arguments.output(result, placed, overwrites=overwrites)
-        value = pointwise.narrowed(self.value(result.step), result.dtype)
-        at = block_start(placed, self._outer, self._rows.start, self._column)
         shape = self.fragment.rows, self.fragment.columns
-        self._stores += (Store(tensor, at, value, shape, placed.transposed),)
+        stack = self._expression.of_type(Stack).get(result.step)
+        for n, step in enumerate(stack.args if stack else [result.step]):
+            value = pointwise.narrowed(self.value(step), result.dtype)
+            outer = {**self._outer, **({(stack.along,): n} if stack else {})}
+            at = block_start(placed, outer, self._rows.start, self._column)
+            self._stores += (Store(tensor, at, value, shape, placed.transposed),)
 
     def store_rows(self, result: Result) -> None:
         """For a result with one value to a row."""

@@ -111,14 +111,14 @@ def _rows_first(expression: Expression, vocabulary: Axes) -> Expression:
 
 
 def _one_sweep(expression: Expression, vocabulary: Axes) -> list[int]:
-    """The folds of the product that need no other's final value."""
+    """The folds along the vocabulary that need no other's final value."""
     folds = expression.of_type(Fold)
     weights = [i for i, fold in folds.items() if fold.op == "weight"][:1]
     if not weights:
         raise Refusal("it subtracts no maximum of its logits before the exponential")
     late = expression.downstream(set(folds).difference(weights), stop=weights)
-    moving = expression.downstream(expression.of_type(Product)) - late
-    return [i for i, x in folds.items() if x.over == vocabulary and x.args[0] in moving]
+    early = {i for i, axes in enumerate(expression.axes) if axes.issuperset(vocabulary)} - late
+    return [i for i, x in folds.items() if x.over == vocabulary and x.args[0] in early]
 
 
 def _beyond(expression: Expression, given: Collection[int]) -> set[int]:

@@ -68,6 +68,11 @@ def readers(value: Node) -> Iterator[Node]:
             yield from readers(user)
 
 
+def is_worth_sharing(value: Node) -> bool:
+    """Whether XLA would compute and write a kernel's input again, for a dot of its own."""
+    return value.is_pointwise and any(readers(value))
+
+
 def _widens(node: Node) -> bool:
     if node.op != "convert":
         return False

@@ -93,6 +93,13 @@ class Contraction(Fold):
     along: Axes
 
 
+@dataclass(frozen=True, kw_only=True)
+class Stack(Apply):
+    """A result that has each argument at its own position `along` one more axis."""
+
+    along: Axis
+
+
 type Step = Load | Product | Iota | Constant | Apply
 
 

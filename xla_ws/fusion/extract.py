@@ -17,7 +17,7 @@ from xla_ws.fusion.expression import (
 )
 from xla_ws.fusion.indexing import Index, Inexpressible, Space, row_major
 from xla_ws.fusion.region import MAX_NODES, closure
-from xla_ws.hlo.graph import Node
+from xla_ws.hlo.graph import JOINS, Node
 from xla_ws.pointwise import OPS, is_fragile
 
 type Element = tuple[Node, Index]
@@ -57,7 +57,7 @@ class Extractor:
                 indices.setdefault(node, index)
         for node in self._region:
             known = [indices[operand] for operand in node.operands if operand in indices]
-            if known and node not in indices and node.size == self._size:
+            if known and node not in indices and node.size == self._size and node.op not in JOINS:
                 indices[node] = indexing.after(node, known[0])
         return indices
 
@@ -74,7 +74,8 @@ class Extractor:
                 pending.append(missing[0])
                 continue
             args = tuple(self._numbers[operand] for operand in operands)
-            if args and (node.is_view or is_trivial(node) or node in self._stand_ins):
+            moves = node.is_view or node.op in JOINS or is_trivial(node)
+            if args and (moves or node in self._stand_ins):
                 self._numbers[element] = args[0]
             else:
                 number = self.steps.add(self._step(node, index, args))
@@ -94,6 +95,8 @@ class Extractor:
             except Inexpressible:
                 if node in self._region:
                     raise
+        if node.op in JOINS and node in self._region:
+            return [indexing.unjoined(node, index)]
         if node.op == "reduce" and node in self._region:
             if not is_trivial(node):
                 index = indexing.unreduced(node, index, self._positions[node.operands[0]])

@@ -159,6 +159,29 @@ def after(node: Node, index: Index) -> Index:
     return ravel([at[d] for d in node.attributes["permutation"]], node.shape)
 
 
+def parts(join: Node) -> int:
+    d = join.attributes["dimension"]
+    return join.shape[d] // join.operands[0].shape[d]
+
+
+def joined(join: Node, index: Index, part: int) -> Index:
+    """Where a join has the element at `index` of one of its parts."""
+    at, d = unravel(index, shape := join.operands[0].shape), join.attributes["dimension"]
+    at[d] += Index(part * shape[d])
+    return ravel(at, join.shape)
+
+
+def unjoined(join: Node, index: Index) -> tuple[Node, Index]:
+    """The operand that a join's elements at `index` all come from, and their place in it."""
+    shape, d = join.operands[0].shape, join.attributes["dimension"]
+    at = unravel(index, (*shape[:d], parts(join), *shape[d:]))
+    if (part := at.pop(d)).terms:
+        raise Inexpressible
+    if join.op == "pad" and part.offset * shape[d] != join.attributes["start"]:
+        return join.operands[1], Index()
+    return join.operands[0 if join.op == "pad" else part.offset], ravel(at, shape)
+
+
 def reduced(reduction: Node, operand: Index) -> tuple[Index, Axes]:
     """Where the element at `operand` goes in a reduction's result, and the axes that it loses."""
     at, dimensions = (

@@ -134,7 +134,7 @@ def filled(expression: Expression, score: int) -> Filled | None:
 
 
 def is_evaluable(step: Step) -> bool:
-    return not isinstance(step, Apply) or step.op in (*LAX_NAMES, "convert", "compare", "any")
+    return not isinstance(step, Apply) or step.op in (*LAX_NAMES, "convert", "compare")
 
 
 def _vanishing(expression: Expression, zeros: Iterable[int]) -> set[int]:

@@ -11,23 +11,24 @@ from xla_ws.dtypes import F32, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion import dots, indexing, region
 from xla_ws.fusion.dependence import Dependence
-from xla_ws.fusion.expression import Apply, Expression, Fold, Load, Product
+from xla_ws.fusion.expression import Apply, Expression, Fold, Load, Product, Stack
 from xla_ws.fusion.extract import Extractor
-from xla_ws.fusion.indexing import Axes, Axis, Index, Inexpressible, Space, extent
+from xla_ws.fusion.indexing import Axes, Axis, Index, Inexpressible, Space, extent, row_major
 from xla_ws.fusion.simplify import simplified
 from xla_ws.fusion.unfused import unfused
 from xla_ws.fusion.work import Array, Fusion, Result, Work
-from xla_ws.hlo.graph import Node
+from xla_ws.hlo.graph import JOINS, Node
 
 MAX_PRODUCTS = 4
 GROUP = 256
 
-_VIEWS_BY_AMBITION = (("reshape", "transpose", "slice"), ("reshape", "transpose"), ("reshape",), ())
+_VIEWS = "reshape", "transpose", "slice", "concatenate", "pad"
+_VIEWS_BY_AMBITION = [_VIEWS[:count] for count in (5, 3, 2, 1, 0)]
 
 
 @dataclass(frozen=True)
 class Matmul(Work):
-    """A result is a tile, or a fold of a tile over all the columns, and perhaps over more."""
+    """A result is a tile, a `Stack` of tiles, or a fold over all the columns and perhaps more."""
 
     kind: ClassVar[str] = "matmul"
 
@@ -110,8 +111,13 @@ def _fusion(grown: region.Region, summed: Sequence[Node], dtype: DType) -> Fusio
     stored = sorted(region.outputs(grown, summed), key=lambda node: (-node.bytes, -node.position))
     if not (outputs := [*stored, *summed]):
         raise Refusal("nothing uses its result")
-    space = Space(result=_tile_of(outputs[0]).shape)
-    found, expression, indices = space.refined_for(lambda: _extract(grown, outputs, space))
+    needed = region.closure(outputs, lambda n: (x for x in n.operands if x in grown), len(grown))
+    join = next((node for node in grown if node.op in JOINS and node in needed), None)
+    first = join.operands[0] if join else _tile_of(outputs[0])
+    space = Space(result=first.shape)
+    found, expression, indices = space.refined_for(
+        lambda: _extract(grown, outputs, space, first, join)
+    )
     if len(expression.of_type(Product)) > MAX_PRODUCTS:
         raise Inexpressible
 
@@ -135,26 +141,50 @@ def _tile_of(output: Node) -> Node:
 
 
 def _extract(
-    grown: region.Region, outputs: Sequence[Node], space: Space
+    grown: region.Region, outputs: Sequence[Node], space: Space, first: Node, join: Node | None
 ) -> tuple[Extractor, Expression, tuple[Index, ...]]:
-    """The first output sets the space. Each other must be reached from a node that one shares."""
+    """`first` sets the space. Each output must be reached from a node that an earlier one shares.
+
+    What follows `join` is several times as large as the space, and is evaluated in parts.
+    """
     tiles = list(dict.fromkeys(map(_tile_of, outputs)))
-    found = Extractor(grown, space, tiles[0].size)
-    indices = {tiles[0]: space.index("result")}
+    found = Extractor(grown, space, first.size)
+    indices = {first: space.index("result")}
     results: dict[Node, int] = {}
+    for node, at in _parts(grown, join, indices[first]).items() if join else ():
+        if node in outputs:
+            axis, args = Axis("part", 1, len(at)), tuple(found.evaluate(node, x) for x in at)
+            products = found.steps.expression().of_type(Product)
+            if not found.steps.expression().downstream(products).issuperset(args):
+                raise Inexpressible
+            results[node] = found.steps.add(Stack("stack", args, node.dtype, along=axis))
+            indices[node] = at[0] + row_major((axis,)) * (at[1].offset - at[0].offset)
+    indices = found.full_indices() | indices
     while ready := [node for node in tiles if node in indices and node not in results]:
         results |= {node: found.evaluate(node, indices[node]) for node in ready}
         indices = found.full_indices() | indices
     if len(results) < len(tiles):
         raise Inexpressible
     for total in (node for node in outputs if node not in results):
-        indices[total], over = indexing.reduced(total, indices[_tile_of(total)])
-        results[total] = found.steps.add(Fold("add", (results[_tile_of(total)],), F32, over=over))
+        if (tile := _tile_of(total)).size != first.size:
+            raise Inexpressible
+        indices[total], over = indexing.reduced(total, indices[tile])
+        results[total] = found.steps.add(Fold("add", (results[tile],), F32, over=over))
     return (
         found,
         found.steps.expression(map(results.__getitem__, outputs)),
         tuple(indices[y] for y in outputs),
     )
+
+
+def _parts(grown: region.Region, join: Node, index: Index) -> dict[Node, list[Index]]:
+    """Where the nodes of a join's size keep each of its parts."""
+    at = {join: [indexing.joined(join, index, n) for n in range(indexing.parts(join))]}
+    for node in grown:
+        known = [at[x] for x in node.operands if x in at]
+        if known and node.size == join.size:
+            at[node] = [indexing.after(node, x) for x in known[0]]
+    return at
 
 
 def tile_space(expression: Expression, axes: Axes) -> dict[str, Any]:

@@ -211,7 +211,9 @@ class _Rewrite:
         if all(isinstance(self._steps[row], Constant) for _, row in term.finish):
             return _Term(term.factors, guards, term.finish, term.assumes - guards)
         kept = self._cleared(self._steps.constant(1), guards)
-        count = self._steps.add(Fold("any", (kept,), F32, over=self._keys))
+        count = self._steps.add(
+            Fold("add" if self._linear else "any", (kept,), F32, over=self._keys)
+        )
         some = Apply("compare", (count, self._steps.constant(0)), BOOL, (("relation", ">"),))
         finish = ("keep", self._steps.add(some))
         return _Term(term.factors, guards, (*term.finish, finish), term.assumes - guards)

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from xla_ws.hlo.graph import Node
+from xla_ws.hlo.graph import JOINS, Node
 
 type Region = dict[Node, frozenset[Node]]
 """Each node, in program order, with the region's dots that it depends on."""
@@ -11,27 +11,30 @@ type Region = dict[Node, frozenset[Node]]
 MAX_NODES = 1000
 _NEARBY = 30
 _LOOK_AHEAD = 60
+_MOST_PARTS = 4
 
-_FUSED_BY_XLA = {"reduce"} | {
+_FUSED_BY_XLA = {"reduce", *JOINS} | {
     f"stablehlo.{name}"
     for name in ("reduce", "concatenate", "pad", "reverse", "dynamic_slice", "dynamic_update_slice")
 }
 
 
 def grow(dots: Sequence[Node], views: Collection[str], available: Callable[[Node], bool]) -> Region:
-    """All that follows from `dots` by pointwise operations and the given kinds of view."""
+    """All that follows from `dots` by pointwise operations and the given views and joins."""
     region: Region = {}
     seen = set(dots)
     frontier = sorted((dot.position, dot) for dot in dots)
     while frontier and len(region) < MAX_NODES:
         _, node = heapq.heappop(frontier)
-        if not all(operand in region or available(operand) for operand in node.operands):
+        may_load = available if node.op != "concatenate" else lambda _: False
+        if not all(operand in region or may_load(operand) for operand in node.operands):
             continue
         upstream = (region[operand] for operand in node.operands if operand in region)
         region[node] = frozenset({node} if node in dots else ()).union(*upstream)
         for user in node.users:
             follows = user.is_pointwise or user.op in views
-            if follows and user not in seen and 0 < user.size <= node.size:
+            growth = _MOST_PARTS if user.op in JOINS else 1
+            if follows and user not in seen and 0 < user.size <= growth * node.size:
                 seen.add(user)
                 heapq.heappush(frontier, (user.position, user))
     return region
@@ -59,9 +62,9 @@ def addends(dot: Node) -> list[Node]:
 
 
 def sums(region: Region) -> list[Node]:
-    """The sums of the region's values that do not come straight back, as a row's mean does.
+    """The sums of the region's values, if that spares XLA every reduction of them.
 
-    XLA would have to pass over the values again for those, and takes their sum on the way.
+    It does not if one comes straight back, as a row's mean does.
     """
 
     def comes_back(total: Node) -> bool:
@@ -69,8 +72,9 @@ def sums(region: Region) -> list[Node]:
         return any(node.size >= total.operands[0].size for node in later)
 
     users = dict.fromkeys(user for node in region for user in node.users if user.op == "reduce")
-    totals = (x for x in users if x.attributes["fold"] == "add" and x.operands[0] in region)
-    return [x for x in totals if x.size < x.operands[0].size and not comes_back(x)]
+    totals = [x for x in users if x.operands[0] in region and x.size < x.operands[0].size]
+    is_spared = all(x.attributes["fold"] == "add" and not comes_back(x) for x in totals)
+    return totals if is_spared else []
 
 
 def must_be_stored(node: Node, region: Collection[Node]) -> bool:

@@ -10,7 +10,7 @@ import itertools
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.hlo import decode, walk
+from xla_ws.hlo import build, decode, walk
 from xla_ws.pointwise import OPS
 
 _LOPSIDED = 16
@@ -86,7 +86,7 @@ class _Splitter:
             is_local = isinstance(value, ir.OpResult) and len(value.owner.operation.results) == 1
             part = self._recomputed(value.owner.operation, span) if is_local else None
             if part is None:
-                return self._slice(value, span)
+                return build.part(value, self._dimension, *span)
             self._parts[value, span] = part
         return self._parts[value, span]
 
@@ -99,8 +99,7 @@ class _Splitter:
         with ir.InsertionPoint.after(op), op.location:
             if _kind(op) in OPS:
                 operands = [self._part(x, span) for x in op.operands]
-                attributes = {name: op.attributes[name] for name in op.attributes}
-                return ir.Operation.create(op.name, [kind], operands, attributes).result
+                return build.again(op, kind.shape, operands)
             if op.name == "stablehlo.broadcast_in_dim":
                 dimensions, shape = op.attributes["broadcast_dimensions"], op.operands[0].type.shape
                 if dict(zip(dimensions, shape, strict=True)).get(d, 1) == 1:
@@ -114,15 +113,10 @@ class _Splitter:
                     return stablehlo.broadcast_in_dim(kind, op.operands[1], [])
         return None
 
-    def _slice(self, value: ir.Value, span: tuple[int, int]) -> ir.Value:
-        starts, limits = [0] * value.type.rank, list(value.type.shape)
-        starts[self._dimension], limits[self._dimension] = span
-        return stablehlo.slice(value, starts, limits, [1] * len(starts))
-
     def _type(self, value: ir.Value, span: tuple[int, int]) -> ir.Type:
         shape = list(value.type.shape)
         shape[self._dimension] = span[1] - span[0]
-        return ir.RankedTensorType.get(shape, value.type.element_type)
+        return build.like(value, shape)
 
 
 def _kind(op: ir.Operation) -> str | None:

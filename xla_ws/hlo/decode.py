@@ -147,6 +147,21 @@ def _reduce(op: ir.Operation) -> Meaning | None:
     return "reduce", {"fold": name, "dimensions": tuple(sorted(_ints(op, "dimensions")))}
 
 
+def _concatenate(op: ir.Operation) -> Meaning | None:
+    is_even = len(op.operands) > 1 and len({x.type for x in op.operands}) == 1
+    return ("concatenate", {"dimension": op.attributes["dimension"].value}) if is_even else None
+
+
+def _pad(op: ir.Operation) -> Meaning | None:
+    low, high = (_ints(op, f"edge_padding_{edge}") for edge in ("low", "high"))
+    padded = [d for d, edges in enumerate(zip(low, high, strict=True)) if any(edges)]
+    if len(padded) != 1 or any(_ints(op, "interior_padding")) or min(low + high) < 0:
+        return None
+    size = op.operands[0].type.shape[d := padded[0]]
+    is_even = size and low[d] % size == 0 == high[d] % size
+    return ("pad", {"dimension": d, "start": low[d]}) if is_even else None
+
+
 def _compare(op: ir.Operation) -> Meaning:
     direction = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value
     total = "compare_type" in op.attributes and "TOTALORDER" in str(op.attributes["compare_type"])
@@ -160,6 +175,8 @@ _DECODERS: dict[str, Callable[[ir.Operation], Meaning | None]] = {
     "dynamic_slice": _dynamic_slice,
     "compare": _compare,
     "reduce": _reduce,
+    "concatenate": _concatenate,
+    "pad": _pad,
     "iota": lambda op: ("iota", {"dimension": op.attributes["iota_dimension"].value}),
     "reshape": lambda op: ("reshape", {}),
     "transpose": lambda op: ("transpose", {"permutation": _ints(op, "permutation")}),

@@ -10,6 +10,7 @@ from xla_ws.hlo.locations import Source
 from xla_ws.pointwise import OPS
 
 VIEWS = frozenset({"reshape", "transpose", "slice", "broadcast"})
+JOINS = frozenset({"concatenate", "pad"})
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Node:
     - a row of `pointwise.OPS`;
     - a view: `reshape`, `transpose` (`permutation`), `slice` (`starts`, `strides`) or `broadcast`
       (`dimensions`);
+    - a join of equal parts along a `dimension`: `concatenate`, or `pad`, whose first operand is
+      the part at `start` and whose second fills the others;
     - `reduce` (`fold`, `dimensions`), a sum or a maximum whose second operand is its start;
     - `dot` (`dot`), `iota` (`dimension`) or `constant` (`value`, the same in every element);
     - `input` for a value from outside the block, and `result` for one of an operation's several;
@@ -69,7 +72,8 @@ class Node:
 
     @property
     def is_known(self) -> bool:
-        return self.is_pointwise or self.is_view or self.op in ("dot", "reduce", "iota", "constant")
+        others = "dot", "reduce", "iota", "constant"
+        return self.is_pointwise or self.is_view or self.op in JOINS or self.op in others
 
     def sibling(self, shape: tuple[int, ...], dtype: DType) -> "Node":
         """A new value from the same place, which one fusion leaves for another."""

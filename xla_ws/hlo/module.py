@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
+from jax.extend.mlir.dialects import func, stablehlo
 
 from xla_ws import jax_internals
-from xla_ws.hlo import concatenations, decode, normalize, picks, walk
+from xla_ws.hlo import concatenations, decode, normalize, one_hots, picks, walk
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.reader import BlockReader
 
@@ -75,6 +75,16 @@ class Module:
             else:
                 values[node] = result
 
+    def share(self, graph: Graph, node: Node) -> None:
+        """Has XLA's dots read the copy of a value that a call gets, not make their own."""
+        values = self._readers[graph].values
+        if not (op := walk.owner(values[node])) or values[node] in self._replaced:
+            return
+        with self._context, op.location, ir.InsertionPoint.after(op):
+            barrier = stablehlo.OptimizationBarrierOp([op.result])
+        op.result.replace_all_uses_except(barrier.results[0], barrier.operation)
+        self._replaced[op.result] = barrier.results[0]
+
     def finish(self) -> ir.Module:
         """Erases what the calls made dead, and returns the rewritten module."""
         with self._context, ir.Location.unknown():
@@ -111,6 +121,7 @@ def _read_regions(parent: ir.Operation, off_limits: str | None) -> Iterator[Bloc
                 concatenations.split_softmaxes(block)
             if "stablehlo.exponential" in names and not off_limits:
                 picks.expand_picks(block)
+                one_hots.close_sums(block)
             yield BlockReader(block, off_limits)
         for op in walk.operations(block):
             if len(op.regions):

@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
-from xla_ws.hlo import decode, walk
+from xla_ws.hlo import build, decode, walk
 from xla_ws.pointwise import OPS
 
 _MAX_OPERATIONS = 100
@@ -39,10 +39,10 @@ def _gather(op: ir.Operation) -> ir.Value | None:
     if not (pick := _Pick.of(rows, indices, n.index_vector_dim, n.start_index_map, dict(batch))):
         return None
     labels, last = pick.labels(), rows.type.shape[pick.dimension] - 1
-    labels = stablehlo.clamp(_scalar(0, labels), labels, _scalar(last, labels))
-    zero = _scalar(0, rows)
+    labels = stablehlo.clamp(build.full(0, labels, ()), labels, build.full(last, labels, ()))
+    zero = build.full(0, rows, ())
     total = stablehlo.ReduceOp(
-        [_like(rows, pick.kept)], [pick.where(labels, rows)], [zero], [pick.dimension]
+        [build.like(rows, pick.kept)], [pick.where(labels, rows)], [zero], [pick.dimension]
     )
     body = total.body.blocks.append(zero.type, zero.type)
     with ir.InsertionPoint(body):
@@ -63,7 +63,7 @@ def _scatter(op: ir.Operation) -> ir.Value | None:
     if updates.type.element_type != zeros.type.element_type:
         return None
     return pick.where(
-        pick.labels(), pick.spread(stablehlo.reshape(_like(updates, pick.kept), updates))
+        pick.labels(), pick.spread(stablehlo.reshape(build.like(updates, pick.kept), updates))
     )
 
 
@@ -112,23 +112,20 @@ class _Pick:
         return self.shape[: self.dimension] + self.shape[self.dimension + 1 :]
 
     def labels(self) -> ir.Value:
-        labels, limits = self.indices, list(self.indices.type.shape)
-        if math.prod(limits) > math.prod(self.kept):
-            starts = [self.component * (d == self.vector) for d in range(len(limits))]
-            limits[self.vector] = self.component + 1
-            labels = stablehlo.slice(labels, starts, limits, [1] * len(limits))
-        return stablehlo.reshape(_like(labels, self.kept), labels)
+        labels = self.indices
+        if math.prod(labels.type.shape) > math.prod(self.kept):
+            labels = build.index(labels, self.vector, self.component)
+        return stablehlo.reshape(build.like(labels, self.kept), labels)
 
     def spread(self, value: ir.Value) -> ir.Value:
         """Along the whole shape, from a scalar or from one value to a row."""
         kept = [d for d in range(len(self.shape)) if d != self.dimension and value.type.rank]
-        return stablehlo.broadcast_in_dim(_like(value, self.shape), value, kept)
+        return stablehlo.broadcast_in_dim(build.like(value, self.shape), value, kept)
 
     def where(self, labels: ir.Value, values: ir.Value) -> ir.Value:
-        iota = stablehlo.iota(_like(labels, self.shape), self.dimension)
-        equal = stablehlo.ComparisonDirectionAttr.get("EQ")
-        chosen = stablehlo.compare(iota, self.spread(labels), equal)
-        return stablehlo.select(chosen, values, self.spread(_scalar(0, values)))
+        iota = stablehlo.iota(build.like(labels, self.shape), self.dimension)
+        chosen = build.compare(iota, "EQ", self.spread(labels))
+        return stablehlo.select(chosen, values, self.spread(build.full(0, values, ())))
 
 
 def _components(indices: ir.Value, vector: int, count: int) -> list[np.ndarray | None]:
@@ -191,15 +188,3 @@ def _is_zero(value: ir.Value) -> bool:
     op = walk.owner(value)
     is_spread = op and op.name == "stablehlo.broadcast_in_dim"
     return _is_zero(op.operands[0]) if op and is_spread else decode.splat(value) == 0
-
-
-def _like(value: ir.Value, shape: Sequence[int]) -> ir.Type:
-    return ir.RankedTensorType.get(shape, value.type.element_type)
-
-
-def _scalar(number: int, like: ir.Value) -> ir.Value:
-    kind = like.type.element_type
-    element = (ir.IntegerAttr if isinstance(kind, ir.IntegerType) else ir.FloatAttr).get(
-        kind, number
-    )
-    return stablehlo.constant(ir.DenseElementsAttr.get_splat(_like(like, ()), element))

@@ -145,6 +145,8 @@ def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameter
         piece = 32 * MMA_ROWS * consumers // tile_m
         spare = int(tile_registers / per_column) - tile_n
         deferred = min(spare // piece * piece, tile_n) if depth <= _LONGEST_DEFERRING else 0
+        if not work.stored:  # Each piece ends in shuffles, and none needs staging.
+            piece, deferred = min(tile_n, 4 * piece), 0
         band = 32 if 32 * tile_m * depth * 2 <= _BAND_BYTES else 16
         yield BlockLevelParameters(
             tile_m, tile_n, _TILE_K, stages, consumers, WARPGROUP, piece, deferred, band

@@ -118,7 +118,9 @@ def _matmul_cycles(work: Matmul, p: BlockLevelParameters, card: Card) -> _Estima
     cycles += exposed * p.tile_m * p.tile_n * epilogue_slots(work) / _ISSUE_SLOTS
     sides = (side for phase in tiling.phases for side in (phase.lhs, phase.rhs))
     operands = [(load.bytes, placed) for side in sides for load, placed in side.items()]
-    return cycles, operands + [(work.size * y.dtype.itemsize, x) for y, x in tiling.outputs.items()]
+    return cycles, operands + [
+        (extent(y.index.axes) * y.dtype.itemsize, x) for y, x in tiling.outputs.items()
+    ]
 
 
 def xla_time(fusion: Fusion, card: Card) -> float:
@@ -148,7 +150,11 @@ def epilogue_slots(work: Work) -> int:
         return sum(arithmetic) + _SLOTS_TO_MOVE * (moves + 1)
     weights = sum(fold.op == "weight" for fold in expression.of_type(Fold).values())
     folds = len(work.folded) + weights * _WEIGHT_SLOTS
-    return sum(arithmetic) + _SLOTS_TO_MOVE * (moves + len(work.stored)) + folds
+    return (
+        sum(arithmetic)
+        + _SLOTS_TO_MOVE * (moves + sum(extent(y.index.axes) for y in work.stored) // work.size)
+        + folds
+    )
 
 
 def _is_per_element(work: Work, expression: Expression, step: int) -> bool:

@@ -1,0 +1,42 @@
+"""Small operations, made at the current insertion point."""
+
+from collections.abc import Sequence
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+
+def like(value: ir.Value, shape: Sequence[int]) -> ir.Type:
+    return ir.RankedTensorType.get(shape, value.type.element_type)
+
+
+def full(number: float, model: ir.Value, shape: Sequence[int] | None = None) -> ir.Value:
+    """With the element type of `model`, and by default its shape."""
+    kind = model.type.element_type
+    element = (ir.IntegerAttr if isinstance(kind, ir.IntegerType) else ir.FloatAttr).get(
+        kind, number
+    )
+    array = model.type if shape is None else like(model, shape)
+    return stablehlo.constant(ir.DenseElementsAttr.get_splat(array, element))
+
+
+def compare(x: ir.Value, relation: str, y: ir.Value) -> ir.Value:
+    return stablehlo.compare(x, y, stablehlo.ComparisonDirectionAttr.get(relation))
+
+
+def again(op: ir.Operation, shape: Sequence[int], operands: Sequence[ir.Value]) -> ir.Value:
+    """A pointwise operation, on other operands."""
+    attributes = {name: op.attributes[name] for name in op.attributes}
+    return ir.Operation.create(op.name, [like(op.result, shape)], operands, attributes).result
+
+
+def part(value: ir.Value, dimension: int, start: int, stop: int) -> ir.Value:
+    starts, limits = [0] * value.type.rank, list(value.type.shape)
+    starts[dimension], limits[dimension] = start, stop
+    return stablehlo.slice(value, starts, limits, [1] * len(starts))
+
+
+def index(value: ir.Value, dimension: int, at: int) -> ir.Value:
+    """Indexes one dimension, which goes."""
+    kept = [size for d, size in enumerate(value.type.shape) if d != dimension]
+    return stablehlo.reshape(like(value, kept), part(value, dimension, at, at + 1))

@@ -1,0 +1,91 @@
+"""Takes the sum over a row that has one value at its label and another everywhere else.
+
+    sum(f(iota == label))  ->  where(0 <= label < n, f(True) + (n - 1) * f(False), n * f(False))
+
+The gradient of `log_softmax` has one, and XLA would visit every element.
+"""
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from xla_ws import dtypes
+from xla_ws.hlo import build, decode, walk
+from xla_ws.pointwise import OPS
+
+_DEPTH = 10
+
+
+def close_sums(block: ir.Block) -> None:
+    for op in walk.operations(block):
+        _, given = (op.name == "stablehlo.reduce" and decode.meaning_of(op)) or ("", {})
+        if given.get("fold") == "add" and len(given["dimensions"]) == 1:
+            row = _Row(op.operands[0], given["dimensions"][0])
+            has_room = decode.array_type(op.result)[1] != dtypes.F16  # For the row's length.
+            is_row = has_room and row.length > 1 and row.is_two_valued(op.operands[0])
+            if is_row and len(row.labels) == 1:
+                with ir.InsertionPoint(op), op.location:
+                    op.result.replace_all_uses_with(row.total())
+                op.erase()
+
+
+class _Row:
+    def __init__(self, terms: ir.Value, dimension: int) -> None:
+        self.labels: set[ir.Value] = set()
+        self._terms, self._dimension, self._kept = terms, dimension, list(terms.type.shape)
+        self.length = self._kept.pop(dimension)
+        self._tests: set[ir.Value] = set()
+
+    def is_two_valued(self, value: ir.Value, depth: int = _DEPTH) -> bool:
+        if self._is_level(value):
+            return True
+        name, given = (depth and (op := walk.owner(value)) and decode.meaning_of(op)) or ("", {})
+        if name not in OPS:
+            return False
+        operands = list(value.owner.operation.operands)
+        for iota, label in (operands, operands[::-1]) if given.get("relation") == "==" else ():
+            if self._counts(iota) and self._is_level(label):
+                self.labels.add(label)
+                self._tests.add(value)
+                return True
+        return all(self.is_two_valued(x, depth - 1) for x in operands)
+
+    def total(self) -> ir.Value:
+        (label,) = (self._level(x) for x in self.labels)
+        hit, miss = (self._with(self._terms, is_label) for is_label in (True, False))
+        after, before = (
+            build.compare(label, relation, build.full(bound, label))
+            for relation, bound in (("GE", 0), ("LE", self.length - 1))
+        )
+        one = stablehlo.select(stablehlo.and_(after, before), hit, miss)
+        return stablehlo.add(one, stablehlo.multiply(build.full(self.length - 1, miss), miss))
+
+    def _with(self, value: ir.Value, is_label: bool) -> ir.Value:
+        if value in self._tests:
+            return build.full(is_label, value, self._kept)
+        if self._is_level(value):
+            return self._level(value)
+        op = value.owner.operation
+        return build.again(op, self._kept, [self._with(x, is_label) for x in op.operands])
+
+    def _level(self, value: ir.Value) -> ir.Value:
+        return build.index(value, self._dimension, 0) if value.type.rank else value
+
+    def _is_level(self, value: ir.Value) -> bool:
+        """Whether it is the same all along a row."""
+        return not value.type.rank or self._source(value) is None
+
+    def _counts(self, value: ir.Value) -> bool:
+        source, dimension = self._source(value) or (value, None)
+        op, dtype = walk.owner(source), decode.array_type(source)[1]
+        is_iota = op and decode.meaning_of(op) == ("iota", {"dimension": dimension})
+        return bool(is_iota) and dtype.kind in "iu" and dtype.itemsize >= 4
+
+    def _source(self, value: ir.Value) -> tuple[ir.Value, int] | None:
+        """The value before any broadcast, and its dimension that the row runs along."""
+        dimension = self._dimension
+        while (op := walk.owner(value)) and op.name == "stablehlo.broadcast_in_dim":
+            value, dimensions = op.operands[0], list(op.attributes["broadcast_dimensions"])
+            if dimension not in dimensions or value.type.shape[dimensions.index(dimension)] == 1:
+                return None
+            dimension = dimensions.index(dimension)
+        return value, dimension
