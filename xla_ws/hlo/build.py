@@ -30,6 +30,15 @@ def again(op: ir.Operation, shape: Sequence[int], operands: Sequence[ir.Value]) 
     return ir.Operation.create(op.name, [like(op.result, shape)], operands, attributes).result
 
 
+def reduce(fold: str, value: ir.Value, start: ir.Value, dimensions: Sequence[int]) -> ir.Value:
+    kept = [size for d, size in enumerate(value.type.shape) if d not in dimensions]
+    op = stablehlo.ReduceOp([like(value, kept)], [value], [start], list(dimensions))
+    body = op.body.blocks.append(start.type, start.type)
+    with ir.InsertionPoint(body):
+        stablehlo.return_([getattr(stablehlo, fold)(*body.arguments)])
+    return op.result
+
+
 def part(value: ir.Value, dimension: int, start: int, stop: int) -> ir.Value:
     starts, limits = [0] * value.type.rank, list(value.type.shape)
     starts[dimension], limits[dimension] = start, stop

@@ -10,7 +10,7 @@ import itertools
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.hlo import build, decode, walk
+from xla_ws.hlo import build, decode, flow, walk
 from xla_ws.pointwise import OPS
 
 _LOPSIDED = 16
@@ -26,10 +26,8 @@ def split_softmaxes(block: ir.Block) -> None:
             *others, longest = sorted(x.type.shape[dimension] for x in op.operands)
             if 0 < sum(others) * _LOPSIDED <= longest:
                 changed |= _Splitter(op, dimension).split()
-    for op in reversed(walk.operations(block)) if changed else ():
-        is_pure = op.name in ("stablehlo.concatenate", "stablehlo.pad") or _kind(op)
-        if is_pure and not any(True for _ in op.result.uses):
-            op.erase()
+    if changed:
+        flow.erase_unused(block)
 
 
 class _Splitter:
@@ -44,15 +42,15 @@ class _Splitter:
         exits: dict[ir.Operation, None] = {}
         for op in itertools.islice(wide, _MAX_OPERATIONS):
             for user in (use.owner.operation for use in op.result.uses):
-                if user.block == block and _kind(user) in OPS and user not in wide:
+                if user.block == block and decode.name_of(user) in OPS and user not in wide:
                     wide.append(user)
-                elif user.block == block and _kind(user) in ("reduce", "slice"):
+                elif user.block == block and decode.name_of(user) in ("reduce", "slice"):
                     exits[user] = None
         if not any(op.name == "stablehlo.exponential" for op in wide):
             return False
         for op in exits:
             with ir.InsertionPoint(op), op.location:
-                value = self._reduced(op) if _kind(op) == "reduce" else self._sliced(op)
+                value = self._reduced(op) if decode.name_of(op) == "reduce" else self._sliced(op)
             if value is not None:
                 op.result.replace_all_uses_with(value)
         return True
@@ -97,7 +95,7 @@ class _Splitter:
         if len(self._parts) > 4 * _MAX_OPERATIONS:
             return None
         with ir.InsertionPoint.after(op), op.location:
-            if _kind(op) in OPS:
+            if decode.name_of(op) in OPS:
                 operands = [self._part(x, span) for x in op.operands]
                 return build.again(op, kind.shape, operands)
             if op.name == "stablehlo.broadcast_in_dim":
@@ -117,7 +115,3 @@ class _Splitter:
         shape = list(value.type.shape)
         shape[self._dimension] = span[1] - span[0]
         return build.like(value, shape)
-
-
-def _kind(op: ir.Operation) -> str | None:
-    return (decode.meaning_of(op) or (None,))[0]

@@ -55,6 +55,10 @@ def meaning_of(op: ir.Operation) -> Meaning | None:
     return meaning(op, [array_type(value)[1] for value in (*op.operands, op.result)])
 
 
+def name_of(op: ir.Operation) -> str | None:
+    return (meaning_of(op) or (None,))[0]
+
+
 def fold_of(op: ir.Operation) -> str | None:
     """The one operation with which a reduction or a scatter combines two values."""
     combine, *rest = walk.operations(walk.blocks(op)[0])

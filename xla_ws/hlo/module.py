@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
 from xla_ws import jax_internals
-from xla_ws.hlo import concatenations, decode, normalize, one_hots, picks, walk
+from xla_ws.hlo import concatenations, decode, normalize, one_hots, picks, slices, walk
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.reader import BlockReader
 
@@ -122,6 +122,7 @@ def _read_regions(parent: ir.Operation, off_limits: str | None) -> Iterator[Bloc
             if "stablehlo.exponential" in names and not off_limits:
                 picks.expand_picks(block)
                 one_hots.close_sums(block)
+                slices.widen_softmaxes(block)
             yield BlockReader(block, off_limits)
         for op in walk.operations(block):
             if len(op.regions):

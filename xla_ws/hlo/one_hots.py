@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
-from xla_ws.hlo import build, decode, walk
+from xla_ws.hlo import build, decode, flow, walk
 from xla_ws.pointwise import OPS
 
 _DEPTH = 10
@@ -43,7 +43,7 @@ class _Row:
             return False
         operands = list(value.owner.operation.operands)
         for iota, label in (operands, operands[::-1]) if given.get("relation") == "==" else ():
-            if self._counts(iota) and self._is_level(label):
+            if flow.counts_along(iota, self._dimension) and self._is_level(label):
                 self.labels.add(label)
                 self._tests.add(value)
                 return True
@@ -72,20 +72,4 @@ class _Row:
 
     def _is_level(self, value: ir.Value) -> bool:
         """Whether it is the same all along a row."""
-        return not value.type.rank or self._source(value) is None
-
-    def _counts(self, value: ir.Value) -> bool:
-        source, dimension = self._source(value) or (value, None)
-        op, dtype = walk.owner(source), decode.array_type(source)[1]
-        is_iota = op and decode.meaning_of(op) == ("iota", {"dimension": dimension})
-        return bool(is_iota) and dtype.kind in "iu" and dtype.itemsize >= 4
-
-    def _source(self, value: ir.Value) -> tuple[ir.Value, int] | None:
-        """The value before any broadcast, and its dimension that the row runs along."""
-        dimension = self._dimension
-        while (op := walk.owner(value)) and op.name == "stablehlo.broadcast_in_dim":
-            value, dimensions = op.operands[0], list(op.attributes["broadcast_dimensions"])
-            if dimension not in dimensions or value.type.shape[dimensions.index(dimension)] == 1:
-                return None
-            dimension = dimensions.index(dimension)
-        return value, dimension
+        return not value.type.rank or flow.source(value, self._dimension) is None

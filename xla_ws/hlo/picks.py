@@ -5,7 +5,7 @@ scatter_add(zeros, label, g)  ->  where(iota == label, g, 0)
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
-from xla_ws.hlo import build, decode, walk
-from xla_ws.pointwise import OPS
-
-_MAX_OPERATIONS = 100
+from xla_ws.hlo import build, decode, flow, walk
 
 
 def expand_picks(block: ir.Block) -> None:
@@ -32,7 +29,7 @@ def expand_picks(block: ir.Block) -> None:
 
 def _gather(op: ir.Operation) -> ir.Value | None:
     rows, indices = op.operands
-    if set(op.attributes["slice_sizes"]) != {1} or not _nears_a_dot(rows, _operands):
+    if set(op.attributes["slice_sizes"]) != {1} or not flow.dot_before(rows):
         return None
     n = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
     batch = zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True)
@@ -40,19 +37,13 @@ def _gather(op: ir.Operation) -> ir.Value | None:
         return None
     labels, last = pick.labels(), rows.type.shape[pick.dimension] - 1
     labels = stablehlo.clamp(build.full(0, labels, ()), labels, build.full(last, labels, ()))
-    zero = build.full(0, rows, ())
-    total = stablehlo.ReduceOp(
-        [build.like(rows, pick.kept)], [pick.where(labels, rows)], [zero], [pick.dimension]
-    )
-    body = total.body.blocks.append(zero.type, zero.type)
-    with ir.InsertionPoint(body):
-        stablehlo.return_([stablehlo.add(*body.arguments)])
-    return stablehlo.reshape(op.result.type, total.result)
+    total = build.reduce("add", pick.where(labels, rows), build.full(0, rows, ()), [pick.dimension])
+    return stablehlo.reshape(op.result.type, total)
 
 
 def _scatter(op: ir.Operation) -> ir.Value | None:
     zeros, indices, updates = op.operands
-    if decode.fold_of(op) != "add" or not _is_zero(zeros) or not _nears_a_dot(op.result, _users):
+    if decode.fold_of(op) != "add" or not _is_zero(zeros) or not flow.feeds_a_dot(op.result):
         return None
     n = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
     batch = zip(n.input_batching_dims, n.scatter_indices_batching_dims, strict=True)
@@ -160,28 +151,6 @@ def _constant(value: ir.Value, depth: int = 8) -> np.ndarray | None:
         case "add" | "select":
             return np.add(*args) if name == "add" else np.where(*args)
     return None
-
-
-def _nears_a_dot(value: ir.Value, neighbours: Callable[[ir.Value], Iterable[ir.Operation]]) -> bool:
-    """Whether only pointwise operations and views lie between `value` and a dot."""
-    values = [value]
-    for seen in values:
-        for op in neighbours(seen):
-            name, _ = decode.meaning_of(op) or ("", {})
-            if name == "dot":
-                return True
-            if name in OPS or name in ("reshape", "transpose", "slice"):
-                onward = op.operands if neighbours is _operands else op.results
-                values += [x for x in onward if x not in values][: _MAX_OPERATIONS - len(values)]
-    return False
-
-
-def _operands(value: ir.Value) -> list[ir.Operation]:
-    return [op] if (op := walk.owner(value)) else []
-
-
-def _users(value: ir.Value) -> list[ir.Operation]:
-    return [use.owner.operation for use in value.uses]
 
 
 def _is_zero(value: ir.Value) -> bool:

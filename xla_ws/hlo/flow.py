@@ -1,0 +1,73 @@
+"""Questions about where a value comes from and where it goes, for the rewrites before reading."""
+
+from collections.abc import Callable, Iterable
+
+from jax.extend.mlir import ir
+
+from xla_ws.hlo import decode, walk
+from xla_ws.pointwise import OPS
+
+_MAX_VALUES = 100
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    return [use.owner.operation for use in value.uses]
+
+
+def after(value: ir.Value, passes: Callable[[ir.Operation], bool]) -> list[ir.Value]:
+    """`value`, and the nearest of those that follow from it by operations that pass."""
+    return _closure(value, lambda x: (op.result for op in users(x) if passes(op)))
+
+
+def dot_before(value: ir.Value) -> ir.Operation | None:
+    """One that only pointwise operations and views separate from `value`."""
+
+    def operands(x: ir.Value) -> Iterable[ir.Value]:
+        return op.operands if (op := walk.owner(x)) and _is_transparent(op) else ()
+
+    owners = filter(None, map(walk.owner, _closure(value, operands)))
+    return next((op for op in owners if decode.name_of(op) == "dot"), None)
+
+
+def feeds_a_dot(value: ir.Value) -> bool:
+    def passes(op: ir.Operation) -> bool:
+        return _is_transparent(op) or op.name == "stablehlo.pad"
+
+    return any(decode.name_of(op) == "dot" for x in after(value, passes) for op in users(x))
+
+
+def source(value: ir.Value, dimension: int) -> tuple[ir.Value, int] | None:
+    """A value and one of its dimensions before any broadcast. None if one adds that dimension."""
+    while (op := walk.owner(value)) and op.name == "stablehlo.broadcast_in_dim":
+        value, dimensions = op.operands[0], list(op.attributes["broadcast_dimensions"])
+        if dimension not in dimensions or value.type.shape[dimensions.index(dimension)] == 1:
+            return None
+        dimension = dimensions.index(dimension)
+    return value, dimension
+
+
+def counts_along(value: ir.Value, dimension: int) -> bool:
+    """Whether each element is its own position along `dimension`, with no overflow."""
+    origin, along = source(value, dimension) or (value, None)
+    op, dtype = walk.owner(origin), decode.array_type(origin)[1]
+    is_iota = op and decode.meaning_of(op) == ("iota", {"dimension": along})
+    return bool(is_iota) and dtype.kind in "iu" and dtype.itemsize >= 4
+
+
+def erase_unused(block: ir.Block) -> None:
+    for op in reversed(walk.operations(block)):
+        is_pure = op.name in ("stablehlo.concatenate", "stablehlo.pad") or decode.name_of(op)
+        if is_pure and not users(op.result):
+            op.erase()
+
+
+def _is_transparent(op: ir.Operation) -> bool:
+    return decode.name_of(op) in (*OPS, "reshape", "transpose", "slice")
+
+
+def _closure(start: ir.Value, onward: Callable[[ir.Value], Iterable[ir.Value]]) -> list[ir.Value]:
+    values = [start]
+    for value in values:
+        new = [x for x in dict.fromkeys(onward(value)) if x not in values]
+        values += new[: _MAX_VALUES - len(values)]
+    return values
