@@ -252,6 +252,15 @@ causal = with_gradients(lambda *xs: DPA(*xs, is_causal=True), 3)
 programs = [(causal, qkv(333, 333, 72, 72, group=2)), (causal, qkv(129, 129, 40, 40))]
 programs += [(with_gradients(DPA, 4), (*qkv(127, 201), normal(3, 1, 2, 127, 201)))]
 """,
+    "training": """
+import jax, losses
+from harness import normal
+def loss(x, w, b, head):
+    hidden = jax.nn.gelu(x @ w + b)
+    return losses.integer_labels(hidden @ head, jax.numpy.arange(len(x))).mean()
+args = normal(0, 333, 72), normal(1, 72, 264), normal(2, 264), normal(3, 264, 777)
+programs = [(jax.value_and_grad(loss, (1, 2, 3)), args)]
+""",
 }
 RUN_ALL = """
 import jax, xla_ws

@@ -6,14 +6,11 @@ a step under the first MMAs of the block's next tile.
 With no product there is no main loop, and the epilogue is a pass over memory.
 """
 
-from dataclasses import replace
-
 from xla_ws.dtypes import F32
 from xla_ws.emitters import main_loop, pointwise
 from xla_ws.emitters.arguments import Arguments, digits
 from xla_ws.emitters.epilogue import Epilogue
 from xla_ws.emitters.evaluator import PIECE, Side
-from xla_ws.emitters.hints import hints
 from xla_ws.emitters.main_loop import K
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.program import Block, If, Let, Loop, MmaWait, Program, substitute
@@ -72,17 +69,12 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
             *([If(has_last, parts)] if parts else []),
             *(Let(mine, theirs) for theirs, mine in own.items()),
         )
-    loops = [Loop(K, 0 if n else held, counts.steps[n], 1, step) for n, step in enumerate(steps)]
-    if p.hints and p.warp_specialize and loops and (last := loops[-1]).trips:
-        here = replace(rows, start=_ROW), replace(columns, start=_COLUMN)
-        span = range(counts.steps[-1] - last.trips, counts.steps[-1])
-        loops[-1] = replace(last, body=(*last.body, *hints(work, arguments, outer, *here, span)))
     body = (
         *origin,
         *zeros,
         *catch_up,
         *folds.start,
-        *loops,
+        *(Loop(K, 0 if n else held, counts.steps[n], 1, step) for n, step in enumerate(steps)),
         *splits,
         *epilogue.run(now),
         *(() if held else parts),

@@ -36,7 +36,6 @@ class BlockLevelParameters:
     alternate: bool = False
     """The consumers take turns to start their MMAs."""
     warp_specialize: bool = True
-    hints: bool = True
     operand_stages: int = 2
     """Slots in the rings of the expression's operands."""
 

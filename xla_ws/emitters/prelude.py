@@ -16,17 +16,6 @@ def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def prefetch(address: gl.tensor, size: gl.tensor) -> None:
-    """Into L2, by one thread of the warp."""
-    text: gl.constexpr = (
-        "{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-    )
-    gl.inline_asm_elementwise(
-        text, "=r,l,r", [address, gl.cast(size, gl.int32)], gl.int32, False, 1
-    )
-
-
-@gluon.jit
 def packed_bf16(x: gl.tensor) -> gl.tensor:
     """A conversion in pairs. LLVM would move a select past its own, and unpack each pair for it."""
     text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"

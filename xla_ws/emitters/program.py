@@ -68,14 +68,6 @@ class Copy(Statement):
 
 
 @dataclass(frozen=True)
-class Hint(Statement):
-    """Starts some bytes of global memory on their way to L2. It changes no result."""
-
-    address: Value
-    bytes: Value
-
-
-@dataclass(frozen=True)
 class Write(Statement):
     """From registers to shared memory."""
 

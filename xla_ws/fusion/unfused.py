@@ -67,11 +67,11 @@ def unfused(
 
 
 def _fits_cublas(expression: Expression) -> bool:
-    """Whether the epilogue is at most a scale, a bias, a residual and a ReLU, in that order."""
+    """Whether the epilogue is at most a scale, a bias or a residual, and a ReLU, in that order."""
     products = expression.of_type(Product)
     if len(products) > 1 or len(expression.results) > 1 or expression.of_type(Fold):
         return all(result in products for result in expression.results)
-    stages = iter(("multiply", "add", "add", "maximum"))
+    stages = iter(("multiply", "add", "maximum"))
     on_the_product = set(products)
     for i, step in expression.of_type(Apply).items():
         others = [expression.steps[arg] for arg in step.args if arg not in on_the_product]

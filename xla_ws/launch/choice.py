@@ -10,6 +10,7 @@ from xla_ws.cards import Card
 from xla_ws.emitters import kernel
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
+from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
 from xla_ws.emitters.sweep import padded
 from xla_ws.emitters.tiling import tile
 from xla_ws.errors import Refusal
@@ -36,6 +37,7 @@ _ALTERNATING_DEPTH = 128
 _LONGEST_DEFERRING = 2048
 """After a longer sum the epilogue is too small a part to be worth its registers."""
 _MOST_STAGES = 8
+_OPERAND_STAGES = 3
 _TILE_K = 64
 
 
@@ -148,9 +150,28 @@ def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameter
         if not work.stored:  # Each piece ends in shuffles, and none needs staging.
             piece, deferred = min(tile_n, 4 * piece), 0
         band = 32 if 32 * tile_m * depth * 2 <= _BAND_BYTES else 16
-        yield BlockLevelParameters(
+        p = BlockLevelParameters(
             tile_m, tile_n, _TILE_K, stages, consumers, WARPGROUP, piece, deferred, band
         )
+        yield _with_room_for_matrices(work, p, stage, card)
+
+
+def _with_room_for_matrices(
+    work: Matmul, p: BlockLevelParameters, stage: int, card: Card
+) -> BlockLevelParameters:
+    """An epilogue that reads whole tiles gains more from wide pieces than a stage is worth."""
+    loads = work.expression.of_type(Load).items()
+    matrices = [x.dtype.itemsize for i, x in loads if cost.is_per_element(work, work.expression, i)]
+    if not matrices:
+        return p
+    stages = max(p.stages - 1, min(p.stages, 3))
+    stored = max((y.dtype.itemsize for y in work.stored), default=0)
+    per_column = p.tile_m * (_OPERAND_STAGES * sum(matrices) + STAGING_SLOTS * stored)
+    room = (card.shared_memory - stages * stage) // per_column
+    widest = min(p.tile_n, 64 * MMA_ROWS * p.consumers // p.tile_m)
+    piece = max((x for x in (32, 64) if x <= min(room, widest)), default=16)
+    slots = _OPERAND_STAGES if piece <= room else 2
+    return dataclasses.replace(p, stages=stages, piece=piece, deferred=0, operand_stages=slots)
 
 
 def _tile_registers(work: Matmul) -> int:

@@ -129,7 +129,7 @@ def xla_time(fusion: Fusion, card: Card) -> float:
     if unfused.epilogue_is_a_kernel:
         steps = work.expression.of_type(Apply)
         slots = sum(
-            ALL_OPS[steps[i].op].cost for i in steps if _is_per_element(work, work.expression, i)
+            ALL_OPS[steps[i].op].cost for i in steps if is_per_element(work, work.expression, i)
         )
         arithmetic = work.size * slots / (_ISSUE_SLOTS * card.multiprocessors * card.clock)
         epilogue = _LAUNCH + max(epilogue, arithmetic)
@@ -143,7 +143,7 @@ def epilogue_slots(work: Work) -> int:
     if isinstance(work, AttentionBackward):
         expression = backward.arithmetic(work).expression
         steps = expression.upstream(expression.results[: len(expression.results) // 2])
-    steps = {i for i in steps if _is_per_element(work, expression, i)}
+    steps = {i for i in steps if is_per_element(work, expression, i)}
     arithmetic = (expression.form(i)[1] for i in steps.intersection(expression.of_type(Apply)))
     moves = len(steps.intersection(expression.of_type(Load)))
     if not isinstance(work, Matmul):
@@ -157,7 +157,7 @@ def epilogue_slots(work: Work) -> int:
     )
 
 
-def _is_per_element(work: Work, expression: Expression, step: int) -> bool:
+def is_per_element(work: Work, expression: Expression, step: int) -> bool:
     axes = expression.axes[step]
     return not isinstance(expression.steps[step], Fold) and all(
         axes.intersection(side) for side in (work.rows, work.columns) if side

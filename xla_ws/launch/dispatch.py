@@ -42,7 +42,7 @@ def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Ar
             for b in bound.inputs
         ]
         initial = [
-            jnp.zeros_like(t) if b.overwrites is None else inputs[b.overwrites]
+            _zeros_after(vectors or arguments, t) if b.overwrites is None else inputs[b.overwrites]
             for b, t in zip(bound.outputs, types, strict=True)
             if not b.is_fresh
         ]
@@ -54,6 +54,12 @@ def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Ar
         return [results[n].astype(array.dtype) for n, array in enumerate(work.outputs)]
 
     return fusion
+
+
+def _zeros_after(arrays: Sequence[Array], like: ShapeDtypeStruct) -> Array:
+    """Zeros that wait for `arrays`. XLA would clear those of all layers at once, and hold them."""
+    few = sum((x.reshape(-1)[0] != 0).astype(jnp.uint32) for x in arrays)
+    return jnp.full(like.shape, few >> 31, like.dtype)
 
 
 def _raw_type(binding: Binding, array: ArrayType) -> ShapeDtypeStruct:

@@ -25,11 +25,6 @@ class Pointer:
         loaded = self.memory[np.where(mask, offset, 0)]
         return Tensor(np.where(mask, loaded, self.memory.dtype.type(other)))
 
-    def prefetch(self, size: int) -> Tensor:
-        if size % 16 or size <= 0 or self.offset * self.memory.itemsize % 16:
-            raise SimulationError(f"a prefetch of {self.name} is not of whole 16-byte units")
-        return (self + np.array([0, size // self.memory.itemsize - 1])).load()
-
     def store(self, value: Tensor, mask: Any = True) -> None:
         offset, mask = self._checked(mask)
         self.memory[offset[mask]] = np.broadcast_to(values(value), mask.shape)[mask]

@@ -131,8 +131,6 @@ _INSTRUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def inline_asm(text: str, constraints: str, args: Sequence[Any], *_: Any) -> Tensor:
-    if "prefetch" in text:
-        return args[0].prefetch(int(args[1]))
     return lifted(_INSTRUCTIONS[text.split()[0]])(*args)
 
 

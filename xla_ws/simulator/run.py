@@ -59,7 +59,7 @@ class _AsCoroutines(ast.NodeTransformer):
         return None
 
     def visit_Expr(self, node: ast.Expr) -> ast.Expr:
-        if isinstance(node.value, ast.Call) and "inline_asm" not in ast.unparse(node.value.func):
+        if isinstance(node.value, ast.Call):
             node.value = ast.Yield(node.value)
         return node
 

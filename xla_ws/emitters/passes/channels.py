@@ -111,7 +111,7 @@ def _runs(block: Block, loop: Loop | None) -> Iterator[_Run]:
 
 
 def _slots(buffers: list[Buffer], runs: list[_Run], parameters: BlockLevelParameters) -> int:
-    """Deep for the MMAs of an innermost loop, and double for its other reads.
+    """Deep for the MMAs of an innermost loop, and shallow for its other reads.
 
     Outside such a loop, a slot for each write is enough: the writer is a whole iteration ahead.
     So it is for what the consumers write, since they cannot run ahead of themselves.
@@ -119,18 +119,13 @@ def _slots(buffers: list[Buffer], runs: list[_Run], parameters: BlockLevelParame
 
     def needed(loop: Loop | None) -> int:
         inner = [] if loop is None else list(statements(loop.body))
-        is_outer = loop is None or any(map(_is_a_stream, inner))
+        is_outer = loop is None or any(isinstance(s, Loop) and not s.unrolled for s in inner)
         if is_outer or runs[0].writes[0].role == Role.CONSUMER:
             return sum(run.loop is loop for run in runs)
         is_multiplied = set(buffers) & set(find(Buffer, (*find(Mma, loop),)))
         return parameters.stages if is_multiplied else parameters.operand_stages
 
     return max(needed(run.loop) for run in runs)
-
-
-def _is_a_stream(statement: Statement) -> bool:
-    is_rolled = isinstance(statement, Loop) and not statement.unrolled
-    return is_rolled and bool(find(Buffer, statement))
 
 
 def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Channel]) -> Block:

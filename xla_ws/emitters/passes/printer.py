@@ -141,8 +141,6 @@ def _statement(s: Statement) -> str:
             return (
                 f"gl.store({_terms([s.address, s.value] + ([] if s.mask is None else [s.mask]))})"
             )
-        case program.Hint():
-            return f"prefetch({_terms([s.address, s.bytes])})"
         case program.Mma():
             use = "" if s.accumulate else ", use_acc=False"
             operands = _terms([s.lhs, s.rhs, s.addend])

@@ -5,7 +5,6 @@ import dataclasses
 from xla_ws.emitters.program import (
     Block,
     Copy,
-    Hint,
     If,
     Loop,
     Role,
@@ -25,14 +24,14 @@ def assign_roles(body: Block) -> Block:
     def concerns_producer(statement: Statement) -> bool:
         if isinstance(statement, Loop | If):
             return any(map(concerns_producer, statement.body))
-        return isinstance(statement, Copy | Hint) or not needed.isdisjoint(assigned(statement))
+        return isinstance(statement, Copy) or not needed.isdisjoint(assigned(statement))
 
     while more := {v for s in statements(body) if concerns_producer(s) for v in used(s)} - needed:
         needed |= more
 
     def mark(statement: Statement) -> Block:
         shared = Role.BOTH if concerns_producer(statement) else Role.CONSUMER
-        role = Role.PRODUCER if isinstance(statement, Copy | Hint) else shared
+        role = Role.PRODUCER if isinstance(statement, Copy) else shared
         return (dataclasses.replace(statement, role=role),)
 
     return expand(body, mark)

@@ -12,7 +12,7 @@ from xla_ws.emitters.synchronized import Barrier, CopyOut, CopyOutWait, Fence, P
 from xla_ws.emitters.terms import Buffer, Var, Window
 from xla_ws.errors import BuildError
 
-_STAGING_SLOTS = 2
+STAGING_SLOTS = 2
 _SMALLEST = 16
 
 
@@ -22,9 +22,9 @@ def stage_stores(partition: Partition) -> Partition:
     if not stores:
         return partition
     largest = max(stores, key=lambda s: math.prod(s.shape) * s.tensor.dtype.itemsize)
-    ring = Buffer("staging", *_as_stored(largest), _STAGING_SLOTS * partition.copies)
+    ring = Buffer("staging", *_as_stored(largest), STAGING_SLOTS * partition.copies)
     turn = Var("staging_turn")
-    slot = turn % _STAGING_SLOTS + (PART * _STAGING_SLOTS if partition.copies > 1 else 0)
+    slot = turn % STAGING_SLOTS + (PART * STAGING_SLOTS if partition.copies > 1 else 0)
 
     def stage(statement: Statement) -> Block:
         if not isinstance(statement, Store):
@@ -33,7 +33,7 @@ def stage_stores(partition: Partition) -> Partition:
         overlaid = (dtype, shape) != (ring.dtype, ring.shape)
         window = Window(ring, dtype, (0, 0), shape, slot=slot, overlaid=overlaid)
         return (
-            CopyOutWait(_STAGING_SLOTS - 1, note=statement.note),
+            CopyOutWait(STAGING_SLOTS - 1, note=statement.note),
             Write(window.T if statement.transposed else window, statement.value),
             Fence(),
             CopyOut(statement.tensor, statement.at, window, statement.adds),
