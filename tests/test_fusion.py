@@ -254,8 +254,8 @@ def test_narrow_float32_respects_a_request_for_precision():
         lambda x, w: (x @ w).T,
         lambda x, w: x @ w + w[0],
         lambda x, w: relu(x @ w + w[0]),
-        lambda x, w: (x @ w).astype(F32).sum(-1),
-        lambda x, w: jax.nn.softmax(x @ w),
+        lambda x, w: (x @ w).astype(F32).max(-1),
+        lambda x, w: jax.nn.standardize(x @ w),
     ],
 )
 def test_a_dot_that_cublas_does_as_well_stays_with_xla(fn):

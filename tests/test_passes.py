@@ -247,7 +247,7 @@ def test_the_passes_keep_a_programs_meaning_and_the_result_compiles(build, param
     binary = compiler.compile_kernel(kernel)
     assert (binary.spilled_bytes, binary.warnings) == (0, [])
     launcher = dispatch.on_gpu(kernel, binary) if ON_GPU else dispatch.on_simulator(kernel)
-    launch = lambda inputs, types: launcher(inputs, types, 0)
+    launch = lambda inputs, types: launcher(inputs, (), types)
     inputs, expected = examples.example(build)
     (result,) = jax.jit(lambda *xs: launch(xs, [jax.ShapeDtypeStruct((384, 64), F32)]))(*inputs)
     np.testing.assert_array_equal(result, expected)

@@ -38,11 +38,11 @@ def lower(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, An
 
             def call(arrays: dict[int, Any]) -> list[Any]:
                 args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
-                return [y for y in jax.tree.leaves(fn(*args, **kwargs)) if _is_array(y)]
+                return [y for y in jax.tree.leaves(fn(*args, **kwargs)) if is_array(y)]
 
-            traced = jax.jit(call).trace({i: x for i, x in enumerate(leaves) if _is_array(x)})
+            traced = jax.jit(call).trace({i: x for i, x in enumerate(leaves) if is_array(x)})
         return traced.lower(lowering_platforms=("cuda",)).compiler_ir()
 
 
-def _is_array(x: Any) -> bool:
+def is_array(x: Any) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype")

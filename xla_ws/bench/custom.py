@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from xla_ws.bench.case import Case
 from xla_ws.bench.programs import Program
 from xla_ws.errors import InputError
-from xla_ws.inspection import _is_array
+from xla_ws.inspection import is_array
 
 
 def case_of(
@@ -18,8 +18,8 @@ def case_of(
     """As in `inspect`, leaves that are not arrays are static."""
     leaves, tree = jax.tree.flatten((args, dict(kwargs)))
     types = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
-    given = {i: _on_host(x) for i, x in enumerate(leaves) if _is_array(x) and i not in types}
-    static = [None if _is_array(x) else x for x in leaves]
+    given = {i: _on_host(x) for i, x in enumerate(leaves) if is_array(x) and i not in types}
+    static = [None if is_array(x) else x for x in leaves]
     for x in types.values():
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise InputError(
@@ -29,7 +29,7 @@ def case_of(
 
     def call(arrays: dict[int, Any]) -> Any:
         args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(static))
-        return jax.tree.map(lambda y: y if _is_array(y) else None, function(*args, **kwargs))
+        return jax.tree.map(lambda y: y if is_array(y) else None, function(*args, **kwargs))
 
     def program(given: dict[int, Any]) -> Program:
         return call, (given | {i: _drawn(i, x) for i, x in types.items()},)

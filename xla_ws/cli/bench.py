@@ -6,7 +6,6 @@ import functools
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import jax
 from rich.console import Console
@@ -76,6 +75,4 @@ def _suite(target: str, mode: str | None) -> Suite:
     where, _, name = target.rpartition(":")
     if not where or not name:
         raise InputError(f"unknown target {target!r}: choose from {_TARGETS}")
-    with targets._as_input_error(target), contextlib.redirect_stdout(sys.stderr):
-        found: Any = targets._attribute(targets._module(where), where, name)
-        return Suite("", (custom.case_of(target, *targets._example(target, found)),))
+    return Suite("", (targets.with_example(target, functools.partial(custom.case_of, target)),))

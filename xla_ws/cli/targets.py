@@ -26,9 +26,14 @@ def load(target: str) -> Any:
         raise InputError(f"{target}: say what to inspect, as in {target}:name, which is {_FORM}")
     if not where or Path(target).exists() or not all(p.isidentifier() for p in name.split(".")):
         return files.load(Path(target))
+    return with_example(target, inspection.lower)
+
+
+def with_example[T](target: str, use: Callable[..., T]) -> T:
+    """Gives `use` the function, arguments and keywords of `file.py:name` or `module:name`."""
+    where, _, name = target.rpartition(":")
     with _as_input_error(target), contextlib.redirect_stdout(sys.stderr):
-        function, args, kwargs = _example(target, _attribute(_module(where), where, name))
-        return inspection.lower(function, args, kwargs)
+        return use(*_example(target, _attribute(_module(where), where, name)))
 
 
 def _module(where: str) -> ModuleType:

@@ -13,9 +13,10 @@ from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.epilogue import Epilogue
 from xla_ws.emitters.evaluator import PIECE, Evaluator, Side, quote
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.pointwise import packed
 from xla_ws.emitters.program import Block, Let, Loop, Mma, MmaWait, Program
 from xla_ws.emitters.softmax import Softmax
-from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, packed, padded
+from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
 from xla_ws.emitters.terms import Fragment, Value, Var, Zeros, call
 from xla_ws.emitters.tiling import tiled_run
 from xla_ws.fusion import masks

@@ -12,8 +12,9 @@ from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.evaluator import Evaluator, Side, quote
 from xla_ws.emitters.outlets import Outlets
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
+from xla_ws.emitters.pointwise import packed
 from xla_ws.emitters.program import Block, Copy, Let, Loop, Mma, MmaWait, Program, Statement, Write
-from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, packed, padded
+from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
 from xla_ws.emitters.terms import Buffer, Fragment, Lanes, Value, Var, Window, Zeros, all_of, call
 from xla_ws.emitters.tiling import tiled_run
 from xla_ws.errors import BuildError

@@ -1,12 +1,13 @@
 """The last stage of a kernel: evaluate the results a piece at a time, and store them."""
 
+from xla_ws import dtypes
 from xla_ws.emitters import pointwise
 from xla_ws.emitters.arguments import block_start, evaluate
 from xla_ws.emitters.evaluator import PIECE, Evaluator, Side
 from xla_ws.emitters.placement import Dimension, Placement
 from xla_ws.emitters.program import Block, If, Loop, Put, Store
 from xla_ws.emitters.terms import Value
-from xla_ws.fusion.expression import Load, Stack
+from xla_ws.fusion.expression import Apply, Load, Stack
 from xla_ws.fusion.indexing import Axes, extent, row_major
 from xla_ws.fusion.matmul import groups_of
 from xla_ws.fusion.work import Result
@@ -20,8 +21,12 @@ class Epilogue(Evaluator):
         shape = self.fragment.rows, self.fragment.columns
         stack = self._expression.of_type(Stack).get(result.step)
         for n, step in enumerate(stack.args if stack else [result.step]):
-            value = pointwise.narrowed(self.value(step), result.dtype)
-            outer = {**self._outer, **({(stack.along,): n} if stack else {})}
+            is_choice = (x := self._expression.of_type(Apply).get(step)) and x.op == "select"
+            in_pairs = is_choice and result.dtype in dtypes.HALVES
+            narrowed = pointwise.packed if in_pairs else pointwise.narrowed
+            value, outer = narrowed(self.value(step), result.dtype), dict(self._outer)
+            if stack:
+                outer[stack.along,] = n
             at = block_start(placed, outer, self._rows.start, self._column)
             self._stores += (Store(tensor, at, value, shape, placed.transposed),)
 

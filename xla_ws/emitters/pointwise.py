@@ -25,6 +25,11 @@ def narrowed(value: Value, dtype: DType) -> Value:
     return value if unchanged else _to(value, dtypes.in_memory(dtype))
 
 
+def packed(value: Value, dtype: DType) -> Value:
+    """Narrows a whole tile to 16 bits, in pairs."""
+    return call(f"packed_{dtypes.short_name(dtype)}({{0}})", value)
+
+
 def rounded(value: Value, dtype: DType) -> Value:
     return widened(narrowed(value, dtype), dtype) if dtype in dtypes.HALVES else value
 

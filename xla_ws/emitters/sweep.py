@@ -7,7 +7,6 @@ import math
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.dtypes import DType
 from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments, block_start, digits, evaluate
 from xla_ws.emitters.evaluator import Side
@@ -51,10 +50,6 @@ class Layout:
 def padded(axes: Axes) -> int:
     """The tile that holds a head dimension. TMA fills the rest with zeros."""
     return max(2 ** math.ceil(math.log2(extent(axes))), 32)
-
-
-def packed(value: Value, dtype: DType) -> Value:
-    return call(f"packed_{dtypes.short_name(dtype)}({{0}})", value)
 
 
 def as_operand(value: Value, result: Fragment) -> Value:

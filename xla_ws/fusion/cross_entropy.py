@@ -1,8 +1,8 @@
 """A projection onto a vocabulary, whose logits are reduced in the matmul's epilogue.
 
 Under `grad` the forward kernel also stores the logits in 16 bits, and a second kernel turns them
-into their gradient in place. If they are too many for that, the second kernel multiplies again, a
-chunk of the vocabulary at a time. cuBLAS takes it from there.
+into their gradient in place. If they are too many for that, or it is in f32, the second kernel
+multiplies again, a chunk of the vocabulary at a time. cuBLAS takes it from there.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from xla_ws.fusion.exits import Contracted, Exit
 from xla_ws.fusion.expression import Expression, Fold, Load, Product, Steps, renumbered
 from xla_ws.fusion.extract import Extractor
 from xla_ws.fusion.frames import Chunks, Finish
-from xla_ws.fusion.indexing import Axes, Axis, Inexpressible, Space, extent, row_major
+from xla_ws.fusion.indexing import Axes, Axis, Inexpressible, Space, row_major
 from xla_ws.fusion.logits import Logits
 from xla_ws.fusion.masks import is_evaluable
 from xla_ws.fusion.matmul import GROUP, Matmul, tile_space
@@ -35,6 +35,8 @@ from xla_ws.options import Options
 
 MOST_LOGITS = 2**30
 """That are kept for a gradient: 2 GiB. Beyond, a chunk holds half as many."""
+_FEW_BYTES = 2**28
+"""Not worth cutting into chunks, to stay within the size of the logits in 16 bits."""
 
 _XLA_FORWARD_PASSES, _XLA_BACKWARD_PASSES = 2, 4
 
@@ -44,43 +46,61 @@ class CrossEntropy(Matmul):
     kind: ClassVar[str] = "cross_entropy"
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """What the two kernels agree on."""
+
+    dtype: DType
+    tokens: Axes
+    saved: Saved | None
+    coarse: Collection[Node]
+
+
 def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusion, ...]:
     """The forward kernel, then any for the gradient. Raises `Refusal` if there are none."""
-    dtype = dots.operand_type(scores.first, dtypes.BF16 if options.narrow_float32 else None)
     space = Space(scores=scores.first.shape)
+    narrowed = dtypes.BF16 if options.narrow_float32 else None
     try:
-        return space.refined_for(
-            lambda: _fuse(Logits(scores, space, dependence), dependence, dtype)
-        )
+        return space.refined_for(lambda: _fuse(Logits(scores, space, dependence), narrowed))
     except Inexpressible:
         raise Refusal("its logits are rearranged in a way that tiles cannot follow") from None
 
 
-def _fuse(logits: Logits, dependence: Dependence, dtype: DType) -> tuple[Fusion, ...]:
+def _fuse(logits: Logits, narrowed: DType | None) -> tuple[Fusion, ...]:
     dot, axes, statistics = logits.scores.first, logits.space.axes("scores"), logits.statistics()
+    dtype = dots.operand_type(dot, narrowed)
     if len(logits.vocabulary) != 1 or len(axes) < 2:
         raise Refusal("its softmax is not along one axis of several rows")
     _, expression = _statistics(logits, statistics, logits.coarse)
-    beyond = _beyond(expression, _one_sweep(expression, logits.vocabulary))
+    folds = _one_sweep(expression, logits.vocabulary)
+    beyond = _beyond(expression, folds)
     statistics = [x for x, i in zip(statistics, expression.results, strict=True) if i not in beyond]
     gradients = logits.gradients(statistics)
     needed = logits.are_needed({*statistics, *gradients})
+    tile_type = _tile_type([x for x in gradients if x.op == "dot"], dtype, narrowed)
 
-    fields = tile_space(expression.giving(_one_sweep(expression, logits.vocabulary)), axes)
+    fields = tile_space(expression.giving(folds), axes)
     tokens, coarse, saved = fields["batch"] + fields["rows"], logits.coarse, None
-    if needed or (gradients and dot.size <= MOST_LOGITS):
+    if needed or (gradients and tile_type == dtype and dot.size <= MOST_LOGITS):
         is_relative = not needed and dot not in coarse
         saved = Saved(
             tokens, logits.vocabulary[0], dtype if is_relative else dot.dtype, is_relative
         )
         coarse = coarse if is_relative else [*coarse, dot]
-    forward = _forward(logits, statistics, coarse, dtype, tokens, saved, needed)
+    plan = _Plan(dtype, tokens, saved, coarse)
+    forward = _forward(logits, statistics, plan, needed)
     if not gradients:
         return (forward,)
-    backward = _backward(logits, gradients, coarse, dtype, tokens, saved, forward.outputs)
-    if not all(map(dependence.available_to(gradients), backward.inputs)):
+    backward = _backward(logits, gradients, plan, tile_type, forward.outputs)
+    if not all(map(logits.dependence.available_to(gradients), backward.inputs)):
         raise Refusal("an operand of its gradient depends on that gradient")
     return forward, backward
+
+
+def _tile_type(contractions: Sequence[Node], dtype: DType, narrowed: DType | None) -> DType:
+    """The gradient of f32 logits stays in f32, unless it may be `narrowed`."""
+    types = {dots.operand_type(dot, narrowed or F32) for dot in contractions}
+    return dtype if types <= {dtype} else F32
 
 
 def _statistics(
@@ -133,22 +153,24 @@ def _beyond(expression: Expression, given: Collection[int]) -> set[int]:
 def _forward(
     logits: Logits,
     statistics: Sequence[Node],
-    coarse: Collection[Node],
-    dtype: DType,
-    tokens: Axes,
-    saved: Saved | None,
+    plan: _Plan,
     needed: bool,
 ) -> Fusion:
     """What it saves comes last among its outputs."""
-    dot, (vocabulary,) = logits.scores.first, logits.vocabulary
-    inputs, whole = _statistics(logits, statistics, coarse)
+    dot, (vocabulary,), tokens, saved = (
+        logits.scores.first,
+        logits.vocabulary,
+        plan.tokens,
+        plan.saved,
+    )
+    inputs, whole = _statistics(logits, statistics, plan.coarse)
     folds = _one_sweep(whole, logits.vocabulary)
     whole, kept = saved.written(whole) if saved else (whole, [])
     arrays = saved.arrays(vocabulary) if saved else []
     given = arrays + [(Array.over(tokens, F32), row_major(tokens))] * len(folds)
     work = CrossEntropy(
         **tile_space(whole.giving((*kept, *folds)), logits.space.axes("scores")),
-        operand_type=dtype,
+        operand_type=plan.dtype,
         inputs=Array.each(inputs),
         outputs=tuple(array for array, _ in given),
         output_indices=tuple(index for _, index in given),
@@ -174,27 +196,23 @@ def _forward(
 def _backward(
     logits: Logits,
     gradients: Sequence[Node],
-    coarse: Collection[Node],
-    dtype: DType,
-    tokens: Axes,
-    saved: Saved | None,
+    plan: _Plan,
+    tile_type: DType,
     left: Sequence[Node],
 ) -> Fusion:
     """`left` are the forward fusion's outputs."""
-    dot, (vocabulary,) = logits.scores.first, logits.vocabulary
+    dot, (vocabulary,), saved = logits.scores.first, logits.vocabulary, plan.saved
     contractions = tuple(node for node in gradients if node.op == "dot")
-    if {dots.operand_type(x, dtypes.BF16) for x in contractions} != {dtype}:
-        raise Refusal("its gradient is in f32, and could underflow in f16")
-    inputs, expression, leaving = _gradients(logits, gradients, coarse)
+    inputs, expression, leaving = _gradients(logits, gradients, plan.coarse)
     frame = Chunks(
         expression,
         Array.each(inputs),
         Array.each(y.node for y in leaving),
         tuple(y.index for y in leaving),
-        axes=(*tokens, vocabulary),
+        axes=(*plan.tokens, vocabulary),
         cut=vocabulary,
-        width=padded(vocabulary.size) if saved else _chunk(tokens, vocabulary),
-        operand_type=dtype,
+        width=padded(vocabulary.size) if saved else _chunk(dot.size, vocabulary, tile_type),
+        operand_type=tile_type,
     )
     fields, overwrites = tile_space(frame.kernel_expression, frame.narrowed(frame.axes)), None
     if saved:
@@ -202,13 +220,15 @@ def _backward(
             saved.arrays(frame.chunk),
             saved.read(expression, len(inputs), frame.chunk),
         )
-        overwrites = Load(len(inputs), arrays[0][1], dtype) if saved.dtype == dtype else None
+        overwrites = (
+            Load(len(inputs), arrays[0][1], tile_type) if saved.dtype == tile_type else None
+        )
         inputs += tuple(left[-len(arrays) :])
         frame = dataclasses.replace(frame, expression=expression, inputs=Array.each(inputs))
         fields["expression"] = frame.kernel_expression
     work = CrossEntropy(
         **fields,
-        operand_type=dtype,
+        operand_type=plan.dtype,
         inputs=frame.kernel_inputs,
         outputs=frame.kernel_outputs,
         output_indices=tuple(map(row_major, frame.kernel_steps.values())),
@@ -240,7 +260,8 @@ def _gradients(
     return tuple(found.inputs), simplified(found.steps.expression(results)), leaving
 
 
-def _chunk(tokens: Axes, vocabulary: Axis) -> int:
+def _chunk(logits: int, vocabulary: Axis, dtype: DType) -> int:
     """The width of equal chunks: whole tiles, or if they are narrow, whole cache lines."""
-    width = -(-vocabulary.size // -(-2 * extent(tokens) * vocabulary.size // MOST_LOGITS))
+    most_bytes = min(MOST_LOGITS, max(2 * logits, _FEW_BYTES))
+    width = -(-vocabulary.size // -(-logits * dtype.itemsize // most_bytes))
     return width + -width % (GROUP if width > 8 * GROUP else 64)

@@ -32,7 +32,7 @@ def is_a_loss(scores: Scores) -> bool:
 
 class Logits:
     def __init__(self, scores: Scores, space: Space, dependence: Dependence) -> None:
-        self.scores, self.space, self._dependence = scores, space, dependence
+        self.scores, self.space, self.dependence = scores, space, dependence
         self.at = scores.positions(space)
         self._reductions = [node for node in scores.reductions if is_used(node)]
         maxima = (node for node in scores.reductions if node.attributes["fold"] == "maximum")
@@ -43,7 +43,7 @@ class Logits:
 
     def statistics(self) -> list[Node]:
         """The reductions over the vocabulary whose other inputs can be ready before the dot."""
-        scores, available = self.scores, self._dependence.available_to([self.scores.first])
+        scores, available = self.scores, self.dependence.available_to([self.scores.first])
         ready = {scores.first}
         for node in scores.own_nodes:
             is_row = node not in scores.reductions or self._is_along_rows(node)

@@ -50,7 +50,7 @@ class _Row:
         return all(self.is_two_valued(x, depth - 1) for x in operands)
 
     def total(self) -> ir.Value:
-        (label,) = (self._level(x) for x in self.labels)
+        (label,) = (_without(x, self._dimension) for x in self.labels)
         hit, miss = (self._with(self._terms, is_label) for is_label in (True, False))
         after, before = (
             build.compare(label, relation, build.full(bound, label))
@@ -63,13 +63,24 @@ class _Row:
         if value in self._tests:
             return build.full(is_label, value, self._kept)
         if self._is_level(value):
-            return self._level(value)
+            return _without(value, self._dimension)
         op = value.owner.operation
         return build.again(op, self._kept, [self._with(x, is_label) for x in op.operands])
-
-    def _level(self, value: ir.Value) -> ir.Value:
-        return build.index(value, self._dimension, 0) if value.type.rank else value
 
     def _is_level(self, value: ir.Value) -> bool:
         """Whether it is the same all along a row."""
         return not value.type.rank or flow.source(value, self._dimension) is None
+
+
+def _without(value: ir.Value, dimension: int) -> ir.Value:
+    """A broadcast, less a dimension that it adds."""
+    if not (shape := value.type.shape):
+        return value
+    if shape.pop(dimension) == 1:
+        return stablehlo.reshape(build.like(value, shape), value)
+    op = value.owner.operation
+    inner, dimensions = op.operands[0], list(op.attributes["broadcast_dimensions"])
+    if dimension in dimensions:
+        inner = _without(inner, dimensions.index(dimension))
+    kept = [d - (d > dimension) for d in dimensions if d != dimension]
+    return stablehlo.broadcast_in_dim(build.like(value, shape), inner, kept)

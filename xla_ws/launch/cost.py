@@ -6,6 +6,7 @@ The constants are fitted to an H100 under sustained load.
 import dataclasses
 
 from xla_ws.cards import Card
+from xla_ws.dtypes import F32
 from xla_ws.emitters import attention, backward, placement
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.placement import Placement
@@ -53,7 +54,10 @@ def fusion_time(fusion: Fusion, p: BlockLevelParameters, card: Card) -> float:
     time = kernel_time(fusion.work, p, card)
     if not isinstance(frame := fusion.frame, Chunks):
         return time + (_LAUNCH if frame else 0)
-    gemms = (dataclasses.replace(x, unaligned_bytes=0, is_wide=False) for x in fusion.unfused.gemms)
+    is_wide = frame.operand_type == F32
+    gemms = (
+        dataclasses.replace(x, unaligned_bytes=0, is_wide=is_wide) for x in fusion.unfused.gemms
+    )
     return frame.count * time + sum(_gemm_time(gemm, card) for gemm in gemms)
 
 

@@ -1,0 +1,204 @@
+"""A projection and its loss, forward and backward."""
+
+import random
+import re
+
+import jax
+import jax.numpy as jnp
+import losses
+import numpy as np
+import optax
+import pytest
+from attentions import full_size
+from harness import BF16, F16, F32, check, normal, rewritten, seeds, spec
+from programs import PROGRAMS
+
+import xla_ws
+from xla_ws.fusion import cross_entropy
+from xla_ws.launch import build
+
+SHARED = [f"{x}cross_entropy{grad}" for x in ("", "one_hot_") for grad in ("", "_grad")]
+
+HEADS = {
+    "tied": lambda x, w, b: x @ w.T,
+    "biased": lambda x, w, b: x @ w.T + b,
+    "biased in f32": lambda x, w, b: (x @ w.T).astype(F32) + b.astype(F32),
+    "f32": lambda x, w, b: jnp.matmul(x, w.T, preferred_element_type=F32),
+    "mapped": lambda x, w, b: jax.vmap(jax.vmap(lambda row: w @ row + b))(x),
+    "flat": lambda x, w, b: (x.reshape(-1, x.shape[-1]) @ w.T).reshape(*x.shape[:2], -1),
+}
+
+
+def example(seq=70, width=96, vocabulary=301, scale=3, dtype=BF16):
+    x = normal(0, 2, seq, width, dtype=dtype)
+    w = normal(1, vocabulary, width, scale=scale * width**-0.5, dtype=dtype)
+    labels = np.random.default_rng(0).integers(0, vocabulary, (2, seq))
+    return x, w, normal(2, vocabulary, dtype=dtype), jnp.asarray(labels)
+
+
+def per_token(loss=losses.integer_labels, head="tied"):
+    return lambda x, w, b, labels: loss(HEADS[head](x, w, b), labels)
+
+
+def training(each):
+    """The losses per token, since a mean would hide a missing term, and its gradients."""
+
+    def mean(*args):
+        return (terms := each(*args)).mean(), terms
+
+    return jax.grad(mean, (0, 1, 2), has_aux=True)
+
+
+def kinds(report):
+    assert not report["skipped"]
+    return [fusion["kind"] for fusion in report["fusions"]]
+
+
+def large_types(text, vocabulary):
+    """The arrays with a row of logits for each of 4096 tokens, outside the kernels' functions."""
+    main = text[: text.index("func.func private")]
+    return set(re.findall(rf"tensor<(?:4096|4x1024)x{vocabulary}x(\w+)>", main))
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_each_program_meets_the_contract(name):
+    fn, args = PROGRAMS[name]("small")
+    assert kinds(check(fn, *args)) == ["cross_entropy"] * (1 + name.endswith("grad"))
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_at_full_size_it_fuses_by_default_and_compiles_without_spills(name):
+    fn, args = full_size(name)
+    report = xla_ws.inspect(fn, *args)
+    assert kinds(report.to_dict()) == ["cross_entropy"] * (1 + name.endswith("grad"))
+    for fused in report.fusions if name in SHARED[:2] else ():
+        _, binary = build.compiled(fused.bound.work, fused.choice.parameters, fused.choice.card)
+        assert (binary.spilled_bytes, binary.warnings) == (0, [])
+        assert binary.shared_memory <= fused.bound.kernel.shared_memory
+
+
+@pytest.mark.parametrize("loss", losses.LOSSES)
+def test_each_spelling_and_its_gradient_meet_the_contract(loss):
+    assert kinds(check(training(per_token(loss)), *example())) == ["cross_entropy"] * 2
+
+
+@pytest.mark.parametrize("loss", losses.LOSSES)
+def test_logits_reach_memory_only_for_a_gradient_and_in_16_bits(loss):
+    args = spec(4, 1024, 512), spec(50257, 512), spec(50257), spec(4, 1024, dtype=jnp.int32)
+    assert not large_types(rewritten(per_token(loss), *args), r"50\d\d\d")
+    if loss is not losses.differentiated_maximum:
+        text = rewritten(training(per_token(loss)), *args)
+        assert large_types(text, r"50\d\d\d") == large_types(text, 50304) == {"bf16"}
+
+
+@pytest.mark.parametrize("seed", seeds(14))
+def test_a_random_loss_is_fused_and_meets_the_contract(seed, monkeypatch):
+    draw = random.Random(seed)
+    head = list(HEADS)[seed % len(HEADS)]
+    loss = draw.choice([x for x in losses.LOSSES if x is not losses.differentiated_maximum])
+    sizes = draw.choice([9, 64, 129]), draw.choice([40, 64, 264]), draw.choice([40, 256, 257, 777])
+    dtype = draw.choice([BF16, BF16, F16])
+    if draw.random() < 0.4:
+        monkeypatch.setattr(cross_entropy, "MOST_LOGITS", sizes[0] * sizes[2])
+    fn = draw.choice([lambda f: f, training, training])(per_token(loss, head))
+    report = check(fn, *example(*sizes, dtype=dtype), warp_specialize=draw.random() < 0.8)
+    assert set(kinds(report)) == {"cross_entropy"}
+
+
+@pytest.mark.parametrize("head", ["tied", "f32"])
+@pytest.mark.parametrize(
+    "offset, scale, is_learned", [(-100, 3, False), (0, 30, False), (0, 30, True)]
+)
+def test_offset_and_peaked_logits_meet_the_contract(head, offset, scale, is_learned):
+    x, w, b, labels = example(scale=scale)
+    x, w = x.at[..., 0].set(8), w.at[:, 0].set(offset / 8)
+    labels = (x.astype(F32) @ w.T.astype(F32)).argmax(-1) if is_learned else labels
+    assert len(kinds(check(training(per_token(head=head)), x, w, b, labels))) == 2
+
+
+@pytest.mark.parametrize(
+    "loss", [losses.integer_labels, losses.picked_log_softmax, losses.smoothed]
+)
+def test_labels_out_of_range_give_what_the_program_says(loss):
+    x, w, b, labels = example()
+    labels = labels.at[0, :5].set(jnp.array([-100, -1, 301, 310, -400]))
+    assert len(kinds(check(training(per_token(loss)), x, w, b, labels))) == 2
+
+
+def test_a_nan_stays_in_its_own_token():
+    x, w, b, labels = example()
+    check(per_token(), x.at[0, 3, 5].set(jnp.nan), w, b, labels)
+
+
+def test_past_two_gib_of_logits_the_gradient_works_in_chunks():
+    args = spec(4, 4096, 2048), spec(256_000, 2048), spec(256_000), spec(4, 4096, dtype=jnp.int32)
+    text = rewritten(training(per_token()), *args)
+    widths = {int(width) for width in re.findall(r"tensor<4x4096x(\d+)x", text)}
+    assert "stablehlo.while" in text
+    assert max(widths) * 4 * 4096 * 2 <= 2**30
+
+
+def test_blocks_that_take_several_tiles_defer_their_folds():
+    args = example(seq=1100, width=256, vocabulary=2100)
+    forward, _ = check(training(per_token(head="biased")), *args)["fusions"]
+    assert forward["launch"]["grid"] == 132
+
+
+def test_xla_reads_the_one_copy_for_an_accuracy():
+    def step(x, w, labels):
+        logits = x @ w.T
+        loss = losses.integer_labels(logits, labels).mean()
+        return loss, logits.argmax(-1) == labels
+
+    x, w, _, labels = example()
+    report = check(jax.grad(step, (0, 1), has_aux=True), x, w, labels)
+    assert kinds(report) == ["cross_entropy"] * 2
+
+
+def test_soft_labels_and_a_total_over_all_axes():
+    def loss(x, w, targets):
+        return -(targets * jax.nn.log_softmax((x @ w.T).astype(F32))).sum() / 140
+
+    x, w, *_ = example()
+    targets = jax.nn.softmax(normal(5, 2, 70, 301, scale=3, dtype=F32))
+    assert len(kinds(check(jax.grad(loss, (0, 1)), x, w, targets))) == 2
+
+
+def test_a_head_for_each_of_several_codebooks():
+    def each(x, w, b, labels):
+        logits = jnp.einsum("btm,cvm->bctv", x, w.reshape(3, 100, -1)).astype(F32)
+        return optax.softmax_cross_entropy_with_integer_labels(
+            logits, labels[:, None] % 100 + jnp.zeros((1, 3, 1), int)
+        )
+
+    assert len(kinds(check(training(each), *example(vocabulary=300)))) == 2
+
+
+@pytest.mark.parametrize(
+    "fn, reason",
+    [
+        (lambda x, w, b, labels: jax.nn.log_softmax(x @ w.T), "used elsewhere"),
+        (training(per_token(losses.differentiated_maximum, "biased")), "stop_gradient"),
+    ],
+)
+def test_a_near_miss_is_right_and_has_a_reason(fn, reason):
+    report = check(fn, *example(), kinds=["cross_entropy"])
+    assert not report["fusions"]
+    assert reason in report["skipped"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda s, i: s[jnp.arange(140)[::-1], i],
+        lambda s, i: s[i % 140, jnp.arange(140)],
+        lambda s, i: jnp.take_along_axis(s, jnp.stack([i, i // 2], 1), 1),
+        lambda s, i: s[:, i[0]],
+    ],
+)
+def test_a_gather_that_is_no_pick_is_right(pick):
+    def each(x, w, b, labels):
+        logits = (x @ w.T).astype(F32).reshape(140, -1)
+        return pick(logits, labels.reshape(-1)).T - jax.nn.logsumexp(logits, -1)
+
+    assert check(training(each), *example())["fusions"]
