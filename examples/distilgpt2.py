@@ -18,8 +18,7 @@ from xla_ws.bench import accuracy, reference
 from xla_ws.bench.models import gpt2
 
 MODEL = "distilbert/distilgpt2"
-# Its logits are near -74, where bf16's steps are 0.5. That rounding would hide every other error.
-CONFIG = dataclasses.replace(gpt2.SIZES["full"], layers=6, logits_dtype=jnp.float32)
+CONFIG = dataclasses.replace(gpt2.SIZES["full"], layers=6)
 TOKENS = 128
 
 # Abraham Lincoln, the Gettysburg Address, 1863. It is in the public domain.

@@ -20,9 +20,7 @@ def close_sums(block: ir.Block) -> None:
         _, given = (op.name == "stablehlo.reduce" and decode.meaning_of(op)) or ("", {})
         if given.get("fold") == "add" and len(given["dimensions"]) == 1:
             row = _Row(op.operands[0], given["dimensions"][0])
-            has_room = decode.array_type(op.result)[1] != dtypes.F16  # For the row's length.
-            is_row = has_room and row.length > 1 and row.is_two_valued(op.operands[0])
-            if is_row and len(row.labels) == 1:
+            if row.length > 1 and row.is_two_valued(op.operands[0]) and len(row.labels) <= 1:
                 with ir.InsertionPoint(op), op.location:
                     op.result.replace_all_uses_with(row.total())
                 op.erase()
@@ -50,14 +48,13 @@ class _Row:
         return all(self.is_two_valued(x, depth - 1) for x in operands)
 
     def total(self) -> ir.Value:
-        (label,) = (_without(x, self._dimension) for x in self.labels)
-        hit, miss = (self._with(self._terms, is_label) for is_label in (True, False))
-        after, before = (
-            build.compare(label, relation, build.full(bound, label))
-            for relation, bound in (("GE", 0), ("LE", self.length - 1))
-        )
-        one = stablehlo.select(stablehlo.and_(after, before), hit, miss)
-        return stablehlo.add(one, stablehlo.multiply(build.full(self.length - 1, miss), miss))
+        one, other = (_widened(self._with(self._terms, is_label)) for is_label in (True, False))
+        for label in (_without(x, self._dimension) for x in self.labels):
+            bounds = ("GE", 0), ("LT", self.length)
+            tests = (build.compare(label, relation, build.full(x, label)) for relation, x in bounds)
+            one = stablehlo.select(stablehlo.and_(*tests), one, other)
+        total = stablehlo.add(one, stablehlo.multiply(build.full(self.length - 1, other), other))
+        return stablehlo.convert(build.like(self._terms, self._kept), total)
 
     def _with(self, value: ir.Value, is_label: bool) -> ir.Value:
         if value in self._tests:
@@ -84,3 +81,9 @@ def _without(value: ir.Value, dimension: int) -> ir.Value:
         inner = _without(inner, dimensions.index(dimension))
     kept = [d - (d > dimension) for d in dimensions if d != dimension]
     return stablehlo.broadcast_in_dim(build.like(value, shape), inner, kept)
+
+
+def _widened(value: ir.Value) -> ir.Value:
+    shape, dtype = decode.array_type(value)
+    wide = ir.RankedTensorType.get(shape, ir.F32Type.get())
+    return stablehlo.convert(wide, value) if dtype in dtypes.HALVES else value

@@ -20,7 +20,6 @@ class Config:
     width: int = 768
     heads: int = 12
     vocab: int = 50257
-    logits_dtype: Any = None
     cudnn: bool = False
     remat: bool = False
 
@@ -90,7 +89,7 @@ def logits(config: Config, params: Tree, tokens: Array) -> Array:
     for p in params["h"]:
         x = (jax.checkpoint(block) if config.remat else block)(p, x)
     x = _layer_norm(params["ln_f"], x)
-    return jnp.matmul(x, params["wte"]["weight"].T, preferred_element_type=config.logits_dtype)
+    return x @ params["wte"]["weight"].T
 
 
 def losses(config: Config, params: Tree, tokens: Array, targets: Array) -> Array:
