@@ -95,6 +95,15 @@ def cut_vocabulary(s, labels):
     return picked_log_softmax(s[..., :-7], labels % (s.shape[-1] - 7))
 
 
+def shifted_twice(s, labels):
+    return integer_labels(s[..., :-7][:, 1:], labels[:, 1:] % (s.shape[-1] - 7))
+
+
+def shifted_afterwards(s, labels):
+    logs = jax.nn.log_softmax(s.astype(F32))[:, :-1]
+    return -jnp.take_along_axis(logs, labels[:, 1:, None], -1)[..., 0]
+
+
 LOSSES = (
     integer_labels,
     picked_log_softmax,
@@ -115,4 +124,6 @@ LOSSES = (
     shifted,
     shifted_and_flat,
     cut_vocabulary,
+    shifted_twice,
+    shifted_afterwards,
 )

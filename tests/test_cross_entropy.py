@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from attentions import full_size
-from harness import BF16, F16, F32, check, normal, rewritten, seeds, spec
+from harness import BF16, F16, F32, check, fused, normal, rewritten, seeds, spec
 from programs import PROGRAMS
 
 import xla_ws
@@ -71,10 +71,10 @@ def test_at_full_size_it_fuses_by_default_and_compiles_without_spills(name):
     fn, args = full_size(name)
     report = xla_ws.inspect(fn, *args)
     assert kinds(report.to_dict()) == ["cross_entropy"] * (1 + name.endswith("grad"))
-    for fused in report.fusions if name in SHARED[:2] else ():
-        _, binary = build.compiled(fused.bound.work, fused.choice.parameters, fused.choice.card)
+    for x in report.fusions if name in SHARED[:2] else ():
+        _, binary = build.compiled(x.bound.work, x.choice.parameters, x.choice.card)
         assert (binary.spilled_bytes, binary.warnings) == (0, [])
-        assert binary.shared_memory <= fused.bound.kernel.shared_memory
+        assert binary.shared_memory <= x.bound.kernel.shared_memory
 
 
 @pytest.mark.parametrize("loss", losses.LOSSES)
@@ -125,9 +125,46 @@ def test_labels_out_of_range_give_what_the_program_says(loss):
     assert len(kinds(check(training(per_token(loss)), x, w, b, labels))) == 2
 
 
+@pytest.mark.parametrize("fill", [-1e9, float(jnp.finfo(F32).min)])
+@pytest.mark.parametrize("loss", [losses.smoothed, losses.smoothed_by_a_mean, losses.with_entropy])
+def test_a_row_of_fills_has_the_programs_loss(loss, fill):
+    def each(x, w, b, labels):
+        return loss(jnp.where((labels % 4 == 0)[..., None], fill, (x @ w.T).astype(F32)), labels)
+
+    # Rounding decides what such a row means, so the answer is XLA's.
+    args = example()
+    (gradients, ours), report = fused(training(each), *args)
+    filled = np.asarray(args[-1] % 4 == 0)
+    np.testing.assert_allclose(ours[filled], jax.jit(each)(*args)[filled], rtol=1e-5)
+    assert all(jnp.isfinite(x).all() for x in gradients)
+    assert len(kinds(report)) == 2
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda s: -10 * s,
+        lambda s: jnp.where(jnp.arange(301) % 32 == 0, s * 1e-3, -1e9),
+        lambda s: s[..., :-7] * 1e-3,
+    ],
+)
+def test_columns_that_do_not_count_cost_the_others_no_precision(scores):
+    x, w, b, labels = example()
+    w = w.at[::32].multiply(1e3).at[-7:].multiply(1e7) if scores(jnp.ones(301))[0] > 0 else w
+    each = per_token(lambda s, labels: losses.integer_labels(scores(s), labels // 64 * 32))
+    assert len(kinds(check(training(each), x, w, b, labels))) == 2
+
+
 def test_a_nan_stays_in_its_own_token():
     x, w, b, labels = example()
     check(per_token(), x.at[0, 3, 5].set(jnp.nan), w, b, labels)
+
+
+def test_an_infinite_logit_spoils_only_its_own_column_of_the_gradient():
+    x, w, b, labels = example()
+    gradient = jax.grad(lambda w: per_token()(x, w, b, labels).mean())
+    ours, _ = fused(gradient, w := w.at[7, 3].set(jnp.inf))
+    np.testing.assert_array_equal(np.isfinite(ours), np.isfinite(jax.jit(gradient)(w)))
 
 
 def test_past_two_gib_of_logits_the_gradient_works_in_chunks():

@@ -135,6 +135,14 @@ def test_parts_of_any_size_are_joined_along_any_axis(axis, width):
     assert "stack" in expressions(check(fn, normal(0, 70, 40), normal(1, 40, width)))[0]
 
 
+def test_four_parts_that_a_transpose_spreads_unevenly_are_right():
+    def fn(x, w):
+        a, b, c, d = jnp.split(x @ w, 4, -1)
+        return jnp.concatenate([a * b, a + b, c * d, c + d], -1).reshape(48, 2, -1).swapaxes(0, 1)
+
+    assert check(fn, normal(0, 48, 40), normal(1, 40, 256))["fusions"]
+
+
 def test_xlas_dots_read_the_copy_that_a_kernel_gets():
     def fn(x, scale, w, u):
         h = x * scale

@@ -138,6 +138,7 @@ ALL_OPS: dict[str, Op] = {
     **OPS,
     # Only the rewrites of an expression bring these in.
     "exp2": Op("fast_exp2({0})", cost=4),
+    "kept": Op("{0}", cost=0),
     "stack": Op(cost=0),
     "as_written": Op("{0}", cost=2, fragile=True),
     "f16_as_bf16": Op("{0}.to(gl.float16).to(gl.bfloat16, bitcast=True)", cost=0),

@@ -10,7 +10,7 @@ from xla_ws.dtypes import F32
 from xla_ws.emitters import main_loop, pointwise
 from xla_ws.emitters.arguments import Arguments, digits
 from xla_ws.emitters.epilogue import Epilogue
-from xla_ws.emitters.evaluator import PIECE, Side
+from xla_ws.emitters.evaluator import PIECE, Evaluator, Side
 from xla_ws.emitters.main_loop import K
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.program import Block, If, Let, Loop, MmaWait, Program, substitute
@@ -46,17 +46,21 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     for side in (side for side in (rows, columns) if side.axes == (work.grouped,)):
         own_outer[groups_of(side.axes),] = side.start // GROUP
     epilogue = Epilogue(work.expression, arguments, own_outer, rows, columns, p.piece)
-    zeros, splits = _accumulators(tiling, p, epilogue)
-    peaks = {i: _PEAK for i, fold in work.expression.of_type(Fold).items() if fold.op == "peak"}
-    for number in peaks:
-        (acc,) = main_loop.accumulators(tiling.phases[0], p)
-        splits += (_peak(acc, p, columns, epilogue.fragment),)
+    zeros, wait, splits, products = _accumulators(tiling, p, epilogue.fragment)
+    inside = _inside(columns, PIECE * p.piece + Lanes(epilogue.fragment, 1))
+    _bind(epilogue, products)
+    peaks = {i: x.args[0] for i, x in work.expression.of_type(Fold).items() if x.op == "peak"}
+    first_pass: Block = ()
+    for number, step in peaks.items():
+        if p.tile_n != GROUP:
+            raise BuildError(f"logits are stored by groups of {GROUP}, not tile_n={p.tile_n}")
+        early = Evaluator(work.expression, arguments, own_outer, rows, columns, p.piece, "u")
+        first_pass = _peak(_bind(early, products), step, inside)
         epilogue.bind(number, _PEAK)
     for y, placed in tiling.outputs.items():
         epilogue.store(y, placed, None if y.output else work.overwrites)
-    inside = _inside(columns, PIECE * p.piece + Lanes(epilogue.fragment, 1))
-    folds = Softmax(work.expression, epilogue, inside, peak=_PEAK if peaks else None)
-    totals = folds.running | peaks
+    folds = Softmax(work.expression, epilogue, inside)
+    totals = folds.running | dict.fromkeys(peaks, _PEAK)
     parts = tuple(epilogue.store_part(y, totals[y.step], tiling.outer) for y in work.folded)
 
     now, later = range(epilogue.pieces - held), range(epilogue.pieces - held, epilogue.pieces)
@@ -75,39 +79,46 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
         *catch_up,
         *folds.start,
         *(Loop(K, 0 if n else held, counts.steps[n], 1, step) for n, step in enumerate(steps)),
+        *wait,
         *splits,
+        *first_pass,
         *epilogue.run(now),
         *(() if held else parts),
     )
     grid = min(counts.tiles, multiprocessors)
-    nothing_yet = (*(Let(mine, 0) for mine in own.values()), *folds.start, *zeros, *splits[1:])
+    no_peak = Let(_PEAK, call("row_maximum({0})", Zeros(epilogue.fragment)))
+    nothing_yet = (*(Let(mine, 0) for mine in own.values()), *folds.start, *zeros, *splits, no_peak)
     tiles = Loop(_TILE, _BLOCK, counts.tiles, grid, body)
     whole = (*nothing_yet, tiles, *epilogue.run(later), *parts) if held else (tiles,)
     return Program(work.kind, arguments.in_order, whole, grid), arguments
 
 
 def _accumulators(
-    tiling: Tiling, p: BlockLevelParameters, epilogue: Epilogue
-) -> tuple[Block, Block]:
-    """Statements to clear them, and to wait for them and split them. Binds the products."""
+    tiling: Tiling, p: BlockLevelParameters, piece: Fragment
+) -> tuple[Block, Block, Block, dict[int, Value]]:
+    """Statements to clear, await and split them, and each product's values in piece `PIECE`."""
     if not tiling.phases:
-        return (), ()
+        return (), (), (), {}
     first, *others = tiling.phases
-    accumulators = main_loop.accumulators(first, p)
+    accumulators, pieces = main_loop.accumulators(first, p), p.tile_n // p.piece
     zeros, splits = [], []
+    # The later terms of a sum are in the first one's accumulator. Adding -0.0 compiles to nothing.
+    nothing = pointwise.constant(Constant("-0.0", F32))
+    values = {number: nothing for phase in others for number in phase.products}
     for acc, group in accumulators.items():
         parts = Var(f"{acc.name}_pieces")
         zeros.append(Let(acc, Zeros(Fragment(p.tile_m, p.tile_n * len(group)))))
-        count = epilogue.pieces * len(group)
-        splits.append(Let(parts, call("split_columns({0}, {1})", acc, count)))
+        splits.append(Let(parts, call("split_columns({0}, {1})", acc, pieces * len(group))))
         for n, number in enumerate(group):
-            part = call("{0}[{1}]", parts, PIECE + n * epilogue.pieces)
-            convert = "gl.convert_layout({0}, {1}, assert_trivial=True)"
-            epilogue.bind(number, call(convert, part, epilogue.fragment))
-    # The later terms of a sum are in the first one's accumulator. Adding -0.0 compiles to nothing.
-    for number in (number for phase in others for number in phase.products):
-        epilogue.bind(number, pointwise.constant(Constant("-0.0", F32)), varies=False)
-    return tuple(zeros), (MmaWait(0, tuple(accumulators)), *splits)
+            part = call("{0}[{1}]", parts, PIECE + n * pieces)
+            values[number] = call("gl.convert_layout({0}, {1}, assert_trivial=True)", part, piece)
+    return tuple(zeros), (MmaWait(0, tuple(accumulators)),), tuple(splits), values
+
+
+def _bind(evaluator: Evaluator, products: dict[int, Value]) -> Evaluator:
+    for number, value in products.items():
+        evaluator.bind(number, value)
+    return evaluator
 
 
 def _inside(columns: Side, local: Value) -> Value | None:
@@ -117,22 +128,17 @@ def _inside(columns: Side, local: Value) -> Value | None:
     return call("({0} < {1}) | ({2} < {3})", local, edge, columns.start, last) if edge else None
 
 
-def _peak(acc: Var, p: BlockLevelParameters, columns: Side, piece: Fragment) -> Let:
-    """The greatest in each row of the accumulator. Only the last tile has an edge."""
-    if p.tile_n != GROUP:
-        raise BuildError(f"logits are stored by groups of {GROUP}, not tile_n={p.tile_n}")
-    peak = call("row_maximum({0})", acc)
-    if edge := extent(columns.axes) % GROUP:
-        local, end = Lanes(Fragment(p.tile_m, GROUP), 1), columns.start + GROUP
-        left, right = (
-            call(
-                f"row_maximum(gl.where({{0}} {relation} {edge}, {{1}}, float('-inf')))", local, acc
-            )
-            for relation in ("<", ">=")
-        )
-        choice = "gl.where({0} < {1}, maximum({2}, {3}), {2})"
-        peak = call(choice, end, extent(columns.axes), left, right)
-    return Let(_PEAK, call("gl.convert_layout({0}, {1}, assert_trivial=True)", peak, piece))
+def _peak(first_pass: Evaluator, step: int, inside: Value | None) -> Block:
+    """The greatest of a step's values in each row, before any piece is stored."""
+    peaks, tile = Var("tile_peaks"), first_pass.tile(step, inside, "float('-inf')")
+    body = (*first_pass.each, Let(peaks, call("maximum({0}, {1})", peaks, tile)))
+    return (
+        *first_pass.preamble,
+        Let(peaks, call("{0} - float('inf')", Zeros(first_pass.fragment))),
+        *first_pass.vectors,
+        Loop(PIECE, 0, first_pass.pieces, 1, body, unrolled=True),
+        Let(_PEAK, call("row_maximum({0})", peaks)),
+    )
 
 
 def _tile_origin(

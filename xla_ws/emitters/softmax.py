@@ -8,9 +8,9 @@ from xla_ws.emitters.evaluator import Evaluator
 from xla_ws.emitters.program import Block, Let
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, call
 from xla_ws.fusion import masks
-from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold, Product
+from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold
 from xla_ws.fusion.recompute import LOG2_E
-from xla_ws.fusion.simplify import unscaled
+from xla_ws.fusion.simplify import factor, unscaled
 
 _TOP, _BASE, _SHRINK = map(Var, ("top", "base", "shrink"))
 _STAND_IN = -(2.0**100)
@@ -20,8 +20,8 @@ _NOTHING = {"maximum": "float('-inf')", "add": "0.0", "any": "0.0"}
 class Softmax:
     """`inside` tells the tile's real columns from those past the edge, if there can be any.
 
-    The evaluator has its products bound. The sum `lagging` is taken a step late, from the weights
-    that the MMA gets. `peak` is the greatest product in each row, if that is known already.
+    The evaluator has its products and any peak bound. The sum `lagging` is taken a step late, from
+    the weights that the MMA gets.
     """
 
     def __init__(
@@ -30,9 +30,8 @@ class Softmax:
         evaluator: Evaluator,
         inside: Value | None,
         lagging: int | None = None,
-        peak: Value | None = None,
     ) -> None:
-        self._lagging, self._peak = lagging, peak
+        self._lagging = lagging
         self._expression, self._evaluator, self._inside = expression, evaluator, inside
         folds = expression.of_type(Fold)
         self.running = {i: Var(f"row_{f.op}{i}") for i, f in folds.items() if f.op in _NOTHING}
@@ -70,22 +69,34 @@ class Softmax:
             tile, greatest, power = self._filled(filled)
         elif moderate := unscaled(self._expression, score):
             tile = self._tile(moderate[0], "maximum")
-            is_product = moderate[0] in self._expression.of_type(Product)
-            peak = self._peak if self._peak and is_product else call("row_maximum({0})", tile)
-            greatest = call(f"{{0}} * {moderate[1]!r}", peak)
+            greatest = call(f"row_maximum({{0}}) * {moderate[1]!r}", tile)
             power = call(f"{{0}} * {moderate[1] * LOG2_E!r} - {{1}} * {LOG2_E!r}", tile, _BASE)
         else:
             tile = self._tile(score, "maximum")
             greatest = call("row_maximum({0})", tile)
             power = call(f"difference({{0}}, {{1}}) * {LOG2_E!r}", tile, _BASE)
-        running = self.running[top]
+        folds, running = self._expression.of_type(Fold), self.running[top]
+        for peak in (i for i, fold in folds.items() if fold.op == "peak"):
+            scale = factor(self._expression, score, folds[peak].args[0])
+            greatest = call(f"{{0}} * {scale!r}", self._evaluator.value(peak))
+        base = "gl.where({0} == float('-inf'), 0.0, {0})"
+        corrections = (
+            Let(total, total + (call(base, running) - _BASE) * self.running[folds[i].args[1]])
+            for i, total in self.running.items()
+            if len(folds[i].args) > 1
+        )
         self._evaluator.each += [
             Let(_TOP, call("maximum({0}, {1})", running, greatest)),
-            Let(_BASE, call("gl.where({0} == float('-inf'), 0.0, {0})", _TOP)),
+            Let(_BASE, call(base, _TOP)),
+            *corrections,
             Let(_SHRINK, call(f"fast_exp2(({{0}} - {{1}}) * {LOG2_E!r})", running, _BASE)),
             Let(running, _TOP),
         ]
         self._evaluator.bind(weight, call("fast_exp2({0})", power))
+        for i in (i for i, fold in folds.items() if fold.op == "distance"):
+            self._evaluator.bind(
+                i, call("difference({0}, {1})", self._evaluator.value(score), _BASE)
+            )
         return top
 
     def _filled(self, x: masks.Filled) -> tuple[Value, Value, Value]:

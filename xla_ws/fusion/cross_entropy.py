@@ -13,7 +13,7 @@ from typing import ClassVar
 from xla_ws import dtypes
 from xla_ws.dtypes import F32, DType
 from xla_ws.errors import Refusal
-from xla_ws.fusion import dots
+from xla_ws.fusion import dots, saving
 from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.exits import Contracted, Exit
 from xla_ws.fusion.expression import Expression, Fold, Load, Product, Steps, renumbered
@@ -48,12 +48,13 @@ class CrossEntropy(Matmul):
 
 @dataclass(frozen=True)
 class _Plan:
-    """What the two kernels agree on."""
+    """What the two kernels agree on. They round the `coarse` nodes, and `kept` is `saved`."""
 
     dtype: DType
-    tokens: Axes
-    saved: Saved | None
     coarse: Collection[Node]
+    kept: Node | None
+    tokens: Axes = ()
+    saved: Saved | None = None
 
 
 def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusion, ...]:
@@ -71,7 +72,8 @@ def _fuse(logits: Logits, narrowed: DType | None) -> tuple[Fusion, ...]:
     dtype = dots.operand_type(dot, narrowed)
     if len(logits.vocabulary) != 1 or len(axes) < 2:
         raise Refusal("its softmax is not along one axis of several rows")
-    _, expression = _statistics(logits, statistics, logits.coarse)
+    plan = _Plan(dtype, logits.coarse, logits.waist)
+    _, expression = _statistics(logits, statistics, plan)
     folds = _one_sweep(expression, logits.vocabulary)
     beyond = _beyond(expression, folds)
     statistics = [x for x, i in zip(statistics, expression.results, strict=True) if i not in beyond]
@@ -80,14 +82,16 @@ def _fuse(logits: Logits, narrowed: DType | None) -> tuple[Fusion, ...]:
     tile_type = _tile_type([x for x in gradients if x.op == "dot"], dtype, narrowed)
 
     fields = tile_space(expression.giving(folds), axes)
-    tokens, coarse, saved = fields["batch"] + fields["rows"], logits.coarse, None
-    if needed or (gradients and tile_type == dtype and dot.size <= MOST_LOGITS):
-        is_relative = not needed and dot not in coarse
-        saved = Saved(
-            tokens, logits.vocabulary[0], dtype if is_relative else dot.dtype, is_relative
-        )
-        coarse = coarse if is_relative else [*coarse, dot]
-    plan = _Plan(dtype, tokens, saved, coarse)
+    tokens, (vocabulary,) = fields["batch"] + fields["rows"], logits.vocabulary
+    may_save = gradients and tile_type == dtype and dot.size <= MOST_LOGITS
+    if may_save and not needed and not plan.coarse and saving.peaks_with_the_scores(expression):
+        saved = Saved(tokens, vocabulary, dtype, is_relative=True)
+        plan = _Plan(dtype, (), plan.kept, tokens, saved)
+    elif needed or (may_save and dot.dtype == dtype):
+        saved = Saved(tokens, vocabulary, dot.dtype, is_relative=False)
+        plan = _Plan(dtype, [*plan.coarse, dot], dot, tokens, saved)
+    else:
+        plan = _Plan(dtype, plan.coarse, None, tokens)
     forward = _forward(logits, statistics, plan, needed)
     if not gradients:
         return (forward,)
@@ -103,13 +107,18 @@ def _tile_type(contractions: Sequence[Node], dtype: DType, narrowed: DType | Non
     return dtype if types <= {dtype} else F32
 
 
+def _extractor(logits: Logits, region: Collection[Node], plan: _Plan) -> Extractor:
+    size = logits.scores.first.size
+    return Extractor(region, logits.space, size, logits.at, coarse=plan.coarse, kept=plan.kept)
+
+
 def _statistics(
-    logits: Logits, statistics: Sequence[Node], coarse: Collection[Node]
+    logits: Logits, statistics: Sequence[Node], plan: _Plan
 ) -> tuple[tuple[Node, ...], Expression]:
     """The inputs, and an expression with the sums in the form that one sweep can give."""
-    scores, nodes = logits.scores, logits.scores.own_nodes
+    nodes = logits.scores.own_nodes
     region = closure(statistics, lambda n: (x for x in n.operands if x in nodes), len(nodes))
-    found = Extractor(region, logits.space, scores.first.size, logits.at, coarse=coarse)
+    found = _extractor(logits, region, plan)
     results = [found.evaluate(node, logits.reduced(node)[0]) for node in statistics]
     expression = _rows_first(simplified(found.steps.expression(results)), logits.vocabulary)
     if len(expression.of_type(Product)) != 1:
@@ -136,9 +145,12 @@ def _one_sweep(expression: Expression, vocabulary: Axes) -> list[int]:
     weights = [i for i, fold in folds.items() if fold.op == "weight"][:1]
     if not weights:
         raise Refusal("it subtracts no maximum of its logits before the exponential")
-    late = expression.downstream(set(folds).difference(weights), stop=weights)
+    top = folds[weights[0]].args[1]
+    running = [*weights, *(i for i, x in folds.items() if x.op == "distance" and x.args[1] == top)]
+    late = expression.downstream(set(folds).difference(running), stop=running)
     early = {i for i, axes in enumerate(expression.axes) if axes.issuperset(vocabulary)} - late
-    return [i for i, x in folds.items() if x.over == vocabulary and x.args[0] in early]
+    ready = [i for i, x in folds.items() if x.over == vocabulary and x.args[0] in early]
+    return sorted({*ready, *(companion for i in ready for companion in folds[i].args[1:])})
 
 
 def _beyond(expression: Expression, given: Collection[int]) -> set[int]:
@@ -163,7 +175,7 @@ def _forward(
         plan.tokens,
         plan.saved,
     )
-    inputs, whole = _statistics(logits, statistics, plan.coarse)
+    inputs, whole = _statistics(logits, statistics, plan)
     folds = _one_sweep(whole, logits.vocabulary)
     whole, kept = saved.written(whole) if saved else (whole, [])
     arrays = saved.arrays(vocabulary) if saved else []
@@ -178,12 +190,15 @@ def _forward(
     )
 
     outputs = [(node, logits.reduced(node)[0]) for node in statistics]
-    outputs += [(dot, logits.at[dot])] * needed
+    results = list(whole.results)
+    if needed:
+        outputs.append((dot, logits.at[dot]))
+        results.append(kept[0])
     outputs += [(dot.sibling(array.shape, array.dtype), index) for array, index in arrays]
     nodes, indices = zip(*outputs, strict=True)
     steps = zip(work.results, (*kept, *folds), strict=True)
     frame = Finish(
-        Expression(whole.steps, (*whole.results, *kept[:needed], *kept)),
+        Expression(whole.steps, (*results, *kept)),
         work.inputs,
         Array.each(nodes),
         indices,
@@ -203,7 +218,7 @@ def _backward(
     """`left` are the forward fusion's outputs."""
     dot, (vocabulary,), saved = logits.scores.first, logits.vocabulary, plan.saved
     contractions = tuple(node for node in gradients if node.op == "dot")
-    inputs, expression, leaving = _gradients(logits, gradients, plan.coarse)
+    inputs, expression, leaving = _gradients(logits, gradients, plan)
     frame = Chunks(
         expression,
         Array.each(inputs),
@@ -236,16 +251,18 @@ def _backward(
         grouped=frame.chunk if saved and saved.is_relative else None,
     )
     baseline = Unfused(tuple(map(Gemm.of, contractions)), _XLA_BACKWARD_PASSES * dot.bytes, True)
-    return Fusion(work, contractions, inputs, tuple(y.node for y in leaving), baseline, frame)
+    return Fusion(
+        work, contractions or (dot,), inputs, tuple(y.node for y in leaving), baseline, frame
+    )
 
 
 def _gradients(
-    logits: Logits, gradients: Sequence[Node], coarse: Collection[Node]
+    logits: Logits, gradients: Sequence[Node], plan: _Plan
 ) -> tuple[tuple[Node, ...], Expression, list[Exit]]:
     """The inputs, among them the rows' statistics; the expression; and where its results go."""
     sides = logits.scores.contractions
     region = logits.upstream(x.operands[sides.get(x, 0)] for x in gradients)
-    found = Extractor(region, logits.space, logits.scores.first.size, logits.at, coarse=coarse)
+    found = _extractor(logits, region, plan)
     results, leaving = [], []
     for node in gradients:
         if node in sides:

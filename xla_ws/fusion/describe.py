@@ -52,6 +52,8 @@ def describe(work: Computation) -> list[str]:
             case Fold(op="weight"):
                 score, top, *total = (terms[arg] for arg in step.args)
                 term = f"({' / '.join([f'exp({score} - {top})', *total])})"
+            case Fold(op="distance"):
+                term = f"({terms[step.args[0]]} - {terms[step.args[1]]})"
             case Fold():
                 term = f"{_FOLDS[step.op]}({terms[step.args[0]]})"
             case Apply():
@@ -69,7 +71,7 @@ def _applied(step: Apply, args: list[str]) -> str:
         return f"({args[0]} {symbol} {args[1]})"
     if step.op == "negate":
         return f"(-{args[0]})"
-    if step.op == "as_written":
+    if step.op in ("as_written", "kept"):
         return args[0]
     name = dtypes.short_name(step.dtype) if step.op == "convert" else _NAMES.get(step.op, step.op)
     return f"{name}({', '.join(args)})"

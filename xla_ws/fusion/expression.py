@@ -79,7 +79,9 @@ class Fold(Apply):
 
     `op` is `add`, `maximum` or `any`. Or it is `weight`, which keeps its axes: `exp(score - top)`,
     where `top` is the greatest score so far, divided by a third argument if there is one.
-    Or it is `peak`, the greatest of a product within its group of columns: see `Matmul.grouped`.
+    So does `distance`: `score - top`. A sum with that as a factor has a second argument, the same
+    sum without it, by which it is corrected as `top` grows. A `peak` is the greatest within a group
+    of columns: see `Matmul.grouped`.
     """
 
     over: Axes = ()

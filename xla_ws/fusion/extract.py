@@ -36,16 +36,19 @@ class Extractor:
         positions: Mapping[Node, Index] = {},
         stand_ins: Mapping[Node, Node] = {},
         coarse: Collection[Node] = (),
+        kept: Node | None = None,
     ) -> None:
         """`positions` say where the operands of reductions keep a point of the space.
 
         The `coarse` nodes are rounded as the program writes, and so is all that leads to them.
+        The node `kept` gets a step that marks it.
         """
         self.steps = Steps()
         self.inputs: dict[Node, int] = {}
         self.dots: dict[Node, None] = {}
         self._region, self._space, self._size = region, space, size
         self._positions, self._stand_ins, self._coarse = positions, stand_ins, coarse
+        self._kept = kept
         self._recomputed: set[Node] = set()
         self._numbers: dict[Element, int] = {}
 
@@ -81,6 +84,8 @@ class Extractor:
                 number = self.steps.add(self._step(node, index, args))
                 if node in self._coarse and node.dtype in dtypes.HALVES:
                     number = self.steps.add(Apply("as_written", (number,), node.dtype))
+                if node is self._kept:
+                    number = self.steps.add(Apply("kept", (number,), node.dtype))
                 self._numbers[element] = number
             pending.pop()
         return self._numbers[root]

@@ -61,10 +61,7 @@ class Logits:
             x for x in self._reductions if x not in statistics and x not in self.scores.between
         )
         sums = (x for x in others if x.attributes["fold"] == "add")
-        return contractions and [
-            *contractions,
-            *(x for x in sums if tokens <= set(self.reduced(x)[1])),
-        ]
+        return [*contractions, *(x for x in sums if tokens <= set(self.reduced(x)[1]))]
 
     def are_needed(self, taken: Collection[Node]) -> bool:
         """Whether XLA still reads the logits. Raises `Refusal` if that could not agree with us."""
@@ -99,6 +96,15 @@ class Logits:
         narrow = (n for n in self._maxima if n.dtype in dtypes.HALVES)
         before = self.upstream(x for n in (*jumps, *narrow) for x in n.operands if x in tile)
         return [node for node in before if node not in self._late and node.dtype in dtypes.HALVES]
+
+    @property
+    def waist(self) -> Node:
+        """The last value through which every use of the logits goes."""
+        node = last = self.scores.first
+        while len(users := list(filter(is_used, node.users))) == 1 and users[0] in self.scores.tile:
+            node = users[0]
+            last = node if node.is_pointwise and dtypes.is_float(node.dtype) else last
+        return last
 
     @property
     def _maxima(self) -> list[Node]:

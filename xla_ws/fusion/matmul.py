@@ -22,8 +22,13 @@ from xla_ws.hlo.graph import JOINS, Node
 MAX_PRODUCTS = 4
 GROUP = 256
 
-_VIEWS = "reshape", "transpose", "slice", "concatenate", "pad"
-_VIEWS_BY_AMBITION = [_VIEWS[:count] for count in (5, 3, 2, 1, 0)]
+_VIEWS_BY_AMBITION = (
+    ("reshape", "transpose", "slice", *JOINS),
+    ("reshape", "transpose", "slice"),
+    ("reshape", "transpose"),
+    ("reshape",),
+    (),
+)
 
 
 @dataclass(frozen=True)
@@ -154,11 +159,12 @@ def _extract(
     for node, at in _parts(grown, join, indices[first]).items() if join else ():
         if node in outputs:
             axis, args = Axis("part", 1, len(at)), tuple(found.evaluate(node, x) for x in at)
-            products = found.steps.expression().of_type(Product)
-            if not found.steps.expression().downstream(products).issuperset(args):
+            stride, so_far = at[1].offset - at[0].offset, found.steps.expression()
+            is_even = at == [at[0] + Index(n * stride) for n in range(len(at))]
+            if not is_even or not so_far.downstream(so_far.of_type(Product)).issuperset(args):
                 raise Inexpressible
             results[node] = found.steps.add(Stack("stack", args, node.dtype, along=axis))
-            indices[node] = at[0] + row_major((axis,)) * (at[1].offset - at[0].offset)
+            indices[node] = at[0] + row_major((axis,)) * stride
     indices = found.full_indices() | indices
     while ready := [node for node in tiles if node in indices and node not in results]:
         results |= {node: found.evaluate(node, indices[node]) for node in ready}

@@ -80,7 +80,7 @@ def online(
 
     The second identity sees the weights rounded to 16 bits. `exact` does without it.
 
-    `linear` takes `s - r` apart too, as a loss needs. An attention's fill could overflow its sum.
+    `linear` also writes `s - r` as `(s - top) + (top - r)`, as a loss needs.
     """
     output = expression.results[0] if has_output else None
     return _Rewrite(expression, keys, output, exact, linear).result
@@ -141,7 +141,7 @@ class _Rewrite:
             if isinstance(first, _Shifted):
                 return _Shifted(first.score, (*first.shifts, shift))
         if step.op == "exponential" and isinstance(first, _Shifted):
-            return self._exponential(first)
+            return self._against_the_top(first, "weight")
         terms = [self._terms(arg) for arg in step.args]
         if step.op in ("negate", "subtract"):
             terms[-1] = self._negated(terms[-1])
@@ -157,8 +157,11 @@ class _Rewrite:
                     return tuple(self._guarded(x, step.args[0], kept == 1) for x in terms[kept])
         return ()
 
-    def _exponential(self, shifted: _Shifted) -> _Sum:
-        """The shifts must hold a maximum of this score, or of this score under a mask."""
+    def _against_the_top(self, shifted: _Shifted, op: str) -> _Sum:
+        """The exponential by a `weight`, or the value itself by a `distance`.
+
+        The shifts must hold a maximum of this score, or of this score under a mask.
+        """
         score, steps = self._narrowest(shifted.score), self._steps
         for top in sorted(steps.expression().upstream(shifted.shifts)):
             if not isinstance(fold := steps[top], Fold) or fold.op != "maximum":
@@ -170,10 +173,11 @@ class _Rewrite:
                         {(masked.args[0], value)}
                     )
             if score in ways:
-                weight = steps.add(Fold("weight", (fold.args[0], top), F32))
-                power = self._less(top, shifted.shifts)
-                finish = (("multiply", steps.apply("exponential", power)),)
-                return (_Term((weight,), finish=finish, assumes=ways[score]),)
+                tile = _Term((steps.add(Fold(op, (fold.args[0], top), F32)),), assumes=ways[score])
+                rest = self._less(top, shifted.shifts)
+                if op == "distance":
+                    return tile, _Term(finish=(("multiply", rest),))
+                return (tile * _Term(finish=(("multiply", steps.apply("exponential", rest)),)),)
         return ()
 
     def _terms(self, i: int) -> _Sum:
@@ -182,8 +186,7 @@ class _Rewrite:
         if i not in self._late:
             return (_Term((self._plain[i],)),)
         if isinstance(form := self._forms.get(i), _Shifted) and self._linear:
-            shifts = tuple(_Term(finish=(("multiply", shift),)) for shift in form.shifts)
-            return _Term((form.score,)), *self._negated(shifts)
+            return self._against_the_top(form, "distance")
         return form if isinstance(form, tuple) else ()
 
     def _negated(self, terms: _Sum) -> _Sum:
@@ -198,8 +201,11 @@ class _Rewrite:
 
     def _product(self, left: _Sum, right: _Sum) -> _Sum:
         terms = tuple(a * b for a in left for b in right)
-        weights = (sum(isinstance(self._steps[x], Fold) for x in term.factors) for term in terms)
-        return terms if len(terms) <= _MOST_TERMS and max(weights, default=0) < 2 else ()
+        counts = (len(self._factors(x, op)) for x in terms for op in ("weight", "distance"))
+        return terms if len(terms) <= _MOST_TERMS and max(counts, default=0) < 2 else ()
+
+    def _factors(self, term: _Term, op: str) -> list[int]:
+        return [i for i in term.factors if isinstance(x := self._steps[i], Fold) and x.op == op]
 
     def _guarded(self, term: _Term, condition: int, value: bool) -> _Term:
         """A row with no element kept sums to zero, even if what multiplies it is NaN."""
@@ -240,7 +246,11 @@ class _Rewrite:
         if not term.factors or term.assumes:
             return None
         if self._gradient not in term.factors:
-            return self._steps.add(dataclasses.replace(fold, args=(self._tile(term),)))
+            args = [self._tile(term)]
+            for distance in self._factors(term, "distance"):
+                others = tuple(i for i in term.factors if i != distance)
+                args += filter(None, [self._total(fold, dataclasses.replace(term, factors=others))])
+            return self._steps.add(dataclasses.replace(fold, args=tuple(args)))
         return None if self._exact else self._by_identity(term)
 
     def _by_identity(self, term: _Term) -> int | None:

@@ -1,24 +1,41 @@
 """The two ways in which logits wait in memory for their gradient.
 
 As written, they are what XLA would store, so it can read them too. But bf16 leaves a logit of 100
-off by up to a quarter. If only a kernel reads them, each is kept as its distance in f16 from the
-peak of its group. The likely tokens are nearest to that, and so lose the least.
+off by up to a quarter. So where it can, a kernel keeps each as its distance in f16 from the peak of
+its group. The likely tokens are nearest to that, and lose the least.
 """
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from xla_ws.dtypes import BF16, F32, DType
-from xla_ws.fusion.expression import Apply, Expression, Fold, Load, Product, Steps, renumbered
+from xla_ws.fusion.expression import Apply, Expression, Fold, Load, Steps, renumbered
 from xla_ws.fusion.indexing import Axes, Axis, Index, row_major
 from xla_ws.fusion.matmul import groups_of
+from xla_ws.fusion.simplify import factor
 from xla_ws.fusion.work import Array
 
 _ALIGNED, _PADDED = 8, 64
 """A vocabulary that is no multiple of the first is padded to one of the second."""
+_F16_MAX, _F32_MAX = (float(np.finfo(dtype).max) for dtype in (np.float16, np.float32))
+_SCALES = 2**-4, 2**8
+"""From what is kept to the scores. Beyond these, f16's range would show."""
 
 
 def padded(size: int) -> int:
     return size + (-size % _PADDED if size % _ALIGNED else 0)
+
+
+def kept(expression: Expression) -> int:
+    """The step that marks what is saved."""
+    return next(i for i, step in expression.of_type(Apply).items() if step.op == "kept")
+
+
+def peaks_with_the_scores(expression: Expression) -> bool:
+    weight = next(fold for fold in expression.of_type(Fold).values() if fold.op == "weight")
+    scale = factor(expression, weight.args[0], kept(expression))
+    return scale is not None and _SCALES[0] <= scale <= _SCALES[1]
 
 
 @dataclass(frozen=True)
@@ -32,26 +49,30 @@ class Saved:
 
     def arrays(self, along: Axis) -> list[tuple[Array, Index]]:
         """The logits, then any peaks. `along` is the vocabulary, padded or not."""
-        pitch, peaks = padded(self.vocabulary.size), (groups_of((along,)), *self.tokens)
-        logits = Array((*(axis.size for axis in self.tokens), pitch), self.dtype)
-        index = row_major(self.tokens) * pitch + row_major((along,))
-        return [(logits, index), (Array.over(peaks, F32), row_major(peaks))][: 1 + self.is_relative]
+        pitch, groups = padded(self.vocabulary.size), (groups_of((along,)), *self.tokens)
+        shape = (*(axis.size for axis in self.tokens), pitch)
+        logits = Array(shape, self.dtype), row_major(self.tokens) * pitch + row_major((along,))
+        peaks = Array.over(groups, F32), row_major(groups)
+        return [logits, peaks] if self.is_relative else [logits]
 
     def written(self, expression: Expression) -> tuple[Expression, list[int]]:
         """`expression` with further steps, and those that give the `arrays`."""
-        (product,), steps = expression.of_type(Product), list(expression.steps)
+        logits = kept(expression)
         if not self.is_relative:
-            return expression, [product]
-        peak = len(steps)
-        steps += (
-            Fold("peak", (product,), F32, over=(self.vocabulary,)),
-            Apply("subtract", (product, peak), F32),
-        )
-        steps += [Apply("f16_as_bf16", (peak + 1,), BF16)] * (self.dtype == BF16)
-        return Expression(tuple(steps), expression.results), [len(steps) - 1, peak]
+            return expression, [logits]
+        steps, number = Steps(), list[int]()
+        for step in expression.steps:
+            number.append(steps.add(renumbered(step, number.__getitem__)))
+        peak = steps.add(Fold("peak", (number[logits],), F32, over=(self.vocabulary,)))
+        distance = steps.apply("subtract", number[logits], _finite(steps, peak))
+        if _can_be_masked(expression, logits):
+            distance = steps.apply("maximum", distance, steps.constant(-_F16_MAX))
+        if self.dtype == BF16:
+            distance = steps.add(Apply("f16_as_bf16", (distance,), BF16))
+        return steps.expression(number[i] for i in expression.results), [distance, peak]
 
     def read(self, expression: Expression, first_input: int, along: Axis) -> Expression:
-        """`expression`, with loads of the `arrays` in its product's place."""
+        """`expression`, with loads of the `arrays` in place of what was kept."""
         steps, number = Steps(), list[int]()
         logits, *peaks = (
             steps.add(Load(n, index, array.dtype))
@@ -59,8 +80,21 @@ class Saved:
         )
         if peaks:
             distances = steps.apply("bf16_as_f16", logits) if self.dtype == BF16 else logits
-            logits = steps.apply("add", distances, *peaks)
-        for step in expression.steps:
-            is_read = isinstance(step, Product)
+            logits = steps.apply("add", distances, _finite(steps, *peaks))
+        for i, step in enumerate(expression.steps):
+            is_read = i == kept(expression)
             number.append(logits if is_read else steps.add(renumbered(step, number.__getitem__)))
         return steps.expression(number[i] for i in expression.results).pruned()
+
+
+def _finite(steps: Steps, peak: int) -> int:
+    """An infinite peak would make its whole group NaN."""
+    return steps.apply("clamp", steps.constant(-_F32_MAX), peak, steps.constant(_F32_MAX))
+
+
+def _can_be_masked(expression: Expression, logits: int) -> bool:
+    """A finite fill must stay finite: an entropy's gradient multiplies it by zero."""
+    steps = (expression.steps[i] for i in expression.upstream([logits]))
+    return any(
+        isinstance(step, Apply) and step.op in ("select", "add", "subtract") for step in steps
+    )

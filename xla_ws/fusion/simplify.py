@@ -1,7 +1,7 @@
 """Algebra on expressions. A rule holds for every value, NaN and the infinities among them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -87,17 +87,32 @@ def unscaled(expression: Expression, number: int) -> tuple[int, float] | None:
 
     Such a score is moderate: it holds no fill, so one FMA can scale it and subtract its maximum.
     """
+    for at, scale in _multiples(expression, number):
+        step = expression.steps[at]
+        is_rounded = isinstance(step, Apply) and step.op == "as_written"
+        inner = expression.steps[step.args[0]] if isinstance(step, Apply) and is_rounded else step
+        if isinstance(inner, Product) or (isinstance(step, Apply) and step.op == "tanh"):
+            return (at, scale) if 1e-10 < scale < 1e4 else None
+    return None
+
+
+def factor(expression: Expression, number: int, of: int) -> float | None:
+    """The positive constant by which a step is a multiple of another."""
+    return dict(_multiples(expression, number)).get(of)
+
+
+def _multiples(expression: Expression, number: int) -> Iterator[tuple[int, float]]:
+    """The step itself, then each earlier one that it is a positive multiple of."""
     scale = 1.0
-    while isinstance(step := expression.steps[number], Apply) and step.op != "tanh":
-        if step.op == "as_written" and isinstance(expression.steps[step.args[0]], Product):
-            break
+    while True:
+        yield number, scale
+        if not isinstance(step := expression.steps[number], Apply) or number in expression.rounded:
+            return
         constants = [x for arg in step.args if isinstance(x := expression.steps[arg], Constant)]
         values = [constant.value for constant in constants]
-        if number in expression.rounded:
-            return None
+        is_same = step.op == "kept" or (step.op, values) == ("add", [0])
         if step.op == "multiply" and len(values) == 1 and values[0] > 0:
             scale *= values[0]
-        elif (step.op, values) != ("add", [0]) and (step.op, step.dtype, values) != _WIDENING:
-            return None
+        elif not is_same and (step.op, step.dtype, values) != _WIDENING:
+            return
         (number,) = (arg for arg in step.args if expression.steps[arg] not in constants)
-    return (number, scale) if isinstance(step, Product | Apply) and 1e-10 < scale < 1e4 else None

@@ -123,6 +123,7 @@ def _read_regions(parent: ir.Operation, off_limits: str | None) -> Iterator[Bloc
                 picks.expand_picks(block)
                 one_hots.close_sums(block)
                 slices.widen_softmaxes(block)
+                one_hots.close_sums(block)
             yield BlockReader(block, off_limits)
         for op in walk.operations(block):
             if len(op.regions):

@@ -18,17 +18,24 @@ _MAX_DEPTH = 60
 
 
 def widen_softmaxes(block: ir.Block) -> None:
-    slices = (op for op in walk.operations(block) if op.name == "stablehlo.slice")
-    changed = [_Widener(op).widen() for op in list(filter(_trims_a_projection, slices))]
-    if any(changed):
-        flow.erase_unused(block)
+    """The last slice first, since it may be of an earlier one."""
+    refused: set[ir.Operation] = set()
+    while True:
+        slices = (op for op in reversed(walk.operations(block)) if op.name == "stablehlo.slice")
+        for op in (op for op in slices if op not in refused):
+            if _trims_a_projection(op) and _Widener(op).widen():
+                flow.erase_unused(block)
+                break
+            refused.add(op)
+        else:
+            return
 
 
 def _trims_a_projection(op: ir.Operation) -> bool:
     if not decode.meaning_of(op) or set(op.attributes["strides"]) != {1}:
         return False
-    is_most = 2 * _size(op.result) > _size(op.operands[0])
-    dot = flow.dot_before(op.operands[0]) if is_most else None
+    is_much = 4 * _size(op.result) > _size(op.operands[0])
+    dot = flow.dot_before(op.operands[0]) if is_much else None
     return dot is not None and not (decode.meaning_of(dot) or ("", {}))[1]["dot"].batch[0]
 
 
@@ -44,14 +51,13 @@ class _Widener:
         tiles = flow.after(self._cut.result, self._keeps_rows)
         users = dict.fromkeys(user for value in tiles for user in flow.users(value))
         exits = [op for op in users if op.block == self._cut.block and not self._keeps_rows(op)]
-        sums = [op for op in exits if self._sums_rows(op)]
-        pads = [op for op in exits if self._restores(op)]
-        folds = {decode.fold_of(op) for op in sums}
+        sums = [op for op in exits if self._sums_rows(op) or self._sums_tokens(op)]
+        pads = list(filter(self._restores, walk.operations(self._cut.block)))
         if min(self._narrow[-1], _size(self._cut.result) // self._narrow[-1]) < 2:
             return False
-        if folds != {"add", "maximum"} or len(sums) + len(pads) < len(exits):
+        if not sums or not {*sums, *pads}.issuperset(exits):
             return False
-        for op, value in [(op, self._replacement(op)) for op in exits]:
+        for op, value in [(op, self._replacement(op)) for op in (*sums, *pads)]:
             op.result.replace_all_uses_with(value)
         return True
 
@@ -72,6 +78,11 @@ class _Widener:
             dimensions == [rank - 1] or len(dimensions) == rank
         )
 
+    def _sums_tokens(self, op: ir.Operation) -> bool:
+        if decode.name_of(op) != "reduce" or not self._is_tile(op.operands[0]):
+            return False
+        return list(op.attributes["dimensions"]) == list(range(op.operands[0].type.rank - 1))
+
     def _restores(self, op: ir.Operation) -> bool:
         if op.name != "stablehlo.pad" or any(op.attributes["interior_padding"]):
             return False
@@ -84,6 +95,13 @@ class _Widener:
             if self._restores(op) or not op.result.type.rank:
                 tile = self._masked(self._widened(op.operands[0]), op.operands[1])
                 return tile if self._restores(op) else _reduced(op, tile, range(len(self._wide)))
+            if self._sums_tokens(op):
+                tile, start = (
+                    self._masked(self._widened(op.operands[0]), op.operands[1]),
+                    self._starts[-1],
+                )
+                total = _reduced(op, tile, range(len(self._wide) - 1))
+                return build.part(total, 0, start, start + self._narrow[-1])
             value = self._widened(op.result)
             for d, (start, size) in enumerate(zip(self._starts, self._narrow[:-1], strict=False)):
                 value = build.part(value, d, start, start + size)
@@ -117,34 +135,46 @@ class _Widener:
             )
         if name not in ("broadcast", "iota"):
             return None
-        kind = build.like(op.result, shape)
-        if is_tile and flow.counts_along(op.result, op.result.type.rank - 1):
-            iota = stablehlo.iota(kind, last)
-            return stablehlo.subtract(iota, build.full(self._starts[-1], iota))
-        if name == "iota" or not (x := op.operands[0]).type.rank:
-            return None if name == "iota" else stablehlo.broadcast_in_dim(kind, x, [])
-        is_level = is_tile and flow.source(op.result, op.result.type.rank - 1) is None
-        is_ordered = list(given["dimensions"]) == sorted(given["dimensions"])
-        if is_level and is_ordered and _size(x) * self._narrow[-1] == _size(op.result):
+        kind, columns = build.like(op.result, shape), op.result.type.rank - 1
+        if is_tile and flow.counts_along(op.result, columns):
+            iota, start = stablehlo.iota(kind, last), build.full(self._starts[-1], op.result, ())
+            shift = stablehlo.broadcast_in_dim(kind, start, [])
+            return stablehlo.subtract(iota, shift) if self._starts[-1] else iota
+        if name == "iota":
+            return None
+        x, dimensions = op.operands[0], list(given["dimensions"])
+        is_level = is_tile and flow.source(op.result, columns) is None
+        if (
+            is_level
+            and dimensions == sorted(dimensions)
+            and _size(x) * self._narrow[-1] == _size(op.result)
+        ):
             return stablehlo.broadcast_in_dim(kind, self._widened(x, depth), list(range(last)))
-        return None
+        if x.type.rank and op.result.type.shape != self._narrow[: len(shape)]:
+            return None
+        cut = [d if size > 1 else None for d, size in zip(dimensions, x.type.shape, strict=True)]
+        return stablehlo.broadcast_in_dim(kind, self._pad(x, cut), dimensions)
 
     def _padded(self, value: ir.Value) -> ir.Value:
-        rank = len(self._wide) - (not self._is_tile(value))
-        narrow, low = self._narrow[:rank], self._starts[:rank]
-        high = [w - n - s for w, n, s in zip(self._wide, narrow, low, strict=False)]
-        value = stablehlo.reshape(build.like(value, narrow), value)
-        return stablehlo.pad(value, build.full(0, value, ()), low, high, [0] * rank)
+        narrow = self._narrow if self._is_tile(value) else self._narrow[:-1]
+        return self._pad(stablehlo.reshape(build.like(value, narrow), value), range(len(narrow)))
+
+    def _pad(self, value: ir.Value, dimensions: Sequence[int | None]) -> ir.Value:
+        """`dimensions` are the slice's, for each of the value's that runs along one."""
+        low = [0 if d is None else self._starts[d] for d in dimensions]
+        gaps = [0 if d is None else self._wide[d] - self._narrow[d] for d in dimensions]
+        high = [gap - start for gap, start in zip(gaps, low, strict=True)]
+        zero = build.full(0, value, ())
+        return stablehlo.pad(value, zero, low, high, [0] * len(low)) if any(gaps) else value
 
     def _masked(self, tile: ir.Value, fill: ir.Value, first: int = 0) -> ir.Value:
         """With `fill` outside the slice, along the dimensions from `first` on."""
-        tests = []
+        tests, i32 = [], ir.IntegerType.get_signless(32)
         for d in (d for d in range(first, len(self._wide)) if self._narrow[d] < self._wide[d]):
-            at = stablehlo.iota(
-                ir.RankedTensorType.get(self._wide, ir.IntegerType.get_signless(32)), d
-            )
+            at = stablehlo.iota(ir.RankedTensorType.get([self._wide[d]], i32), 0)
             bounds = ("GE", self._starts[d]), ("LT", self._starts[d] + self._narrow[d])
-            tests += [build.compare(at, relation, build.full(x, at)) for relation, x in bounds]
+            inside = stablehlo.and_(*(build.compare(at, op, build.full(x, at)) for op, x in bounds))
+            tests.append(stablehlo.broadcast_in_dim(build.like(inside, self._wide), inside, [d]))
         if not tests:
             return tile
         outside = stablehlo.broadcast_in_dim(tile.type, fill, [])
