@@ -22,7 +22,8 @@ from xla_ws.fusion.expression import Constant, Fold
 from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.matmul import GROUP, Matmul, groups_of
 
-_TILE, _ROW, _COLUMN, _PEAK = map(Var, ("tile", "row", "column", "tile_peak"))
+_TILE, _ROW, _COLUMN = map(Var, ("tile", "row", "column"))
+_PEAK, _KEPT = map(Var, ("tile_peak", "kept_pieces"))
 _BLOCK = call("gl.program_id(0)")
 
 
@@ -57,6 +58,7 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
         early = Evaluator(work.expression, arguments, own_outer, rows, columns, p.piece, "u")
         first_pass = _peak(_bind(early, products), step, inside)
         epilogue.bind(number, _PEAK)
+        epilogue.bind(step, call("{0}[{1}]", _KEPT, PIECE))
     for y, placed in tiling.outputs.items():
         epilogue.store(y, placed, None if y.output else work.overwrites)
     folds = Softmax(work.expression, epilogue, inside)
@@ -86,8 +88,18 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
         *(() if held else parts),
     )
     grid = min(counts.tiles, multiprocessors)
-    no_peak = Let(_PEAK, call("row_maximum({0})", Zeros(epilogue.fragment)))
-    nothing_yet = (*(Let(mine, 0) for mine in own.values()), *folds.start, *zeros, *splits, no_peak)
+    blank = Zeros(epilogue.fragment)
+    no_peak = (
+        Let(_PEAK, call("row_maximum({0})", blank)),
+        Let(_KEPT, call(f"({'{0}, ' * epilogue.pieces})", blank)),
+    )
+    nothing_yet = (
+        *(Let(mine, 0) for mine in own.values()),
+        *folds.start,
+        *zeros,
+        *splits,
+        *no_peak,
+    )
     tiles = Loop(_TILE, _BLOCK, counts.tiles, grid, body)
     whole = (*nothing_yet, tiles, *epilogue.run(later), *parts) if held else (tiles,)
     return Program(work.kind, arguments.in_order, whole, grid), arguments
@@ -129,12 +141,17 @@ def _inside(columns: Side, local: Value) -> Value | None:
 
 
 def _peak(first_pass: Evaluator, step: int, inside: Value | None) -> Block:
-    """The greatest of a step's values in each row, before any piece is stored."""
+    """Puts a step's values in the products' place, and finds the greatest in each row."""
     peaks, tile = Var("tile_peaks"), first_pass.tile(step, inside, "float('-inf')")
-    body = (*first_pass.each, Let(peaks, call("maximum({0}, {1})", peaks, tile)))
+    body = (
+        *first_pass.each,
+        Let(peaks, call("maximum({0}, {1})", peaks, tile)),
+        Let(_KEPT, call("{0} + ({1},)", _KEPT, tile)),
+    )
     return (
         *first_pass.preamble,
         Let(peaks, call("{0} - float('inf')", Zeros(first_pass.fragment))),
+        Let(_KEPT, call("()")),
         *first_pass.vectors,
         Loop(PIECE, 0, first_pass.pieces, 1, body, unrolled=True),
         Let(_PEAK, call("row_maximum({0})", peaks)),

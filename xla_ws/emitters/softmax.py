@@ -65,20 +65,18 @@ class Softmax:
 
     def _weigh(self, weight: int, score: int, top: int) -> int:
         """`exp(score - top)`, as one FMA and one exp2 where the scores are known to be moderate."""
-        if filled := masks.filled(self._expression, score):
-            tile, greatest, power = self._filled(filled)
-        elif moderate := unscaled(self._expression, score):
-            tile = self._tile(moderate[0], "maximum")
-            greatest = call(f"row_maximum({{0}}) * {moderate[1]!r}", tile)
-            power = call(f"{{0}} * {moderate[1] * LOG2_E!r} - {{1}} * {LOG2_E!r}", tile, _BASE)
-        else:
-            tile = self._tile(score, "maximum")
-            greatest = call("row_maximum({0})", tile)
-            power = call(f"difference({{0}}, {{1}}) * {LOG2_E!r}", tile, _BASE)
         folds, running = self._expression.of_type(Fold), self.running[top]
-        for peak in (i for i, fold in folds.items() if fold.op == "peak"):
-            scale = factor(self._expression, score, folds[peak].args[0])
+        peak = next((i for i, fold in folds.items() if fold.op == "peak"), None)
+        moderate = unscaled(self._expression, score)
+        if peak is not None:
+            (kept,) = folds[peak].args
+            scale = factor(self._expression, score, kept) or 1.0
             greatest = call(f"{{0}} * {scale!r}", self._evaluator.value(peak))
+            _, power = self._moderate(kept, scale) if moderate else self._general(score)
+        elif filled := masks.filled(self._expression, score):
+            greatest, power = self._filled(filled)
+        else:
+            greatest, power = self._moderate(*moderate) if moderate else self._general(score)
         base = "gl.where({0} == float('-inf'), 0.0, {0})"
         corrections = (
             Let(total, total + (call(base, running) - _BASE) * self.running[folds[i].args[1]])
@@ -99,8 +97,19 @@ class Softmax:
             )
         return top
 
-    def _filled(self, x: masks.Filled) -> tuple[Value, Value, Value]:
-        """The tile, its rows' maxima and the power, for moderate scores beside a fill.
+    def _general(self, score: int) -> tuple[Value, Value]:
+        """The rows' maxima, and the power of two that the weight is."""
+        tile = self._tile(score, "maximum")
+        power = call(f"difference({{0}}, {{1}}) * {LOG2_E!r}", tile, _BASE)
+        return call("row_maximum({0})", tile), power
+
+    def _moderate(self, step: int, scale: float) -> tuple[Value, Value]:
+        tile = self._tile(step, "maximum")
+        power = call(f"{{0}} * {scale * LOG2_E!r} - {{1}} * {LOG2_E!r}", tile, _BASE)
+        return call(f"row_maximum({{0}}) * {scale!r}", tile), power
+
+    def _filled(self, x: masks.Filled) -> tuple[Value, Value]:
+        """For moderate scores beside a fill.
 
         The tile holds a stand-in for the fill, which the FMA takes far down. In a row that has only
         fills so far, it takes the stand-in to exactly zero.
@@ -118,7 +127,7 @@ class Softmax:
         )
         slope = call(f"gl.where({{0}} == {{1}}, 1.0, {x.scale * LOG2_E!r})", _BASE, fill)
         shift = call(f"gl.where({{0}} == {{1}}, {_STAND_IN!r}, {{0}} * {LOG2_E!r})", _BASE, fill)
-        return tile, greatest, tile * slope - shift
+        return greatest, tile * slope - shift
 
     def _fold(self, number: int, fold: Fold) -> None:
         running, tile = self.running[number], self._tile(fold.args[0], fold.op)
@@ -135,7 +144,9 @@ class Softmax:
 
     def _tile(self, number: int, op: str) -> Value:
         """A step's values, with those past the edge made nothing to `op`."""
-        inside = None if number == self._weight else self._inside
+        peaks = (x.args[0] for x in self._expression.of_type(Fold).values() if x.op == "peak")
+        is_masked = number == self._weight or (op == "maximum" and number in peaks)
+        inside = None if is_masked else self._inside
         return self._evaluator.tile(number, inside, _NOTHING[op])
 
     def _is_weighted(self, number: int) -> bool:
