@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from xla_ws import dtypes
+from xla_ws.closure import closure
 from xla_ws.dtypes import DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion import backward, dots, exits
@@ -16,7 +17,7 @@ from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.expression import Contraction, Expression, Fold, Product
 from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.online import online
-from xla_ws.fusion.region import closure, passes
+from xla_ws.fusion.region import passes
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.stages import Results, Stages
 from xla_ws.fusion.unfused import Gemm, Unfused

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from xla_ws import dtypes
+from xla_ws.closure import closure
 from xla_ws.dtypes import F32, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion import dots, saving
@@ -24,7 +25,6 @@ from xla_ws.fusion.logits import Logits
 from xla_ws.fusion.masks import is_evaluable
 from xla_ws.fusion.matmul import GROUP, Matmul, tile_space
 from xla_ws.fusion.online import online
-from xla_ws.fusion.region import closure
 from xla_ws.fusion.saving import Saved, padded
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.simplify import simplified

@@ -1,4 +1,4 @@
-"""Which values depend on which dots, with the fusions chosen so far contracted."""
+"""Which values depend on which dots and reductions, with the fusions chosen so far contracted."""
 
 import collections
 import functools
@@ -18,10 +18,12 @@ class Dependence:
         tracked = (node for node in graph.nodes if node.op in ("dot", "reduce"))
         self._bit = {node: 1 << i for i, node in enumerate(tracked)}
         # A value that one fusion leaves for another is not in the graph, and holds nothing up.
-        self._dots: dict[Node, int] = collections.defaultdict(int)
+        self._upstream: dict[Node, int] = collections.defaultdict(int)
         self._last_effect: dict[Node, int] = collections.defaultdict(lambda: -1)
         for node in graph.nodes:
-            self._dots[node] = _union(self._dots[o] for o in node.operands) | self._bit.get(node, 0)
+            self._upstream[node] = _union(self._upstream[o] for o in node.operands) | self._bit.get(
+                node, 0
+            )
             effects = (self._last_effect[operand] for operand in node.operands)
             self._last_effect[node] = node.position if node.has_effect else max(effects, default=-1)
         self._fusions: list[tuple[int, int]] = []
@@ -29,7 +31,7 @@ class Dependence:
 
     def contract(self, nodes: Iterable[Node], inputs: Iterable[Node]) -> None:
         """From now on, whatever depends on one of `nodes` depends on all of `inputs`."""
-        upstream = _union(self._dots[node] for node in inputs)
+        upstream = _union(self._upstream[node] for node in inputs)
         self._fusions.append((_union(self._bit.get(node, 0) for node in nodes), upstream))
         self._feeding_fusions |= upstream
 
@@ -44,7 +46,7 @@ class Dependence:
             known = later
             later |= _union(own for own, upstream in self._fusions if upstream & known)
         start = min(dot.position for dot in dots)
-        return lambda node: not self._dots[node] & later and self._last_effect[node] < start
+        return lambda node: not self._upstream[node] & later and self._last_effect[node] < start
 
 
 def _union(masks: Iterable[int]) -> int:

@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from xla_ws import dtypes
+from xla_ws.closure import closure
 from xla_ws.errors import Refusal
 from xla_ws.fusion import dots, indexing
 from xla_ws.fusion.expression import Contraction, Expression, Product
 from xla_ws.fusion.extract import Element, Extractor, is_trivial
 from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, in_order, row_major
 from xla_ws.fusion.invariance import stand_ins
-from xla_ws.fusion.region import closure, is_used, passes
+from xla_ws.fusion.region import is_used, passes
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.simplify import simplified
 from xla_ws.hlo.graph import Node

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Mapping
 
 from xla_ws import dtypes
+from xla_ws.closure import closure
 from xla_ws.fusion import dots, indexing
 from xla_ws.fusion.expression import (
     Apply,
@@ -16,7 +17,7 @@ from xla_ws.fusion.expression import (
     Steps,
 )
 from xla_ws.fusion.indexing import Index, Inexpressible, Space, row_major
-from xla_ws.fusion.region import MAX_NODES, closure
+from xla_ws.fusion.region import MAX_NODES
 from xla_ws.hlo.graph import JOINS, Node
 from xla_ws.pointwise import OPS, is_fragile
 

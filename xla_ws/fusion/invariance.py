@@ -20,10 +20,11 @@ from typing import Any
 import numpy as np
 
 from xla_ws import dtypes
+from xla_ws.closure import closure
 from xla_ws.fusion import dots, indexing
 from xla_ws.fusion.extract import is_trivial
 from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, extent, row_major
-from xla_ws.fusion.region import closure, passes
+from xla_ws.fusion.region import passes
 from xla_ws.fusion.scores import Scores
 from xla_ws.hlo.graph import Node
 

@@ -8,12 +8,13 @@ import functools
 from collections.abc import Collection, Iterable
 
 from xla_ws import dtypes
+from xla_ws.closure import closure
 from xla_ws.errors import Refusal
 from xla_ws.fusion import dots, indexing
 from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.exits import ELSEWHERE
 from xla_ws.fusion.indexing import Axes, Index, Space
-from xla_ws.fusion.region import closure, is_used
+from xla_ws.fusion.region import is_used
 from xla_ws.fusion.scores import Scores
 from xla_ws.hlo.graph import Node
 from xla_ws.pointwise import is_fragile

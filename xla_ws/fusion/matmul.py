@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from xla_ws.closure import closure
 from xla_ws.dtypes import F32, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion import dots, indexing, region
@@ -116,7 +117,7 @@ def _fusion(grown: region.Region, summed: Sequence[Node], dtype: DType) -> Fusio
     stored = sorted(region.outputs(grown, summed), key=lambda node: (-node.bytes, -node.position))
     if not (outputs := [*stored, *summed]):
         raise Refusal("nothing uses its result")
-    needed = region.closure(outputs, lambda n: (x for x in n.operands if x in grown), len(grown))
+    needed = closure(outputs, lambda n: (x for x in n.operands if x in grown), len(grown))
     join = next((node for node in grown if node.op in JOINS and node in needed), None)
     first = join.operands[0] if join else _tile_of(outputs[0])
     space = Space(result=first.shape)

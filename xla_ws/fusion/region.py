@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from xla_ws.closure import closure
 from xla_ws.hlo.graph import JOINS, Node
 
 type Region = dict[Node, frozenset[Node]]
@@ -119,17 +120,3 @@ def is_used(node: Node, users: Callable[[Node], Iterable[Node]] = lambda n: n.us
 
 def passes(node: Node) -> bool:
     return node.is_pointwise or node.op in ("reshape", "transpose", "broadcast", "reduce")
-
-
-def closure(
-    start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], limit: int = 400
-) -> dict[Node, None]:
-    """Breadth first, and only so far."""
-    seen = dict.fromkeys(start)
-    queue = list(seen)
-    limit += len(seen)
-    for node in queue:
-        if len(seen) < limit:
-            queue += (new := [n for n in dict.fromkeys(neighbours(node)) if n not in seen])
-            seen |= dict.fromkeys(new)
-    return seen

@@ -7,9 +7,10 @@ may join in: the gradient of the probabilities. Values leave by being contracted
 import functools
 from collections.abc import Collection, Iterable
 
+from xla_ws.closure import closure
 from xla_ws.fusion.extract import is_trivial
 from xla_ws.fusion.indexing import Index, Space, after
-from xla_ws.fusion.region import closure, passes
+from xla_ws.fusion.region import passes
 from xla_ws.hlo.graph import Node
 from xla_ws.pointwise import is_fragile
 

@@ -49,14 +49,15 @@ def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
     return (name, {}) if name in OPS and OPS[name].template(types[0]) else None
 
 
-def meaning_of(op: ir.Operation) -> Meaning | None:
-    if len(op.results) != 1:
-        return None
-    return meaning(op, [array_type(value)[1] for value in (*op.operands, op.result)])
+def meaning_of(op: ir.Operation | None) -> Meaning:
+    """With an empty name, if it has none."""
+    if op is None or len(op.results) != 1:
+        return "", {}
+    return meaning(op, [array_type(value)[1] for value in (*op.operands, op.result)]) or ("", {})
 
 
-def name_of(op: ir.Operation) -> str | None:
-    return (meaning_of(op) or (None,))[0]
+def name_of(op: ir.Operation) -> str:
+    return meaning_of(op)[0]
 
 
 def fold_of(op: ir.Operation) -> str | None:

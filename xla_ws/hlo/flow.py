@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 
 from jax.extend.mlir import ir
 
+from xla_ws.closure import closure
 from xla_ws.hlo import decode, walk
 from xla_ws.pointwise import OPS
 
-_MAX_VALUES = 100
+_NEARBY = 100
 
 
 def users(value: ir.Value) -> list[ir.Operation]:
@@ -16,7 +17,7 @@ def users(value: ir.Value) -> list[ir.Operation]:
 
 def after(value: ir.Value, passes: Callable[[ir.Operation], bool]) -> list[ir.Value]:
     """`value`, and the nearest of those that follow from it by operations that pass."""
-    return _closure(value, lambda x: (op.result for op in users(x) if passes(op)))
+    return list(closure([value], lambda x: (op.result for op in users(x) if passes(op)), _NEARBY))
 
 
 def dot_before(value: ir.Value) -> ir.Operation | None:
@@ -25,7 +26,7 @@ def dot_before(value: ir.Value) -> ir.Operation | None:
     def operands(x: ir.Value) -> Iterable[ir.Value]:
         return op.operands if (op := walk.owner(x)) and _is_transparent(op) else ()
 
-    owners = filter(None, map(walk.owner, _closure(value, operands)))
+    owners = filter(None, map(walk.owner, closure([value], operands, _NEARBY)))
     return next((op for op in owners if decode.name_of(op) == "dot"), None)
 
 
@@ -49,9 +50,9 @@ def source(value: ir.Value, dimension: int) -> tuple[ir.Value, int] | None:
 def counts_along(value: ir.Value, dimension: int) -> bool:
     """Whether each element is its own position along `dimension`, with no overflow."""
     origin, along = source(value, dimension) or (value, None)
-    op, dtype = walk.owner(origin), decode.array_type(origin)[1]
-    is_iota = op and decode.meaning_of(op) == ("iota", {"dimension": along})
-    return bool(is_iota) and dtype.kind in "iu" and dtype.itemsize >= 4
+    is_iota = decode.meaning_of(walk.owner(origin)) == ("iota", {"dimension": along})
+    dtype = decode.array_type(origin)[1]
+    return is_iota and dtype.kind in "iu" and dtype.itemsize >= 4
 
 
 def erase_unused(block: ir.Block) -> None:
@@ -63,11 +64,3 @@ def erase_unused(block: ir.Block) -> None:
 
 def _is_transparent(op: ir.Operation) -> bool:
     return decode.name_of(op) in (*OPS, "reshape", "transpose", "slice")
-
-
-def _closure(start: ir.Value, onward: Callable[[ir.Value], Iterable[ir.Value]]) -> list[ir.Value]:
-    values = [start]
-    for value in values:
-        new = [x for x in dict.fromkeys(onward(value)) if x not in values]
-        values += new[: _MAX_VALUES - len(values)]
-    return values

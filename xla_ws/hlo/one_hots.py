@@ -17,7 +17,7 @@ _DEPTH = 10
 
 def close_sums(block: ir.Block) -> None:
     for op in walk.operations(block):
-        _, given = (op.name == "stablehlo.reduce" and decode.meaning_of(op)) or ("", {})
+        _, given = decode.meaning_of(op if op.name == "stablehlo.reduce" else None)
         if given.get("fold") == "add" and len(given["dimensions"]) == 1:
             row = _Row(op.operands[0], given["dimensions"][0])
             if row.length > 1 and row.is_two_valued(op.operands[0]) and len(row.labels) <= 1:
@@ -36,8 +36,8 @@ class _Row:
     def is_two_valued(self, value: ir.Value, depth: int = _DEPTH) -> bool:
         if self._is_level(value):
             return True
-        name, given = (depth and (op := walk.owner(value)) and decode.meaning_of(op)) or ("", {})
-        if name not in OPS:
+        name, given = decode.meaning_of(walk.owner(value))
+        if name not in OPS or not depth:
             return False
         operands = list(value.owner.operation.operands)
         for iota, label in (operands, operands[::-1]) if given.get("relation") == "==" else ():

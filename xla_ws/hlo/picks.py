@@ -134,7 +134,7 @@ def _constant(value: ir.Value, depth: int = 8) -> np.ndarray | None:
         return None
     if op.name == "stablehlo.constant" and isinstance(op.attributes["value"], ir.DenseElementsAttr):
         return np.broadcast_to(np.array(op.attributes["value"], dtype), shape)
-    name, given = decode.meaning_of(op) or ("", {})
+    name, given = decode.meaning_of(op)
     args: list[Any] = [_constant(x, depth - 1) for x in op.operands]
     if any(x is None for x in args):
         return None

@@ -32,11 +32,11 @@ def widen_softmaxes(block: ir.Block) -> None:
 
 
 def _trims_a_projection(op: ir.Operation) -> bool:
-    if not decode.meaning_of(op) or set(op.attributes["strides"]) != {1}:
+    if not decode.name_of(op) or set(op.attributes["strides"]) != {1}:
         return False
     is_much = 4 * _size(op.result) > _size(op.operands[0])
     dot = flow.dot_before(op.operands[0]) if is_much else None
-    return dot is not None and not (decode.meaning_of(dot) or ("", {}))[1]["dot"].batch[0]
+    return dot is not None and not decode.meaning_of(dot)[1]["dot"].batch[0]
 
 
 class _Widener:
@@ -122,7 +122,7 @@ class _Widener:
         return self._values[value]
 
     def _recomputed(self, op: ir.Operation, depth: int) -> ir.Value | None:
-        name, given = decode.meaning_of(op) or ("", {})
+        name, given = decode.meaning_of(op)
         is_tile = bool(name) and self._is_tile(op.result)
         shape, last = self._wide if is_tile else self._wide[:-1], len(self._wide) - 1
         if name in OPS:

@@ -47,14 +47,18 @@ def _in_chunks(frame: Chunks, inputs: Sequence[Array], kernel: Function) -> list
     cut, width, steps = frame.cut, frame.width, frame.expression.steps
 
     def nested(load: Load) -> Array:
-        """With a dimension for each axis, and whole chunks."""
+        """With a dimension for each axis, padded to whole chunks."""
         x = strided(inputs[load.input], load.index, axes := load.index.nesting)
         return resized(x, frame.count * width, axes.index(cut)) if cut in axes else x
 
+    values = (step.values for step in frame.expression.of_type(Contraction).values())
+    whole = {load: nested(load) for load in (*frame.sliced, *values)}
+    along = [y.index.nesting.index(cut) if cut in y.index.axes else None for y in frame.results]
+
     def chunk(load: Load, start: Array) -> Array:
         if cut not in (axes := load.index.nesting) or frame.count == 1:
-            return padded[load]
-        return lax.dynamic_slice_in_dim(padded[load], start, width, axes.index(cut))
+            return whole[load]
+        return lax.dynamic_slice_in_dim(whole[load], start, width, axes.index(cut))
 
     def part(y: Result, given: dict[int, Array], start: Array) -> Array:
         if not isinstance(step := steps[y.step], Contraction):
@@ -80,9 +84,6 @@ def _in_chunks(frame: Chunks, inputs: Sequence[Array], kernel: Function) -> list
             for total, x, d in zip(totals, parts(start), along, strict=True)
         ]
 
-    values = (step.values for step in frame.expression.of_type(Contraction).values())
-    padded = {load: nested(load) for load in (*frame.sliced, *values)}
-    along = [y.index.nesting.index(cut) if cut in y.index.axes else None for y in frame.results]
     if frame.count == 1:
         totals = parts(jnp.int32(0))
     else:
