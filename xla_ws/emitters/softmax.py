@@ -68,6 +68,7 @@ class Softmax:
         folds, running = self._expression.of_type(Fold), self.running[top]
         peak = next((i for i, fold in folds.items() if fold.op == "peak"), None)
         moderate = unscaled(self._expression, score)
+        greatest: Value
         if peak is not None:
             (kept,) = folds[peak].args
             scale = factor(self._expression, score, kept) or 1.0
