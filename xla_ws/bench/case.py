@@ -14,7 +14,7 @@ class Case:
     name: str
     sizes: tuple[int, ...]
     program: Callable[..., Program]
-    """Runs under `jax.jit`, so that the arguments exist only while they are needed."""
+    """Makes the arguments when they are needed. It must also work under `jax.eval_shape`."""
     flops: float | None = None
     tokens: int | None = None
     force: bool = False

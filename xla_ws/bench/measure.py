@@ -27,7 +27,6 @@ class Prepared:
     contenders: dict[str, Compiled]
     compile_seconds: dict[str, float]
     fusions: int
-    arguments: Future[Compiled]
     exact: Future[Compiled]
     xla: Future[Compiled] | None
     """These two take the case's sample. If that is all of it, XLA is among the contenders."""
@@ -35,8 +34,15 @@ class Prepared:
 
 def abstract(program: Callable[..., Program], *given: Any) -> tuple[Callable[..., Any], Any]:
     """The function, and the types of its arguments."""
-    function, types, _ = _staged(program, *given)
-    return function, types
+    functions = []
+
+    def arguments(*given: Any) -> Any:
+        function, args = program(*given)
+        functions.append(function)
+        return args
+
+    types = jax.eval_shape(arguments, *given)
+    return functions[0], types
 
 
 def prepare(case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFailure) -> Prepared:
@@ -57,8 +63,7 @@ def prepare(case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFai
         return pool.submit(jitted.lower(*args).compile, race.UNTUNED)
 
     with options.active(None):
-        function, types, make = _staged(case.program, *case.given)
-        arguments = untuned(make, case.given)
+        function, types = abstract(case.program, *case.given)
         sample = jax.eval_shape(lambda xs: _sampled(case, xs), types)
         reference = abstract(case.reference)[0] if case.reference else function
         exact = untuned(jax.jit(widened(reference)), sample)
@@ -71,12 +76,13 @@ def prepare(case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFai
             with reporting(on_failure, f"{name} is left out: "):
                 enter(name, abstract(peer)[0])
     fusions = sum(len(report.fusions) for report in reports)
-    return Prepared(case, contenders, seconds, fusions, arguments, exact, xla)
+    return Prepared(case, contenders, seconds, fusions, exact, xla)
 
 
 def measure(prepared: Prepared, on_failure: OnFailure, on_round: Callable[[], None]) -> Row:
     case, compile_seconds = prepared.case, dict(prepared.compile_seconds)
-    args = prepared.arguments.result()(*case.given)
+    with options.active(None):  # As one jit, a model's initializers take minutes to compile.
+        args = jax.device_put(case.program(*case.given)[1])
     contenders: dict[str, Any] = dict(prepared.contenders)
     for name, make in case.foreign.items():
         with reporting(on_failure, f"{name} is left out: "):
@@ -141,20 +147,6 @@ def _check(
             checked(name)
             kept[name] = contenders[name]
     return ours, kept
-
-
-def _staged(program: Callable[..., Program], *given: Any) -> tuple[Callable[..., Any], Any, Any]:
-    """The function, the types of its arguments, and a jitted function that makes them."""
-    functions = []
-
-    @jax.jit
-    def make(*given: Any) -> Any:
-        function, args = program(*given)
-        functions.append(function)
-        return args
-
-    types = make.eval_shape(*given)
-    return functions[0], types, make
 
 
 def _memory(contender: Any) -> dict[str, int] | None:

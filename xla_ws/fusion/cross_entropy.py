@@ -78,7 +78,7 @@ def _fuse(logits: Logits, narrowed: DType | None) -> tuple[Fusion, ...]:
     beyond = _beyond(expression, folds)
     statistics = [x for x, i in zip(statistics, expression.results, strict=True) if i not in beyond]
     gradients = logits.gradients(statistics)
-    needed = logits.are_needed({*statistics, *gradients})
+    needed = logits.needed({*statistics, *gradients})
     tile_type = _tile_type([x for x in gradients if x.op == "dot"], dtype, narrowed)
 
     fields = tile_space(expression.giving(folds), axes)
@@ -88,8 +88,9 @@ def _fuse(logits: Logits, narrowed: DType | None) -> tuple[Fusion, ...]:
         saved = Saved(tokens, vocabulary, dtype, is_relative=True)
         plan = _Plan(dtype, (), plan.kept, tokens, saved)
     elif needed or (may_save and dot.dtype == dtype):
-        saved = Saved(tokens, vocabulary, dot.dtype, is_relative=False)
-        plan = _Plan(dtype, [*plan.coarse, dot], dot, tokens, saved)
+        kept = needed or dot
+        saved = Saved(tokens, vocabulary, kept.dtype, is_relative=False)
+        plan = _Plan(dtype, [*plan.coarse, kept], kept, tokens, saved)
     else:
         plan = _Plan(dtype, plan.coarse, None, tokens)
     forward = _forward(logits, statistics, plan, needed)
@@ -166,7 +167,7 @@ def _forward(
     logits: Logits,
     statistics: Sequence[Node],
     plan: _Plan,
-    needed: bool,
+    needed: Node | None,
 ) -> Fusion:
     """What it saves comes last among its outputs."""
     dot, (vocabulary,), tokens, saved = (
@@ -192,7 +193,7 @@ def _forward(
     outputs = [(node, logits.reduced(node)[0]) for node in statistics]
     results = list(whole.results)
     if needed:
-        outputs.append((dot, logits.at[dot]))
+        outputs.append((needed, logits.at[needed]))
         results.append(kept[0])
     outputs += [(dot.sibling(array.shape, array.dtype), index) for array, index in arrays]
     nodes, indices = zip(*outputs, strict=True)

@@ -64,8 +64,11 @@ class Logits:
         sums = (x for x in others if x.attributes["fold"] == "add")
         return [*contractions, *(x for x in sums if tokens <= set(self.reduced(x)[1]))]
 
-    def are_needed(self, taken: Collection[Node]) -> bool:
-        """Whether XLA still reads the logits. Raises `Refusal` if that could not agree with us."""
+    def needed(self, taken: Collection[Node]) -> Node | None:
+        """The logits that XLA still reads. Raises `Refusal` if it could not agree with us.
+
+        Where they are only widened, XLA may never round them, so only an `argmax` gets 16 bits.
+        """
         scores = self.scores
         uses = [
             (node, user)
@@ -82,7 +85,11 @@ class Logits:
                     "it takes a second pass over logits that are scaled, capped or biased (put the"
                     " softmax's maximum under `stop_gradient`)"
                 )
-        return bool(uses)
+        only, *others = filter(is_used, scores.first.users)
+        is_widened = not others and only.op == "convert" and _is_exact(only)
+        if is_widened and any(user.op != "stablehlo.reduce" for _, user in uses):
+            return only
+        return scores.first if uses else None
 
     def upstream(self, nodes: Iterable[Node]) -> dict[Node, None]:
         """Within the tile."""

@@ -159,10 +159,13 @@ def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameter
 def _with_room_for_matrices(
     work: Matmul, p: BlockLevelParameters, stage: int, card: Card
 ) -> BlockLevelParameters:
-    """An epilogue that reads whole tiles gains more from wide pieces than a stage is worth."""
+    """An epilogue that reads whole tiles gains more from wide pieces than a stage is worth.
+
+    That was measured for one product. A gate's two ran slower with a stage less.
+    """
     loads = work.expression.of_type(Load).items()
     matrices = [x.dtype.itemsize for i, x in loads if cost.is_per_element(work, work.expression, i)]
-    if not matrices:
+    if not matrices or len(tile(work).phases[0].products) > 1:
         return p
     stages = max(p.stages - 1, min(p.stages, 3))
     stored = max((y.dtype.itemsize for y in work.stored), default=0)
