@@ -12,6 +12,7 @@ import pytest
 from attentions import full_size
 from harness import BF16, F16, F32, check, fused, normal, rewritten, seeds, spec
 from programs import PROGRAMS
+from reference import exact
 
 import xla_ws
 from xla_ws.fusion import cross_entropy
@@ -179,6 +180,13 @@ def test_blocks_that_take_several_tiles_defer_their_folds():
     args = example(seq=1100, width=256, vocabulary=2100)
     forward, _ = check(training(per_token(head="biased")), *args)["fusions"]
     assert forward["launch"]["grid"] == 132
+
+
+def test_logits_that_are_only_widened_are_not_rounded_for_xlas_second_pass():
+    """XLA does not always round them on a GPU, so the CPU's bound would be too kind."""
+    each, args = per_token(losses.differentiated_maximum), example()
+    (_, ours), _ = fused(training(each), *args)
+    np.testing.assert_allclose(ours, exact(each, *args), rtol=1e-4, atol=1e-5)
 
 
 def test_xla_reads_the_one_copy_for_an_accuracy():

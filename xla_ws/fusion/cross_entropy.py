@@ -90,7 +90,8 @@ def _fuse(logits: Logits, narrowed: DType | None) -> tuple[Fusion, ...]:
     elif needed or (may_save and dot.dtype == dtype):
         kept = needed or dot
         saved = Saved(tokens, vocabulary, kept.dtype, is_relative=False)
-        plan = _Plan(dtype, [*plan.coarse, kept], kept, tokens, saved)
+        coarse = [*(node for node in plan.coarse if node is not dot), kept]
+        plan = _Plan(dtype, coarse, kept, tokens, saved)
     else:
         plan = _Plan(dtype, plan.coarse, None, tokens)
     forward = _forward(logits, statistics, plan, needed)
