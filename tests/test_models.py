@@ -14,7 +14,9 @@ import xla_ws
 MLPS = ["swiglu_mlp", "geglu_mlp", "gelu_mlp"]
 ATTENTION_GRADIENTS = [f"{name}_grad" for name in DIFFERENTIABLE]
 OTHERS = [
-    name for name in PROGRAMS if name not in MLPS + ATTENTION_GRADIENTS and "stack" not in name
+    name
+    for name in PROGRAMS
+    if name not in MLPS + ATTENTION_GRADIENTS and "stack" not in name and "entropy" not in name
 ]
 
 
