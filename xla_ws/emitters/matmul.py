@@ -18,7 +18,7 @@ from xla_ws.emitters.softmax import Softmax
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, Zeros, call
 from xla_ws.emitters.tiling import Counts, Tiling, tile
 from xla_ws.errors import BuildError
-from xla_ws.fusion.expression import Constant, Fold
+from xla_ws.fusion.expression import Constant
 from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.matmul import GROUP, Matmul, groups_of
 
@@ -50,7 +50,7 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     zeros, wait, splits, products = _accumulators(tiling, p, epilogue.fragment)
     inside = _inside(columns, PIECE * p.piece + Lanes(epilogue.fragment, 1))
     _bind(epilogue, products)
-    peaks = {i: x.args[0] for i, x in work.expression.of_type(Fold).items() if x.op == "peak"}
+    peaks = {i: x.args[0] for i, x in work.expression.folds("peak").items()}
     first_pass: Block = ()
     for number, step in peaks.items():
         if p.tile_n != GROUP:

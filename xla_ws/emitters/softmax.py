@@ -36,7 +36,7 @@ class Softmax:
         folds = expression.of_type(Fold)
         self.running = {i: Var(f"row_{f.op}{i}") for i, f in folds.items() if f.op in _NOTHING}
         self.contraction = next(iter(expression.of_type(Contraction)), None)
-        self._weight = next((i for i, fold in folds.items() if fold.op == "weight"), None)
+        self._weight = next(iter(expression.folds("weight")), None)
 
         top = None if self._weight is None else self._weigh(self._weight, *folds[self._weight].args)
         for i in self.running:
@@ -66,7 +66,7 @@ class Softmax:
     def _weigh(self, weight: int, score: int, top: int) -> int:
         """`exp(score - top)`, as one FMA and one exp2 where the scores are known to be moderate."""
         folds, running = self._expression.of_type(Fold), self.running[top]
-        peak = next((i for i, fold in folds.items() if fold.op == "peak"), None)
+        peak = next(iter(self._expression.folds("peak")), None)
         moderate = unscaled(self._expression, score)
         greatest: Value
         if peak is not None:
@@ -92,7 +92,7 @@ class Softmax:
             Let(running, _TOP),
         ]
         self._evaluator.bind(weight, call("fast_exp2({0})", power))
-        for i in (i for i, fold in folds.items() if fold.op == "distance"):
+        for i in self._expression.folds("distance"):
             self._evaluator.bind(
                 i, call("difference({0}, {1})", self._evaluator.value(score), _BASE)
             )
@@ -145,7 +145,7 @@ class Softmax:
 
     def _tile(self, number: int, op: str) -> Value:
         """A step's values, with those past the edge made nothing to `op`."""
-        peaks = (x.args[0] for x in self._expression.of_type(Fold).values() if x.op == "peak")
+        peaks = (x.args[0] for x in self._expression.folds("peak").values())
         is_masked = number == self._weight or (op == "maximum" and number in peaks)
         inside = None if is_masked else self._inside
         return self._evaluator.tile(number, inside, _NOTHING[op])

@@ -123,7 +123,7 @@ def _operand_type(scores: Scores, whole: exits.Whole, narrow_float32: bool) -> D
 def _one_sweep(whole: exits.Whole) -> list[int]:
     """The folds that need no other's final value, and no gradient. At most one is a contraction."""
     expression, folds = whole.expression, whole.expression.of_type(Fold)
-    weights = [i for i, fold in folds.items() if fold.op == "weight"]
+    weights = list(expression.folds("weight"))
     if len(weights) > 1:
         raise Refusal("it takes the exponential of two different scores")
     _, *gradient = expression.of_type(Product)
@@ -174,15 +174,14 @@ def _forward(
 
 def _fits_f16(expression: Expression, scores: Scores, second: Node) -> bool:
     """Whether the weights are at most one, or are those that the program itself rounds to f16."""
-    folds = expression.of_type(Fold)
-    if any(fold.op == "weight" for fold in folds.values()) or not expression.of_type(Contraction):
+    if expression.folds("weight") or not expression.of_type(Contraction):
         return True
     weights = second.operands[scores.contractions.get(second, 0)]
-    return len(folds) == 1 and dots.origin(weights).dtype == dtypes.F16
+    return len(expression.of_type(Fold)) == 1 and dots.origin(weights).dtype == dtypes.F16
 
 
 def _has_heads(work: Attention) -> bool:
     """Without a softmax, only layout tells attention from an MLP, whose weights lie crosswise."""
-    _, keys, *values = (load.index for load in work.operands)
+    _, keys, *values = (load.index for load in work.expression.operands)
     crosswise = any(index.stride(axis) == 1 for index in (keys, *values) for axis in work.columns)
     return bool(set(work.batch) & set(keys.axes)) and not crosswise

@@ -144,11 +144,11 @@ def _rows_first(expression: Expression, vocabulary: Axes) -> Expression:
 def _one_sweep(expression: Expression, vocabulary: Axes) -> list[int]:
     """The folds along the vocabulary that need no other's final value."""
     folds = expression.of_type(Fold)
-    weights = [i for i, fold in folds.items() if fold.op == "weight"][:1]
+    weights = list(expression.folds("weight"))[:1]
     if not weights:
         raise Refusal("it subtracts no maximum of its logits before the exponential")
     top = folds[weights[0]].args[1]
-    running = [*weights, *(i for i, x in folds.items() if x.op == "distance" and x.args[1] == top)]
+    running = [*weights, *(i for i, x in expression.folds("distance").items() if x.args[1] == top)]
     late = expression.downstream(set(folds).difference(running), stop=running)
     early = {i for i, axes in enumerate(expression.axes) if axes.issuperset(vocabulary)} - late
     ready = [i for i, x in folds.items() if x.over == vocabulary and x.args[0] in early]
@@ -171,12 +171,8 @@ def _forward(
     needed: Node | None,
 ) -> Fusion:
     """What it saves comes last among its outputs."""
-    dot, (vocabulary,), tokens, saved = (
-        logits.scores.first,
-        logits.vocabulary,
-        plan.tokens,
-        plan.saved,
-    )
+    dot, (vocabulary,) = logits.scores.first, logits.vocabulary
+    tokens, saved = plan.tokens, plan.saved
     inputs, whole = _statistics(logits, statistics, plan)
     folds = _one_sweep(whole, logits.vocabulary)
     whole, kept = saved.written(whole) if saved else (whole, [])
@@ -233,13 +229,10 @@ def _backward(
     )
     fields, overwrites = tile_space(frame.kernel_expression, frame.narrowed(frame.axes)), None
     if saved:
-        arrays, expression = (
-            saved.arrays(frame.chunk),
-            saved.read(expression, len(inputs), frame.chunk),
-        )
-        overwrites = (
-            Load(len(inputs), arrays[0][1], tile_type) if saved.dtype == tile_type else None
-        )
+        arrays = saved.arrays(frame.chunk)
+        expression = saved.read(expression, len(inputs), frame.chunk)
+        if saved.dtype == tile_type:
+            overwrites = Load(len(inputs), arrays[0][1], tile_type)
         inputs += tuple(left[-len(arrays) :])
         frame = dataclasses.replace(frame, expression=expression, inputs=Array.each(inputs))
         fields["expression"] = frame.kernel_expression

@@ -21,9 +21,8 @@ class Dependence:
         self._upstream: dict[Node, int] = collections.defaultdict(int)
         self._last_effect: dict[Node, int] = collections.defaultdict(lambda: -1)
         for node in graph.nodes:
-            self._upstream[node] = _union(self._upstream[o] for o in node.operands) | self._bit.get(
-                node, 0
-            )
+            inherited = _union(self._upstream[operand] for operand in node.operands)
+            self._upstream[node] = inherited | self._bit.get(node, 0)
             effects = (self._last_effect[operand] for operand in node.operands)
             self._last_effect[node] = node.position if node.has_effect else max(effects, default=-1)
         self._fusions: list[tuple[int, int]] = []

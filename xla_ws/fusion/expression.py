@@ -135,12 +135,15 @@ class Expression:
     def of_type[T](self, kind: type[T]) -> dict[int, T]:
         return {i: step for i, step in enumerate(self.steps) if isinstance(step, kind)}
 
+    def folds(self, op: str) -> dict[int, Fold]:
+        return {i: fold for i, fold in self.of_type(Fold).items() if fold.op == op}
+
     @property
-    def loads(self) -> list[Load]:
-        """The operands of dots among them."""
-        operands = (x for step in self.of_type(Product).values() for x in (step.lhs, step.rhs))
+    def operands(self) -> list[Load]:
+        """Those of the products, then the values of the contractions."""
+        sides = (x for step in self.of_type(Product).values() for x in (step.lhs, step.rhs))
         values = (step.values for step in self.of_type(Contraction).values())
-        return list(dict.fromkeys((*operands, *values, *self.of_type(Load).values())))
+        return list(dict.fromkeys((*sides, *values)))
 
     @functools.cached_property
     def axes(self) -> list[frozenset[Axis]]:

@@ -53,7 +53,8 @@ class Chunks(Computation):
     @functools.cached_property
     def sliced(self) -> dict[Load, Load]:
         """Each load that runs along `cut`, with the kernel's load of one chunk of it."""
-        along = (load for load in self.expression.loads if self.cut in load.index.axes)
+        loads = *self.expression.operands, *self.expression.of_type(Load).values()
+        along = dict.fromkeys(load for load in loads if self.cut in load.index.axes)
         return {
             load: Load(n, row_major(self.narrowed(load.index.nesting)), load.dtype)
             for n, load in enumerate(along, len(self.inputs) + 1)

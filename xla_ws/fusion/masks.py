@@ -55,7 +55,7 @@ class Mask:
 def find(expression: Expression) -> Mask | None:
     """None if no block can be shown to be dead."""
     folds = expression.of_type(Fold)
-    weight = next((i for i, fold in folds.items() if fold.op == "weight"), None)
+    weight = next(iter(expression.folds("weight")), None)
     sums = {i: fold for i, fold in folds.items() if i != weight}
     top = None if weight is None else folds[weight].args[1]
     leaving = {fold.args[0] for i, fold in sums.items() if i != top and fold.op != "any"}

@@ -65,7 +65,7 @@ class _Algebra:
         self._plain: list[int] = []
         self._forms: list[_Scaled] = []
         self._affine: set[int] = set()
-        weights = [i for i, fold in source.of_type(Fold).items() if fold.op == "weight"]
+        weights = source.folds("weight")
         late = source.downstream([*weights, *list(source.of_type(Product))[1:]])
         for i, step in enumerate(source.steps):
             copy = steps.add(renumbered(step, self._plain.__getitem__))

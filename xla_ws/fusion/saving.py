@@ -33,7 +33,7 @@ def kept(expression: Expression) -> int:
 
 
 def peaks_with_the_scores(expression: Expression) -> bool:
-    weight = next(fold for fold in expression.of_type(Fold).values() if fold.op == "weight")
+    weight = next(iter(expression.folds("weight").values()))
     scale = factor(expression, weight.args[0], kept(expression))
     return scale is not None and _SCALES[0] <= scale <= _SCALES[1]
 
@@ -81,9 +81,11 @@ class Saved:
         if peaks:
             distances = steps.apply("bf16_as_f16", logits) if self.dtype == BF16 else logits
             logits = steps.apply("add", distances, _finite(steps, *peaks))
+        marked = kept(expression)
         for i, step in enumerate(expression.steps):
-            is_read = i == kept(expression)
-            number.append(logits if is_read else steps.add(renumbered(step, number.__getitem__)))
+            number.append(
+                logits if i == marked else steps.add(renumbered(step, number.__getitem__))
+            )
         return steps.expression(number[i] for i in expression.results).pruned()
 
 

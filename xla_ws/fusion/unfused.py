@@ -21,8 +21,8 @@ class Gemm:
     def of(cls, dot: Node) -> "Gemm":
         arrays = dot, *dot.operands
         unaligned = (x for x in arrays if len(x.shape) > 1 and x.shape[-1] * x.dtype.itemsize % 16)
-        sizes = (sum(x.bytes for x in group) for group in (arrays, unaligned))
-        return cls(dots.sizes(dot), next(sizes), next(sizes), dots.is_wide(dot))
+        total, padded = sum(x.bytes for x in arrays), sum(x.bytes for x in unaligned)
+        return cls(dots.sizes(dot), total, padded, dots.is_wide(dot))
 
 
 @dataclass(frozen=True)

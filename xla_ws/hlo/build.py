@@ -24,6 +24,10 @@ def compare(x: ir.Value, relation: str, y: ir.Value) -> ir.Value:
     return stablehlo.compare(x, y, stablehlo.ComparisonDirectionAttr.get(relation))
 
 
+def within(x: ir.Value, start: int, stop: int) -> ir.Value:
+    return stablehlo.and_(compare(x, "GE", full(start, x)), compare(x, "LT", full(stop, x)))
+
+
 def again(op: ir.Operation, shape: Sequence[int], operands: Sequence[ir.Value]) -> ir.Value:
     """A pointwise operation, on other operands."""
     attributes = {name: op.attributes[name] for name in op.attributes}

@@ -41,7 +41,7 @@ class _Splitter:
         wide, block = [self._concatenation], self._concatenation.block
         exits: dict[ir.Operation, None] = {}
         for op in itertools.islice(wide, _MAX_OPERATIONS):
-            for user in (use.owner.operation for use in op.result.uses):
+            for user in flow.users(op.result):
                 if user.block == block and decode.name_of(user) in OPS and user not in wide:
                     wide.append(user)
                 elif user.block == block and decode.name_of(user) in ("reduce", "slice"):
@@ -81,8 +81,8 @@ class _Splitter:
         if not value.type.shape:
             return value
         if (value, span) not in self._parts:
-            is_local = isinstance(value, ir.OpResult) and len(value.owner.operation.results) == 1
-            part = self._recomputed(value.owner.operation, span) if is_local else None
+            op = walk.owner(value)
+            part = self._recomputed(op, span) if op and len(op.results) == 1 else None
             if part is None:
                 return build.part(value, self._dimension, *span)
             self._parts[value, span] = part

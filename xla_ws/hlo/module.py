@@ -148,13 +148,8 @@ def _hoist_inputs(call: ir.Operation) -> None:
     """Moves above `call` all that it needs from further down its block."""
     pending = [call]
     while pending:
-        late = (
-            value.owner.operation
-            for value in walk.inputs(pending[-1])
-            if isinstance(value, ir.OpResult)
-            and value.owner.operation.block == call.block
-            and call.is_before_in_block(value.owner.operation)
-        )
+        owners = filter(None, map(walk.owner, walk.inputs(pending[-1])))
+        late = (op for op in owners if op.block == call.block and call.is_before_in_block(op))
         if (op := next(late, None)) is not None:
             pending.append(op)
         elif (op := pending.pop()) is not call:

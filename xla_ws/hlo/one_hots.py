@@ -50,9 +50,7 @@ class _Row:
     def total(self) -> ir.Value:
         one, other = (_widened(self._with(self._terms, is_label)) for is_label in (True, False))
         for label in (_without(x, self._dimension) for x in self.labels):
-            bounds = ("GE", 0), ("LT", self.length)
-            tests = (build.compare(label, relation, build.full(x, label)) for relation, x in bounds)
-            one = stablehlo.select(stablehlo.and_(*tests), one, other)
+            one = stablehlo.select(build.within(label, 0, self.length), one, other)
         total = stablehlo.add(one, stablehlo.multiply(build.full(self.length - 1, other), other))
         return stablehlo.convert(build.like(self._terms, self._kept), total)
 

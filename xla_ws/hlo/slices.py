@@ -52,10 +52,10 @@ class _Widener:
         users = dict.fromkeys(user for value in tiles for user in flow.users(value))
         exits = [op for op in users if op.block == self._cut.block and not self._keeps_rows(op)]
         sums = [op for op in exits if self._sums_rows(op) or self._sums_tokens(op)]
-        pads = list(filter(self._restores, walk.operations(self._cut.block)))
-        if min(self._narrow[-1], _size(self._cut.result) // self._narrow[-1]) < 2:
+        if not sums or min(self._narrow[-1], _size(self._cut.result) // self._narrow[-1]) < 2:
             return False
-        if not sums or not {*sums, *pads}.issuperset(exits):
+        pads = list(filter(self._restores, walk.operations(self._cut.block)))
+        if not {*sums, *pads}.issuperset(exits):
             return False
         for op, value in [(op, self._replacement(op)) for op in (*sums, *pads)]:
             op.result.replace_all_uses_with(value)
@@ -172,8 +172,7 @@ class _Widener:
         tests, i32 = [], ir.IntegerType.get_signless(32)
         for d in (d for d in range(first, len(self._wide)) if self._narrow[d] < self._wide[d]):
             at = stablehlo.iota(ir.RankedTensorType.get([self._wide[d]], i32), 0)
-            bounds = ("GE", self._starts[d]), ("LT", self._starts[d] + self._narrow[d])
-            inside = stablehlo.and_(*(build.compare(at, op, build.full(x, at)) for op, x in bounds))
+            inside = build.within(at, self._starts[d], self._starts[d] + self._narrow[d])
             tests.append(stablehlo.broadcast_in_dim(build.like(inside, self._wide), inside, [d]))
         if not tests:
             return tile

@@ -38,9 +38,8 @@ def build_all(choices: Iterable[Choice], platform: str, simulate: bool) -> list[
     result = []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "xla_ws") as pool:
         for choice in choices:
-            if (
-                key := (choice.fusion.work, choice.fusion.frame, choice.parameters, choice.card)
-            ) not in futures:
+            key = choice.fusion.work, choice.fusion.frame, choice.parameters, choice.card
+            if key not in futures:
                 futures[key] = pool.submit(_build, *key, platform, simulate)
             result.append(futures[key])
     return result

@@ -152,8 +152,7 @@ def epilogue_slots(work: Work) -> int:
     moves = len(steps.intersection(expression.of_type(Load)))
     if not isinstance(work, Matmul):
         return sum(arithmetic) + _SLOTS_TO_MOVE * (moves + 1)
-    weights = sum(fold.op == "weight" for fold in expression.of_type(Fold).values())
-    folds = len(work.folded) + weights * _WEIGHT_SLOTS
+    folds = len(work.folded) + len(expression.folds("weight")) * _WEIGHT_SLOTS
     return (
         sum(arithmetic)
         + _SLOTS_TO_MOVE * (moves + sum(extent(y.index.axes) for y in work.stored) // work.size)
