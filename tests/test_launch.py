@@ -1,5 +1,6 @@
 """Parameters, compilation, the cache and the custom call."""
 
+import base64
 import dataclasses
 import os
 import resource
@@ -35,7 +36,7 @@ from xla_ws.emitters import kernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
 from xla_ws.fusion.indexing import Space
-from xla_ws.launch import build, cache, compiler, dispatch, evaluate, libraries, space
+from xla_ws.launch import assembler, build, cache, compiler, dispatch, evaluate, libraries, space
 from xla_ws.launch.config import LaunchConfig
 
 X, W, Y = spec(8192, 2048), spec(2048, 4096), spec(8192, 4096)
@@ -206,7 +207,7 @@ def test_the_disk_cache_hits_and_survives_damage(compilations, monkeypatch, tmp_
     first = compiler.compile_kernel(emitted)
     assert (compiler.compile_kernel(emitted), len(compilations)) == (first, 1)
 
-    (record,) = cache.folder().iterdir()
+    (record,) = (x for x in cache.folder().iterdir() if "wgmma.mma_async" in x.read_text())
     record.write_text(record.read_text().replace("wgmma", "wgmmb", 1))
     assert (compiler.compile_kernel(emitted), len(compilations)) == (first, 2)
 
@@ -252,13 +253,25 @@ def test_a_full_disk_or_no_temporary_folder_costs_only_time(compilations, monkey
         binary = compiler.compile_kernel(emitted)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not list(cache.folder().iterdir())
+    assert not binary.cubin
+    assert not any("wgmma.mma_async" in x.read_text() for x in cache.folder().iterdir())
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     assert compiler.compile_kernel(emitted) == binary
-    assert "Used" in compiler._assemble(binary.ptx)
     with pytest.raises(BuildError, match="ptxas failed"):
-        compiler._assemble(binary.ptx + "nonsense")
+        assembler.assemble(binary.ptx + "nonsense")
+
+
+def test_jax_is_given_the_whole_cubin_and_needs_no_assembler():
+    emitted = kernel_of(jnp.matmul, spec(64, 64), spec(64, 64)).kernel
+    binary = compiler.compile_kernel(emitted)
+    cubin = base64.b64decode(binary.cubin)
+    assert cubin.startswith(b"\x7fELF") and not assembler._is_whole(cubin[:-1])
+    if ON_GPU:
+        args = normal(0, 64, 64), normal(1, 64, 64)
+        launcher = dispatch.on_gpu(emitted, dataclasses.replace(binary, ptx="nonsense"))
+        (result,) = jax.jit(dispatch.as_function(kernel_of(jnp.matmul, *args), launcher))(*args)
+        assert_contract(result, jnp.matmul, *args)
 
 
 def test_an_iotas_digits_are_summed_in_an_order_that_no_hash_decides():

@@ -1,10 +1,8 @@
-"""Compiles Gluon source to PTX for sm_90a. It needs no GPU."""
+"""Compiles Gluon source for sm_90a. It needs no GPU."""
 
 import importlib.metadata
 import linecache
 import re
-import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,29 +11,30 @@ import jax
 
 from xla_ws.emitters.kernel import Descriptor, Kernel
 from xla_ws.emitters.terms import Pointer
-from xla_ws.errors import BuildError
 from xla_ws.launch import cache, libraries
+from xla_ws.launch.assembler import CAPABILITY, Assembly, assemble
 from xla_ws.launch.config import WARP, LaunchConfig
 
-CAPABILITY = 90
 OPTIONS = {
     "enable_fp_fusion": True,
     "enable_reflect_ftz": False,  # XLA keeps subnormal numbers.
-    "ptx_version": 86,  # JAX assembles the PTX with its own ptxas, which may be older.
+    "ptx_version": 86,  # JAX may assemble the PTX with its own ptxas, which may be older.
 }
 
 
 @dataclass(frozen=True)
-class Binary:
+class Ptx:
     name: str
     ptx: str
     threads: int
     shared_memory: int
     descriptors: list[dict[str, Any]]
     """For each TMA descriptor, the element type, the swizzle and the block that the PTX expects."""
-    spilled_bytes: int
-    warnings: list[str]
-    """From ptxas, such as that it had to serialize the MMAs."""
+
+
+@dataclass(frozen=True)
+class Binary(Ptx, Assembly):
+    pass
 
 
 def compile_kernel(kernel: Kernel) -> Binary:
@@ -44,15 +43,12 @@ def compile_kernel(kernel: Kernel) -> Binary:
     arguments = [repr(argument) for argument in kernel.signature]
     warps, registers = kernel.partitions[0].warps, LaunchConfig.of(kernel).registers
     settings = {**OPTIONS, "num_warps": warps, "maxnreg": registers}
-    key = cache.digest([source, arguments, settings, importlib.metadata.version("triton")])
-    if known := cache.read(key, Binary):
-        return known
+    key = [source, arguments, settings, importlib.metadata.version("triton")]
     try:
-        binary = _compile(kernel, source, settings, key)
+        ptx = cache.kept(key, Ptx, lambda: _compile(kernel, source, settings, cache.digest(key)))
+        return Binary(**vars(ptx), **vars(assemble(ptx.ptx)))
     finally:
         libraries.prevent_leak_report()
-    cache.write(key, binary)
-    return binary
 
 
 def jit_function(source: str, name: str, key: str) -> Any:
@@ -76,8 +72,8 @@ def triton_argument(argument: Descriptor | Pointer, array: Any) -> Any:
     return jax_triton.TensorDescriptor(array, tensor.shape, tensor.strides, argument.block, layout)
 
 
-def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) -> Binary:
-    """Runs the stages of `triton.compile`, less its own cache, and keeps the assembler's log."""
+def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) -> Ptx:
+    """Runs the stages of `triton.compile` up to PTX, less its own cache."""
     type_name = libraries.jax_triton().triton_lib.get_type_id
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
@@ -108,34 +104,10 @@ def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) ->
 
     # Triton's own helpers bring the path of its installation into the line table.
     ptx = re.sub(r'(?m)^(\s*\.file\s+\d+ ")[^"]*/', r"\1", code)
-    log = _assemble(ptx)
-    return Binary(
+    return Ptx(
         name=metadata["name"],
         ptx=ptx,
         threads=metadata["num_warps"] * WARP,
         shared_memory=metadata["shared"],
         descriptors=list(metadata["tensordesc_meta"]),
-        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
-        warnings=[line for line in log.splitlines() if re.search(r"warning|\(C\d{4}\)", line)],
     )
-
-
-def _assemble(ptx: str) -> str:
-    """Has ptxas check the PTX now, when a failure can still fall back to XLA. Returns its log."""
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "kernel.ptx").write_text(ptx)
-            return _ptxas(f"{scratch}/kernel.ptx", f"{scratch}/kernel.cubin")
-    except (OSError, BuildError):  # The folder may be full or missing. Pipes need none.
-        return _ptxas("/proc/self/fd/0", "/proc/self/fd/1", ptx)
-
-
-def _ptxas(source: str, output: str, piped: str = "") -> str:
-    from triton.backends.nvidia.compiler import get_ptxas
-
-    command = [get_ptxas(CAPABILITY).path, "-v", f"-arch=sm_{CAPABILITY}a", source, "-o", output]
-    done = subprocess.run(command, input=piped.encode(), capture_output=True, check=False)
-    log = done.stderr.decode(errors="replace")
-    if done.returncode:
-        raise BuildError(f"ptxas failed: {log.strip()}")
-    return log

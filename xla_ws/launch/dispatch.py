@@ -1,5 +1,6 @@
 """A kernel as a JAX function: jax-triton's custom call, or a callback into the simulator."""
 
+import base64
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,8 +17,9 @@ from xla_ws.errors import BuildError
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.work import Array as ArrayType
 from xla_ws.launch import folds, libraries, packing
+from xla_ws.launch.assembler import CAPABILITY
 from xla_ws.launch.block_map import block_map
-from xla_ws.launch.compiler import CAPABILITY, Binary
+from xla_ws.launch.compiler import Binary
 from xla_ws.launch.config import WARP
 from xla_ws.launch.vectors import prepare
 from xla_ws.simulator.run import simulate
@@ -100,7 +102,7 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
         binary.name, binary.threads // WARP, 1, binary.shared_memory, binary.ptx, "", CAPABILITY
     )
     call = gpu_triton.TritonKernelCall(code, kernel.program.grid, 1, 1, parameters)
-    opaque = zlib.compress(call.to_proto(binary.name, b""))
+    opaque = zlib.compress(call.to_proto(binary.name, b"") + _module_image(binary.cubin))
 
     def launch(
         inputs: Sequence[Array], initial: Sequence[Array], fresh: Sequence[ShapeDtypeStruct]
@@ -113,6 +115,18 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
         return [*map(_in_a_buffer, results[len(fresh) :]), *results[: len(fresh)]]
 
     return launch
+
+
+def _module_image(cubin: str) -> bytes:
+    """`kernel_call.kernel.module_image.object_file`, which jaxlib's Python cannot set.
+
+    Protocol buffers merge by concatenation.
+    """
+    message = base64.b64decode(cubin)
+    for field in (1, 11, 1, 1) if cubin else ():
+        *low, high = (len(message) >> n & 0x7F for n in range(0, len(message).bit_length(), 7))
+        message = bytes([field << 3 | 2, *(x | 0x80 for x in low), high]) + message
+    return message
 
 
 def _in_a_buffer(x: Array) -> Array:
