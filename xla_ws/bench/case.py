@@ -30,6 +30,8 @@ class Case:
     """For work too large for plain XLA: the part of each array on which to check it."""
     repeats: int = 1
     """How often one call does the work."""
+    is_brief: bool = False
+    """One of many: it compiles beside the others, and races for shorter spells."""
 
 
 @dataclass(frozen=True)

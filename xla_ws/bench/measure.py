@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 
 from xla_ws import backend, options
 from xla_ws.bench.case import Case
@@ -26,8 +26,8 @@ type OnFailure = Callable[[str], None]
 @dataclass(frozen=True)
 class Prepared:
     case: Case
-    contenders: dict[str, Compiled]
-    compile_seconds: dict[str, float]
+    contenders: dict[str, Future[tuple[Compiled, float]]]
+    """With the seconds that each took to compile. Equal programs may share one."""
     fusions: int
     exact: Future[Compiled]
     xla: Future[Compiled] | None
@@ -52,16 +52,20 @@ def prepare(
 ) -> Prepared:
     """Compiles under the `given` options, and once more with the `tuned` configs. Makes no array.
 
-    What is never timed compiles in `pool`. The contenders go one at a time: their compile times
-    are results, lowering holds the GIL, and autotuning needs the GPU to itself.
+    The contenders compile one at a time, since their compile times are results, unless the case is
+    brief.
     """
-    contenders: dict[str, Compiled] = {}
-    seconds: dict[str, float] = {}
+    contenders: dict[str, Future[tuple[Compiled, float]]] = {}
+    distinct: dict[str, Future[tuple[Compiled, float]]] = {}
 
     def enter(name: str, function: Callable[..., Any]) -> None:
         start = time.perf_counter()
-        contenders[name] = jax.jit(lambda *xs: function(*xs)).lower(*types).compile()
-        seconds[name] = time.perf_counter() - start
+        lowered = jax.jit(lambda *xs: function(*xs)).lower(*types)
+        if (key := lowered.as_text() if case.is_brief else name) not in distinct:
+            distinct[key] = pool.submit(_compile, lowered, time.perf_counter() - start)
+        if not case.is_brief:
+            distinct[key].result()
+        contenders[name] = distinct[key]
 
     def untuned(jitted: Any, args: Any) -> Future[Compiled]:
         return pool.submit(jitted.lower(*args).compile, race.UNTUNED)
@@ -83,14 +87,15 @@ def prepare(
             with reporting(on_failure, f"{name} is left out: "):
                 enter(name, abstract(peer)[0])
     fusions = sum(len(report.fusions) for report in reports)
-    return Prepared(case, contenders, seconds, fusions, exact, xla)
+    return Prepared(case, contenders, fusions, exact, xla)
 
 
 def measure(prepared: Prepared, on_failure: OnFailure, on_round: Callable[[], None]) -> Row:
-    case, compile_seconds = prepared.case, dict(prepared.compile_seconds)
+    case = prepared.case
     with options.active(None):  # As one jit, a model's initializers take minutes to compile.
         args = jax.device_put(case.program(*case.given)[1])
-    contenders: dict[str, Any] = dict(prepared.contenders)
+    contenders: dict[str, Any] = {name: x.result()[0] for name, x in prepared.contenders.items()}
+    compile_seconds = {name: x.result()[1] for name, x in prepared.contenders.items()}
     for name, make in case.foreign.items():
         with reporting(on_failure, f"{name} is left out: "):
             start = time.perf_counter()
@@ -98,9 +103,10 @@ def measure(prepared: Prepared, on_failure: OnFailure, on_round: Callable[[], No
                 contenders[name], compile_seconds[name] = contender, time.perf_counter() - start
 
     ours, contenders = _check(prepared, contenders, args, on_failure)
+    spell = race.SPELL / 3 if case.is_brief else race.SPELL
     timings = {
         name: dataclasses.replace(timing, seconds=timing.seconds / case.repeats)
-        for name, timing in race.race(contenders, args, on_round=on_round).items()
+        for name, timing in race.race(contenders, args, on_round=on_round, seconds=spell).items()
     }
     seconds = timings["xla_ws"].seconds
     return {
@@ -128,6 +134,11 @@ def reporting(on_failure: OnFailure, prefix: str = "") -> Iterator[None]:
     except Exception as error:
         kind = "" if isinstance(error, XlaWsError) else f"{type(error).__name__}: "
         on_failure(prefix + kind + str(error).strip().partition("\n")[0])
+
+
+def _compile(lowered: Lowered, seconds: float) -> tuple[Compiled, float]:
+    start = time.perf_counter()
+    return lowered.compile(), seconds + time.perf_counter() - start
 
 
 def _check(

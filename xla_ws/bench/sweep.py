@@ -72,7 +72,7 @@ def _case(name: str, sizes: tuple[int, ...], flops: float, program: Callable[[],
         function, args = program()
         return race.repeated(function, repeats), args
 
-    return Case(name, sizes, repeated, flops, repeats=repeats)
+    return Case(name, sizes, repeated, flops, repeats=repeats, is_brief=True)
 
 
 def _matmuls() -> Iterator[Case]:

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 
 ROUNDS = 7
+SPELL = 0.15
 UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """Compiler options that leave XLA's dots untuned, for a function that does not race XLA."""
-_SECONDS = 0.15
 _LEAST_CALL = 150e-6
 _MOST_REPEATS = 24
 
@@ -26,30 +26,31 @@ class Timing:
     spread: float
     """Half of the range, as a fraction of the median."""
 
+    @classmethod
+    def of(cls, times: Sequence[float]) -> "Timing":
+        return cls(median := statistics.median(times), (max(times) - min(times)) / 2 / median)
+
 
 def race(
     contenders: Mapping[str, Callable[..., Any]],
     args: Sequence[Any],
     rounds: int = ROUNDS,
     on_round: Callable[[], None] = lambda: None,
-    seconds: float = _SECONDS,
+    seconds: float = SPELL,
 ) -> dict[str, Timing]:
     """Times each compiled contender on the same arguments.
 
     A kernel that follows a cool one runs faster for a while. So the order is shuffled in each
-    round, and a contender runs for `seconds` before it is timed for as long.
+    round, and a contender runs for `seconds` before it is timed for as long. One that has several
+    names runs once.
     """
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    samples: dict[Callable[..., Any], list[float]] = {x: [] for x in contenders.values()}
     for _ in range(rounds):
-        for name in random.sample(list(contenders), len(contenders)):
-            function, times = contenders[name], samples[name]
+        for function, times in random.sample(list(samples.items()), len(samples)):
             warm = _sustain(function, args, times[-1] if times else seconds, seconds)
             times.append(_sustain(function, args, warm, seconds))
         on_round()
-    return {
-        name: Timing(median := statistics.median(times), (max(times) - min(times)) / 2 / median)
-        for name, times in samples.items()
-    }
+    return {name: Timing.of(samples[function]) for name, function in contenders.items()}
 
 
 def repeats_for(seconds: float) -> int:
@@ -59,6 +60,7 @@ def repeats_for(seconds: float) -> int:
 
 def repeated(function: Callable[..., Any], times: int) -> Callable[..., Any]:
     """Gives the last result, and an element of each other one, so that XLA can drop none."""
+    function = jax.jit(function)
 
     def call(*args: Any) -> tuple[Any, Any]:
         samples = []
