@@ -201,6 +201,16 @@ def test_strict_raises_instead(broken_build):
     assert LAYER_SOURCE in str(raised.value)
 
 
+def test_an_error_in_lowering_a_replacement_is_named(monkeypatch):
+    primitive = jax.extend.core.Primitive("unlucky")
+    primitive.def_abstract_eval(lambda x: x)
+    jax.interpreters.mlir.register_lowering(primitive, lambda *_: 1 / 0)
+    monkeypatch.setattr(dispatch, "as_function", lambda *_: lambda x, w: [primitive.bind(x)])
+    build._build.cache_clear()
+    with pytest.raises(BuildError, match="failed to build: division by zero"):
+        fused(layer, X, W)
+
+
 def test_the_users_callbacks_still_run_in_order():
     seen = []
 

@@ -386,6 +386,7 @@ def test_memcheck_is_clean_on_ragged_shapes(kind):
     # JAX's own allocator would hide an overrun inside its pool.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
     sanitizer = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1"]
+    sanitizer += ["--target-processes=application-only"]  # Following XLA's ptxas can deadlock.
     done = subprocess.run(
         [*sanitizer, sys.executable, "-c", RAGGED[kind] + RUN_ALL],
         cwd=Path(__file__).parent,

@@ -78,7 +78,9 @@ class Rewriter:
 
 
 def _root_cause(error: BaseException) -> str:
-    """Triton wraps an error once for each function that it was raised in."""
-    while error.__cause__:
-        error = error.__cause__
+    """Triton wraps an error once for each function it was raised in. JAX chains stack traces."""
+    cause = error
+    while cause.__cause__:
+        cause = cause.__cause__
+        error = error if "StackTrace" in type(cause).__name__ else cause
     return (str(error).strip().splitlines() or [type(error).__name__])[-1]

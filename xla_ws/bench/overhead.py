@@ -136,12 +136,13 @@ def _lowered(
     function: Callable[..., Any], types: Any, given: dict[str, Any]
 ) -> tuple[float, Callable[[], Any]]:
     """The time that JAX takes to trace and lower a function, and what the hook then does."""
+    platform = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
     start = time.process_time()
     with options.active(None):
-        module = jax.jit(function).trace(*types).lower(lowering_platforms=("cpu",)).compiler_ir()
+        module = jax.jit(function).lower(*types).compiler_ir()
     seconds = time.process_time() - start
     chosen = options.parse({**given, "simulate": True, "strict": True})
-    return seconds, lambda: backend.rewrite(chosen, Lowering(module, [], ["cpu"], None, False))
+    return seconds, lambda: backend.rewrite(chosen, Lowering(module, [], [platform], None, False))
 
 
 def _cpu_seconds(work: Callable[[], Any]) -> float:
