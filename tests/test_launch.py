@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import importlib.resources
 import os
 import resource
 import shutil
@@ -31,6 +32,7 @@ from jax.nn import gelu, silu
 from random_programs import random_program
 
 import xla_ws
+from xla_ws import jax_internals
 from xla_ws.cards import DEFAULT_CARD
 from xla_ws.emitters import kernel
 from xla_ws.emitters.parameters import BlockLevelParameters
@@ -262,8 +264,14 @@ def test_a_full_disk_or_no_temporary_folder_costs_only_time(compilations, monkey
         assembler.assemble(binary.ptx + "nonsense")
 
 
-def test_jax_is_given_the_whole_cubin_and_needs_no_assembler():
+def test_jax_is_given_the_cubin_of_its_own_assembler_alone(monkeypatch):
     emitted = kernel_of(jnp.matmul, spec(64, 64), spec(64, 64)).kernel
+    if not ON_GPU:
+        monkeypatch.setenv("PATH", "")
+        monkeypatch.setattr(jax_internals, "cuda_path", None)
+        assert not compiler.compile_kernel(emitted).cubin
+        toolkit = importlib.resources.files("triton.backends.nvidia")
+        monkeypatch.setattr(jax_internals, "cuda_path", str(toolkit))
     binary = compiler.compile_kernel(emitted)
     cubin = base64.b64decode(binary.cubin)
     assert cubin.startswith(b"\x7fELF") and not assembler._is_whole(cubin[:-1])

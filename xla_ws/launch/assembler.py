@@ -1,20 +1,26 @@
-"""Assembles PTX with Triton's ptxas.
+"""Assembles PTX.
 
 JAX would do it later, when a failure can no longer fall back to XLA, and one kernel at a time.
 """
 
 import base64
+import dataclasses
+import os
 import re
+import shutil
 import struct
 import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from xla_ws import jax_internals
 from xla_ws.errors import BuildError
 from xla_ws.launch import cache, libraries
 
 CAPABILITY = 90
+_OLDEST = 12, 8
+"""The first release that reads our version of PTX."""
 _ELF_HEADER = struct.Struct("<32xQ14xHH6x")
 
 
@@ -28,11 +34,17 @@ class Assembly:
 
 
 def assemble(ptx: str) -> Assembly:
+    """With the ptxas that JAX would use. Triton's only checks: it may be too new for the driver."""
     libraries.jax_triton()
-    from triton.backends.nvidia.compiler import get_ptxas
+    from triton import knobs
 
-    ptxas = get_ptxas(CAPABILITY)
-    return cache.kept([ptx, ptxas.version], Assembly, lambda: _assemble(ptxas.path, ptx))
+    folders = [f"{jax_internals.cuda_path}/bin"] * bool(jax_internals.cuda_path)
+    path = shutil.which("ptxas", path=os.pathsep.join([*folders, *os.get_exec_path()]))
+    found = knobs.NvidiaTool.from_path(path) if path else None
+    is_usable = found and tuple(map(int, found.version.split("."))) >= _OLDEST
+    ptxas = found if is_usable else knobs.nvidia.ptxas_blackwell
+    assembly = cache.kept([ptx, ptxas.version], Assembly, lambda: _assemble(ptxas.path, ptx))
+    return assembly if is_usable else dataclasses.replace(assembly, cubin="")
 
 
 def _assemble(ptxas: str, ptx: str) -> Assembly:
