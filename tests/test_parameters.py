@@ -27,7 +27,7 @@ VALUES = {
     "deferred": [0, 24, 64, 256],
     "band": [1, 3, 64],
     "split_k": [1, 2, 3],
-    **{name: [False, True] for name in ("persistent", "alternate", "warp_specialize")},
+    **{name: [False, True] for name in ("persistent", "alternate", "resident", "warp_specialize")},
 }
 
 

@@ -1,7 +1,7 @@
 """The tile program of attention: a block keeps a tile of queries, and the keys stream past it.
 
-Each step issues this block's `q @ k` and the last block's `p @ v`, so that the rescaling runs under
-the first and the softmax under the second. Blocks of keys that need the mask come first.
+Each step issues this block's `q @ k` and the last block's `p @ v`, so that the softmax can run
+under the second. Blocks of keys that need the mask come first.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from xla_ws.emitters.pointwise import packed
 from xla_ws.emitters.program import Block, Let, Loop, Mma, MmaWait, Program
 from xla_ws.emitters.softmax import Softmax
 from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
-from xla_ws.emitters.terms import Fragment, Value, Var, Zeros, call
+from xla_ws.emitters.terms import Fragment, Read, Value, Var, Window, Zeros, call
 from xla_ws.emitters.tiling import tiled_run
 from xla_ws.fusion import masks
 from xla_ws.fusion.attention import Attention
@@ -44,7 +44,12 @@ def emit(
     copy_q, q = sweep.operand("queries", product.lhs, rows, work.contracted)
     copy_k, k = sweep.operand("keys", product.rhs, keys, work.contracted)
     tile, wide = Fragment(p.tile_m, p.tile_n), Fragment(p.tile_m, padded(work.features))
-    first_dot = copy_k, Mma(_SCORES, q, k.T, Zeros(tile), False, note=quote(product.source))
+    lhs: Window | Var = q
+    start: Block = (copy_q,)
+    if p.resident:
+        lhs = Var("held_queries")
+        start += (Let(lhs, as_operand(Read(q, Fragment(p.tile_m, padded(work.contracted))), tile)),)
+    first_dot = copy_k, Mma(_SCORES, lhs, k.T, Zeros(tile), False, note=quote(product.source))
     second_dot: Block = ()
     second_wait: Block = ()
     if work.contraction:
@@ -65,7 +70,7 @@ def emit(
     def accumulate(softmax: Softmax) -> Block:
         """Folds in the last block's weights."""
         rounded = call(f"unpacked_{dtypes.short_name(work.operand_type)}({{0}})", _NARROW)
-        return *softmax.rescale(_ACC, wide), *softmax.catch_up(rounded), *second_dot
+        return *softmax.catch_up(rounded), *second_dot
 
     def pack(softmax: Softmax) -> Block:
         if not work.contraction:
@@ -82,11 +87,12 @@ def emit(
             *softmax.step,
             *second_wait,
             *pack(softmax),
+            *softmax.rescale(_ACC, wide),
         )
         return (Loop(STEP, start, stop, 1, body),) if start != stop else ()
 
     body = (
-        copy_q,
+        *start,
         *dict.fromkeys((*partial.start, *full.start)),
         Let(_ACC, Zeros(wide)),
         Let(COLUMN, sweep.masked_block(0) * p.tile_n),

@@ -16,7 +16,7 @@ from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.program import Block, If, Let, Loop, MmaWait, Program, substitute
 from xla_ws.emitters.softmax import Softmax
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, Zeros, call
-from xla_ws.emitters.tiling import Counts, Tiling, blocks_for, tile
+from xla_ws.emitters.tiling import Counts, Tiling, banded, blocks_for, tile
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.expression import Constant
 from xla_ws.fusion.indexing import Axes, extent
@@ -167,12 +167,10 @@ def _tile_origin(
     outer = digits(_TILE // (counts.m * counts.n), tiling.outer)
     variables = {axes: Var(f"batch{n}") for n, axes in enumerate(outer)}
     place = _TILE % (counts.m * counts.n) if outer else _TILE
-    band, first, inner = min(p.band, counts.m), Var("band"), Var("inner")
-    height = call("gl.minimum({0}, {1})", counts.m - first, band) if counts.m % band else band
+    order, row, column = banded(place, counts.m, counts.n, p.band)
     return (
         *(Let(variables[axes], position) for axes, position in outer.items()),
-        Let(first, place // (band * counts.n) * band),
-        Let(inner, place % (band * counts.n)),
-        Let(_ROW, (first + inner % height) * p.tile_m),
-        Let(_COLUMN, inner // height * p.tile_n),
+        *order,
+        Let(_ROW, row * p.tile_m),
+        Let(_COLUMN, column * p.tile_n),
     ), variables

@@ -13,11 +13,12 @@ WARPGROUP = 4
 MMA_ROWS = 64
 """Rows of a warpgroup's MMA."""
 MMA_MAX_COLUMNS = 256
+MOST_BAND = 1024
 REGISTERS_PER_LANE = 512
 """A multiprocessor's 65536 registers, over the 128 threads of a warpgroup."""
 
 _SIZES = "tile_m", "tile_n", "tile_k", "piece"
-_SWITCHES = "persistent", "alternate", "warp_specialize"
+_SWITCHES = "persistent", "alternate", "resident", "warp_specialize"
 _RANGES = {
     **dict.fromkeys(_SIZES, (16, 256)),
     "stages": (2, 16),
@@ -25,7 +26,7 @@ _RANGES = {
     "consumers": (1, 4),
     "warps": (1, 16),
     "deferred": (0, 256),
-    "band": (1, 1024),
+    "band": (1, MOST_BAND),
     "split_k": (1, 256),
 }
 
@@ -46,7 +47,7 @@ class BlockLevelParameters:
     deferred: int = 0
     """Columns whose epilogue waits in registers, to run under the next tile's MMAs."""
     band: int = 16
-    """Tile order: rows of tiles that are finished together, so that L2 serves their operands."""
+    """Tile order: a matmul's rows of tiles, or attention's heads, that are finished together."""
     persistent: bool = True
     """One block to a multiprocessor, which loops over tiles. A matmul always is."""
     alternate: bool = False
@@ -56,6 +57,8 @@ class BlockLevelParameters:
     """Slots in the rings of the expression's operands."""
     split_k: int = 1
     """Blocks that share a tile's sum. XLA adds their parts, and applies the epilogue."""
+    resident: bool = False
+    """Attention's queries stay in registers, so that each step reads less shared memory."""
 
     def __post_init__(self) -> None:
         check(vars(self))

@@ -54,25 +54,6 @@ def row_maximum(x: gl.tensor) -> gl.tensor:
     return gl.reduce(x, 1, maximum, keep_dims=True)
 
 
-@gluon.constexpr_function
-def rescaling_ptx(count: int) -> tuple[str, str]:
-    """For a thread's values in two rows, which alternate in pairs."""
-    first = 2 * count
-    products = " ".join(f"mul.f32 ${i}, ${i}, ${first + i};" for i in range(count))
-    test = f"setp.neu.f32 p, ${first}, 1.0; setp.neu.or.f32 p, ${first + 2}, 1.0, p;"
-    skip = "vote.sync.any.pred p, p, 0xffffffff; @!p bra.uni DONE;"
-    constraints = ["=f"] * count + [str(i) for i in range(count)] + ["f"] * count
-    return f"{{ .reg .pred p; {test} {skip} {products} DONE: }}", ",".join(constraints)
-
-
-@gluon.jit
-def rescaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    """An accumulator times a factor for each row. A warp skips it if all of its factors are one."""
-    count: gl.constexpr = acc.shape[1] // 2
-    ptx: gl.constexpr = rescaling_ptx(count)
-    return gl.inline_asm_elementwise(ptx[0], ptx[1], [acc, factors], gl.float32, True, count)
-
-
 @gluon.jit
 def sign(x: gl.tensor) -> gl.tensor:
     return gl.where(x > 0, 1, gl.where(x < 0, 0 - gl.full([], 1, x.dtype), x))

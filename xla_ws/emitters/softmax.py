@@ -14,8 +14,6 @@ from xla_ws.fusion.simplify import factor, unscaled
 
 _TOP, _BASE, _SHRINK = map(Var, ("top", "base", "shrink"))
 _STAND_IN = -(2.0**100)
-_WIDEST_SKIPPED = 64
-"""Under longer MMAs a rescaling is hidden, and a branch around it gains nothing."""
 _NOTHING = {"maximum": "float('-inf')", "add": "0.0", "any": "0.0"}
 
 
@@ -58,9 +56,7 @@ class Softmax:
     def rescale(self, acc: Var, fragment: Fragment) -> Block:
         if self.contraction is None or not self._is_weighted(self.contraction):
             return ()
-        factors = call("gl.convert_layout({0}, {1})", _SHRINK, fragment)
-        skips = fragment.columns <= _WIDEST_SKIPPED
-        return (Let(acc, call("rescaled({0}, {1})", acc, factors) if skips else acc * factors),)
+        return (Let(acc, acc * call("gl.convert_layout({0}, {1})", _SHRINK, fragment)),)
 
     def catch_up(self, weights: Value) -> Block:
         if self._lagging is None:

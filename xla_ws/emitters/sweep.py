@@ -13,7 +13,7 @@ from xla_ws.emitters.evaluator import Side
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.program import Block, Copy, Let, Loop, Program
 from xla_ws.emitters.terms import Buffer, Fragment, Value, Var, Window, call
-from xla_ws.emitters.tiling import blocks_for
+from xla_ws.emitters.tiling import banded, blocks_for
 from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Axes, extent, row_major
 from xla_ws.fusion.masks import Mask
@@ -75,17 +75,21 @@ class Sweep:
         self._row_tiles = tiles = -(-extent(plan.m) // p.tile_m)
         self._count, self._persistent = extent(plan.outer) * tiles, p.persistent
 
-        # Under a causal mask the first keys and the last queries have most to do. So they lead;
-        # or in a loop over tiles, each goes with one that has as much less.
+        # Under a causal mask the first keys and the last queries have most to do. So they lead
+        # a band of heads; or in a loop over tiles, each goes with one that has as much less.
         self._paired = p.persistent and plan.mask is not None and self._count > multiprocessors
         tile = _TILE if p.persistent else _BLOCK
-        rank = tile % tiles
+        order: Block = ()
+        head, rank = tile // tiles, tile % tiles
+        if plan.mask and not p.persistent and p.band > 1:
+            order, head, rank = banded(tile, extent(plan.outer), tiles, p.band)
         if self._paired:
             rank = call("gl.where({0} % 2 == 0, {0} // 2, {1} - {0} // 2)", rank, tiles - 1)
-        positions = digits(tile // tiles, plan.outer)
+        positions = digits(head, plan.outer)
         self.outer = {axes: Var(f"batch{n}") for n, axes in enumerate(positions)}
         bounds, (self._low, full_low, full_high, high) = self._bounds(starts_masked)
         self._start: Block = (
+            *order,
             *(Let(self.outer[axes], at) for axes, at in positions.items()),
             Let(_ROW_TILE, rank if plan.keeps_keys else tiles - 1 - rank),
             Let(_ROW, _ROW_TILE * p.tile_m),

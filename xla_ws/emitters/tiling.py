@@ -7,6 +7,8 @@ from xla_ws import dtypes
 from xla_ws.emitters import placement
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
 from xla_ws.emitters.placement import Placement
+from xla_ws.emitters.program import Block, Let
+from xla_ws.emitters.terms import Value, Var, call
 from xla_ws.fusion.expression import Load, Product
 from xla_ws.fusion.indexing import Axes, Index, extent
 from xla_ws.fusion.matmul import Matmul
@@ -90,6 +92,14 @@ def tile(work: Matmul) -> Tiling:
             y: placement.of_output(y.index, dtypes.in_memory(y.dtype), m, n) for y in work.stored
         },
     )
+
+
+def banded(place: Value, rows: int, columns: int, band: int) -> tuple[Block, Value, Value]:
+    """Statements that give the row and column of a place, going down one band of rows at a time."""
+    band, first, inner = min(band, rows), Var("band"), Var("inner")
+    height = call("gl.minimum({0}, {1})", rows - first, band) if rows % band else band
+    order = Let(first, place // (band * columns) * band), Let(inner, place % (band * columns))
+    return order, first + inner % height, inner // height
 
 
 def blocks_for(tiles: int, multiprocessors: int) -> int:

@@ -67,6 +67,8 @@ def _blamed(given: Mapping[str, Any]) -> str:
 
 
 def _check_kind(work: Work, p: BlockLevelParameters) -> None:
+    if p.resident and not isinstance(work, Attention):
+        raise ParameterError("resident", "only attention's forward pass has resident queries")
     if isinstance(work, Matmul):
         if not p.persistent:
             raise ParameterError("persistent", "a matmul is always persistent")

@@ -5,14 +5,16 @@ import itertools
 from collections.abc import Iterator
 
 from xla_ws.cards import Card
-from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
+from xla_ws.emitters import attention, backward
+from xla_ws.emitters.parameters import MMA_ROWS, MOST_BAND, WARPGROUP, BlockLevelParameters
 from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
-from xla_ws.emitters.sweep import padded
+from xla_ws.emitters.sweep import Layout, padded
 from xla_ws.emitters.tiling import Counts, tile
 from xla_ws.fusion import split
 from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.backward import AttentionBackward
 from xla_ws.fusion.expression import Contraction, Load
+from xla_ws.fusion.indexing import extent
 from xla_ws.fusion.matmul import GROUP, Matmul
 from xla_ws.fusion.work import Fusion, Work
 from xla_ws.launch import cost
@@ -35,7 +37,7 @@ _TILE_K = 64
 
 def legal_parameters(work: Work, card: Card) -> Iterator[BlockLevelParameters]:
     if isinstance(work, Attention):
-        return _attention_parameters(work)
+        return _attention_parameters(work, card)
     if isinstance(work, AttentionBackward):
         return _backward_parameters(work, card)
     assert isinstance(work, Matmul)
@@ -53,7 +55,7 @@ def split_parameters(fusion: Fusion, card: Card) -> Iterator[BlockLevelParameter
                     yield dataclasses.replace(p, split_k=parts)
 
 
-def _attention_parameters(work: Attention) -> Iterator[BlockLevelParameters]:
+def _attention_parameters(work: Attention, card: Card) -> Iterator[BlockLevelParameters]:
     """A thread holds the output, a tile of scores, and the last tile's weights in 16 bits.
 
     Beside the widest output, there are no registers left for a loop over tiles.
@@ -65,11 +67,13 @@ def _attention_parameters(work: Attention) -> Iterator[BlockLevelParameters]:
             consumers * MMA_ROWS,
             tile_n,
             depth,
-            stages=2,
+            stages=2 if max(depth, width) >= _LONG_MMA else 4,
             consumers=consumers,
             piece=min(tile_n, width, 64),
+            band=_heads(attention.layout(work), consumers * MMA_ROWS, card),
             persistent=width <= 128,
             alternate=depth >= _LONG_MMA,
+            resident=is_light and depth <= 128,
         )
 
 
@@ -87,9 +91,17 @@ def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockL
         fits = registers <= _BACKWARD_REGISTERS and operands < 0.9 * card.shared_memory
         is_last_resort = consumers * tile_n <= 64
         if (fits or is_last_resort) and all(max(tile_n, width) >= tile_m for width in across):
+            piece, band = min(tile_n, 64), _heads(backward.layout(work), tile_m, card)
             yield BlockLevelParameters(
-                tile_m, tile_n, depth, stages, consumers, piece=min(tile_n, 64), persistent=False
+                tile_m, tile_n, depth, stages, consumers, piece=piece, band=band, persistent=False
             )
+
+
+def _heads(plan: Layout, tile_m: int, card: Card) -> int:
+    """Equal bands of more than a wave, so that the last one's short tiles fill in at the end."""
+    heads, tiles = extent(plan.outer), -(-extent(plan.m) // tile_m)
+    bands = max(int(heads * tiles / (1.5 * card.multiprocessors)), 1)
+    return min(-(-heads // bands), MOST_BAND)
 
 
 def _pass_parameters() -> Iterator[BlockLevelParameters]:

@@ -59,14 +59,10 @@ def namespace(machine: Machine) -> dict[str, Any]:
             async_atomic_add=functools.partial(machine.store, adds=True),
             store_wait=machine.store_wait,
         ),
-        "gluon": SimpleNamespace(jit=_as_it_is, constexpr_function=_as_it_is),
+        "gluon": SimpleNamespace(jit=lambda function: function),
         "libdevice": registers.Libdevice(),
         "tl": SimpleNamespace(PropagateNan=SimpleNamespace(ALL=True)),
     }
-
-
-def _as_it_is[T](function: T) -> T:
-    return function
 
 
 def _layout(*_: Any) -> None:

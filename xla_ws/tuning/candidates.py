@@ -48,7 +48,8 @@ def _of_a_matmul(p: BlockLevelParameters) -> Iterator[dict[str, Any]]:
 
 
 def _of_attention(p: BlockLevelParameters) -> Iterator[dict[str, Any]]:
-    yield {"stages": 5 - p.stages}
+    yield {"stages": 2 if p.stages > 2 else 3}
+    yield {"resident": not p.resident}
     yield {"persistent": not p.persistent}
     yield {"alternate": not p.alternate}
 
