@@ -301,6 +301,19 @@ def test_blocks_that_take_several_tiles(monkeypatch, is_causal, alternate):
     assert [fusion["launch"]["grid"] for fusion in report["fusions"]] == [2, 2]
 
 
+@pytest.mark.parametrize("resident", [False, True])
+def test_a_last_band_of_fewer_heads(monkeypatch, resident):
+    def changed(work, card):
+        holds = resident and work.kind == "attention"
+        return replace(best(work, card), persistent=False, band=2, resident=holds)
+
+    best = choice.best_parameters
+    monkeypatch.setattr(choice, "best_parameters", changed)
+    args = [normal(seed, 1, 300, 3, 64) for seed in range(3)]
+    report = check_gradients(functools.partial(DPA, is_causal=True), *args)
+    assert [fusion["parameters"]["band"] for fusion in report["fusions"]] == [2, 2]
+
+
 def test_the_tile_shrinks_when_a_wide_bias_and_a_mask_crowd_shared_memory():
     fn = with_gradients(lambda q, k, v, bias, mask: DPA(q, k, v, bias, mask), 4)
     args = [spec(8, 1024, 16, 64)] * 3, spec(1, 16, 1024, 1024, dtype=F32)

@@ -84,7 +84,7 @@ def test_attention_that_lost_to_xla_is_not_fused_in_parts(path):
 
 
 def test_an_entry_overrules_the_cost_model_in_a_running_program(path):
-    args = normal(0, 100, 512), normal(1, 512, 72, scale=0.05)
+    args = normal(0, 10, 512), normal(1, 512, 72, scale=0.05)
     assert not xla_ws.inspect(layer, *args).fusions
     store.write(path, {keys(layer, *args)[0]: Entry(parameters={"tile_k": 128, "split_k": 2})})
     (fusion,) = check(layer, *args, configs=path, force=False, target="h100")["fusions"]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+CACHE_LINE = 128
+
 
 @dataclass(frozen=True)
 class Card:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from xla_ws.cards import CACHE_LINE
 from xla_ws.dtypes import DType
 from xla_ws.fusion.indexing import Axes, Index, extent
 
@@ -11,7 +12,6 @@ ALIGNMENT = 16
 """Bytes that divide each of TMA's strides and starting addresses."""
 _MAX_RANK = 5
 _MAX_COORDINATE = 2**31 - 1
-_CACHE_LINE = 128
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,10 @@ class Placement:
     def packed_shape(self) -> tuple[int, ...]:
         *outer, _ = self.dimensions
         return (*(dimension.size for dimension in outer), outer[-1].stride)
+
+    def straddles_lines(self, dtype: DType) -> bool:
+        """Whether a tile's rows start in the middle of cache lines."""
+        return self.dimensions[-2].stride * dtype.itemsize % CACHE_LINE > 0
 
 
 def runs(axes: Axes, indices: Iterable[Index]) -> list[Axes]:
@@ -74,8 +78,8 @@ def of_input(index: Index, dtype: DType, wanted: DType, rows: Axes, columns: Axe
         return placement
     transposed = any(index.stride(axis) == 1 for axis in rows)
     slow, fast = (columns, rows) if transposed else (rows, columns)
-    is_long = extent(fast) * wanted.itemsize >= 8 * _CACHE_LINE
-    unit = (_CACHE_LINE if is_long else ALIGNMENT) // wanted.itemsize
+    is_long = extent(fast) * wanted.itemsize >= 8 * CACHE_LINE
+    unit = (CACHE_LINE if is_long else ALIGNMENT) // wanted.itemsize
     return Placement(_packed(_others(index, rows, columns), slow, fast, unit), transposed, True)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from xla_ws.cards import CACHE_LINE
 from xla_ws.fusion import dots, region
 from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Load, Product
 from xla_ws.hlo.graph import Node
@@ -16,13 +17,16 @@ class Gemm:
     """Of the arrays whose rows cuBLAS needs padded."""
     is_wide: bool
     """It runs in TF32."""
+    straddles: bool
+    """Some array's rows start in the middle of cache lines."""
 
     @classmethod
     def of(cls, dot: Node) -> "Gemm":
         arrays = dot, *dot.operands
         unaligned = (x for x in arrays if len(x.shape) > 1 and x.shape[-1] * x.dtype.itemsize % 16)
         total, padded = sum(x.bytes for x in arrays), sum(x.bytes for x in unaligned)
-        return cls(dots.sizes(dot), total, padded, dots.is_wide(dot))
+        straddles = any(x.shape[-1] * x.dtype.itemsize % CACHE_LINE for x in arrays if x.shape[1:])
+        return cls(dots.sizes(dot), total, padded, dots.is_wide(dot), straddles)
 
 
 @dataclass(frozen=True)

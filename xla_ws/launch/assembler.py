@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from xla_ws import jax_internals
 from xla_ws.errors import BuildError
@@ -38,13 +39,16 @@ def assemble(ptx: str) -> Assembly:
     libraries.jax_triton()
     from triton import knobs
 
-    folders = [f"{jax_internals.cuda_path}/bin"] * bool(jax_internals.cuda_path)
+    folders = [f"{jax_internals.cuda_path}/bin"] if jax_internals.cuda_path else []
     path = shutil.which("ptxas", path=os.pathsep.join([*folders, *os.get_exec_path()]))
-    found = knobs.NvidiaTool.from_path(path) if path else None
-    is_usable = found and tuple(map(int, found.version.split("."))) >= _OLDEST
-    ptxas = found if is_usable else knobs.nvidia.ptxas_blackwell
-    assembly = cache.kept([ptx, ptxas.version], Assembly, lambda: _assemble(ptxas.path, ptx))
-    return assembly if is_usable else dataclasses.replace(assembly, cubin="")
+    ptxas = path and knobs.NvidiaTool.from_path(path)
+    if ptxas and tuple(map(int, ptxas.version.split("."))) >= _OLDEST:
+        return _kept(ptxas, ptx)
+    return dataclasses.replace(_kept(knobs.nvidia.ptxas_blackwell, ptx), cubin="")
+
+
+def _kept(ptxas: Any, ptx: str) -> Assembly:
+    return cache.kept([ptx, ptxas.version], Assembly, lambda: _assemble(ptxas.path, ptx))
 
 
 def _assemble(ptxas: str, ptx: str) -> Assembly:

@@ -20,8 +20,8 @@ from xla_ws.options import Options
 
 _MARGIN = 1.02
 """How much faster than XLA a kernel must be expected to run."""
-_LEAST_GAIN = 2e-6
-"""A launch. XLA often fuses the epilogue of a small dot itself."""
+_LEAST_GAIN = 1e-6
+"""The model's error on the smallest kernels."""
 
 
 @dataclass(frozen=True)

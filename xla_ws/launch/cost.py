@@ -8,9 +8,9 @@ import functools
 import math
 
 from xla_ws.cards import Card
-from xla_ws.dtypes import F32
+from xla_ws.dtypes import BF16, F32
 from xla_ws.emitters import attention, backward, placement
-from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
 from xla_ws.emitters.placement import Placement
 from xla_ws.emitters.sweep import padded
 from xla_ws.emitters.tiling import Counts, Phase, tile
@@ -28,28 +28,39 @@ from xla_ws.pointwise import ALL_OPS
 type _Estimate = tuple[float, list[tuple[int, Placement]]]
 """Cycles, and the bytes and the placement of each array that TMA moves."""
 
-_LAUNCH = 2e-6
-_RAMP = 2e-6
-"""From a matmul's launch to its first MMA, and from its last to the end."""
+_LAUNCH = 1.2e-6
+"""From the end of one kernel to the start of the next, in a CUDA graph."""
+_RAMP = 1e-6
+"""From our launch to the first MMA, and from the last to the end."""
+_XLA_RAMP = 2.5e-6
+"""The same for XLA's GEMM, once it has the rows of an MMA and a sum of `_XLA_SUM` terms."""
+_XLA_SUM = 512
 
 # For one multiprocessor, in one cycle.
 _FMAS = 2048
 _ISSUE_SLOTS = 128
-_L2_BYTES_ALONE = 70
-_L2_BYTES_WITH_ALL = 37
+_L2_BYTES_ALONE = 60
+_L2_BYTES_WITH_ALL = 40
 
-_SHARED_LOAD = 0.25
+_SHARED_LOAD = 0.3
 """The weight of a right operand's tile in L2's traffic: a band of blocks loads it at one time."""
-_TILE_CYCLES = 500
+_SHARED_READ = 0.56
+"""Cycles for an MMA to read a row of an operand, over those to multiply by a column."""
+_TILE_CYCLES = 1000
 """To drain the MMAs, and to start them again."""
-_BLOCK_CYCLES = 4000
-"""To start and end a block that is not persistent."""
-_STEP_CYCLES = 100
-_SOFTMAX_SLOTS = 8
+_BLOCK_CYCLES = 1500
+"""To start and end a tile of attention."""
+_STEP_CYCLES = 500
+_SOFTMAX_SLOTS = 3
+_MASK_SLOTS = 30
 _WEIGHT_SLOTS = 5
 _SLOTS_TO_MOVE = 2
+_STRADDLING_LOAD = 1.25
+_STRADDLING_SLOTS = 12
+"""For a store of rows that start in the middle of cache lines."""
 _CUBLAS_OVERHEAD = 1.06
-_DEFERRED_COST = 0.4
+_UNALIGNED_OVERHEAD = 2.1
+_DEFERRED_COST = 0.5
 """An epilogue that runs under MMAs still takes power and shared-memory cycles from them."""
 
 
@@ -64,7 +75,8 @@ def fusion_time(fusion: Fusion, p: BlockLevelParameters, card: Card) -> float:
         return time + (_LAUNCH if frame else 0)
     is_wide = frame.operand_type == F32
     gemms = (
-        dataclasses.replace(x, unaligned_bytes=0, is_wide=is_wide) for x in fusion.unfused.gemms
+        dataclasses.replace(x, unaligned_bytes=0, straddles=False, is_wide=is_wide)
+        for x in fusion.unfused.gemms
     )
     return frame.count * time + sum(_gemm_time(gemm, card) for gemm in gemms)
 
@@ -105,14 +117,16 @@ def _attention_cycles(
     depth = sum(padded(x.over) for x in work.products) + sum(padded(x.along) for x in contractions)
     streamed = sum(padded(inner) for side, inner in operands.values() if side == plan.n)
     area = p.tile_m * p.tile_n
-    multiplying = area * depth / _FMAS
+    multiplying = _multiplying(area * depth, p)
     arithmetic = area * (epilogue_slots(work) + _SOFTMAX_SLOTS) / _ISSUE_SLOTS
     # A lone warpgroup has no other to run under.
     busy = _overlapped(multiplying, arithmetic) if p.warpgroups > 1 else multiplying + arithmetic
     step = max(busy + _STEP_CYCLES, p.tile_n * streamed * 2 / _L2_BYTES_WITH_ALL)
     blocks = extent(plan.outer) * -(-extent(plan.m) // p.tile_m)
     steps = -(-extent(plan.n) // p.tile_n)
-    cycles = -(-blocks // card.multiprocessors) * (steps * step + _BLOCK_CYCLES)
+    is_masked = plan.mask is not None or extent(plan.n) % p.tile_n > 0
+    ends = _BLOCK_CYCLES + is_masked * area * _MASK_SLOTS / _ISSUE_SLOTS
+    cycles = -(-blocks // card.multiprocessors) * (steps * step + ends)
     return cycles, [
         (load.bytes, placement.of_input(load.index, load.dtype, work.operand_type, *axes))
         for load, axes in operands.items()
@@ -128,7 +142,9 @@ def _matmul_cycles(work: Matmul, p: BlockLevelParameters, card: Card) -> _Estima
     tiling = tile(work)
     main_loops = sum(phase.steps(p) * _step_cycles(phase, p, busy) for phase in tiling.phases)
     cycles = waves * (main_loops + _TILE_CYCLES)
-    cycles += exposed * p.tile_m * p.tile_n * epilogue_slots(work) / _ISSUE_SLOTS
+    straddling = sum(x.straddles_lines(y.dtype) for y, x in tiling.outputs.items())
+    slots = exposed * epilogue_slots(work) + waves * straddling * _STRADDLING_SLOTS
+    cycles += p.tile_m * p.tile_n * slots / _ISSUE_SLOTS
     sides = (side for phase in tiling.phases for side in (phase.lhs, phase.rhs))
     operands = [(load.bytes, placed) for side in sides for load, placed in side.items()]
     return cycles, operands + [
@@ -146,8 +162,11 @@ def xla_time(fusion: Fusion, card: Card) -> float:
         )
         arithmetic = work.size * slots / (_ISSUE_SLOTS * card.multiprocessors * card.clock)
         epilogue = _LAUNCH + max(epilogue, arithmetic)
-    # XLA merges dots that share an operand, so they are one launch.
-    return _LAUNCH + _RAMP + sum(_gemm_time(gemm, card) for gemm in unfused.gemms) + epilogue
+    # XLA merges a matmul's dots, which share an operand.
+    launches = 1 if work.kind == Matmul.kind else len(unfused.gemms)
+    gemms = sum(_gemm_time(gemm, card) for gemm in unfused.gemms)
+    ramp = max(map(_gemm_ramp, unfused.gemms), default=0)
+    return launches * _LAUNCH + ramp + gemms + epilogue
 
 
 def epilogue_slots(work: Work) -> int:
@@ -177,18 +196,37 @@ def is_per_element(work: Work, expression: Expression, step: int) -> bool:
 
 
 def _step_cycles(phase: Phase, p: BlockLevelParameters, busy: float) -> float:
-    multiplying = len(phase.products) * p.tile_m * p.tile_n * p.tile_k / _FMAS
-    rows = len(phase.lhs) * p.tile_m + len(phase.rhs) * p.tile_n * _SHARED_LOAD
+    multiplying = _multiplying(len(phase.products) * p.tile_m * p.tile_n * p.tile_k, p)
+    lhs, rhs = (
+        sum(_STRADDLING_LOAD if x.straddles_lines(BF16) else 1 for x in side.values())
+        for side in (phase.lhs, phase.rhs)
+    )
+    rows = lhs * p.tile_m + rhs * p.tile_n * _SHARED_LOAD
     loading = rows * p.tile_k * 2 / min(_L2_BYTES_WITH_ALL / busy, _L2_BYTES_ALONE)
     return _overlapped(multiplying, loading)
 
 
+def _multiplying(multiplications: int, p: BlockLevelParameters) -> float:
+    """Cycles. An MMA of few columns waits for its left operand to come from shared memory."""
+    return multiplications / _FMAS * max(_SHARED_READ * (MMA_ROWS + p.tile_n) / p.tile_n, 1)
+
+
 def _gemm_time(gemm: Gemm, card: Card) -> float:
     """XLA has tiles of every size and can split the sum, so assume that it fills the card."""
-    batch, m, n, k = gemm.sizes
-    cycles = batch * m * n * k * (1 + gemm.is_wide) / (_FMAS * card.multiprocessors)
-    running = _overlapped(_CUBLAS_OVERHEAD * cycles / card.clock, gemm.bytes / card.bandwidth)
+    cycles = math.prod(gemm.sizes) * (1 + gemm.is_wide) / (_FMAS * card.multiprocessors)
+    running = _overlapped(_overhead(gemm) * cycles / card.clock, gemm.bytes / card.bandwidth)
     return running + 2 * gemm.unaligned_bytes / card.bandwidth
+
+
+def _gemm_ramp(gemm: Gemm) -> float:
+    _, m, n, k = gemm.sizes
+    return _overhead(gemm) * _XLA_RAMP * min(m / MMA_ROWS, n / MMA_ROWS, 1) * min(k / _XLA_SUM, 1)
+
+
+def _overhead(gemm: Gemm) -> float:
+    if gemm.unaligned_bytes:
+        return _UNALIGNED_OVERHEAD
+    return _STRADDLING_LOAD if gemm.straddles else _CUBLAS_OVERHEAD
 
 
 def _overlapped(a: float, b: float) -> float:

@@ -50,6 +50,7 @@ def _of_a_matmul(p: BlockLevelParameters) -> Iterator[dict[str, Any]]:
 def _of_attention(p: BlockLevelParameters) -> Iterator[dict[str, Any]]:
     yield {"stages": 2 if p.stages > 2 else 3}
     yield {"resident": not p.resident}
+    yield {"band": 1}
     yield {"persistent": not p.persistent}
     yield {"alternate": not p.alternate}
 

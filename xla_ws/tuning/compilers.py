@@ -75,6 +75,7 @@ def _start() -> subprocess.Popen[bytes]:
 
 
 def _serve() -> None:
+    os.nice(10)  # XLA's autotuning and the races must not wait for a core.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
