@@ -124,3 +124,7 @@ def test_a_jax_that_lacks_a_name_is_named():
     assert f"xla_ws does not work with jax {jax.__version__}" in done.stdout
     error = done.stderr.splitlines()[-1]
     assert "CompatibilityError" in error and "mlir.merge_mlir_modules is missing" in error
+
+
+def test_jax_says_where_its_cuda_tools_are():
+    assert jax_internals.cuda_path == jax._src.lib.cuda_path

@@ -256,7 +256,7 @@ def test_a_full_disk_or_no_temporary_folder_costs_only_time(compilations, monkey
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not binary.cubin
-    assert not any("wgmma.mma_async" in x.read_text() for x in cache.folder().iterdir())
+    assert not list(cache.folder().iterdir())
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     assert compiler.compile_kernel(emitted) == binary
@@ -280,6 +280,16 @@ def test_jax_is_given_the_cubin_of_its_own_assembler_alone(monkeypatch):
         launcher = dispatch.on_gpu(emitted, dataclasses.replace(binary, ptx="nonsense"))
         (result,) = jax.jit(dispatch.as_function(kernel_of(jnp.matmul, *args), launcher))(*args)
         assert_contract(result, jnp.matmul, *args)
+
+
+@pytest.mark.parametrize("script", ["", "#!/bin/sh\necho 'release 13.0'; test $1 = --version"])
+def test_a_broken_ptxas_on_the_path_costs_only_time(monkeypatch, tmp_path, script):
+    (tmp_path / "ptxas").write_text(script)
+    (tmp_path / "ptxas").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(jax_internals, "cuda_path", None)
+    binary = compiler.compile_kernel(kernel_of(jnp.matmul, spec(64, 64), spec(64, 64)).kernel)
+    assert binary.ptx and not binary.cubin
 
 
 def test_an_iotas_digits_are_summed_in_an_order_that_no_hash_decides():

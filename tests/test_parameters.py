@@ -71,6 +71,15 @@ def test_any_parameters_that_are_accepted_meet_the_contract(seed, tmp_path, monk
         assert fusion["parameters"].items() >= entry.parameters.items()
 
 
+def test_what_is_not_given_yields_to_what_is():
+    args = [spec(4, 2048, 16, 64)] * 3
+    (fused,) = xla_ws.inspect(jax.nn.dot_product_attention, *args).fusions
+    assert (fused.bound.parameters.stages, fused.bound.parameters.resident) == (4, True)
+    fill = lambda **given: completed(fused.choice.fusion, given, CARDS["h100"])
+    assert (fill(tile_n=256, piece=64).tile_m, fill(tile_n=256, piece=64).stages) == (128, 2)
+    assert not fill(tile_m=256, consumers=4, tile_n=128).resident
+
+
 X, W, U = normal(0, 5, 4096), *(normal(n, 4096, 72, scale=0.02) for n in (1, 2))
 THIN = {
     "plain": (jnp.matmul, X, W),

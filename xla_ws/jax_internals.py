@@ -27,7 +27,7 @@ _trace_context = _private("jax._src.core:trace_ctx")
 _StagingTrace = _private("jax._src.interpreters.partial_eval:DynamicJaxprTrace")
 _parse_hlo = _private("jax._src.lib:xla_client.hlo.hlo_module_from_text")
 
-cuda_path = _private("jax._src.lib:cuda_path")
+cuda_path: str | None = getattr(_private("jax._src.lib"), "cuda_path", None)
 make_ir_context = _private("jax._src.interpreters.mlir:make_ir_context")
 merge_mlir_modules = _private("jax._src.interpreters.mlir:merge_mlir_modules")
 module_to_bytecode = _private("jax._src.interpreters.mlir:module_to_bytecode")

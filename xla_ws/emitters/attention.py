@@ -45,10 +45,12 @@ def emit(
     copy_k, k = sweep.operand("keys", product.rhs, keys, work.contracted)
     tile, wide = Fragment(p.tile_m, p.tile_n), Fragment(p.tile_m, padded(work.features))
     lhs: Window | Var = q
-    start: Block = (copy_q,)
+    load_q: Block = (copy_q,)
     if p.resident:
         lhs = Var("held_queries")
-        start += (Let(lhs, as_operand(Read(q, Fragment(p.tile_m, padded(work.contracted))), tile)),)
+        load_q += (
+            Let(lhs, as_operand(Read(q, Fragment(p.tile_m, padded(work.contracted))), tile)),
+        )
     first_dot = copy_k, Mma(_SCORES, lhs, k.T, Zeros(tile), False, note=quote(product.source))
     second_dot: Block = ()
     second_wait: Block = ()
@@ -92,7 +94,7 @@ def emit(
         return (Loop(STEP, start, stop, 1, body),) if start != stop else ()
 
     body = (
-        *start,
+        *load_q,
         *dict.fromkeys((*partial.start, *full.start)),
         Let(_ACC, Zeros(wide)),
         Let(COLUMN, sweep.masked_block(0) * p.tile_n),

@@ -40,9 +40,9 @@ class Placement:
         *outer, _ = self.dimensions
         return (*(dimension.size for dimension in outer), outer[-1].stride)
 
-    def straddles_lines(self, dtype: DType) -> bool:
+    def straddles_lines(self, itemsize: int) -> bool:
         """Whether a tile's rows start in the middle of cache lines."""
-        return self.dimensions[-2].stride * dtype.itemsize % CACHE_LINE > 0
+        return self.dimensions[-2].stride * itemsize % CACHE_LINE > 0
 
 
 def runs(axes: Axes, indices: Iterable[Index]) -> list[Axes]:

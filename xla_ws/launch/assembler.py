@@ -4,7 +4,9 @@ JAX would do it later, when a failure can no longer fall back to XLA, and one ke
 """
 
 import base64
+import contextlib
 import dataclasses
+import functools
 import os
 import re
 import shutil
@@ -13,13 +15,13 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from xla_ws import jax_internals
 from xla_ws.errors import BuildError
 from xla_ws.launch import cache, libraries
 
 CAPABILITY = 90
+_FLAGS = "-v", f"-arch=sm_{CAPABILITY}a"
 _OLDEST = 12, 8
 """The first release that reads our version of PTX."""
 _ELF_HEADER = struct.Struct("<32xQ14xHH6x")
@@ -35,20 +37,38 @@ class Assembly:
 
 
 def assemble(ptx: str) -> Assembly:
-    """With the ptxas that JAX would use. Triton's only checks: it may be too new for the driver."""
-    libraries.jax_triton()
-    from triton import knobs
+    """Makes a cubin with JAX's ptxas, or else with one on the PATH.
 
+    Without either, Triton's checks the PTX. Its cubin may be too new for the driver.
+    """
     folders = [f"{jax_internals.cuda_path}/bin"] if jax_internals.cuda_path else []
-    path = shutil.which("ptxas", path=os.pathsep.join([*folders, *os.get_exec_path()]))
-    ptxas = path and knobs.NvidiaTool.from_path(path)
-    if ptxas and tuple(map(int, ptxas.version.split("."))) >= _OLDEST:
-        return _kept(ptxas, ptx)
-    return dataclasses.replace(_kept(knobs.nvidia.ptxas_blackwell, ptx), cubin="")
+    ptxas = shutil.which("ptxas", path=os.pathsep.join([*folders, *os.get_exec_path()]))
+    with contextlib.suppress(OSError, BuildError):
+        if ptxas and _release(ptxas) >= _OLDEST:
+            return _kept(ptxas, ptx)
+    libraries.jax_triton()
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    return dataclasses.replace(_kept(get_ptxas(CAPABILITY).path, ptx), cubin="")
 
 
-def _kept(ptxas: Any, ptx: str) -> Assembly:
-    return cache.kept([ptx, ptxas.version], Assembly, lambda: _assemble(ptxas.path, ptx))
+@functools.cache
+def _version(ptxas: str) -> str:
+    done = subprocess.run([ptxas, "--version"], capture_output=True, check=False)
+    return done.stdout.decode(errors="replace")
+
+
+def _release(ptxas: str) -> tuple[int, ...]:
+    found = re.search(r"release (\d+)\.(\d+)", _version(ptxas))
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _kept(ptxas: str, ptx: str) -> Assembly:
+    if known := cache.read(key := cache.digest([ptx, _version(ptxas), _FLAGS]), Assembly):
+        return known
+    if (assembly := _assemble(ptxas, ptx)).cubin:
+        cache.write(key, assembly)
+    return assembly
 
 
 def _assemble(ptxas: str, ptx: str) -> Assembly:
@@ -67,11 +87,11 @@ def _assemble(ptxas: str, ptx: str) -> Assembly:
 
 
 def _run(ptxas: str, source: str, output: str, piped: str = "") -> str:
-    command = [ptxas, "-v", f"-arch=sm_{CAPABILITY}a", source, "-o", output]
+    command = [ptxas, *_FLAGS, source, "-o", output]
     done = subprocess.run(command, input=piped.encode(), capture_output=True, check=False)
     log = done.stderr.decode(errors="replace")
     if done.returncode:
-        raise BuildError(f"ptxas failed: {log.strip()}")
+        raise BuildError(f"ptxas failed with status {done.returncode}: {log.strip() or ptxas}")
     return log
 
 

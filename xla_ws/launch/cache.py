@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +23,6 @@ def folder() -> Path:
 
 def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps([_FORMAT, content], sort_keys=True).encode()).hexdigest()
-
-
-def kept[T](content: Any, kind: type[T], make: Callable[[], T]) -> T:
-    """The record that follows from `content`."""
-    if (record := read(key := digest(content), kind)) is None:
-        write(key, record := make())
-    return record
 
 
 def read[T](key: str, kind: type[T]) -> T | None:

@@ -43,9 +43,10 @@ def compile_kernel(kernel: Kernel) -> Binary:
     arguments = [repr(argument) for argument in kernel.signature]
     warps, registers = kernel.partitions[0].warps, LaunchConfig.of(kernel).registers
     settings = {**OPTIONS, "num_warps": warps, "maxnreg": registers}
-    key = [source, arguments, settings, importlib.metadata.version("triton")]
+    key = cache.digest([source, arguments, settings, importlib.metadata.version("triton")])
     try:
-        ptx = cache.kept(key, Ptx, lambda: _compile(kernel, source, settings, cache.digest(key)))
+        if not (ptx := cache.read(key, Ptx)):
+            cache.write(key, ptx := _compile(kernel, source, settings, key))
         return Binary(**vars(ptx), **vars(assemble(ptx.ptx)))
     finally:
         libraries.prevent_leak_report()

@@ -1,6 +1,7 @@
 """Makes whole parameters of those that a config gives, or names the one that is impossible."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,10 +38,15 @@ def completed(fusion: Fusion, given: Mapping[str, Any], card: Card) -> BlockLeve
     for base in sorted(space.legal_parameters(work, card), key=distance):
         base = base if given.get("warp_specialize", True) else base.unspecialized()
         narrow = {"piece": min(base.piece, given.get("tile_n", base.piece))}
-        try:
-            return _fitted(work, dataclasses.replace(base, **{**narrow, **given}), given, card)
-        except ParameterError as fault:
-            faults.append(fault)
+        # What is not given yields to what is.
+        for stages, resident in itertools.product(
+            range(base.stages, 1, -1), (base.resident, False)
+        ):
+            own = {**narrow, "stages": stages, "resident": resident}
+            try:
+                return _fitted(work, dataclasses.replace(base, **{**own, **given}), given, card)
+            except ParameterError as fault:
+                faults.append(fault)
     raise min(faults, key=lambda fault: fault.field not in given)
 
 
@@ -90,10 +96,11 @@ def _check_registers(work: Work, p: BlockLevelParameters, given: Mapping[str, An
     else:
         kept = work.expression.of_type(Contraction).values()
         widest = max((padded(x.along) for x in kept), default=0)
-        columns = widest + len(work.products) * p.tile_n
+        columns = widest + len(work.products) * p.tile_n + p.resident * p.tile_k // 2
     needed = p.tile_m * columns // (p.warpgroups * WARPGROUP * WARP)
     if needed > (most := consumer_registers(p) - _SPARE_REGISTERS):
-        name = next((x for x in ("tile_n", "tile_m", "consumers", "warps") if x in given), "tile_n")
+        suspects = ("resident",) * p.resident + ("tile_n", "tile_m", "consumers", "warps")
+        name = next((x for x in suspects if x in given), "tile_n")
         raise ParameterError(
             name,
             f"a tile of {p.tile_m} by {p.tile_n} over {p.warpgroups * WARPGROUP} warps takes "

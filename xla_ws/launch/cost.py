@@ -8,7 +8,7 @@ import functools
 import math
 
 from xla_ws.cards import Card
-from xla_ws.dtypes import BF16, F32
+from xla_ws.dtypes import F32
 from xla_ws.emitters import attention, backward, placement
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
 from xla_ws.emitters.placement import Placement
@@ -36,6 +36,8 @@ _XLA_RAMP = 2.5e-6
 """The same for XLA's GEMM, once it has the rows of an MMA and a sum of `_XLA_SUM` terms."""
 _XLA_SUM = 512
 
+_OPERAND_BYTES = 2
+
 # For one multiprocessor, in one cycle.
 _FMAS = 2048
 _ISSUE_SLOTS = 128
@@ -59,6 +61,7 @@ _STRADDLING_LOAD = 1.25
 _STRADDLING_SLOTS = 12
 """For a store of rows that start in the middle of cache lines."""
 _CUBLAS_OVERHEAD = 1.06
+_STRADDLING_OVERHEAD = 1.25
 _UNALIGNED_OVERHEAD = 2.1
 _DEFERRED_COST = 0.5
 """An epilogue that runs under MMAs still takes power and shared-memory cycles from them."""
@@ -121,7 +124,7 @@ def _attention_cycles(
     arithmetic = area * (epilogue_slots(work) + _SOFTMAX_SLOTS) / _ISSUE_SLOTS
     # A lone warpgroup has no other to run under.
     busy = _overlapped(multiplying, arithmetic) if p.warpgroups > 1 else multiplying + arithmetic
-    step = max(busy + _STEP_CYCLES, p.tile_n * streamed * 2 / _L2_BYTES_WITH_ALL)
+    step = max(busy + _STEP_CYCLES, p.tile_n * streamed * _OPERAND_BYTES / _L2_BYTES_WITH_ALL)
     blocks = extent(plan.outer) * -(-extent(plan.m) // p.tile_m)
     steps = -(-extent(plan.n) // p.tile_n)
     is_masked = plan.mask is not None or extent(plan.n) % p.tile_n > 0
@@ -142,7 +145,7 @@ def _matmul_cycles(work: Matmul, p: BlockLevelParameters, card: Card) -> _Estima
     tiling = tile(work)
     main_loops = sum(phase.steps(p) * _step_cycles(phase, p, busy) for phase in tiling.phases)
     cycles = waves * (main_loops + _TILE_CYCLES)
-    straddling = sum(x.straddles_lines(y.dtype) for y, x in tiling.outputs.items())
+    straddling = sum(x.straddles_lines(y.dtype.itemsize) for y, x in tiling.outputs.items())
     slots = exposed * epilogue_slots(work) + waves * straddling * _STRADDLING_SLOTS
     cycles += p.tile_m * p.tile_n * slots / _ISSUE_SLOTS
     sides = (side for phase in tiling.phases for side in (phase.lhs, phase.rhs))
@@ -198,11 +201,11 @@ def is_per_element(work: Work, expression: Expression, step: int) -> bool:
 def _step_cycles(phase: Phase, p: BlockLevelParameters, busy: float) -> float:
     multiplying = _multiplying(len(phase.products) * p.tile_m * p.tile_n * p.tile_k, p)
     lhs, rhs = (
-        sum(_STRADDLING_LOAD if x.straddles_lines(BF16) else 1 for x in side.values())
+        sum(_STRADDLING_LOAD if x.straddles_lines(_OPERAND_BYTES) else 1 for x in side.values())
         for side in (phase.lhs, phase.rhs)
     )
     rows = lhs * p.tile_m + rhs * p.tile_n * _SHARED_LOAD
-    loading = rows * p.tile_k * 2 / min(_L2_BYTES_WITH_ALL / busy, _L2_BYTES_ALONE)
+    loading = rows * p.tile_k * _OPERAND_BYTES / min(_L2_BYTES_WITH_ALL / busy, _L2_BYTES_ALONE)
     return _overlapped(multiplying, loading)
 
 
@@ -226,7 +229,7 @@ def _gemm_ramp(gemm: Gemm) -> float:
 def _overhead(gemm: Gemm) -> float:
     if gemm.unaligned_bytes:
         return _UNALIGNED_OVERHEAD
-    return _STRADDLING_LOAD if gemm.straddles else _CUBLAS_OVERHEAD
+    return _STRADDLING_OVERHEAD if gemm.straddles else _CUBLAS_OVERHEAD
 
 
 def _overlapped(a: float, b: float) -> float:

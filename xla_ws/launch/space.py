@@ -24,6 +24,8 @@ _ACCUMULATOR_REGISTERS = 128
 _BACKWARD_REGISTERS = 192
 _BAND_BYTES = 16 * 2**20
 """What a band of left operands can count on keeping in L2."""
+_BAND_WAVES = 1.5
+"""Of a band of heads. Its short tiles can then fill in behind its long ones."""
 _LONG_MMA = 128
 """A head dimension from which the MMAs set the pace, so that it pays to keep them fed."""
 _LONGEST_DEFERRING = 2048
@@ -67,10 +69,10 @@ def _attention_parameters(work: Attention, card: Card) -> Iterator[BlockLevelPar
             consumers * MMA_ROWS,
             tile_n,
             depth,
-            stages=2 if max(depth, width) >= _LONG_MMA else 4,
+            stages=4 if max(depth, width) < _LONG_MMA and not _matrices(work) else 2,
             consumers=consumers,
             piece=min(tile_n, width, 64),
-            band=_heads(attention.layout(work), consumers * MMA_ROWS, card),
+            band=_band_of_heads(attention.layout(work), consumers * MMA_ROWS, card),
             persistent=width <= 128,
             alternate=depth >= _LONG_MMA,
             resident=is_light and depth <= 128,
@@ -91,16 +93,15 @@ def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockL
         fits = registers <= _BACKWARD_REGISTERS and operands < 0.9 * card.shared_memory
         is_last_resort = consumers * tile_n <= 64
         if (fits or is_last_resort) and all(max(tile_n, width) >= tile_m for width in across):
-            piece, band = min(tile_n, 64), _heads(backward.layout(work), tile_m, card)
+            piece, band = min(tile_n, 64), _band_of_heads(backward.layout(work), tile_m, card)
             yield BlockLevelParameters(
                 tile_m, tile_n, depth, stages, consumers, piece=piece, band=band, persistent=False
             )
 
 
-def _heads(plan: Layout, tile_m: int, card: Card) -> int:
-    """Equal bands of more than a wave, so that the last one's short tiles fill in at the end."""
+def _band_of_heads(plan: Layout, tile_m: int, card: Card) -> int:
     heads, tiles = extent(plan.outer), -(-extent(plan.m) // tile_m)
-    bands = max(int(heads * tiles / (1.5 * card.multiprocessors)), 1)
+    bands = max(int(heads * tiles / (_BAND_WAVES * card.multiprocessors)), 1)
     return min(-(-heads // bands), MOST_BAND)
 
 
@@ -138,9 +139,7 @@ def _with_room_for_matrices(
 
     That was measured for one product. A gate's two ran slower with a stage less.
     """
-    loads = work.expression.of_type(Load).items()
-    matrices = [x.dtype.itemsize for i, x in loads if cost.is_per_element(work, work.expression, i)]
-    if not matrices or len(tile(work).phases[0].products) > 1:
+    if not (matrices := _matrices(work)) or len(tile(work).phases[0].products) > 1:
         return p
     stages = max(p.stages - 1, min(p.stages, 3))
     stored = max((y.dtype.itemsize for y in work.stored), default=0)
@@ -150,6 +149,12 @@ def _with_room_for_matrices(
     piece = max((x for x in (32, 64) if x <= min(room, widest)), default=16)
     slots = _OPERAND_STAGES if piece <= room else 2
     return dataclasses.replace(p, stages=stages, piece=piece, deferred=0, operand_stages=slots)
+
+
+def _matrices(work: Work) -> list[int]:
+    """An element's bytes, for each whole tile that the expression reads."""
+    loads = work.expression.of_type(Load).items()
+    return [x.dtype.itemsize for i, x in loads if cost.is_per_element(work, work.expression, i)]
 
 
 def _tile_registers(work: Matmul) -> int:

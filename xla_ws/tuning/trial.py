@@ -29,7 +29,7 @@ _FINAL = 7, 0.03
 """Rounds, and the seconds of each."""
 _NOISE = 1.01
 """What a rival must win by, against the cost model's choice or against XLA."""
-_AS_A_DOT = 1.05
+_PLAIN_MARGIN = 1.05
 """The same for a kernel that saves no pass. XLA suits a dot to its neighbours, untimed here."""
 _OUT_OF_REACH = 1.15
 """Times XLA's time. No neighbour of such a kernel will win."""
@@ -87,7 +87,9 @@ class Trial:
             self._leaders[n] = self._winner(n, right, arguments)
 
         ours, theirs = self._final(arguments, has_xla)
-        margin = _NOISE if any(x.unfused.saves_a_pass for x in self.offer.fusions) else _AS_A_DOT
+        margin = (
+            _NOISE if any(x.unfused.saves_a_pass for x in self.offer.fusions) else _PLAIN_MARGIN
+        )
         wins = theirs is None or ours * margin < theirs or choice.bounds_memory(self.offer.fusions)
         self.is_done = not is_first or not (wins or ours < _OUT_OF_REACH * (theirs or 0))
         if not self.is_done:
