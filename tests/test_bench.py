@@ -108,6 +108,7 @@ def test_the_sweep_tunes_first_and_races_the_result(command, monkeypatch, folder
     (row,) = printed["results"]
     assert (status, list(row["timings"])) == (0, ["xla_ws", "xla", "tuned"])
     assert printed["sweep"]["least_speedup"] == row["speedup"]["xla"]
+    assert (row["fusions"], row["timings"]["xla_ws"]) == (0, row["timings"]["xla"])
     assert '"basis": "measured"' in (folder / "kept.jsonl").read_text()
 
 

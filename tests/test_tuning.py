@@ -115,6 +115,12 @@ def test_xla_is_a_candidate(path, clock):
     assert (entry.run, entry.basis, clock.races) == ("xla", "measured", 2)
 
 
+@pytest.mark.parametrize(("fn", "run"), [(layer, "kernel"), (jnp.matmul, "xla")])
+def test_a_kernel_that_saves_no_pass_has_to_win_by_more(path, clock, fn, run):
+    clock.xla = 2.06
+    assert [entry.run for entry in tune(path, fn, *SMALL)] == [run]
+
+
 def test_a_candidate_with_a_wrong_result_is_dropped(path, clock, monkeypatch):
     honest = trial.function_of
 
