@@ -64,7 +64,8 @@ def folder(tmp_path, monkeypatch):
 def command(monkeypatch, capsys, folder):
     """Runs the whole command on any device, with one call for a timing."""
     monkeypatch.setattr(bench, "_device", lambda simulate: "a device")
-    monkeypatch.setattr(race, "race", functools.partial(race.race, rounds=2, seconds=1e-9))
+    monkeypatch.setattr(race, "race", functools.partial(race.race, rounds=2))
+    monkeypatch.setattr(race, "SPELL", 1e-9)
 
     def run(*arguments):
         status = main(["bench", *arguments, "--force", *["--simulate"] * (not ON_GPU)])
@@ -108,8 +109,13 @@ def test_the_sweep_tunes_first_and_races_the_result(command, monkeypatch, folder
     (row,) = printed["results"]
     assert (status, list(row["timings"])) == (0, ["xla_ws", "xla", "tuned"])
     assert printed["sweep"]["least_speedup"] == row["speedup"]["xla"]
-    assert (row["fusions"], row["timings"]["xla_ws"]) == (0, row["timings"]["xla"])
     assert '"basis": "measured"' in (folder / "kept.jsonl").read_text()
+
+
+def test_equal_programs_of_a_brief_case_are_timed_once(command, monkeypatch):
+    monkeypatch.setitem(SUITES, "matmul", Suite("N", (small_case("brief", is_brief=True),)))
+    (row,) = json.loads(command("matmul", "--json", "--kinds", "attention")[1])["results"]
+    assert (row["fusions"], row["timings"]["xla_ws"]) == (0, row["timings"]["xla"])
 
 
 def test_overhead_needs_no_gpu(monkeypatch, capsys):
