@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+ALIGNMENT = 16
+"""Bytes that divide each of TMA's strides and starting addresses."""
 CACHE_LINE = 128
 
 

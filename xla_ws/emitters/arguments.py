@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xla_ws import dtypes
+from xla_ws.cards import ALIGNMENT
 from xla_ws.dtypes import DType
 from xla_ws.emitters import placement
-from xla_ws.emitters.placement import ALIGNMENT, Placement
+from xla_ws.emitters.placement import Placement
 from xla_ws.emitters.terms import Pointer, Tensor, Value, call
 from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Axes, Index, extent, row_major

@@ -4,12 +4,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from xla_ws.cards import CACHE_LINE
+from xla_ws.cards import ALIGNMENT, CACHE_LINE
 from xla_ws.dtypes import DType
 from xla_ws.fusion.indexing import Axes, Index, extent
 
-ALIGNMENT = 16
-"""Bytes that divide each of TMA's strides and starting addresses."""
 _MAX_RANK = 5
 _MAX_COORDINATE = 2**31 - 1
 

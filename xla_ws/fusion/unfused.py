@@ -23,9 +23,9 @@ class Gemm:
     @classmethod
     def of(cls, dot: Node) -> "Gemm":
         arrays = dot, *dot.operands
-        unaligned = (x for x in arrays if len(x.shape) > 1 and x.shape[-1] * x.dtype.itemsize % 16)
-        total, padded = sum(x.bytes for x in arrays), sum(x.bytes for x in unaligned)
-        straddles = any(x.shape[-1] * x.dtype.itemsize % CACHE_LINE for x in arrays if x.shape[1:])
+        rows = [(x, x.shape[-1] * x.dtype.itemsize) for x in arrays if len(x.shape) > 1]
+        total, padded = sum(x.bytes for x in arrays), sum(x.bytes for x, row in rows if row % 16)
+        straddles = any(row % CACHE_LINE for _, row in rows)
         return cls(dots.sizes(dot), total, padded, dots.is_wide(dot), straddles)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from xla_ws.cards import ALIGNMENT
 from xla_ws.closure import closure
 from xla_ws.hlo import decode, flow, hints, walk
 
-_BYTES = 16
 _IN_PLACE = "reshape", "transpose"
 
 
@@ -49,7 +49,7 @@ def _apart(
         for d in range(len(shape))
         if shape[d] != kept[d]
     )
-    if not any(offset % _BYTES for offset in offsets):
+    if not any(offset % ALIGNMENT for offset in offsets):
         return value
     with ir.InsertionPoint.after(value.owner):
         return stablehlo.OptimizationBarrierOp([value]).results[0]

@@ -1,8 +1,7 @@
 """Makes whole parameters of those that a config gives, or names the one that is impossible."""
 
-import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xla_ws.cards import Card
@@ -36,18 +35,22 @@ def completed(fusion: Fusion, given: Mapping[str, Any], card: Card) -> BlockLeve
 
     faults = []
     for base in sorted(space.legal_parameters(work, card), key=distance):
-        base = base if given.get("warp_specialize", True) else base.unspecialized()
-        narrow = {"piece": min(base.piece, given.get("tile_n", base.piece))}
-        # What is not given yields to what is.
-        for stages, resident in itertools.product(
-            range(base.stages, 1, -1), (base.resident, False)
-        ):
-            own = {**narrow, "stages": stages, "resident": resident}
+        for fields in _overlaid(base, given):
             try:
-                return _fitted(work, dataclasses.replace(base, **{**own, **given}), given, card)
+                return _fitted(work, BlockLevelParameters(**fields), given, card)
             except ParameterError as fault:
                 faults.append(fault)
     raise min(faults, key=lambda fault: fault.field not in given)
+
+
+def _overlaid(base: BlockLevelParameters, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """`given` over `base`; then over leaner bases, since what is not given yields to what is."""
+    base = base if given.get("warp_specialize", True) else base.unspecialized()
+    piece = min(base.piece, given.get("tile_n", base.piece))
+    depths = [base.stages] if "stages" in given else range(base.stages, 1, -1)
+    holds = (True, False) if base.resident and "resident" not in given else (False,)
+    for stages, resident in itertools.product(depths, holds):
+        yield {**vars(base), "piece": piece, "stages": stages, "resident": resident, **given}
 
 
 def _fitted(

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from jax import Array, lax
 
+from xla_ws.cards import ALIGNMENT
 from xla_ws.emitters.arguments import Binding
-from xla_ws.emitters.placement import ALIGNMENT
 from xla_ws.fusion.indexing import Axes, Index
 
 

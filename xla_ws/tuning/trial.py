@@ -77,13 +77,11 @@ class Trial:
         self._leaders = self._leaders or [field[0] for field in fields]
         is_right, has_xla = self._judge(arguments)
         for n, field in enumerate(fields):
-            if not (
-                right := [x for x in dict.fromkeys((self._leaders[n], *field)) if is_right(n, x)]
-            ):
+            right = [x for x in dict.fromkeys((self._leaders[n], *field)) if is_right(n, x)]
+            if not right:
                 self.is_done = True
-                return [Entry("xla", {}, "measured", note="no kernel met the contract")] * len(
-                    fields
-                )
+                verdict = Entry("xla", {}, "measured", note="no kernel met the contract")
+                return [verdict] * len(fields)
             self._leaders[n] = self._winner(n, right, arguments)
 
         ours, theirs = self._final(arguments, has_xla)
