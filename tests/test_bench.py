@@ -174,6 +174,7 @@ def test_a_result_outside_the_contract_fails(command, monkeypatch, factor, cause
     "arguments, cause",
     [
         (["matmul", "gpt3"], "unknown target 'gpt3': choose from matmul"),
+        (["vit", "--mode", "generation"], "vit has no mode generation"),
         (["absent.py:f"], "absent.py"),
         ([f"{FILE}:absent"], "it defines no 'absent'"),
         ([f"{FILE}:layer"], "it needs example arguments"),
@@ -209,7 +210,8 @@ for line in "matmul attention gpt2", "llama", "vit", "mlp", "loss", "matmul --pl
 
 @pytest.mark.parametrize("name", suites.MODELS)
 def test_a_model_has_a_case_for_each_mode_and_cudnn_unless_it_has_a_cap(name):
-    inference, training = suites.models([name]).cases
+    inference, training, *generation = suites.models([name]).cases
+    assert len(generation) == (name in ("gpt2", "llama"))
     assert (inference.name, training.name) == (f"{name}, inference", f"{name}, training")
     assert list(training.peers) == ([] if name == "gemma" else ["cudnn"])
     assert training.reference.args[0].remat and not training.program.args[0].remat

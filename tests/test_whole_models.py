@@ -13,6 +13,7 @@ import pytest
 from harness import check
 
 from xla_ws.bench.measure import abstract
+from xla_ws.bench.models import common
 from xla_ws.bench.suites import MODELS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -43,6 +44,15 @@ def test_a_training_step_meets_the_contract(name):
     report = check(lambda *xs: step(*xs) | {"loss": None, "params": None}, *args)
     kinds = {fusion["kind"] for fusion in report["fusions"]}
     assert kinds == {"matmul", "attention", "attention_backward", "cross_entropy"}
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_generation_meets_the_contract(name, monkeypatch):
+    monkeypatch.setattr(common, "NEW_TOKENS", 2)
+    module = importlib.import_module(f"xla_ws.bench.models.{name}")
+    generate, args = module.generation(dataclasses.replace(module.SIZES["tiny"], seq=2048))
+    (fusion,) = check(generate, *args, kinds=["attention"])["fusions"]
+    assert fusion["parameters"]["split_k"] > 1
 
 
 @pytest.mark.gpu

@@ -1,12 +1,14 @@
 """What is raced."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from jax import Array
 
 from xla_ws.bench.programs import Program
+from xla_ws.judging import race
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Case:
     """The arrays that `program` takes."""
     peers: Mapping[str, Callable[[], Program]] = field(default_factory=dict)
     """Other JAX functions of the same arguments."""
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Other options of the backend, under each of which the program races too."""
     foreign: Mapping[str, Callable[..., Callable[..., Any] | None]] = field(default_factory=dict)
     """Each makes a contender of another framework for the arguments, if that is installed."""
     reference: Callable[[], Program] | None = None
@@ -32,6 +36,16 @@ class Case:
     """How often one call does the work."""
     is_brief: bool = False
     """One of many: it compiles beside the others, and races for shorter spells."""
+
+    def repeated(self, times: int) -> "Case":
+        """Short work runs several times in a call, or the host would set its pace."""
+
+        def again(program: Callable[[], Program]) -> Program:
+            function, args = program()
+            return race.repeated(function, times), args
+
+        peers = {name: partial(again, peer) for name, peer in self.peers.items()}
+        return replace(self, program=partial(again, self.program), peers=peers, repeats=times)
 
 
 @dataclass(frozen=True)

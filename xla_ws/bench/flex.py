@@ -1,6 +1,5 @@
 """PyTorch's compiled FlexAttention, as an optional peer."""
 
-import functools
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +8,6 @@ from typing import Any
 import jax
 from absl import logging
 from jax import Array
-
-CAP = 50.0
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,9 @@ class Pending:
         ]
 
 
-def capped_causal(*arrays: Array) -> Callable[..., Pending] | None:
+def attention(
+    *arrays: Array, causal: bool, cap: float | None = None, scale: float | None = None
+) -> Callable[..., Pending] | None:
     """For q, k, v and perhaps a cotangent. None without a CUDA build of PyTorch."""
     try:
         torch = importlib.import_module("torch")
@@ -41,14 +40,16 @@ def capped_causal(*arrays: Array) -> Callable[..., Pending] | None:
         return None
     q, k, v, *cotangent = (torch.from_dlpack(x).clone().transpose(1, 2) for x in arrays)
     qkv = [x.requires_grad_(bool(cotangent)) for x in (q, k, v)]
-    attention = functools.partial(
-        torch.compile(flex.flex_attention, dynamic=False),
-        score_mod=lambda score, b, h, i, j: CAP * torch.tanh(score / CAP),
-        block_mask=flex.create_block_mask(lambda b, h, i, j: j <= i, None, None, *q.shape[2:3] * 2),
-    )
+    variant: dict[str, Any] = {"scale": scale}
+    if cap:
+        variant["score_mod"] = lambda score, b, h, i, j: cap * torch.tanh(score / cap)
+    if causal:
+        sizes = None, None, q.shape[2], k.shape[2]
+        variant["block_mask"] = flex.create_block_mask(lambda b, h, i, j: j <= i, *sizes)
+    compiled = torch.compile(flex.flex_attention, dynamic=False)
 
     def run(*_: Array) -> Pending:
-        out = attention(*qkv)
+        out = compiled(*qkv, **variant)
         return Pending(
             torch, (out, *(torch.autograd.grad(out, qkv, cotangent) if cotangent else ()))
         )

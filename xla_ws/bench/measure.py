@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -47,10 +46,8 @@ def abstract(program: Callable[..., Program], *given: Any) -> tuple[Callable[...
     return functions[0], types
 
 
-def prepare(
-    case: Case, given: dict[str, Any], tuned: Path | None, pool: Executor, on_failure: OnFailure
-) -> Prepared:
-    """Compiles under the `given` options, and once more with the `tuned` configs. Makes no array.
+def prepare(case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFailure) -> Prepared:
+    """Compiles under the `given` options. Makes no array.
 
     The contenders compile one at a time, since their compile times are results, unless the case is
     brief.
@@ -76,11 +73,12 @@ def prepare(
         reference = abstract(case.reference)[0] if case.reference else function
         exact = untuned(jax.jit(widened(reference)), sample)
         xla = untuned(jax.jit(function), sample) if case.sample else None
-        with backend.enabled(**{"force": case.force, **given}), backend.recording() as reports:
+        given = {"force": case.force, **given}
+        with backend.enabled(**given), backend.recording() as reports:
             enter("xla_ws", function)
-        if tuned:
-            with backend.enabled(**{**given, "configs": tuned}):
-                enter("tuned", function)
+        for name, changes in case.variants.items():
+            with backend.enabled(**{**given, **changes}):
+                enter(name, function)
         if not case.sample:
             enter("xla", function)
         for name, peer in case.peers.items():

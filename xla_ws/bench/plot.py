@@ -14,6 +14,9 @@ _CONTENDERS = {
     "xla": ("XLA", "#a6adb5"),
     "cudnn": ("XLA with cuDNN attention", "#e69f00"),
     "flex": ("FlexAttention", "#cc79a7"),
+    "pallas": ("Pallas", "#009e73"),
+    "unspecialized": ("xla_ws without specialization", "#56b4e9"),
+    "tuned": ("xla_ws, tuned", "#003f63"),
     "xla_ws": ("xla_ws", "#0072b2"),
 }
 

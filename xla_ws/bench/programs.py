@@ -42,10 +42,10 @@ SIZES = {
 }
 
 
-def normal(*operands: tuple[tuple[int, ...], float]) -> tuple[Array, ...]:
+def normal(*operands: tuple[tuple[int, ...], float], dtype: Any = BF16) -> tuple[Array, ...]:
     """From the shape and the standard deviation of each."""
     return tuple(
-        (scale * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.bfloat16)
+        (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
         for seed, (shape, scale) in enumerate(operands)
     )
 
@@ -202,6 +202,23 @@ def gpt_attention(d: Dims, r: Draw) -> Program:
 
     primal = r.activations(), r.weight(d.model, 3 * d.model), r.weight(d.model, d.model)
     return fn, (primal, jax.random.key_data(r.key()))
+
+
+def decode_step(d: Dims, r: Draw) -> Program:
+    """One new token against a KV cache."""
+
+    def fn(qkv: Tree, cache: Tree, index: Array) -> tuple[Array, Tree]:
+        q, *new = qkv
+        k, v = (
+            lax.dynamic_update_slice_in_dim(c, t, index, 1) for c, t in zip(cache, new, strict=True)
+        )
+        mask = (jnp.arange(k.shape[1]) <= index)[None, None, None]
+        return _dpa(q, k, v, mask=mask), (k, v)
+
+    batch, length = 4 * d.batch, 2 * d.seq
+    qkv = tuple(r.normal(batch, 1, n, d.head_dim) for n in (d.heads, d.kv_heads, d.kv_heads))
+    cache = tuple(r.normal(batch, length, d.kv_heads, d.head_dim) for _ in range(2))
+    return fn, (qkv, cache, jnp.int32(length * 3 // 4))
 
 
 ATTENTION = (

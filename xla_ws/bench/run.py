@@ -5,6 +5,7 @@ import gc
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,26 +23,25 @@ type OnFailure = Callable[[Case, str], None]
 def run(suite: Suite, given: dict[str, Any], on_failure: OnFailure) -> list[Row]:
     """A row for each case that could be timed. `given` are the backend's options."""
     if not suite.is_tuned:
-        return _run(suite.cases, given, None, on_failure)
+        return _run(suite.cases, given, on_failure)
     chosen, untuned = options.parse(given), {**given, "configs": None, "tune": False}
     with tempfile.TemporaryDirectory() as scratch:
         store.check_writable(path := chosen.configs or Path(scratch, "configs.jsonl"))
         lookup = functools.partial(Lookup.in_file, inspection.card_for(chosen), path)
         programs = (abstract(case.program, *case.given) for case in suite.cases)
         Tuner(path, chosen, lookup).run([inspection.lower(*program, {}) for program in programs])
-        return _run(suite.cases, untuned, path, on_failure)
+        cases = [replace(case, variants={"tuned": {"configs": path}}) for case in suite.cases]
+        return _run(cases, untuned, on_failure)
 
 
-def _run(
-    cases: Sequence[Case], given: dict[str, Any], tuned: Path | None, on_failure: OnFailure
-) -> list[Row]:
+def _run(cases: Sequence[Case], given: dict[str, Any], on_failure: OnFailure) -> list[Row]:
     prepared, rows = [], []
     with progress.bar(2 * len(cases)) as bar:
         with ThreadPoolExecutor() as pool:  # It is drained before anything is timed.
             for i, case in enumerate(cases):
                 bar.describe(f"compiling {case.name}", completed=i)
                 with reporting(fail := functools.partial(on_failure, case)):
-                    prepared.append((i, prepare(case, given, tuned, pool, fail)))
+                    prepared.append((i, prepare(case, given, pool, fail)))
         on_round = functools.partial(bar.advance, 1 / race.ROUNDS)
         for i, ready in prepared:
             bar.describe(f"racing {ready.case.name}", completed=len(cases) + i)

@@ -37,11 +37,12 @@ _ATTENTION = (
     (1, 4096, 8, 256),
     (1, 16384, 4, 128),
 )
+_DECODING = (1, 1000, 8, 64), (2, 20000, 16, 128), (48, 700, 32, 128)
 _LOSSES = (16, 32000, 1024), (1000, 5003, 256), (4096, 128256, 512)
 
 
 def suite() -> Suite:
-    cases = (*_matmuls(), *_attentions(), *_losses())
+    cases = (*_matmuls(), *_attentions(), *_decodings(), *_losses())
     return Suite("M, N, K; or batch, sequence, heads, head dim", cases, is_tuned=True)
 
 
@@ -65,14 +66,8 @@ def describe(figures: dict[str, Any]) -> str:
 
 
 def _case(name: str, sizes: tuple[int, ...], flops: float, program: Callable[[], Program]) -> Case:
-    """Short work runs several times in a call, or the host would set its pace."""
     repeats = race.repeats_for(_SHORTEST + flops / _PEAK_FLOPS)
-
-    def repeated() -> Program:
-        function, args = program()
-        return race.repeated(function, repeats), args
-
-    return Case(name, sizes, repeated, flops, repeats=repeats, is_brief=True)
+    return Case(name, sizes, program, flops, is_brief=True).repeated(repeats)
 
 
 def _matmuls() -> Iterator[Case]:
@@ -92,6 +87,15 @@ def _attentions() -> Iterator[Case]:
         program = functools.partial(_program, whole, *[(shape, 1)] * (3 + backward))
         name = "causal " * causal + "attention" + " with backward" * backward
         yield _case(name, shape, flops, program)
+
+
+def _decodings() -> Iterator[Case]:
+    for batch, keys, heads, width in _DECODING:
+        operands = ((batch, 1, heads, width), 1), *[((batch, keys, heads // 4, width), 1)] * 2
+        program = functools.partial(_program, jax.nn.dot_product_attention, *operands)
+        yield _case(
+            "one query", (batch, keys, heads, width), 4 * batch * keys * heads * width, program
+        )
 
 
 def _losses() -> Iterator[Case]:

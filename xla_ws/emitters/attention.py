@@ -31,7 +31,7 @@ _SCORES, _NARROW, _WEIGHTS, _ACC = map(Var, ("scores", "narrow", "weights", "acc
 def layout(work: Attention) -> Layout:
     m = tiled_run(work.rows, [work.products[0].lhs.index, work.output_indices[0]])
     outer = work.batch + tuple(axis for axis in work.rows if axis not in m)
-    return Layout(outer, m, work.columns, masks.find(work.expression))
+    return Layout(outer, m, work.columns, masks.find(work.expression), parts=work.parts)
 
 
 def emit(
@@ -93,10 +93,9 @@ def emit(
         )
         return (Loop(STEP, start, stop, 1, body),) if start != stop else ()
 
-    body = (
+    start = *dict.fromkeys((*partial.start, *full.start)), Let(_ACC, Zeros(wide))
+    keys_pass = (
         *load_q,
-        *dict.fromkeys((*partial.start, *full.start)),
-        Let(_ACC, Zeros(wide)),
         Let(COLUMN, sweep.masked_block(0) * p.tile_n),
         *first_dot,
         MmaWait(0, (_SCORES,)),
@@ -107,9 +106,9 @@ def emit(
         Let(_LAST_KEY, COLUMN),
         *accumulate(partial),
         *second_wait,
-        *_finish(work, p, arguments, sweep, partial),
     )
-    return sweep.program(body), arguments
+    finish = _finish(work, p, arguments, sweep, partial)
+    return sweep.program((*start, *sweep.unless_idle(keys_pass), *finish)), arguments
 
 
 def _finish(

@@ -11,7 +11,7 @@ from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments, block_start, digits, evaluate
 from xla_ws.emitters.evaluator import Side
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.program import Block, Copy, Let, Loop, Program
+from xla_ws.emitters.program import Block, Copy, If, Let, Loop, Program
 from xla_ws.emitters.terms import Buffer, Fragment, Value, Var, Window, call
 from xla_ws.emitters.tiling import banded, blocks_for
 from xla_ws.fusion.expression import Load
@@ -33,6 +33,8 @@ class Layout:
     keys: Axes
     mask: Mask | None
     keeps_keys: bool = False
+    parts: Axes = ()
+    """The outer axes along which blocks share out the columns of one tile."""
 
     @property
     def m(self) -> Axes:
@@ -46,6 +48,9 @@ class Layout:
     def map_axes(self) -> Axes:
         """The outer axes along which the block map varies."""
         return tuple(axis for axis in self.outer if self.mask and axis in self.mask.axes)
+
+    def tiles(self, tile_m: int) -> int:
+        return extent(self.outer) * -(-extent(self.m) // tile_m)
 
 
 def padded(axes: Axes) -> int:
@@ -73,7 +78,7 @@ class Sweep:
         self.rows = Side(plan.m, _ROW, p.tile_m, Var("rows"))
         self.columns = Side(plan.n, COLUMN, p.tile_n, Var("columns"))
         self._row_tiles = tiles = -(-extent(plan.m) // p.tile_m)
-        self._count, self._persistent = extent(plan.outer) * tiles, p.persistent
+        self._count, self._persistent = plan.tiles(p.tile_m), p.persistent
 
         # Under a causal mask the first keys and the last queries have most to do. So they lead
         # a band of heads; or in a loop over tiles, each goes with one that has as much less.
@@ -87,17 +92,20 @@ class Sweep:
             rank = call("gl.where({0} % 2 == 0, {0} // 2, {1} - {0} // 2)", rank, tiles - 1)
         positions = digits(head, plan.outer)
         self.outer = {axes: Var(f"batch{n}") for n, axes in enumerate(positions)}
-        bounds, (self._low, full_low, full_high, high) = self._bounds(starts_masked)
+        loading, whole = self._bounds(starts_masked)
+        sharing, (self._low, full_low, full_high, high) = self._share(*whole)
         self._start: Block = (
             *order,
             *(Let(self.outer[axes], at) for axes, at in positions.items()),
             Let(_ROW_TILE, rank if plan.keeps_keys else tiles - 1 - rank),
             Let(_ROW, _ROW_TILE * p.tile_m),
-            *bounds,
+            *loading,
+            *sharing,
         )
         self.full = full_low, full_high
         self.masked = high - self._low - (full_high - full_low)
         """How many blocks need the mask."""
+        self._has_blocks = call("{0} < {1}", self._low, high)
 
     def program(self, one_tile: Block) -> Program:
         body, count, grid = (*self._start, *one_tile), self._count, self._count
@@ -109,6 +117,10 @@ class Sweep:
             grid = blocks_for(count, self._multiprocessors)
             body = (Loop(_TILE, _BLOCK, count, grid, body),)
         return Program(self._work.kind, self._arguments.in_order, body, grid)
+
+    def unless_idle(self, steps: Block) -> Block:
+        """A part can be left without a block."""
+        return (If(self._has_blocks, steps),) if self._plan.parts else steps
 
     def masked_block(self, j: Value) -> Value:
         low, (full_low, full_high) = self._low, self.full
@@ -138,3 +150,20 @@ class Sweep:
         which = evaluate(row_major(plan.map_axes) * (self._row_tiles * len(names)), self.outer)
         entry = self._arguments.block_map(dtypes.I32) + which + _ROW_TILE * len(names)
         return tuple(Let(x, call("gl.load({0})", entry + n)) for n, x in enumerate(names)), names
+
+    def _share(self, *bounds: Value) -> tuple[Block, tuple[Value, ...]]:
+        """This part's even share of the blocks. At least one of them counts as masked."""
+        if not (parts := self._plan.parts):
+            return (), bounds
+        low, full_low, full_high, high = bounds
+        names = first, full_first, full_last, last = tuple(
+            map(Var, ("first", "full_first", "full_last", "last"))
+        )
+        part, clamp = self.outer[parts], "gl.minimum(gl.maximum({0}, {1}), {2})"
+        return (
+            Let(first, low + (high - low) * part // extent(parts)),
+            Let(last, low + (high - low) * (part + 1) // extent(parts)),
+            Let(full_first, call(clamp, full_low, first, last)),
+            Let(full_last, call(clamp, full_high, full_first, last)),
+            Let(full_last, call("gl.minimum({0}, {1})", full_last, full_first + last - first - 1)),
+        ), names

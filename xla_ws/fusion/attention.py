@@ -41,6 +41,9 @@ class Attention(Work):
 
     kind: ClassVar[str] = "attention"
 
+    parts: Axes = ()
+    """A batch axis along which the blocks share out a row's keys. See `split`."""
+
     @property
     def contraction(self) -> Contraction | None:
         return next(iter(self.expression.of_type(Contraction).values()), None)
@@ -58,7 +61,8 @@ class Attention(Work):
         """
         folds, contractions = self.expression.of_type(Fold), self.expression.of_type(Contraction)
         harmless = self.expression.downstream(contractions).union(folds)
-        if any(y.step not in harmless and y.dtype not in dtypes.HALVES for y in self.results):
+        is_kept = any(y.step not in harmless and y.dtype not in dtypes.HALVES for y in self.results)
+        if is_kept or self.parts:
             return None
         saved = [contractions[y.step].args for y in self.results if y.step in contractions]
         return next((i for i, x in folds.items() if x.op == "add" and x.args in saved), None)

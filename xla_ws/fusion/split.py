@@ -1,14 +1,20 @@
-"""Cuts a matmul's sum into parts, so that a thin one has tiles enough to fill the card."""
+"""Cuts a long sum into parts, so that thin work has tiles enough to fill the card.
+
+The sum is a matmul's, or attention's over its keys. The kernel gives each part in f32. XLA puts
+them together, and does the rest.
+"""
 
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
-from xla_ws.dtypes import F32
+from xla_ws.dtypes import BOOL, F32
 from xla_ws.errors import ParameterError
 from xla_ws.fusion import masks
+from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.expression import (
     Apply,
+    Contraction,
     Expression,
     Fold,
     Load,
@@ -20,19 +26,98 @@ from xla_ws.fusion.expression import (
 from xla_ws.fusion.frames import Finish
 from xla_ws.fusion.indexing import Axis, Index, extent, row_major
 from xla_ws.fusion.matmul import Matmul
-from xla_ws.fusion.work import Array, Fusion
+from xla_ws.fusion.work import Array, Fusion, Work
 
 _ALIGNED = 8
 """Terms in the 16 bytes that divide each of TMA's strides."""
 
+type _Split = tuple[Work, Expression, list[int]]
+"""The kernel's work, the whole expression, and its step for each of the kernel's results."""
+
 
 def split(fusion: Fusion, parts: int) -> Fusion:
-    """The kernel gives each part of each product in f32. XLA adds them, and does the rest."""
     if parts == 1:
         return fusion
-    if obstacle := _obstacle(fusion, parts):
+    if obstacle := _obstacle(work := fusion.work, parts):
         raise ParameterError("split_k", f"its sum cannot be cut in {parts}: {obstacle}")
-    work = fusion.work
+    kernel, whole, given = (
+        _along_keys(work, parts) if isinstance(work, Attention) else _along_depth(work, parts)
+    )
+    frame = Finish(
+        whole,
+        work.inputs,
+        work.outputs,
+        work.output_indices,
+        given=tuple(dataclasses.replace(y, step=given[y.output]) for y in kernel.results),
+        columns=work.columns,
+        across=(),
+    )
+    return dataclasses.replace(fusion, work=kernel, frame=frame)
+
+
+def allows(fusion: Fusion, parts: int) -> bool:
+    return not _obstacle(fusion.work, parts)
+
+
+def _obstacle(work: Work, parts: int) -> str | None:
+    expression, handed = work.expression, work.expression.of_type(Apply)
+    if isinstance(work, Attention):
+        if work.rounded_sum is not None:
+            return "a backward pass reads it"
+        after = expression.upstream(expression.results, stop=(folds := expression.of_type(Fold)))
+        handed = {i: step for i, step in handed.items() if i in after and i not in folds}
+    elif work.kind != Matmul.kind:
+        return f"that is for a matmul or for attention, not for {work.kind}"
+    elif len({x.over for x in work.products}) > 1:
+        return "its dots have sums of their own"
+    elif (size := extent(work.contracted)) % (parts * _ALIGNED):
+        return f"{size} terms are no multiple of {parts * _ALIGNED}"
+    for step in handed.values():
+        if isinstance(step, Stack) or not masks.is_evaluable(step):
+            return f"its {step.op} cannot be handed back to XLA"
+    return None
+
+
+def _along_keys(work: Attention, parts: int) -> _Split:
+    """No index depends on the part: the kernel shares out the keys that its mask leaves."""
+    source, part = work.expression, (Axis("part", 1, parts),)
+    folds, weights = source.of_type(Fold), source.folds("weight")
+    top = next((weight.args[1] for weight in weights.values()), None)
+    weighted = source.downstream(weights)
+    steps, number, given = Steps(), list[int](), dict[int, int]()
+
+    def merged(i: int) -> int:
+        if folds[i].op in ("maximum", "any"):
+            return steps.add(Fold("maximum", (given[i],), F32, over=part))
+        term = given[i]
+        if top is not None and i in weighted:
+            args = number[top], steps.constant(-math.inf)
+            is_empty = steps.add(Apply("compare", args, BOOL, (("relation", "=="),)))
+            base = steps.apply("select", is_empty, steps.constant(0), number[top])
+            shrink = steps.apply("exponential", steps.apply("subtract", given[top], base))
+            term = steps.apply("multiply", term, shrink)
+        return steps.add(Fold("add", (term,), F32, over=part))
+
+    for i, step in enumerate(source.steps):
+        added = steps.add(renumbered(step, number.__getitem__))
+        if i in folds and i not in weights:
+            given[i] = added
+        number.append(merged(i) if i in given else added)
+
+    rows, contractions = part + work.batch + work.rows, source.of_type(Contraction)
+    axes = [rows + work.features * (i in contractions) for i in given]
+    kernel = dataclasses.replace(
+        work,
+        expression=source.giving(given),
+        outputs=tuple(Array.over(x, F32) for x in axes),
+        output_indices=tuple(map(row_major, axes)),
+        batch=part + work.batch,
+        parts=part,
+    )
+    return kernel, steps.expression(number[i] for i in source.results), list(given.values())
+
+
+def _along_depth(work: Work, parts: int) -> _Split:
     outermost_first = sorted(work.contracted, key=work.products[0].lhs.index.stride, reverse=True)
     digits = dict(_digits(outermost_first, parts))
     outer, inner = (
@@ -69,34 +154,7 @@ def split(fusion: Fusion, parts: int) -> Fusion:
         batch=outer + work.batch,
         contracted=inner,
     )
-    frame = Finish(
-        steps.expression(map(number.__getitem__, work.expression.results)),
-        work.inputs,
-        work.outputs,
-        work.output_indices,
-        given=tuple(dataclasses.replace(y, step=given[y.output]) for y in kernel.results),
-        columns=work.columns,
-        across=(),
-    )
-    return dataclasses.replace(fusion, work=kernel, frame=frame)
-
-
-def allows(fusion: Fusion, parts: int) -> bool:
-    return not _obstacle(fusion, parts)
-
-
-def _obstacle(fusion: Fusion, parts: int) -> str | None:
-    work = fusion.work
-    if work.kind != Matmul.kind or not isinstance(work, Matmul):
-        return f"that is for a matmul, not for {work.kind}"
-    if len({x.over for x in work.products}) > 1:
-        return "its dots have sums of their own"
-    if (size := extent(work.contracted)) % (parts * _ALIGNED):
-        return f"{size} terms are no multiple of {parts * _ALIGNED}"
-    for step in work.expression.of_type(Apply).values():
-        if isinstance(step, Stack) or not masks.is_evaluable(step):
-            return f"its {step.op} cannot be handed back to XLA"
-    return None
+    return kernel, steps.expression(number[i] for i in work.expression.results), given
 
 
 def _digits(axes: Iterable[Axis], parts: int) -> Iterator[tuple[Axis, tuple[Axis, Axis]]]:

@@ -11,6 +11,7 @@ from xla_ws.emitters import kernel
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import FinalRefusal, ParameterError, Refusal
+from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.frames import Chunks
 from xla_ws.fusion.split import split
 from xla_ws.fusion.work import Fusion, Work
@@ -61,7 +62,7 @@ def choose(
     choices = [_choice(*pair, options, card) for pair in zip(fusions, entries, strict=True)]
     if (expected := _expected_refusal(choices)) and may_refuse and not any(entries):
         raise expected
-    # A split gives the epilogue back to XLA, so it is only for a kernel that must run and is slow.
+    # A split gives a matmul's epilogue back to XLA, so it is for one that must run and is slow.
     pairs = zip(choices, entries, strict=True)
     return [x if not expected or (entry and entry.parameters) else _split(x) for x, entry in pairs]
 
@@ -89,6 +90,7 @@ def _choice(fusion: Fusion, entry: Entry | None, options: Options, card: Card) -
             raise field_error(entry.place, error.field, message) from None
     else:
         choice = Choice(fusion, best_parameters(fusion.work, card), card)
+        choice = _split(choice) if isinstance(fusion.work, Attention) else choice
     if options.warp_specialize:
         return choice
     return dataclasses.replace(choice, parameters=choice.parameters.unspecialized())

@@ -125,11 +125,10 @@ def _attention_cycles(
     # A lone warpgroup has no other to run under.
     busy = _overlapped(multiplying, arithmetic) if p.warpgroups > 1 else multiplying + arithmetic
     step = max(busy + _STEP_CYCLES, p.tile_n * streamed * _OPERAND_BYTES / _L2_BYTES_WITH_ALL)
-    blocks = extent(plan.outer) * -(-extent(plan.m) // p.tile_m)
-    steps = -(-extent(plan.n) // p.tile_n)
+    steps = -(-extent(plan.n) // (p.tile_n * extent(plan.parts)))
     is_masked = plan.mask is not None or extent(plan.n) % p.tile_n > 0
     ends = _BLOCK_CYCLES + is_masked * area * _MASK_SLOTS / _ISSUE_SLOTS
-    cycles = -(-blocks // card.multiprocessors) * (steps * step + ends)
+    cycles = -(-plan.tiles(p.tile_m) // card.multiprocessors) * (steps * step + ends)
     return cycles, [
         (load.bytes, placement.of_input(load.index, load.dtype, work.operand_type, *axes))
         for load, axes in operands.items()

@@ -48,6 +48,12 @@ def legal_parameters(work: Work, card: Card) -> Iterator[BlockLevelParameters]:
 
 def split_parameters(fusion: Fusion, card: Card) -> Iterator[BlockLevelParameters]:
     """Each tile that leaves multiprocessors idle, with the splits that put them to work."""
+    if isinstance(fusion.work, Attention):
+        return _split_attention_parameters(fusion, fusion.work, card)
+    return _split_matmul_parameters(fusion, card)
+
+
+def _split_matmul_parameters(fusion: Fusion, card: Card) -> Iterator[BlockLevelParameters]:
     for parts in (2**n for n in range(1, 8)):
         if fusion.work.sizes["k"] >= parts * _SHORTEST_PART and split.allows(fusion, parts):
             work = split.split(fusion, parts).work
@@ -55,6 +61,17 @@ def split_parameters(fusion: Fusion, card: Card) -> Iterator[BlockLevelParameter
             for p in _matmul_parameters(work, card):
                 if Counts.of(tile(work), p).tiles <= card.multiprocessors:
                     yield dataclasses.replace(p, split_k=parts)
+
+
+def _split_attention_parameters(
+    fusion: Fusion, work: Attention, card: Card
+) -> Iterator[BlockLevelParameters]:
+    for p in _attention_parameters(work, card):
+        room = card.multiprocessors // attention.layout(work).tiles(p.tile_m)
+        most = min(room, extent(work.columns) // _SHORTEST_PART)
+        for parts in (most, most // 2):
+            if parts > 1 and split.allows(fusion, parts):
+                yield dataclasses.replace(p, split_k=parts)
 
 
 def _attention_parameters(work: Attention, card: Card) -> Iterator[BlockLevelParameters]:
@@ -100,9 +117,8 @@ def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockL
 
 
 def _band_of_heads(plan: Layout, tile_m: int, card: Card) -> int:
-    heads, tiles = extent(plan.outer), -(-extent(plan.m) // tile_m)
-    bands = max(int(heads * tiles / (_BAND_WAVES * card.multiprocessors)), 1)
-    return min(-(-heads // bands), MOST_BAND)
+    bands = max(int(plan.tiles(tile_m) / (_BAND_WAVES * card.multiprocessors)), 1)
+    return min(-(-extent(plan.outer) // bands), MOST_BAND)
 
 
 def _pass_parameters() -> Iterator[BlockLevelParameters]:

@@ -33,7 +33,8 @@ def tiles(modelled: Choice) -> list[Choice]:
 def neighbours(winner: Choice) -> list[Choice]:
     p = winner.parameters
     changes = _of_a_matmul(p) if isinstance(winner.fusion.work, Matmul) else _of_attention(p)
-    return _distinct(winner, (vars(p) | x for x in (*changes, vars(p.unspecialized()))))
+    splits = ({"split_k": parts} for parts in (p.split_k // 2, 2 * p.split_k) if p.split_k > 1)
+    return _distinct(winner, (vars(p) | x for x in (*changes, *splits, vars(p.unspecialized()))))
 
 
 def _of_a_matmul(p: BlockLevelParameters) -> Iterator[dict[str, Any]]:
@@ -43,8 +44,6 @@ def _of_a_matmul(p: BlockLevelParameters) -> Iterator[dict[str, Any]]:
     yield {"deferred": 0 if p.deferred else p.tile_n // 2}
     yield {"band": 8 if p.band > 16 else 32}
     yield {"piece": 2 * p.piece}
-    if p.split_k > 1:
-        yield from ({"split_k": parts} for parts in (p.split_k // 2, 2 * p.split_k))
 
 
 def _of_attention(p: BlockLevelParameters) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from xla_ws.bench.models.common import Program, Tree, momentum_training, random_text
+from xla_ws.bench.models.common import (
+    Attend,
+    Program,
+    Tree,
+    generation_steps,
+    momentum_training,
+    random_text,
+)
 
 
 @dataclass(frozen=True)
@@ -65,31 +72,34 @@ def _layer_norm(p: Tree, x: Array) -> Array:
     return (h * p["weight"] + p["bias"]).astype(x.dtype)
 
 
-def _attention(config: Config, p: Tree, x: Array) -> Array:
-    batch, seq, _ = x.shape
-    qkv = jnp.split(_linear(p["c_attn"], x), 3, axis=-1)
-    q, k, v = (t.reshape(batch, seq, config.heads, -1) for t in qkv)
-    if config.cudnn:
-        out = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
-    else:
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
-        scores = jnp.where(jnp.tril(jnp.ones((seq, seq), bool)), scores, -jnp.inf)
-        weights = jax.nn.softmax(scores.astype(jnp.float32)).astype(x.dtype)
-        out = jnp.einsum("bhqk,bkhd->bqhd", weights, v)
-    return _linear(p["c_proj"], out.reshape(x.shape))
-
-
-def logits(config: Config, params: Tree, tokens: Array) -> Array:
-    def block(p: Tree, x: Array) -> Array:
-        x += _attention(config, p["attn"], _layer_norm(p["ln_1"], x))
+def _decoder(
+    config: Config, params: Tree, tokens: Array, positions: Array | slice, attend: Attend
+) -> Array:
+    def block(n: int, p: Tree, x: Array) -> Array:
+        qkv = jnp.split(_linear(p["attn"]["c_attn"], _layer_norm(p["ln_1"], x)), 3, axis=-1)
+        out = attend(n, *(t.reshape(*tokens.shape, config.heads, -1) for t in qkv))
+        x += _linear(p["attn"]["c_proj"], out.reshape(x.shape))
         hidden = jax.nn.gelu(_linear(p["mlp"]["c_fc"], _layer_norm(p["ln_2"], x)))
         return x + _linear(p["mlp"]["c_proj"], hidden)
 
-    x = params["wte"]["weight"][tokens] + params["wpe"]["weight"][: tokens.shape[1]]
-    for p in params["h"]:
-        x = (jax.checkpoint(block) if config.remat else block)(p, x)
-    x = _layer_norm(params["ln_f"], x)
-    return x @ params["wte"]["weight"].T
+    x = params["wte"]["weight"][tokens] + params["wpe"]["weight"][positions]
+    for n, p in enumerate(params["h"]):
+        x = (jax.checkpoint(block, static_argnums=0) if config.remat else block)(n, p, x)
+    return _layer_norm(params["ln_f"], x) @ params["wte"]["weight"].T
+
+
+def logits(config: Config, params: Tree, tokens: Array) -> Array:
+    seq = tokens.shape[1]
+
+    def attend(_: int, q: Array, k: Array, v: Array) -> Array:
+        if config.cudnn:
+            return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+        scores = jnp.where(jnp.tril(jnp.ones((seq, seq), bool)), scores, -jnp.inf)
+        weights = jax.nn.softmax(scores.astype(jnp.float32)).astype(v.dtype)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+    return _decoder(config, params, tokens, slice(seq), attend)
 
 
 def losses(config: Config, params: Tree, tokens: Array, targets: Array) -> Array:
@@ -106,3 +116,8 @@ def training(config: Config) -> Program:
     params = init(config, jax.random.key(0))
     text = random_text(config.batch, config.seq, config.vocab)
     return momentum_training(functools.partial(losses, config), params, *text)
+
+
+def generation(config: Config) -> Program:
+    params = init(config, jax.random.key(0))
+    return generation_steps(functools.partial(_decoder, config), params, config, config.heads)

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from xla_ws.bench.models.common import Program, Tree, momentum_training, random_text, rope
+from xla_ws.bench.models.common import (
+    Attend,
+    Program,
+    Tree,
+    generation_steps,
+    momentum_training,
+    random_text,
+    rope,
+)
 
 
 @dataclass(frozen=True)
@@ -64,24 +72,31 @@ def _rms_norm(scale: Array, x: Array) -> Array:
     return (h * jax.lax.rsqrt(jnp.mean(h * h, -1, keepdims=True) + 1e-5)).astype(x.dtype) * scale
 
 
-def logits(config: Config, params: Tree, tokens: Array) -> Array:
-    positions, head_dim = jnp.arange(tokens.shape[1]), config.width // config.heads
+def _decoder(
+    config: Config, params: Tree, tokens: Array, positions: Array, attend: Attend
+) -> Array:
+    head_dim = config.width // config.heads
 
-    def block(p: Tree, x: Array) -> Array:
+    def block(n: int, p: Tree, x: Array) -> Array:
         h = _rms_norm(p["attention_norm"], x)
         q, k, v = ((h @ p[name]).reshape(*tokens.shape, -1, head_dim) for name in "qkv")
-        q, k = rope(q, positions), rope(k, positions)
-        out = jax.nn.dot_product_attention(
-            q, k, v, is_causal=True, implementation="cudnn" if config.cudnn else None
-        )
-        x += out.reshape(x.shape) @ p["out"]
+        x += attend(n, rope(q, positions), rope(k, positions), v).reshape(x.shape) @ p["out"]
         h = _rms_norm(p["mlp_norm"], x)
         return x + (jax.nn.silu(h @ p["gate"]) * (h @ p["up"])) @ p["down"]
 
     x = params["embedding"][tokens]
-    for p in params["layers"]:
-        x = (jax.checkpoint(block) if config.remat else block)(p, x)
+    for n, p in enumerate(params["layers"]):
+        x = (jax.checkpoint(block, static_argnums=0) if config.remat else block)(n, p, x)
     return _rms_norm(params["norm"], x) @ params["head"]
+
+
+def logits(config: Config, params: Tree, tokens: Array) -> Array:
+    def attend(_: int, q: Array, k: Array, v: Array) -> Array:
+        return jax.nn.dot_product_attention(
+            q, k, v, is_causal=True, implementation="cudnn" if config.cudnn else None
+        )
+
+    return _decoder(config, params, tokens, jnp.arange(tokens.shape[1]), attend)
 
 
 def losses(config: Config, params: Tree, tokens: Array, targets: Array) -> Array:
@@ -98,3 +113,8 @@ def training(config: Config) -> Program:
     params = init(config, jax.random.key(0))
     text = random_text(config.batch, config.seq, config.vocab)
     return momentum_training(functools.partial(losses, config), params, *text)
+
+
+def generation(config: Config) -> Program:
+    params = init(config, jax.random.key(0))
+    return generation_steps(functools.partial(_decoder, config), params, config, config.kv_heads)
