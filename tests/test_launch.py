@@ -414,3 +414,8 @@ def test_memcheck_is_clean_on_ragged_shapes(kind):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ERROR SUMMARY: 0 errors" in done.stdout
+
+
+def test_a_cached_kernel_does_not_import_triton_while_another_thread_does():
+    with ThreadPoolExecutor(1) as pool, libraries._lock, pytest.raises(TimeoutError):
+        pool.submit(libraries.prevent_leak_report).result(timeout=0.2)

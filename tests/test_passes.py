@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import re
 from pathlib import Path
 
 import jax
@@ -30,6 +31,7 @@ from xla_ws.emitters.program import (
     MmaWait,
     Role,
     Store,
+    Write,
     find,
     statements,
 )
@@ -41,6 +43,8 @@ from xla_ws.launch import compiler, dispatch
 A = matrix("a", 128, 64)
 LHS = window("lhs")
 LOAD, MULTIPLY = Copy(A, (0, 0), LHS), Mma(ACC, LHS, LHS, ZERO)
+FILL = Write(LHS, ZERO)
+CARRYING = Loop(J, 0, 4, 1, (MULTIPLY, FILL, MmaWait(0, (ACC,))))
 
 
 def channelled(body, parameters=TWO):
@@ -101,13 +105,20 @@ class TestChannels:
         counts = {
             name: (c.full.count, c.empty.count) for name, c in channels(examples.exchange).items()
         }
-        assert counts == {"lhs": (1, 2), "rhs": (1, 2), "shared": (2, 2)}
+        assert counts == {"lhs": (1, 8), "rhs": (1, 8), "shared": (8, 8)}
 
     def test_each_slot_is_released_by_the_wait_that_retires_its_mma(self):
         assert outline(inner_loop(channelled(examples.attention().body)).body) == [
             *("wait keys_empty", "expect keys_full", "CopyIn", "wait keys_full", "Mma"),
             *("wait values_empty", "expect values_full", "CopyIn", "wait values_full", "Mma"),
             *("MmaWait", "arrive keys_empty", "MmaWait", "arrive values_empty"),
+        ]
+
+    def test_a_carried_buffer_is_written_while_its_last_turn_is_still_read(self):
+        assert channels(examples.late_exchange)["shared"].full.slots == 2
+        assert outline(inner_loop(channelled(examples.late_exchange().body)).body)[-8:] == [
+            *("wait shared_full", "Mma", "wait shared_empty", "Write", "Fence"),
+            *("arrive shared_full", "MmaWait", "arrive shared_empty"),
         ]
 
     def test_an_mma_left_in_flight_is_released_an_iteration_late_and_after_the_loop(self):
@@ -121,6 +132,8 @@ class TestChannels:
         [
             ((MULTIPLY, LOAD, MULTIPLY, MmaWait(0, (ACC,))), "lhs is read with no write"),
             ((LOAD,), "nothing reads"),
+            ((CARRYING,), "do not alternate"),
+            ((FILL, CARRYING), "nothing reads the last"),
             ((LOAD, MULTIPLY), "ends with an MMA in flight"),
             ((Loop(J, 0, COUNT, 1, (LOAD, MULTIPLY, MmaWait(1, (ACC,)))),), "may never run"),
             ((If(ROW, (LOAD, MULTIPLY)), MmaWait(0, (ACC,))), "a branch must leave"),
@@ -227,7 +240,10 @@ class TestPrinter:
             tree = ast.parse(examples.kernel(examples.attention, parameters).source)
             return [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
 
-        assert functions(TWO) == ["maximum", "consumer", "producer", "attention"]
+        assert functions(TWO) == [
+            *("warp_wait", "warp_arrive", "maximum"),
+            *("consumer", "producer", "attention"),
+        ]
         assert functions(PLAIN) == ["maximum", "attention"]
 
     def test_a_note_cannot_escape_from_its_comment(self):
@@ -254,8 +270,8 @@ def test_the_passes_keep_a_programs_meaning_and_the_result_compiles(build, param
 
 
 def test_no_emitter_writes_a_barrier():
-    infrastructure = {"synchronized.py", "kernel.py"}
+    infrastructure = {"synchronized.py", "kernel.py", "prelude.py"}
     for file in Path(emitters.__file__).parent.glob("*.py"):
         if file.name not in infrastructure:
             assert "synchronized" not in file.read_text()
-            assert "mbarrier" not in file.read_text()
+            assert not re.search("mbarrier|warp_wait|warp_arrive", file.read_text())

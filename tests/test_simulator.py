@@ -30,16 +30,16 @@ def test_a_sound_kernel_is_right_under_any_schedule(build, seed):
 
 
 FAULTS = {
-    "dropped wait for data": (r"mbarrier.wait\(lhs_full.*", "pass", EarlyRead),
+    "dropped wait for data": (r"warp_wait\(lhs_full.*", "pass", EarlyRead),
     "dropped wait for space": (r"mbarrier.wait\(lhs_empty.*", "pass", (Overwrite, SimulationError)),
     "dropped wait for the MMA": (r"warpgroup_mma_wait\(1", "warpgroup_mma_wait(2", Overwrite),
     "dropped last wait": (r"warpgroup_mma_wait\(0", "warpgroup_mma_wait(1", (EarlyRead, Overwrite)),
     "wrong consumer parity": (r"(wait\(lhs_full.* & 1)", r"\1 ^ 1", EarlyRead),
     "wrong producer parity": (r" & 1 \^ 1", " & 1", Deadlock),
     "parity that never flips": (r"(wait\(lhs_full.*), .*", r"\1, 0)", (EarlyRead, Deadlock)),
-    "arrive count too low": ("count=2", "count=1", (Overwrite, Deadlock)),
-    "arrive count too high": ("count=2", "count=3", Deadlock),
-    "dropped release": (r"mbarrier.arrive\(.*pred.*", "pass", Deadlock),
+    "arrive count too low": ("count=8", "count=4", (Overwrite, Deadlock)),
+    "arrive count too high": ("count=8", "count=12", Deadlock),
+    "dropped release": (r"warp_arrive\(lhs.*pred.*", "pass", Deadlock),
     "too many bytes expected": ("24576", "24592", Deadlock),
     "too few bytes expected": ("24576", "8192", (EarlyRead, Deadlock)),
     "dropped fence": (r"hopper.fence_async_shared\(\)", "pass", EarlyRead),
@@ -57,21 +57,21 @@ def test_it_catches(name, seed):
         run(examples.matmul, source, seed)
 
 
-@pytest.mark.parametrize("build", [examples.attention, examples.exchange])
+@pytest.mark.parametrize("build", [examples.attention, examples.exchange, examples.late_exchange])
 def test_no_wait_that_the_passes_insert_can_be_dropped_unnoticed(build):
     source = examples.kernel(build).source
-    barriers = set(re.findall(r"mbarrier.wait\((\w+)", source))
+    barriers = set(re.findall(r"(?<!def )(?:mbarrier.|warp_)wait\((\w+)", source))
     assert len(barriers) == 6
     # An exchange in every turn already keeps the consumers within a turn of each other, and three
     # turns of `rhs` are released before the producer may load the next `lhs`.
     for barrier in barriers - {"shared_empty", "rhs_empty"}:
         with pytest.raises(SimulationError):
-            run(build, re.sub(rf"mbarrier.wait\({barrier}.*", "pass", source))
+            run(build, re.sub(rf"(mbarrier.|warp_)wait\({barrier}.*", "pass", source))
 
 
 def test_a_deadlock_names_who_waits_for_what():
-    source = examples.kernel(examples.matmul).source.replace("count=2", "count=3")
+    source = examples.kernel(examples.matmul).source.replace("count=8", "count=9")
     with pytest.raises(
-        Deadlock, match=r"\(producer\) on lhs_empty\[0\] \(phase 0, 2 of 3 arrivals"
+        Deadlock, match=r"\(producer\) on lhs_empty\[0\] \(phase 0, 8 of 9 arrivals"
     ):
         run(examples.matmul, source)

@@ -115,6 +115,16 @@ def exchange():
     )
 
 
+def late_exchange():
+    """The same sum, with each product exchanged in one iteration and used in the next."""
+    (tiles,), arguments = exchange().body, exchange().arguments
+    _, load, clear, loop, store = tiles.body
+    *product, write, use, wait = loop.body[0].body
+    blank = Write(write.window, call("{0}.to(gl.bfloat16)", Zeros(Fragment(128, 128))))
+    steps = Loop(J, 0, 5, 2, (*product, use, write, wait))
+    return over_tiles("late_exchange", arguments, load, clear, blank, steps, use, wait, store)
+
+
 def _rounded(x):
     return x.astype(BF16).astype(np.float32)
 
@@ -129,7 +139,7 @@ def _exchange(a, b):
     return np.concatenate([sum(_rounded(x @ y).T @ x for y in blocks) for x in np.split(a, 3)])
 
 
-MEANINGS = {matmul: np.matmul, attention: _attention, exchange: _exchange}
+MEANINGS = {matmul: np.matmul, attention: _attention, exchange: _exchange, late_exchange: _exchange}
 
 
 def kernel(build, parameters=TWO):

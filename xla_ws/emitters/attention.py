@@ -7,7 +7,6 @@ under the second. Blocks of keys that need the mask come first.
 import dataclasses
 import functools
 
-from xla_ws import dtypes
 from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.epilogue import Epilogue
@@ -17,14 +16,18 @@ from xla_ws.emitters.pointwise import packed
 from xla_ws.emitters.program import Block, Let, Loop, Mma, MmaWait, Program
 from xla_ws.emitters.softmax import Softmax
 from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
-from xla_ws.emitters.terms import Fragment, Read, Value, Var, Window, Zeros, call
+from xla_ws.emitters.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros, call
 from xla_ws.emitters.tiling import tiled_run
 from xla_ws.fusion import masks
 from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.expression import Contraction, Expression, Product
 
 _LAST_KEY = Var("last_column")
-_SCORES, _NARROW, _WEIGHTS, _ACC = map(Var, ("scores", "narrow", "weights", "acc"))
+_SCORES, _NARROW, _ACC, _TOTAL = map(Var, ("scores", "narrow", "acc", "total"))
+_NARROWEST = 8
+"""Columns of an MMA."""
+_SHORT_MMA = 64
+"""Up to this many features, the tensor cores have time to spare."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,27 +55,30 @@ def emit(
             Let(lhs, as_operand(Read(q, Fragment(p.tile_m, padded(work.contracted))), tile)),
         )
     first_dot = copy_k, Mma(_SCORES, lhs, k.T, Zeros(tile), False, note=quote(product.source))
-    second_dot: Block = ()
-    second_wait: Block = ()
+    # The weights times a column of ones are their sum, for which the threads then add nothing.
+    divisor = work.divisor if work.saves_mean or wide.columns <= _SHORT_MMA else None
+    copy_v: Block = ()
+    factors: dict[Var, tuple[Window, Fragment]] = {}
     if work.contraction:
         last_keys = dataclasses.replace(keys, start=_LAST_KEY)
-        copy_v, v = sweep.operand("values", work.contraction.values, last_keys, work.features)
-        second_dot = copy_v, Let(_WEIGHTS, as_operand(_NARROW, wide)), Mma(_ACC, _WEIGHTS, v, _ACC)
-        second_wait = (MmaWait(0, (_ACC, _WEIGHTS)),)
+        copy, v = sweep.operand("values", work.contraction.values, last_keys, work.features)
+        copy_v, factors[_ACC] = (copy,), (v, wide)
+    if divisor is not None:
+        ones = Buffer("ones", work.operand_type, (_NARROWEST, p.tile_n), fill=1.0)
+        factors[_TOTAL] = ones.whole.T, Fragment(p.tile_m, _NARROWEST)
+    mmas = [Mma(acc, Var(f"{acc.name}_weights"), rhs, acc) for acc, (rhs, _) in factors.items()]
+    operands = {Var(f"{acc.name}_weights"): x for acc, (_, x) in factors.items()}
+    second_dot = *copy_v, *(Let(x, as_operand(_NARROW, to)) for x, to in operands.items()), *mmas
+    second_wait: Block = (MmaWait(0, (*factors, *operands)),) if mmas else ()
 
     unmasked = masks.unmasked(work.expression, plan.mask) if plan.mask else work.expression
 
     def folds(expression: Expression, inside: Value | None, prefix: str) -> Softmax:
         evaluator = Evaluator(expression, arguments, outer, rows, keys, p.tile_n, prefix)
         evaluator.bind(min(expression.of_type(Product)), _SCORES)
-        return Softmax(expression, evaluator, inside, work.rounded_sum)
+        return Softmax(expression, evaluator, inside, divisor)
 
     partial, full = folds(work.expression, keys.inside, "v"), folds(unmasked, None, "u")
-
-    def accumulate(softmax: Softmax) -> Block:
-        """Folds in the last block's weights."""
-        rounded = call(f"unpacked_{dtypes.short_name(work.operand_type)}({{0}})", _NARROW)
-        return *softmax.catch_up(rounded), *second_dot
 
     def pack(softmax: Softmax) -> Block:
         if not work.contraction:
@@ -84,16 +90,17 @@ def emit(
             Let(_LAST_KEY, COLUMN),
             Let(COLUMN, key_block * p.tile_n),
             *first_dot,
-            *accumulate(softmax),
-            MmaWait(len(second_wait), (_SCORES,)),
+            *second_dot,
+            MmaWait(len(mmas), (_SCORES,)),
             *softmax.step,
             *second_wait,
             *pack(softmax),
-            *softmax.rescale(_ACC, wide),
+            *(s for acc, (_, x) in factors.items() for s in softmax.rescale(acc, x)),
         )
         return (Loop(STEP, start, stop, 1, body),) if start != stop else ()
 
-    start = *dict.fromkeys((*partial.start, *full.start)), Let(_ACC, Zeros(wide))
+    zeros = (Let(acc, Zeros(x)) for acc, (_, x) in factors.items())
+    start = *dict.fromkeys((*partial.start, *full.start)), *zeros
     keys_pass = (
         *load_q,
         Let(COLUMN, sweep.masked_block(0) * p.tile_n),
@@ -104,21 +111,29 @@ def emit(
         *steps(partial, 1, sweep.masked, sweep.masked_block(STEP)),
         *steps(full, *sweep.full, STEP),
         Let(_LAST_KEY, COLUMN),
-        *accumulate(partial),
+        *second_dot,
         *second_wait,
     )
-    finish = _finish(work, p, arguments, sweep, partial)
+    finish = _finish(work, p, arguments, sweep, partial, divisor)
     return sweep.program((*start, *sweep.unless_idle(keys_pass), *finish)), arguments
 
 
 def _finish(
-    work: Attention, p: BlockLevelParameters, arguments: Arguments, sweep: Sweep, softmax: Softmax
+    work: Attention,
+    p: BlockLevelParameters,
+    arguments: Arguments,
+    sweep: Sweep,
+    softmax: Softmax,
+    divisor: int | None,
 ) -> Block:
     features = Side(work.features, 0, padded(work.features), Var("features"))
     epilogue = Epilogue(work.expression, arguments, sweep.outer, sweep.rows, features, p.piece)
     convert = "gl.convert_layout({0}, {1}, assert_trivial=True)"
     for number, running in softmax.running.items():
         epilogue.bind(number, call(convert, running, epilogue.fragment), varies=False)
+    if divisor is not None:
+        total = call("gl.convert_layout(row_maximum({0}), {1})", _TOTAL, epilogue.fragment)
+        epilogue.bind(divisor, total, varies=False)
     pieces, contractions = Var("acc_pieces"), work.expression.of_type(Contraction)
     for number in contractions:
         epilogue.bind(number, call(convert, call("{0}[{1}]", pieces, PIECE), epilogue.fragment))

@@ -2,9 +2,11 @@
 
 Each step multiplies out a tile of scores and one of their gradient, evaluates the expression, and
 sends each result on its way. One that sums over the columns grows in registers. One that sums over
-the rows goes through shared memory into another MMA, and is added to global memory.
+the rows goes through shared memory into another MMA, and is added to global memory. That one is a
+step late, so that no consumer waits for another's part of the tile, and they can fall out of step.
 """
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -12,7 +14,7 @@ from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.evaluator import Evaluator, Side, quote
 from xla_ws.emitters.outlets import Outlets
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
-from xla_ws.emitters.pointwise import packed
+from xla_ws.emitters.pointwise import narrowed, packed
 from xla_ws.emitters.program import Block, Copy, Let, Loop, Mma, MmaWait, Program, Statement, Write
 from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
 from xla_ws.emitters.terms import Buffer, Fragment, Lanes, Value, Var, Window, Zeros, all_of, call
@@ -21,8 +23,10 @@ from xla_ws.errors import ParameterError
 from xla_ws.fusion import masks, recompute
 from xla_ws.fusion.backward import AttentionBackward
 from xla_ws.fusion.expression import Apply, Contraction, Expression, Fold, Load, Product
-from xla_ws.fusion.indexing import Axes
+from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.work import Result
+
+_LAST_COLUMN = Var("last_column")
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,6 +66,15 @@ def emit(
     return emitter.program(), emitter.arguments
 
 
+@dataclass(frozen=True)
+class _Across:
+    """The sum over the rows of the last step's tile."""
+
+    exchange: Window
+    mma: Mma
+    store: Block
+
+
 class _Emitter:
     def __init__(
         self, work: AttentionBackward, p: BlockLevelParameters, multiprocessors: int
@@ -72,6 +85,7 @@ class _Emitter:
         self._outlets = Outlets(work, layout(work), self._sweep, self.arguments, p.piece)
         self._operands: dict[tuple[Load, Side], tuple[Copy, Window]] = {}
         self._accumulators: dict[Result, tuple[Var, Side | None]] = {}
+        self._across: _Across | None = None
 
     def program(self) -> Program:
         sweep, results, count = self._sweep, self._expression.results, len(self._exits)
@@ -94,41 +108,47 @@ class _Emitter:
                     prefix,
                 )
                 evaluators.append(e)
-                loops.append((start, stop, block, self._step(e, steps, where)))
+                loops.append((start, stop, block, self._step(e, steps, where, prefix == "v")))
 
         # Both loops copy the vectors of either, so that one barrier serves all of a step's copies.
         streamed = (
             *self._copies(columns),
             *dict.fromkeys(c for e in evaluators for c in e.vectors),
         )
+        across = self._across
         body = (
             *self._copies(rows),
             *dict.fromkeys(s for e in evaluators for s in e.preamble),
             *(Let(acc, self._zeros(features)) for acc, features in self._accumulators.values()),
+            *(self._nothing_yet(across) if across else ()),
             *(
                 Loop(STEP, start, stop, 1, (Let(COLUMN, block * columns.size), *streamed, *step))
                 for start, stop, block, step in loops
             ),
+            *_contractions([], across),
             *(s for y, kept in self._accumulators.items() for s in self._finish(y, *kept)),
         )
         return sweep.program(body)
 
-    def _step(self, evaluator: Evaluator, results: tuple[int, ...], inside: Value | None) -> Block:
+    def _step(
+        self, evaluator: Evaluator, results: tuple[int, ...], inside: Value | None, is_masked: bool
+    ) -> Block:
         steps, sweep = self._expression.steps, self._sweep
         exits = dict(zip(self._exits, (steps[i] for i in results), strict=True))
         tiles = [x.args[0] if isinstance(x := steps[i], Fold) else i for i in results]
-        issued = self._evaluate(evaluator, tiles)
+        issued = self._evaluate(evaluator, [] if is_masked else tiles)
         values = {i: evaluator.tile(i, inside) for i in dict.fromkeys(tiles)}
 
         sent: list[Statement] = []
         kept: list[Mma] = []
-        across: tuple[Block, Mma, Block] | None = None
+        write: Block = ()
         for (y, exit), tile in zip(exits.items(), tiles, strict=True):
             if isinstance(exit, Contraction):
                 narrow = Var(f"{evaluator.prefix}{tile}_narrow")
                 sent.append(Let(narrow, packed(values[tile], self._work.operand_type)))
                 if set(sweep.rows.axes) & set(exit.over):
-                    across = self._across(y, exit, narrow)
+                    self._across = self._across or self._sum_across(y, exit)
+                    write = (Write(self._across.exchange, narrow),)
                 else:
                     operand = Var(f"{narrow.name}_operand{y.output}")
                     kept.append(self._kept(y, exit, operand))
@@ -147,10 +167,20 @@ class _Emitter:
                 sent += self._outlets.store(
                     y, values[tile], sweep.rows, sweep.columns, may_skip=True
                 )
-        return (*issued, *evaluator.each, *dict.fromkeys(sent), *_contractions(kept, across))
+        contractions = _contractions(kept, self._across, write)
+        return (
+            *issued,
+            *evaluator.each,
+            *dict.fromkeys(sent),
+            *contractions,
+            Let(_LAST_COLUMN, COLUMN),
+        )
 
     def _evaluate(self, evaluator: Evaluator, tiles: list[int]) -> Block:
-        """Starts the products. The exponential runs under the second."""
+        """Starts the products. The exponential of `tiles` runs under the second.
+
+        A masked step has no registers for that: it would have to hold its conditions meanwhile.
+        """
         expression, sweep = self._expression, self._sweep
         products, needed = expression.of_type(Product), expression.upstream(tiles)
         mmas = [
@@ -177,9 +207,10 @@ class _Emitter:
         values = self._operand(exit.values, self._sweep.columns, exit.along)
         return Mma(acc, operand, values, acc, note=quote(exit.source))
 
-    def _across(self, y: Result, exit: Contraction, tile: Var) -> tuple[Block, Mma, Block]:
+    def _sum_across(self, y: Result, exit: Contraction) -> _Across:
         """The consumers share out the columns of the tile, or else the features."""
-        rows, columns, features = self._sweep.rows, self._sweep.columns, _features(exit.along)
+        rows, features = self._sweep.rows, _features(exit.along)
+        columns = dataclasses.replace(self._sweep.columns, start=_LAST_COLUMN)
         shared = Buffer("exchange", self._work.operand_type, (rows.size, columns.size)).whole
         values = self._operand(exit.values, rows, exit.along)
         least = MMA_ROWS * self._p.warpgroups
@@ -192,7 +223,13 @@ class _Emitter:
             raise ParameterError("tile_n", message)
         part, zeros = Var(f"part{y.output}"), Zeros(Fragment(sides[0].size, sides[1].size))
         mma = Mma(part, lhs, rhs, zeros, accumulate=False, note=quote(exit.source))
-        return (Write(shared, tile),), mma, self._outlets.store(y, part, *sides, is_part=True)
+        return _Across(shared, mma, self._outlets.store(y, part, *sides, is_part=True))
+
+    def _nothing_yet(self, across: _Across) -> Block:
+        """What the first step finds. It is stored past the edge, and so nowhere."""
+        edge = -(-extent(self._sweep.columns.axes) // self._p.tile_n) * self._p.tile_n
+        blank = narrowed(Zeros(Fragment(*across.exchange.shape)), self._work.operand_type)
+        return Write(across.exchange, blank), Let(_LAST_COLUMN, edge)
 
     def _operand(self, load: Load, side: Side, inner: Axes) -> Window:
         if (load, side) not in self._operands:
@@ -219,14 +256,14 @@ def _features(axes: Axes) -> Side:
     return Side(axes, 0, padded(axes), Var("features"))
 
 
-def _contractions(kept: list[Mma], across: tuple[Block, Mma, Block] | None) -> Block:
-    """One MMA runs while the consumers exchange the tile, and the last while they store."""
+def _contractions(kept: list[Mma], across: _Across | None, write: Block = ()) -> Block:
+    """The last step's sum across goes first, so that it is stored under this step's MMAs."""
 
     def wait(pending: int, mmas: list[Mma]) -> Block:
         registers = [x for mma in mmas for x in (mma.target, mma.lhs) if isinstance(x, Var)]
         return (MmaWait(pending, tuple(registers)),) if mmas else ()
 
     if across is None:
-        return (*kept, *wait(0, kept))
-    (write, mma, store), first, last = across, kept[:-1], kept[-1:]
-    return (*first, *write, mma, *last, *wait(len(last), [*first, mma]), *store, *wait(0, last))
+        return *kept, *wait(0, kept)
+    issued = across.mma, *kept[:-1], *write, *kept[-1:]
+    return *issued, *wait(len(kept), [across.mma]), *across.store, *wait(0, kept)

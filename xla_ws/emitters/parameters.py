@@ -67,6 +67,11 @@ class BlockLevelParameters:
     def warpgroups(self) -> int:
         return self.consumers * self.warps // WARPGROUP
 
+    @property
+    def arrivals(self) -> int:
+        """Of one consumer at a barrier. See `Partition.by_warp`."""
+        return self.warps if self.warp_specialize else 1
+
     def unspecialized(self) -> "BlockLevelParameters":
         warps = self.consumers * self.warps
         return dataclasses.replace(self, consumers=1, warps=warps, warp_specialize=False)

@@ -16,6 +16,21 @@ def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def warp_wait(barrier: gl.shared_memory_descriptor, parity: gl.tensor) -> gl.tuple:
+    """Around its own waits and arrivals, Triton would make the partition's warps meet."""
+    text: gl.constexpr = """{ .reg .pred done; AGAIN:
+        mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra.uni AGAIN; }"""
+    return gl.inline_asm(text, "r,r,~{memory}", [barrier, gl.to_tensor(parity)])
+
+
+@gluon.jit
+def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) -> gl.tuple:
+    text: gl.constexpr = """{ .reg .pred first; bar.warp.sync -1; elect.sync _|first, -1;
+        and.pred first, first, $1; @first mbarrier.arrive.shared::cta.b64 _, [$0]; }"""
+    return gl.inline_asm(text, "r,b,~{memory}", [barrier, gl.to_tensor(pred)])
+
+
+@gluon.jit
 def packed_bf16(x: gl.tensor) -> gl.tensor:
     """A conversion in pairs. LLVM would move a select past its own, and unpack each pair for it."""
     text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
@@ -26,17 +41,6 @@ def packed_bf16(x: gl.tensor) -> gl.tensor:
 def packed_f16(x: gl.tensor) -> gl.tensor:
     text: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(text, "=r,f,f", [x], gl.float16, True, 2)
-
-
-@gluon.jit
-def unpacked_bf16(x: gl.tensor) -> gl.tensor:
-    text: gl.constexpr = "and.b32 $1, $2, 0xffff0000; shl.b32 $0, $2, 16;"
-    return gl.inline_asm_elementwise(text, "=r,=r,r", [x], gl.float32, True, 2)
-
-
-@gluon.jit
-def unpacked_f16(x: gl.tensor) -> gl.tensor:
-    return x.to(gl.float32)
 
 
 @gluon.jit

@@ -20,8 +20,7 @@ _NOTHING = {"maximum": "float('-inf')", "add": "0.0", "any": "0.0"}
 class Softmax:
     """`inside` tells the tile's real columns from those past the edge, if there can be any.
 
-    The evaluator has its products and any peak bound. The sum `lagging` is taken a step late, from
-    the weights that the MMA gets.
+    The evaluator has its products and any peak bound. The sum `elsewhere` is left to the emitter.
     """
 
     def __init__(
@@ -29,18 +28,21 @@ class Softmax:
         expression: Expression,
         evaluator: Evaluator,
         inside: Value | None,
-        lagging: int | None = None,
+        elsewhere: int | None = None,
     ) -> None:
-        self._lagging = lagging
         self._expression, self._evaluator, self._inside = expression, evaluator, inside
         folds = expression.of_type(Fold)
-        self.running = {i: Var(f"row_{f.op}{i}") for i, f in folds.items() if f.op in _NOTHING}
+        self.running = {
+            i: Var(f"row_{f.op}{i}")
+            for i, f in folds.items()
+            if f.op in _NOTHING and i != elsewhere
+        }
         self.contraction = next(iter(expression.of_type(Contraction)), None)
         self._weight = next(iter(expression.folds("weight")), None)
 
         top = None if self._weight is None else self._weigh(self._weight, *folds[self._weight].args)
         for i in self.running:
-            if i not in (top, lagging):
+            if i != top:
                 self._fold(i, folds[i])
         if self.contraction is not None:
             self.weights = self._tile(folds[self.contraction].args[0], "add")
@@ -57,11 +59,6 @@ class Softmax:
         if self.contraction is None or not self._is_weighted(self.contraction):
             return ()
         return (Let(acc, acc * call("gl.convert_layout({0}, {1})", _SHRINK, fragment)),)
-
-    def catch_up(self, weights: Value) -> Block:
-        if self._lagging is None:
-            return ()
-        return (self._add(self._lagging, weights),)
 
     def _weigh(self, weight: int, score: int, top: int) -> int:
         """`exp(score - top)`, as one FMA and one exp2 where the scores are known to be moderate."""
@@ -133,15 +130,11 @@ class Softmax:
     def _fold(self, number: int, fold: Fold) -> None:
         running, tile = self.running[number], self._tile(fold.args[0], fold.op)
         if fold.op == "add":
-            update = self._add(number, tile)
+            before = running * _SHRINK if self._is_weighted(number) else running
+            total = before + call("gl.sum({0}, 1, keep_dims=True)", tile)
         else:
-            update = Let(running, call("maximum({0}, row_maximum({1}))", running, tile))
-        self._evaluator.each.append(update)
-
-    def _add(self, number: int, tile: Value) -> Let:
-        running = self.running[number]
-        before = running * _SHRINK if self._is_weighted(number) else running
-        return Let(running, before + call("gl.sum({0}, 1, keep_dims=True)", tile))
+            total = call("maximum({0}, row_maximum({1}))", running, tile)
+        self._evaluator.each.append(Let(running, total))
 
     def _tile(self, number: int, op: str) -> Value:
         """A step's values, with those past the edge made nothing to `op`."""

@@ -82,6 +82,8 @@ class Partition:
     """For each thread. None leaves the count that the kernel starts with."""
     copies: int = 1
     """How many run side by side. Each knows its number as `PART`."""
+    by_warp: bool = False
+    """Each warp waits and arrives for itself, so that none waits for its neighbours."""
 
     @property
     def captures(self) -> list[str]:

@@ -116,6 +116,8 @@ class Buffer:
     dtype: DType
     shape: tuple[int, int]
     slots: int = 1
+    fill: float | None = None
+    """The value of every element, for a buffer that nothing writes."""
 
     @property
     def slot_bytes(self) -> int:

@@ -53,19 +53,26 @@ class Attention(Work):
         return self.contraction.along if self.contraction else ()
 
     @property
-    def rounded_sum(self) -> int | None:
-        """The sum that is to see the weights as the contraction does, in 16 bits.
+    def divisor(self) -> int | None:
+        """The sum of the contraction's weights, if it may see them as that does, in 16 bits.
 
-        The backward pass divides the saved contraction by it, to get a mean in which all that the
-        values share must cancel. But a sum that the program keeps in f32 cannot be so coarse.
+        A sum that the program keeps in f32 cannot be so coarse, nor one that is saved alone.
         """
         folds, contractions = self.expression.of_type(Fold), self.expression.of_type(Contraction)
-        harmless = self.expression.downstream(contractions).union(folds)
-        is_kept = any(y.step not in harmless and y.dtype not in dtypes.HALVES for y in self.results)
-        if is_kept or self.parts:
+        harmless = self.expression.downstream(contractions).union(folds if self.saves_mean else ())
+        if any(y.step not in harmless and y.dtype not in dtypes.HALVES for y in self.results):
             return None
-        saved = [contractions[y.step].args for y in self.results if y.step in contractions]
-        return next((i for i, x in folds.items() if x.op == "add" and x.args in saved), None)
+        weights = [x.args for x in contractions.values()]
+        return next((i for i, x in folds.items() if x.op == "add" and x.args in weights), None)
+
+    @property
+    def saves_mean(self) -> bool:
+        """Whether the backward pass divides the saved contraction by its sum.
+
+        All that the values share must cancel in that mean, so the two must see the same weights.
+        """
+        contractions = self.expression.of_type(Contraction)
+        return not self.parts and not contractions.keys().isdisjoint(self.expression.results)
 
     @property
     def sizes(self) -> dict[str, int]:

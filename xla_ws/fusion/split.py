@@ -62,7 +62,7 @@ def allows(fusion: Fusion, parts: int) -> bool:
 def _obstacle(work: Work, parts: int) -> str | None:
     expression, handed = work.expression, work.expression.of_type(Apply)
     if isinstance(work, Attention):
-        if work.rounded_sum is not None:
+        if work.saves_mean and work.divisor is not None:
             return "a backward pass reads it"
         after = expression.upstream(expression.results, stop=(folds := expression.of_type(Fold)))
         handed = {i: step for i, step in handed.items() if i in after and i not in folds}

@@ -100,6 +100,8 @@ def _classified(
         return _blocks(jnp.broadcast_to(x, (*x.shape[:2], shape[2])), 2, tile_k, edge)
 
     def by_rows(x: Array, edge: bool) -> Array:
+        if x.shape[1] == 1:  # Each reduction that is saved is a launch less.
+            return jnp.broadcast_to(x[:, None], (shape[0], -(-shape[1] // tile_q), *x.shape[1:]))
         return _blocks(jnp.broadcast_to(x, (*shape[:2], x.shape[2])), 1, tile_q, edge)
 
     if mask.score is None:

@@ -63,6 +63,8 @@ _STRADDLING_SLOTS = 12
 _CUBLAS_OVERHEAD = 1.06
 _STRADDLING_OVERHEAD = 1.25
 _UNALIGNED_OVERHEAD = 2.1
+_BY_HEADS = 0.35
+"""What XLA loses, at the least, on reading attention's operands a head at a time."""
 _DEFERRED_COST = 0.5
 """An epilogue that runs under MMAs still takes power and shared-memory cycles from them."""
 
@@ -168,6 +170,8 @@ def xla_time(fusion: Fusion, card: Card) -> float:
     launches = 1 if work.kind == Matmul.kind else len(unfused.gemms)
     gemms = sum(_gemm_time(gemm, card) for gemm in unfused.gemms)
     ramp = max(map(_gemm_ramp, unfused.gemms), default=0)
+    if isinstance(work, Attention):
+        gemms += _BY_HEADS * sum(x.bytes for x in work.expression.operands) / card.bandwidth
     return launches * _LAUNCH + ramp + gemms + epilogue
 
 

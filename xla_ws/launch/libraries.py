@@ -29,6 +29,7 @@ def prevent_leak_report() -> None:
     Its C++ holds Gluon's layout classes for ever, and through them the globals of its modules.
     Python empties the globals of every module that is still alive at exit, so keep them alive.
     """
+    jax_triton()
     from triton.experimental.gluon import language as gl
 
     modules = [module for name, module in sys.modules.copy().items() if name.startswith("triton.")]

@@ -102,7 +102,6 @@ def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockL
     across = [padded(x.along) for x in contractions if set(x.over) & set(work.rows)]
     kept = sum(padded(x.along) for x in contractions) - sum(across)
     depth, depths = padded(work.contracted), [padded(x.over) for x in work.products]
-    stages = 3 if depth >= _LONG_MMA else 2
     for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
         tile_m = consumers * MMA_ROWS
         registers = (kept + len(depths) * tile_n) // 2
@@ -112,7 +111,7 @@ def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockL
         if (fits or is_last_resort) and all(max(tile_n, width) >= tile_m for width in across):
             piece, band = min(tile_n, 64), _band_of_heads(backward.layout(work), tile_m, card)
             yield BlockLevelParameters(
-                tile_m, tile_n, depth, stages, consumers, piece=piece, band=band, persistent=False
+                tile_m, tile_n, depth, 2, consumers, piece=piece, band=band, persistent=False
             )
 
 

@@ -38,6 +38,7 @@ def namespace(machine: Machine) -> dict[str, Any]:
         "gl": SimpleNamespace(
             **_PURE,
             allocate_shared_memory=allocate,
+            inline_asm=machine.inline_asm,
             program_id=lambda axis: machine.block,
             warp_specialize=machine.fork,
         ),
@@ -84,10 +85,16 @@ def _reduce(x: Tensor, axis: int, combine: Callable[..., Tensor], keep_dims: boo
     return x if keep_dims else Tensor(values(x).squeeze(axis))
 
 
-_LAYOUTS = ("DotOperandLayout", "NVMMADistributedLayout", "NVMMASharedLayout", "SliceLayout")
+_LAYOUTS = (
+    "BlockedLayout",
+    "DotOperandLayout",
+    "NVMMADistributedLayout",
+    "NVMMASharedLayout",
+    "SliceLayout",
+)
 _PURE: dict[str, Any] = {
     **{dtypes.gluon_name(d).removeprefix("gl."): Type(d) for d in dtypes.FROM_MLIR.values()},
-    **dict.fromkeys(("constexpr", "tensor", "tuple"), object),
+    **dict.fromkeys(("constexpr", "shared_memory_descriptor", "tensor", "tuple"), object),
     **dict.fromkeys(_LAYOUTS, _layout),
     **{name: lifted(getattr(np, name)) for name in ("abs", "exp")},
     "where": lifted(_where),
@@ -105,5 +112,6 @@ _PURE: dict[str, Any] = {
     "minimum": registers.extremum(np.fmin, np.minimum),
     "split": lambda x: (x[..., 0], x[..., 1]),
     "static_range": range,
+    "to_tensor": lambda x: x,
     "zeros": lambda shape, dtype, layout: _full(shape, 0, dtype),
 }

@@ -49,8 +49,9 @@ class _Partition:
 class Machine:
     """Loads land at random later times. MMAs and stores complete only when they are waited for."""
 
-    def __init__(self, seed: int) -> None:
-        self.block = 0
+    def __init__(self, seed: int, warps: int) -> None:
+        """`warps` are those of a consumer."""
+        self.block, self._warps = 0, warps
         self._random = random.Random(seed)
         self._partitions: list[_Partition] = []
         self._loads: list[Callable[[], None]] = []
@@ -96,6 +97,15 @@ class Machine:
         if pred:
             barrier.arrive(self._current.clock, expected_bytes)
             self._current.clock[self._current] += 1
+
+    def inline_asm(self, text: str, constraints: str, args: Sequence[Any]) -> Waiting | None:
+        """A wait or an arrival by each warp. Here a partition's warps run as one."""
+        if "mbarrier.try_wait" in text:
+            return Waiting(*args)
+        barrier, pred = args
+        for _ in range(self._warps):
+            self.arrive(barrier, pred=pred)
+        return None
 
     def fence(self) -> None:
         while self._current.unfenced:

@@ -60,7 +60,7 @@ class Trial:
         xla = self._specimen.xla
         self._xla = threads.submit(_executable, xla, xla.arguments, self._repeats)
         self._exact = threads.submit(_executable, self._widened, xla.arguments, 1, race.UNTUNED)
-        self._finals: dict[tuple[_Runner, ...], Callable[..., Any]] = {}
+        self._finals: dict[tuple[_Runner, ...], tuple[float, float | None]] = {}
         self._failure: Exception | None = None
         self.is_done = False
 
@@ -156,12 +156,14 @@ class Trial:
         return field[times.index(min(times))] if min(times) * _NOISE < times[0] else field[0]
 
     def _final(self, arguments: Sequence[Array], has_xla: bool) -> tuple[float, float | None]:
+        """The leaders' time, and XLA's. The same leaders race once."""
         if (leaders := tuple(self._leaders)) not in self._finals:
             whole = self._specimen.ours([x.function for x in leaders])
-            self._finals[leaders] = _executable(whole, self._specimen.xla.arguments, self._repeats)
-        contenders = [self._finals[leaders], *([self._xla.result()] if has_xla else [])]
-        ours, *theirs = (x / self._repeats for x in _seconds(contenders, arguments, *_FINAL))
-        return ours, next(iter(theirs), None)
+            contenders = [_executable(whole, self._specimen.xla.arguments, self._repeats)]
+            contenders += [self._xla.result()] if has_xla else []
+            ours, *theirs = (x / self._repeats for x in _seconds(contenders, arguments, *_FINAL))
+            self._finals[leaders] = ours, next(iter(theirs), None)
+        return self._finals[leaders]
 
 
 def _is_narrowed(fusion: Fusion) -> bool:

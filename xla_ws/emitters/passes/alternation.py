@@ -5,6 +5,7 @@ Left alone they can fall into step. Then the tensor cores idle while both do the
 
 import dataclasses
 
+from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.passes.partition import PART
 from xla_ws.emitters.program import Block, Let, Loop, Mma, MmaWait, Statement, expand, find
 from xla_ws.emitters.synchronized import Arrive, Barrier, Wait
@@ -13,10 +14,10 @@ from xla_ws.emitters.terms import Var, call
 _TURN = Var("mma_turn")
 
 
-def alternate(body: Block, consumers: int) -> Block:
-    go = Barrier("mma_go", consumers, 1)
+def alternate(body: Block, p: BlockLevelParameters) -> Block:
+    go = Barrier("mma_go", p.consumers, p.arrivals)
     take = Wait(go, PART, call("({0} & 1) ^ (1 >> {1})", _TURN, PART))
-    give = Arrive(go, (PART + 1) % consumers), Let(_TURN, _TURN + 1)
+    give = Arrive(go, (PART + 1) % p.consumers), Let(_TURN, _TURN + 1)
 
     def in_turns(loop: Statement) -> Block:
         if not isinstance(loop, Loop) or any(not x.unrolled for x in find(Loop, loop.body)):

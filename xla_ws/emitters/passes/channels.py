@@ -5,6 +5,8 @@ Each write of a buffer opens a *turn*, which lasts to its last reader in the sam
     writer:  wait(empty)  write  arrive(full)
     reader:  wait(full)   read ... read   arrive(empty)
 
+A loop may also carry a buffer: it reads what the last iteration wrote, and then writes it again.
+
 A counter of turns, which runs on across loops, gives the slot and the parity. Buffers that are
 always written side by side share one channel, since one's waits imply the others'.
 """
@@ -44,6 +46,7 @@ class Channel:
     counter: Var
     full: Barrier
     empty: Barrier
+    is_carried: bool
 
     @property
     def slot(self) -> Value:
@@ -65,10 +68,13 @@ class _Run:
 def derive_channels(body: Block, parameters: BlockLevelParameters) -> Block:
     channels = find_channels(body, parameters)
     channel_of = {buffer: channel for channel in channels for buffer in channel.buffers}
+    for channel in (channel for channel in channels if channel.is_carried):
+        if _is_left_open(body, channel, False):
+            raise BuildError(f"nothing reads the last that is written under {channel.full.name}")
     body = place_releases(_guard(body, channel_of, frozenset()))
 
     def in_its_slot(node: Any) -> Any:
-        if not isinstance(node, Window):
+        if not isinstance(node, Window) or node.buffer.fill is not None:
             return node
         channel = channel_of[node.buffer]
         ring = dataclasses.replace(node.buffer, slots=channel.full.slots)
@@ -88,15 +94,16 @@ def find_channels(body: Block, parameters: BlockLevelParameters) -> list[Channel
     for buffer, numbers in written_in.items():
         together[tuple(numbers)].append(buffer)
 
-    channels = []
+    channels, arrivals = [], parameters.consumers * parameters.arrivals
     for sites, buffers in together.items():
         name, writer = buffers[0].name, runs[sites[0]].writes[0].role
-        slots = _slots(buffers, [runs[site] for site in sites], parameters)
-        full = Barrier(
-            f"{name}_full", slots, 1 if writer == Role.PRODUCER else parameters.consumers
-        )
-        empty = Barrier(f"{name}_empty", slots, parameters.consumers)
-        channels.append(Channel(frozenset(buffers), writer, Var(f"{name}_turn"), full, empty))
+        own = [runs[site] for site in sites]
+        is_carried = any(_carries(run, buffers[0]) for run in own)
+        slots = 2 if is_carried else _slots(buffers, own, parameters)
+        full = Barrier(f"{name}_full", slots, 1 if writer == Role.PRODUCER else arrivals)
+        empty = Barrier(f"{name}_empty", slots, arrivals)
+        counter = Var(f"{name}_turn")
+        channels.append(Channel(frozenset(buffers), writer, counter, full, empty, is_carried))
     return channels
 
 
@@ -108,6 +115,14 @@ def _runs(block: Block, loop: Loop | None) -> Iterator[_Run]:
         for statement in adjacent:
             if isinstance(statement, Loop | If):
                 yield from _runs(statement.body, statement if isinstance(statement, Loop) else loop)
+
+
+def _carries(run: _Run, buffer: Buffer) -> bool:
+    """Whether a loop of the consumers' reads the buffer before it writes it."""
+    if run.loop is None or run.writes[0].role != Role.CONSUMER:
+        return False
+    earlier = itertools.takewhile(lambda s: buffer not in _written(s), run.loop.body)
+    return any(buffer in _read(statement) for statement in earlier)
 
 
 def _slots(buffers: list[Buffer], runs: list[_Run], parameters: BlockLevelParameters) -> int:
@@ -136,13 +151,16 @@ def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Chan
     for channel, writes, readers in _turns(block, channel_of):
         if channel in held:
             raise BuildError(f"{channel.full.name} is written while an outer turn still reads it")
-        unused = call("{0} ^ 1", channel.parity)
-        before[writes[0]].append(Wait(channel.empty, channel.slot, unused, role=channel.writer))
-        if channel.writer == Role.PRODUCER:
-            size = sum(copy.window.bytes for i in writes for copy in find(Copy, block[i]))
-            before[writes[0]].append(Expect(channel.full, channel.slot, size, role=Role.PRODUCER))
-        else:
-            after[writes[-1]] += [Fence(), Arrive(channel.full, channel.slot)]
+        if writes:
+            unused, role = call("{0} ^ 1", channel.parity), channel.writer
+            before[writes[0]].append(Wait(channel.empty, channel.slot, unused, role=role))
+            if role == Role.PRODUCER:
+                size = sum(copy.window.bytes for i in writes for copy in find(Copy, block[i]))
+                before[writes[0]].append(Expect(channel.full, channel.slot, size, role=role))
+            else:
+                after[writes[-1]] += [Fence(), Arrive(channel.full, channel.slot)]
+        if not readers:
+            continue
         before[readers[0]].append(Wait(channel.full, channel.slot, channel.parity))
 
         # A consumer's write brings a fence, which serves for the loads before it.
@@ -175,7 +193,14 @@ def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Chan
 def _turns(
     block: Block, channel_of: dict[Buffer, Channel]
 ) -> Iterator[tuple[Channel, list[int], list[int]]]:
-    """Each turn's channel, and the positions of its writes and of its readers."""
+    """Each turn's channel, and the positions of its writes and of its readers.
+
+    Of a carried buffer's turn, the two ends come apart.
+    """
+    for i, statement in enumerate(block):
+        for buffer in [] if isinstance(statement, Loop | If) else _read(statement):
+            if buffer in channel_of and channel_of[buffer].is_carried:
+                yield channel_of[buffer], [], [i]
     for _, group in itertools.groupby(enumerate(block), lambda item: type(item[1])):
         run = {i: channel_of[s.window.buffer] for i, s in group if isinstance(s, Copy | Write)}
         for channel in dict.fromkeys(run.values()):
@@ -185,9 +210,26 @@ def _turns(
                     break
                 if not channel.buffers.isdisjoint(_read(block[i])):
                     readers.append(i)
-            if not readers:
+            if not readers and not channel.is_carried:
                 raise BuildError(f"nothing reads what is written under {channel.full.name}")
-            yield channel, [i for i in run if run[i] == channel], readers
+            writes = [i for i in run if run[i] == channel]
+            yield channel, writes, [] if channel.is_carried else readers
+
+
+def _is_left_open(block: Block, channel: Channel, is_open: bool) -> bool:
+    """Raises unless a carried buffer is written and read by turns, however often each loop runs."""
+    for statement in block:
+        if isinstance(statement, Loop | If):
+            is_in_turn = _is_left_open(statement.body, channel, is_open) == is_open
+        elif not channel.buffers.isdisjoint(_written(statement)):
+            is_in_turn, is_open = not is_open, True
+        elif not channel.buffers.isdisjoint(_read(statement)):
+            is_in_turn, is_open = is_open, False
+        else:
+            continue
+        if not is_in_turn:
+            raise BuildError(f"writes and reads do not alternate under {channel.full.name}")
+    return is_open
 
 
 def _written(statement: Statement) -> list[Buffer]:
@@ -195,4 +237,5 @@ def _written(statement: Statement) -> list[Buffer]:
 
 
 def _read(statement: Statement) -> list[Buffer]:
-    return find(Buffer, (*find(Mma, statement), *find(Read, statement)))
+    buffers = find(Buffer, (*find(Mma, statement), *find(Read, statement)))
+    return [buffer for buffer in buffers if buffer.fill is None]

@@ -39,9 +39,9 @@ def partition(body: Block, parameters: BlockLevelParameters) -> tuple[Partition,
         return (Partition("compute", without_dead_code(body), parameters.warps, None),)
     _check_scalar(producer)
     consumer = split_rows(_only(body, Role.CONSUMER), parameters.consumers)
-    registers = consumer_registers(parameters)
+    registers, copies = consumer_registers(parameters), parameters.consumers
     return (
-        Partition("consumer", consumer, parameters.warps, registers, parameters.consumers),
+        Partition("consumer", consumer, parameters.warps, registers, copies, by_warp=True),
         Partition("producer", producer, 1, _PRODUCER_REGISTERS),
     )
 

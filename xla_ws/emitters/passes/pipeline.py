@@ -16,5 +16,5 @@ def specialize(program: Program, parameters: BlockLevelParameters) -> tuple[Part
     if not parameters.warp_specialize:
         body = prefetch(body)
     if parameters.alternate and parameters.consumers > 1:
-        body = alternate(body, parameters.consumers)
+        body = alternate(body, parameters)
     return tuple(map(stage_stores, partition(body, parameters)))

@@ -29,7 +29,7 @@ type Line = tuple[str, Statement | None]
 
 def print_gluon(tile_program: Program, partitions: Sequence[Partition]) -> str:
     bodies = tuple(partition.body for partition in partitions)
-    setup = list(_allocations(bodies))
+    setup = list(_allocations(bodies, partitions[0].warps))
     if len(partitions) == 1:
         functions, rest = [], list(_body(partitions[0]))
     else:
@@ -82,10 +82,15 @@ def _parameters(partition: Partition) -> list[str]:
     return partition.captures + [f"{PART.name}: gl.constexpr"] * (partition.copies > 1)
 
 
-def _allocations(bodies: tuple[Block, ...]) -> Iterator[str]:
+def _allocations(bodies: tuple[Block, ...], warps: int) -> Iterator[str]:
     for buffer in find(Buffer, bodies):
         kind = _shared_type([buffer.slots, *buffer.shape], buffer.dtype)
         yield f"{buffer.name} = gl.allocate_shared_memory({kind})"
+        if buffer.fill is not None:
+            layout = f"gl.BlockedLayout([1, 2], [2, 16], [{warps}, 1], [1, 0])"
+            value = f"{list(buffer.shape)}, {buffer.fill}, {gluon_name(buffer.dtype)}, {layout}"
+            yield f"{buffer.name}.index(0).store(gl.full({value}))"
+            yield _statement(synchronized.Fence())
     for barrier in find(Barrier, bodies):
         yield f"{barrier.name} = mbarrier.allocate_mbarrier({barrier.slots})"
         yield f"for slot in gl.static_range({barrier.slots}):"
@@ -119,10 +124,10 @@ def listing(partition: Partition) -> Iterator[Line]:
     for columns in dict.fromkeys(f.columns for f in find(Fragment, partition.body)):
         layout = f"gl.NVMMADistributedLayout([3, 0], [{partition.warps}, 1], [16, {columns}, 16])"
         yield f"layout_{columns}: gl.constexpr = {layout}", None
-    yield from _block(partition.body)
+    yield from _block(partition.body, partition.by_warp)
 
 
-def _block(block: Block) -> Iterator[Line]:
+def _block(block: Block, by_warp: bool) -> Iterator[Line]:
     for statement in block:
         if statement.note:
             # A note can hold the user's text. It must not be able to end the comment.
@@ -130,13 +135,14 @@ def _block(block: Block) -> Iterator[Line]:
             yield f"# {note}", None
         if isinstance(statement, program.Loop | program.If):
             yield ast.unparse(ast.parse(f"{_statement(statement)} pass")).splitlines()[0], statement
-            yield from ((_INDENT + text, inner) for text, inner in _block(statement.body))
+            yield from ((_INDENT + text, inner) for text, inner in _block(statement.body, by_warp))
         else:
-            yield ast.unparse(ast.parse(_statement(statement))), statement
+            yield ast.unparse(ast.parse(_statement(statement, by_warp))), statement
 
 
-def _statement(s: Statement) -> str:
+def _statement(s: Statement, by_warp: bool = False) -> str:
     """One line, with parentheses to spare."""
+    meeting = "warp_" if by_warp else "mbarrier."
     match s:
         case program.Let():
             return f"{s.target.name} = {_term(s.value)}"
@@ -160,10 +166,10 @@ def _statement(s: Statement) -> str:
             values = _terms(s.values)
             return f"{values} = hopper.warpgroup_mma_wait({s.pending}, deps=({values},))"
         case synchronized.Wait():
-            return f"mbarrier.wait({_slot(s.barrier, s.slot)}, {_term(s.parity)})"
+            return f"{meeting}wait({_slot(s.barrier, s.slot)}, {_term(s.parity)})"
         case synchronized.Arrive():
             when = "" if s.when is None else f", pred={_term(s.when)}"
-            return f"mbarrier.arrive({_slot(s.barrier, s.slot)}{when})"
+            return f"{meeting}arrive({_slot(s.barrier, s.slot)}{when})"
         case synchronized.Expect():
             return f"mbarrier.expect({_slot(s.barrier, s.slot)}, {s.bytes})"
         case synchronized.CopyIn():

@@ -176,7 +176,8 @@ class _Thread:
                     self._lane.append(Span(self.time, end, "wait", s.barrier, site))
                 self.time, self._awaited = max(self.time, end), None
             case synchronized.Arrive() if s.when is None or self._scalar(s.when):
-                machine.arrive(s.barrier, self._number(s.slot), self.time, 1)
+                arrivals = self.partition.warps if self.partition.by_warp else 1
+                machine.arrive(s.barrier, self._number(s.slot), self.time, arrivals)
             case synchronized.Expect():
                 machine.arrive(s.barrier, self._number(s.slot), self.time, 1, s.bytes)
             case synchronized.CopyIn():
