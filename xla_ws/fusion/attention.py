@@ -21,7 +21,7 @@ from xla_ws.fusion.region import passes
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.stages import Results, Stages
 from xla_ws.fusion.unfused import Gemm, Unfused
-from xla_ws.fusion.weights import fit_f16
+from xla_ws.fusion.weights import cannot_cancel, fit_f16
 from xla_ws.fusion.work import Fusion, Work
 from xla_ws.hlo.graph import Node
 from xla_ws.options import Options
@@ -56,13 +56,15 @@ class Attention(Work):
     def divisor(self) -> int | None:
         """The sum of the contraction's weights, if it may see them as that does, in 16 bits.
 
-        A sum that the program keeps in f32 cannot be so coarse, nor one that is saved alone.
+        A sum that the program keeps in f32 cannot be so coarse, nor one that is saved alone,
+        nor one whose terms may cancel.
         """
         folds, contractions = self.expression.of_type(Fold), self.expression.of_type(Contraction)
         harmless = self.expression.downstream(contractions).union(folds if self.saves_mean else ())
         if any(y.step not in harmless and y.dtype not in dtypes.HALVES for y in self.results):
             return None
-        weights = [x.args for x in contractions.values()]
+        tiles = (x.args for x in contractions.values())
+        weights = [args for args in tiles if cannot_cancel(self.expression, args[0])]
         return next((i for i, x in folds.items() if x.op == "add" and x.args in weights), None)
 
     @property

@@ -1,8 +1,8 @@
-"""Whether an attention's weights can be rounded to f16 before they are normalized.
+"""Whether an attention's weights can be rounded to 16 bits before they are normalized.
 
-`exp(s - top)` can: its greatest element is one, so what underflows does not count. A mask or a
-factor that comes after the maximum may take that element away, and leave only ones that underflow.
-Then nothing may scale the row up again, as a second normalization does.
+In f16, `exp(s - top)` can: its greatest element is one, so what underflows does not count. A mask
+or a factor that comes after the maximum may take that element away, and leave only ones that
+underflow. Then nothing may scale the row up again, as a second normalization does.
 """
 
 from dataclasses import dataclass
@@ -42,6 +42,11 @@ def fit_f16(expression: Expression, weight: int, contraction: int) -> bool:
         and all(map(keeps_the_top, expression.folds("add").values()))
         and not any(isinstance(x, Load | Iota) and x.dtype != dtypes.BOOL for x in finish)
     )
+
+
+def cannot_cancel(expression: Expression, tile: int) -> bool:
+    """Whether a tile is a softmax's weights, at most masked. A factor may have either sign."""
+    return any(not _weighted(expression, tile, x).factors for x in expression.folds("weight"))
 
 
 def _weighted(expression: Expression, number: int, weight: int) -> _Weighted:
