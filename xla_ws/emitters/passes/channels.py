@@ -27,6 +27,7 @@ from xla_ws.emitters.program import (
     Let,
     Loop,
     Mma,
+    MmaWait,
     Role,
     Statement,
     Write,
@@ -161,7 +162,8 @@ def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Chan
                 after[writes[-1]] += [Fence(), Arrive(channel.full, channel.slot)]
         if not readers:
             continue
-        before[readers[0]].append(Wait(channel.full, channel.slot, channel.parity))
+        first = _under_mmas(block, readers[0]) if channel.is_carried else readers[0]
+        before[first].append(Wait(channel.full, channel.slot, channel.parity))
 
         # A consumer's write brings a fence, which serves for the loads before it.
         fenced = [i for i in range(readers[0], readers[-1]) if isinstance(block[i], Write)]
@@ -214,6 +216,16 @@ def _turns(
                 raise BuildError(f"nothing reads what is written under {channel.full.name}")
             writes = [i for i in run if run[i] == channel]
             yield channel, writes, [] if channel.is_carried else readers
+
+
+def _under_mmas(block: Block, reader: int) -> int:
+    """Where to wait for what the last iteration wrote: before the arithmetic, while MMAs run.
+
+    A wait is a branch, and the assembler spills the arithmetic that one cuts in two.
+    """
+    earlier = reversed(range(reader))
+    straight = itertools.takewhile(lambda i: not isinstance(block[i], Loop | If | Write), earlier)
+    return min((i for i in straight if isinstance(block[i], MmaWait)), default=reader)
 
 
 def _is_left_open(block: Block, channel: Channel, is_open: bool) -> bool:
