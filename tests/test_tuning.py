@@ -27,7 +27,7 @@ from xla_ws.errors import BuildError, XlaWsWarning
 from xla_ws.hlo import files
 from xla_ws.hlo.calling import Function
 from xla_ws.launch import compiler
-from xla_ws.tuning import candidates, trial
+from xla_ws.tuning import candidates, judge, trial
 from xla_ws.tuning.compilers import Compilers
 from xla_ws.tuning.tuner import Tuner
 
@@ -146,7 +146,7 @@ def test_xla_keeps_a_fusion_whose_kernels_are_all_wrong(path, clock, monkeypatch
 @pytest.mark.parametrize("is_narrowed", [False, True])
 def test_kernels_are_checked_where_xla_is_no_yardstick(path, clock, monkeypatch, is_narrowed):
     if not is_narrowed:
-        monkeypatch.setattr(trial, "_if_it_fits", lambda *_: None)
+        monkeypatch.setattr(judge, "_if_it_fits", lambda *_: None)
     args = [spec(*x.shape, dtype=F32) for x in SMALL]
     fn = layer if is_narrowed else lambda *xs: layer(*(x.astype(jnp.bfloat16) for x in xs))
     (entry,) = tune(path, fn, *args, given={"narrow_float32": is_narrowed})

@@ -2,23 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from xla_ws import dtypes
+from xla_ws import dtypes, options
 from xla_ws.closure import closure
 from xla_ws.fusion.frames import Finish
 from xla_ws.fusion.work import Fusion
 from xla_ws.hlo import excerpt
 from xla_ws.hlo.graph import Node
+from xla_ws.judging import race
 from xla_ws.launch import build
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.compiler import Binary
+from xla_ws.launch.frames import Function
 from xla_ws.launch.offers import Offer
 
-type Function = Callable[..., list[Array]]
+type Executable = Callable[..., Any]
+"""Runs a function several times. The first of its results is that function's."""
 
 _PERIOD = 1_000_003
 """Of a large array's random elements. It is prime, so no two rows are alike."""
@@ -26,7 +30,7 @@ _PERIOD = 1_000_003
 
 class Specimen:
     def __init__(self, offer: Offer) -> None:
-        self._fusions = fusions = offer.fusions
+        self.fusions = fusions = offer.fusions
         outputs = [y for fusion in fusions for y in fusion.outputs]
         inputs = list(dict.fromkeys(x for f in fusions for x in f.inputs if x not in outputs))
         # The kernels may rely on what ties an input to another one, or to an earlier result.
@@ -51,10 +55,15 @@ class Specimen:
 
     def arguments(self) -> list[Array]:
         """The same at every call. They mask nothing out, so that all the work is done."""
-        scales = {x: scale for fusion in self._fusions for x, scale in _operands(fusion)}
-        last = self._fusions[0].work.sizes["n"] - 1
+        scales = {x: scale for fusion in self.fusions for x, scale in _operands(fusion)}
+        last = self.fusions[0].work.sizes["n"] - 1
         random = np.random.default_rng(0)
         return [jax.device_put(_drawn(x, scales.get(x), last, random)) for x in self._arguments]
+
+    def exact(self, *arguments: Array) -> list[Array]:
+        """XLA's version with its floats widened."""
+        wide = self.xla.widened
+        return wide(*(x.astype(t.dtype) for x, t in zip(arguments, wide.arguments, strict=True)))
 
     def ours(self, kernels: Sequence[Function]) -> Function:
         """The counterpart of `xla`, with a function for each fusion."""
@@ -64,7 +73,7 @@ class Specimen:
         """All that the fusions read and write."""
         values = dict(zip(self._arguments, arguments, strict=True))
         for fusion, kernel, (known, new, prelude) in zip(
-            self._fusions, kernels, self._preludes, strict=True
+            self.fusions, kernels, self._preludes, strict=True
         ):
             if new:
                 values |= zip(new, jax.jit(prelude)(*map(values.get, known)), strict=True)
@@ -77,6 +86,13 @@ def function_of(choice: Choice, binary: Binary | None) -> Function:
     frame = choice.launched.frame
     alone = dataclasses.replace(frame, across=()) if isinstance(frame, Finish) else frame
     return build.as_function(choice.bound, binary, alone)
+
+
+def executable(
+    function: Function, types: Sequence[Any], repeats: int, flags: dict[str, Any] | None = None
+) -> Executable:
+    with options.own_settings():
+        return jax.jit(race.repeated(function, repeats)).lower(*types).compile(flags)
 
 
 def _sources(node: Node, others: set[Node]) -> list[Node]:

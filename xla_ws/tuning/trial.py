@@ -2,27 +2,27 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 from absl import logging
 from jax import Array
 
-from xla_ws import options
 from xla_ws.configs.entry import Entry
 from xla_ws.errors import BuildError, XlaWsWarning
 from xla_ws.fusion.work import Fusion
-from xla_ws.judging import accuracy, race
+from xla_ws.judging import race
 from xla_ws.launch import choice
 from xla_ws.launch.choice import Choice
+from xla_ws.launch.frames import Function
 from xla_ws.launch.offers import Offer
 from xla_ws.tuning import candidates
 from xla_ws.tuning.agenda import modelled
 from xla_ws.tuning.compilers import Compiled, Compilers
-from xla_ws.tuning.specimen import Function, Specimen, function_of
+from xla_ws.tuning.judge import Judge
+from xla_ws.tuning.specimen import Executable, Specimen, executable, function_of
 
 _HEAT = 5, 0.015
 _FINAL = 7, 0.03
@@ -33,16 +33,13 @@ _PLAIN_MARGIN = 1.05
 """The same for a kernel that saves no pass. XLA suits a dot to its neighbours, untimed here."""
 _OUT_OF_REACH = 1.15
 """Times XLA's time. No neighbour of such a kernel will win."""
-_ROUNDING = 2.0**-8
-"""The relative error that stands in for XLA's, where that is unknown or is no yardstick."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Runner:
     choice: Choice
     function: Function
-    executable: Callable[..., Any]
-    """It runs the function several times."""
+    executable: Executable
 
     def __call__(self, *arguments: Array) -> list[Array]:
         return self.executable(*arguments)[0]
@@ -57,9 +54,9 @@ class Trial:
         self._repeats = race.repeats_for(sum(x.time for x in choices)) if compilers else 1
         self._leaders: list[_Runner] = []
         self._pending = [self._submit(candidates.tiles(x)) for x in choices]
-        xla = self._specimen.xla
-        self._xla = threads.submit(_executable, xla, xla.arguments, self._repeats)
-        self._exact = threads.submit(_executable, self._widened, xla.arguments, 1, race.UNTUNED)
+        xla, exact = self._specimen.xla, self._specimen.exact
+        self._xla = threads.submit(executable, xla, xla.arguments, self._repeats)
+        self._exact = threads.submit(executable, exact, xla.arguments, 1, race.UNTUNED)
         self._finals: dict[tuple[_Runner, ...], tuple[float, float | None]] = {}
         self._failure: Exception | None = None
         self.is_done = False
@@ -75,16 +72,16 @@ class Trial:
         if is_first and not all(fields):
             raise BuildError(f"none of its kernels compiles: {self._failure}")
         self._leaders = self._leaders or [field[0] for field in fields]
-        is_right, has_xla = self._judge(arguments)
+        judge = Judge(self._specimen, arguments, self._xla, self._exact, self._leaders)
         for n, field in enumerate(fields):
-            right = [x for x in dict.fromkeys((self._leaders[n], *field)) if is_right(n, x)]
-            if not right:
+            rivals = dict.fromkeys((self._leaders[n], *field))
+            if not (right := [x for x in rivals if self._is_right(judge, n, x)]):
                 self.is_done = True
                 verdict = Entry("xla", {}, "measured", note="no kernel met the contract")
                 return [verdict] * len(fields)
             self._leaders[n] = self._winner(n, right, arguments)
 
-        ours, theirs = self._final(arguments, has_xla)
+        ours, theirs = self._final(arguments, judge.has_xla)
         margin = (
             _NOISE if any(x.unfused.saves_a_pass for x in self.offer.fusions) else _PLAIN_MARGIN
         )
@@ -112,39 +109,21 @@ class Trial:
             parameters, binary = future.result() if future else (wanted.parameters, None)
             built = dataclasses.replace(wanted, parameters=parameters)
             function = function_of(built, binary)
-            executable = _executable(function, _types(built.fusion), self._repeats, race.UNTUNED)
+            repeated = executable(function, _types(built.fusion), self._repeats, race.UNTUNED)
         except Exception as error:
             logging.info("xla_ws does not try %s: %s", wanted.parameters, error)
             self._failure = error
             return None
-        return _Runner(built, function, executable)
+        return _Runner(built, function, repeated)
 
-    def _widened(self, *arguments: Array) -> list[Array]:
-        wide = self._specimen.xla.widened
-        return wide(*(x.astype(t.dtype) for x, t in zip(arguments, wide.arguments, strict=True)))
-
-    def _judge(self, arguments: Sequence[Array]) -> tuple[Callable[[int, _Runner], bool], bool]:
-        """Whether a rival in a leader's place meets the contract; and whether XLA's ran."""
-        xla, exact = (_if_it_fits(x, arguments) for x in (self._xla, self._exact))
-        reference = exact if xla and exact else self._specimen.ours(self._leaders)(*arguments)
-        yardstick = accuracy.distances(xla if xla and exact else reference, reference)
-        if not (xla and exact) or any(map(_is_narrowed, self.offer.fusions)):
-            yardstick = [
-                dataclasses.replace(x, error=max(x.error, _ROUNDING * x.norm)) for x in yardstick
-            ]
-
-        def is_right(n: int, rival: _Runner) -> bool:
-            result = self._specimen.ours([*self._leaders[:n], rival, *self._leaders[n + 1 :]])
-            verdict = accuracy.contract(
-                accuracy.distances(result(*arguments), reference), yardstick
-            )
-            if not verdict.holds:
-                source, parameters = rival.choice.fusion.dots[0].locate(), rival.choice.parameters
-                message = f"xla_ws drops {parameters} for the fusion at {source}: {verdict}"
-                warnings.warn(message, XlaWsWarning, stacklevel=1)
-            return verdict.holds
-
-        return is_right, xla is not None
+    def _is_right(self, judge: Judge, n: int, rival: _Runner) -> bool:
+        """Whether it meets the contract in a leader's place. If not, this warns."""
+        verdict = judge.verdict([*self._leaders[:n], rival, *self._leaders[n + 1 :]])
+        if not verdict.holds:
+            source, parameters = rival.choice.fusion.dots[0].locate(), rival.choice.parameters
+            message = f"xla_ws drops {parameters} for the fusion at {source}: {verdict}"
+            warnings.warn(message, XlaWsWarning, stacklevel=1)
+        return verdict.holds
 
     def _winner(self, n: int, field: Sequence[_Runner], arguments: Sequence[Array]) -> _Runner:
         """The first, unless another is clearly faster."""
@@ -159,39 +138,19 @@ class Trial:
         """The leaders' time, and XLA's. The same leaders race once."""
         if (leaders := tuple(self._leaders)) not in self._finals:
             whole = self._specimen.ours([x.function for x in leaders])
-            contenders = [_executable(whole, self._specimen.xla.arguments, self._repeats)]
+            contenders = [executable(whole, self._specimen.xla.arguments, self._repeats)]
             contenders += [self._xla.result()] if has_xla else []
             ours, *theirs = (x / self._repeats for x in _seconds(contenders, arguments, *_FINAL))
             self._finals[leaders] = ours, next(iter(theirs), None)
         return self._finals[leaders]
 
 
-def _is_narrowed(fusion: Fusion) -> bool:
-    return any(x.dtype != fusion.work.operand_type for x in fusion.whole.expression.operands)
-
-
 def _types(fusion: Fusion) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in fusion.inputs]
 
 
-def _executable(
-    function: Function, types: Sequence[Any], repeats: int, flags: dict[str, Any] | None = None
-) -> Callable[..., Any]:
-    with options.own_settings():
-        return jax.jit(race.repeated(function, repeats)).lower(*types).compile(flags)
-
-
-def _if_it_fits(version: Future[Callable[..., Any]], arguments: Sequence[Array]) -> Any:
-    try:
-        return jax.block_until_ready(version.result()(*arguments)[0])
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        return None
-
-
 def _seconds(
-    contenders: Sequence[Callable[..., Any]], arguments: Sequence[Array], rounds: int, each: float
+    contenders: Sequence[Executable], arguments: Sequence[Array], rounds: int, each: float
 ) -> list[float]:
     named = {str(n): contender for n, contender in enumerate(contenders)}
     return [x.seconds for x in race.race(named, arguments, rounds=rounds, seconds=each).values()]

@@ -1,0 +1,58 @@
+"""Holds an offer's kernels to the numerics contract."""
+
+import dataclasses
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+from jax import Array
+
+from xla_ws.fusion.work import Fusion
+from xla_ws.judging import accuracy
+from xla_ws.launch.frames import Function
+from xla_ws.tuning.specimen import Executable, Specimen
+
+_ROUNDING = 2.0**-8
+"""The relative error that stands in for XLA's, where that is unknown or is no yardstick."""
+
+
+class Judge:
+    """If XLA's version or the exact one does not fit in memory, `leaders` give the reference."""
+
+    def __init__(
+        self,
+        specimen: Specimen,
+        arguments: Sequence[Array],
+        xla: Future[Executable],
+        exact: Future[Executable],
+        leaders: Sequence[Function],
+    ) -> None:
+        self._specimen, self._arguments = specimen, arguments
+        theirs, truth = _if_it_fits(xla, arguments), _if_it_fits(exact, arguments)
+        self.has_xla, has_both = theirs is not None, bool(theirs and truth)
+        self._reference = truth if has_both else specimen.ours(leaders)(*arguments)
+        yardstick = accuracy.distances(theirs if has_both else self._reference, self._reference)
+        if not has_both or any(map(_is_narrowed, specimen.fusions)):
+            yardstick = [
+                dataclasses.replace(x, error=max(x.error, _ROUNDING * x.norm)) for x in yardstick
+            ]
+        self._yardstick = yardstick
+
+    def verdict(self, kernels: Sequence[Function]) -> accuracy.Accuracy:
+        """On a kernel for each fusion, run together."""
+        result = self._specimen.ours(kernels)(*self._arguments)
+        return accuracy.contract(accuracy.distances(result, self._reference), self._yardstick)
+
+
+def _is_narrowed(fusion: Fusion) -> bool:
+    return any(x.dtype != fusion.work.operand_type for x in fusion.whole.expression.operands)
+
+
+def _if_it_fits(version: Future[Executable], arguments: Sequence[Array]) -> Any:
+    try:
+        return jax.block_until_ready(version.result()(*arguments)[0])
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return None
