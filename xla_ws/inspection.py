@@ -49,14 +49,25 @@ def lower(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, An
         if isinstance(fn, jax.stages.Wrapped):
             traced = fn.trace(*args, **kwargs)
         else:
-            leaves, tree = jax.tree.flatten((args, kwargs))
+            arrays, with_arrays = split_arrays((args, kwargs))
 
             def call(arrays: dict[int, Any]) -> list[Any]:
-                args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+                args, kwargs = with_arrays(arrays)
                 return [y for y in jax.tree.leaves(fn(*args, **kwargs)) if is_array(y)]
 
-            traced = jax.jit(call).trace({i: x for i, x in enumerate(leaves) if is_array(x)})
+            traced = jax.jit(call).trace(arrays)
         return traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+
+
+def split_arrays(tree: Any) -> tuple[dict[int, Any], Callable[[dict[int, Any]], Any]]:
+    """The arrays among its leaves, by number, and a function that puts others in their place."""
+    leaves, structure = jax.tree.flatten(tree)
+    static = [None if is_array(x) else x for x in leaves]
+
+    def with_arrays(arrays: dict[int, Any]) -> Any:
+        return structure.unflatten(arrays.get(i, x) for i, x in enumerate(static))
+
+    return {i: x for i, x in enumerate(leaves) if is_array(x)}, with_arrays
 
 
 def is_array(x: Any) -> bool:

@@ -11,17 +11,16 @@ from xla_ws.bench.case import Case
 from xla_ws.bench.programs import Program
 from xla_ws.errors import InputError
 from xla_ws.hlo.calling import Function
-from xla_ws.inspection import is_array
+from xla_ws.inspection import is_array, split_arrays
 
 
 def case_of(
     name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Case:
     """As in `inspect`, leaves that are not arrays are static."""
-    leaves, tree = jax.tree.flatten((args, dict(kwargs)))
-    types = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
-    given = {i: _on_host(x) for i, x in enumerate(leaves) if is_array(x) and i not in types}
-    static = [None if is_array(x) else x for x in leaves]
+    examples, with_arrays = split_arrays((args, dict(kwargs)))
+    types = {i: x for i, x in examples.items() if isinstance(x, jax.ShapeDtypeStruct)}
+    given = {i: _on_host(x) for i, x in examples.items() if i not in types}
     for x in types.values():
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise InputError(
@@ -30,7 +29,7 @@ def case_of(
             )
 
     def call(arrays: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(static))
+        args, kwargs = with_arrays(arrays)
         return jax.tree.map(lambda y: y if is_array(y) else None, function(*args, **kwargs))
 
     def program(given: dict[int, Any]) -> Program:

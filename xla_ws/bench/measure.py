@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
@@ -53,16 +54,18 @@ def prepare(case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFai
     brief.
     """
     contenders: dict[str, Future[tuple[Compiled, float]]] = {}
-    distinct: dict[str, Future[tuple[Compiled, float]]] = {}
+    by_text: dict[str, Future[tuple[Compiled, float]]] = {}
 
     def enter(name: str, function: Callable[..., Any]) -> None:
         start = time.perf_counter()
         lowered = jax.jit(lambda *xs: function(*xs)).lower(*types)
-        if (key := lowered.as_text() if case.is_brief else name) not in distinct:
-            distinct[key] = pool.submit(_compile, lowered, time.perf_counter() - start)
-        if not case.is_brief:
-            distinct[key].result()
-        contenders[name] = distinct[key]
+        submit = functools.partial(pool.submit, _compile, lowered, time.perf_counter() - start)
+        if case.is_brief:
+            text = lowered.as_text()
+            future = by_text[text] = by_text.get(text) or submit()
+        else:
+            (future := submit()).result()
+        contenders[name] = future
 
     def untuned(jitted: Any, args: Any) -> Future[Compiled]:
         return pool.submit(jitted.lower(*args).compile, race.UNTUNED)

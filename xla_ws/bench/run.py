@@ -17,10 +17,10 @@ from xla_ws.configs.lookup import Lookup
 from xla_ws.judging import race
 from xla_ws.tuning.tuner import Tuner
 
-type OnFailure = Callable[[Case, str], None]
+type OnCaseFailure = Callable[[Case, str], None]
 
 
-def run(suite: Suite, given: dict[str, Any], on_failure: OnFailure) -> list[Row]:
+def run(suite: Suite, given: dict[str, Any], on_failure: OnCaseFailure) -> list[Row]:
     """A row for each case that could be timed. `given` are the backend's options."""
     if not suite.is_tuned:
         return _run(suite.cases, given, on_failure)
@@ -34,7 +34,7 @@ def run(suite: Suite, given: dict[str, Any], on_failure: OnFailure) -> list[Row]
         return _run(cases, untuned, on_failure)
 
 
-def _run(cases: Sequence[Case], given: dict[str, Any], on_failure: OnFailure) -> list[Row]:
+def _run(cases: Sequence[Case], given: dict[str, Any], on_failure: OnCaseFailure) -> list[Row]:
     prepared, rows = [], []
     with progress.bar(2 * len(cases)) as bar:
         with ThreadPoolExecutor() as pool:  # It is drained before anything is timed.
