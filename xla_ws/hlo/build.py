@@ -52,6 +52,10 @@ def reduce(fold: str, value: ir.Value, start: ir.Value, dimensions: Sequence[int
     return op.result
 
 
+def reshaped(value: ir.Value, shape: Sequence[int]) -> ir.Value:
+    return stablehlo.reshape(like(value, shape), value)
+
+
 def part(value: ir.Value, dimension: int, start: int, stop: int) -> ir.Value:
     starts, limits = [0] * value.type.rank, list(value.type.shape)
     starts[dimension], limits[dimension] = start, stop
@@ -61,4 +65,4 @@ def part(value: ir.Value, dimension: int, start: int, stop: int) -> ir.Value:
 def index(value: ir.Value, dimension: int, at: int) -> ir.Value:
     """Indexes one dimension, which goes."""
     kept = [size for d, size in enumerate(value.type.shape) if d != dimension]
-    return stablehlo.reshape(like(value, kept), part(value, dimension, at, at + 1))
+    return reshaped(part(value, dimension, at, at + 1), kept)

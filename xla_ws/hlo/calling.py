@@ -50,8 +50,7 @@ class Function:
 
 
 def _as_main(module: ir.Module) -> ir.Operation:
-    functions = [op for op in walk.operations(module.body) if op.name == "func.func"]
-    names = {op.attributes["sym_name"].value: op for op in functions}
+    names = {op.attributes["sym_name"].value: op for op in walk.functions(module)}
     if "main" not in names:
         name, names["main"] = next(x for x in names.items() if not walk.is_private(x[1]))
         ir.SymbolTable.replace_all_symbol_uses(name, "main", module.operation)

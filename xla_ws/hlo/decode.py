@@ -32,6 +32,10 @@ def array_type(value: ir.Value) -> tuple[tuple[int, ...], dtypes.DType]:
     return shape, _COMMON.get(type(element)) or dtypes.FROM_MLIR.get(str(element), UNHANDLED)
 
 
+def size(value: ir.Value) -> int:
+    return math.prod(array_type(value)[0])
+
+
 def tensor_type(node: Node) -> ir.Type:
     element = next(name for name, dtype in dtypes.FROM_MLIR.items() if dtype == node.dtype)
     return ir.RankedTensorType.get(node.shape, ir.Type.parse(element))
@@ -169,8 +173,8 @@ def _pad(op: ir.Operation) -> Meaning | None:
     padded = [d for d, edges in enumerate(zip(low, high, strict=True)) if any(edges)]
     if len(padded) != 1 or any(_ints(op, "interior_padding")) or min(low + high) < 0:
         return None
-    size = op.operands[0].type.shape[d := padded[0]]
-    is_even = size and low[d] % size == 0 == high[d] % size
+    part = op.operands[0].type.shape[d := padded[0]]
+    is_even = part and low[d] % part == 0 == high[d] % part
     return ("pad", {"dimension": d, "start": low[d]}) if is_even else None
 
 

@@ -65,8 +65,7 @@ def _parse(data: bytes) -> ir.Module:
         lines = " ".join(str(error).splitlines()[:2])
         raise InputError(f"XLA cannot read it: {lines}") from None
     limits.check_module(module)
-    functions = (op for op in walk.operations(module.body) if op.name == "func.func")
-    if all(map(walk.is_private, functions)):
+    if all(map(walk.is_private, walk.functions(module))):
         raise InputError("the module has no public function")
     return module
 

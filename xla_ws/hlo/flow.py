@@ -58,7 +58,7 @@ def counts_along(value: ir.Value, dimension: int) -> bool:
 def erase_unused(block: ir.Block) -> None:
     for op in reversed(walk.operations(block)):
         is_pure = op.name in ("stablehlo.concatenate", "stablehlo.pad") or decode.name_of(op)
-        if is_pure and not users(op.result):
+        if is_pure and not walk.is_used(op.result):
             op.erase()
 
 

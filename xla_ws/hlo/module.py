@@ -12,18 +12,15 @@ from xla_ws import jax_internals
 from xla_ws.hlo import (
     alignment,
     annotations,
-    concatenations,
     decode,
     excerpt,
     hints,
     manual,
     normalize,
-    one_hots,
     outline,
-    picks,
     propagation,
     shardy,
-    slices,
+    softmaxes,
     walk,
 )
 from xla_ws.hlo.calling import Function
@@ -70,8 +67,7 @@ class Module:
     def outlined(self, sites: Sequence[outline.Site]) -> list[outline.Step]:
         """A step for each function. Nothing may have been spliced in."""
         values = {node: x for reader in self._readers.values() for node, x in reader.values.items()}
-        functions = (op for op in walk.operations(self._module.body) if op.name == "func.func")
-        return list(map(outline.Reader(values, sites).step, functions))
+        return list(map(outline.Reader(values, sites).step, walk.functions(self._module)))
 
     def attribute(self, graph: Graph, name: str, dot: Node) -> Any:
         """One of `annotations`. Nothing may have been spliced in."""
@@ -139,7 +135,7 @@ class Module:
         with self._context, ir.Location.unknown():
             for reader in reversed(self._readers.values()):
                 for op in reversed(reader.pure):
-                    if not any(True for _ in op.result.uses):
+                    if not walk.is_used(op.result):
                         op.erase()
             for pair in reversed(self._joined):
                 pair.split()
@@ -180,9 +176,9 @@ class Module:
         mesh = mesh and self._meshes.inside(parent, mesh)
         for block in walk.blocks(parent):
             names = {op.name for op in walk.operations(block)}
-            if names & {"stablehlo.dot", "stablehlo.dot_general"}:
+            if names.intersection(walk.DOTS):
                 if not off_limits:
-                    _prepare(block, names)
+                    softmaxes.prepare(block, names)
                 if mesh and mesh.free and not off_limits:
                     yield LocalReader(block, mesh, self._meshes)
                 else:
@@ -190,17 +186,6 @@ class Module:
             for op in walk.operations(block):
                 if len(op.regions):
                     yield from self._read_regions(op, off_limits, mesh)
-
-
-def _prepare(block: ir.Block, names: set[str]) -> None:
-    """Puts each softmax in the form that tiles can follow."""
-    if "stablehlo.concatenate" in names:
-        concatenations.split_softmaxes(block)
-    if "stablehlo.exponential" in names:
-        picks.expand_picks(block)
-        one_hots.close_sums(block)
-        slices.widen_softmaxes(block)
-        one_hots.close_sums(block)
 
 
 def _sharded_like(value: ir.Value, model: ir.Value | None) -> ir.Value:

@@ -24,9 +24,8 @@ def copy(module: ir.Module) -> ir.Module:
 def normalized_copy(module: ir.Module) -> ir.Module:
     result = copy(module)
     inliner = _Inliner(result)
-    for op in walk.operations(result.body):
-        if op.name == "func.func":
-            inliner.flattened(op.attributes["sym_name"].value)
+    for op in walk.functions(result):
+        inliner.flattened(op.attributes["sym_name"].value)
     run_passes(result, "symbol-dce")
     return result
 

@@ -72,7 +72,7 @@ def _without(value: ir.Value, dimension: int) -> ir.Value:
     if not (shape := value.type.shape):
         return value
     if shape.pop(dimension) == 1:
-        return stablehlo.reshape(build.like(value, shape), value)
+        return build.reshaped(value, shape)
     op = value.owner.operation
     inner, dimensions = op.operands[0], list(op.attributes["broadcast_dimensions"])
     if dimension in dimensions:

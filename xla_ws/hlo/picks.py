@@ -49,13 +49,11 @@ def _scatter(op: ir.Operation) -> ir.Value | None:
     batch = zip(n.input_batching_dims, n.scatter_indices_batching_dims, strict=True)
     indexed = n.scattered_dims_to_operand_dims
     pick = _Pick.of(zeros, indices, n.index_vector_dim, indexed, dict(batch))
-    if not pick or math.prod(decode.array_type(updates)[0]) != math.prod(pick.kept):
+    if not pick or decode.size(updates) != math.prod(pick.kept):
         return None
     if updates.type.element_type != zeros.type.element_type:
         return None
-    return pick.where(
-        pick.labels(), pick.spread(stablehlo.reshape(build.like(updates, pick.kept), updates))
-    )
+    return pick.where(pick.labels(), pick.spread(build.reshaped(updates, pick.kept)))
 
 
 _EXPANSIONS = {"stablehlo.gather": _gather, "stablehlo.scatter": _scatter}
@@ -106,7 +104,7 @@ class _Pick:
         labels = self.indices
         if math.prod(labels.type.shape) > math.prod(self.kept):
             labels = build.index(labels, self.vector, self.component)
-        return stablehlo.reshape(build.like(labels, self.kept), labels)
+        return build.reshaped(labels, self.kept)
 
     def spread(self, value: ir.Value) -> ir.Value:
         """Along the whole shape, from a scalar or from one value to a row."""

@@ -96,7 +96,7 @@ def _as_in_hlo(broadcast: ir.Operation) -> None:
             broadcast.erase()
         elif name and 1 in x.type.shape:
             kept = {d: n for d, n in zip(given["dimensions"], x.type.shape, strict=True) if n != 1}
-            broadcast.operands[0] = stablehlo.reshape(build.like(x, list(kept.values())), x)
+            broadcast.operands[0] = build.reshaped(x, list(kept.values()))
             broadcast.attributes["broadcast_dimensions"] = ir.DenseI64ArrayAttr.get(list(kept))
 
 

@@ -5,7 +5,6 @@ pad(g(s[a:b]))  ->  where(a <= iota < b, g(s), 0)
 """
 
 import functools
-import math
 from collections.abc import Sequence
 
 from jax.extend.mlir import ir
@@ -34,7 +33,7 @@ def widen_softmaxes(block: ir.Block) -> None:
 def _trims_a_projection(op: ir.Operation) -> bool:
     if not decode.name_of(op) or set(op.attributes["strides"]) != {1}:
         return False
-    is_much = 4 * _size(op.result) > _size(op.operands[0])
+    is_much = 4 * decode.size(op.result) > decode.size(op.operands[0])
     dot = flow.dot_before(op.operands[0]) if is_much else None
     return dot is not None and not decode.meaning_of(dot)[1]["dot"].batch[0]
 
@@ -52,7 +51,7 @@ class _Widener:
         users = dict.fromkeys(user for value in tiles for user in flow.users(value))
         exits = [op for op in users if op.block == self._cut.block and not self._keeps_rows(op)]
         sums = [op for op in exits if self._sums_rows(op) or self._sums_tokens(op)]
-        if not sums or min(self._narrow[-1], _size(self._cut.result) // self._narrow[-1]) < 2:
+        if not sums or min(self._narrow[-1], decode.size(self._cut.result) // self._narrow[-1]) < 2:
             return False
         pads = list(filter(self._restores, walk.operations(self._cut.block)))
         if not {*sums, *pads}.issuperset(exits):
@@ -67,7 +66,7 @@ class _Widener:
 
     def _is_tile(self, value: ir.Value) -> bool:
         is_as_long = value.type.shape[-1:] == self._narrow[-1:]
-        return is_as_long and _size(value) == _size(self._cut.result)
+        return is_as_long and decode.size(value) == decode.size(self._cut.result)
 
     def _sums_rows(self, op: ir.Operation) -> bool:
         """Each row, or all of them together."""
@@ -147,7 +146,7 @@ class _Widener:
         if (
             is_level
             and dimensions == sorted(dimensions)
-            and _size(x) * self._narrow[-1] == _size(op.result)
+            and decode.size(x) * self._narrow[-1] == decode.size(op.result)
         ):
             return stablehlo.broadcast_in_dim(kind, self._widened(x, depth), list(range(last)))
         if x.type.rank and op.result.type.shape != self._narrow[: len(shape)]:
@@ -157,7 +156,7 @@ class _Widener:
 
     def _padded(self, value: ir.Value) -> ir.Value:
         narrow = self._narrow if self._is_tile(value) else self._narrow[:-1]
-        return self._pad(stablehlo.reshape(build.like(value, narrow), value), range(len(narrow)))
+        return self._pad(build.reshaped(value, narrow), range(len(narrow)))
 
     def _pad(self, value: ir.Value, dimensions: Sequence[int | None]) -> ir.Value:
         """`dimensions` are the slice's, for each of the value's that runs along one."""
@@ -182,7 +181,3 @@ class _Widener:
 
 def _reduced(model: ir.Operation, tile: ir.Value, dimensions: Sequence[int]) -> ir.Value:
     return build.reduce(decode.fold_of(model) or "", tile, model.operands[1], dimensions)
-
-
-def _size(value: ir.Value) -> int:
-    return math.prod(decode.array_type(value)[0])

@@ -6,12 +6,13 @@ from jax.extend.mlir import ir
 
 from xla_ws import jax_internals
 
+DOTS = "stablehlo.dot_general", "stablehlo.dot"
 _EFFECTS = {"func.call", *(f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv"))}
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 
 
 def dots(module: ir.Module) -> list[ir.Operation]:
-    return jax_internals.operations_named(module, "stablehlo.dot_general", "stablehlo.dot")
+    return jax_internals.operations_named(module, *DOTS)
 
 
 def may_multiply_halves(module: ir.Module) -> bool:
@@ -25,6 +26,10 @@ def may_multiply_halves(module: ir.Module) -> bool:
 def operations(block: ir.Block) -> list[ir.Operation]:
     """A snapshot, so that the block can be edited while it is walked."""
     return [view.operation for view in block.operations]
+
+
+def functions(module: ir.Module) -> list[ir.Operation]:
+    return [op for op in operations(module.body) if op.name == "func.func"]
 
 
 def blocks(op: ir.Operation) -> list[ir.Block]:
@@ -68,6 +73,10 @@ def inputs(op: ir.Operation) -> list[ir.Value]:
 def owner(value: ir.Value) -> ir.Operation | None:
     """None for a block's argument."""
     return value.owner.operation if isinstance(value, ir.OpResult) else None
+
+
+def is_used(value: ir.Value) -> bool:
+    return any(True for _ in value.uses)
 
 
 def callee(op: ir.Operation) -> str | None:

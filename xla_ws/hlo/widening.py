@@ -26,7 +26,7 @@ def widen(module: ir.Module) -> None:
             op.attributes["function_type"] = ir.TypeAttr.get(new)
         elif op.name == "stablehlo.reduce_precision":
             op.result.replace_all_uses_with(op.operands[0])
-        elif op.name in ("stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution"):
+        elif op.name in (*walk.DOTS, "stablehlo.convolution"):
             highest = stablehlo.PrecisionAttr.get("HIGHEST")
             op.attributes["precision_config"] = ir.ArrayAttr.get([highest, highest])
             if "algorithm" in op.attributes:

@@ -90,7 +90,7 @@ def _is_scores(product: ir.Value) -> bool:
     if not shape or math.prod(shape[d] for d in dot.contracted[0]) > _DEEPEST:
         return False
     has_softmax = {"exponential", "reduce"} <= set(map(_name, _following(product)))
-    has_heads = bool(dot.batch[0]) and _size(product) > max(map(_size, op.operands))
+    has_heads = bool(dot.batch[0]) and decode.size(product) > max(map(decode.size, op.operands))
     return has_softmax or (has_heads and flow.feeds_a_dot(product))
 
 
@@ -99,7 +99,10 @@ def _following(start: ir.Value) -> Values:
 
     def results(x: ir.Value) -> Iterable[ir.Value]:
         for op in flow.users(x):
-            fits = recipes.is_elementwise(op) and _size(op.result) in (_size(x), _size(start))
+            fits = recipes.is_elementwise(op) and decode.size(op.result) in (
+                decode.size(x),
+                decode.size(start),
+            )
             if fits or decode.name_of(op) == "reduce":
                 yield op.result
 
@@ -119,7 +122,3 @@ def _changes_no_value(op: ir.Operation) -> bool:
 
 def _name(value: ir.Value) -> str:
     return decode.meaning_of(walk.owner(value))[0]
-
-
-def _size(value: ir.Value) -> int:
-    return math.prod(decode.array_type(value)[0])

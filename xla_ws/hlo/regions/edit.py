@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws.hlo import decode, hints, walk
 
@@ -26,20 +25,12 @@ def at_start(block: ir.Block) -> ir.InsertionPoint:
     return ir.InsertionPoint(block.operations[0])
 
 
-def is_used(value: ir.Value) -> bool:
-    return any(True for _ in value.uses)
-
-
 def is_array(value: ir.Value) -> bool:
     return decode.array_type(value)[1] != decode.UNHANDLED
 
 
 def holds_a_dot(op: ir.Operation) -> bool:
     return any(inner.name == "stablehlo.dot_general" for inner in walk.nested(op))
-
-
-def reshaped(value: ir.Value, shape: Sequence[int]) -> ir.Value:
-    return stablehlo.reshape(ir.RankedTensorType.get(shape, value.type.element_type), value)
 
 
 def substitute(block: ir.Block, values: Mapping[ir.Value, ir.Value]) -> None:
@@ -56,7 +47,7 @@ def prune(values: Iterable[ir.Value]) -> None:
     while pending:
         value, _ = pending.popitem()
         op = walk.owner(value)
-        if op and not is_used(value) and (op.name in _MOVES or decode.name_of(op)):
+        if op and not walk.is_used(value) and (op.name in _MOVES or decode.name_of(op)):
             pending |= dict.fromkeys(op.operands)
             op.erase()
 

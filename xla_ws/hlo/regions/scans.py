@@ -102,7 +102,7 @@ class _Loops(Pair):
         def entry(value: ir.Value) -> ir.Value:
             stack, shape = next(stacks), value.type.shape
             part = stablehlo.dynamic_slice(stack, _starts(step, stack), [1, *shape])
-            return edit.reshaped(part, shape)
+            return build.reshaped(part, shape)
 
         with ir.InsertionPoint(to):
             step = self._pins[1].operands[0]
@@ -119,7 +119,7 @@ class _Loops(Pair):
         for value, start in zip(values, empty, strict=True):
             *_, stack = (x.add_argument(start.type, loop.location) for x in walk.blocks(loop))
             with ir.InsertionPoint(exit):
-                entry = edit.reshaped(value, [1, *value.type.shape])
+                entry = build.reshaped(value, [1, *value.type.shape])
                 filled.append(stablehlo.dynamic_update_slice(stack, entry, _starts(step, stack)))
         edit.returning(self._ours, [*exit.operands, *filled])
         kept, added = list(loop.results), [x.type for x in empty]
@@ -128,7 +128,7 @@ class _Loops(Pair):
     def _drop_unused(self) -> None:
         loop = self._forward
         edit.prune(x for result in loop.results for x in reshapes.repackings(result))
-        unread = [i for i, _ in _stacks(loop) if not edit.is_used(loop.results[i])]
+        unread = [i for i, _ in _stacks(loop) if not walk.is_used(loop.results[i])]
         captures.drop_carries(loop, unread)
 
 
@@ -138,7 +138,7 @@ def _stacks(loop: ir.Operation) -> Iterator[tuple[int, list[ir.Value]]]:
     for i, following in enumerate(edit.terminator(body).operands):
         write, stack = walk.owner(reshapes.origin(following)), body.arguments[i]
         if write and write.name == "stablehlo.dynamic_update_slice" and edit.is_array(stack):
-            is_read = edit.is_used(condition.arguments[i]) or any(
+            is_read = walk.is_used(condition.arguments[i]) or any(
                 len(flow.users(x)) > 1
                 for x in (*reshapes.lineage(following), *reshapes.lineage(write.operands[0]))
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from xla_ws.hlo import hints, shardy, walk
+from xla_ws.hlo import build, hints, shardy, walk
 from xla_ws.hlo.regions import edit, recipes, reshapes
 from xla_ws.hlo.regions.pairs import Links, Pair
 
@@ -38,12 +38,12 @@ class _Computations(Pair):
         types = [x.type if self._is_free(x) else _entry_type(x) for x in values]
         _, arguments = _with_inputs(self._backward, [there[x] for x in values], types)
         with ir.InsertionPoint(to):
-            return [edit.reshaped(y, x.type.shape) for x, y in zip(values, arguments, strict=True)]
+            return [build.reshaped(y, x.type.shape) for x, y in zip(values, arguments, strict=True)]
 
     def _stack(self, values: Sequence[ir.Value]) -> list[_Sharded]:
         op, exit = self._forward, edit.terminator(self._ours)
         with ir.InsertionPoint(exit):
-            entries = [edit.reshaped(x, [1, *x.type.shape]) for x in values]
+            entries = [build.reshaped(x, [1, *x.type.shape]) for x in values]
         edit.returning(self._ours, [*exit.operands, *entries])
         shardings, devices = _by_device(self._backward, [x.type.rank for x in values])
         _set_shardings(op, "out", [*_shardings(op, "out"), *shardings])
@@ -52,8 +52,8 @@ class _Computations(Pair):
         return list(zip(results[len(kept) :], shardings, strict=True))
 
     def _drop_unused(self) -> None:
-        _without_unused_inputs(self._backward)
-        _without_unused_results(self._forward)
+        _drop_unused_inputs(self._backward)
+        _drop_unused_results(self._forward)
 
 
 def sink_expansions(op: ir.Operation) -> None:
@@ -67,9 +67,9 @@ def sink_expansions(op: ir.Operation) -> None:
             with edit.at_start(edit.body(op)):
                 made = recipes.copy(value, dict(zip(parts, copies, strict=True)))
             argument.replace_all_uses_with(made)
-    _without_unused_inputs(op)
+    _drop_unused_inputs(op)
     for source in dict.fromkeys(source for source, _ in passed.values()):
-        _without_unused_results(source)
+        _drop_unused_results(source)
 
 
 def _passed_on(op: ir.Operation) -> Iterator[tuple[ir.Value, ir.Operation, ir.Value]]:
@@ -95,25 +95,24 @@ def _with_inputs(
     return op, [edit.body(op).add_argument(local, op.location) for local in types]
 
 
-def _without_unused_inputs(op: ir.Operation) -> ir.Operation:
+def _drop_unused_inputs(op: ir.Operation) -> None:
     body, inputs = edit.body(op), _inputs(op)
-    unused = [i for i, x in enumerate(body.arguments) if not edit.is_used(x)]
+    unused = [i for i, x in enumerate(body.arguments) if not walk.is_used(x)]
     arguments = [hint for i, hint in enumerate(_hints(op)) if i not in unused]
     for i in reversed(unused):
         body.erase_argument(i)
-    op = _taking(op, [x for i, x in enumerate(inputs) if i not in unused], arguments)
+    _taking(op, [x for i, x in enumerate(inputs) if i not in unused], arguments)
     edit.prune(inputs[i][0] for i in unused)
-    return op
 
 
-def _without_unused_results(op: ir.Operation) -> ir.Operation:
+def _drop_unused_results(op: ir.Operation) -> None:
     body, shardings = edit.body(op), _shardings(op, "out")
     returned = list(edit.terminator(body).operands)
-    kept = [i for i, x in enumerate(op.results) if edit.is_used(x)]
+    kept = [i for i, x in enumerate(op.results) if walk.is_used(x)]
     edit.returning(body, [returned[i] for i in kept])
     edit.prune(returned)
     _set_shardings(op, "out", [shardings[i] for i in kept])
-    return edit.rebuilt(op, op.operands, [op.results[i] for i in kept], arguments=_hints(op))
+    edit.rebuilt(op, op.operands, [op.results[i] for i in kept], arguments=_hints(op))
 
 
 def _taking(
@@ -138,7 +137,7 @@ def _set_shardings(op: ir.Operation, side: str, shardings: Sequence[ir.Attribute
 
 
 def _entry_type(value: ir.Value, entries: int = 1) -> ir.Type:
-    return ir.RankedTensorType.get([entries, *value.type.shape], value.type.element_type)
+    return build.like(value, [entries, *value.type.shape])
 
 
 def _by_device(op: ir.Operation, ranks: Sequence[int]) -> tuple[list[ir.Attribute], int]:
