@@ -9,6 +9,7 @@ A CHLO operation with no row is expanded into these by StableHLO's own decomposi
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from xla_ws import dtypes
 
@@ -27,6 +28,8 @@ class Op:
     to it is rounded as the program writes."""
     literals: bool = False
     """A float operand may be a Python literal."""
+    lax: str | None = None
+    """Its name in `jax.lax`. With one it can be handed back to XLA, for a block map or a vector."""
 
     def template(self, dtype: dtypes.DType) -> str | None:
         if dtypes.is_float(dtype):
@@ -34,48 +37,61 @@ class Op:
         return self.booleans if dtype == dtypes.BOOL else self.integers
 
 
-def _any(template: str, fragile: bool = False, literals: bool = False) -> Op:
-    return Op(template, template, template, fragile=fragile, literals=literals)
+def _any(template: str, **fields: Any) -> Op:
+    return Op(template, template, template, **fields)
 
 
-def _libdevice(function: str, cost: int, arity: int = 1, fragile: bool = False) -> Op:
+def _libdevice(function: str, cost: int, arity: int = 1, **fields: Any) -> Op:
     operands = ", ".join(f"{{{i}}}" for i in range(arity))
-    return Op(f"libdevice.{function}({operands})", cost=cost, fragile=fragile)
+    return Op(f"libdevice.{function}({operands})", cost=cost, **fields)
 
 
 _WIDE = "{0}.to({unsigned}).to(gl.int64)"
 
 OPS: dict[str, Op] = {
     # Arithmetic
-    "add": Op("{0} + {1}", "{0} + {1}", "{0} | {1}", literals=True),
-    "subtract": Op("{0} - {1}", "{0} - {1}", literals=True),
-    "multiply": Op("{0} * {1}", "{0} * {1}", "{0} & {1}", literals=True),
-    "divide": Op("{0} / {1}", "quotient({0}, {1})", cost=12, literals=True),
-    "remainder": Op("libdevice.fmod({0}, {1})", "remainder({0}, {1})", cost=60, fragile=True),
-    "power": Op(
-        "libdevice.pow({0}, {1})", "integer_power({0}, {1}, {bits})", cost=70, fragile=True
+    "add": Op("{0} + {1}", "{0} + {1}", "{0} | {1}", literals=True, lax="add"),
+    "subtract": Op("{0} - {1}", "{0} - {1}", literals=True, lax="sub"),
+    "multiply": Op("{0} * {1}", "{0} * {1}", "{0} & {1}", literals=True, lax="mul"),
+    "divide": Op("{0} / {1}", "quotient({0}, {1})", cost=12, literals=True, lax="div"),
+    "remainder": Op(
+        "libdevice.fmod({0}, {1})", "remainder({0}, {1})", cost=60, fragile=True, lax="rem"
     ),
-    "square": Op("{0} * {0}", "{0} * {0}"),
-    "negate": Op("-{0}", "0 - {0}"),
-    "abs": Op("gl.abs({0})", "gl.abs({0})"),
-    "sign": Op("sign({0})", "sign({0})", cost=4, fragile=True),
-    "maximum": Op("maximum({0}, {1})", "gl.maximum({0}, {1})", "{0} | {1}", literals=True),
-    "minimum": Op("minimum({0}, {1})", "gl.minimum({0}, {1})", "{0} & {1}", literals=True),
+    "power": Op(
+        "libdevice.pow({0}, {1})",
+        "integer_power({0}, {1}, {bits})",
+        cost=70,
+        fragile=True,
+        lax="pow",
+    ),
+    "square": Op("{0} * {0}", "{0} * {0}", lax="square"),
+    "negate": Op("-{0}", "0 - {0}", lax="neg"),
+    "abs": Op("gl.abs({0})", "gl.abs({0})", lax="abs"),
+    "sign": Op("sign({0})", "sign({0})", cost=4, fragile=True, lax="sign"),
+    "maximum": Op(
+        "maximum({0}, {1})", "gl.maximum({0}, {1})", "{0} | {1}", literals=True, lax="max"
+    ),
+    "minimum": Op(
+        "minimum({0}, {1})", "gl.minimum({0}, {1})", "{0} & {1}", literals=True, lax="min"
+    ),
     "clamp": Op(
         "minimum(maximum({1}, {0}), {2})",
         "gl.minimum(gl.maximum({1}, {0}), {2})",
         "({1} | {0}) & {2}",
         cost=2,
+        lax="clamp",
     ),
     # Elementary and special functions
-    "exponential": Op("gl.exp({0})", cost=10),
-    "logistic": Op("1.0 / (1.0 + gl.exp(-{0}))", bfloat16=("fast_logistic({0})", 12), cost=22),
-    "tanh": Op("libdevice.tanh({0})", bfloat16=("fast_tanh({0})", 4), cost=20),
-    "sqrt": _libdevice("sqrt", 14, fragile=True),
-    "rsqrt": _libdevice("rsqrt", 10, fragile=True),
+    "exponential": Op("gl.exp({0})", cost=10, lax="exp"),
+    "logistic": Op(
+        "1.0 / (1.0 + gl.exp(-{0}))", bfloat16=("fast_logistic({0})", 12), cost=22, lax="logistic"
+    ),
+    "tanh": Op("libdevice.tanh({0})", bfloat16=("fast_tanh({0})", 4), cost=20, lax="tanh"),
+    "sqrt": _libdevice("sqrt", 14, fragile=True, lax="sqrt"),
+    "rsqrt": _libdevice("rsqrt", 10, fragile=True, lax="rsqrt"),
     "cbrt": _libdevice("cbrt", 30),
     "exponential_minus_one": _libdevice("expm1", 25),
-    "log": _libdevice("log", 25, fragile=True),
+    "log": _libdevice("log", 25, fragile=True, lax="log"),
     "log_plus_one": _libdevice("log1p", 30, fragile=True),
     "sine": _libdevice("sin", 40),
     "cosine": _libdevice("cos", 40),
@@ -95,7 +111,7 @@ OPS: dict[str, Op] = {
     "lgamma": _libdevice("lgamma", 100, fragile=True),
     # Rounding and conversion. The two conversions depend on a pair of types: `emitters/pointwise`
     # writes them.
-    "floor": _libdevice("floor", 8, fragile=True),
+    "floor": _libdevice("floor", 8, fragile=True, lax="floor"),
     "ceil": _libdevice("ceil", 8, fragile=True),
     "round_nearest_even": _libdevice("rint", 8, fragile=True),
     "round_nearest_afz": _libdevice("round", 10, fragile=True),
@@ -109,13 +125,13 @@ OPS: dict[str, Op] = {
     "compare_total_order": Op(
         "total_order({0}, {signed}) {relation} total_order({1}, {signed})", cost=7, fragile=True
     ),
-    "is_finite": Op("gl.abs({0}) < float('inf')", fragile=True),
-    "select": _any("gl.where({0}, {1}, {2})"),
+    "is_finite": Op("gl.abs({0}) < float('inf')", fragile=True, lax="is_finite"),
+    "select": _any("gl.where({0}, {1}, {2})", lax="select"),
     # Bits
-    "and": Op(None, "{0} & {1}", "{0} & {1}"),
-    "or": Op(None, "{0} | {1}", "{0} | {1}"),
-    "xor": Op(None, "{0} ^ {1}", "{0} ^ {1}"),
-    "not": Op(None, "~{0}", "~{0}"),
+    "and": Op(None, "{0} & {1}", "{0} & {1}", lax="bitwise_and"),
+    "or": Op(None, "{0} | {1}", "{0} | {1}", lax="bitwise_or"),
+    "xor": Op(None, "{0} ^ {1}", "{0} ^ {1}", lax="bitwise_xor"),
+    "not": Op(None, "~{0}", "~{0}", lax="bitwise_not"),
     "shift_left": Op(None, "gl.where({1}.to({unsigned}) < {bits}, {0} << {1}, 0)", cost=2),
     "shift_right_logical": Op(
         None,

@@ -12,9 +12,8 @@ from xla_ws.errors import Refusal
 from xla_ws.fusion import exits
 from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.exits import Exit
-from xla_ws.fusion.expression import Apply, Contraction, Fold, Product
+from xla_ws.fusion.expression import Apply, Contraction, Fold, Product, is_evaluable
 from xla_ws.fusion.indexing import Axes, extent
-from xla_ws.fusion.masks import is_evaluable
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.stages import Results, Stages
 from xla_ws.fusion.unfused import Gemm, Unfused

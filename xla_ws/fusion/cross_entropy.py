@@ -17,12 +17,19 @@ from xla_ws.errors import Refusal
 from xla_ws.fusion import dots, saving, shards
 from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.exits import Contracted, Exit
-from xla_ws.fusion.expression import Expression, Fold, Load, Product, Steps, renumbered
+from xla_ws.fusion.expression import (
+    Expression,
+    Fold,
+    Load,
+    Product,
+    Steps,
+    is_evaluable,
+    renumbered,
+)
 from xla_ws.fusion.extract import Extractor
 from xla_ws.fusion.frames import Chunks, Finish
 from xla_ws.fusion.indexing import Axes, Axis, Inexpressible, Space, row_major
 from xla_ws.fusion.logits import Logits
-from xla_ws.fusion.masks import is_evaluable
 from xla_ws.fusion.matmul import GROUP, Matmul, tile_space
 from xla_ws.fusion.online import online
 from xla_ws.fusion.saving import Saved, padded

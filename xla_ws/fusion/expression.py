@@ -120,6 +120,13 @@ def _axes(step: Step, earlier: Sequence[frozenset[Axis]]) -> frozenset[Axis]:
     return frozenset(step.index.axes)
 
 
+def is_evaluable(step: Step) -> bool:
+    """Whether it can be handed back to XLA."""
+    if not isinstance(step, Apply) or step.op in ("convert", "compare"):
+        return True
+    return step.op in ALL_OPS and ALL_OPS[step.op].lax is not None
+
+
 def renumbered[T: Step](step: T, number: Callable[[int], int]) -> T:
     """`step`, with new numbers for its arguments."""
     if isinstance(step, Apply):

@@ -13,28 +13,23 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Iota, Load, Product, Step
+from xla_ws.fusion.expression import (
+    Apply,
+    Constant,
+    Expression,
+    Fold,
+    Iota,
+    Load,
+    Product,
+    Step,
+    is_evaluable,
+)
 from xla_ws.fusion.indexing import Axis
 from xla_ws.fusion.simplify import unscaled
 
 FAR = 1e8
 """No product is taken to move a score by this much."""
 
-LAX_NAMES = {
-    **{name: name for name in ("add", "abs", "sign", "floor", "tanh", "select")},
-    **{name: name for name in ("log", "sqrt", "rsqrt", "square", "logistic", "is_finite", "clamp")},
-    "subtract": "sub",
-    "multiply": "mul",
-    "divide": "div",
-    "remainder": "rem",
-    "negate": "neg",
-    "maximum": "max",
-    "minimum": "min",
-    "power": "pow",
-    "exponential": "exp",
-    **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
-}
-"""The operations that can be handed back to XLA, for a block map or a vector."""
 
 _TAME = {"add", "subtract", "multiply", "convert", "tanh", "select", "maximum", "minimum"}
 
@@ -133,10 +128,6 @@ def filled(expression: Expression, score: int) -> Filled | None:
         if _is_fill(fill) and (moderate := unscaled(expression, kept)):
             return Filled(condition, keeps, *moderate, fill.value)
     return None
-
-
-def is_evaluable(step: Step) -> bool:
-    return not isinstance(step, Apply) or step.op in (*LAX_NAMES, "convert", "compare")
 
 
 def _vanishing(expression: Expression, zeros: Iterable[int]) -> set[int]:

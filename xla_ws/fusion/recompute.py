@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.dtypes import BOOL, F32
-from xla_ws.fusion import masks
 from xla_ws.fusion.expression import (
     Apply,
     Constant,
@@ -23,6 +22,7 @@ from xla_ws.fusion.expression import (
     Load,
     Product,
     Steps,
+    is_evaluable,
     renumbered,
 )
 from xla_ws.fusion.indexing import Axes, Axis, Index, extent, in_order, row_major
@@ -179,7 +179,7 @@ def prepared(
     The loads read new inputs, numbered from `first_input`, in which `queries` are contiguous.
     """
     steps, on_tile = expression.steps, expression.downstream(expression.of_type(Product))
-    beyond_xla = expression.downstream(i for i, x in enumerate(steps) if not masks.is_evaluable(x))
+    beyond_xla = expression.downstream(i for i, x in enumerate(steps) if not is_evaluable(x))
     loaded = expression.downstream(expression.of_type(Load))
     ready = {
         i

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 
 from xla_ws.dtypes import BOOL, F32
 from xla_ws.errors import ParameterError
-from xla_ws.fusion import masks
 from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.expression import (
     Apply,
@@ -21,6 +20,7 @@ from xla_ws.fusion.expression import (
     Product,
     Stack,
     Steps,
+    is_evaluable,
     renumbered,
 )
 from xla_ws.fusion.frames import Finish
@@ -73,7 +73,7 @@ def _obstacle(work: Work, parts: int) -> str | None:
     elif (size := extent(work.contracted)) % (parts * _ALIGNED):
         return f"{size} terms are no multiple of {parts * _ALIGNED}"
     for step in handed.values():
-        if isinstance(step, Stack) or not masks.is_evaluable(step):
+        if isinstance(step, Stack) or not is_evaluable(step):
             return f"its {step.op} cannot be handed back to XLA"
     return None
 

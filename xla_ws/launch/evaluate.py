@@ -8,8 +8,8 @@ from jax import Array, lax
 from xla_ws import dtypes
 from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Iota, Load
 from xla_ws.fusion.indexing import Axes, Index, extent, in_order, row_major
-from xla_ws.fusion.masks import LAX_NAMES
 from xla_ws.launch.packing import laid_out, strided
+from xla_ws.pointwise import ALL_OPS
 
 _RELATIONS = {"==": lax.eq, "!=": lax.ne, "<": lax.lt, "<=": lax.le, ">": lax.gt, ">=": lax.ge}
 
@@ -84,4 +84,8 @@ def _iota(index: Index, groups: Sequence[Axes], positions: Mapping[int, Array]) 
 def _applied(step: Apply, args: Sequence[Array]) -> Array:
     if step.op == "compare":
         return _RELATIONS[dict(step.attributes)["relation"]](*args)
-    return args[0] if step.op == "convert" else getattr(lax, LAX_NAMES[step.op])(*args)
+    if step.op == "convert":
+        return args[0]
+    name = ALL_OPS[step.op].lax
+    assert name
+    return getattr(lax, name)(*args)
