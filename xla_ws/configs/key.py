@@ -11,7 +11,6 @@ from typing import Any
 from xla_ws import dtypes
 from xla_ws.cards import Card
 from xla_ws.fusion.describe import describe
-from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Index
 from xla_ws.fusion.work import Array, Computation, Fusion, Work
 
@@ -56,7 +55,7 @@ def _key(work: Work, whole: Computation, rides: bool, card: str) -> Key:
     def layouts(indices: Iterable[Index]) -> str:
         return " ".join(_layout(work, index) for index in indices)
 
-    loads = *work.expression.operands, *work.expression.of_type(Load).values()
+    loads = work.expression.loads
     return Key(
         card,
         work.kind,

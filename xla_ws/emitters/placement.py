@@ -96,7 +96,7 @@ def of_output(
 
 def _others(index: Index, rows: Axes, columns: Axes) -> Axes:
     others = (axis for axis in index.axes if axis not in rows + columns)
-    return tuple(sorted(others, key=index.stride, reverse=True))
+    return index.nested(others)
 
 
 def _packed(outer: Axes, slow: Axes, fast: Axes, unit: int) -> tuple[Dimension, ...]:

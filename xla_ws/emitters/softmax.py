@@ -38,7 +38,7 @@ class Softmax:
             if f.op in _NOTHING and i != elsewhere
         }
         self.contraction = next(iter(expression.of_type(Contraction)), None)
-        self._weight = next(iter(expression.folds("weight")), None)
+        self._weight = expression.weight
 
         top = None if self._weight is None else self._weigh(self._weight, *folds[self._weight].args)
         for i in self.running:

@@ -73,7 +73,7 @@ def tile(work: Matmul) -> Tiling:
 
     def phase(products: dict[int, Product]) -> Phase:
         first, *_ = each = list(products.values())
-        over = tuple(sorted(first.over, key=first.lhs.index.stride, reverse=True))
+        over = first.lhs.index.nested(first.over)
         k = tiled_run(over, [load.index for x in each for load in (x.lhs, x.rhs)])
         return Phase(
             products,

@@ -158,7 +158,7 @@ def _forward(
     like = (*gradient, first)[0].lhs.index
     if whole.has_output and not gradient:
         like = whole.exits[0].index
-    outer_as_output = tuple(sorted(outer, key=like.stride, reverse=True))
+    outer_as_output = like.nested(outer)
     raw = [i for i in folds if expression.of_type(Fold)[i].op != "weight"]
     needed = expression.upstream([step for step, _ in later], stop=raw)
     saved = [

@@ -134,7 +134,7 @@ class _Planner:
         longest = max(sorted(own), key=lambda axis: axis.size, default=None)
         for fold in self._folds.values():
             own = own & set(fold.over) if longest in fold.over else own - set(fold.over)
-        return tuple(sorted(sorted(own), key=first.lhs.index.stride, reverse=True))
+        return first.lhs.index.nested(sorted(own))
 
     def _sums_keys_alone(self, step: int) -> bool:
         over = set(self._folds[step].over) if step in self._folds else set()

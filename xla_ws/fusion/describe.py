@@ -25,8 +25,7 @@ _LONGEST_TERM = 120
 def describe(work: Computation) -> list[str]:
     """An assignment for each value used twice, and for each output. Inputs are `x0`, ..."""
     expression = work.expression
-    uses = collections.Counter(a for step in expression.of_type(Apply).values() for a in step.args)
-    uses.update(expression.results)
+    uses = expression.uses()
     views: dict[int, list[Load]] = collections.defaultdict(list)
 
     def load(step: Load) -> str:

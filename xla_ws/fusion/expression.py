@@ -4,8 +4,10 @@ Expressions are compared by structure, so that equal fusions share a kernel.
 """
 
 import ast
+import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -152,6 +154,21 @@ class Expression:
         values = (step.values for step in self.of_type(Contraction).values())
         return list(dict.fromkeys((*sides, *values)))
 
+    @property
+    def loads(self) -> list[Load]:
+        """The `operands`, then the steps that are loads."""
+        return [*self.operands, *self.of_type(Load).values()]
+
+    @property
+    def weight(self) -> int | None:
+        """The first fold that is a `weight`. With no softmax there is none."""
+        return next(iter(self.folds("weight")), None)
+
+    def uses(self) -> collections.Counter[int]:
+        """How often each step is an argument or a result."""
+        args = (arg for step in self.of_type(Apply).values() for arg in step.args)
+        return collections.Counter((*args, *self.results))
+
     @functools.cached_property
     def axes(self) -> list[frozenset[Axis]]:
         """The axes that each step depends on."""
@@ -245,6 +262,14 @@ class Steps:
 
     def constant(self, value: float) -> int:
         return self.add(Constant(repr(float(value)), dtypes.F32))
+
+    def compare(self, a: int, relation: str, b: int) -> int:
+        return self.add(Apply("compare", (a, b), dtypes.BOOL, (("relation", relation),)))
+
+    def base(self, top: int) -> int:
+        """What a softmax subtracts: a row's maximum, or zero where that is minus infinity."""
+        is_empty = self.compare(top, "==", self.constant(-math.inf))
+        return self.apply("select", is_empty, self.constant(0), top)
 
     def expression(self, results: Iterable[int] = ()) -> Expression:
         return Expression(tuple(self._steps), tuple(results))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 
-from xla_ws.dtypes import BOOL, F32, I32, DType
+from xla_ws.dtypes import F32, I32, DType
 from xla_ws.fusion.expression import (
     Apply,
     Constant,
@@ -57,8 +57,7 @@ class Chunks(Computation):
     @functools.cached_property
     def sliced(self) -> dict[Load, Load]:
         """Each load that runs along `cut`, with the kernel's load of one chunk of it."""
-        loads = *self.expression.operands, *self.expression.of_type(Load).values()
-        along = dict.fromkeys(load for load in loads if self.cut in load.index.axes)
+        along = dict.fromkeys(load for load in self.expression.loads if self.cut in load.index.axes)
         return {
             load: Load(n, row_major(self.narrowed(load.index.nesting)), load.dtype)
             for n, load in enumerate(along, len(self.inputs) + 1)
@@ -108,8 +107,8 @@ class Chunks(Computation):
         def inside(tile: int) -> int:
             if self.cut.size % self.width == 0:
                 return tile
-            args = position(row_major((self.cut,))), steps.add(Constant(repr(self.cut.size), I32))
-            within = steps.add(Apply("compare", args, BOOL, (("relation", "<"),)))
+            at = position(row_major((self.cut,)))
+            within = steps.compare(at, "<", steps.add(Constant(repr(self.cut.size), I32)))
             return steps.apply("select", within, tile, steps.constant(0))
 
         for step in self.expression.with_loads(lambda x: self.sliced.get(x, x)).steps:

@@ -47,7 +47,11 @@ class Index:
     @property
     def nesting(self) -> Axes:
         """Its axes as they lie in memory, outermost first."""
-        return tuple(sorted(self.axes, key=self.stride, reverse=True))
+        return self.nested(self.axes)
+
+    def nested(self, axes: Iterable[Axis]) -> Axes:
+        """Any axes, by falling stride."""
+        return tuple(sorted(axes, key=self.stride, reverse=True))
 
     def stride(self, axis: Axis) -> int:
         return dict(self.terms).get(axis, 0)

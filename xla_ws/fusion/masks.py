@@ -51,7 +51,7 @@ class Mask:
 def find(expression: Expression) -> Mask | None:
     """None if no block can be shown to be dead."""
     folds = expression.of_type(Fold)
-    weight = next(iter(expression.folds("weight")), None)
+    weight = expression.weight
     sums = {i: fold for i, fold in folds.items() if i != weight}
     top = None if weight is None else folds[weight].args[1]
     leaving = {fold.args[0] for i, fold in sums.items() if i != top and fold.op != "any"}

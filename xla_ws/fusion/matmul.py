@@ -1,6 +1,5 @@
 """Dots with a pointwise epilogue, whose values leave the tile space by being stored or summed."""
 
-import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -233,8 +232,7 @@ def _is_sum(expression: Expression) -> bool:
     Then they can share an accumulator, and a ring of buffers.
     """
     products, applied = expression.of_type(Product), expression.of_type(Apply)
-    uses = collections.Counter(arg for step in applied.values() for arg in step.args)
-    uses.update(expression.results)
+    uses = expression.uses()
     partial = dict.fromkeys(products, 1)
     for i, step in applied.items():
         is_linear = step.op == "add" or (step.op, step.dtype) == ("convert", F32)

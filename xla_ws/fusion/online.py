@@ -21,7 +21,7 @@ import functools
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.dtypes import BOOL, F32
+from xla_ws.dtypes import F32
 from xla_ws.fusion.expression import (
     Apply,
     Constant,
@@ -220,8 +220,7 @@ class _Rewrite:
         count = self._steps.add(
             Fold("add" if self._linear else "any", (kept,), F32, over=self._keys)
         )
-        some = Apply("compare", (count, self._steps.constant(0)), BOOL, (("relation", ">"),))
-        finish = ("keep", self._steps.add(some))
+        finish = ("keep", self._steps.compare(count, ">", self._steps.constant(0)))
         return _Term(term.factors, guards, (*term.finish, finish), term.assumes - guards)
 
     def _fold(self, i: int, step: Fold) -> int:

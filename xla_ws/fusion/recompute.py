@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.dtypes import BOOL, F32
+from xla_ws.dtypes import F32
 from xla_ws.fusion.expression import (
     Apply,
     Constant,
@@ -85,9 +85,7 @@ class _Algebra:
     def _weight(self, score: int, top: int, total: int | None = None) -> int:
         """One FMA where the scores are known to be moderate. Beside a fill it subtracts first."""
         apply, constant = self._steps.apply, self._steps.constant
-        relation = (("relation", "=="),)
-        empty = Apply("compare", (self._plain[top], constant(-math.inf)), BOOL, relation)
-        base = apply("select", self._steps.add(empty), constant(0), self._plain[top])
+        base = self._steps.base(self._plain[top])
         offsets = [] if total is None else [apply("log", self._plain[total])]
         if moderate := unscaled(self._source, score):
             tile, scale = self._plain[moderate[0]], moderate[1]

@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
-from xla_ws.dtypes import BOOL, F32
+from xla_ws.dtypes import F32
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.expression import (
@@ -91,9 +91,7 @@ def _along_keys(work: Attention, parts: int) -> _Split:
             return steps.add(Fold("maximum", (given[i],), F32, over=part))
         term = given[i]
         if top is not None and i in weighted:
-            args = number[top], steps.constant(-math.inf)
-            is_empty = steps.add(Apply("compare", args, BOOL, (("relation", "=="),)))
-            base = steps.apply("select", is_empty, steps.constant(0), number[top])
+            base = steps.base(number[top])
             shrink = steps.apply("exponential", steps.apply("subtract", given[top], base))
             term = steps.apply("multiply", term, shrink)
         return steps.add(Fold("add", (term,), F32, over=part))
@@ -118,7 +116,7 @@ def _along_keys(work: Attention, parts: int) -> _Split:
 
 
 def _along_depth(work: Work, parts: int) -> _Split:
-    outermost_first = sorted(work.contracted, key=work.products[0].lhs.index.stride, reverse=True)
+    outermost_first = work.products[0].lhs.index.nested(work.contracted)
     digits = dict(_digits(outermost_first, parts))
     outer, inner = (
         tuple(x for axis in work.contracted if (x := digits[axis][n]).size > 1) for n in (0, 1)
