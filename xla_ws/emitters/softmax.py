@@ -9,8 +9,8 @@ from xla_ws.emitters.program import Block, Let
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, call
 from xla_ws.fusion import masks
 from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold
+from xla_ws.fusion.multiples import factor, unscaled
 from xla_ws.fusion.recompute import LOG2_E
-from xla_ws.fusion.simplify import factor, unscaled
 
 _TOP, _BASE, _SHRINK = map(Var, ("top", "base", "shrink"))
 _STAND_IN = -(2.0**100)

@@ -32,7 +32,7 @@ from xla_ws.fusion.indexing import Axes, Axis, Inexpressible, Space, row_major
 from xla_ws.fusion.logits import Logits
 from xla_ws.fusion.matmul import GROUP, Matmul, tile_space
 from xla_ws.fusion.online import online
-from xla_ws.fusion.saving import Saved, padded
+from xla_ws.fusion.saving import Saved, row_pitch
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.simplify import simplified
 from xla_ws.fusion.unfused import Gemm, Unfused
@@ -244,7 +244,7 @@ def _backward(
         tuple(y.index for y in leaving),
         axes=(*plan.tokens, vocabulary),
         cut=vocabulary,
-        width=padded(vocabulary.size) if saved else _chunk(dot.size, vocabulary, tile_type),
+        width=row_pitch(vocabulary.size) if saved else _chunk(dot.size, vocabulary, tile_type),
         operand_type=tile_type,
     )
     fields, overwrites = tile_space(frame.kernel_expression, frame.narrowed(frame.axes)), None

@@ -8,7 +8,7 @@ from xla_ws.closure import closure
 from xla_ws.errors import Refusal
 from xla_ws.fusion import dots, indexing
 from xla_ws.fusion.expression import Contraction, Expression, Product
-from xla_ws.fusion.extract import Element, Extractor, is_trivial
+from xla_ws.fusion.extract import Element, Extractor
 from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, in_order, row_major
 from xla_ws.fusion.invariance import stand_ins
 from xla_ws.fusion.region import is_used, passes
@@ -41,7 +41,9 @@ class Exit:
         node = source
         while len(node.users) == 1 and (user := node.users[0]) not in region:
             narrows = user.op == "convert" and (node.dtype, user.dtype) in _NARROWINGS
-            moves = passes(user) and user.size == node.size and (user.is_view or is_trivial(user))
+            moves = (
+                passes(user) and user.size == node.size and (user.is_view or user.reduces_nothing)
+            )
             if not (narrows or moves):
                 break
             node, index = user, indexing.after(user, index)

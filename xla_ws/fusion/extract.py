@@ -7,16 +7,7 @@ from collections.abc import Collection, Mapping
 from xla_ws import dtypes
 from xla_ws.closure import closure
 from xla_ws.fusion import dots, indexing
-from xla_ws.fusion.expression import (
-    Apply,
-    Constant,
-    Fold,
-    Iota,
-    Load,
-    Product,
-    Step,
-    Steps,
-)
+from xla_ws.fusion.expression import Apply, Constant, Fold, Iota, Load, Product, Step, Steps
 from xla_ws.fusion.indexing import Index, Inexpressible, Space, row_major
 from xla_ws.fusion.region import MAX_NODES
 from xla_ws.hlo.graph import JOINS, Node
@@ -79,7 +70,7 @@ class Extractor:
                 pending.append(missing[0])
                 continue
             args = tuple(self._numbers[operand] for operand in operands)
-            moves = node.is_view or node.op in JOINS or is_trivial(node)
+            moves = node.is_view or node.op in JOINS or node.reduces_nothing
             if args and (moves or node in self._stand_ins):
                 self._numbers[element] = args[0]
             else:
@@ -105,7 +96,7 @@ class Extractor:
         if node.op in JOINS and node in self._region:
             return [indexing.unjoined(node, index)]
         if node.op == "reduce" and node in self._region:
-            if not is_trivial(node):
+            if not node.reduces_nothing:
                 index = indexing.unreduced(node, index, self._positions[node.operands[0]])
             return [(node.operands[0], index)]
         if node.is_pointwise and (node in self._region or self._recomputes(node)):
@@ -210,7 +201,3 @@ def _counts_in_32_bits(iota: Node) -> bool:
     """Kernels do. A longer count is right only in a type that wraps as theirs does."""
     wraps = iota.dtype.kind in "iu" and iota.dtype.itemsize <= 4
     return wraps or iota.shape[iota.attributes["dimension"]] <= 2**31
-
-
-def is_trivial(node: Node) -> bool:
-    return node.op == "reduce" and node.size == node.operands[0].size

@@ -22,7 +22,6 @@ import numpy as np
 from xla_ws import dtypes
 from xla_ws.closure import closure
 from xla_ws.fusion import dots, indexing
-from xla_ws.fusion.extract import is_trivial
 from xla_ws.fusion.indexing import Axes, Index, Inexpressible, Space, extent, row_major
 from xla_ws.fusion.region import passes
 from xla_ws.fusion.scores import Scores
@@ -127,7 +126,7 @@ class _Trial:
 
     def _reduction(self, node: Node, index: Index) -> np.ndarray:
         operand = node.operands[0]
-        if is_trivial(node):
+        if node.reduces_nothing:
             return self.at(operand, index)
         if operand in self._positions:
             along = self._positions[operand]

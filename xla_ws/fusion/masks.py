@@ -25,7 +25,7 @@ from xla_ws.fusion.expression import (
     is_evaluable,
 )
 from xla_ws.fusion.indexing import Axis
-from xla_ws.fusion.simplify import unscaled
+from xla_ws.fusion.multiples import unscaled
 
 FAR = 1e8
 """No product is taken to move a score by this much."""

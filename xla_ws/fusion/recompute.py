@@ -26,7 +26,7 @@ from xla_ws.fusion.expression import (
     renumbered,
 )
 from xla_ws.fusion.indexing import Axes, Axis, Index, extent, in_order, row_major
-from xla_ws.fusion.simplify import unscaled
+from xla_ws.fusion.multiples import unscaled
 
 LOG2_E = math.log2(math.e)
 

@@ -13,7 +13,7 @@ from xla_ws.dtypes import BF16, F32, DType
 from xla_ws.fusion.expression import Apply, Expression, Fold, Load, Steps, renumbered
 from xla_ws.fusion.indexing import Axes, Axis, Index, row_major
 from xla_ws.fusion.matmul import groups_of
-from xla_ws.fusion.simplify import factor
+from xla_ws.fusion.multiples import factor
 from xla_ws.fusion.work import Array
 
 _ALIGNED, _PADDED = 8, 64
@@ -23,7 +23,7 @@ _SCALES = 2**-4, 2**8
 """From what is kept to the scores. Beyond these, f16's range would show."""
 
 
-def padded(size: int) -> int:
+def row_pitch(size: int) -> int:
     return size + (-size % _PADDED if size % _ALIGNED else 0)
 
 
@@ -49,7 +49,7 @@ class Saved:
 
     def arrays(self, along: Axis) -> list[tuple[Array, Index]]:
         """The logits, then any peaks. `along` is the vocabulary, padded or not."""
-        pitch, groups = padded(self.vocabulary.size), (groups_of((along,)), *self.tokens)
+        pitch, groups = row_pitch(self.vocabulary.size), (groups_of((along,)), *self.tokens)
         shape = (*(axis.size for axis in self.tokens), pitch)
         logits = Array(shape, self.dtype), row_major(self.tokens) * pitch + row_major((along,))
         peaks = Array.over(groups, F32), row_major(groups)

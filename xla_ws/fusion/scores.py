@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable
 
 from xla_ws.closure import closure
 from xla_ws.fusion.dots import is_empty
-from xla_ws.fusion.extract import is_trivial
 from xla_ws.fusion.indexing import Index, Space, after
 from xla_ws.fusion.region import passes
 from xla_ws.hlo.graph import Node
@@ -99,7 +98,9 @@ class Scores:
     def _on_the_way(self, sources: Collection[Node]) -> dict[Node, None]:
         def follows(user: Node) -> bool:
             return (
-                passes(user) and user not in self.tile and (user.op != "reduce" or is_trivial(user))
+                passes(user)
+                and user not in self.tile
+                and (user.op != "reduce" or user.reduces_nothing)
             )
 
         below = closure(sources, lambda n: filter(follows, n.users))

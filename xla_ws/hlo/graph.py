@@ -77,6 +77,11 @@ class Node:
         return self.op in VIEWS
 
     @property
+    def reduces_nothing(self) -> bool:
+        """Whether it is a reduction over dimensions of size one."""
+        return self.op == "reduce" and self.size == self.operands[0].size
+
+    @property
     def is_known(self) -> bool:
         others = "dot", "reduce", "iota", "constant"
         return self.is_pointwise or self.is_view or self.op in JOINS or self.op in others
