@@ -12,6 +12,7 @@ from xla_ws.emitters.terms import Pointer, Tensor, Value, call
 from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Axes, Index, extent, row_major
 from xla_ws.fusion.work import Result
+from xla_ws.rounding import round_up
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Arguments:
         """
         dtype = dtype or result.dtype
         *outer, columns = (dimension.size for dimension in placed.dimensions)
-        shape = (*outer, columns + -columns % (ALIGNMENT // dtype.itemsize))
+        shape = (*outer, round_up(columns, ALIGNMENT // dtype.itemsize))
         tensor = _tensor(f"y{result.output}", dtype, shape, placed)
         packing = placed if placed.packed else None
         if overwrites:

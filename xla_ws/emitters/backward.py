@@ -25,6 +25,7 @@ from xla_ws.fusion.backward import AttentionBackward
 from xla_ws.fusion.expression import Apply, Contraction, Expression, Fold, Load, Product
 from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.work import Result
+from xla_ws.rounding import round_up
 
 _LAST_COLUMN = Var("last_column")
 
@@ -227,7 +228,7 @@ class _Emitter:
 
     def _nothing_yet(self, across: _Across) -> Block:
         """What the first step finds. It is stored past the edge, and so nowhere."""
-        edge = -(-extent(self._sweep.columns.axes) // self._p.tile_n) * self._p.tile_n
+        edge = round_up(extent(self._sweep.columns.axes), self._p.tile_n)
         blank = narrowed(Zeros(Fragment(*across.exchange.shape)), self._work.operand_type)
         return Write(across.exchange, blank), Let(_LAST_COLUMN, edge)
 

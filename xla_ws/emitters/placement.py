@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from xla_ws.cards import ALIGNMENT, CACHE_LINE
 from xla_ws.dtypes import DType
 from xla_ws.fusion.indexing import Axes, Index, extent
+from xla_ws.rounding import round_up
 
 _MAX_RANK = 5
 _MAX_COORDINATE = 2**31 - 1
@@ -63,7 +64,7 @@ def in_place(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement
     for transposed, (slow, fast) in enumerate(itertools.permutations((rows, columns))):
         if fast and index.stride(fast[-1]) != 1:
             continue
-        strided = [*outer, (slow, index.stride(slow[-1]) if slow else _round(extent(fast), unit))]
+        strided = [*outer, (slow, index.stride(slow[-1]) if slow else round_up(extent(fast), unit))]
         if len(strided) < _MAX_RANK and all(s and s % unit == 0 for _, s in strided):
             dimensions = _with_starts([*strided, (fast, 1)], index.offset)
             in_reach = all(d.start + d.size <= _MAX_COORDINATE for d in dimensions)
@@ -100,7 +101,7 @@ def _others(index: Index, rows: Axes, columns: Axes) -> Axes:
 
 
 def _packed(outer: Axes, slow: Axes, fast: Axes, unit: int) -> tuple[Dimension, ...]:
-    pitch = _round(extent(fast), unit)
+    pitch = round_up(extent(fast), unit)
     tile = Dimension(slow, pitch), Dimension(fast, 1)
     return (Dimension(outer, extent(slow) * pitch), *tile) if outer else tile
 
@@ -111,7 +112,3 @@ def _with_starts(strided: Sequence[tuple[Axes, int]], offset: int) -> tuple[Dime
     for d in sorted(range(len(strided)), key=lambda d: -strided[d][1]):
         starts[d], offset = divmod(offset, strided[d][1])
     return tuple(Dimension(axes, stride, starts[d]) for d, (axes, stride) in enumerate(strided))
-
-
-def _round(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

@@ -18,6 +18,7 @@ from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Axes, extent, row_major
 from xla_ws.fusion.masks import Mask
 from xla_ws.fusion.work import Work
+from xla_ws.rounding import ceil_div
 
 COLUMN, STEP = Var("column"), Var("j")
 _TILE, _ROW, _ROW_TILE = map(Var, ("tile", "row", "row_tile"))
@@ -50,7 +51,7 @@ class Layout:
         return tuple(axis for axis in self.outer if self.mask and axis in self.mask.axes)
 
     def tiles(self, tile_m: int) -> int:
-        return extent(self.outer) * -(-extent(self.m) // tile_m)
+        return extent(self.outer) * ceil_div(extent(self.m), tile_m)
 
 
 def padded(axes: Axes) -> int:
@@ -77,7 +78,7 @@ class Sweep:
         self._work, self._plan, self._arguments = work, plan, arguments
         self.rows = Side(plan.m, _ROW, p.tile_m, Var("rows"))
         self.columns = Side(plan.n, COLUMN, p.tile_n, Var("columns"))
-        self._row_tiles = tiles = -(-extent(plan.m) // p.tile_m)
+        self._row_tiles = tiles = ceil_div(extent(plan.m), p.tile_m)
         self._count, self._persistent = plan.tiles(p.tile_m), p.persistent
 
         # Under a causal mask the first keys and the last queries have most to do. So they lead
@@ -110,7 +111,7 @@ class Sweep:
     def program(self, one_tile: Block) -> Program:
         body, count, grid = (*self._start, *one_tile), self._count, self._count
         if self._paired:
-            grid, pair = min(-(-count // 2), self._multiprocessors), Var("pair")
+            grid, pair = min(ceil_div(count, 2), self._multiprocessors), Var("pair")
             both = Loop(_TILE, pair, call("gl.minimum({0}, {1})", pair + 2, count), 1, body)
             body = (Loop(pair, _BLOCK * 2, count, 2 * grid, (both,)),)
         elif self._persistent:
@@ -140,7 +141,7 @@ class Sweep:
         return copy, stored.T if placed.transposed else stored
 
     def _bounds(self, starts_masked: bool) -> tuple[Block, tuple[Value, ...]]:
-        plan, blocks = self._plan, -(-extent(self._plan.n) // self.columns.size)
+        plan, blocks = self._plan, ceil_div(extent(self._plan.n), self.columns.size)
         if plan.mask is None:
             full: Value = blocks - (starts_masked or self.columns.inside is not None)
             if plan.keeps_keys and self.rows.inside is not None:

@@ -13,6 +13,7 @@ from xla_ws.fusion.expression import Load, Product
 from xla_ws.fusion.indexing import Axes, Index, extent
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.work import Result
+from xla_ws.rounding import ceil_div, round_up
 
 _MOST_PADDING = 1.5
 
@@ -28,7 +29,7 @@ class Phase:
     rhs: dict[Load, Placement]
 
     def steps(self, p: BlockLevelParameters) -> int:
-        return extent(self.outer_k) * -(-extent(self.k) // p.tile_k)
+        return extent(self.outer_k) * ceil_div(extent(self.k), p.tile_k)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Counts:
 
     @classmethod
     def of(cls, tiling: Tiling, p: BlockLevelParameters) -> "Counts":
-        m, n = -(-extent(tiling.m) // p.tile_m), -(-extent(tiling.n) // p.tile_n)
+        m, n = ceil_div(extent(tiling.m), p.tile_m), ceil_div(extent(tiling.n), p.tile_n)
         return cls(m, n, extent(tiling.outer) * m * n, tuple(x.steps(p) for x in tiling.phases))
 
     def deferred_pieces(self, p: BlockLevelParameters, blocks: int) -> int:
@@ -104,8 +105,8 @@ def banded(place: Value, rows: int, columns: int, band: int) -> tuple[Block, Val
 
 def blocks_for(tiles: int, multiprocessors: int) -> int:
     """The fewest that take no more waves. They share more in L2, and leave power for the clock."""
-    waves = -(-tiles // multiprocessors)
-    return -(-tiles // waves)
+    waves = ceil_div(tiles, multiprocessors)
+    return ceil_div(tiles, waves)
 
 
 def tiled_run(axes: Axes, indices: list[Index]) -> Axes:
@@ -115,5 +116,5 @@ def tiled_run(axes: Axes, indices: list[Index]) -> Axes:
         return sum(index.stride(run[-1]) == 1 for index in indices), extent(run)
 
     best = max(placement.runs(axes, indices), key=merit, default=())
-    padded = -(-extent(best) // MMA_ROWS) * MMA_ROWS
+    padded = round_up(extent(best), MMA_ROWS)
     return best if padded <= _MOST_PADDING * extent(best) else axes

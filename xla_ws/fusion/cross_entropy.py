@@ -40,6 +40,7 @@ from xla_ws.fusion.work import Array, Fusion
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding import MeshAxes
 from xla_ws.options import Options
+from xla_ws.rounding import ceil_div, round_up
 
 MOST_LOGITS = 2**30
 """That are kept for a gradient: 2 GiB. Beyond, a chunk holds half as many."""
@@ -295,5 +296,5 @@ def _gradients(
 def _chunk(logits: int, vocabulary: Axis, dtype: DType) -> int:
     """The width of equal chunks: whole tiles, or if they are narrow, whole cache lines."""
     most_bytes = min(MOST_LOGITS, max(2 * logits, _FEW_BYTES))
-    width = -(-vocabulary.size // -(-logits * dtype.itemsize // most_bytes))
-    return width + -width % (GROUP if width > 8 * GROUP else 64)
+    width = ceil_div(vocabulary.size, ceil_div(logits * dtype.itemsize, most_bytes))
+    return round_up(width, GROUP if width > 8 * GROUP else 64)

@@ -19,6 +19,7 @@ from xla_ws.fusion.expression import (
 from xla_ws.fusion.indexing import Axes, Axis, Index, row_major
 from xla_ws.fusion.work import Array, Computation, Result
 from xla_ws.hlo.sharding import MeshAxes
+from xla_ws.rounding import ceil_div
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Chunks(Computation):
 
     @property
     def count(self) -> int:
-        return -(-self.cut.size // self.width)
+        return ceil_div(self.cut.size, self.width)
 
     @property
     def chunk(self) -> Axis:

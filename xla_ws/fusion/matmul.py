@@ -18,6 +18,7 @@ from xla_ws.fusion.simplify import simplified
 from xla_ws.fusion.unfused import unfused
 from xla_ws.fusion.work import Array, Fusion, Result, Work
 from xla_ws.hlo.graph import JOINS, Node
+from xla_ws.rounding import ceil_div
 
 MAX_PRODUCTS = 4
 GROUP = 256
@@ -65,7 +66,7 @@ class Matmul(Work):
 
 def groups_of(axes: Axes, size: int = GROUP) -> Axis:
     """Counts off positions by `size`. The last group may be short."""
-    return Axis("group", 1, -(-extent(axes) // size))
+    return Axis("group", 1, ceil_div(extent(axes), size))
 
 
 def candidates(

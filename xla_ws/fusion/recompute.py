@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xla_ws import dtypes
+from xla_ws.cards import ALIGNMENT
 from xla_ws.dtypes import F32
 from xla_ws.fusion.expression import (
     Apply,
@@ -27,10 +28,11 @@ from xla_ws.fusion.expression import (
 )
 from xla_ws.fusion.indexing import Axes, Axis, Index, extent, in_order, row_major
 from xla_ws.fusion.multiples import unscaled
+from xla_ws.rounding import round_up
 
 LOG2_E = math.log2(math.e)
 
-VECTOR_PITCH = 4
+VECTOR_PITCH = ALIGNMENT // F32.itemsize
 """Elements that divide the distance between two vectors, as TMA needs."""
 
 
@@ -196,5 +198,5 @@ def prepared(
 
 
 def _vector(axes: frozenset[Axis], queries: Axes) -> Index:
-    pitch = -(-extent(queries) // VECTOR_PITCH) * VECTOR_PITCH
+    pitch = round_up(extent(queries), VECTOR_PITCH)
     return row_major(in_order(axes.difference(queries))) * pitch + row_major(queries)

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from xla_ws.cards import ALIGNMENT
 from xla_ws.dtypes import BF16, F32, DType
 from xla_ws.fusion.expression import Apply, Expression, Fold, Load, Steps, renumbered
 from xla_ws.fusion.indexing import Axes, Axis, Index, row_major
 from xla_ws.fusion.matmul import groups_of
 from xla_ws.fusion.multiples import factor
 from xla_ws.fusion.work import Array
+from xla_ws.rounding import round_up
 
-_ALIGNED, _PADDED = 8, 64
+_ALIGNED, _PADDED = ALIGNMENT // 2, 64
 """A vocabulary that is no multiple of the first is padded to one of the second."""
 _F16_MAX, _F32_MAX = (float(np.finfo(dtype).max) for dtype in (np.float16, np.float32))
 _SCALES = 2**-4, 2**8
@@ -24,7 +26,7 @@ _SCALES = 2**-4, 2**8
 
 
 def row_pitch(size: int) -> int:
-    return size + (-size % _PADDED if size % _ALIGNED else 0)
+    return round_up(size, _PADDED) if size % _ALIGNED else size
 
 
 def kept(expression: Expression) -> int:

@@ -8,6 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
+from xla_ws.cards import ALIGNMENT
 from xla_ws.dtypes import F32
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.attention import Attention
@@ -28,8 +29,8 @@ from xla_ws.fusion.indexing import Axis, Index, extent, row_major
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.work import Array, Fusion, Work
 
-_ALIGNED = 8
-"""Terms in the 16 bytes that divide each of TMA's strides."""
+_ALIGNED = ALIGNMENT // 2
+"""The 16-bit terms that divide each of TMA's strides."""
 
 type _Split = tuple[Work, Expression, list[int]]
 """The kernel's work, the whole expression, and its step for each of the kernel's results."""

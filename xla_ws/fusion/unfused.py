@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xla_ws.cards import CACHE_LINE
+from xla_ws.cards import ALIGNMENT, CACHE_LINE
 from xla_ws.fusion import dots, region
 from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Load, Product
 from xla_ws.hlo.graph import Node
@@ -24,7 +24,10 @@ class Gemm:
     def of(cls, dot: Node) -> "Gemm":
         arrays = dot, *dot.operands
         rows = [(x, x.shape[-1] * x.dtype.itemsize) for x in arrays if len(x.shape) > 1]
-        total, padded = sum(x.bytes for x in arrays), sum(x.bytes for x, row in rows if row % 16)
+        total, padded = (
+            sum(x.bytes for x in arrays),
+            sum(x.bytes for x, row in rows if row % ALIGNMENT),
+        )
         straddles = any(row % CACHE_LINE for _, row in rows)
         return cls(dots.sizes(dot), total, padded, dots.is_wide(dot), straddles)
 

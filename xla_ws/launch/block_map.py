@@ -23,6 +23,7 @@ from xla_ws.fusion.expression import Expression, Load
 from xla_ws.fusion.indexing import extent
 from xla_ws.fusion.work import Work
 from xla_ws.launch.evaluate import evaluate
+from xla_ws.rounding import ceil_div
 
 
 def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> Array:
@@ -62,7 +63,9 @@ def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> A
         return bounds(jnp.moveaxis(lax.map(one_tile, numbers), 0, 2))
 
     with jax.core.eval_context(), jax.default_device(_host()):
-        table = np.asarray(every_tile(np.arange(-(-queries // tile_q), dtype=np.int32), constants))
+        table = np.asarray(
+            every_tile(np.arange(ceil_div(queries, tile_q), dtype=np.int32), constants)
+        )
     return jnp.asarray(table)
 
 
@@ -101,7 +104,9 @@ def _classified(
 
     def by_rows(x: Array, edge: bool) -> Array:
         if x.shape[1] == 1:  # Each reduction that is saved is a launch less.
-            return jnp.broadcast_to(x[:, None], (shape[0], -(-shape[1] // tile_q), *x.shape[1:]))
+            return jnp.broadcast_to(
+                x[:, None], (shape[0], ceil_div(shape[1], tile_q), *x.shape[1:])
+            )
         return _blocks(jnp.broadcast_to(x, (*shape[:2], x.shape[2])), 1, tile_q, edge)
 
     if mask.score is None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from xla_ws.cards import ALIGNMENT
 from xla_ws.emitters.kernel import Descriptor, Kernel
 from xla_ws.emitters.terms import Pointer
 from xla_ws.launch import cache, libraries
@@ -86,7 +87,7 @@ def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) ->
         for x, argument in zip(kernel.program.arguments, kernel.signature, strict=True)
     }
     pointers = [i for i, x in enumerate(kernel.signature) if isinstance(x, Pointer)]
-    aligned = {(i,): [["tt.divisibility", 16]] for i in pointers}
+    aligned = {(i,): [["tt.divisibility", ALIGNMENT]] for i in pointers}
     ast = GluonASTSource(jit_function(source, kernel.program.name, key), types, {}, aligned)
 
     target = GPUTarget("cuda", CAPABILITY, WARP)

@@ -1,10 +1,10 @@
 """What a launch asks of the GPU."""
 
-import math
 from dataclasses import dataclass
 
 from xla_ws.emitters.kernel import Kernel
 from xla_ws.emitters.parameters import REGISTERS_PER_LANE, WARPGROUP
+from xla_ws.rounding import ceil_div
 
 WARP = 32
 
@@ -21,6 +21,6 @@ class LaunchConfig:
     def of(cls, kernel: Kernel) -> "LaunchConfig":
         """Computed without compiling. The shared memory is an upper bound."""
         # Registers are traded a warpgroup at a time, so a lone producer warp brings three more.
-        groups = sum(p.copies * math.ceil(p.warps / WARPGROUP) for p in kernel.partitions)
+        groups = sum(p.copies * ceil_div(p.warps, WARPGROUP) for p in kernel.partitions)
         registers = min(REGISTERS_PER_LANE // groups, 255) // 8 * 8
         return cls(kernel.program.grid, groups * WARPGROUP * WARP, kernel.shared_memory, registers)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from xla_ws import dtypes
+from xla_ws.cards import ALIGNMENT
 from xla_ws.emitters.arguments import Binding
 from xla_ws.emitters.kernel import BoundKernel, Descriptor, Kernel
 from xla_ws.errors import BuildError
@@ -82,7 +83,7 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
     descriptors = iter(binary.descriptors)
     for argument in kernel.signature:
         if not isinstance(argument, Descriptor):
-            parameters.append(gpu_triton.create_array_parameter(0, 16))
+            parameters.append(gpu_triton.create_array_parameter(0, ALIGNMENT))
             continue
         tensor, expected = argument.tensor, next(descriptors)
         element = TMA_DTYPE_DEVICE_TO_HOST[expected["elem_type"]]

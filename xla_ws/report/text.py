@@ -12,6 +12,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from xla_ws.printable import printable
+
 type Entry = dict[str, Any]
 
 
@@ -70,7 +72,7 @@ def _place(entry: Entry, times: int) -> str:
 def local(text: str) -> str:
     """Text that holds paths, with those under the current folder made relative."""
     text = re.sub(rf"(^| ){re.escape(os.getcwd() + os.sep)}", r"\1", text)
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return printable(text)
 
 
 def details(fusion: Entry) -> dict[str, str]:

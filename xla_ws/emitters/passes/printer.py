@@ -12,6 +12,7 @@ from xla_ws.emitters.passes.partition import PART
 from xla_ws.emitters.program import Block, Program, Statement, find
 from xla_ws.emitters.synchronized import Barrier, Partition
 from xla_ws.emitters.terms import Buffer, Fragment, Value, Window
+from xla_ws.printable import printable
 
 _IMPORTS = {
     "tl": "from triton import language as tl",
@@ -131,8 +132,7 @@ def _block(block: Block, by_warp: bool) -> Iterator[Line]:
     for statement in block:
         if statement.note:
             # A note can hold the user's text. It must not be able to end the comment.
-            note = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in statement.note)
-            yield f"# {note}", None
+            yield f"# {printable(statement.note)}", None
         if isinstance(statement, program.Loop | program.If):
             yield ast.unparse(ast.parse(f"{_statement(statement)} pass")).splitlines()[0], statement
             yield from ((_INDENT + text, inner) for text, inner in _block(statement.body, by_warp))

@@ -11,6 +11,7 @@ from xla_ws.emitters.program import Block, Let, Statement, Store, Write, expand,
 from xla_ws.emitters.synchronized import Barrier, CopyOut, CopyOutWait, Fence, Partition
 from xla_ws.emitters.terms import Buffer, Var, Window
 from xla_ws.errors import BuildError
+from xla_ws.rounding import round_up
 
 STAGING_SLOTS = 2
 _SMALLEST = 16
@@ -51,10 +52,10 @@ def _as_stored(store: Store) -> tuple[DType, tuple[int, int]]:
 def bytes_needed(partitions: Sequence[Partition]) -> int:
     bodies = tuple(partition.body for partition in partitions)
     buffers = (buffer.slots * buffer.slot_bytes for buffer in find(Buffer, bodies))
-    barriers = (16 * -(-barrier.slots // 2) for barrier in find(Barrier, bodies))
+    barriers = (round_up(8 * barrier.slots, 16) for barrier in find(Barrier, bodies))
     # Triton passes each partition its arguments through shared memory.
     arguments = 64 + sum(8 * len(p.captures) * p.copies for p in partitions)
-    return sum(-(-size // 128) * 128 for size in buffers) + sum(barriers) + arguments
+    return sum(round_up(size, 128) for size in buffers) + sum(barriers) + arguments
 
 
 def fit(

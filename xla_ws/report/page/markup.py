@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pygments import token
 from pygments.lexers.python import PythonLexer
 
+from xla_ws.printable import printable
+
 _LONGEST_LINE = 400
 _TOKENS = {
     token.Comment: "comment",
@@ -91,7 +93,4 @@ def _attribute(value: str | float) -> str:
 
 
 def _visible(text: str) -> str:
-    """Spells out control characters, changes of direction and lone surrogates."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return text if text.isprintable() else "\n".join(map(printable, text.split("\n")))
