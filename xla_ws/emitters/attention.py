@@ -10,14 +10,22 @@ import functools
 from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.epilogue import Epilogue
-from xla_ws.emitters.evaluator import PIECE, Evaluator, Side, quote
+from xla_ws.emitters.evaluator import PIECE, Evaluator, quote
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.placement import tiled_run
 from xla_ws.emitters.pointwise import packed
 from xla_ws.emitters.program import Block, Let, Loop, Mma, MmaWait, Program
+from xla_ws.emitters.registers import (
+    as_operand,
+    converted,
+    piece_of,
+    relabelled,
+    row_maximum,
+    split_columns,
+)
 from xla_ws.emitters.softmax import Softmax
-from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
-from xla_ws.emitters.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros, call
-from xla_ws.emitters.tiling import tiled_run
+from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, along_features, padded
+from xla_ws.emitters.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros
 from xla_ws.fusion import masks
 from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.expression import Contraction, Expression, Product
@@ -126,17 +134,16 @@ def _finish(
     softmax: Softmax,
     divisor: int | None,
 ) -> Block:
-    features = Side(work.features, 0, padded(work.features), Var("features"))
+    features = along_features(work.features)
     epilogue = Epilogue(work.expression, arguments, sweep.outer, sweep.rows, features, p.piece)
-    convert = "gl.convert_layout({0}, {1}, assert_trivial=True)"
     for number, running in softmax.running.items():
-        epilogue.bind(number, call(convert, running, epilogue.fragment), varies=False)
+        epilogue.bind(number, relabelled(running, epilogue.fragment), varies=False)
     if divisor is not None:
-        total = call("gl.convert_layout(row_maximum({0}), {1})", _TOTAL, epilogue.fragment)
+        total = converted(row_maximum(_TOTAL), epilogue.fragment)
         epilogue.bind(divisor, total, varies=False)
     pieces, contractions = Var("acc_pieces"), work.expression.of_type(Contraction)
     for number in contractions:
-        epilogue.bind(number, call(convert, call("{0}[{1}]", pieces, PIECE), epilogue.fragment))
+        epilogue.bind(number, piece_of(pieces, PIECE, epilogue.fragment))
 
     matrices = work.expression.downstream(contractions)
     for y in work.results:
@@ -144,5 +151,5 @@ def _finish(
             epilogue.store(y, placement.of_output(y.index, y.dtype, sweep.rows.axes, work.features))
         else:
             epilogue.store_rows(y)
-    split = Let(pieces, call("split_columns({0}, {1})", _ACC, epilogue.pieces))
+    split = Let(pieces, split_columns(_ACC, epilogue.pieces))
     return (*epilogue.preamble, split, *epilogue.run(range(epilogue.pieces)))

@@ -14,11 +14,12 @@ from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.evaluator import Evaluator, Side, quote
 from xla_ws.emitters.outlets import Outlets
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
+from xla_ws.emitters.placement import tiled_run
 from xla_ws.emitters.pointwise import narrowed, packed
 from xla_ws.emitters.program import Block, Copy, Let, Loop, Mma, MmaWait, Program, Statement, Write
-from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
-from xla_ws.emitters.terms import Buffer, Fragment, Lanes, Value, Var, Window, Zeros, all_of, call
-from xla_ws.emitters.tiling import tiled_run
+from xla_ws.emitters.registers import as_operand, column_of, row_sum
+from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, along_features, padded
+from xla_ws.emitters.terms import Buffer, Fragment, Value, Var, Window, Zeros, all_of
 from xla_ws.errors import ParameterError
 from xla_ws.fusion import masks, recompute
 from xla_ws.fusion.backward import AttentionBackward
@@ -161,9 +162,7 @@ class _Emitter:
                     )
             elif isinstance(exit, Fold) and set(sweep.columns.axes) & set(exit.over):
                 total, _ = self._accumulators.setdefault(y, (Var(f"sum{y.output}"), None))
-                sent.append(
-                    Let(total, total + call("gl.sum({0}, 1, keep_dims=True)", values[tile]))
-                )
+                sent.append(Let(total, total + row_sum(values[tile])))
             else:
                 sent += self._outlets.store(
                     y, values[tile], sweep.rows, sweep.columns, may_skip=True
@@ -204,13 +203,15 @@ class _Emitter:
         return tuple(mmas)
 
     def _kept(self, y: Result, exit: Contraction, operand: Var) -> Mma:
-        acc, _ = self._accumulators.setdefault(y, (Var(f"acc{y.output}"), _features(exit.along)))
+        acc, _ = self._accumulators.setdefault(
+            y, (Var(f"acc{y.output}"), along_features(exit.along))
+        )
         values = self._operand(exit.values, self._sweep.columns, exit.along)
         return Mma(acc, operand, values, acc, note=quote(exit.source))
 
     def _sum_across(self, y: Result, exit: Contraction) -> _Across:
         """The consumers share out the columns of the tile, or else the features."""
-        rows, features = self._sweep.rows, _features(exit.along)
+        rows, features = self._sweep.rows, along_features(exit.along)
         columns = dataclasses.replace(self._sweep.columns, start=_LAST_COLUMN)
         shared = Buffer("exchange", self._work.operand_type, (rows.size, columns.size)).whole
         values = self._operand(exit.values, rows, exit.along)
@@ -244,17 +245,12 @@ class _Emitter:
     def _zeros(self, features: Side | None) -> Value:
         if features:
             return Zeros(Fragment(self._p.tile_m, features.size))
-        column = Lanes(Fragment(self._p.tile_m, self._p.tile_n), 0)
-        return call("gl.full_like({0}, 0.0, dtype=gl.float32)", column)
+        return column_of("0.0", Fragment(self._p.tile_m, self._p.tile_n))
 
     def _finish(self, y: Result, acc: Var, features: Side | None) -> Block:
         if features:
             return self._outlets.store(y, acc, self._sweep.rows, features)
         return self._outlets.store_rows(y, acc)
-
-
-def _features(axes: Axes) -> Side:
-    return Side(axes, 0, padded(axes), Var("features"))
 
 
 def _contractions(kept: list[Mma], across: _Across | None, write: Block = ()) -> Block:

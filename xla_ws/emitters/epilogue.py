@@ -4,11 +4,11 @@ from xla_ws import dtypes
 from xla_ws.emitters import pointwise
 from xla_ws.emitters.arguments import block_start, evaluate
 from xla_ws.emitters.evaluator import PIECE, Evaluator, Side
-from xla_ws.emitters.placement import Dimension, Placement
+from xla_ws.emitters.placement import Placement, of_row_parts
 from xla_ws.emitters.program import Block, If, Loop, Put, Store
 from xla_ws.emitters.terms import Value
 from xla_ws.fusion.expression import Apply, Load, Stack
-from xla_ws.fusion.indexing import Axes, extent, row_major
+from xla_ws.fusion.indexing import Axes, row_major
 from xla_ws.fusion.matmul import groups_of
 from xla_ws.fusion.work import Result
 
@@ -40,8 +40,7 @@ class Epilogue(Evaluator):
         """This tile's part of a fold along the columns. XLA puts the parts together."""
         rows, columns = self._rows, self._columns
         parts = (groups_of(columns.axes, columns.size), *outer)
-        dimensions = Dimension(parts, extent(rows.axes)), Dimension(rows.axes, 1)
-        pointer = self._arguments.output_pointer(result, Placement(dimensions, False, packed=True))
+        pointer = self._arguments.output_pointer(result, of_row_parts(parts, rows.axes))
         at = {**self._outer, parts[:1]: columns.start // columns.size, rows.axes: rows.lanes}
         return put_rows(pointer + evaluate(row_major(parts + rows.axes), at), value, rows)
 

@@ -38,6 +38,12 @@ class Side:
         size = extent(self.axes)
         return call("{0} < {1}", self.lanes, size) if size % self.size else None
 
+    def inside_at(self, local: Value) -> Value | None:
+        """As `inside`, by positions within the tile, most of which the compiler can settle."""
+        edge = extent(self.axes) % self.size
+        last = extent(self.axes) - edge
+        return call("({0} < {1}) | ({2} < {3})", local, edge, self.start, last) if edge else None
+
 
 class Evaluator:
     """Gathers statements in three lists, which the emitter places."""

@@ -11,20 +11,21 @@ from xla_ws.emitters import main_loop, pointwise
 from xla_ws.emitters.arguments import Arguments, digits
 from xla_ws.emitters.epilogue import Epilogue
 from xla_ws.emitters.evaluator import PIECE, Evaluator, Side
+from xla_ws.emitters.grid import BLOCK, banded, blocks_for
 from xla_ws.emitters.main_loop import K
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.program import Block, If, Let, Loop, MmaWait, Program, substitute
+from xla_ws.emitters.registers import piece_of, row_maximum, split_columns
 from xla_ws.emitters.softmax import Softmax
 from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, Zeros, call
-from xla_ws.emitters.tiling import Counts, Tiling, banded, blocks_for, tile
+from xla_ws.emitters.tiling import Counts, Tiling, tile
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.expression import Constant
-from xla_ws.fusion.indexing import Axes, extent
+from xla_ws.fusion.indexing import Axes
 from xla_ws.fusion.matmul import GROUP, Matmul, groups_of
 
 _TILE, _ROW, _COLUMN = map(Var, ("tile", "row", "column"))
 _PEAK, _KEPT = map(Var, ("tile_peak", "kept_pieces"))
-_BLOCK = call("gl.program_id(0)")
 
 
 def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[Program, Arguments]:
@@ -49,7 +50,7 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
         own_outer[groups_of(side.axes),] = side.start // GROUP
     epilogue = Epilogue(work.expression, arguments, own_outer, rows, columns, p.piece)
     zeros, wait, splits, products = _accumulators(tiling, p, epilogue.fragment)
-    inside = _inside(columns, PIECE * p.piece + Lanes(epilogue.fragment, 1))
+    inside = columns.inside_at(PIECE * p.piece + Lanes(epilogue.fragment, 1))
     _bind(epilogue, products)
     peaks = {i: x.args[0] for i, x in work.expression.folds("peak").items()}
     first_pass: Block = ()
@@ -71,7 +72,7 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     catch_up: Block = ()
     if held:
         steps_ahead = substitute(steps[0], {K: PIECE - later.start})
-        has_last = call("{0} > {1}", _TILE, _BLOCK)
+        has_last = call("{0} > {1}", _TILE, BLOCK)
         catch_up = (
             *epilogue.run(later, each_after=steps_ahead, when=has_last),
             *([If(has_last, parts)] if parts else []),
@@ -92,7 +93,7 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     grid = blocks_for(counts.tiles, multiprocessors)
     blank = Zeros(epilogue.fragment)
     no_peak = (
-        Let(_PEAK, call("row_maximum({0})", blank)),
+        Let(_PEAK, row_maximum(blank)),
         Let(_KEPT, call(f"({'{0}, ' * epilogue.pieces})", blank)),
     )
     nothing_yet = (
@@ -102,7 +103,7 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
         *splits,
         *no_peak,
     )
-    tiles = Loop(_TILE, _BLOCK, counts.tiles, grid, body)
+    tiles = Loop(_TILE, BLOCK, counts.tiles, grid, body)
     whole = (*nothing_yet, tiles, *epilogue.run(later), *parts) if held else (tiles,)
     return Program(work.kind, arguments.in_order, whole, grid), arguments
 
@@ -122,10 +123,9 @@ def _accumulators(
     for acc, group in accumulators.items():
         parts = Var(f"{acc.name}_pieces")
         zeros.append(Let(acc, Zeros(Fragment(p.tile_m, p.tile_n * len(group)))))
-        splits.append(Let(parts, call("split_columns({0}, {1})", acc, pieces * len(group))))
+        splits.append(Let(parts, split_columns(acc, pieces * len(group))))
         for n, number in enumerate(group):
-            part = call("{0}[{1}]", parts, PIECE + n * pieces)
-            values[number] = call("gl.convert_layout({0}, {1}, assert_trivial=True)", part, piece)
+            values[number] = piece_of(parts, PIECE + n * pieces, piece)
     return tuple(zeros), (MmaWait(0, tuple(accumulators)),), tuple(splits), values
 
 
@@ -133,13 +133,6 @@ def _bind(evaluator: Evaluator, products: dict[int, Value]) -> Evaluator:
     for number, value in products.items():
         evaluator.bind(number, value)
     return evaluator
-
-
-def _inside(columns: Side, local: Value) -> Value | None:
-    """Like `columns.inside`, in a form that the compiler can settle for most columns."""
-    edge = extent(columns.axes) % columns.size
-    last = extent(columns.axes) - edge
-    return call("({0} < {1}) | ({2} < {3})", local, edge, columns.start, last) if edge else None
 
 
 def _peak(first_pass: Evaluator, step: int, inside: Value | None) -> Block:
@@ -156,7 +149,7 @@ def _peak(first_pass: Evaluator, step: int, inside: Value | None) -> Block:
         Let(_KEPT, call("()")),
         *first_pass.vectors,
         Loop(PIECE, 0, first_pass.pieces, 1, body, unrolled=True),
-        Let(_PEAK, call("row_maximum({0})", peaks)),
+        Let(_PEAK, row_maximum(peaks)),
     )
 
 

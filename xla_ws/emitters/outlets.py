@@ -9,12 +9,12 @@ from xla_ws.emitters import placement, pointwise
 from xla_ws.emitters.arguments import Arguments, block_start, evaluate
 from xla_ws.emitters.epilogue import put_rows
 from xla_ws.emitters.evaluator import PIECE, Side
-from xla_ws.emitters.placement import Dimension, Placement
 from xla_ws.emitters.program import Block, Let, Loop, Store
+from xla_ws.emitters.registers import piece_of, split_columns
 from xla_ws.emitters.sweep import Layout, Sweep
-from xla_ws.emitters.terms import Fragment, Tensor, Value, Var, call
+from xla_ws.emitters.terms import Fragment, Tensor, Value, Var
 from xla_ws.fusion.backward import AttentionBackward
-from xla_ws.fusion.indexing import Axes, extent, row_major
+from xla_ws.fusion.indexing import Axes, row_major
 from xla_ws.fusion.work import Result
 
 
@@ -47,19 +47,17 @@ class Outlets:
 
         width = min(self._piece, columns.size)
         pieces, count = Var(f"y{y.output}_pieces"), columns.size // width
-        convert = "gl.convert_layout({0}[{1}], {2}, assert_trivial=True)"
-        piece = pointwise.narrowed(call(convert, pieces, PIECE, Fragment(rows.size, width)), dtype)
+        piece = pointwise.narrowed(piece_of(pieces, PIECE, Fragment(rows.size, width)), dtype)
         at = block_start(placed, self._sweep.outer, rows.start, columns.start + PIECE * width)
         store = Store(self._tensors[y], at, piece, (rows.size, width), placed.transposed, adds)
-        split = Let(pieces, call("split_columns({0}, {1})", value, count))
+        split = Let(pieces, split_columns(value, count))
         return split, Loop(PIECE, 0, count, 1, (store,), unrolled=True)
 
     def store_rows(self, y: Result, value: Value) -> Block:
         """One value to a row is little, so here parts always go to XLA."""
         outer, rows = self._plan.outer, self._sweep.rows
         if self._summed(y, outer + rows.axes):
-            dimensions = Dimension(outer, extent(rows.axes)), Dimension(rows.axes, 1)
-            pointer = self._arguments.output_pointer(y, Placement(dimensions, False, packed=True))
+            pointer = self._arguments.output_pointer(y, placement.of_row_parts(outer, rows.axes))
             index = row_major(outer + rows.axes)
         else:
             pointer, index = self._arguments.output_pointer(y), y.index

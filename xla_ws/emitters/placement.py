@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from xla_ws.cards import ALIGNMENT, CACHE_LINE
 from xla_ws.dtypes import DType
+from xla_ws.emitters.parameters import MMA_ROWS
 from xla_ws.fusion.indexing import Axes, Index, extent
 from xla_ws.rounding import round_up
 
+_MOST_PADDING = 1.5
 _MAX_RANK = 5
 _MAX_COORDINATE = 2**31 - 1
 
@@ -56,6 +58,17 @@ def runs(axes: Axes, indices: Iterable[Index]) -> list[Axes]:
     return result
 
 
+def tiled_run(axes: Axes, indices: list[Index]) -> Axes:
+    """The run of `axes` that keeps every array in place; or all, if that fills tiles badly."""
+
+    def merit(run: Axes) -> tuple[int, int]:
+        return sum(index.stride(run[-1]) == 1 for index in indices), extent(run)
+
+    best = max(runs(axes, indices), key=merit, default=())
+    padded = round_up(extent(best), MMA_ROWS)
+    return best if padded <= _MOST_PADDING * extent(best) else axes
+
+
 def in_place(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement | None:
     unit = ALIGNMENT // dtype.itemsize
     if any(len(runs(axes, [index])) > 1 for axes in (rows, columns)) or index.offset % unit:
@@ -93,6 +106,11 @@ def of_output(
         return placement
     outer = partial + _others(index, rows, columns)
     return Placement(_packed(outer, rows, columns, unit), False, True)
+
+
+def of_row_parts(parts: Axes, rows: Axes) -> Placement:
+    """A value to a row for each point of `parts`, which XLA puts together."""
+    return Placement((Dimension(parts, extent(rows)), Dimension(rows, 1)), False, packed=True)
 
 
 def _others(index: Index, rows: Axes, columns: Axes) -> Axes:

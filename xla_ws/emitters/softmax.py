@@ -6,7 +6,8 @@ from xla_ws.dtypes import F32
 from xla_ws.emitters import pointwise
 from xla_ws.emitters.evaluator import Evaluator
 from xla_ws.emitters.program import Block, Let
-from xla_ws.emitters.terms import Fragment, Lanes, Value, Var, call
+from xla_ws.emitters.registers import column_of, converted, row_maximum, row_sum
+from xla_ws.emitters.terms import Fragment, Value, Var, call
 from xla_ws.fusion import masks
 from xla_ws.fusion.expression import Constant, Contraction, Expression, Fold
 from xla_ws.fusion.multiples import factor, unscaled
@@ -48,9 +49,8 @@ class Softmax:
             self.weights = self._tile(folds[self.contraction].args[0], "add")
         self.step: Block = (*evaluator.vectors, *evaluator.each)
 
-        column, empty = Lanes(evaluator.fragment, 0), "gl.full_like({{0}}, {}, dtype=gl.float32)"
         reset = (
-            Let(running, call(empty.format(_NOTHING[folds[i].op]), column))
+            Let(running, column_of(_NOTHING[folds[i].op], evaluator.fragment))
             for i, running in self.running.items()
         )
         self.start: Block = (*evaluator.preamble, *reset)
@@ -58,7 +58,7 @@ class Softmax:
     def rescale(self, acc: Var, fragment: Fragment) -> Block:
         if self.contraction is None or not self._is_weighted(self.contraction):
             return ()
-        return (Let(acc, acc * call("gl.convert_layout({0}, {1})", _SHRINK, fragment)),)
+        return (Let(acc, acc * converted(_SHRINK, fragment)),)
 
     def _weigh(self, weight: int, score: int, top: int) -> int:
         """`exp(score - top)`, as one FMA and one exp2 where the scores are known to be moderate."""
@@ -99,7 +99,7 @@ class Softmax:
         """The rows' maxima, and the power of two that the weight is."""
         tile = self._tile(score, "maximum")
         power = call(f"difference({{0}}, {{1}}) * {LOG2_E!r}", tile, _BASE)
-        return call("row_maximum({0})", tile), power
+        return row_maximum(tile), power
 
     def _moderate(self, step: int, scale: float) -> tuple[Value, Value]:
         tile = self._tile(step, "maximum")
@@ -119,7 +119,7 @@ class Softmax:
         value = call("gl.where({0}, {1}, {2})", evaluator.value(x.condition), *branches)
         if self._inside is not None:
             value = call("gl.where({0}, {1}, float('-inf'))", self._inside, value)
-        evaluator.each += [Let(tile, value), Let(peak, call("row_maximum({0})", tile))]
+        evaluator.each += [Let(tile, value), Let(peak, row_maximum(tile))]
         greatest = call(
             f"gl.where({{0}} == {{1}}, {{2}}, {{0}} * {x.scale!r})", peak, stand_in, fill
         )
@@ -131,7 +131,7 @@ class Softmax:
         running, tile = self.running[number], self._tile(fold.args[0], fold.op)
         if fold.op == "add":
             before = running * _SHRINK if self._is_weighted(number) else running
-            total = before + call("gl.sum({0}, 1, keep_dims=True)", tile)
+            total = before + row_sum(tile)
         else:
             total = call("maximum({0}, row_maximum({1}))", running, tile)
         self._evaluator.each.append(Let(running, total))

@@ -10,10 +10,10 @@ from xla_ws import dtypes
 from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments, block_start, digits, evaluate
 from xla_ws.emitters.evaluator import Side
+from xla_ws.emitters.grid import BLOCK, banded, blocks_for
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.program import Block, Copy, If, Let, Loop, Program
-from xla_ws.emitters.terms import Buffer, Fragment, Value, Var, Window, call
-from xla_ws.emitters.tiling import banded, blocks_for
+from xla_ws.emitters.terms import Buffer, Value, Var, Window, call
 from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Axes, extent, row_major
 from xla_ws.fusion.masks import Mask
@@ -22,7 +22,6 @@ from xla_ws.rounding import ceil_div
 
 COLUMN, STEP = Var("column"), Var("j")
 _TILE, _ROW, _ROW_TILE = map(Var, ("tile", "row", "row_tile"))
-_BLOCK = call("gl.program_id(0)")
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,9 @@ def padded(axes: Axes) -> int:
     return max(2 ** math.ceil(math.log2(extent(axes))), 32)
 
 
-def as_operand(value: Value, result: Fragment) -> Value:
-    """A tile in registers, as the left operand of an MMA."""
-    return call("gl.convert_layout({0}, gl.DotOperandLayout(0, {1}, 2))", value, result)
+def along_features(axes: Axes) -> Side:
+    """The side of a tile that holds a whole head dimension."""
+    return Side(axes, 0, padded(axes), Var("features"))
 
 
 class Sweep:
@@ -84,7 +83,7 @@ class Sweep:
         # Under a causal mask the first keys and the last queries have most to do. So they lead
         # a band of heads; or in a loop over tiles, each goes with one that has as much less.
         self._paired = p.persistent and plan.mask is not None and self._count > multiprocessors
-        tile = _TILE if p.persistent else _BLOCK
+        tile = _TILE if p.persistent else BLOCK
         order: Block = ()
         head, rank = tile // tiles, tile % tiles
         if plan.mask and not p.persistent and p.band > 1:
@@ -113,10 +112,10 @@ class Sweep:
         if self._paired:
             grid, pair = min(ceil_div(count, 2), self._multiprocessors), Var("pair")
             both = Loop(_TILE, pair, call("gl.minimum({0}, {1})", pair + 2, count), 1, body)
-            body = (Loop(pair, _BLOCK * 2, count, 2 * grid, (both,)),)
+            body = (Loop(pair, BLOCK * 2, count, 2 * grid, (both,)),)
         elif self._persistent:
             grid = blocks_for(count, self._multiprocessors)
-            body = (Loop(_TILE, _BLOCK, count, grid, body),)
+            body = (Loop(_TILE, BLOCK, count, grid, body),)
         return Program(self._work.kind, self._arguments.in_order, body, grid)
 
     def unless_idle(self, steps: Block) -> Block:

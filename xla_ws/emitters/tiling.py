@@ -5,17 +5,13 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.emitters import placement
-from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
-from xla_ws.emitters.placement import Placement
-from xla_ws.emitters.program import Block, Let
-from xla_ws.emitters.terms import Value, Var, call
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.placement import Placement, tiled_run
 from xla_ws.fusion.expression import Load, Product
-from xla_ws.fusion.indexing import Axes, Index, extent
+from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.work import Result
-from xla_ws.rounding import ceil_div, round_up
-
-_MOST_PADDING = 1.5
+from xla_ws.rounding import ceil_div
 
 
 @dataclass(frozen=True)
@@ -93,28 +89,3 @@ def tile(work: Matmul) -> Tiling:
             y: placement.of_output(y.index, dtypes.in_memory(y.dtype), m, n) for y in work.stored
         },
     )
-
-
-def banded(place: Value, rows: int, columns: int, band: int) -> tuple[Block, Value, Value]:
-    """Statements that give the row and column of a place, going down one band of rows at a time."""
-    band, first, inner = min(band, rows), Var("band"), Var("inner")
-    height = call("gl.minimum({0}, {1})", rows - first, band) if rows % band else band
-    order = Let(first, place // (band * columns) * band), Let(inner, place % (band * columns))
-    return order, first + inner % height, inner // height
-
-
-def blocks_for(tiles: int, multiprocessors: int) -> int:
-    """The fewest that take no more waves. They share more in L2, and leave power for the clock."""
-    waves = ceil_div(tiles, multiprocessors)
-    return ceil_div(tiles, waves)
-
-
-def tiled_run(axes: Axes, indices: list[Index]) -> Axes:
-    """The run of `axes` that keeps every array in place; or all, if that fills tiles badly."""
-
-    def merit(run: Axes) -> tuple[int, int]:
-        return sum(index.stride(run[-1]) == 1 for index in indices), extent(run)
-
-    best = max(placement.runs(axes, indices), key=merit, default=())
-    padded = round_up(extent(best), MMA_ROWS)
-    return best if padded <= _MOST_PADDING * extent(best) else axes
