@@ -6,6 +6,7 @@ under the second. Blocks of keys that need the mask come first.
 
 import dataclasses
 import functools
+from dataclasses import dataclass
 
 from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments
@@ -38,6 +39,20 @@ _SHORT_MMA = 64
 """Up to this many features, the tensor cores have time to spare."""
 
 
+@dataclass(frozen=True)
+class _WeightedSum:
+    """`acc += weights @ values`, over the blocks of keys."""
+
+    acc: Var
+    values: Window
+    fragment: Fragment
+
+    @property
+    def weights(self) -> Var:
+        """In the layout that this MMA takes."""
+        return Var(f"{self.acc.name}_weights")
+
+
 @functools.lru_cache(maxsize=256)
 def layout(work: Attention) -> Layout:
     m = tiled_run(work.rows, [work.products[0].lhs.index, work.output_indices[0]])
@@ -65,19 +80,22 @@ def emit(
     first_dot = copy_k, Mma(_SCORES, lhs, k.T, Zeros(tile), False, note=quote(product.source))
     # The weights times a column of ones are their sum, for which the threads then add nothing.
     divisor = work.divisor if work.saves_mean or wide.columns <= _SHORT_MMA else None
-    copy_v: Block = ()
-    factors: dict[Var, tuple[Window, Fragment]] = {}
+    second_dot: Block = ()
+    sums: list[_WeightedSum] = []
     if work.contraction:
         last_keys = dataclasses.replace(keys, start=_LAST_KEY)
-        copy, v = sweep.operand("values", work.contraction.values, last_keys, work.features)
-        copy_v, factors[_ACC] = (copy,), (v, wide)
+        copy_v, v = sweep.operand("values", work.contraction.values, last_keys, work.features)
+        second_dot += (copy_v,)
+        sums.append(_WeightedSum(_ACC, v, wide))
     if divisor is not None:
         ones = Buffer("ones", work.operand_type, (_NARROWEST, p.tile_n), fill=1.0)
-        factors[_TOTAL] = ones.whole.T, Fragment(p.tile_m, _NARROWEST)
-    mmas = [Mma(acc, Var(f"{acc.name}_weights"), rhs, acc) for acc, (rhs, _) in factors.items()]
-    operands = {Var(f"{acc.name}_weights"): x for acc, (_, x) in factors.items()}
-    second_dot = *copy_v, *(Let(x, as_operand(_NARROW, to)) for x, to in operands.items()), *mmas
-    second_wait: Block = (MmaWait(0, (*factors, *operands)),) if mmas else ()
+        sums.append(_WeightedSum(_TOTAL, ones.whole.T, Fragment(p.tile_m, _NARROWEST)))
+    second_dot += (
+        *(Let(x.weights, as_operand(_NARROW, x.fragment)) for x in sums),
+        *(Mma(x.acc, x.weights, x.values, x.acc) for x in sums),
+    )
+    in_flight = *(x.acc for x in sums), *(x.weights for x in sums)
+    second_wait: Block = (MmaWait(0, in_flight),) if sums else ()
 
     unmasked = masks.unmasked(work.expression, plan.mask) if plan.mask else work.expression
 
@@ -99,15 +117,15 @@ def emit(
             Let(COLUMN, key_block * p.tile_n),
             *first_dot,
             *second_dot,
-            MmaWait(len(mmas), (_SCORES,)),
+            MmaWait(len(sums), (_SCORES,)),
             *softmax.step,
             *second_wait,
             *pack(softmax),
-            *(s for acc, (_, x) in factors.items() for s in softmax.rescale(acc, x)),
+            *(s for x in sums for s in softmax.rescale(x.acc, x.fragment)),
         )
         return (Loop(STEP, start, stop, 1, body),) if start != stop else ()
 
-    zeros = (Let(acc, Zeros(x)) for acc, (_, x) in factors.items())
+    zeros = (Let(x.acc, Zeros(x.fragment)) for x in sums)
     start = *dict.fromkeys((*partial.start, *full.start)), *zeros
     keys_pass = (
         *load_q,

@@ -90,28 +90,13 @@ class _Emitter:
         self._across: _Across | None = None
 
     def program(self) -> Program:
-        sweep, results, count = self._sweep, self._expression.results, len(self._exits)
-        rows, columns = sweep.rows, sweep.columns
-        inside = all_of(rows.inside if self._work.keeps_keys else None, columns.inside)
-        variants = (
-            ("v", results[:count], inside, 0, sweep.masked, sweep.masked_block(STEP)),
-            ("u", results[count:], None, *sweep.full, STEP),
-        )
+        sweep, rows, columns = self._sweep, self._sweep.rows, self._sweep.columns
+        ranges = (True, 0, sweep.masked, sweep.masked_block(STEP)), (False, *sweep.full, STEP)
         evaluators, loops = [], []
-        for prefix, steps, where, start, stop, block in variants:
+        for is_masked, start, stop, block in ranges:
             if start != stop:
-                e = Evaluator(
-                    self._expression,
-                    self.arguments,
-                    sweep.outer,
-                    rows,
-                    columns,
-                    columns.size,
-                    prefix,
-                )
-                evaluators.append(e)
-                loops.append((start, stop, block, self._step(e, steps, where, prefix == "v")))
-
+                evaluators.append(evaluator := self._evaluator(is_masked))
+                loops.append((start, stop, block, self._step(evaluator, is_masked)))
         # Both loops copy the vectors of either, so that one barrier serves all of a step's copies.
         streamed = (
             *self._copies(columns),
@@ -132,10 +117,19 @@ class _Emitter:
         )
         return sweep.program(body)
 
-    def _step(
-        self, evaluator: Evaluator, results: tuple[int, ...], inside: Value | None, is_masked: bool
-    ) -> Block:
-        steps, sweep = self._expression.steps, self._sweep
+    def _evaluator(self, is_masked: bool) -> Evaluator:
+        sweep, prefix = self._sweep, "v" if is_masked else "u"
+        place = sweep.outer, sweep.rows, sweep.columns
+        return Evaluator(self._expression, self.arguments, *place, sweep.columns.size, prefix)
+
+    def _step(self, evaluator: Evaluator, is_masked: bool) -> Block:
+        steps, sweep, count = self._expression.steps, self._sweep, len(self._exits)
+        if is_masked:
+            keys_inside = sweep.rows.inside if self._work.keeps_keys else None
+            results = self._expression.results[:count]
+            inside = all_of(keys_inside, sweep.columns.inside)
+        else:
+            results, inside = self._expression.results[count:], None
         exits = dict(zip(self._exits, (steps[i] for i in results), strict=True))
         tiles = [x.args[0] if isinstance(x := steps[i], Fold) else i for i in results]
         issued = self._evaluate(evaluator, [] if is_masked else tiles)
@@ -154,12 +148,8 @@ class _Emitter:
                 else:
                     operand = Var(f"{narrow.name}_operand{y.output}")
                     kept.append(self._kept(y, exit, operand))
-                    sent.append(
-                        Let(
-                            operand,
-                            as_operand(narrow, Fragment(sweep.rows.size, padded(exit.along))),
-                        )
-                    )
+                    result = Fragment(sweep.rows.size, padded(exit.along))
+                    sent.append(Let(operand, as_operand(narrow, result)))
             elif isinstance(exit, Fold) and set(sweep.columns.axes) & set(exit.over):
                 total, _ = self._accumulators.setdefault(y, (Var(f"sum{y.output}"), None))
                 sent.append(Let(total, total + row_sum(values[tile])))
