@@ -6,18 +6,27 @@ under the second. Blocks of keys that need the mask come first.
 
 import dataclasses
 import functools
+from dataclasses import dataclass
 
 from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.epilogue import Epilogue
-from xla_ws.emitters.evaluator import PIECE, Evaluator, Side, quote
+from xla_ws.emitters.evaluator import PIECE, Evaluator, quote
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.placement import tiled_run
 from xla_ws.emitters.pointwise import packed
 from xla_ws.emitters.program import Block, Let, Loop, Mma, MmaWait, Program
+from xla_ws.emitters.registers import (
+    as_operand,
+    converted,
+    piece_of,
+    relabelled,
+    row_maximum,
+    split_columns,
+)
 from xla_ws.emitters.softmax import Softmax
-from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
-from xla_ws.emitters.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros, call
-from xla_ws.emitters.tiling import tiled_run
+from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, along_features, padded
+from xla_ws.emitters.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros
 from xla_ws.fusion import masks
 from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.expression import Contraction, Expression, Product
@@ -28,6 +37,20 @@ _NARROWEST = 8
 """Columns of an MMA."""
 _SHORT_MMA = 64
 """Up to this many features, the tensor cores have time to spare."""
+
+
+@dataclass(frozen=True)
+class _WeightedSum:
+    """`acc += weights @ values`, over the blocks of keys."""
+
+    acc: Var
+    values: Window
+    fragment: Fragment
+
+    @property
+    def weights(self) -> Var:
+        """In the layout that this MMA takes."""
+        return Var(f"{self.acc.name}_weights")
 
 
 @functools.lru_cache(maxsize=256)
@@ -57,19 +80,22 @@ def emit(
     first_dot = copy_k, Mma(_SCORES, lhs, k.T, Zeros(tile), False, note=quote(product.source))
     # The weights times a column of ones are their sum, for which the threads then add nothing.
     divisor = work.divisor if work.saves_mean or wide.columns <= _SHORT_MMA else None
-    copy_v: Block = ()
-    factors: dict[Var, tuple[Window, Fragment]] = {}
+    second_dot: Block = ()
+    sums: list[_WeightedSum] = []
     if work.contraction:
         last_keys = dataclasses.replace(keys, start=_LAST_KEY)
-        copy, v = sweep.operand("values", work.contraction.values, last_keys, work.features)
-        copy_v, factors[_ACC] = (copy,), (v, wide)
+        copy_v, v = sweep.operand("values", work.contraction.values, last_keys, work.features)
+        second_dot += (copy_v,)
+        sums.append(_WeightedSum(_ACC, v, wide))
     if divisor is not None:
         ones = Buffer("ones", work.operand_type, (_NARROWEST, p.tile_n), fill=1.0)
-        factors[_TOTAL] = ones.whole.T, Fragment(p.tile_m, _NARROWEST)
-    mmas = [Mma(acc, Var(f"{acc.name}_weights"), rhs, acc) for acc, (rhs, _) in factors.items()]
-    operands = {Var(f"{acc.name}_weights"): x for acc, (_, x) in factors.items()}
-    second_dot = *copy_v, *(Let(x, as_operand(_NARROW, to)) for x, to in operands.items()), *mmas
-    second_wait: Block = (MmaWait(0, (*factors, *operands)),) if mmas else ()
+        sums.append(_WeightedSum(_TOTAL, ones.whole.T, Fragment(p.tile_m, _NARROWEST)))
+    second_dot += (
+        *(Let(x.weights, as_operand(_NARROW, x.fragment)) for x in sums),
+        *(Mma(x.acc, x.weights, x.values, x.acc) for x in sums),
+    )
+    in_flight = *(x.acc for x in sums), *(x.weights for x in sums)
+    second_wait: Block = (MmaWait(0, in_flight),) if sums else ()
 
     unmasked = masks.unmasked(work.expression, plan.mask) if plan.mask else work.expression
 
@@ -91,15 +117,15 @@ def emit(
             Let(COLUMN, key_block * p.tile_n),
             *first_dot,
             *second_dot,
-            MmaWait(len(mmas), (_SCORES,)),
+            MmaWait(len(sums), (_SCORES,)),
             *softmax.step,
             *second_wait,
             *pack(softmax),
-            *(s for acc, (_, x) in factors.items() for s in softmax.rescale(acc, x)),
+            *(s for x in sums for s in softmax.rescale(x.acc, x.fragment)),
         )
         return (Loop(STEP, start, stop, 1, body),) if start != stop else ()
 
-    zeros = (Let(acc, Zeros(x)) for acc, (_, x) in factors.items())
+    zeros = (Let(x.acc, Zeros(x.fragment)) for x in sums)
     start = *dict.fromkeys((*partial.start, *full.start)), *zeros
     keys_pass = (
         *load_q,
@@ -126,17 +152,16 @@ def _finish(
     softmax: Softmax,
     divisor: int | None,
 ) -> Block:
-    features = Side(work.features, 0, padded(work.features), Var("features"))
+    features = along_features(work.features)
     epilogue = Epilogue(work.expression, arguments, sweep.outer, sweep.rows, features, p.piece)
-    convert = "gl.convert_layout({0}, {1}, assert_trivial=True)"
     for number, running in softmax.running.items():
-        epilogue.bind(number, call(convert, running, epilogue.fragment), varies=False)
+        epilogue.bind(number, relabelled(running, epilogue.fragment), varies=False)
     if divisor is not None:
-        total = call("gl.convert_layout(row_maximum({0}), {1})", _TOTAL, epilogue.fragment)
+        total = converted(row_maximum(_TOTAL), epilogue.fragment)
         epilogue.bind(divisor, total, varies=False)
     pieces, contractions = Var("acc_pieces"), work.expression.of_type(Contraction)
     for number in contractions:
-        epilogue.bind(number, call(convert, call("{0}[{1}]", pieces, PIECE), epilogue.fragment))
+        epilogue.bind(number, piece_of(pieces, PIECE, epilogue.fragment))
 
     matrices = work.expression.downstream(contractions)
     for y in work.results:
@@ -144,5 +169,5 @@ def _finish(
             epilogue.store(y, placement.of_output(y.index, y.dtype, sweep.rows.axes, work.features))
         else:
             epilogue.store_rows(y)
-    split = Let(pieces, call("split_columns({0}, {1})", _ACC, epilogue.pieces))
+    split = Let(pieces, split_columns(_ACC, epilogue.pieces))
     return (*epilogue.preamble, split, *epilogue.run(range(epilogue.pieces)))

@@ -14,17 +14,19 @@ from xla_ws.emitters.arguments import Arguments
 from xla_ws.emitters.evaluator import Evaluator, Side, quote
 from xla_ws.emitters.outlets import Outlets
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
+from xla_ws.emitters.placement import tiled_run
 from xla_ws.emitters.pointwise import narrowed, packed
 from xla_ws.emitters.program import Block, Copy, Let, Loop, Mma, MmaWait, Program, Statement, Write
-from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, as_operand, padded
-from xla_ws.emitters.terms import Buffer, Fragment, Lanes, Value, Var, Window, Zeros, all_of, call
-from xla_ws.emitters.tiling import tiled_run
+from xla_ws.emitters.registers import as_operand, column_of, row_sum
+from xla_ws.emitters.sweep import COLUMN, STEP, Layout, Sweep, along_features, padded
+from xla_ws.emitters.terms import Buffer, Fragment, Value, Var, Window, Zeros, all_of
 from xla_ws.errors import ParameterError
 from xla_ws.fusion import masks, recompute
 from xla_ws.fusion.backward import AttentionBackward
 from xla_ws.fusion.expression import Apply, Contraction, Expression, Fold, Load, Product
 from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.work import Result
+from xla_ws.rounding import round_up
 
 _LAST_COLUMN = Var("last_column")
 
@@ -88,28 +90,13 @@ class _Emitter:
         self._across: _Across | None = None
 
     def program(self) -> Program:
-        sweep, results, count = self._sweep, self._expression.results, len(self._exits)
-        rows, columns = sweep.rows, sweep.columns
-        inside = all_of(rows.inside if self._work.keeps_keys else None, columns.inside)
-        variants = (
-            ("v", results[:count], inside, 0, sweep.masked, sweep.masked_block(STEP)),
-            ("u", results[count:], None, *sweep.full, STEP),
-        )
+        sweep, rows, columns = self._sweep, self._sweep.rows, self._sweep.columns
+        ranges = (True, 0, sweep.masked, sweep.masked_block(STEP)), (False, *sweep.full, STEP)
         evaluators, loops = [], []
-        for prefix, steps, where, start, stop, block in variants:
+        for is_masked, start, stop, block in ranges:
             if start != stop:
-                e = Evaluator(
-                    self._expression,
-                    self.arguments,
-                    sweep.outer,
-                    rows,
-                    columns,
-                    columns.size,
-                    prefix,
-                )
-                evaluators.append(e)
-                loops.append((start, stop, block, self._step(e, steps, where, prefix == "v")))
-
+                evaluators.append(evaluator := self._evaluator(is_masked))
+                loops.append((start, stop, block, self._step(evaluator, is_masked)))
         # Both loops copy the vectors of either, so that one barrier serves all of a step's copies.
         streamed = (
             *self._copies(columns),
@@ -130,10 +117,19 @@ class _Emitter:
         )
         return sweep.program(body)
 
-    def _step(
-        self, evaluator: Evaluator, results: tuple[int, ...], inside: Value | None, is_masked: bool
-    ) -> Block:
-        steps, sweep = self._expression.steps, self._sweep
+    def _evaluator(self, is_masked: bool) -> Evaluator:
+        sweep, prefix = self._sweep, "v" if is_masked else "u"
+        place = sweep.outer, sweep.rows, sweep.columns
+        return Evaluator(self._expression, self.arguments, *place, sweep.columns.size, prefix)
+
+    def _step(self, evaluator: Evaluator, is_masked: bool) -> Block:
+        steps, sweep, count = self._expression.steps, self._sweep, len(self._exits)
+        if is_masked:
+            keys_inside = sweep.rows.inside if self._work.keeps_keys else None
+            results = self._expression.results[:count]
+            inside = all_of(keys_inside, sweep.columns.inside)
+        else:
+            results, inside = self._expression.results[count:], None
         exits = dict(zip(self._exits, (steps[i] for i in results), strict=True))
         tiles = [x.args[0] if isinstance(x := steps[i], Fold) else i for i in results]
         issued = self._evaluate(evaluator, [] if is_masked else tiles)
@@ -152,17 +148,11 @@ class _Emitter:
                 else:
                     operand = Var(f"{narrow.name}_operand{y.output}")
                     kept.append(self._kept(y, exit, operand))
-                    sent.append(
-                        Let(
-                            operand,
-                            as_operand(narrow, Fragment(sweep.rows.size, padded(exit.along))),
-                        )
-                    )
+                    result = Fragment(sweep.rows.size, padded(exit.along))
+                    sent.append(Let(operand, as_operand(narrow, result)))
             elif isinstance(exit, Fold) and set(sweep.columns.axes) & set(exit.over):
                 total, _ = self._accumulators.setdefault(y, (Var(f"sum{y.output}"), None))
-                sent.append(
-                    Let(total, total + call("gl.sum({0}, 1, keep_dims=True)", values[tile]))
-                )
+                sent.append(Let(total, total + row_sum(values[tile])))
             else:
                 sent += self._outlets.store(
                     y, values[tile], sweep.rows, sweep.columns, may_skip=True
@@ -203,13 +193,15 @@ class _Emitter:
         return tuple(mmas)
 
     def _kept(self, y: Result, exit: Contraction, operand: Var) -> Mma:
-        acc, _ = self._accumulators.setdefault(y, (Var(f"acc{y.output}"), _features(exit.along)))
+        acc, _ = self._accumulators.setdefault(
+            y, (Var(f"acc{y.output}"), along_features(exit.along))
+        )
         values = self._operand(exit.values, self._sweep.columns, exit.along)
         return Mma(acc, operand, values, acc, note=quote(exit.source))
 
     def _sum_across(self, y: Result, exit: Contraction) -> _Across:
         """The consumers share out the columns of the tile, or else the features."""
-        rows, features = self._sweep.rows, _features(exit.along)
+        rows, features = self._sweep.rows, along_features(exit.along)
         columns = dataclasses.replace(self._sweep.columns, start=_LAST_COLUMN)
         shared = Buffer("exchange", self._work.operand_type, (rows.size, columns.size)).whole
         values = self._operand(exit.values, rows, exit.along)
@@ -227,7 +219,7 @@ class _Emitter:
 
     def _nothing_yet(self, across: _Across) -> Block:
         """What the first step finds. It is stored past the edge, and so nowhere."""
-        edge = -(-extent(self._sweep.columns.axes) // self._p.tile_n) * self._p.tile_n
+        edge = round_up(extent(self._sweep.columns.axes), self._p.tile_n)
         blank = narrowed(Zeros(Fragment(*across.exchange.shape)), self._work.operand_type)
         return Write(across.exchange, blank), Let(_LAST_COLUMN, edge)
 
@@ -243,17 +235,12 @@ class _Emitter:
     def _zeros(self, features: Side | None) -> Value:
         if features:
             return Zeros(Fragment(self._p.tile_m, features.size))
-        column = Lanes(Fragment(self._p.tile_m, self._p.tile_n), 0)
-        return call("gl.full_like({0}, 0.0, dtype=gl.float32)", column)
+        return column_of("0.0", Fragment(self._p.tile_m, self._p.tile_n))
 
     def _finish(self, y: Result, acc: Var, features: Side | None) -> Block:
         if features:
             return self._outlets.store(y, acc, self._sweep.rows, features)
         return self._outlets.store_rows(y, acc)
-
-
-def _features(axes: Axes) -> Side:
-    return Side(axes, 0, padded(axes), Var("features"))
 
 
 def _contractions(kept: list[Mma], across: _Across | None, write: Block = ()) -> Block:

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 from xla_ws.cards import ALIGNMENT, CACHE_LINE
 from xla_ws.dtypes import DType
+from xla_ws.emitters.parameters import MMA_ROWS
 from xla_ws.fusion.indexing import Axes, Index, extent
+from xla_ws.rounding import round_up
 
+_MOST_PADDING = 1.5
 _MAX_RANK = 5
 _MAX_COORDINATE = 2**31 - 1
 
@@ -55,6 +58,17 @@ def runs(axes: Axes, indices: Iterable[Index]) -> list[Axes]:
     return result
 
 
+def tiled_run(axes: Axes, indices: list[Index]) -> Axes:
+    """The run of `axes` that keeps every array in place; or all, if that fills tiles badly."""
+
+    def merit(run: Axes) -> tuple[int, int]:
+        return sum(index.stride(run[-1]) == 1 for index in indices), extent(run)
+
+    best = max(runs(axes, indices), key=merit, default=())
+    padded = round_up(extent(best), MMA_ROWS)
+    return best if padded <= _MOST_PADDING * extent(best) else axes
+
+
 def in_place(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement | None:
     unit = ALIGNMENT // dtype.itemsize
     if any(len(runs(axes, [index])) > 1 for axes in (rows, columns)) or index.offset % unit:
@@ -63,7 +77,7 @@ def in_place(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement
     for transposed, (slow, fast) in enumerate(itertools.permutations((rows, columns))):
         if fast and index.stride(fast[-1]) != 1:
             continue
-        strided = [*outer, (slow, index.stride(slow[-1]) if slow else _round(extent(fast), unit))]
+        strided = [*outer, (slow, index.stride(slow[-1]) if slow else round_up(extent(fast), unit))]
         if len(strided) < _MAX_RANK and all(s and s % unit == 0 for _, s in strided):
             dimensions = _with_starts([*strided, (fast, 1)], index.offset)
             in_reach = all(d.start + d.size <= _MAX_COORDINATE for d in dimensions)
@@ -94,13 +108,18 @@ def of_output(
     return Placement(_packed(outer, rows, columns, unit), False, True)
 
 
+def of_row_parts(parts: Axes, rows: Axes) -> Placement:
+    """A value to a row for each point of `parts`, which XLA puts together."""
+    return Placement((Dimension(parts, extent(rows)), Dimension(rows, 1)), False, packed=True)
+
+
 def _others(index: Index, rows: Axes, columns: Axes) -> Axes:
     others = (axis for axis in index.axes if axis not in rows + columns)
-    return tuple(sorted(others, key=index.stride, reverse=True))
+    return index.nested(others)
 
 
 def _packed(outer: Axes, slow: Axes, fast: Axes, unit: int) -> tuple[Dimension, ...]:
-    pitch = _round(extent(fast), unit)
+    pitch = round_up(extent(fast), unit)
     tile = Dimension(slow, pitch), Dimension(fast, 1)
     return (Dimension(outer, extent(slow) * pitch), *tile) if outer else tile
 
@@ -111,7 +130,3 @@ def _with_starts(strided: Sequence[tuple[Axes, int]], offset: int) -> tuple[Dime
     for d in sorted(range(len(strided)), key=lambda d: -strided[d][1]):
         starts[d], offset = divmod(offset, strided[d][1])
     return tuple(Dimension(axes, stride, starts[d]) for d, (axes, stride) in enumerate(strided))
-
-
-def _round(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

@@ -10,18 +10,18 @@ from xla_ws import dtypes
 from xla_ws.emitters import placement
 from xla_ws.emitters.arguments import Arguments, block_start, digits, evaluate
 from xla_ws.emitters.evaluator import Side
+from xla_ws.emitters.grid import BLOCK, banded, blocks_for
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.program import Block, Copy, If, Let, Loop, Program
-from xla_ws.emitters.terms import Buffer, Fragment, Value, Var, Window, call
-from xla_ws.emitters.tiling import banded, blocks_for
+from xla_ws.emitters.terms import Buffer, Value, Var, Window, call
 from xla_ws.fusion.expression import Load
 from xla_ws.fusion.indexing import Axes, extent, row_major
 from xla_ws.fusion.masks import Mask
 from xla_ws.fusion.work import Work
+from xla_ws.rounding import ceil_div
 
 COLUMN, STEP = Var("column"), Var("j")
 _TILE, _ROW, _ROW_TILE = map(Var, ("tile", "row", "row_tile"))
-_BLOCK = call("gl.program_id(0)")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Layout:
         return tuple(axis for axis in self.outer if self.mask and axis in self.mask.axes)
 
     def tiles(self, tile_m: int) -> int:
-        return extent(self.outer) * -(-extent(self.m) // tile_m)
+        return extent(self.outer) * ceil_div(extent(self.m), tile_m)
 
 
 def padded(axes: Axes) -> int:
@@ -58,9 +58,9 @@ def padded(axes: Axes) -> int:
     return max(2 ** math.ceil(math.log2(extent(axes))), 32)
 
 
-def as_operand(value: Value, result: Fragment) -> Value:
-    """A tile in registers, as the left operand of an MMA."""
-    return call("gl.convert_layout({0}, gl.DotOperandLayout(0, {1}, 2))", value, result)
+def along_features(axes: Axes) -> Side:
+    """The side of a tile that holds a whole head dimension."""
+    return Side(axes, 0, padded(axes), Var("features"))
 
 
 class Sweep:
@@ -77,13 +77,13 @@ class Sweep:
         self._work, self._plan, self._arguments = work, plan, arguments
         self.rows = Side(plan.m, _ROW, p.tile_m, Var("rows"))
         self.columns = Side(plan.n, COLUMN, p.tile_n, Var("columns"))
-        self._row_tiles = tiles = -(-extent(plan.m) // p.tile_m)
+        self._row_tiles = tiles = ceil_div(extent(plan.m), p.tile_m)
         self._count, self._persistent = plan.tiles(p.tile_m), p.persistent
 
         # Under a causal mask the first keys and the last queries have most to do. So they lead
         # a band of heads; or in a loop over tiles, each goes with one that has as much less.
         self._paired = p.persistent and plan.mask is not None and self._count > multiprocessors
-        tile = _TILE if p.persistent else _BLOCK
+        tile = _TILE if p.persistent else BLOCK
         order: Block = ()
         head, rank = tile // tiles, tile % tiles
         if plan.mask and not p.persistent and p.band > 1:
@@ -110,12 +110,12 @@ class Sweep:
     def program(self, one_tile: Block) -> Program:
         body, count, grid = (*self._start, *one_tile), self._count, self._count
         if self._paired:
-            grid, pair = min(-(-count // 2), self._multiprocessors), Var("pair")
+            grid, pair = min(ceil_div(count, 2), self._multiprocessors), Var("pair")
             both = Loop(_TILE, pair, call("gl.minimum({0}, {1})", pair + 2, count), 1, body)
-            body = (Loop(pair, _BLOCK * 2, count, 2 * grid, (both,)),)
+            body = (Loop(pair, BLOCK * 2, count, 2 * grid, (both,)),)
         elif self._persistent:
             grid = blocks_for(count, self._multiprocessors)
-            body = (Loop(_TILE, _BLOCK, count, grid, body),)
+            body = (Loop(_TILE, BLOCK, count, grid, body),)
         return Program(self._work.kind, self._arguments.in_order, body, grid)
 
     def unless_idle(self, steps: Block) -> Block:
@@ -140,7 +140,7 @@ class Sweep:
         return copy, stored.T if placed.transposed else stored
 
     def _bounds(self, starts_masked: bool) -> tuple[Block, tuple[Value, ...]]:
-        plan, blocks = self._plan, -(-extent(self._plan.n) // self.columns.size)
+        plan, blocks = self._plan, ceil_div(extent(self._plan.n), self.columns.size)
         if plan.mask is None:
             full: Value = blocks - (starts_masked or self.columns.inside is not None)
             if plan.keeps_keys and self.rows.inside is not None:

@@ -5,16 +5,13 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.emitters import placement
-from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
-from xla_ws.emitters.placement import Placement
-from xla_ws.emitters.program import Block, Let
-from xla_ws.emitters.terms import Value, Var, call
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.placement import Placement, tiled_run
 from xla_ws.fusion.expression import Load, Product
-from xla_ws.fusion.indexing import Axes, Index, extent
+from xla_ws.fusion.indexing import Axes, extent
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.work import Result
-
-_MOST_PADDING = 1.5
+from xla_ws.rounding import ceil_div
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Phase:
     rhs: dict[Load, Placement]
 
     def steps(self, p: BlockLevelParameters) -> int:
-        return extent(self.outer_k) * -(-extent(self.k) // p.tile_k)
+        return extent(self.outer_k) * ceil_div(extent(self.k), p.tile_k)
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Counts:
 
     @classmethod
     def of(cls, tiling: Tiling, p: BlockLevelParameters) -> "Counts":
-        m, n = -(-extent(tiling.m) // p.tile_m), -(-extent(tiling.n) // p.tile_n)
+        m, n = ceil_div(extent(tiling.m), p.tile_m), ceil_div(extent(tiling.n), p.tile_n)
         return cls(m, n, extent(tiling.outer) * m * n, tuple(x.steps(p) for x in tiling.phases))
 
     def deferred_pieces(self, p: BlockLevelParameters, blocks: int) -> int:
@@ -73,7 +70,7 @@ def tile(work: Matmul) -> Tiling:
 
     def phase(products: dict[int, Product]) -> Phase:
         first, *_ = each = list(products.values())
-        over = tuple(sorted(first.over, key=first.lhs.index.stride, reverse=True))
+        over = first.lhs.index.nested(first.over)
         k = tiled_run(over, [load.index for x in each for load in (x.lhs, x.rhs)])
         return Phase(
             products,
@@ -92,28 +89,3 @@ def tile(work: Matmul) -> Tiling:
             y: placement.of_output(y.index, dtypes.in_memory(y.dtype), m, n) for y in work.stored
         },
     )
-
-
-def banded(place: Value, rows: int, columns: int, band: int) -> tuple[Block, Value, Value]:
-    """Statements that give the row and column of a place, going down one band of rows at a time."""
-    band, first, inner = min(band, rows), Var("band"), Var("inner")
-    height = call("gl.minimum({0}, {1})", rows - first, band) if rows % band else band
-    order = Let(first, place // (band * columns) * band), Let(inner, place % (band * columns))
-    return order, first + inner % height, inner // height
-
-
-def blocks_for(tiles: int, multiprocessors: int) -> int:
-    """The fewest that take no more waves. They share more in L2, and leave power for the clock."""
-    waves = -(-tiles // multiprocessors)
-    return -(-tiles // waves)
-
-
-def tiled_run(axes: Axes, indices: list[Index]) -> Axes:
-    """The run of `axes` that keeps every array in place; or all, if that fills tiles badly."""
-
-    def merit(run: Axes) -> tuple[int, int]:
-        return sum(index.stride(run[-1]) == 1 for index in indices), extent(run)
-
-    best = max(placement.runs(axes, indices), key=merit, default=())
-    padded = -(-extent(best) // MMA_ROWS) * MMA_ROWS
-    return best if padded <= _MOST_PADDING * extent(best) else axes

@@ -12,9 +12,8 @@ from xla_ws.errors import Refusal
 from xla_ws.fusion import exits
 from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.exits import Exit
-from xla_ws.fusion.expression import Apply, Contraction, Fold, Product
+from xla_ws.fusion.expression import Apply, Contraction, Fold, Product, is_evaluable
 from xla_ws.fusion.indexing import Axes, extent
-from xla_ws.fusion.masks import is_evaluable
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.stages import Results, Stages
 from xla_ws.fusion.unfused import Gemm, Unfused
@@ -135,7 +134,7 @@ class _Planner:
         longest = max(sorted(own), key=lambda axis: axis.size, default=None)
         for fold in self._folds.values():
             own = own & set(fold.over) if longest in fold.over else own - set(fold.over)
-        return tuple(sorted(sorted(own), key=first.lhs.index.stride, reverse=True))
+        return first.lhs.index.nested(sorted(own))
 
     def _sums_keys_alone(self, step: int) -> bool:
         over = set(self._folds[step].over) if step in self._folds else set()

@@ -17,15 +17,22 @@ from xla_ws.errors import Refusal
 from xla_ws.fusion import dots, saving, shards
 from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.exits import Contracted, Exit
-from xla_ws.fusion.expression import Expression, Fold, Load, Product, Steps, renumbered
+from xla_ws.fusion.expression import (
+    Expression,
+    Fold,
+    Load,
+    Product,
+    Steps,
+    is_evaluable,
+    renumbered,
+)
 from xla_ws.fusion.extract import Extractor
 from xla_ws.fusion.frames import Chunks, Finish
 from xla_ws.fusion.indexing import Axes, Axis, Inexpressible, Space, row_major
 from xla_ws.fusion.logits import Logits
-from xla_ws.fusion.masks import is_evaluable
 from xla_ws.fusion.matmul import GROUP, Matmul, tile_space
 from xla_ws.fusion.online import online
-from xla_ws.fusion.saving import Saved, padded
+from xla_ws.fusion.saving import Saved, row_pitch
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.simplify import simplified
 from xla_ws.fusion.unfused import Gemm, Unfused
@@ -33,6 +40,7 @@ from xla_ws.fusion.work import Array, Fusion
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding import MeshAxes
 from xla_ws.options import Options
+from xla_ws.rounding import ceil_div, round_up
 
 MOST_LOGITS = 2**30
 """That are kept for a gradient: 2 GiB. Beyond, a chunk holds half as many."""
@@ -237,7 +245,7 @@ def _backward(
         tuple(y.index for y in leaving),
         axes=(*plan.tokens, vocabulary),
         cut=vocabulary,
-        width=padded(vocabulary.size) if saved else _chunk(dot.size, vocabulary, tile_type),
+        width=row_pitch(vocabulary.size) if saved else _chunk(dot.size, vocabulary, tile_type),
         operand_type=tile_type,
     )
     fields, overwrites = tile_space(frame.kernel_expression, frame.narrowed(frame.axes)), None
@@ -288,5 +296,5 @@ def _gradients(
 def _chunk(logits: int, vocabulary: Axis, dtype: DType) -> int:
     """The width of equal chunks: whole tiles, or if they are narrow, whole cache lines."""
     most_bytes = min(MOST_LOGITS, max(2 * logits, _FEW_BYTES))
-    width = -(-vocabulary.size // -(-logits * dtype.itemsize // most_bytes))
-    return width + -width % (GROUP if width > 8 * GROUP else 64)
+    width = ceil_div(vocabulary.size, ceil_div(logits * dtype.itemsize, most_bytes))
+    return round_up(width, GROUP if width > 8 * GROUP else 64)

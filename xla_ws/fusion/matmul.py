@@ -1,6 +1,5 @@
 """Dots with a pointwise epilogue, whose values leave the tile space by being stored or summed."""
 
-import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +18,7 @@ from xla_ws.fusion.simplify import simplified
 from xla_ws.fusion.unfused import unfused
 from xla_ws.fusion.work import Array, Fusion, Result, Work
 from xla_ws.hlo.graph import JOINS, Node
+from xla_ws.rounding import ceil_div
 
 MAX_PRODUCTS = 4
 GROUP = 256
@@ -66,7 +66,7 @@ class Matmul(Work):
 
 def groups_of(axes: Axes, size: int = GROUP) -> Axis:
     """Counts off positions by `size`. The last group may be short."""
-    return Axis("group", 1, -(-extent(axes) // size))
+    return Axis("group", 1, ceil_div(extent(axes), size))
 
 
 def candidates(
@@ -233,8 +233,7 @@ def _is_sum(expression: Expression) -> bool:
     Then they can share an accumulator, and a ring of buffers.
     """
     products, applied = expression.of_type(Product), expression.of_type(Apply)
-    uses = collections.Counter(arg for step in applied.values() for arg in step.args)
-    uses.update(expression.results)
+    uses = expression.uses()
     partial = dict.fromkeys(products, 1)
     for i, step in applied.items():
         is_linear = step.op == "add" or (step.op, step.dtype) == ("convert", F32)

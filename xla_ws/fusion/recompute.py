@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.dtypes import BOOL, F32
-from xla_ws.fusion import masks
+from xla_ws.cards import ALIGNMENT
+from xla_ws.dtypes import F32
 from xla_ws.fusion.expression import (
     Apply,
     Constant,
@@ -23,14 +23,16 @@ from xla_ws.fusion.expression import (
     Load,
     Product,
     Steps,
+    is_evaluable,
     renumbered,
 )
 from xla_ws.fusion.indexing import Axes, Axis, Index, extent, in_order, row_major
-from xla_ws.fusion.simplify import unscaled
+from xla_ws.fusion.multiples import unscaled
+from xla_ws.rounding import round_up
 
 LOG2_E = math.log2(math.e)
 
-VECTOR_PITCH = 4
+VECTOR_PITCH = ALIGNMENT // F32.itemsize
 """Elements that divide the distance between two vectors, as TMA needs."""
 
 
@@ -85,9 +87,7 @@ class _Algebra:
     def _weight(self, score: int, top: int, total: int | None = None) -> int:
         """One FMA where the scores are known to be moderate. Beside a fill it subtracts first."""
         apply, constant = self._steps.apply, self._steps.constant
-        relation = (("relation", "=="),)
-        empty = Apply("compare", (self._plain[top], constant(-math.inf)), BOOL, relation)
-        base = apply("select", self._steps.add(empty), constant(0), self._plain[top])
+        base = self._steps.base(self._plain[top])
         offsets = [] if total is None else [apply("log", self._plain[total])]
         if moderate := unscaled(self._source, score):
             tile, scale = self._plain[moderate[0]], moderate[1]
@@ -179,7 +179,7 @@ def prepared(
     The loads read new inputs, numbered from `first_input`, in which `queries` are contiguous.
     """
     steps, on_tile = expression.steps, expression.downstream(expression.of_type(Product))
-    beyond_xla = expression.downstream(i for i, x in enumerate(steps) if not masks.is_evaluable(x))
+    beyond_xla = expression.downstream(i for i, x in enumerate(steps) if not is_evaluable(x))
     loaded = expression.downstream(expression.of_type(Load))
     ready = {
         i
@@ -198,5 +198,5 @@ def prepared(
 
 
 def _vector(axes: frozenset[Axis], queries: Axes) -> Index:
-    pitch = -(-extent(queries) // VECTOR_PITCH) * VECTOR_PITCH
+    pitch = round_up(extent(queries), VECTOR_PITCH)
     return row_major(in_order(axes.difference(queries))) * pitch + row_major(queries)

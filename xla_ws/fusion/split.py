@@ -8,9 +8,9 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
-from xla_ws.dtypes import BOOL, F32
+from xla_ws.cards import ALIGNMENT
+from xla_ws.dtypes import F32
 from xla_ws.errors import ParameterError
-from xla_ws.fusion import masks
 from xla_ws.fusion.attention import Attention
 from xla_ws.fusion.expression import (
     Apply,
@@ -21,6 +21,7 @@ from xla_ws.fusion.expression import (
     Product,
     Stack,
     Steps,
+    is_evaluable,
     renumbered,
 )
 from xla_ws.fusion.frames import Finish
@@ -28,8 +29,8 @@ from xla_ws.fusion.indexing import Axis, Index, extent, row_major
 from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.work import Array, Fusion, Work
 
-_ALIGNED = 8
-"""Terms in the 16 bytes that divide each of TMA's strides."""
+_ALIGNED = ALIGNMENT // 2
+"""The 16-bit terms that divide each of TMA's strides."""
 
 type _Split = tuple[Work, Expression, list[int]]
 """The kernel's work, the whole expression, and its step for each of the kernel's results."""
@@ -73,7 +74,7 @@ def _obstacle(work: Work, parts: int) -> str | None:
     elif (size := extent(work.contracted)) % (parts * _ALIGNED):
         return f"{size} terms are no multiple of {parts * _ALIGNED}"
     for step in handed.values():
-        if isinstance(step, Stack) or not masks.is_evaluable(step):
+        if isinstance(step, Stack) or not is_evaluable(step):
             return f"its {step.op} cannot be handed back to XLA"
     return None
 
@@ -91,9 +92,7 @@ def _along_keys(work: Attention, parts: int) -> _Split:
             return steps.add(Fold("maximum", (given[i],), F32, over=part))
         term = given[i]
         if top is not None and i in weighted:
-            args = number[top], steps.constant(-math.inf)
-            is_empty = steps.add(Apply("compare", args, BOOL, (("relation", "=="),)))
-            base = steps.apply("select", is_empty, steps.constant(0), number[top])
+            base = steps.base(number[top])
             shrink = steps.apply("exponential", steps.apply("subtract", given[top], base))
             term = steps.apply("multiply", term, shrink)
         return steps.add(Fold("add", (term,), F32, over=part))
@@ -118,7 +117,7 @@ def _along_keys(work: Attention, parts: int) -> _Split:
 
 
 def _along_depth(work: Work, parts: int) -> _Split:
-    outermost_first = sorted(work.contracted, key=work.products[0].lhs.index.stride, reverse=True)
+    outermost_first = work.products[0].lhs.index.nested(work.contracted)
     digits = dict(_digits(outermost_first, parts))
     outer, inner = (
         tuple(x for axis in work.contracted if (x := digits[axis][n]).size > 1) for n in (0, 1)
