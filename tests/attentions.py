@@ -46,6 +46,17 @@ def masked_late(s, mask):
     return e / e.sum(-1, keepdims=True)
 
 
+def renormalized(s):
+    """The factor's sign alternates, so the sum's terms cancel."""
+    e = jnp.exp(s - jax.lax.stop_gradient(s.max(-1, keepdims=True))) * jnp.cos(2 * positions(s)[1])
+    return e / e.sum(-1, keepdims=True)
+
+
+def retention(s):
+    w = s * jnp.cos(2 * positions(s)[1])
+    return w / jnp.maximum(abs(w.sum(-1, keepdims=True)), 0.1)
+
+
 MASKS = {
     "none": lambda s, lengths: True,
     "causal": lambda s, lengths: causal(s),

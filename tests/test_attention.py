@@ -16,6 +16,8 @@ from attentions import (
     full_size,
     positions,
     qkv,
+    renormalized,
+    retention,
 )
 from harness import BF16, F16, F32, check, fused, kernel_of, normal, rewritten, seeds, spec
 from jax.nn import softmax
@@ -85,6 +87,11 @@ def test_a_random_attention_is_fused_and_meets_the_contract(seed):
 )
 def test_attention_with_no_softmax(weigh):
     check_attention(functools.partial(attention, weigh, "bsh"), *qkv(200, 200))
+
+
+@pytest.mark.parametrize("weigh", [renormalized, retention])
+def test_a_sum_of_weights_of_either_sign_keeps_its_precision(weigh):
+    check_attention(functools.partial(attention, weigh, "bsh"), *qkv(128, 128))
 
 
 @pytest.mark.parametrize("in_axes", [(0, None, None), (None, 0, None), (None, None, 0)])

@@ -17,6 +17,7 @@ from attentions import (
     full_size,
     positions,
     qkv,
+    renormalized,
     with_a_sink,
     with_an_appended_sink,
 )
@@ -88,6 +89,10 @@ def test_offset_and_peaked_inputs_meet_the_contract(name, shift, scale):
 def test_the_row_term_cancels_what_a_rows_gradients_share(scale, shift):
     q, k, v = (normal(seed, 1, 256, 2, 64) for seed in range(3))
     check_gradients(functools.partial(DPA, is_causal=True), q * scale, k * scale + shift, v + shift)
+
+
+def test_a_sum_of_weights_of_either_sign_keeps_its_precision():
+    check(with_gradients(functools.partial(attention, renormalized, "bsh"), 3), *qkv(128, 128))
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)

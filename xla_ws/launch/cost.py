@@ -23,6 +23,7 @@ from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.split import split
 from xla_ws.fusion.unfused import Gemm
 from xla_ws.fusion.work import Fusion, Work
+from xla_ws.rounding import ceil_div
 from xla_ws.pointwise import ALL_OPS
 
 type _Estimate = tuple[float, list[tuple[int, Placement]]]
@@ -127,10 +128,10 @@ def _attention_cycles(
     # A lone warpgroup has no other to run under.
     busy = _overlapped(multiplying, arithmetic) if p.warpgroups > 1 else multiplying + arithmetic
     step = max(busy + _STEP_CYCLES, p.tile_n * streamed * _OPERAND_BYTES / _L2_BYTES_WITH_ALL)
-    steps = -(-extent(plan.n) // (p.tile_n * extent(plan.parts)))
+    steps = ceil_div(extent(plan.n), p.tile_n * extent(plan.parts))
     is_masked = plan.mask is not None or extent(plan.n) % p.tile_n > 0
     ends = _BLOCK_CYCLES + is_masked * area * _MASK_SLOTS / _ISSUE_SLOTS
-    cycles = -(-plan.tiles(p.tile_m) // card.multiprocessors) * (steps * step + ends)
+    cycles = ceil_div(plan.tiles(p.tile_m), card.multiprocessors) * (steps * step + ends)
     return cycles, [
         (load.bytes, placement.of_input(load.index, load.dtype, work.operand_type, *axes))
         for load, axes in operands.items()
@@ -139,7 +140,7 @@ def _attention_cycles(
 
 def _matmul_cycles(work: Matmul, p: BlockLevelParameters, card: Card) -> _Estimate:
     counts = Counts.of(tile(work), p)
-    waves = -(-counts.tiles // card.multiprocessors)
+    waves = ceil_div(counts.tiles, card.multiprocessors)
     busy = min(counts.tiles / card.multiprocessors, 1)
     deferred = counts.deferred_pieces(p, card.multiprocessors) * p.piece / p.tile_n
     exposed = waves - (waves - 1) * deferred * (1 - _DEFERRED_COST)

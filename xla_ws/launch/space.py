@@ -19,6 +19,7 @@ from xla_ws.fusion.matmul import GROUP, Matmul
 from xla_ws.fusion.work import Fusion, Work
 from xla_ws.launch import cost
 from xla_ws.launch.config import WARP
+from xla_ws.rounding import ceil_div
 
 _ACCUMULATOR_REGISTERS = 128
 _BACKWARD_REGISTERS = 192
@@ -117,7 +118,7 @@ def _backward_parameters(work: AttentionBackward, card: Card) -> Iterator[BlockL
 
 def _band_of_heads(plan: Layout, tile_m: int, card: Card) -> int:
     bands = max(int(plan.tiles(tile_m) / (_BAND_WAVES * card.multiprocessors)), 1)
-    return min(-(-extent(plan.outer) // bands), MOST_BAND)
+    return min(ceil_div(extent(plan.outer), bands), MOST_BAND)
 
 
 def _pass_parameters() -> Iterator[BlockLevelParameters]:
