@@ -39,6 +39,9 @@ from xla_ws.emitters.synchronized import Arrive, Barrier, CopyIn, Expect, Fence,
 from xla_ws.emitters.terms import Buffer, Read, Value, Var, Window, call
 from xla_ws.errors import BuildError
 
+_WIDE = 128
+"""Columns of a tile whose arithmetic leaves no register to spare."""
+
 
 @dataclass(frozen=True)
 class Channel:
@@ -72,7 +75,7 @@ def derive_channels(body: Block, parameters: BlockLevelParameters) -> Block:
     for channel in (channel for channel in channels if channel.is_carried):
         if _is_left_open(body, channel, False):
             raise BuildError(f"nothing reads the last that is written under {channel.full.name}")
-    body = place_releases(_guard(body, channel_of, frozenset()))
+    body = place_releases(_guard(body, channel_of, frozenset(), parameters.tile_n >= _WIDE))
 
     def in_its_slot(node: Any) -> Any:
         if not isinstance(node, Window) or node.buffer.fill is not None:
@@ -144,7 +147,9 @@ def _slots(buffers: list[Buffer], runs: list[_Run], parameters: BlockLevelParame
     return max(needed(run.loop) for run in runs)
 
 
-def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Channel]) -> Block:
+def _guard(
+    block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Channel], is_wide: bool
+) -> Block:
     """Opens and closes the turns that start in this block. `held` are open around it."""
     before: dict[int, list[Statement]] = collections.defaultdict(list)
     after: dict[int, list[Statement]] = collections.defaultdict(list)
@@ -162,7 +167,7 @@ def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Chan
                 after[writes[-1]] += [Fence(), Arrive(channel.full, channel.slot)]
         if not readers:
             continue
-        first = _under_mmas(block, readers[0]) if channel.is_carried else readers[0]
+        first = _under_mmas(block, readers[0]) if channel.is_carried and is_wide else readers[0]
         before[first].append(Wait(channel.full, channel.slot, channel.parity))
 
         # A consumer's write brings a fence, which serves for the loads before it.
@@ -179,7 +184,7 @@ def _guard(block: Block, channel_of: dict[Buffer, Channel], held: frozenset[Chan
     for i, statement in enumerate(block):
         if isinstance(statement, Loop | If):
             statement = dataclasses.replace(
-                statement, body=_guard(statement.body, channel_of, holding[i])
+                statement, body=_guard(statement.body, channel_of, holding[i], is_wide)
             )
         elif isinstance(statement, Copy):
             full = channel_of[statement.window.buffer].full
@@ -221,7 +226,8 @@ def _turns(
 def _under_mmas(block: Block, reader: int) -> int:
     """Where to wait for what the last iteration wrote: before the arithmetic, while MMAs run.
 
-    A wait is a branch, and the assembler spills the arithmetic that one cuts in two.
+    A wait is a branch, and the assembler spills a wide tile's arithmetic if one cuts it in two.
+    Other tiles wait as late as they can, which lets the consumers fall further out of step.
     """
     earlier = reversed(range(reader))
     straight = itertools.takewhile(lambda i: not isinstance(block[i], Loop | If | Write), earlier)
