@@ -99,6 +99,12 @@ def test_the_users_file_comes_before_the_shipped_one(path, tmp_path, monkeypatch
     assert report(path)["fusions"][0]["origin"] == f"{path}:1"
 
 
+def test_a_shipped_entry_that_does_not_fit_yields_to_the_cost_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(lookup, "SHIPPED", tmp_path)
+    (tmp_path / "h100.jsonl").write_text(lines({**RECORD, "parameters": {"alternate": True}}))
+    assert report(None)["fusions"][0]["origin"] == "cost model"
+
+
 def test_a_program_is_compiled_again_once_its_file_has_changed(path):
     function, texts = jax.jit(layer), []
     for run in ("kernel", "xla"):

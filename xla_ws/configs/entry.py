@@ -35,6 +35,7 @@ class Entry:
     """Both are of all the kernels that stand or fall with this one."""
     note: str | None = None
     place: str = dataclasses.field(default="", compare=False)
+    is_shipped: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def trust(self) -> int:

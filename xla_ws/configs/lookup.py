@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,4 +47,5 @@ class Lookup:
 
 @functools.cache
 def _shipped(path: Path) -> Table:
-    return store.read(path, f"shipped {path.name}") if path.exists() else {}
+    table = store.read(path, f"shipped {path.name}") if path.exists() else {}
+    return {key: replace(entry, is_shipped=True) for key, entry in table.items()}

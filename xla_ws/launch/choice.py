@@ -86,6 +86,8 @@ def _choice(fusion: Fusion, entry: Entry | None, options: Options, card: Card) -
         try:
             choice = Choice(fusion, completed(fusion, entry.parameters, card), card, entry.origin)
         except ParameterError as error:
+            if entry.is_shipped:  # The user could not mend it.
+                return _choice(fusion, None, options, card)
             message = f"{error}, at {fusion.dots[0].locate()}"
             raise field_error(entry.place, error.field, message) from None
     else:

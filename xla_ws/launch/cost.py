@@ -23,8 +23,8 @@ from xla_ws.fusion.matmul import Matmul
 from xla_ws.fusion.split import split
 from xla_ws.fusion.unfused import Gemm
 from xla_ws.fusion.work import Fusion, Work
-from xla_ws.rounding import ceil_div
 from xla_ws.pointwise import ALL_OPS
+from xla_ws.rounding import ceil_div
 
 type _Estimate = tuple[float, list[tuple[int, Placement]]]
 """Cycles, and the bytes and the placement of each array that TMA moves."""
