@@ -18,6 +18,7 @@ PARAMETERS = tuple(x.name for x in dataclasses.fields(parameters.BlockLevelParam
 
 _KEY = tuple(x.name for x in dataclasses.fields(Key))
 _TIMES = "seconds", "xla_seconds"
+_STORED = "run", "parameters", "basis", *_TIMES, "note"
 _BASES = "estimated", "partial", "measured"
 """From the least trusted."""
 
@@ -118,7 +119,7 @@ def parse(record: Any, place: str) -> tuple[Key, Entry]:
         raise ConfigError(f"{place}: expected an object, not {_shown(record)}")
     fields = Fields(record, place)
     fields.check_version()
-    fields.check_names(("version", *_KEY, "run", "parameters", "basis", *_TIMES, "note"))
+    fields.check_names(("version", *_KEY, *_STORED))
     card, shape = fields.text("card").strip().lower(), fields.table("shape")
     given = fields.table("parameters") if "parameters" in record else Fields({}, place)
     key = Key(
@@ -143,7 +144,7 @@ def parse(record: Any, place: str) -> tuple[Key, Entry]:
 
 
 def line(key: Key, entry: Entry) -> bytes:
-    fields = {name: x for name, x in vars(entry).items() if name != "place" and x not in (None, {})}
+    fields = {name: x for name in _STORED if (x := getattr(entry, name)) not in (None, {})}
     times = {name: float(f"{fields[name]:.4g}") for name in _TIMES if name in fields}
     record = {"version": VERSION, **key.to_dict(), **fields, **times}
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace")
