@@ -321,6 +321,16 @@ def test_a_last_band_of_fewer_heads(monkeypatch, resident):
     assert [fusion["parameters"]["band"] for fusion in report["fusions"]] == [2, 2]
 
 
+@pytest.mark.parametrize("warp_specialize", [True, False])
+def test_the_exchange_gives_up_a_slot_before_the_tile_shrinks(monkeypatch, warp_specialize):
+    monkeypatch.setitem(CARDS, "h100", replace(CARDS["h100"], multiprocessors=2))
+    args = *(normal(seed, 1, 512, 1, 64) for seed in range(3)), normal(3, 1, 1, 512, 512)
+    options = {"target": "h100", "warp_specialize": warp_specialize}
+    report = check_gradients(functools.partial(DPA, is_causal=True), *args, **options)
+    wanted = {"tile_m": 128, "tile_n": 128, "exchange_stages": 1}
+    assert report["fusions"][1]["parameters"].items() >= wanted.items()
+
+
 def test_the_tile_shrinks_when_a_wide_bias_and_a_mask_crowd_shared_memory():
     fn = with_gradients(lambda q, k, v, bias, mask: DPA(q, k, v, bias, mask), 4)
     args = [spec(8, 1024, 16, 64)] * 3, spec(1, 16, 1024, 1024, dtype=F32)

@@ -22,6 +22,7 @@ VALUES = {
     **{name: [16, 32, 64, 128, 256] for name in ("tile_n", "tile_k", "piece")},
     "stages": [2, 3, 5],
     "operand_stages": [2, 3],
+    "exchange_stages": [1, 2],
     "consumers": [1, 2, 4],
     "warps": [4, 8, 16],
     "deferred": [0, 24, 64, 256],

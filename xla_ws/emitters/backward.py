@@ -112,7 +112,7 @@ class _Emitter:
                 Loop(STEP, start, stop, 1, (Let(COLUMN, block * columns.size), *streamed, *step))
                 for start, stop, block, step in loops
             ),
-            *_contractions([], across),
+            *self._contractions([]),
             *(s for y, kept in self._accumulators.items() for s in self._finish(y, *kept)),
         )
         return sweep.program(body)
@@ -157,7 +157,7 @@ class _Emitter:
                 sent += self._outlets.store(
                     y, values[tile], sweep.rows, sweep.columns, may_skip=True
                 )
-        contractions = _contractions(kept, self._across, write)
+        contractions = self._contractions(kept, write)
         return (
             *issued,
             *evaluator.each,
@@ -191,6 +191,14 @@ class _Emitter:
             for i in early:
                 evaluator.value(i)
         return tuple(mmas)
+
+    def _contractions(self, kept: list[Mma], write: Block = ()) -> Block:
+        """The last step's sum across goes first, so that it is stored under this step's MMAs."""
+        if (across := self._across) is None:
+            return *kept, *_wait(0, kept)
+        early, late = (write, ()) if self._p.exchange_stages > 1 else ((), write)
+        issued = across.mma, *kept[:-1], *early, *kept[-1:]
+        return *issued, *_wait(len(kept), [across.mma]), *across.store, *late, *_wait(0, kept)
 
     def _kept(self, y: Result, exit: Contraction, operand: Var) -> Mma:
         acc, _ = self._accumulators.setdefault(
@@ -243,14 +251,6 @@ class _Emitter:
         return self._outlets.store_rows(y, acc)
 
 
-def _contractions(kept: list[Mma], across: _Across | None, write: Block = ()) -> Block:
-    """The last step's sum across goes first, so that it is stored under this step's MMAs."""
-
-    def wait(pending: int, mmas: list[Mma]) -> Block:
-        registers = [x for mma in mmas for x in (mma.target, mma.lhs) if isinstance(x, Var)]
-        return (MmaWait(pending, tuple(registers)),) if mmas else ()
-
-    if across is None:
-        return *kept, *wait(0, kept)
-    issued = across.mma, *kept[:-1], *write, *kept[-1:]
-    return *issued, *wait(len(kept), [across.mma]), *across.store, *wait(0, kept)
+def _wait(pending: int, mmas: list[Mma]) -> Block:
+    registers = [x for mma in mmas for x in (mma.target, mma.lhs) if isinstance(x, Var)]
+    return (MmaWait(pending, tuple(registers)),) if mmas else ()

@@ -23,6 +23,7 @@ _RANGES = {
     **dict.fromkeys(_SIZES, (16, 256)),
     "stages": (2, 16),
     "operand_stages": (2, 16),
+    "exchange_stages": (1, 2),
     "consumers": (1, 4),
     "warps": (1, 16),
     "deferred": (0, 256),
@@ -59,6 +60,8 @@ class BlockLevelParameters:
     """Blocks that share a tile's sum. XLA adds their parts, and applies the epilogue."""
     resident: bool = False
     """Attention's queries stay in registers, so that each step reads less shared memory."""
+    exchange_stages: int = 2
+    """Slots for what consumers write for each other's next step. With one, they keep in step."""
 
     def __post_init__(self) -> None:
         check(vars(self))

@@ -49,8 +49,9 @@ def _overlaid(base: BlockLevelParameters, given: Mapping[str, Any]) -> Iterator[
     piece = min(base.piece, given.get("tile_n", base.piece))
     depths = [base.stages] if "stages" in given else range(base.stages, 1, -1)
     holds = (True, False) if base.resident and "resident" not in given else (False,)
-    for stages, resident in itertools.product(depths, holds):
-        yield {**vars(base), "piece": piece, "stages": stages, "resident": resident, **given}
+    for stages, resident, exchanges in itertools.product(depths, holds, (2, 1)):
+        leaner = {"stages": stages, "resident": resident, "exchange_stages": exchanges}
+        yield {**vars(base), "piece": piece, **leaner, **given}
 
 
 def _fitted(

@@ -103,7 +103,7 @@ def find_channels(body: Block, parameters: BlockLevelParameters) -> list[Channel
         name, writer = buffers[0].name, runs[sites[0]].writes[0].role
         own = [runs[site] for site in sites]
         is_carried = any(_carries(run, buffers[0]) for run in own)
-        slots = 2 if is_carried else _slots(buffers, own, parameters)
+        slots = parameters.exchange_stages if is_carried else _slots(buffers, own, parameters)
         full = Barrier(f"{name}_full", slots, 1 if writer == Role.PRODUCER else arrivals)
         empty = Barrier(f"{name}_empty", slots, arrivals)
         counter = Var(f"{name}_turn")

@@ -61,7 +61,7 @@ def bytes_needed(partitions: Sequence[Partition]) -> int:
 def fit(
     parameters: BlockLevelParameters, limit: int, needed: Callable[[BlockLevelParameters], int]
 ) -> BlockLevelParameters:
-    """The first parameters that fit: by smaller pieces, then fewer stages, then a smaller tile."""
+    """The first parameters that fit: by smaller pieces, then fewer slots, then a smaller tile."""
     for attempt in _retreats(parameters):
         try:
             if needed(attempt) <= limit:
@@ -74,10 +74,12 @@ def fit(
 
 def _retreats(tile: BlockLevelParameters) -> Iterator[BlockLevelParameters]:
     while True:
-        for stages in range(tile.stages, 1, -1):
+        rings = [(stages, tile.exchange_stages) for stages in range(tile.stages, 1, -1)]
+        for stages, exchanges in dict.fromkeys((*rings, (2, 1))):
+            shallow = dataclasses.replace(tile, stages=stages, exchange_stages=exchanges)
             # Below half a piece, the epilogue's waits cost more than a stage does.
             for piece in (tile.piece, tile.piece // 2, *([_SMALLEST] if stages == 2 else [])):
-                yield dataclasses.replace(tile, stages=stages, piece=max(piece, _SMALLEST))
+                yield dataclasses.replace(shallow, piece=max(piece, _SMALLEST))
         if tile.tile_n > max(tile.tile_m // 2, _SMALLEST):
             half = tile.tile_n // 2
             tile = dataclasses.replace(tile, tile_n=half, piece=min(tile.piece, half))
