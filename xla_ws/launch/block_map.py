@@ -85,37 +85,41 @@ def _classified(
     queries: Array | None,
 ) -> Array:
     """bool[2, map, tile of queries, tile of keys]: which blocks are live, and which are full."""
-    mask, groups = plan.mask, (plan.map_axes, plan.queries, plan.keys)
+    mask, maps = plan.mask, [axis.size for axis in plan.map_axes]
     assert mask
+    groups = (*((axis,) for axis in plan.map_axes), plan.queries, plan.keys)
     values = evaluate(
-        expression, mask.roots, inputs, groups, {} if queries is None else {1: queries}
+        expression, mask.roots, inputs, groups, {} if queries is None else {len(maps): queries}
     )
-    shape = (
-        extent(plan.map_axes),
-        extent(plan.queries) if queries is None else len(queries),
-        extent(plan.keys),
-    )
+    rows = extent(plan.queries) if queries is None else len(queries)
     kept = functools.reduce(
         operator.and_, (values[step] if keeps else ~values[step] for step, keeps in mask.conditions)
     )
+    score = jnp.where(kept, 0.0, -np.inf) if mask.score is None else values[mask.score]
 
     def by_keys(x: Array, edge: float) -> Array:
-        return _blocks(jnp.broadcast_to(x, (*x.shape[:2], shape[2])), 2, tile_k, edge)
+        x = jnp.broadcast_to(x, (*score.shape[:-1], extent(plan.keys)))
+        return _blocks(x, x.ndim - 1, tile_k, edge)
 
     def by_rows(x: Array, edge: bool) -> Array:
-        if x.shape[1] == 1:  # Each reduction that is saved is a launch less.
-            return jnp.broadcast_to(
-                x[:, None], (shape[0], ceil_div(shape[1], tile_q), *x.shape[1:])
-            )
-        return _blocks(jnp.broadcast_to(x, (*shape[:2], x.shape[2])), 1, tile_q, edge)
+        if x.shape[-2] == 1:  # Each reduction that is saved is a launch less.
+            return x[..., None, :]
+        return _blocks(x, x.ndim - 2, tile_q, edge)
 
-    if mask.score is None:
-        live = by_keys(kept, False).any(3)
-    else:
-        peaks = by_keys(values[mask.score].astype(jnp.float32), -np.inf).max(3)
-        live = ~(peaks < peaks.max(2, keepdims=True) - masks.FAR)
-    live = by_rows(live, False).any(2)
-    return jnp.stack([live, by_rows(by_keys(kept, False).all(3), True).all(2) & live])
+    # One reduction for both: a plain one XLA may hand to Triton. Where a bias and a mask are
+    # broadcast against each other, it then tries so large a tile that compiling takes minutes.
+    peaks, full = lax.reduce(
+        (by_keys(score.astype(jnp.float32), -np.inf), by_keys(kept, False)),
+        (np.float32(-np.inf), np.True_),
+        lambda a, b: (lax.max(a[0], b[0]), a[1] & b[1]),
+        [score.ndim],
+    )
+    top = 0.0 if mask.score is None else peaks.max(-1, keepdims=True)
+    live = by_rows(~(peaks < top - masks.FAR), False).any(-2)
+    full = by_rows(full, True).all(-2) & live
+    shape = (*maps, ceil_div(rows, tile_q), live.shape[-1])
+    kinds = jnp.stack([jnp.broadcast_to(x, shape) for x in (live, full)])
+    return kinds.reshape(2, -1, *shape[-2:])
 
 
 def _bounds(live: Array, full: Array, starts_masked: bool) -> Array:
