@@ -149,6 +149,26 @@ def test_no_score_matrix_is_left_in_a_long_causal_attention():
     assert "16384x16384" not in rewritten(fn, *[spec(1, 16384, 16, 128)] * 3)
 
 
+def packed(q, k, v, segments):
+    same = (segments[:, :, None] == segments[:, None])[:, None]
+    return attention(lambda s: SOFTMAXES["finite fill"](s, same), "bsh", q, k, v)
+
+
+def test_a_huge_mask_is_classified_in_parts():
+    segments = spec(4, 65536, dtype=jnp.int32)
+    assert "65536x65536" not in rewritten(packed, *[spec(4, 65536, 2, 64)] * 3, segments)
+
+
+def test_the_parts_of_a_mask_give_the_same_map_as_the_whole(monkeypatch):
+    segments = np.sort(np.random.default_rng(0).integers(3, size=(2, 900), dtype=np.int32))
+    bound = kernel_of(packed, *[spec(2, 900, 16, 64)] * 3, segments)
+    inputs = [segments if x.dtype == np.int32 else None for x in bound.work.inputs]
+    whole = block_map(bound.work, bound.parameters, inputs)
+    assert (whole[..., 1] < whole[..., 2]).any() and (whole[..., 0] > 0).any()
+    monkeypatch.setattr("xla_ws.launch.block_map._AT_ONCE", 2 * 900 * 400)
+    np.testing.assert_array_equal(block_map(bound.work, bound.parameters, inputs), whole)
+
+
 def one_head(q, k, v, axis=-1, precision=None):
     p = softmax(jnp.matmul(q, k.T, precision=precision) / 8, axis)
     return jnp.matmul(p, v, precision=precision), p

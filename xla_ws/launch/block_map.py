@@ -5,6 +5,7 @@ out at run time.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 
@@ -25,6 +26,9 @@ from xla_ws.fusion.work import Work
 from xla_ws.launch.evaluate import evaluate
 from xla_ws.rounding import ceil_div
 
+_AT_ONCE = 2**30
+"""Elements of a mask that XLA is given at a time. A larger one it may write to memory, whole."""
+
 
 def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> Array:
     """i32[map, tile, 4]: `low`, `full_low`, `full_high` and `high`."""
@@ -34,6 +38,7 @@ def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> A
     assert plan.mask
     tile_q, tile_k = (p.tile_n, p.tile_m) if plan.keeps_keys else (p.tile_m, p.tile_n)
     queries = extent(plan.queries)
+    tiles = ceil_div(queries, tile_q)
 
     def classified(arrays: Sequence[Array], at: Array | None = None) -> Array:
         return _classified(work.expression, plan, tile_q, tile_k, arrays, at)
@@ -45,27 +50,25 @@ def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> A
             live, full = live.swapaxes(1, 2), full.swapaxes(1, 2)
         return _bounds(live, full, starts_masked=is_forward)
 
-    needed = work.expression.upstream(plan.mask.roots)
-    read = {load.input for i, load in work.expression.of_type(Load).items() if i in needed}
-    if any(work.inputs[n].elements is None for n in read):
-        return bounds(classified(inputs))
-    constants = [
-        np.frombuffer(x.elements, x.dtype).reshape(x.shape) if x.elements and n in read else None
-        for n, x in enumerate(work.inputs)
-    ]
-
-    @jax.jit
-    def every_tile(numbers: Array, arrays: Sequence[Array]) -> Array:
+    def in_turn(arrays: Sequence[Array], at_once: int | None = None) -> Array:
         def one_tile(tile: Array) -> Array:
             at = jnp.minimum(tile * tile_q + jnp.arange(tile_q, dtype=jnp.int32), queries - 1)
             return classified(arrays, at)[:, :, 0]
 
-        return bounds(jnp.moveaxis(lax.map(one_tile, numbers), 0, 2))
+        kinds = lax.map(one_tile, jnp.arange(tiles, dtype=jnp.int32), batch_size=at_once)
+        return bounds(jnp.moveaxis(kinds, 0, 2))
 
+    needed = work.expression.upstream(plan.mask.roots)
+    read = {load.input for i, load in work.expression.of_type(Load).items() if i in needed}
+    if any(work.inputs[n].elements is None for n in read):
+        parts = ceil_div(math.prod(axis.size for axis in plan.mask.axes), _AT_ONCE)
+        return bounds(classified(inputs)) if parts == 1 else in_turn(inputs, ceil_div(tiles, parts))
+    constants = [
+        np.frombuffer(x.elements, x.dtype).reshape(x.shape) if x.elements and n in read else None
+        for n, x in enumerate(work.inputs)
+    ]
     with jax.core.eval_context(), jax.default_device(_host()):
-        table = np.asarray(
-            every_tile(np.arange(ceil_div(queries, tile_q), dtype=np.int32), constants)
-        )
+        table = np.asarray(jax.jit(in_turn)(constants))
     return jnp.asarray(table)
 
 
