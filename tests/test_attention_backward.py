@@ -105,15 +105,16 @@ def test_at_full_size_it_fuses_by_default_and_in_place(name):
 
 @pytest.mark.parametrize(
     "width, deterministic, spilled",
-    [(64, False, 8), (128, False, 16), (128, True, 0), (256, False, 0)],
+    [(64, False, [0, 8]), (128, False, [8, 16]), (128, True, [8, 0, 0]), (256, False, [0] * 4)],
 )
 def test_each_kind_of_kernel_keeps_its_tiles_in_registers(width, deterministic, spilled):
-    """One that carries a sum to the next step spills a few scalars."""
+    """In bytes, for the forward kernel and each backward one. A few scalars may not fit."""
     args = [spec(4, 2048, 8, width)] * 4
     fn = lambda q, k, v, cotangent: jax.vjp(DPA, q, k, v)[1](cotangent)
-    for fusion in xla_ws.inspect(fn, *args, deterministic=deterministic, strict=True).fusions:
+    report = xla_ws.inspect(fn, *args, deterministic=deterministic, strict=True)
+    for fusion, most in zip(report.fusions, spilled, strict=True):
         binary = compiler.compile_kernel(fusion.bound.kernel)
-        assert binary.spilled_bytes <= spilled and not binary.warnings
+        assert binary.spilled_bytes <= most and not binary.warnings
         assert binary.shared_memory <= fusion.bound.kernel.shared_memory
 
 

@@ -22,6 +22,7 @@ def program(q, k, v):
     p = nn.softmax(jnp.where(jnp.arange(264) <= jnp.arange(264)[:, None], s, -1e9))
     return jnp.einsum("hqk,hkd->hqd", p.astype(bf16), v)
 """
+STORED = r"\.store\((?!gl\.)(\w+)"
 FAULTS = {
     "no rescaling": (
         r"convert_layout\(shrink,",
@@ -30,9 +31,9 @@ FAULTS = {
     ),
     "a mask off by one": (" <= ", " < ", "misses the bound"),
     "a block skipped": (r"in range\(full_low,", "in range(full_low + 1,", "output 0"),
-    "an error of 1%": (r"\.store\((\w+)", r".store((\1 * 1.01)", "misses the bound"),
-    "a NaN lost": (r"\.store\((\w+)", r".store(gl.where(\1 == \1, \1, 0)", "where XLA has nan"),
-    "a NaN made": (r"\.store\((\w+)", r".store(gl.where(\1 > 1, float('nan'), \1)", "has nan"),
+    "an error of 1%": (STORED, r".store((\1 * 1.01)", "misses the bound"),
+    "a NaN lost": (STORED, r".store(gl.where(\1 == \1, \1, 0)", "where XLA has nan"),
+    "a NaN made": (STORED, r".store(gl.where(\1 > 1, float('nan'), \1)", "has nan"),
 }
 
 

@@ -126,9 +126,9 @@ def test_the_partitions_stand_side_by_side(page, planned):
 def test_a_barrier_links_to_the_lines_that_use_it(page):
     tr = next(x for x in page.iterfind(".//tr") if words(x[0]) == "lhs_full")
     assert list(map(words, tr))[1:4] == ["lhs, rhs", "4", "1 arrival and 48.0 KiB"]
-    for cell, call in ((tr[4], "expect"), (tr[5], "wait")):
+    for cell, call in ((tr[4], "mbarrier.expect"), (tr[5], "warp_wait")):
         lines = [words(part(page, x.get("href")[1:])) for x in cell.iter("a")]
-        assert lines and all(x.startswith(f"mbarrier.{call}(lhs_full") for x in lines)
+        assert lines and all(x.startswith(f"{call}(lhs_full") for x in lines)
 
 
 def test_shared_memory_adds_up_to_the_cards(page):
@@ -146,9 +146,10 @@ def test_on_the_timeline_a_slot_is_read_only_between_writes(warp_specialize):
         traced = schedule.trace(anatomy)
         assert traced.is_complete
         assert {buffer for buffer, _ in traced.slots} == set(anatomy.buffers)
-        for spans in traced.slots.values():
+        for (buffer, _), spans in traced.slots.items():
             writes, reads = ([x for x in spans if x.kind == kind] for kind in ("write", "read"))
-            assert min(x.end for x in writes) <= min(x.start for x in reads)
+            assert bool(writes) == (buffer.fill is None)
+            assert min((x.end for x in writes), default=0) <= min(x.start for x in reads)
             assert all(w.end <= r.start or r.end <= w.start for w in writes for r in reads)
 
 
