@@ -149,6 +149,14 @@ def test_no_score_matrix_is_left_in_a_long_causal_attention():
     assert "16384x16384" not in rewritten(fn, *[spec(1, 16384, 16, 128)] * 3)
 
 
+def test_a_block_whose_only_kept_score_is_nan_is_not_skipped():
+    keys, bias = np.arange(384), np.zeros((64, 384), np.float32)
+    bias[:, 300] = np.nan
+    weigh = lambda s: softmax(jnp.where((keys < 100) | (keys == 300), s + bias, -1e30))
+    result, report = fused(functools.partial(attention, weigh, "bsh"), *qkv(64, 384))
+    assert report["fusions"][0]["kind"] == "attention" and jnp.isnan(result).all()
+
+
 def packed(q, k, v, segments):
     same = (segments[:, :, None] == segments[:, None])[:, None]
     return attention(lambda s: SOFTMAXES["finite fill"](s, same), "bsh", q, k, v)
