@@ -5,7 +5,6 @@ out at run time.
 """
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 
@@ -61,7 +60,7 @@ def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> A
     needed = work.expression.upstream(plan.mask.roots)
     read = {load.input for i, load in work.expression.of_type(Load).items() if i in needed}
     if any(work.inputs[n].elements is None for n in read):
-        parts = ceil_div(math.prod(axis.size for axis in plan.mask.axes), _AT_ONCE)
+        parts = ceil_div(extent(plan.mask.axes), _AT_ONCE)
         return bounds(classified(inputs)) if parts == 1 else in_turn(inputs, ceil_div(tiles, parts))
     constants = [
         np.frombuffer(x.elements, x.dtype).reshape(x.shape) if x.elements and n in read else None
