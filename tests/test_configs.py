@@ -162,7 +162,7 @@ def test_the_last_of_the_most_trusted_entries_counts(path):
                 ({"version": True}, '"version": expected 1, not true'),
                 ({"layout": "gone"}, '"layout": it is missing'),
                 ({"kind": "mamtul"}, '"kind": expected "matmul" or'),
-                ({"paramters": {}}, '"paramters": .*did you mean parameters'),
+                ({"paramters": {}}, "\"paramters\": .*did you mean 'parameters'"),
                 ({"shape": {"m": "8192"}}, '"m": expected a size'),
                 ({"shape": {"batch": 1, "m": 1, "n": 1}}, '"k": it is missing'),
                 ({"run": "both"}, '"run": expected "kernel" or "xla"'),

@@ -1,5 +1,8 @@
 """The errors and warnings that xla_ws raises."""
 
+import difflib
+from collections.abc import Collection
+
 
 class XlaWsError(Exception):
     """The base of every error that a user can cause or mend."""
@@ -50,3 +53,10 @@ class Refusal(Exception):
 
 class FinalRefusal(Refusal):
     """Every dot of the offer stays with XLA: none is offered again in a smaller fusion."""
+
+
+def advice(word: str, known: Collection[str]) -> str:
+    """What to tell someone who wrote `word`, which is not among `known`."""
+    close = difflib.get_close_matches(word, known, n=1, cutoff=0.8)
+    guess = f"did you mean {close[0]!r}? " if close else ""
+    return f"{guess}choose from {', '.join(known)}"

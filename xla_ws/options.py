@@ -2,11 +2,10 @@
 
 import contextlib
 import dataclasses
-import difflib
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import jax
 
 from xla_ws.cards import CARDS
-from xla_ws.errors import OptionError
+from xla_ws.errors import OptionError, advice
 
 KINDS = ("matmul", "attention", "cross_entropy")
 
@@ -72,7 +71,7 @@ def parse(given: Mapping[str, Any]) -> Options:
     checked = {}
     for name, value in given.items():
         if name not in defaults:
-            raise OptionError(f"unknown option {name!r}: {_choices(name, defaults)}")
+            raise OptionError(f"unknown option {name!r}: {advice(name, defaults)}")
         if value is None and (defaults[name] is None or name == "kinds"):
             continue
         if name == "target":
@@ -113,13 +112,7 @@ def _kinds(value: Any) -> frozenset[str]:
     return frozenset(_one_of("kind in kinds", name, KINDS) for name in names)
 
 
-def _one_of(what: str, value: Any, known: Iterable[str]) -> Any:
+def _one_of(what: str, value: Any, known: Collection[str]) -> Any:
     if not isinstance(value, str) or value.lower() not in known:
-        raise OptionError(f"unknown {what} {value!r}: {_choices(str(value), known)}")
+        raise OptionError(f"unknown {what} {value!r}: {advice(str(value), known)}")
     return value.lower()
-
-
-def _choices(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.8)
-    guess = f"did you mean {close[0]!r}? " if close else ""
-    return f"{guess}choose from {', '.join(known)}"

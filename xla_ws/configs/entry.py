@@ -1,7 +1,6 @@
 """What is stored for one fusion, and the checks on its way in. `docs/tuning.md` has the format."""
 
 import dataclasses
-import difflib
 import json
 import reprlib
 from collections.abc import Collection, Mapping
@@ -11,7 +10,7 @@ from typing import Any
 from xla_ws.cards import CARDS
 from xla_ws.configs.key import KINDS, Key
 from xla_ws.emitters import parameters
-from xla_ws.errors import ConfigError, ParameterError
+from xla_ws.errors import ConfigError, ParameterError, advice
 
 VERSION = 1
 PARAMETERS = tuple(x.name for x in dataclasses.fields(parameters.BlockLevelParameters))
@@ -72,9 +71,7 @@ class Fields:
 
     def check_names(self, known: Collection[str]) -> None:
         for name in (name for name in self.given if name not in known):
-            close = difflib.get_close_matches(name, known, n=1)
-            advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
-            raise field_error(self.place, name, f"there is no such field; {advice}")
+            raise field_error(self.place, name, f"there is no such field; {advice(name, known)}")
 
     def text(self, name: str, choices: Collection[str] = ()) -> str:
         value = self.given.get(name)

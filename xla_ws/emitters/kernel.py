@@ -12,8 +12,11 @@ from xla_ws.emitters.passes import shared_memory
 from xla_ws.emitters.passes.pipeline import specialize
 from xla_ws.emitters.passes.printer import print_gluon, swizzle
 from xla_ws.emitters.program import Program, statements
+from xla_ws.emitters.sweep import Layout
 from xla_ws.emitters.synchronized import CopyIn, CopyOut, Partition
 from xla_ws.emitters.terms import Pointer, Tensor
+from xla_ws.fusion.attention import Attention
+from xla_ws.fusion.backward import AttentionBackward
 from xla_ws.fusion.work import Work
 
 _EMITTERS: dict[str, Callable[..., tuple[Program, Arguments]]] = {
@@ -67,6 +70,10 @@ class BoundKernel:
     kernel: Kernel
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
+
+
+def layout(work: Attention | AttentionBackward) -> Layout:
+    return attention.layout(work) if isinstance(work, Attention) else backward.layout(work)
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xla_ws.emitters import attention, backward
+from xla_ws.emitters.kernel import layout
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.sweep import Layout
 from xla_ws.fusion import masks
@@ -33,7 +33,7 @@ def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> A
     """i32[map, tile, 4]: `low`, `full_low`, `full_high` and `high`."""
     assert isinstance(work, Attention | AttentionBackward)
     is_forward = isinstance(work, Attention)
-    plan = attention.layout(work) if isinstance(work, Attention) else backward.layout(work)
+    plan = layout(work)
     assert plan.mask
     tile_q, tile_k = (p.tile_n, p.tile_m) if plan.keeps_keys else (p.tile_m, p.tile_n)
     queries = extent(plan.queries)

@@ -9,7 +9,8 @@ import math
 
 from xla_ws.cards import Card
 from xla_ws.dtypes import F32
-from xla_ws.emitters import attention, backward, placement
+from xla_ws.emitters import backward, placement
+from xla_ws.emitters.kernel import layout
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters
 from xla_ws.emitters.placement import Placement
 from xla_ws.emitters.sweep import padded
@@ -110,7 +111,7 @@ def _attention_cycles(
     work: Attention | AttentionBackward, p: BlockLevelParameters, card: Card
 ) -> _Estimate:
     """As if no block were skipped: a mask may arrive at run time."""
-    plan = attention.layout(work) if isinstance(work, Attention) else backward.layout(work)
+    plan = layout(work)
     contractions = work.expression.of_type(Contraction).values()
     operands = {
         **{
