@@ -11,6 +11,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from xla_ws import dtypes
 from xla_ws.fusion.expression import (
@@ -24,12 +25,13 @@ from xla_ws.fusion.expression import (
     Step,
     is_evaluable,
 )
-from xla_ws.fusion.indexing import Axis
+from xla_ws.fusion.indexing import Axis, extent
 from xla_ws.fusion.multiples import unscaled
 
 FAR = 1e8
 """No product is taken to move a score by this much."""
-
+_SHARED_BY = 8
+"""An added operand may be a mask. Looking costs little if so many scores share each element."""
 
 _TAME = {"add", "subtract", "multiply", "convert", "tanh", "select", "maximum", "minimum"}
 
@@ -64,7 +66,10 @@ def find(expression: Expression) -> Mask | None:
         return None
 
     score, steps, conditions = folds[weight].args[0], expression.steps, []
-    fills = expression.downstream(i for i, step in enumerate(steps) if _is_fill(step))
+    fills = expression.downstream(i for i, step in enumerate(steps) if _is_far(step))
+    added = _added(expression, score)
+    penalties = [i for i in added if i in fills or _is_shared(expression, i, score)]
+    fills |= expression.downstream(penalties)
     for i in sorted(expression.upstream([score])):
         if not isinstance(step := steps[i], Apply):
             continue
@@ -78,7 +83,25 @@ def find(expression: Expression) -> Mask | None:
                 return None
             is_fill = [_is_fill(steps[arg]) for arg in step.args[1:]]
             conditions += [(step.args[0], is_fill[1])] * (is_fill[0] != is_fill[1])
-    return Mask(score, tuple(conditions), _axes(expression, score)) if conditions else None
+    if not conditions and not penalties:
+        return None
+    return Mask(score, tuple(conditions), _axes(expression, score))
+
+
+def _added(expression: Expression, score: int) -> Iterator[int]:
+    """The terms that join the product on its way to the score."""
+    moving = expression.downstream(expression.of_type(Product))
+    for i in moving & expression.upstream([score]):
+        if isinstance(step := expression.steps[i], Apply) and step.op in ("add", "subtract"):
+            yield from (arg for arg in step.args if arg not in moving)
+
+
+def _is_shared(expression: Expression, term: int, score: int) -> bool:
+    """Whether a term is a plain operand, and the scores far outnumber all that they read."""
+    while isinstance(step := expression.steps[term], Apply) and step.op == "convert":
+        (term,) = step.args
+    read, scores = extent(_axes(expression, score)), extent(expression.axes[score])
+    return isinstance(step, Load) and read * _SHARED_BY <= scores
 
 
 def _clearing(expression: Expression, leaving: set[int]) -> Mask | None:
@@ -146,8 +169,12 @@ def _vanishing(expression: Expression, zeros: Iterable[int]) -> set[int]:
     return zero
 
 
+def _is_far(step: Step) -> TypeGuard[Constant]:
+    return isinstance(step, Constant) and dtypes.is_float(step.dtype) and abs(step.value) > FAR
+
+
 def _is_fill(step: Step) -> bool:
-    return isinstance(step, Constant) and dtypes.is_float(step.dtype) and step.value < -FAR
+    return _is_far(step) and step.value < 0
 
 
 def unmasked(expression: Expression, mask: Mask) -> Expression:

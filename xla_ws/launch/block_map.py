@@ -94,9 +94,8 @@ def _classified(
         expression, mask.roots, inputs, groups, {} if queries is None else {len(maps): queries}
     )
     rows = extent(plan.queries) if queries is None else len(queries)
-    kept = functools.reduce(
-        operator.and_, (values[step] if keeps else ~values[step] for step, keeps in mask.conditions)
-    )
+    conditions = [values[step] if keeps else ~values[step] for step, keeps in mask.conditions]
+    kept = functools.reduce(operator.and_, conditions or [jnp.array(True)])
     score = jnp.where(kept, 0.0, -np.inf) if mask.score is None else values[mask.score]
 
     def by_keys(x: Array, edge: float) -> Array:
