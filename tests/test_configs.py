@@ -75,6 +75,15 @@ def test_a_verdict_for_xla_holds_unless_forced(path):
     assert report(path, force=True)["fusions"][0]["parameters"]["tile_m"] == 64
 
 
+def test_a_verdict_for_xla_holds_for_a_loss_in_chunks(path):
+    def loss(x, w):
+        return jax.nn.logsumexp(jnp.matmul(x, w, preferred_element_type=jnp.float32), -1).sum()
+
+    fn, args = jax.grad(loss, (0, 1)), (spec(4096, 1024), spec(1024, 32000))
+    store.write(path, {key: Entry("xla") for key in keys(fn, *args)})
+    assert "cross_entropy" not in [x["kind"] for x in report(path, fn, args)["fusions"]]
+
+
 def test_attention_that_lost_to_xla_is_not_fused_in_parts(path):
     args = [spec(8, 2048, 8, 64)] * 3
     store.write(path, {keys(attention, *args)[0]: Entry("xla", basis="measured")})

@@ -56,11 +56,11 @@ def choose(
     """Raises `Refusal` if XLA is known or expected to do as well, unless the kernels are forced."""
     if not all(map(is_in_reach, fusions)):
         raise Refusal("a dimension is too long for TMA's 32-bit coordinates")
-    may_refuse = not options.force and not bounds_memory(fusions)
-    if may_refuse and (stored := _stored_refusal(entries)):
+    if not options.force and (stored := _stored_refusal(entries)):
         raise stored
     choices = [_choice(*pair, options, card) for pair in zip(fusions, entries, strict=True)]
-    if (expected := _expected_refusal(choices)) and may_refuse and not any(entries):
+    is_settled = options.force or any(entries) or bounds_memory(fusions)
+    if (expected := _expected_refusal(choices)) and not is_settled:
         raise expected
     # A split gives a matmul's epilogue back to XLA, so it is for one that must run and is slow.
     pairs = zip(choices, entries, strict=True)
