@@ -5,6 +5,7 @@ import functools
 import json
 import re
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from harness import F32, ON_GPU, assert_contract, check, fused, normal, spec
 from jax.extend import mlir
 
 import xla_ws
-from xla_ws import inspection, options
+from xla_ws import backend, inspection, options
 from xla_ws.bench import custom
 from xla_ws.bench.reference import widened
 from xla_ws.cards import DEFAULT_CARD
@@ -217,6 +218,19 @@ def test_tuning_at_compile_time_needs_the_card(path):
     with pytest.warns(XlaWsWarning, match="does not tune: kernels would have to run on an H100"):
         fused(layer, normal(0, 72, 64), normal(1, 64, 96), tune=True, configs=path, simulate=True)
     assert not path.read_text()
+
+
+def garble(path):
+    path.write_bytes(b"\0\0")
+
+
+@pytest.mark.parametrize("damage, cause", [(Path.mkdir, "not a regular"), (garble, "not JSON")])
+def test_a_damaged_cache_only_stops_tuning(damage, cause, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_WS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(backend, "cannot_time", lambda *_: None)
+    damage(tmp_path / "configs.jsonl")
+    with pytest.warns(XlaWsWarning, match=f"does not tune: .*{cause}"):
+        assert check(layer, normal(0, 72, 64), normal(1, 64, 96), tune=True)["fusions"]
 
 
 @pytest.mark.gpu

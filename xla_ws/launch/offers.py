@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xla_ws.cards import Card
+from xla_ws.configs import store
 from xla_ws.configs.entry import Entry
 from xla_ws.configs.key import Key
 from xla_ws.configs.lookup import Lookup
+from xla_ws.errors import ConfigError
 from xla_ws.fusion.plan import Skipped, plan
 from xla_ws.fusion.work import Fusion
 from xla_ws.hlo import annotations
@@ -51,10 +53,16 @@ def survey(
 
 
 def config_file(options: Options) -> Path | None:
-    """The one to read. Under `tune` it may not have been written yet."""
+    """The one to read. Under `tune` it may not have been written yet, or be a damaged cache's."""
     if not options.tune:
         return options.configs
-    return path if (path := tuning_file(options)).exists() else None
+    if options.configs:
+        return options.configs if options.configs.exists() else None
+    try:
+        store.read(path := tuning_file(options))
+    except ConfigError:
+        return None
+    return path
 
 
 def tuning_file(options: Options) -> Path:

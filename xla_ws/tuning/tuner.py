@@ -111,6 +111,10 @@ def while_compiling(module: Any, options: Options, card: Card) -> None:
     with _one_at_a_time, ThreadPoolExecutor(1) as thread:
         try:
             thread.submit(tuner.run, [module]).result()
+        except ConfigError as error:
+            if options.configs:
+                raise
+            warnings.warn(f"xla_ws does not tune: {error}", XlaWsWarning, stacklevel=1)
         finally:
             tuner.deadline = 0
 
