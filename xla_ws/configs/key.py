@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from xla_ws import dtypes
+from xla_ws import dtypes, options
 from xla_ws.cards import Card
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.indexing import Index
 from xla_ws.fusion.work import Array, Computation, Fusion, Work
 
-KINDS = "matmul", "attention", "attention_backward", "cross_entropy"
+KINDS = *options.KINDS, "attention_backward"
 
 
 @dataclass(frozen=True)
