@@ -1,9 +1,11 @@
 """Spellings of attention, and inputs for them."""
 
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import BF16, F32, normal
+from harness import BF16, F16, F32, normal
 from jax.nn import softmax
 from programs import PROGRAMS
 
@@ -19,6 +21,16 @@ LOWEST = float(jnp.finfo(BF16).min)
 
 def full_size(name):
     return abstract(lambda: PROGRAMS[name]("full"))
+
+
+def plain_offset_and_peaked(primal):
+    """Weights, which are small, stay as they are."""
+
+    def moved(scale, shift):
+        is_weight = lambda x: np.asarray(x, np.float32).std() < 0.5
+        return jax.tree.map(lambda x: x if is_weight(x) else np.asarray(x * scale + shift), primal)
+
+    return primal, moved(1, 1), moved(4, 0)
 
 
 def positions(s):
@@ -91,6 +103,12 @@ SOFTMAXES = {
     ),
     "no maximum": lambda s, m: (e := jnp.where(m, jnp.exp(s), 0)) / (1 + e.sum(-1, keepdims=True)),
 }
+PENALTIES = {
+    "operand": lambda s, mask: s + mask,
+    "constant": lambda s, mask: s + np.triu(np.full(mask.shape, -1e9, np.float32), 1),
+    "of indices": lambda s, mask: s * (b := jnp.tri(*mask.shape)) - 1e10 * (1 - b),
+    "of ones and zeros": lambda s, mask: s + (1 - jnp.exp(mask)) * LOWEST,
+}
 
 
 def attention(weigh, layout, q, k, v, *rest):
@@ -113,3 +131,31 @@ def qkv(queries=256, keys=256, depth=64, width=64, group=1, layout="bsh", dtype=
         draw(1, keys, 2 // group, depth),
         draw(2, keys, 2 // group, width),
     )
+
+
+def random_attention(seed, differentiated=False):
+    """Of q, k, v and lengths. Consecutive seeds go through all the spellings of a softmax."""
+    choose = random.Random(seed).choice
+    mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
+    # An appended sink needs 16 keys, and the gradient over a few is too small to judge.
+    fewest = 127 if differentiated else 20 if spelling == "appended sink" else 2
+    queries = choose([1, 127, 129, 300, 1025])
+    keys = choose([fewest, 127, 129, *[384, 1025] * (queries < 300)])
+    layout, depth = choose(["bsh", "bhs", "sbh"]), choose([32, 40, 64, 72, 128, 256])
+    dtype = BF16 if spelling == "no maximum" else choose([BF16, BF16, F16])
+    is_mapped = seed % 4 == 3  # If only the values are, their batch counts as part of their width.
+    width = choose([48] if is_mapped else [depth, 48, 136])
+    args = qkv(queries, keys, depth, width, choose([1, 2]), layout, dtype)
+
+    def weigh(s, lengths):
+        kept = MASKS[mask](s, lengths)
+        if differentiated and spelling == "mask after exp":  # An empty row would be 0 / 0.
+            kept = kept | (positions(s)[1] == 0)
+        return SOFTMAXES[spelling](s, kept)
+
+    fn = lambda *xs: attention(weigh, layout, *xs)
+    if is_mapped:
+        axes = choose([(0, None, None), (None, 0, None), (None, None, 0), (None, 0, 0)])
+        args = [x if a is None else np.stack([x, x[::-1]]) for x, a in zip(args, axes, strict=True)]
+        fn = jax.vmap(fn, (*axes, None))
+    return fn, (*args, np.array([keys, keys // 3 + 1], np.int32))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import jaxlib
 import numpy as np
 import pytest
-from reference import exact
+from reference import exact, exact_each
 
 import xla_ws
 from xla_ws import backend
@@ -33,20 +33,28 @@ def spec(*shape, dtype=BF16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def with_gradients(fn, count=3):
+def with_gradients(fn, count=3, cotangent=jnp.cos):
+    """Of the first `count` arguments. `cotangent` makes one from the output."""
+
     def both(*args):
         y, backward = jax.vjp(lambda *xs: fn(*xs, *args[count:]), *args[:count])
-        return y, backward(jnp.cos(y))
+        return y, backward(cotangent(y))
 
     return both
 
 
 def fused(fn, *args, **options):
     """The result of `fn` with the backend forced on, and the report as a dictionary."""
+    (result,), report = fused_each(fn, [args], **options)
+    return result, report
+
+
+def fused_each(fn, inputs, **options):
     options = {"simulate": not ON_GPU, "force": True, "strict": True, **options}
     with xla_ws.enabled(**options), backend.recording() as reports:
-        result = jax.block_until_ready(jax.jit(lambda *xs: fn(*xs))(*args))
-    return result, reports[-1].to_dict()
+        jitted = jax.jit(lambda *xs: fn(*xs))
+        results = jax.block_until_ready([jitted(*args) for args in inputs])
+    return results, reports[-1].to_dict()
 
 
 def lowered_for_h100(fn, *args, **options):
@@ -70,8 +78,15 @@ def kernel_of(fn, *args, **options):
 
 def check(fn, *args, **options):
     """Asserts the numerics contract, and returns the report."""
-    result, report = fused(fn, *args, **options)
-    assert_contract(result, fn, *args)
+    return check_each(fn, [args], **options)
+
+
+def check_each(fn, inputs, caps=None, **options):
+    """For inputs of one type, which share their compilations."""
+    results, report = fused_each(fn, inputs, **options)
+    truths, caps = exact_each(fn, inputs), caps or [CPU_ERROR_CAP] * len(inputs)
+    for result, args, truth, cap in zip(results, inputs, truths, caps, strict=True):
+        assert_close(result, jax.jit(fn)(*args), truth, cap)
     return report
 
 

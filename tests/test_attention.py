@@ -1,7 +1,6 @@
 """Attention's forward pass, in the spellings that models use."""
 
 import functools
-import random
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +9,31 @@ import pytest
 from attentions import (
     DIFFERENTIABLE,
     MASKS,
+    PENALTIES,
     SOFTMAXES,
     attention,
     causal,
     full_size,
+    plain_offset_and_peaked,
     positions,
     qkv,
+    random_attention,
     renormalized,
     retention,
 )
-from harness import BF16, F16, F32, check, fused, kernel_of, normal, rewritten, seeds, spec
+from harness import (
+    BF16,
+    F16,
+    F32,
+    check,
+    check_each,
+    fused,
+    kernel_of,
+    normal,
+    rewritten,
+    seeds,
+    spec,
+)
 from jax.nn import softmax
 from programs import PROGRAMS
 
@@ -39,15 +53,10 @@ def check_attention(fn, *args, **options):
 
 @pytest.mark.parametrize("name", FORWARD)
 def test_each_program_is_one_kernel_and_meets_the_contract(name):
-    fn, args = PROGRAMS[name]("small")
-    check_attention(fn, *args)
-
-
-@pytest.mark.parametrize("shift, scale", [(1, 1), (0, 4)], ids=["offset", "peaked"])
-@pytest.mark.parametrize("name", ["dpa_causal", "softcap_attention", "packed_attention"])
-def test_offset_and_peaked_inputs_meet_the_contract(name, shift, scale):
-    fn, (qkv, *rest) = PROGRAMS[name]("small")
-    check_attention(fn, jax.tree.map(lambda x: x * scale + shift, qkv), *rest)
+    fn, (primal, *rest) = PROGRAMS[name]("small")
+    inputs = [(x, *rest) for x in plain_offset_and_peaked(primal)]
+    (fusion,) = check_each(fn, inputs, kinds=["attention"])["fusions"]
+    assert fusion["kind"] == "attention"
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
@@ -68,18 +77,8 @@ def test_at_full_size_it_compiles_without_spills(name):
 
 @pytest.mark.parametrize("seed", seeds(2 * len(SOFTMAXES)))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
-    choose = random.Random(seed).choice
-    mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
-    fewest = 20 if spelling == "appended sink" else 2  # It needs 16 keys for each sink.
-    queries, keys = choose([1, 127, 129, 300]), choose([fewest, 127, 129, 384, 1025])
-    layout, depth = choose(["bsh", "bhs", "sbh"]), choose([32, 40, 64, 72, 128, 256])
-    dtype = BF16 if spelling == "no maximum" else choose([BF16, BF16, F16])
-    args = qkv(queries, keys, depth, choose([depth, 48, 136]), choose([1, 2]), layout, dtype)
-    weigh = lambda s, lengths: SOFTMAXES[spelling](s, MASKS[mask](s, lengths))
-    lengths = jnp.array([keys, keys // 3 + 1])
-    check_attention(
-        functools.partial(attention, weigh, layout), *args, lengths, warp_specialize=seed % 7 != 0
-    )
+    fn, args = random_attention(seed)
+    check_attention(fn, *args, warp_specialize=seed % 7 != 0)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +129,18 @@ def test_dead_blocks_are_skipped_and_full_ones_go_unmasked(mask, expected):
     weigh = lambda s: SOFTMAXES["finite fill"](s, MASKS[mask](s, None))
     bound = kernel_of(functools.partial(attention, weigh, "bsh"), *[spec(8, 512, 16, 64)] * 3)
     assert block_map(bound.work, bound.parameters, ()).tolist() == [expected]
+
+
+@pytest.mark.parametrize("spelling", PENALTIES)
+def test_an_added_penalty_skips_blocks(spelling):
+    fn = functools.partial(attention, lambda s, m: softmax(PENALTIES[spelling](s, m)), "bsh")
+    mask = np.triu(np.full((384, 384), -np.inf, np.float32), 1)
+    bound = kernel_of(fn, *[spec(8, 384, 16, 64)] * 3, mask)
+    inputs = [mask.reshape(x.shape) if x.dtype == F32 else None for x in bound.work.inputs]
+    p = bound.parameters
+    ends = [-(-row // p.tile_n) for row in range(p.tile_m, 385, p.tile_m)]
+    assert block_map(bound.work, p, inputs)[0, :, 3].tolist() == ends and ends[0] < ends[-1]
+    check_attention(fn, *(normal(seed, 2, 384, 4, 32) for seed in range(3)), mask)
 
 
 def test_blocks_are_skipped_with_no_softmax_too():
@@ -195,9 +206,8 @@ def one_head(q, k, v, axis=-1, precision=None):
 def test_a_near_miss_is_right_and_has_a_reason(fn, dtype, reason):
     args = [normal(seed, 128, 64, dtype=dtype) for seed in range(3)]
     assert not any(fusion["kind"] == "attention" for fusion in check(fn, *args)["fusions"])
-    for skipped in xla_ws.inspect(fn, *args).to_dict()["skipped"]:
-        assert "not fused as attention" in skipped["reason"]
-        assert reason in skipped["reason"]
+    reasons = [x["reason"] for x in xla_ws.inspect(fn, *args).to_dict()["skipped"]]
+    assert reasons and all("not fused as attention" in x and reason in x for x in reasons)
 
 
 def test_float32_attention_fuses_under_narrow_float32():

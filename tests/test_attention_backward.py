@@ -1,7 +1,6 @@
 """Attention's backward pass, from what `jax.grad` leaves."""
 
 import functools
-import random
 from dataclasses import replace
 
 import jax
@@ -11,28 +10,33 @@ import pytest
 from attentions import (
     DIFFERENTIABLE,
     MASKS,
+    PENALTIES,
     SOFTMAXES,
     attention,
     causal,
     full_size,
+    plain_offset_and_peaked,
     positions,
     qkv,
+    random_attention,
     renormalized,
     with_a_sink,
     with_an_appended_sink,
 )
 from harness import (
     BF16,
-    F16,
+    CPU_ERROR_CAP,
     F32,
     assert_contract,
     check,
+    check_each,
     fused,
     lowered_for_h100,
     normal,
     rewritten,
     seeds,
     spec,
+    with_gradients,
 )
 from jax.nn import softmax
 from programs import PROGRAMS
@@ -42,6 +46,7 @@ from xla_ws.cards import CARDS
 from xla_ws.launch import choice, compiler
 from xla_ws.launch.block_map import block_map
 
+PROJECTING = "linen_mha", "nnx_mha", "equinox_mha", "gpt_attention", "pair_bias_attention"
 BOTH = ["attention", "attention_backward"]
 DPA = functools.partial(jax.nn.dot_product_attention, implementation="xla")
 
@@ -50,19 +55,14 @@ def kinds(report):
     return [fusion["kind"] for fusion in report["fusions"] if fusion["kind"] != "matmul"]
 
 
-def with_gradients(fn, count, keep_output=True):
-    """Of the first `count` arguments, under a fixed cotangent."""
-
-    def both(*args):
-        out, pullback = jax.vjp(lambda *xs: fn(*xs, *args[count:]), *args[:count])
-        gradients = pullback(normal(9, *out.shape, dtype=out.dtype))
-        return (out, gradients) if keep_output else gradients
-
-    return both
+def under_noise(fn, count, keep_output=True):
+    """The gradients of the first `count` arguments, under a random cotangent."""
+    both = with_gradients(fn, count, lambda y: normal(9, *y.shape, dtype=y.dtype))
+    return both if keep_output else lambda *xs: both(*xs)[1]
 
 
 def check_gradients(fn, *args, count=None, keep_output=True, **options):
-    both = with_gradients(fn, count or len(args), keep_output)
+    both = under_noise(fn, count or len(args), keep_output)
     report = check(both, *args, kinds=["attention"], **options)
     assert kinds(report)[:2] == BOTH, report["skipped"]
     assert not report["skipped"]
@@ -71,18 +71,11 @@ def check_gradients(fn, *args, count=None, keep_output=True, **options):
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_each_program_is_two_kernels_and_meets_the_contract(name):
-    fn, args = PROGRAMS[f"{name}_grad"]("small")
-    assert kinds(check(fn, *args)) == BOTH
-
-
-@pytest.mark.parametrize("shift, scale", [(1, 1), (0, 4)], ids=["offset", "peaked"])
-@pytest.mark.parametrize(
-    "name", ["dpa_causal", "dpa_bias", "softcap_attention", "packed_attention"]
-)
-def test_offset_and_peaked_inputs_meet_the_contract(name, shift, scale):
     fn, (cotangent, primal, *rest) = PROGRAMS[f"{name}_grad"]("small")
-    primal = jax.tree.map(lambda x: x * scale + shift, primal)
-    assert kinds(check(fn, cotangent, primal, *rest)) == BOTH
+    inputs = [(cotangent, x, *rest) for x in plain_offset_and_peaked(primal)]
+    # Where q and k are projected and rounded, peaked scores cost any version more than the cap.
+    caps = (CPU_ERROR_CAP, CPU_ERROR_CAP, np.inf) if name in PROJECTING else None
+    assert kinds(check_each(fn, inputs, caps)) == BOTH
 
 
 @pytest.mark.parametrize("scale, shift", [(1, 4), (30, 0)], ids=["offset", "one-hot"])
@@ -92,7 +85,7 @@ def test_the_row_term_cancels_what_a_rows_gradients_share(scale, shift):
 
 
 def test_a_sum_of_weights_of_either_sign_keeps_its_precision():
-    check(with_gradients(functools.partial(attention, renormalized, "bsh"), 3), *qkv(128, 128))
+    check(under_noise(functools.partial(attention, renormalized, "bsh"), 3), *qkv(128, 128))
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
@@ -120,33 +113,27 @@ def test_each_kind_of_kernel_keeps_its_tiles_in_registers(width, deterministic, 
 
 @pytest.mark.parametrize("seed", seeds(3 * len(SOFTMAXES) // 2))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
-    choose = random.Random(seed).choice
-    mask, spelling = choose(list(MASKS)), list(SOFTMAXES)[seed % len(SOFTMAXES)]
-    queries, keys = choose([1, 127, 129, 300]), choose([127, 129, 256, 1025])
-    layout, depth = choose(["bsh", "bhs", "sbh"]), choose([32, 40, 64, 72, 128, 256])
-    dtype = BF16 if spelling == "no maximum" else choose([BF16, BF16, F16])
-    args = qkv(queries, keys, depth, choose([depth, 48, 136]), choose([1, 2]), layout, dtype)
-
-    def weigh(s, lengths):
-        kept = MASKS[mask](s, lengths)
-        if spelling == "mask after exp":  # An empty row would be 0 / 0: see the next test.
-            kept = kept | (positions(s)[1] == 0)
-        return SOFTMAXES[spelling](s, kept)
-
+    fn, args = random_attention(seed + 4 * len(SOFTMAXES), differentiated=True)
     check_gradients(
-        functools.partial(attention, weigh, layout),
+        fn,
         *args,
-        jnp.array([keys, keys // 3 + 1]),
         count=3,
-        keep_output=choose([True, False]),
+        keep_output=seed % 2 == 0,
         warp_specialize=seed % 7 != 0,
         deterministic=seed % 5 == 0,
     )
 
 
+def test_an_added_masks_gradient_is_zero_in_the_blocks_that_it_hides():
+    weigh = lambda s, mask: softmax(PENALTIES["operand"](s, mask))
+    q, k, v = (normal(seed, 2, 264, 4, 32) for seed in range(3))
+    mask = np.where(np.tri(264, dtype=bool), normal(3, 264, 264, dtype=F32), -np.inf)
+    check_gradients(functools.partial(attention, weigh, "bsh"), q, k, v, mask)
+
+
 def test_an_empty_rows_zero_over_zero_reaches_all_but_the_gradients_of_hidden_keys():
     seen = lambda s, lengths: SOFTMAXES["mask after exp"](s, MASKS["both lengths"](s, lengths))
-    fn = with_gradients(functools.partial(attention, seen, "bsh"), 3, keep_output=False)
+    fn = under_noise(functools.partial(attention, seen, "bsh"), 3, keep_output=False)
     args = *qkv(128, 384), jnp.array([384, 86])
     (dq, dk, dv), report = fused(fn, *args, kinds=["attention"])
     assert kinds(report) == BOTH
@@ -229,7 +216,7 @@ def test_attention_with_no_softmax(weigh):
 
 def test_a_clipped_score_is_rounded_alike_in_both_kernels():
     """The clip's gradient jumps, so scores are rounded to bf16. XLA is then no more accurate."""
-    fn = with_gradients(lambda q, k, v: softmax(jnp.clip(q @ k.T, -300, 300)) @ v, 3)
+    fn = under_noise(lambda q, k, v: softmax(jnp.clip(q @ k.T, -300, 300)) @ v, 3)
     args = [normal(seed, 130, 64, scale=3) for seed in range(3)]
     result, report = fused(fn, *args)
     assert kinds(report) == BOTH
@@ -265,7 +252,7 @@ def test_a_maximum_whose_gradient_matters_is_left_to_xla():
         return e @ v / (1 + e.sum(-1, keepdims=True))
 
     args = [normal(seed, 128, 64) for seed in range(3)]
-    report = xla_ws.inspect(with_gradients(fn, 3), *args, force=True, kinds=["attention"]).to_dict()
+    report = xla_ws.inspect(under_noise(fn, 3), *args, force=True, kinds=["attention"]).to_dict()
     assert not report["fusions"]
     assert "compares" in report["skipped"][0]["reason"]
 
@@ -281,7 +268,7 @@ def test_two_layers_with_a_shared_bias():
 
 
 def test_deterministic_kernels_add_nothing_to_memory_and_repeat_their_bits(monkeypatch):
-    fn, args = with_gradients(functools.partial(DPA, is_causal=True), 3), qkv(512, 512, group=2)
+    fn, args = under_noise(functools.partial(DPA, is_causal=True), 3), qkv(512, 512, group=2)
 
     def adds(**options):
         report = xla_ws.inspect(fn, *args, force=True, **options)
@@ -333,14 +320,14 @@ def test_the_exchange_gives_up_a_slot_before_the_tile_shrinks(monkeypatch, warp_
 
 
 def test_the_tile_shrinks_when_a_wide_bias_and_a_mask_crowd_shared_memory():
-    fn = with_gradients(lambda q, k, v, bias, mask: DPA(q, k, v, bias, mask), 4)
+    fn = under_noise(lambda q, k, v, bias, mask: DPA(q, k, v, bias, mask), 4)
     args = [spec(8, 1024, 16, 64)] * 3, spec(1, 16, 1024, 1024, dtype=F32)
     mask = spec(8, 1, 1024, 1024, dtype=bool)
     assert kinds(xla_ws.inspect(fn, *args[0], args[1], mask, strict=True).to_dict()) == BOTH
 
 
 def test_each_tile_of_keys_visits_only_the_queries_that_see_it():
-    fn = with_gradients(functools.partial(DPA, is_causal=True), 3)
+    fn = under_noise(functools.partial(DPA, is_causal=True), 3)
     bound = xla_ws.inspect(fn, *[spec(8, 512, 16, 128)] * 3).fusions[1].bound
     assert (bound.parameters.tile_m, bound.parameters.tile_n) == (128, 64)
     expected = [[0, 2, 8, 8], [2, 4, 8, 8], [4, 6, 8, 8], [6, 8, 8, 8]]

@@ -14,7 +14,16 @@ import jax.numpy as jnp
 import losses
 import numpy as np
 import pytest
-from harness import F32, ON_GPU, assert_contract, check, fused, lowered_for_h100, normal
+from harness import (
+    F32,
+    ON_GPU,
+    assert_contract,
+    check,
+    fused,
+    lowered_for_h100,
+    normal,
+    with_gradients,
+)
 from jax.experimental import io_callback, serialize_executable
 
 import xla_ws
@@ -43,19 +52,14 @@ def arguments(fn, seed=0, rows=40, columns=72, depth=32):
     return normal(seed, rows, depth), normal(seed + 1, depth, columns, scale=0.2)
 
 
-def with_gradients(fn):
-    """Of half the sum of the squares."""
-
-    def both(*args):
-        out, pullback = jax.vjp(fn, *args)
-        return out, pullback(out)
-
-    return both
+def descending(fn):
+    """With the gradients of half the sum of the squares."""
+    return with_gradients(fn, cotangent=lambda y: y)
 
 
 def step(*args):
     """All three, side by side. Each gradient can take the place of its argument."""
-    return [with_gradients(fn)(*xs) for fn, xs in zip((layer, attention, loss), args, strict=True)]
+    return [descending(fn)(*xs) for fn, xs in zip((layer, attention, loss), args, strict=True)]
 
 
 def step_arguments(seed=0):
@@ -142,7 +146,7 @@ def test_jacobian_and_second_derivative():
 @pytest.mark.parametrize("dimension", ["rows", "columns", "depth"])
 def test_an_empty_dimension_is_left_to_xla(fn, dimension):
     args = arguments(fn, **{dimension: 0})
-    report = xla_ws.inspect(with_gradients(fn), *args, force=True)
+    report = xla_ws.inspect(descending(fn), *args, force=True)
     assert not report.fusions
     assert {skipped.reason for skipped in report.skipped} == {"it is empty"}
 

@@ -14,7 +14,7 @@ BLUNT = 0.1
 STARTUP_SECONDS = 120
 PROGRAMS_PER_WORKER = 250
 """JAX keeps what it has compiled."""
-_QUICK_ON_THE_CPU = (
+QUICK_ON_THE_CPU = (
     "--xla_backend_optimization_level=0 "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 )
@@ -58,7 +58,7 @@ def _configure():
     """Before JAX is imported. Workers share one card, and run a program too seldom to tune it."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    flags = "--xla_gpu_autotune_level=0" if shutil.which("nvidia-smi") else _QUICK_ON_THE_CPU
+    flags = "--xla_gpu_autotune_level=0" if shutil.which("nvidia-smi") else QUICK_ON_THE_CPU
     os.environ["XLA_FLAGS"] = f"{flags} {_KEEPING_NANS} {os.environ.get('XLA_FLAGS', '')}"
 
 
