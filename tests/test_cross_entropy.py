@@ -70,7 +70,7 @@ def test_each_program_meets_the_contract(name):
 @pytest.mark.parametrize("name", SHARED)
 def test_at_full_size_it_fuses_by_default_and_compiles_without_spills(name):
     fn, args = full_size(name)
-    report = xla_ws.inspect(fn, *args)
+    report = xla_ws.inspect(fn, *args, target="h100")
     assert kinds(report.to_dict()) == ["cross_entropy"] * (1 + name.endswith("grad"))
     for x in report.fusions if name == "cross_entropy_grad" else ():
         _, binary = build.compiled(x.bound.work, x.choice.parameters, x.choice.card)
@@ -192,6 +192,13 @@ def test_past_two_gib_of_logits_the_gradient_works_in_chunks():
     widths = {int(width) for width in re.findall(r"tensor<4x4096x(\d+)x", text)}
     assert "stablehlo.while" in text
     assert max(widths) * 4 * 4096 * 2 <= 2**30
+
+
+def test_chunks_of_f32_logits_leave_only_dots_that_cublas_has():
+    args = spec(4, 4096, 2048), spec(32_000, 2048), spec(32_000), spec(4, 4096, dtype=jnp.int32)
+    text = rewritten(training(per_token(head="f32")), *args)
+    dots = re.findall(r"dot_general.* : \(.*x(\w+)>, .*x(\w+)>\) -> .*x(\w+)>", text)
+    assert dots == [("f32",) * 3] * 2
 
 
 def test_blocks_that_take_several_tiles_keep_their_folds_apart():

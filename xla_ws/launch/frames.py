@@ -120,11 +120,7 @@ def _in_chunks(frame: Chunks, inputs: Sequence[Array], kernel: Function) -> list
 def _contracted(a: tuple[Array, Axes], b: tuple[Array, Axes], result: Axes, dtype: DType) -> Array:
     names = sorted({*a[1], *b[1]})
     subscripts = [[names.index(axis) for axis in axes] for axes in (a[1], b[1], result)]
+    wide = dtype if dtype == a[0].dtype else F32  # cuBLAS has no other kind of result.
     return jnp.einsum(
-        a[0],
-        subscripts[0],
-        b[0],
-        *subscripts[1:],
-        precision="default",
-        preferred_element_type=dtype,
-    )
+        a[0], subscripts[0], b[0], *subscripts[1:], precision="default", preferred_element_type=wide
+    ).astype(dtype)
