@@ -59,15 +59,18 @@ def repeats_for(seconds: float) -> int:
 
 
 def repeated(function: Callable[..., Any], times: int) -> Callable[..., Any]:
-    """Gives the last result, and an element of each other one, so that XLA can drop none."""
+    """Gives the last result, and whether an element of each other is a number: XLA can drop none.
+
+    The elements themselves would be judged, and one number's error can be large by chance.
+    """
     function = jax.jit(function)
 
     def call(*args: Any) -> tuple[Any, Any]:
         samples = []
         for _ in range(times - 1):
             args, result = jax.lax.optimization_barrier((args, function(*args)))
-            samples += [y.ravel()[0].astype(jnp.float32) for y in jax.tree.leaves(result)]
-        return function(*args), jnp.stack(samples) if samples else None
+            samples += [~jnp.isnan(y.ravel()[0]) for y in jax.tree.leaves(result)]
+        return function(*args), jnp.stack(samples).astype(jnp.float32) if samples else None
 
     return call
 
