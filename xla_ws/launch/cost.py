@@ -34,9 +34,13 @@ _LAUNCH = 1.2e-6
 """From the end of one kernel to the start of the next, in a CUDA graph."""
 _RAMP = 1e-6
 """From our launch to the first MMA, and from the last to the end."""
+_SOFTMAX_RAMP = 4e-6
+"""The same for attention, in our kernel or in XLA's."""
 _XLA_RAMP = 2.5e-6
 """The same for XLA's GEMM, once it has the rows of an MMA and a sum of `_XLA_SUM` terms."""
 _XLA_SUM = 512
+_SOFTMAX_MERGE = 3e-6
+"""What the parts of a softmax take to put together, beyond those of a plain sum."""
 
 _OPERAND_BYTES = 2
 
@@ -76,7 +80,8 @@ def fusion_time(fusion: Fusion, p: BlockLevelParameters, card: Card) -> float:
         kernel = split(fusion, p.split_k).work
         parts = sum(math.prod(y.shape) * y.dtype.itemsize for y in kernel.outputs)
         rest = fusion.work.bytes - sum(x.bytes for x in fusion.work.expression.operands)
-        return kernel_time(kernel, p, card) + _LAUNCH + (parts + rest) / card.bandwidth
+        merging = _LAUNCH + isinstance(kernel, Attention) * _SOFTMAX_MERGE
+        return kernel_time(kernel, p, card) + merging + (parts + rest) / card.bandwidth
     time = kernel_time(fusion.work, p, card)
     if not isinstance(frame := fusion.frame, Chunks):
         return time + (_LAUNCH if frame else 0)
@@ -104,7 +109,8 @@ def kernel_time(work: Work, p: BlockLevelParameters, card: Card) -> float:
     running = _overlapped(cycles / card.clock, work.bytes / card.bandwidth)
     packing = sum(_LAUNCH + 2 * size / card.bandwidth for size, where in placed if where.packed)
     merging = _LAUNCH if isinstance(work, Matmul) and work.folded else 0
-    return _LAUNCH + _RAMP + running + packing + merging
+    ramp = _SOFTMAX_RAMP if isinstance(work, Attention) else _RAMP
+    return _LAUNCH + ramp + running + packing + merging
 
 
 def _attention_cycles(
@@ -173,6 +179,7 @@ def xla_time(fusion: Fusion, card: Card) -> float:
     gemms = sum(_gemm_time(gemm, card) for gemm in unfused.gemms)
     ramp = max(map(_gemm_ramp, unfused.gemms), default=0)
     if isinstance(work, Attention):
+        ramp = _SOFTMAX_RAMP
         gemms += _BY_HEADS * sum(x.bytes for x in work.expression.operands) / card.bandwidth
     return launches * _LAUNCH + ramp + gemms + epilogue
 
