@@ -31,6 +31,8 @@ _LONG_MMA = 128
 """A head dimension from which the MMAs set the pace, so that it pays to keep them fed."""
 _LONGEST_DEFERRING = 2048
 """After a longer sum the epilogue is too small a part to be worth its registers."""
+_MOST_DEFERRED_FOLDS = 4
+"""With more the kernel tends to spill, and has to be compiled a second time."""
 _MOST_STAGES = 8
 _OPERAND_STAGES = 3
 _SHORTEST_PART = 256
@@ -139,6 +141,8 @@ def _matmul_parameters(work: Matmul, card: Card) -> Iterator[BlockLevelParameter
         piece = 32 * MMA_ROWS * consumers // tile_m
         spare = int(tile_registers / per_column) - tile_n
         deferred = min(spare // piece * piece, tile_n) if depth <= _LONGEST_DEFERRING else 0
+        if len(work.folded) > _MOST_DEFERRED_FOLDS and consumers > 1:
+            deferred = 0
         if not work.stored:  # Each piece ends in shuffles, and none needs staging.
             piece, deferred = min(tile_n, 4 * piece), 0
         band = 32 if 32 * tile_m * depth * 2 <= _BAND_BYTES else 16
