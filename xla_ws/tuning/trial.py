@@ -52,6 +52,7 @@ class Trial:
         self.offer, self._compilers, self._threads = offer, compilers, threads
         self._specimen, choices = Specimen(offer), modelled(offer)
         self._repeats = race.repeats_for(sum(x.time for x in choices)) if compilers else 1
+        self._defaults: list[_Runner] = []
         self._leaders: list[_Runner] = []
         self._pending = [self._submit(candidates.tiles(x)) for x in choices]
         xla, exact = self._specimen.xla, self._specimen.exact
@@ -71,15 +72,18 @@ class Trial:
         fields = [list(filter(None, self._threads.map(self._runner, x))) for x in self._pending]
         if is_first and not all(fields):
             raise BuildError(f"none of its kernels compiles: {self._failure}")
-        self._leaders = self._leaders or [field[0] for field in fields]
+        if is_first:
+            self._defaults = [field[0] for field in fields]
+            self._leaders = self._defaults.copy()
         judge = Judge(self._specimen, arguments, self._xla, self._exact, self._leaders)
         for n, field in enumerate(fields):
-            rivals = dict.fromkeys((self._leaders[n], *field))
+            # The cost model's choice races in both rounds, so one disturbed round cannot oust it.
+            rivals = dict.fromkeys((self._defaults[n], self._leaders[n], *field))
             if not (right := [x for x in rivals if self._is_right(judge, n, x)]):
                 self.is_done = True
                 verdict = Entry("xla", {}, "measured", note="no kernel met the contract")
                 return [verdict] * len(fields)
-            self._leaders[n] = self._winner(n, right, arguments)
+            self._defaults[n], self._leaders[n] = right[0], self._winner(n, right, arguments)
 
         ours, theirs = self._final(arguments, judge.has_xla)
         margin = (
