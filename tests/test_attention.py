@@ -41,6 +41,7 @@ import xla_ws
 from xla_ws.bench.programs import ATTENTION
 from xla_ws.launch import compiler
 from xla_ws.launch.block_map import block_map
+from xla_ws.rounding import ceil_div
 
 FORWARD = [*DIFFERENTIABLE, "decode_step"]
 
@@ -138,7 +139,7 @@ def test_an_added_penalty_skips_blocks(spelling):
     bound = kernel_of(fn, *[spec(8, 384, 16, 64)] * 3, mask)
     inputs = [mask.reshape(x.shape) if x.dtype == F32 else None for x in bound.work.inputs]
     p = bound.parameters
-    ends = [-(-row // p.tile_n) for row in range(p.tile_m, 385, p.tile_m)]
+    ends = [ceil_div(row, p.tile_n) for row in range(p.tile_m, 385, p.tile_m)]
     assert block_map(bound.work, p, inputs)[0, :, 3].tolist() == ends and ends[0] < ends[-1]
     check_attention(fn, *(normal(seed, 2, 384, 4, 32) for seed in range(3)), mask)
 

@@ -113,6 +113,7 @@ def test_each_kind_of_kernel_keeps_its_tiles_in_registers(width, deterministic, 
 
 @pytest.mark.parametrize("seed", seeds(3 * len(SOFTMAXES) // 2))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
+    # Other draws than the forward pass's test has, of the same spellings.
     fn, args = random_attention(seed + 4 * len(SOFTMAXES), differentiated=True)
     check_gradients(
         fn,

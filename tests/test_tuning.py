@@ -112,9 +112,12 @@ def test_the_winner_is_stored_and_used_and_not_measured_again(path, clock):
 
 def test_one_disturbed_round_does_not_oust_the_cost_models_choice(path, clock, monkeypatch):
     def seconds(contenders, arguments, *length):
-        return clock(contenders, arguments, *length) if not clock.races else [1.0, *[2.0] * 9]
+        """The last contender wins the first race, and the first wins all others."""
+        if not clock.races:
+            return clock(contenders, arguments, *length)
+        return [1.0, *[2.0] * (len(contenders) - 1)]
 
-    monkeypatch.setattr(trial, "_seconds", lambda xs, *rest: seconds(xs, *rest)[: len(xs)])
+    monkeypatch.setattr(trial, "_seconds", seconds)
     (entry,) = tune(path, layer, *SMALL)
     (fusion,) = xla_ws.inspect(layer, *SMALL, force=True, target="h100").to_dict()["fusions"]
     assert (entry.basis, entry.parameters) == ("measured", fusion["parameters"])
