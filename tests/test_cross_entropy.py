@@ -289,3 +289,10 @@ def test_a_gather_that_is_no_pick_is_right(pick):
         return pick(logits, labels.reshape(-1)).T - jax.nn.logsumexp(logits, -1)
 
     assert check(training(each), *example())["fusions"]
+
+
+@pytest.mark.parametrize("seq, expected", [(64, []), (2048, ["cross_entropy"])])
+def test_a_loss_too_small_to_pay_for_merging_its_tiles_stays_with_xla(seq, expected):
+    types = spec(2, seq, 560), spec(6720, 560), spec(6720), spec(2, seq, dtype=jnp.int32)
+    report = xla_ws.inspect(per_token(), *types, target="h100").to_dict()
+    assert [fusion["kind"] for fusion in report["fusions"]] == expected

@@ -80,8 +80,7 @@ def fusion_time(fusion: Fusion, p: BlockLevelParameters, card: Card) -> float:
         kernel = split(fusion, p.split_k).work
         parts = sum(math.prod(y.shape) * y.dtype.itemsize for y in kernel.outputs)
         rest = fusion.work.bytes - sum(x.bytes for x in fusion.work.expression.operands)
-        merging = _LAUNCH + isinstance(kernel, Attention) * _SOFTMAX_MERGE
-        return kernel_time(kernel, p, card) + merging + (parts + rest) / card.bandwidth
+        return kernel_time(kernel, p, card) + _merging(kernel) + (parts + rest) / card.bandwidth
     time = kernel_time(fusion.work, p, card)
     if not isinstance(frame := fusion.frame, Chunks):
         return time + (_LAUNCH if frame else 0)
@@ -108,9 +107,15 @@ def kernel_time(work: Work, p: BlockLevelParameters, card: Card) -> float:
         cycles, placed = _matmul_cycles(work, p, card)
     running = _overlapped(cycles / card.clock, work.bytes / card.bandwidth)
     packing = sum(_LAUNCH + 2 * size / card.bandwidth for size, where in placed if where.packed)
-    merging = _LAUNCH if isinstance(work, Matmul) and work.folded else 0
+    merging = _merging(work) if isinstance(work, Matmul) and work.folded else 0
     ramp = _SOFTMAX_RAMP if isinstance(work, Attention) else _RAMP
     return _LAUNCH + ramp + running + packing + merging
+
+
+def _merging(work: Work) -> float:
+    """The fixed cost of putting together the parts that a kernel leaves."""
+    is_softmax = isinstance(work, Attention) or bool(work.expression.folds("weight"))
+    return _LAUNCH + is_softmax * _SOFTMAX_MERGE
 
 
 def _attention_cycles(
