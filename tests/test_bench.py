@@ -18,6 +18,7 @@ from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import abstract
 from xla_ws.bench.models import gpt2
 from xla_ws.bench.suites import SUITES
+from xla_ws.bench.sweep import unseen
 from xla_ws.cli import bench
 from xla_ws.cli.main import main
 from xla_ws.judging import accuracy, race
@@ -110,6 +111,13 @@ def test_the_sweep_tunes_first_and_races_the_result(command, monkeypatch, folder
     assert (status, list(row["timings"])) == (0, ["xla_ws", "xla", "tuned"])
     assert printed["sweep"]["least_speedup"] == row["speedup"]["xla"]
     assert '"basis": "measured"' in (folder / "kept.jsonl").read_text()
+
+
+def test_the_unseen_sizes_are_the_same_on_every_run_and_none_is_the_sweeps():
+    first, again, swept = (
+        [case.sizes for case in x.cases] for x in (SUITES["unseen"], unseen(), SUITES["sweep"])
+    )
+    assert first == again and set(first).isdisjoint(swept)
 
 
 def test_equal_programs_of_a_brief_case_are_timed_once(command, monkeypatch):

@@ -58,7 +58,7 @@ def with_backward(function: Callable[..., Array]) -> Callable[..., tuple[Array, 
     return both
 
 
-def attention_flops(shape: tuple[int, int, int, int], causal: bool, backward: bool) -> float:
+def attention_flops(shape: tuple[int, ...], causal: bool, backward: bool) -> float:
     """Causal work counts half, and the backward pass 2.5 times the forward."""
     batch, length, heads, width = shape
     return 4 * batch * heads * length**2 * width / (1 + causal) * (3.5 if backward else 1)

@@ -95,4 +95,5 @@ SUITES = {
         needs=("optax",),
     ),
     "sweep": sweep.suite(),
+    "unseen": sweep.unseen(),
 }

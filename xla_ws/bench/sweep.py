@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import math
+import random
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +17,9 @@ from xla_ws.bench.measure import Row
 from xla_ws.bench.programs import Program, attention_flops, normal, with_backward
 from xla_ws.judging import race
 
+type _Sizes = tuple[int, ...]
+
+_SIZES = "M, N, K; or batch, sequence, heads, head dim"
 _LEAST_SPEEDUP = 0.95
 _MOST_REGRET = 1.07
 _PEAK_FLOPS = 600e12
@@ -42,8 +47,32 @@ _LOSSES = (16, 32000, 1024), (1000, 5003, 256), (4096, 128256, 512)
 
 
 def suite() -> Suite:
-    cases = (*_matmuls(), *_attentions(), *_decodings(), *_losses())
-    return Suite("M, N, K; or batch, sequence, heads, head dim", cases, is_tuned=True)
+    names, grid = list(_EPILOGUES), itertools.product(enumerate(_ROWS), enumerate(_LAYERS))
+    matmuls = (_matmul(names[(i + j) % len(names)], m, *layer) for (i, m), (j, layer) in grid)
+    cases = *matmuls, *_attentions(_ATTENTION), *_decodings(_DECODING), *_losses(_LOSSES)
+    return Suite(_SIZES, cases, is_tuned=True)
+
+
+def unseen() -> Suite:
+    """Random sizes, mostly small, where a kernel may lose. The cost model is not fitted to them."""
+    rng = random.Random(0)
+
+    def size(low: int, high: int) -> int:
+        multiple = rng.choice((1, 8, 64, 128))
+        return multiple * math.ceil(low * (high / low) ** rng.random() / multiple)
+
+    def heads(*counts: int) -> _Sizes:
+        return rng.choice(counts), rng.choice((64, 128))
+
+    matmuls = [
+        _matmul(name, size(64, 16384), size(256, 8192), size(128, 4096))
+        for name in 8 * list(_EPILOGUES)
+    ]
+    attentions = [(rng.choice((1, 2, 8)), size(64, 1024), *heads(1, 4, 12)) for _ in range(8)]
+    decodings = [(rng.choice((1, 4, 16)), size(512, 16384), *heads(8, 32)) for _ in range(4)]
+    losses = [(size(64, 4096), size(2048, 65536), size(128, 2048)) for _ in range(6)]
+    cases = *matmuls, *_attentions(attentions), *_decodings(decodings), *_losses(losses)
+    return Suite(_SIZES, cases)
 
 
 def summary(rows: Sequence[Row]) -> dict[str, Any]:
@@ -65,21 +94,19 @@ def describe(figures: dict[str, Any]) -> str:
     )
 
 
-def _case(name: str, sizes: tuple[int, ...], flops: float, program: Callable[[], Program]) -> Case:
+def _case(name: str, sizes: _Sizes, flops: float, program: Callable[[], Program]) -> Case:
     repeats = race.repeats_for(_SHORTEST + flops / _PEAK_FLOPS)
     return Case(name, sizes, program, flops, is_brief=True).repeated(repeats)
 
 
-def _matmuls() -> Iterator[Case]:
-    for (i, m), (j, (n, k)) in itertools.product(enumerate(_ROWS), enumerate(_LAYERS)):
-        name, function = list(_EPILOGUES.items())[(i + j) % len(_EPILOGUES)]
-        operands = ((m, k), 1), *[((k, n), k**-0.5)] * 2
-        flops = 2 * m * n * k * (1 + (name == "gated"))
-        yield _case(name, (m, n, k), flops, functools.partial(_program, function, *operands))
+def _matmul(name: str, m: int, n: int, k: int) -> Case:
+    operands = ((m, k), 1), *[((k, n), k**-0.5)] * 2
+    flops = 2 * m * n * k * (1 + (name == "gated"))
+    return _case(name, (m, n, k), flops, functools.partial(_program, _EPILOGUES[name], *operands))
 
 
-def _attentions() -> Iterator[Case]:
-    for (n, shape), backward in itertools.product(enumerate(_ATTENTION), (False, True)):
+def _attentions(shapes: Iterable[_Sizes]) -> Iterator[Case]:
+    for (n, shape), backward in itertools.product(enumerate(shapes), (False, True)):
         causal = n % 2 == 0
         function = functools.partial(jax.nn.dot_product_attention, is_causal=causal)
         flops = attention_flops(shape, causal, backward)
@@ -89,8 +116,8 @@ def _attentions() -> Iterator[Case]:
         yield _case(name, shape, flops, program)
 
 
-def _decodings() -> Iterator[Case]:
-    for batch, keys, heads, width in _DECODING:
+def _decodings(shapes: Iterable[_Sizes]) -> Iterator[Case]:
+    for batch, keys, heads, width in shapes:
         operands = ((batch, 1, heads, width), 1), *[((batch, keys, heads // 4, width), 1)] * 2
         program = functools.partial(_program, jax.nn.dot_product_attention, *operands)
         yield _case(
@@ -98,19 +125,19 @@ def _decodings() -> Iterator[Case]:
         )
 
 
-def _losses() -> Iterator[Case]:
+def _losses(shapes: Iterable[_Sizes]) -> Iterator[Case]:
     def losses(x: Array, w: Array) -> Array:
         logits = (x @ w).astype(jnp.float32)
         labels = jnp.arange(len(x))[:, None] * 7 % w.shape[1]
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels, 1)
 
     gradient = jax.value_and_grad(lambda x, w: losses(x, w).mean(), (0, 1))
-    for (m, n, k), backward in itertools.product(_LOSSES, (False, True)):
+    for (m, n, k), backward in itertools.product(shapes, (False, True)):
         operands = ((m, k), 1), ((k, n), k**-0.5)
         program = functools.partial(_program, gradient if backward else losses, *operands)
         flops = 2 * m * n * k * (3 if backward else 1)
         yield _case("loss" + " with backward" * backward, (m, n, k), flops, program)
 
 
-def _program(function: Callable[..., Any], *operands: tuple[tuple[int, ...], float]) -> Program:
+def _program(function: Callable[..., Any], *operands: tuple[_Sizes, float]) -> Program:
     return function, normal(*operands)
