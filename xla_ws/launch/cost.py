@@ -114,7 +114,7 @@ def kernel_time(work: Work, p: BlockLevelParameters, card: Card) -> float:
 
 def _merging(work: Work) -> float:
     """The fixed cost of putting together the parts that a kernel leaves."""
-    is_softmax = isinstance(work, Attention) or bool(work.expression.folds("weight"))
+    is_softmax = isinstance(work, Attention) or work.expression.weight is not None
     return _LAUNCH + is_softmax * _SOFTMAX_MERGE
 
 
