@@ -26,6 +26,7 @@ from attentions import (
 from harness import (
     BF16,
     CPU_ERROR_CAP,
+    F16,
     F32,
     assert_contract,
     check,
@@ -350,3 +351,30 @@ def test_the_gradient_at_65536_tokens_needs_under_3_gib():
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * 2**30
     q = jax.random.normal(jax.random.key(0), (1, 65536, 16, 128), BF16)
     assert all(jnp.isfinite(x).all() for x in compiled([q / 4, q[:, ::-1], q]))
+
+
+def divided_late(shift, q, k, v):
+    s = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=F32) / 8
+    e = jnp.exp(s - jax.lax.stop_gradient(shift(s)))
+    return jnp.einsum("bhqk,bkhd->bhqd", e, v) / e.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "shift",
+    [
+        lambda s: jnp.maximum(s.max(-1, keepdims=True), 20),
+        lambda s: s.max(-1, keepdims=True) + 16,
+        lambda s: 6 * s.max(-1, keepdims=True),
+    ],
+)
+def test_a_gradient_divided_by_a_tiny_sum_is_not_rounded_to_f16(shift):
+    fn = under_noise(functools.partial(divided_late, shift), 3)
+    report = check(fn, *qkv(130, 130, dtype=F16), kinds=["attention"])
+    assert not report["fusions"] and "range of f16" in report["skipped"][0]["reason"]
+
+
+@pytest.mark.parametrize("initial", [None, -jnp.inf])
+def test_a_division_after_the_second_dot_fuses_in_f16(initial):
+    shift = lambda s: s.max(-1, keepdims=True, initial=initial)
+    fn = under_noise(functools.partial(divided_late, shift), 3, keep_output=False)
+    assert kinds(check(fn, *qkv(130, 130, dtype=F16), kinds=["attention"])) == BOTH

@@ -21,7 +21,7 @@ from xla_ws.fusion.region import passes
 from xla_ws.fusion.scores import Scores
 from xla_ws.fusion.stages import Results, Stages
 from xla_ws.fusion.unfused import Gemm, Unfused
-from xla_ws.fusion.weights import cannot_cancel, fit_f16
+from xla_ws.fusion.weights import cannot_cancel, fit_f16, peak_at_one
 from xla_ws.fusion.work import Fusion, Work
 from xla_ws.hlo.graph import Node
 from xla_ws.options import Options
@@ -179,6 +179,8 @@ def _forward(
     fused = scores.first, *(exit.source for exit in whole.exits[: whole.has_output])
     if work.operand_type == dtypes.F16 and not _fits_f16(work.expression, scores, fused[-1]):
         raise Refusal("before they are normalized, its weights could leave the range of f16")
+    if work.operand_type == dtypes.F16 and _divides_late(scores) and not peak_at_one(expression):
+        raise Refusal("divided by a row's sum, its output's gradient could leave the range of f16")
     if not scores.has_softmax and not _has_heads(work):
         raise Refusal("it is an MLP")
 
@@ -195,6 +197,14 @@ def _fits_f16(expression: Expression, scores: Scores, second: Node) -> bool:
         return fit_f16(expression, weight, contraction)
     weights = second.operands[scores.contractions.get(second, 0)]
     return len(expression.of_type(Fold)) == 1 and dots.origin(weights).dtype == dtypes.F16
+
+
+def _divides_late(scores: Scores) -> bool:
+    """Whether the backward pass's first dot reads an f32 `dO / l`, which a kernel would round."""
+    origins = map(dots.origin, scores.gradient.operands if scores.gradient else ())
+    wide = (x for x in origins if x.dtype == dtypes.F32)
+    sources = closure(wide, lambda n: n.operands if passes(n) else ())
+    return any(node in sources for node in scores.reductions)
 
 
 def _has_heads(work: Attention) -> bool:

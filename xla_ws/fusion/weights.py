@@ -5,10 +5,11 @@ or a factor that comes after the maximum may take that element away, and leave o
 underflow. Then nothing may scale the row up again, as a second normalization does.
 """
 
+import math
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.fusion.expression import Apply, Expression, Fold, Iota, Load
+from xla_ws.fusion.expression import Apply, Constant, Expression, Fold, Iota, Load
 from xla_ws.fusion.masks import choices
 
 type _Condition = tuple[int, bool]
@@ -42,6 +43,29 @@ def fit_f16(expression: Expression, weight: int, contraction: int) -> bool:
         and all(map(keeps_the_top, expression.folds("add").values()))
         and not any(isinstance(x, Load | Iota) and x.dtype != dtypes.BOOL for x in finish)
     )
+
+
+def peak_at_one(expression: Expression) -> bool:
+    """Whether the program shifts its scores by just their maximum, so that no row's sum is tiny."""
+    steps, tops = expression.steps, expression.folds("maximum")
+
+    def is_lowest(number: int) -> bool:
+        return isinstance(x := steps[number], Constant) and x.value == -math.inf
+
+    def unclipped(number: int) -> int:
+        match steps[number]:
+            case Apply(op="maximum", args=(a, b)) if is_lowest(a) or is_lowest(b):
+                return b if is_lowest(a) else a
+        return number
+
+    def is_zero(number: int) -> bool:
+        match steps[number]:
+            case Apply(op="subtract", args=(top, shift)):
+                return top == unclipped(shift)
+        return False
+
+    after = (steps[i] for i in expression.downstream(tops))
+    return all(is_zero(x.args[0]) for x in after if isinstance(x, Apply) and x.op == "exponential")
 
 
 def cannot_cancel(expression: Expression, tile: int) -> bool:
