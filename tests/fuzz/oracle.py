@@ -25,6 +25,8 @@ HOPELESS = 30
 """No luck explains an error of this many times the bound, in each of several draws."""
 NEAR_ZERO = 0.01
 """The share of values whose sign, and so their product with an infinity, rounding may decide."""
+JITTERS = 8
+"""Each finds a sign that rounding decides about half of the time."""
 ANTIDOTES = (0.5, -3.0, 7.0)
 
 
@@ -183,6 +185,9 @@ class Trial:
                 self.allowances.add(Allowance.RESIDUE)
         if "attention" in self.kinds and self._program.poison:
             self._allow_for_poison(outputs, yardstick, draw)
+        has_an_infinity = np.isinf(list(self._program.poison.values())).any()
+        if has_an_infinity and any(y.misplaced.any() for y in outputs):
+            self._allow_for_signs(outputs, draw)
         return [y.errors(f"output {i} of draw {draw}") for i, y in enumerate(outputs)]
 
     def _allow_for_poison(self, outputs, yardstick, draw):
@@ -198,6 +203,15 @@ class Trial:
         if "attention_backward" in self.kinds and any(y.misplaced.any() for y in outputs):
             for y, spread in zip(outputs, self._spread(self._program.arguments(draw)), strict=True):
                 self._note(Allowance.SPREAD, y.excuse(~np.isfinite(y.ours) & np.isnan(spread)))
+
+    def _allow_for_signs(self, outputs, draw):
+        """A score of infinity makes its row NaN. One of minus infinity leaves it finite."""
+        arguments = self._program.arguments(draw)
+        exact = self._exact(arguments)
+        for phase in range(JITTERS):
+            jittered = _in_float64(self._evaluator(Jittering(phase)))(arguments)
+            for y, a, b in zip(outputs, exact, jittered, strict=True):
+                self._note(Allowance.SIGN, y.excuse(np.isfinite(a) != np.isfinite(b)))
 
     def _note(self, allowance, was_needed):
         if was_needed:

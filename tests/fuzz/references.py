@@ -55,9 +55,9 @@ class Jittering(Exact):
 
     _ARITHMETIC = ("dot_general", "reduce_sum", "add", "sub", "mul", "div", "convert_element_type")
 
-    def __init__(self):
+    def __init__(self, phase=0):
         super().__init__()
-        self._phases = itertools.count()
+        self._phases = itertools.count(phase)
 
     def _apply(self, eqn, args):
         results = super()._apply(eqn, args)
@@ -65,7 +65,7 @@ class Jittering(Exact):
             return results
         noise = jnp.nan_to_num(jnp.sin(1e6 * results[0] + next(self._phases)))
         terms = [abs(x) for x in args] if eqn.primitive.name == "reduce_sum" else args
-        (scale,) = super()._apply(eqn, terms)
+        scale = jnp.nan_to_num(*super()._apply(eqn, terms), posinf=0, neginf=0)
         return [results[0] + scale * noise * float(jnp.finfo(eqn.outvars[0].aval.dtype).eps) / 2]
 
 
