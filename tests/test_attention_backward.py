@@ -353,28 +353,39 @@ def test_the_gradient_at_65536_tokens_needs_under_3_gib():
     assert all(jnp.isfinite(x).all() for x in compiled([q / 4, q[:, ::-1], q]))
 
 
-def divided_late(shift, q, k, v):
-    s = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=F32) / 8
-    e = jnp.exp(s - jax.lax.stop_gradient(shift(s)))
-    return jnp.einsum("bhqk,bkhd->bhqd", e, v) / e.sum(-1, keepdims=True)
+def top(s, **options):
+    return jax.lax.stop_gradient(s.max(-1, keepdims=True, **options))
 
 
-@pytest.mark.parametrize(
-    "shift",
-    [
-        lambda s: jnp.maximum(s.max(-1, keepdims=True), 20),
-        lambda s: s.max(-1, keepdims=True) + 16,
-        lambda s: 6 * s.max(-1, keepdims=True),
-    ],
-)
-def test_a_gradient_divided_by_a_tiny_sum_is_not_rounded_to_f16(shift):
-    fn = under_noise(functools.partial(divided_late, shift), 3)
-    report = check(fn, *qkv(130, 130, dtype=F16), kinds=["attention"])
+def divided_late(weigh, divide=jnp.divide):
+    def fn(q, k, v):
+        e = weigh(jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=F32) / 8)
+        return divide(jnp.einsum("bhqk,bkhd->bhqd", e, v), e.sum(-1, keepdims=True))
+
+    return under_noise(fn, 3, keep_output=False)
+
+
+TINY_SUMS = {
+    "a floor": divided_late(lambda s: jnp.exp(s - jnp.maximum(top(s), 20))),
+    "a shift": divided_late(lambda s: jnp.exp(s - top(s) - 16)),
+    "a factor": divided_late(lambda s: jnp.exp(s - top(s)) * 1e-7),
+    "empty rows": divided_late(
+        lambda s: jnp.where(
+            keep := positions(s)[0] < 120, jnp.exp((x := jnp.where(keep, s, -1e9)) - top(x)), 0
+        ),
+        lambda o, total: o / (total + 1e-6),
+    ),
+    "a checkpoint": divided_late(lambda s: jnp.exp(s - 6 * top(s)), jax.checkpoint(jnp.divide)),
+}
+
+
+@pytest.mark.parametrize("name", TINY_SUMS)
+def test_a_gradient_divided_by_a_tiny_sum_is_not_rounded_to_f16(name):
+    report = check(TINY_SUMS[name], *qkv(130, 130, dtype=F16), kinds=["attention"])
     assert not report["fusions"] and "range of f16" in report["skipped"][0]["reason"]
 
 
 @pytest.mark.parametrize("initial", [None, -jnp.inf])
 def test_a_division_after_the_second_dot_fuses_in_f16(initial):
-    shift = lambda s: s.max(-1, keepdims=True, initial=initial)
-    fn = under_noise(functools.partial(divided_late, shift), 3, keep_output=False)
+    fn = divided_late(lambda s: jnp.exp(s - top(s, initial=initial)))
     assert kinds(check(fn, *qkv(130, 130, dtype=F16), kinds=["attention"])) == BOTH

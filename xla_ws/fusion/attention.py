@@ -179,7 +179,7 @@ def _forward(
     fused = scores.first, *(exit.source for exit in whole.exits[: whole.has_output])
     if work.operand_type == dtypes.F16 and not _fits_f16(work.expression, scores, fused[-1]):
         raise Refusal("before they are normalized, its weights could leave the range of f16")
-    if work.operand_type == dtypes.F16 and _divides_late(scores) and not peak_at_one(expression):
+    if work.operand_type == dtypes.F16 and not _gradient_fits_f16(expression, scores):
         raise Refusal("divided by a row's sum, its output's gradient could leave the range of f16")
     if not scores.has_softmax and not _has_heads(work):
         raise Refusal("it is an MLP")
@@ -199,12 +199,24 @@ def _fits_f16(expression: Expression, scores: Scores, second: Node) -> bool:
     return len(expression.of_type(Fold)) == 1 and dots.origin(weights).dtype == dtypes.F16
 
 
-def _divides_late(scores: Scores) -> bool:
-    """Whether the backward pass's first dot reads an f32 `dO / l`, which a kernel would round."""
-    origins = map(dots.origin, scores.gradient.operands if scores.gradient else ())
-    wide = (x for x in origins if x.dtype == dtypes.F32)
-    sources = closure(wide, lambda n: n.operands if passes(n) else ())
-    return any(node in sources for node in scores.reductions)
+def _gradient_fits_f16(expression: Expression, scores: Scores) -> bool:
+    """A program that normalizes after its second dot feeds `dO / l` to the backward pass.
+
+    If that is in f32, a kernel rounds it. So `l` must be at least one: no weight may be shifted,
+    scaled or cleared once the maximum is subtracted.
+    """
+    if not (scores.has_softmax and scores.gradient and dots.is_wide(scores.gradient)):
+        return True
+    sums = {node for node in scores.reductions if node.attributes["fold"] == "add"}
+
+    def is_safe(weights: Node) -> bool:
+        if sums.intersection(closure([weights], lambda n: scores.own_nodes.keys() & n.operands)):
+            return True
+        same = closure([weights], lambda n: n.operands if n.is_view or n.op == "convert" else ())
+        return any(node in same for node in scores.exponentials) and peak_at_one(expression)
+
+    contractions = scores.contractions.items()
+    return all(is_safe(x.operands[n]) for x, n in contractions if x not in scores.after_gradient)
 
 
 def _has_heads(work: Attention) -> bool:
