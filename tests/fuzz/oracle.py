@@ -206,12 +206,13 @@ class Trial:
 
     def _allow_for_signs(self, outputs, draw):
         """A score of infinity makes its row NaN. One of minus infinity leaves it finite."""
-        arguments = self._program.arguments(draw)
-        exact = self._exact(arguments)
+        poisoned, cured = (self._program.arguments(draw, x) for x in (None, ANTIDOTES[0]))
+        exact = self._exact(poisoned)
         for phase in range(JITTERS):
-            jittered = _in_float64(self._evaluator(Jittering(phase)))(arguments)
-            for y, a, b in zip(outputs, exact, jittered, strict=True):
-                self._note(Allowance.SIGN, y.excuse(np.isfinite(a) != np.isfinite(b)))
+            jittered = _in_float64(self._evaluator(Jittering(phase)))
+            for y, *runs in zip(outputs, exact, jittered(poisoned), jittered(cured), strict=True):
+                before, after, without = map(np.isfinite, runs)
+                self._note(Allowance.SIGN, y.excuse((before != after) & without))
 
     def _note(self, allowance, was_needed):
         if was_needed:
