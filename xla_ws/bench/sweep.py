@@ -16,6 +16,7 @@ from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import Row
 from xla_ws.bench.programs import Program, attention_flops, normal, with_backward
 from xla_ws.judging import race
+from xla_ws.rounding import round_up
 
 type _Sizes = tuple[int, ...]
 
@@ -59,7 +60,7 @@ def unseen() -> Suite:
 
     def size(low: int, high: int) -> int:
         multiple = rng.choice((1, 8, 64, 128))
-        return multiple * math.ceil(low * (high / low) ** rng.random() / multiple)
+        return round_up(math.ceil(low * (high / low) ** rng.random()), multiple)
 
     def heads(*counts: int) -> _Sizes:
         return rng.choice(counts), rng.choice((64, 128))

@@ -47,25 +47,9 @@ def fit_f16(expression: Expression, weight: int, contraction: int) -> bool:
 
 def peak_at_one(expression: Expression) -> bool:
     """Whether the program shifts its scores by just their maximum, so that no row's sum is tiny."""
-    steps, tops = expression.steps, expression.folds("maximum")
-
-    def is_lowest(number: int) -> bool:
-        return isinstance(x := steps[number], Constant) and x.value == -math.inf
-
-    def unclipped(number: int) -> int:
-        match steps[number]:
-            case Apply(op="maximum", args=(a, b)) if is_lowest(a) or is_lowest(b):
-                return b if is_lowest(a) else a
-        return number
-
-    def is_zero(number: int) -> bool:
-        match steps[number]:
-            case Apply(op="subtract", args=(top, shift)):
-                return top == unclipped(shift)
-        return False
-
-    after = (steps[i] for i in expression.downstream(tops))
-    return all(is_zero(x.args[0]) for x in after if isinstance(x, Apply) and x.op == "exponential")
+    after = (expression.steps[i] for i in expression.downstream(expression.folds("maximum")))
+    exponents = (x.args[0] for x in after if isinstance(x, Apply) and x.op == "exponential")
+    return all(_is_zero(expression, i) for i in exponents)
 
 
 def cannot_cancel(expression: Expression, tile: int) -> bool:
@@ -93,4 +77,21 @@ def _unwidened(expression: Expression, number: int) -> int:
         if step.dtype != dtypes.F32:
             break
         number = step.args[0]
+    return number
+
+
+def _is_zero(expression: Expression, number: int) -> bool:
+    """Whether it is `x - x`, or `x - maximum(x, -inf)` as `max(initial=-inf)` leaves it."""
+    match expression.steps[number]:
+        case Apply(op="subtract", args=(top, shift)):
+            return top == _unclipped(expression, shift)
+    return False
+
+
+def _unclipped(expression: Expression, number: int) -> int:
+    match expression.steps[number]:
+        case Apply(op="maximum", args=(a, b)):
+            for floor, other in (a, b), (b, a):
+                if isinstance(x := expression.steps[floor], Constant) and x.value == -math.inf:
+                    return other
     return number
