@@ -221,11 +221,11 @@ def test_an_infinite_soft_label_gives_an_infinite_loss(label):
     assert (ours[0] == label).all() and jnp.isfinite(ours[1]).all()
 
 
-def test_an_infinite_logit_spoils_only_its_own_column_of_the_gradient():
+@pytest.mark.parametrize("head", ["tied", "biased", "biased in f32"])
+def test_an_infinite_logit_spoils_only_its_own_column_of_the_gradient(head):
     x, w, b, labels = example()
-    gradient = jax.grad(lambda w: per_token()(x, w, b, labels).mean())
-    ours, _ = fused(gradient, w := w.at[7, 3].set(jnp.inf))
-    np.testing.assert_array_equal(np.isfinite(ours), np.isfinite(jax.jit(gradient)(w)))
+    gradient = jax.grad(lambda w: per_token(head=head)(x, w, b, labels).mean())
+    assert kinds(check(gradient, w.at[7, 3].set(jnp.inf))) == ["cross_entropy"] * 2
 
 
 def test_past_two_gib_of_logits_the_gradient_works_in_chunks():

@@ -26,6 +26,8 @@ from xla_ws.fusion.matmul import GROUP, Matmul, groups_of
 
 _TILE, _ROW, _COLUMN = map(Var, ("tile", "row", "column"))
 _PEAK, _KEPT = map(Var, ("tile_peak", "kept_pieces"))
+_ORIGIN = call("gl.where({0} == float('inf'), 0.0, {0})", _PEAK)
+"""What a `peak` gives. Measured from infinity, the rest of the group would be lost."""
 
 
 def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[Program, Arguments]:
@@ -60,12 +62,12 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
             raise ParameterError("tile_n", message)
         early = Evaluator(work.expression, arguments, own_outer, rows, columns, p.piece, "u")
         first_pass = _peak(_bind(early, products), step, inside)
-        epilogue.bind(number, _PEAK)
+        epilogue.bind(number, _ORIGIN)
         epilogue.bind(step, call("{0}[{1}]", _KEPT, PIECE))
     for y, placed in tiling.outputs.items():
         epilogue.store(y, placed, None if y.output or placed.packed else work.overwrites)
-    folds = Softmax(work.expression, epilogue, inside)
-    totals = folds.running | dict.fromkeys(peaks, _PEAK)
+    folds = Softmax(work.expression, epilogue, inside, peak=_PEAK)
+    totals = folds.running | dict.fromkeys(peaks, _ORIGIN)
     parts = tuple(epilogue.store_part(y, totals[y.step], tiling.outer) for y in work.folded)
 
     now, later = range(epilogue.pieces - held), range(epilogue.pieces - held, epilogue.pieces)

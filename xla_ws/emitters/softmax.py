@@ -21,7 +21,8 @@ _NOTHING = {"maximum": "float('-inf')", "add": "0.0", "any": "0.0"}
 class Softmax:
     """`inside` tells the tile's real columns from those past the edge, if there can be any.
 
-    The evaluator has its products and any peak bound. The sum `elsewhere` is left to the emitter.
+    The evaluator has its products bound. The sum `elsewhere` is left to the emitter. If the
+    expression has a peak, `peak` is the greatest of its argument.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Softmax:
         evaluator: Evaluator,
         inside: Value | None,
         elsewhere: int | None = None,
+        peak: Value | None = None,
     ) -> None:
         self._expression, self._evaluator, self._inside = expression, evaluator, inside
         folds = expression.of_type(Fold)
@@ -39,7 +41,7 @@ class Softmax:
             if f.op in _NOTHING and i != elsewhere
         }
         self.contraction = next(iter(expression.of_type(Contraction)), None)
-        self._weight = expression.weight
+        self._weight, self._peak = expression.weight, peak
 
         top = None if self._weight is None else self._weigh(self._weight, *folds[self._weight].args)
         for i in self.running:
@@ -66,10 +68,10 @@ class Softmax:
         peak = next(iter(self._expression.folds("peak")), None)
         moderate = unscaled(self._expression, score)
         greatest: Value
-        if peak is not None:
+        if peak is not None and self._peak is not None:
             (kept,) = folds[peak].args
             scale = factor(self._expression, score, kept) or 1.0
-            greatest = call(f"{{0}} * {scale!r}", self._evaluator.value(peak))
+            greatest = call(f"{{0}} * {scale!r}", self._peak)
             _, power = self._moderate(kept, scale) if moderate else self._general(score)
         elif filled := masks.filled(self._expression, score):
             greatest, power = self._filled(filled)

@@ -83,7 +83,7 @@ class Fold(Apply):
     where `top` is the greatest score so far, divided by a third argument if there is one.
     So does `distance`: `score - top`. A sum with that as a factor has a second argument, the same
     sum without it, by which it is corrected as `top` grows. A `peak` is the greatest within a group
-    of columns: see `Matmul.grouped`.
+    of columns, or zero if that is infinity: see `Matmul.grouped`.
     """
 
     over: Axes = ()
