@@ -270,6 +270,15 @@ def test_a_maximum_whose_gradient_matters_is_left_to_xla():
     assert "compares" in report["skipped"][0]["reason"]
 
 
+def test_a_flattened_layer_under_a_narrow_head_is_no_attention():
+    def head(x, w, u):
+        return jnp.tanh(jax.nn.softplus(x @ w).reshape(1, -1) @ u)
+
+    args = normal(0, 5, 64), normal(1, 64, 64, scale=0.125), normal(2, 320, 64, scale=0.05)
+    report = check(with_gradients(head, count=1), *args)
+    assert {fusion["kind"] for fusion in report["fusions"]} == {"matmul"}
+
+
 def test_two_layers_with_a_shared_bias():
     def fn(x, bias):
         for _ in range(2):
