@@ -124,6 +124,33 @@ def test_vmap_under_x64():
         assert kinds(check(jax.vmap(step, -1), *batched)) == EVERY_KIND
 
 
+def test_a_sum_in_f64_keeps_its_precision():
+    def variance(x, w):
+        y = jnp.dot(x, w, preferred_element_type=F32).astype(jnp.float64) + 1e4
+        return (y * y).mean(0) - y.mean(0) ** 2
+
+    with jax.enable_x64(True):
+        assert kinds(check(variance, *arguments(layer))) == {"matmul"}
+
+
+def attention_in_f64(q, k, v):
+    """With no maximum, its weights are beyond the range of f32."""
+    s = jnp.einsum("qhd,khd->hqk", q, k, preferred_element_type=F32)
+    e = jnp.exp(s * np.float64(8))
+    return jnp.einsum("hqk,khd->qhd", (e / e.sum(-1, keepdims=True)).astype(v.dtype), v)
+
+
+def loss_in_f64(x, w):
+    return -jax.nn.log_softmax((x @ w).astype(jnp.float64))[jnp.arange(len(x)), jnp.arange(len(x))]
+
+
+@pytest.mark.parametrize(("fn", "like"), [(attention_in_f64, attention), (loss_in_f64, loss)])
+def test_a_softmax_in_f64_is_left_to_xla(fn, like):
+    with jax.enable_x64(True):
+        report = check(descending(fn), *arguments(like), kinds=["attention", "cross_entropy"])
+    assert not report["fusions"] and "in f64" in report["skipped"][0]["reason"]
+
+
 def test_a_kernel_with_no_copy_has_no_producer():
     """The gradient for an ensemble of heads reads its logits through pointers."""
     (x, w), (_, u) = arguments(loss), arguments(loss, 2)

@@ -13,6 +13,7 @@ I32: DType = np.dtype(np.int32)
 BF16: DType = np.dtype(jnp.bfloat16)
 F16: DType = np.dtype(np.float16)
 F32: DType = np.dtype(np.float32)
+F64: DType = np.dtype(np.float64)
 HALVES = (BF16, F16)
 
 FROM_MLIR: dict[str, DType] = {

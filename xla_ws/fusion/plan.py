@@ -64,6 +64,7 @@ def plan(
         for kind, (applies, fuse) in _SOFTMAXES.items():
             if kind in options.kinds and applies(scores):
                 try:
+                    _check_precision(scores)
                     take(*fuse(scores, dependence, options))
                     break
                 except Refusal as refusal:
@@ -85,6 +86,11 @@ def plan(
         except Refusal as refusal:
             skipped.append(Skipped.of(dot, settled.get(dot) or near_misses.get(dot, str(refusal))))
     return skipped
+
+
+def _check_precision(scores: Scores) -> None:
+    if any(node.dtype == dtypes.F64 for node in scores.nodes):
+        raise Refusal("its scores are in f64, where a kernel's softmax is in f32: cast them")
 
 
 def _obstacle(scores: Scores) -> str | None:

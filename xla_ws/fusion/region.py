@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from xla_ws.closure import closure
+from xla_ws.dtypes import F64
 from xla_ws.hlo.graph import JOINS, Node
 
 type Region = dict[Node, frozenset[Node]]
@@ -65,7 +66,7 @@ def addends(dot: Node) -> list[Node]:
 def sums(region: Region) -> list[Node]:
     """The sums of the region's values, if that spares XLA every reduction of them.
 
-    It does not if one comes straight back, as a row's mean does.
+    It does not if one comes straight back, as a row's mean does, or is in f64: ours are in f32.
     """
 
     def comes_back(total: Node) -> bool:
@@ -74,7 +75,9 @@ def sums(region: Region) -> list[Node]:
 
     users = dict.fromkeys(user for node in region for user in node.users if user.op == "reduce")
     totals = [x for x in users if x.operands[0] in region and x.size < x.operands[0].size]
-    is_spared = all(x.attributes["fold"] == "add" and not comes_back(x) for x in totals)
+    is_spared = all(
+        x.attributes["fold"] == "add" and x.dtype != F64 and not comes_back(x) for x in totals
+    )
     return totals if is_spared else []
 
 
