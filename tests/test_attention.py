@@ -248,9 +248,7 @@ def test_a_mask_on_the_sum_alone_gives_xlas_nans(kept, is_filled):
         e = jnp.exp(s - s.max(-1, keepdims=True))
         return e / jnp.where(kept(*positions(s)), e, 0).sum(-1, keepdims=True)
 
-    fn, args = functools.partial(attention, weigh, "bsh"), qkv(130, 130)
-    report = check(fn, *args, kinds=["attention"])
-    assert not report["fusions"] and "mask the weights too" in report["skipped"][0]["reason"]
+    check_attention(functools.partial(attention, weigh, "bsh"), *qkv(130, 130))
 
 
 def test_weights_with_a_part_of_the_sums_mask_give_xlas_nans():
@@ -259,8 +257,29 @@ def test_weights_with_a_part_of_the_sums_mask_give_xlas_nans():
         total = e.sum(-1, keepdims=True, where=kept & (positions(s)[0] < 99))
         return jnp.where(kept, e, 0) / total
 
-    report = check(functools.partial(attention, weigh, "bsh"), *qkv(130, 130), kinds=["attention"])
-    assert not report["fusions"] and "mask the weights too" in report["skipped"][0]["reason"]
+    check_attention(functools.partial(attention, weigh, "bsh"), *qkv(130, 130))
+
+
+def row_sum(x, **options):
+    return x.sum(-1, keepdims=True, **options)
+
+
+SUMS_WITH_THEIR_OWN_MASK = {
+    "product": lambda e, m: e / row_sum(e * m),
+    "reciprocal": lambda e, m: e * (1 / row_sum(e, where=m)),
+    "root": lambda e, m: e * jax.lax.rsqrt(row_sum(e, where=m)),
+    "after the sum": lambda e, m: e / jnp.where(m[..., :1], row_sum(e), 0),
+    "wider weights": lambda e, m: jnp.where(m | causal(e), e, 0) / row_sum(e, where=m & causal(e)),
+}
+
+
+@pytest.mark.parametrize("name", SUMS_WITH_THEIR_OWN_MASK)
+def test_a_sum_of_zero_gives_xlas_nans_however_it_is_spelled(name):
+    def weigh(s, m):
+        return SUMS_WITH_THEIR_OWN_MASK[name](jnp.exp(s - s.max(-1, keepdims=True)), m)
+
+    mask = (normal(3, 2, 1, 130, 130) > 0).at[:, :, 99:].set(False)
+    check_attention(functools.partial(attention, weigh, "bsh"), *qkv(130, 130), mask)
 
 
 @pytest.mark.parametrize(

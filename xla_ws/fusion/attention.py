@@ -12,7 +12,7 @@ from xla_ws import dtypes
 from xla_ws.closure import closure
 from xla_ws.dtypes import DType
 from xla_ws.errors import Refusal
-from xla_ws.fusion import backward, dots, exits, masks, ranges
+from xla_ws.fusion import backward, dots, exits, ranges
 from xla_ws.fusion.dependence import Dependence
 from xla_ws.fusion.expression import Contraction, Expression, Fold, Product
 from xla_ws.fusion.indexing import Axes, extent
@@ -191,8 +191,6 @@ def _forward(
     fused = scores.first, *(exit.source for exit in whole.exits[: whole.has_output])
     if work.operand_type == dtypes.F16:
         _check_range(work, scores, fused[-1])
-    if masks.clears_a_divisor_alone(work.expression):
-        raise Refusal("a mask can make the sum that divides its weights zero: mask the weights too")
     if not scores.has_softmax and not _has_heads(work):
         raise Refusal("it is an MLP")
 

@@ -17,7 +17,6 @@ from xla_ws import dtypes
 from xla_ws.fusion.expression import (
     Apply,
     Constant,
-    Contraction,
     Expression,
     Fold,
     Iota,
@@ -108,40 +107,16 @@ def _is_shared(expression: Expression, term: int, score: int) -> bool:
 def _clearing(expression: Expression, leaving: set[int]) -> Mask | None:
     """The first condition under which all that leaves the tile is zero."""
     moving = expression.downstream(expression.of_type(Product))
-    for (condition, keeps), zero in _cleared(expression).items():
-        needed = (expression.steps[i] for i in expression.upstream([condition]))
-        if condition not in moving and all(map(is_evaluable, needed)) and leaving <= zero:
-            return Mask(None, ((condition, keeps),), _axes(expression, condition))
-    return None
-
-
-def clears_a_divisor_alone(expression: Expression) -> bool:
-    """Whether a mask can make zero what a contraction is divided by, and is not in its weights.
-
-    The program's weights are then infinite, and their sum with values of either sign is NaN.
-    Dividing last would give an infinity. A fill of the scores leaves a fully masked row's weights.
-    """
-    softmax = expression.folds("maximum") | expression.folds("weight")
-    contracted = expression.downstream(expression.of_type(Contraction))
-    quotients = {i: x.args for i, x in expression.of_type(Apply).items() if x.op == "divide"}
-    for (condition, _), zero in _cleared(expression).items():
-        reached = (expression.downstream([i], stop=softmax) for i in _flags(expression, condition))
-        bare = contracted - set.intersection(*reached)
-        infinite = (i for i, (a, b) in quotients.items() if a in bare and b in zero)
-        if expression.downstream(infinite).intersection(expression.results) - zero:
-            return True
-    return False
-
-
-def _cleared(expression: Expression) -> dict[tuple[int, bool], set[int]]:
-    """For each condition that a select keeps by, the steps that are zero where it fails."""
     selects = collections.defaultdict(list)
     for i in expression.of_type(Apply):
         for condition, keeps, _, other in choices(expression, i):
-            always_keeps = expression.steps[condition] == Constant(repr(keeps), dtypes.BOOL)
-            if other.value == 0 and not always_keeps:
+            if condition not in moving and other.value == 0:
                 selects[condition, keeps].append(i)
-    return {guard: _vanishing(expression, zeros) for guard, zeros in selects.items()}
+    for (condition, keeps), zeros in selects.items():
+        needed = (expression.steps[i] for i in expression.upstream([condition]))
+        if all(map(is_evaluable, needed)) and leaving <= _vanishing(expression, zeros):
+            return Mask(None, ((condition, keeps),), _axes(expression, condition))
+    return None
 
 
 def choices(expression: Expression, number: int) -> Iterator[tuple[int, bool, int, Constant]]:
@@ -185,7 +160,6 @@ def _vanishing(expression: Expression, zeros: Iterable[int]) -> set[int]:
         known = [arg in zero for arg in step.args]
         rules = {
             "multiply": any(known),
-            "contract": known[0],
             "select": all(known[1:]),
             **dict.fromkeys(("add", "subtract"), all(known)),
             **dict.fromkeys(("divide", "negate", "finite_abs", "convert", "square"), known[0]),
@@ -193,13 +167,6 @@ def _vanishing(expression: Expression, zeros: Iterable[int]) -> set[int]:
         if rules.get(step.op):
             zero.add(i)
     return zero
-
-
-def _flags(expression: Expression, condition: int) -> list[int]:
-    """The booleans that a condition is made of, and that are made of no other."""
-    steps = {i: expression.steps[i] for i in expression.upstream([condition])}
-    flags = {i for i, x in steps.items() if x.dtype == dtypes.BOOL and not isinstance(x, Constant)}
-    return [i for i in flags if expression.upstream([i]) & flags == {i}] or [condition]
 
 
 def _is_far(step: Step) -> TypeGuard[Constant]:

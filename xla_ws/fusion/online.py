@@ -28,6 +28,8 @@ from xla_ws.fusion.expression import (
     Contraction,
     Expression,
     Fold,
+    Iota,
+    Load,
     Product,
     Steps,
     renumbered,
@@ -97,6 +99,7 @@ class _Rewrite:
         self._steps = Steps()
         self._plain: list[int] = []
         self._forms: dict[int, _Shifted | _Sum] = {}
+        self._sums: dict[int, _Term] = {}
         self._contraction: int | None = None
         self._gradient: int | None = None
         first, *gradient = source.of_type(Product)
@@ -233,11 +236,38 @@ class _Rewrite:
         if step.op == "add" or (i == self._output and len(terms) == 1):
             totals = [total for term in terms if (total := self._total(step, term)) is not None]
             if terms and len(totals) == len(terms):
-                self._contraction = totals[0] if i == self._output else self._contraction
+                if i == self._output:
+                    self._contraction = totals[0]
+                    return self._normalized(totals[0], terms[0])
+                self._sums.update(zip(totals, terms, strict=True))
                 finished = map(self._finished, totals, terms)
                 return functools.reduce(functools.partial(self._steps.apply, "add"), finished)
         tile = self._narrowest(self._plain[arg]) if step.op == "maximum" else self._plain[arg]
         return self._steps.add(dataclasses.replace(step, args=(tile,)))
+
+    def _normalized(self, total: int, weights: _Term) -> int:
+        """Where a mask clears a row's sum and not its weights, the program's weights are infinite.
+
+        With values of either sign they add up to NaN, so here zero is divided by that sum too.
+        """
+        output = self._finished(total, weights)
+        scales = (row for op, row in weights.finish if op in ("multiply", "divide"))
+        if not any(self._has_its_own_mask(row, weights) for row in scales):
+            return output
+        return self._steps.apply("add", output, self._finished(self._steps.constant(0), weights))
+
+    def _has_its_own_mask(self, row: int, weights: _Term) -> bool:
+        """Whether a value is made of sums, and may be of a mask that the weights do not have."""
+        expression = self._steps.expression()
+        made_of = expression.upstream([row], stop=expression.of_type(Fold))
+        sums = [self._sums[i] for i in made_of if i in self._sums]
+        leaves = (x for i in made_of if isinstance(x := self._steps[i], Load | Iota))
+        if not all(dtypes.is_float(x.dtype) for x in leaves):
+            return bool(sums)
+        return any(self._parts(x) - self._parts(weights) for x in sums)
+
+    def _parts(self, term: _Term) -> set[int | _Guard]:
+        return {*map(self._narrowest, term.factors), *term.guards}
 
     def _total(self, fold: Fold, term: _Term) -> int | None:
         if not term.factors and self._linear:
