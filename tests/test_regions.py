@@ -159,6 +159,22 @@ def test_a_mask_is_made_from_its_lengths_inside_the_loop_and_behind_the_barrier(
     assert not any(f"{SEQ}x{SEQ}" in kind for kind in types)
 
 
+@pytest.mark.parametrize("policy", [None, POLICIES.dots_saveable])
+def test_a_window_of_each_layers_own_before_an_mlp(policy):
+    def windowed(q, k, v, window):
+        distance = jnp.arange(SEQ)[:, None] - jnp.arange(SEQ)
+        return jax.nn.dot_product_attention(q, k, v, mask=(distance >= 0) & (distance < window))
+
+    @saving(policy)
+    def block(x, own):
+        x = layer(windowed)(x, *own)
+        return x + jax.nn.gelu(x @ own[0][0]), None
+
+    fn = gradient(lambda x, weights, windows: lax.scan(block, x, (weights, windows))[0])
+    assert "_backward" in kinds(check(fn, *example(), kinds="attention"))
+    assert not SCORES.search(lowered(fn, *example()))
+
+
 def test_what_a_checkpoint_with_no_barrier_recomputes_is_not_saved():
     remat = saving(POLICIES.dots_with_no_batch_dims_saveable, prevent_cse=False)
     text = lowered(gradient(scanned(remat(layer(padded)))), *example())

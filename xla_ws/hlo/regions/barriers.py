@@ -3,6 +3,7 @@
 A policy such as `dots_saveable` would save the scores, which no kernel ever writes.
 """
 
+import collections
 import math
 from collections.abc import Iterable
 
@@ -61,6 +62,7 @@ def see_through(barrier: ir.Operation) -> None:
             operands |= masks[x]
         elif x not in scores:
             operands |= recipes.ingredients(x, recipes.is_elementwise, operands.__contains__)
+    operands = _once_each(operands)
     with barrier.location, ir.InsertionPoint(barrier):
         narrower = ir.Operation.create(barrier.name, [x.type for x in operands], list(operands))
         hints.write(narrower, hints.RESULTS, [hints.of(x) for x in operands])
@@ -70,6 +72,13 @@ def see_through(barrier: ir.Operation) -> None:
             y.replace_all_uses_with(x if is_bypassed else recipes.copy(x, there))
     barrier.erase()
     edit.prune(leaving)
+
+
+def _once_each(values: Values) -> Values:
+    """Two shapes of one array would come out as strangers, and so would the masks made of them."""
+    origins = {x: next(y for y in reshapes.lineage(x) if _name(y) != "reshape") for x in values}
+    counts = collections.Counter(origins.values())
+    return dict.fromkeys(origin if counts[origin] > 1 else x for x, origin in origins.items())
 
 
 def _attentions(values: Iterable[ir.Value]) -> list[Values]:
