@@ -503,6 +503,15 @@ def test_with_no_softmax_an_f32_gradient_does_not_pass_for_f16_values():
     check(gradients(fn), q / 8, k, v, normal(9, *q.shape, scale=1e5, dtype=F32))
 
 
+def test_with_no_softmax_an_f32_gradient_does_not_pass_for_f16_keys():
+    def fn(q, gradient, v):
+        s = jnp.einsum("bqhd,bkhd->bhqk", q, gradient)
+        return jnp.einsum("bhqk,bkhd->bqhd", (s * 1e6).astype(F16), v)
+
+    q, k, v = qkv(130, 130, dtype=F16)
+    check(fn, q, k.astype(F32) * 1e-7, v)
+
+
 def test_an_infinite_gradient_costs_the_other_rows_no_range():
     fn, args = gradients(in_f32(softmax, F32)), qkv(130, 400, dtype=F16)
     cotangent = normal(9, *args[0].shape, scale=1e-2, dtype=F32).at[:, 0, :, 0].set(jnp.inf)

@@ -203,9 +203,9 @@ def _check_range(work: Attention, scores: Scores, second: Node) -> None:
     """Refuses what no scaling in the backward pass would keep within f16."""
     if not _fits_f16(work.expression, scores, second):
         raise Refusal("before they are normalized, its weights could leave the range of f16")
-    # With no softmax, dV is itself an attention, whose values are dO.
-    if not scores.has_softmax and work.contraction and work.contraction.values.dtype == dtypes.F32:
-        raise Refusal("it has no softmax, and its f32 values could leave the range of f16")
+    # With no softmax, any two dots in a row may pass for attention, and any operand be a gradient.
+    if not scores.has_softmax and any(x.dtype == dtypes.F32 for x in work.expression.operands):
+        raise Refusal("it has no softmax, and an f32 operand could leave the range of f16")
 
 
 def _fits_f16(expression: Expression, scores: Scores, second: Node) -> bool:
