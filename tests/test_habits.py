@@ -151,6 +151,23 @@ def test_a_softmax_in_f64_is_left_to_xla(fn, like):
     assert not report["fusions"] and "in f64" in report["skipped"][0]["reason"]
 
 
+def scaled_in_f64(q, k, v):
+    s = jnp.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[-1])
+    return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(s.astype(F32)).astype(v.dtype), v)
+
+
+def labelled_in_f64(x, w):
+    labels = jax.nn.one_hot(jnp.arange(len(x)), w.shape[1], dtype=jnp.float64)
+    return -(jax.nn.log_softmax((x @ w).astype(F32)) * labels).sum(-1)
+
+
+@pytest.mark.parametrize(("fn", "like"), [(scaled_in_f64, attention), (labelled_in_f64, loss)])
+def test_a_factor_in_f64_still_fuses(fn, like):
+    with jax.enable_x64(True):
+        report = check(descending(fn), *arguments(like), kinds=["attention", "cross_entropy"])
+    assert len(report["fusions"]) == 2 and not report["skipped"]
+
+
 def test_a_kernel_with_no_copy_has_no_producer():
     """The gradient for an ensemble of heads reads its logits through pointers."""
     (x, w), (_, u) = arguments(loss), arguments(loss, 2)

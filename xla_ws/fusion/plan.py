@@ -20,6 +20,8 @@ _SOFTMAXES = {
 }
 """The kinds that reach from one dot to others, and so are planned before any matmul."""
 
+_SCALINGS = "convert", "multiply", "divide", "negate", "select"
+
 
 @dataclass(frozen=True)
 class Skipped:
@@ -89,8 +91,10 @@ def plan(
 
 
 def _check_precision(scores: Scores) -> None:
-    if any(node.dtype == dtypes.F64 for node in scores.nodes):
-        raise Refusal("its scores are in f64, where a kernel's softmax is in f32: cast them")
+    """A kernel may work in f32 on what is only scaled in f64, as by labels or a NumPy scalar."""
+    wide = (x for x in scores.nodes if x.dtype == dtypes.F64 and not x.is_view)
+    if any(x.op not in _SCALINGS and x.attributes.get("fold") != "add" for x in wide):
+        raise Refusal("it works on its scores in f64, where a kernel would use f32")
 
 
 def _obstacle(scores: Scores) -> str | None:
