@@ -120,6 +120,15 @@ def test_the_gradient_of_a_shard_map():
     assert kinds(report) == ["attention", "attention_backward"]
 
 
+@pytest.mark.parametrize("policy", [None, jax.checkpoint_policies.dots_saveable])
+def test_the_gradient_of_a_checkpoint_in_a_shard_map(policy):
+    saving = jax.checkpoint(attention, policy=policy)
+    mapped = jax.shard_map(saving, in_specs=EVERYWHERE, out_specs=EVERYWHERE)
+    like = with_gradients(attention)
+    report = check(mesh(d=2, m=2), HEADS, with_gradients(mapped), *qkv(), like=like)
+    assert "attention_backward" in kinds(report)
+
+
 def test_a_scan_over_layers_with_their_heads_sharded():
     def stack(x, inward, outward):
         def step(x, weights):

@@ -29,7 +29,8 @@ def arguments(op: ir.Operation) -> tuple[Hint, ...]:
     if (name := op.name) == "func.func" and "arg_attrs" in op.attributes:
         return tuple(x[SHARDING] if SHARDING in x else None for x in op.attributes["arg_attrs"])  # noqa: SIM401
     if name == MANUAL:
-        return _each(op.attributes["in_shardings"])
+        manual = set(sdy.ManualAxesAttr(op.attributes["manual_axes"]))
+        return tuple(_without(manual, x) for x in _each(op.attributes["in_shardings"]))
     return results(op) if name == "stablehlo.while" else ()
 
 
@@ -179,6 +180,18 @@ def _factors(reference: ir.Attribute, mesh: Mesh) -> MeshAxes:
     if count(found) != part.size or found[0].outer != part.pre_size:
         raise Refusal(f"a reshape splits the mesh axis {reference.name} into unlike factors")
     return found
+
+
+def _without(manual: set[str], attribute: ir.Attribute) -> ir.Attribute:
+    """Inside a manual computation, no sharding may name its axes."""
+
+    def free(axes: list[ir.Attribute]) -> list[ir.Attribute]:
+        return [x for x in axes if sdy.AxisRefAttr(x).name not in manual]
+
+    whole, cut = sdy.TensorShardingAttr(attribute), _dimensions(attribute)
+    dimensions = [sdy.DimensionShardingAttr.get(free(d.axes), d.is_closed) for d in cut]
+    replicated, unreduced = free(whole.replicated_axes), whole.unreduced_axes
+    return sdy.TensorShardingAttr.get(whole.mesh_or_ref, dimensions, replicated, unreduced)
 
 
 def _each(per_value: ir.Attribute) -> tuple[Hint, ...]:
