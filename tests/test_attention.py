@@ -269,6 +269,7 @@ SUMS_WITH_THEIR_OWN_MASK = {
     "reciprocal": lambda e, m: e * (1 / row_sum(e, where=m)),
     "root": lambda e, m: e * jax.lax.rsqrt(row_sum(e, where=m)),
     "after the sum": lambda e, m: e / jnp.where(m[..., :1], row_sum(e), 0),
+    "compared floats": lambda e, m: e / jnp.where(normal(4, 130, 1, dtype=F32) > 0, row_sum(e), 0),
     "wider weights": lambda e, m: jnp.where(m | causal(e), e, 0) / row_sum(e, where=m & causal(e)),
 }
 

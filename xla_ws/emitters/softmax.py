@@ -68,7 +68,8 @@ class Softmax:
         peak = next(iter(self._expression.folds("peak")), None)
         moderate = unscaled(self._expression, score)
         greatest: Value
-        if peak is not None and self._peak is not None:
+        if peak is not None:
+            assert self._peak is not None
             (kept,) = folds[peak].args
             scale = factor(self._expression, score, kept) or 1.0
             greatest = call(f"{{0}} * {scale!r}", self._peak)

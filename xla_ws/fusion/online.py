@@ -28,8 +28,6 @@ from xla_ws.fusion.expression import (
     Contraction,
     Expression,
     Fold,
-    Iota,
-    Load,
     Product,
     Steps,
     renumbered,
@@ -246,9 +244,10 @@ class _Rewrite:
         return self._steps.add(dataclasses.replace(step, args=(tile,)))
 
     def _normalized(self, total: int, weights: _Term) -> int:
-        """Where a mask clears a row's sum and not its weights, the program's weights are infinite.
+        """The finished contraction, with NaN where a mask clears a row's sum and not its weights.
 
-        With values of either sign they add up to NaN, so here zero is divided by that sum too.
+        The program's weights are then infinite, and with values of either sign add up to NaN.
+        Dividing last would give an infinity, so a zero that is divided alike is added.
         """
         output = self._finished(total, weights)
         scales = (row for op, row in weights.finish if op in ("multiply", "divide"))
@@ -257,14 +256,14 @@ class _Rewrite:
         return self._steps.apply("add", output, self._finished(self._steps.constant(0), weights))
 
     def _has_its_own_mask(self, row: int, weights: _Term) -> bool:
-        """Whether a value is made of sums, and may be of a mask that the weights do not have."""
+        """Whether a sum may be masked where the weights are not: in its terms, or once summed."""
         expression = self._steps.expression()
-        made_of = expression.upstream([row], stop=expression.of_type(Fold))
-        sums = [self._sums[i] for i in made_of if i in self._sums]
-        leaves = (x for i in made_of if isinstance(x := self._steps[i], Load | Iota))
-        if not all(dtypes.is_float(x.dtype) for x in leaves):
-            return bool(sums)
-        return any(self._parts(x) - self._parts(weights) for x in sums)
+        folds = expression.of_type(Fold)
+        made_of = expression.upstream([row], stop=folds)
+        outside = made_of - expression.downstream(folds)
+        has_a_mask = any(self._steps[i].dtype == dtypes.BOOL for i in outside)
+        sums = (self._sums[i] for i in made_of if i in self._sums)
+        return any(has_a_mask or self._parts(x) - self._parts(weights) for x in sums)
 
     def _parts(self, term: _Term) -> set[int | _Guard]:
         return {*map(self._narrowest, term.factors), *term.guards}
