@@ -270,6 +270,13 @@ def test_a_maximum_whose_gradient_matters_is_left_to_xla():
     assert "compares" in report["skipped"][0]["reason"]
 
 
+def test_a_cotangent_that_is_the_output_leaves_no_dot_to_xla():
+    fn = with_gradients(jax.nn.dot_product_attention, cotangent=lambda y: y)
+    report = check(fn, *qkv(130, 130))
+    assert [x["kind"] for x in report["fusions"]] == ["attention", "attention_backward"]
+    assert not report["skipped"]
+
+
 def test_a_flattened_layer_under_a_narrow_head_is_no_attention():
     def head(x, w, u):
         return jnp.tanh(jax.nn.softplus(x @ w).reshape(1, -1) @ u)

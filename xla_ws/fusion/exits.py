@@ -36,10 +36,15 @@ class Exit:
     index: Index
 
     @classmethod
-    def after(cls, source: Node, index: Index, region: Collection[Node]) -> "Exit":
-        """Past all that a store does for nothing: rearranging, and narrowing."""
+    def after(
+        cls, source: Node, index: Index, region: Collection[Node], read: Collection[Node] = ()
+    ) -> "Exit":
+        """Past all that a store does for nothing: rearranging, and narrowing.
+
+        But not past what a later kernel will `read`, which XLA would then have to compute.
+        """
         node = source
-        while len(node.users) == 1 and (user := node.users[0]) not in region:
+        while node not in read and len(node.users) == 1 and (user := node.users[0]) not in region:
             narrows = user.op == "convert" and (node.dtype, user.dtype) in _NARROWINGS
             moves = (
                 passes(user) and user.size == node.size and (user.is_view or user.reduces_nothing)
@@ -133,7 +138,7 @@ class _Search:
 
         found = Extractor(region, self._space, scores.first.size, self._at, self._stand_ins)
         found.evaluate(scores.first, self._at[scores.first])
-        results, exits = [], []
+        results, indices = [], {}
         for node in (*contractions, *leaving):
             if dot := self._dots.get(node):
                 index = dot.result_at
@@ -141,8 +146,11 @@ class _Search:
             else:
                 index = self._at[node] if node in scores.tile else self._reduced(node)[0]
                 results.append(found.evaluate(node, index))
-            is_final = node not in scores.between
-            exits.append(Exit.after(node, index, region) if is_final else Exit(node, node, index))
+            indices[node] = index
+        exits = [
+            Exit(x, x, at) if x in scores.between else Exit.after(x, at, region, found.inputs)
+            for x, at in indices.items()
+        ]
 
         expression = simplified(found.steps.expression(results))
         if len(expression.of_type(Product)) != len(found.dots):
