@@ -121,7 +121,7 @@ class _Rewrite:
         self.result = self._steps.expression(self._plain[i] for i in source.results).pruned()
 
     def _late_step(self, i: int, step: Apply) -> int:
-        args = tuple(self._plain[arg] for arg in step.args)
+        args = tuple(map(self._operand, step.args))
         if step.op == "convert" and all(
             map(dtypes.is_float, (step.dtype, self._steps[args[0]].dtype))
         ):
@@ -130,8 +130,14 @@ class _Rewrite:
         form = self._forms[i] = () if self._is_row(i) else self._form(step)
         if step.op == "exponential" and isinstance(form, tuple) and form and not form[0].assumes:
             return self._finished(form[0].factors[0], form[0])
-        dtype = dtypes.in_registers(step.dtype)
+        dtype = F32 if dtypes.is_float(step.dtype) else step.dtype
         return self._steps.add(dataclasses.replace(step, args=args, dtype=dtype))
+
+    def _operand(self, i: int) -> int:
+        """A step as a late one reads it: not in f64."""
+        if self._steps[number := self._plain[i]].dtype != dtypes.F64:
+            return number
+        return self._steps.apply("convert", number)
 
     def _form(self, step: Apply) -> _Shifted | _Sum:
         first = self._forms.get(step.args[0])
@@ -183,9 +189,9 @@ class _Rewrite:
 
     def _terms(self, i: int) -> _Sum:
         if self._is_row(i):
-            return (_Term(finish=(("multiply", self._plain[i]),)),)
+            return (_Term(finish=(("multiply", self._operand(i)),)),)
         if i not in self._late:
-            return (_Term((self._plain[i],)),)
+            return (_Term((self._operand(i),)),)
         if isinstance(form := self._forms.get(i), _Shifted) and self._linear:
             return self._against_the_top(form, "distance")
         return form if isinstance(form, tuple) else ()
@@ -195,10 +201,10 @@ class _Rewrite:
 
     def _reciprocal(self, i: int) -> _Sum:
         if self._is_row(i):
-            return (_Term(finish=(("divide", self._plain[i]),)),)
+            return (_Term(finish=(("divide", self._operand(i)),)),)
         if i in self._late:
             return ()
-        return (_Term((self._steps.apply("divide", self._steps.constant(1), self._plain[i]),)),)
+        return (_Term((self._steps.apply("divide", self._steps.constant(1), self._operand(i)),)),)
 
     def _product(self, left: _Sum, right: _Sum) -> _Sum:
         terms = tuple(a * b for a in left for b in right)
@@ -240,7 +246,7 @@ class _Rewrite:
                 self._sums.update(zip(totals, terms, strict=True))
                 finished = map(self._finished, totals, terms)
                 return functools.reduce(functools.partial(self._steps.apply, "add"), finished)
-        tile = self._narrowest(self._plain[arg]) if step.op == "maximum" else self._plain[arg]
+        tile = self._narrowest(self._plain[arg]) if step.op == "maximum" else self._operand(arg)
         return self._steps.add(dataclasses.replace(step, args=(tile,)))
 
     def _normalized(self, total: int, weights: _Term) -> int:
