@@ -77,7 +77,9 @@ class Evaluator:
     def bind(self, number: int, value: Value, varies: bool = True) -> None:
         """Gives the value of a product or a fold, in the piece `PIECE` if it varies."""
         if number in self._expression.rounded:
-            value = pointwise.rounded(value, self._expression.steps[number].dtype)
+            step = self._expression.steps[number]
+            rounded = pointwise.rounded_product if isinstance(step, Product) else pointwise.rounded
+            value = rounded(value, step.dtype)
         self._define(number, value, varies)
 
     def value(self, root: int) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 from xla_ws import dtypes
 from xla_ws.dtypes import DType, gluon_name
 from xla_ws.emitters.terms import Call, Value, call
-from xla_ws.fusion.expression import Apply, Constant, Expression
+from xla_ws.fusion.expression import Apply, Constant, Expression, Product
 from xla_ws.pointwise import ALL_OPS
 
 
@@ -34,6 +34,11 @@ def rounded(value: Value, dtype: DType) -> Value:
     return widened(narrowed(value, dtype), dtype) if dtype in dtypes.HALVES else value
 
 
+def rounded_product(value: Value, dtype: DType) -> Value:
+    """ptxas can move a plain conversion to f16 above the MMA's wait, if it pairs it up itself."""
+    return widened(packed(value, dtype), dtype) if dtype == dtypes.F16 else rounded(value, dtype)
+
+
 def constant(step: Constant) -> Value:
     literal = step.literal
     if dtypes.is_float(step.dtype) and not math.isfinite(float(literal)):
@@ -49,6 +54,8 @@ def applied(expression: Expression, number: int, args: list[Value]) -> Value:
     assert isinstance(step, Apply)
     operands = [expression.steps[arg] for arg in step.args]
     source = operands[0].dtype
+    if step.op == "convert" and step.dtype == dtypes.F16 and isinstance(operands[0], Product):
+        return rounded_product(args[0], step.dtype)
     if step.op == "convert":
         return converted(args[0], source, step.dtype)
     if step.op == "bitcast_convert":

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from xla_ws import jax_internals
 from xla_ws.errors import BuildError
-from xla_ws.launch import cache, libraries
+from xla_ws.launch import cache, hazards, libraries
 
 CAPABILITY = 90
 _FLAGS = "-v", f"-arch=sm_{CAPABILITY}a"
@@ -34,6 +34,8 @@ class Assembly:
     spilled_bytes: int
     warnings: list[str]
     """Such as that the MMAs had to be serialized."""
+    hazard: str
+    """An instruction that races with an MMA, if ptxas has left one."""
 
 
 def assemble(ptx: str) -> Assembly:
@@ -77,13 +79,26 @@ def _assemble(ptxas: str, ptx: str) -> Assembly:
             source, output = Path(scratch, "kernel.ptx"), Path(scratch, "kernel.cubin")
             source.write_text(ptx)
             log, cubin = _run(ptxas, str(source), str(output)), output.read_bytes()
+            hazard = hazards.first_hazard(_disassembled(output))
     except (OSError, BuildError):  # The folder may be full or missing. Pipes need none.
-        log, cubin = _run(ptxas, "/proc/self/fd/0", "/proc/self/fd/1", ptx), b""
+        log, cubin, hazard = _run(ptxas, "/proc/self/fd/0", "/proc/self/fd/1", ptx), b"", None
     return Assembly(
         cubin=base64.b64encode(cubin).decode() if _is_whole(cubin) else "",
         spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
         warnings=[line for line in log.splitlines() if re.search(r"warning|\(C\d{4}\)", line)],
+        hazard=hazard or "",
     )
+
+
+def _disassembled(cubin: Path) -> str:
+    """By Triton's nvdisasm. Nothing, if that cannot read it."""
+    libraries.jax_triton()
+    from triton import knobs
+
+    with contextlib.suppress(OSError, RuntimeError):
+        command = [knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", str(cubin)]
+        return subprocess.run(command, capture_output=True, check=False).stdout.decode()
+    return ""
 
 
 def _run(ptxas: str, source: str, output: str, piped: str = "") -> str:

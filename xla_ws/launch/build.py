@@ -14,6 +14,7 @@ from xla_ws import jax_internals, options
 from xla_ws.cards import Card
 from xla_ws.emitters.kernel import BoundKernel, emit
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.errors import BuildError
 from xla_ws.fusion.work import Computation, Work
 from xla_ws.hlo.module import Replacement
 from xla_ws.launch import compiler, dispatch, frames
@@ -52,8 +53,10 @@ def compiled(
     """If registers turn out to be short, gives up those that the deferred epilogue holds."""
     bound = emit(work, parameters, card)
     binary = compiler.compile_kernel(bound.kernel)
-    if parameters.deferred and (binary.spilled_bytes or binary.warnings):
+    if parameters.deferred and (binary.spilled_bytes or binary.warnings or binary.hazard):
         return compiled(work, dataclasses.replace(parameters, deferred=0), card)
+    if binary.hazard:
+        raise BuildError(f"ptxas lets `{binary.hazard}` run before the MMA that it needs is done")
     return bound, binary
 
 
