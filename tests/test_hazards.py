@@ -23,6 +23,7 @@ LISTINGS = {
     "the newer of two groups": ([OTHER_MMA, MMA, WAIT(1), READ, WAIT(0)], READ),
     "past a branch": ([MMA, "@P0 BRA `(.L_x_1)", WAIT(0), ".L_x_1:", READ], READ),
     "in the next turn": ([".L_x_1:", READ, MMA, "@P0 BRA `(.L_x_1)", WAIT(0)], READ),
+    "an unused half": ([MMA, "PRMT R1, R1, 0x7610, R15", WAIT(0)], None),
     "jumped over": ([MMA, "BRA `(.L_x_1)", READ, ".L_x_1:", WAIT(0)], None),
 }
 
@@ -40,12 +41,12 @@ def test_a_product_that_is_rounded_to_f16_waits_for_its_mma(monkeypatch, second,
     def fn(x, w):
         return (h := x @ w), second(h)
 
-    for name, card in CARDS.items():
-        monkeypatch.setitem(CARDS, name, dataclasses.replace(card, multiprocessors=1))
+    monkeypatch.setitem(CARDS, "h100", dataclasses.replace(CARDS["h100"], multiprocessors=1))
+    options = {"target": "h100", "warp_specialize": warp_specialize}
     args = normal(0, 400, 72, dtype=F16), normal(1, 72, 64, scale=0.125, dtype=F16)
-    bound = kernel_of(fn, *args, warp_specialize=warp_specialize)
+    bound = kernel_of(fn, *args, **options)
     assert bound.parameters.deferred and not compiler.compile_kernel(bound.kernel).hazard
-    check(fn, *args, warp_specialize=warp_specialize)
+    check(fn, *args, **options)
 
 
 def test_a_kernel_with_a_hazard_fails_to_build(monkeypatch, tmp_path):

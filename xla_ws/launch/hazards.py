@@ -12,6 +12,8 @@ type _Groups = tuple[frozenset[int], ...]
 """The registers that MMAs in flight will write, by group. The last group is still open."""
 
 _LINE = re.compile(r"(?m)^(?:(\.L\w+):|\s*/\*[0-9a-f]+\*/\s+(@!?\w+ )?\s*([^;]+);)")
+_FILLER = re.compile(r"(?<=, 0x7610, )R\d+")
+"""A `PRMT` that moves a 16-bit value takes the unused half of its result from any register."""
 _MOST_GROUPS = 8
 
 
@@ -70,4 +72,4 @@ def _successors(instruction: _Instruction, at: int, labels: dict[str, int]) -> I
 
 def _registers(text: str) -> set[int]:
     """Of an operand that spans several, only the first is named."""
-    return set(map(int, re.findall(r"\bR(\d+)", text)))
+    return set(map(int, re.findall(r"\bR(\d+)", _FILLER.sub("", text))))
