@@ -45,6 +45,7 @@ def plan(
     if graph.off_limits:
         return [Skipped.of(dot, graph.off_limits) for dot in _dots(graph)]
     dependence = Dependence(graph)
+    has_f64 = any(node.dtype == dtypes.F64 for node in graph.nodes)
     near_misses: dict[Node, str] = {}
     settled: dict[Node, str] = {}  # The dots that are not to be offered as matmuls.
 
@@ -66,7 +67,8 @@ def plan(
         for kind, (applies, fuse) in _SOFTMAXES.items():
             if kind in options.kinds and applies(scores):
                 try:
-                    _check_precision(scores)
+                    if has_f64:
+                        _check_precision(scores)
                     take(*fuse(scores, dependence, options))
                     break
                 except Refusal as refusal:
