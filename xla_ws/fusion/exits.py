@@ -129,10 +129,10 @@ class _Search:
         forward = [dot for dot in contractions if self._is_forward(dot)][:1]
         if not forward and not scores.gradient:
             raise Refusal(_OTHER_AXIS if scores.has_softmax else "nothing sums over its keys")
-        if not contractions and not any(map(self._is_used, scores.reductions)):
-            raise Refusal("nothing sums over its keys")
         contractions.sort(key=lambda dot: dot not in forward)
         region, leaving = self._region(contractions)
+        if not region:
+            raise Refusal("nothing sums over its keys")
         if not scores.after_comparing.isdisjoint(self._late_jumps(region)):
             raise Refusal("it compares or rounds its scores after normalizing them")
 

@@ -34,7 +34,7 @@ class Assembly:
     spilled_bytes: int
     warnings: list[str]
     """Such as that the MMAs had to be serialized."""
-    hazard: str
+    hazard: str | None
     """An instruction that races with an MMA, if ptxas has left one."""
 
 
@@ -86,7 +86,7 @@ def _assemble(ptxas: str, ptx: str) -> Assembly:
         cubin=base64.b64encode(cubin).decode() if _is_whole(cubin) else "",
         spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
         warnings=[line for line in log.splitlines() if re.search(r"warning|\(C\d{4}\)", line)],
-        hazard=hazard or "",
+        hazard=hazard,
     )
 
 

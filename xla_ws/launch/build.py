@@ -50,7 +50,7 @@ def build_all(choices: Iterable[Choice], platform: str, simulate: bool) -> list[
 def compiled(
     work: Work, parameters: BlockLevelParameters, card: Card
 ) -> tuple[BoundKernel, Binary]:
-    """If registers turn out to be short, gives up those that the deferred epilogue holds."""
+    """Gives up the deferred epilogue if registers turn out to be short, or ptxas leaves a race."""
     bound = emit(work, parameters, card)
     binary = compiler.compile_kernel(bound.kernel)
     if parameters.deferred and (binary.spilled_bytes or binary.warnings or binary.hazard):
