@@ -106,6 +106,11 @@ def test_a_value_still_equals_the_maximum_that_xla_found(score):
     assert (result != 0).any(-1).all()
 
 
+@pytest.mark.parametrize("weigh", [jax.nn.softmax, lambda s: jnp.exp(s - lax.cummax(s, 1))])
+def test_a_value_is_rounded_like_the_maximum_that_xla_takes_from_it(weigh):
+    only(check(lambda x, w, z: weigh(z * 0.9) * (x @ w), X, W, normal(3, 96, 128, scale=20)))
+
+
 @pytest.mark.parametrize("before", [lambda y: y, lambda y: y * 3 + 1], ids=["dot", "epilogue"])
 @pytest.mark.parametrize("narrow", [lambda h: h, lambda h: h * 2], ids=["itself", "doubled"])
 def test_results_in_16_and_32_bits_see_one_rounding_of_what_they_share(before, narrow):

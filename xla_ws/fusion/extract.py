@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from xla_ws import dtypes
 from xla_ws.closure import closure
@@ -17,6 +17,7 @@ type Element = tuple[Node, Index]
 
 _RECOMPUTE_BUDGET = 48
 """The issue slots that an element may spend on a value which does not depend on a dot."""
+_NEARBY = 100
 _EXACT = {"convert", "select", "negate", "abs", "maximum", "minimum"}
 
 
@@ -186,15 +187,29 @@ class Extractor:
     def _could_disagree(self, tree: set[Node]) -> bool:
         """Whether a copy of a float that XLA also computes could be told apart from XLA's.
 
-        In `s == s.max()`, a recomputed `s` need not reach the maximum that XLA found.
+        In `s == s.max()`, a recomputed `s` need not reach the maximum that XLA found. In
+        `exp(s - s.max())` it misses that by a 16-bit rounding, which becomes a factor.
         """
         inside = {node for node in tree if node.is_pointwise or node.is_view}.union(self._region)
         floats = [node for node in tree if node.is_pointwise and dtypes.is_float(node.dtype)]
-        if all(node.op in _EXACT for node in floats):
+        if not (inexact := [node for node in floats if node.op not in _EXACT]):
             return False
+        if _returns_through_xla((x for x in inexact if x.dtype in dtypes.HALVES), inside):
+            return True
         shared = (node for node in floats if not inside.issuperset(node.users))
         later = closure(shared, lambda n: (u for u in n.users if u in inside), len(inside))
         return any(node.is_pointwise and is_fragile(node.op, node.dtype) for node in later)
+
+
+def _returns_through_xla(values: Iterable[Node], inside: Collection[Node]) -> bool:
+    """Whether a kernel reads what XLA makes of `values` by a reduction, a sort or the like."""
+
+    def onward(node: Node) -> Iterator[Node]:
+        return (user for user in node.users if user.op != "dot")
+
+    outside = (node for node in closure(values, onward, _NEARBY) if node not in inside)
+    summaries = (node for node in outside if not (node.is_pointwise or node.is_view))
+    return any(node in inside for node in closure(summaries, onward, _NEARBY))
 
 
 def _counts_in_32_bits(iota: Node) -> bool:
