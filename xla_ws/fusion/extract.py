@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from xla_ws import dtypes
 from xla_ws.closure import closure
@@ -17,7 +17,6 @@ type Element = tuple[Node, Index]
 
 _RECOMPUTE_BUDGET = 48
 """The issue slots that an element may spend on a value which does not depend on a dot."""
-_NEARBY = 100
 _EXACT = {"convert", "select", "negate", "abs", "maximum", "minimum"}
 
 
@@ -161,6 +160,8 @@ class Extractor:
         """
         if root in self._recomputed:
             return True
+        if _magnifies_rounding(root):
+            return False
         tree: set[Node] = set()
         pending = [root]
         cost = loaded = 0
@@ -168,7 +169,10 @@ class Extractor:
             node = pending.pop()
             if node not in tree and (self._is_large(node) or not self._is_large(root)):
                 tree.add(node)
-                if node.is_pointwise or node.is_view:
+                if _magnifies_rounding(node):
+                    tree.remove(node)
+                    loaded += node.bytes
+                elif node.is_pointwise or node.is_view:
                     cost += OPS[node.op].cost if node.is_pointwise else 0
                     pending += node.operands
                 elif node.op not in ("constant", "iota") and self._is_large(node):
@@ -187,29 +191,39 @@ class Extractor:
     def _could_disagree(self, tree: set[Node]) -> bool:
         """Whether a copy of a float that XLA also computes could be told apart from XLA's.
 
-        In `s == s.max()`, a recomputed `s` need not reach the maximum that XLA found. In
-        `exp(s - s.max())` it misses that by a 16-bit rounding, which becomes a factor.
+        In `s == s.max()`, a recomputed `s` need not reach the maximum that XLA found.
         """
         inside = {node for node in tree if node.is_pointwise or node.is_view}.union(self._region)
         floats = [node for node in tree if node.is_pointwise and dtypes.is_float(node.dtype)]
-        if not (inexact := [node for node in floats if node.op not in _EXACT]):
+        if all(node.op in _EXACT for node in floats):
             return False
-        if _returns_through_xla((x for x in inexact if x.dtype in dtypes.HALVES), inside):
-            return True
         shared = (node for node in floats if not inside.issuperset(node.users))
         later = closure(shared, lambda n: (u for u in n.users if u in inside), len(inside))
         return any(node.is_pointwise and is_fragile(node.op, node.dtype) for node in later)
 
 
-def _returns_through_xla(values: Iterable[Node], inside: Collection[Node]) -> bool:
-    """Whether a kernel reads what XLA makes of `values` by a reduction, a sort or the like."""
+def _magnifies_rounding(node: Node) -> bool:
+    """Whether it is an exponential that must be XLA's own, to agree with a maximum or a sum.
 
-    def onward(node: Node) -> Iterator[Node]:
-        return (user for user in node.users if user.op != "dot")
+    A kernel would not round a 16-bit exponent, so `exp(s - s.max())` would not peak at one. Without
+    a shift, one that is made of vectors alone is a decay, and too large to load.
+    """
+    if node.op != "exponential":
+        return False
 
-    outside = (node for node in closure(values, onward, _NEARBY) if node not in inside)
-    summaries = (node for node in outside if not (node.is_pointwise or node.is_view))
-    return any(node in inside for node in closure(summaries, onward, _NEARBY))
+    def sources(passes: Callable[[Node], bool]) -> Collection[Node]:
+        return closure(node.operands, lambda n: n.operands if passes(n) else ())
+
+    moves = {"reshape", "transpose", "slice"}
+    terms = sources(lambda n: n.op in {"add", "subtract", *_EXACT, *moves})
+    computed = (x for x in terms if x.is_pointwise and x.op not in {"subtract", *_EXACT})
+    if not (inexact := [x for x in computed if x.dtype in dtypes.HALVES]):
+        return False
+    if any(x.op == "subtract" for x in terms):
+        return True
+    leaves = (x for x in sources(lambda n: n.is_pointwise or n.op in moves) if not x.is_pointwise)
+    reads_an_array = any(not x.is_view and x.op not in ("constant", "iota") for x in leaves)
+    return reads_an_array and any(len(x.users) > 1 for x in (node, *inexact))
 
 
 def _counts_in_32_bits(iota: Node) -> bool:
