@@ -129,6 +129,18 @@ def test_the_gradient_of_a_checkpoint_in_a_shard_map(policy):
     assert "attention_backward" in kinds(report)
 
 
+@pytest.mark.parametrize("policy", ["nothing_saveable", "dots_saveable", "everything_saveable"])
+@pytest.mark.parametrize("manual", ["dm", "d"])
+def test_the_gradient_of_a_shard_map_in_a_checkpoint(manual, policy):
+    specs = EVERYWHERE if manual == "dm" else P("d")
+    mapped = jax.shard_map(attention, in_specs=specs, out_specs=specs, axis_names=set(manual))
+    saving = jax.checkpoint(mapped, policy=getattr(jax.checkpoint_policies, policy))
+    like = with_gradients(attention)
+    report = check(mesh(d=2, m=2), HEADS, with_gradients(saving), *qkv(), like=like)
+    forward_runs = 1 if policy == "everything_saveable" else 2
+    assert kinds(report) == ["attention"] * forward_runs + ["attention_backward"]
+
+
 def test_a_scan_over_layers_with_their_heads_sharded():
     def stack(x, inward, outward):
         def step(x, weights):

@@ -61,6 +61,10 @@ def once(step):
     return lambda x, ws, n: step(x, ws[0], n)
 
 
+def by_sequence(attend):
+    return lambda *args: lax.map(lambda xs: attend(*xs), [x[:, None] for x in args])[:, 0]
+
+
 def saving(policy, **options):
     return functools.partial(jax.checkpoint, policy=policy, **options)
 
@@ -117,6 +121,15 @@ STACKS = {
     ),
     "all saved": (divided_late, lambda f: once(saving(POLICIES.everything_saveable)(f))),
     "weights saved": (named, lambda f: scanned(saving(POLICIES.save_only_these_names("p"))(f))),
+    "dots of a loop saved": (
+        padded,
+        lambda f: saving(POLICIES.dots_saveable)(scanned(f, reverse=True)),
+    ),
+    "all of a loop saved": (named, lambda f: saving(POLICIES.everything_saveable)(scanned(f))),
+    "a loop's output saved": (
+        lambda *args: ad_checkpoint.checkpoint_name(by_sequence(flax_masked)(*args), "o"),
+        lambda f: once(saving(POLICIES.save_only_these_names("o"))(f)),
+    ),
 }
 
 

@@ -10,7 +10,7 @@ from xla_ws.hlo import decode, flow, walk
 from xla_ws.hlo.regions import edit, recipes
 
 
-def capture_invariants(loop: ir.Operation) -> None:
+def capture_invariants(loop: ir.Operation) -> ir.Operation:
     """Has it capture the values that it carries unchanged."""
     body = edit.body(loop)
     carried = zip(body.arguments, edit.terminator(body).operands, strict=True)
@@ -18,13 +18,13 @@ def capture_invariants(loop: ir.Operation) -> None:
     for i in invariant:
         for value in (loop.results[i], *(block.arguments[i] for block in walk.blocks(loop))):
             value.replace_all_uses_with(loop.operands[i])
-    drop_carries(loop, invariant)
+    return drop_carries(loop, invariant)
 
 
-def drop_carries(loop: ir.Operation, dropped: list[int]) -> None:
-    """Nothing may need them but their own next values."""
+def drop_carries(loop: ir.Operation, dropped: list[int]) -> ir.Operation:
+    """Nothing may need them but their own next values. Returns the loop that takes its place."""
     if not dropped:
-        return
+        return loop
     body, kept = edit.body(loop), [i for i in range(len(loop.operands)) if i not in dropped]
     first, following = list(loop.operands), list(edit.terminator(body).operands)
     edit.returning(body, [following[i] for i in kept])
@@ -32,8 +32,9 @@ def drop_carries(loop: ir.Operation, dropped: list[int]) -> None:
     for block in walk.blocks(loop):
         for i in reversed(dropped):
             block.erase_argument(i)
-    edit.rebuilt(loop, [first[i] for i in kept], [loop.results[i] for i in kept])
+    loop = edit.rebuilt(loop, [first[i] for i in kept], [loop.results[i] for i in kept])
     edit.prune(first[i] for i in dropped)
+    return loop
 
 
 def sink_expansions(op: ir.Operation) -> None:

@@ -33,9 +33,10 @@ def holds_a_dot(op: ir.Operation) -> bool:
     return any(inner.name == "stablehlo.dot_general" for inner in walk.nested(op))
 
 
-def substitute(block: ir.Block, values: Mapping[ir.Value, ir.Value]) -> None:
-    """Replaces uses within `block` alone."""
-    for op in (op for outer in walk.operations(block) for op in walk.nested(outer)):
+def substitute(place: ir.Block | ir.Operation, values: Mapping[ir.Value, ir.Value]) -> None:
+    """Replaces uses within `place` alone."""
+    outermost = walk.operations(place) if isinstance(place, ir.Block) else [place]
+    for op in (op for outer in outermost for op in walk.nested(outer)):
         for i, operand in enumerate(op.operands):
             if operand in values:
                 op.operands[i] = values[operand]

@@ -7,10 +7,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws.hlo import shardy, walk
-from xla_ws.hlo.regions import barriers, captures, edit, reshapes, scans, shard_maps
-from xla_ws.hlo.regions.pairs import Pair
+from xla_ws.hlo.regions import barriers, captures, edit, reshapes, saved, shard_maps
+from xla_ws.hlo.regions.kinds import KINDS
+from xla_ws.hlo.regions.pairs import Pair, if_worth_joining
 
-_PAIRS = {"stablehlo.while": scans.join, shardy.MANUAL: shard_maps.join}
 _CAPTURING = "stablehlo.while", "stablehlo.case", "stablehlo.if"
 
 
@@ -32,6 +32,9 @@ def _open(block: ir.Block) -> Iterator[Pair]:
     reshapes.unstack(block)
     for op in _named(block, "stablehlo.while"):
         captures.capture_invariants(op)
+    for op in [op for op in walk.operations(block) if op.name in KINDS]:
+        if not walk.is_annotated(op):
+            saved.see_through(op)
     for op in _named(block, *_CAPTURING):
         captures.sink_expansions(op)
     for op in _named(block, shardy.MANUAL):
@@ -39,7 +42,7 @@ def _open(block: ir.Block) -> Iterator[Pair]:
     barriers.drop_roundings(block)
     for op in [op for op in walk.operations(block) if barriers.is_a_checkpoint(op)]:
         barriers.see_through(op)
-    yield from _join(_named(block, *_PAIRS))
+    yield from _join(_named(block, *KINDS))
     for op in _named(block, *_CAPTURING, shardy.MANUAL):
         for inner in walk.blocks(op):
             yield from _open(inner)
@@ -64,6 +67,6 @@ def _join(regions: list[ir.Operation]) -> Iterator[Pair]:
     for (first, second), _ in passed.most_common():
         if joined.isdisjoint((first, second)):
             forward, backward = regions[first], regions[second]
-            if pair := _PAIRS[backward.name](forward, backward):
+            if pair := KINDS[backward.name].join(forward, backward, if_worth_joining):
                 joined.update((first, second))
                 yield pair

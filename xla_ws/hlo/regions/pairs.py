@@ -11,7 +11,7 @@ needs of the forward part is handed over: a kernel's row statistics in place of 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from jax.extend.mlir import ir
@@ -19,7 +19,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws.closure import closure
 from xla_ws.hlo import build, decode, hints, walk
-from xla_ws.hlo.regions import edit, recipes, reshapes
+from xla_ws.hlo.regions import edit, recipes, reshapes, tiles
 from xla_ws.hlo.regions.recipes import Values
 
 
@@ -32,9 +32,22 @@ class Links:
     values: dict[ir.Value, ir.Value]
 
     @property
-    def are_worth_joining(self) -> bool:
-        """Not if `jax.checkpoint` repeats a dot with no barrier: the two would be merged."""
-        return any(map(_follows_a_dot, self.values.values())) and not _repeats_a_dot(self)
+    def lack_values(self) -> bool:
+        """Whether attention stops short of its second dot, as a checkpoint's second run may.
+
+        Its kernel wants that dot's other operand all the same.
+        """
+        return not all(map(tiles.second_dots, tiles.of(self.values.values())))
+
+
+type Judge = Callable[[Links], Links | None]
+"""Gives the links by which to join two regions, if they are to be joined."""
+
+
+def if_worth_joining(links: Links) -> Links | None:
+    """Not if `jax.checkpoint` repeats a dot with no barrier: the two would be merged."""
+    follows = any(map(_follows_a_dot, links.values.values()))
+    return links if follows and not _repeats_a_dot(links) else None
 
 
 class Pair(ABC):
@@ -149,9 +162,14 @@ class Pair(ABC):
 
     def _precedes(self, value: ir.Value) -> bool:
         """Whether the forward region could capture it too."""
-        if (op := walk.owner(value)) is None:
-            return value.owner != self._theirs
-        return op.block != self._forward.block or op.is_before_in_block(self._forward)
+        return precedes(value, self._forward, self._theirs)
+
+
+def precedes(value: ir.Value, forward: ir.Operation, backward: ir.Block) -> bool:
+    """Whether `forward` could read a value that `backward` or its operation does."""
+    if (op := walk.owner(value)) is None:
+        return value.owner != backward
+    return op.block != backward and (op.block != forward.block or op.is_before_in_block(forward))
 
 
 def is_joined(op: ir.Operation) -> bool:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.hlo import build, decode, flow, shardy, walk
+from xla_ws.hlo import build, decode, flow, hints, shardy, walk
 from xla_ws.hlo.regions import captures, edit, reshapes
-from xla_ws.hlo.regions.pairs import Links, Pair
+from xla_ws.hlo.regions.pairs import Judge, Links, Pair, precedes
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,13 @@ class _Counter:
                 if direction := self.direction(stack, op.result, starts):
                     yield reshapes.origin(stack), op.result, direction
 
+    def entry(self, stack: ir.Value, direction: int) -> ir.Value:
+        """Reads the stack in that direction, at the insertion point."""
+        step = self.value
+        if direction < 0:
+            step = stablehlo.subtract(build.full(self.length - 1, step), step)
+        return stablehlo.dynamic_slice(stack, _starts(step, stack), [1, *stack.type.shape[1:]])
+
     def _line(self, index: ir.Value) -> tuple[int, int] | None:
         """The slope and the intercept of an integer, as a function of the counter."""
         index = reshapes.origin(index)
@@ -67,7 +74,11 @@ class _Counter:
         return b and (a[0] + sign * b[0], a[1] + sign * b[1])
 
 
-def join(forward: ir.Operation, backward: ir.Operation) -> Pair | None:
+def held(loop: ir.Operation) -> dict[ir.Value, ir.Value]:
+    return {loop.results[i]: entry for i, (_, entry, *_) in _stacks(loop)}
+
+
+def join(forward: ir.Operation, backward: ir.Operation, judge: Judge) -> Pair | None:
     ours, theirs = _Counter.of(forward), _Counter.of(backward)
     if not ours or not theirs or ours.value.type != theirs.value.type:
         return None
@@ -84,7 +95,17 @@ def join(forward: ir.Operation, backward: ir.Operation) -> Pair | None:
             read_in_step[written * read][part] = entry
     mirrored = len(read_in_step[-1]) >= len(read_in_step[1])
     links = Links(edit.body(forward), edit.body(backward), read_in_step[-1 if mirrored else 1])
-    return _Loops(links, ours, theirs, mirrored) if links.are_worth_joining else None
+    if not (chosen := judge(links)):
+        return None
+    if chosen.lack_values:
+        for stack, part, read in list(theirs.reads(backward)):
+            is_wanted = part not in chosen.values and captures.is_multiplied(part)
+            is_local = not shardy.may_communicate(part.owner.operation)
+            if is_wanted and is_local and precedes(stack, forward, chosen.backward):
+                with part.location, edit.at_start(chosen.forward):
+                    chosen.values[part] = ours.entry(stack, -read if mirrored else read)
+                hints.assign(chosen.values[part], hints.of(part))
+    return _Loops(chosen, ours, theirs, mirrored)
 
 
 class _Loops(Pair):

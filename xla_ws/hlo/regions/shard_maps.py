@@ -7,20 +7,43 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
 from xla_ws.hlo import build, hints, shardy, walk
-from xla_ws.hlo.regions import edit, recipes, reshapes
-from xla_ws.hlo.regions.pairs import Links, Pair
+from xla_ws.hlo.regions import captures, edit, recipes, reshapes
+from xla_ws.hlo.regions.pairs import Judge, Links, Pair, precedes
 
 type _Sharded = tuple[ir.Value, ir.Attribute]
 
 
-def join(forward: ir.Operation, backward: ir.Operation) -> Pair | None:
+def held(op: ir.Operation) -> dict[ir.Value, ir.Value]:
+    return dict(zip(op.results, edit.terminator(edit.body(op)).operands, strict=True))
+
+
+def join(forward: ir.Operation, backward: ir.Operation, judge: Judge) -> Pair | None:
+    if (links := judge(_links(forward, backward))) and links.lack_values:
+        links = _links(_with_operands_of(backward, forward, links), backward)
+    return _Computations(links) if links else None
+
+
+def _with_operands_of(backward: ir.Operation, forward: ir.Operation, links: Links) -> ir.Operation:
+    """`forward`, which now also takes what only the dots of `backward` read."""
+    added = {
+        x: (operand, sharding)
+        for x, (operand, sharding) in zip(links.backward.arguments, _inputs(backward), strict=True)
+        if x not in links.values and captures.is_multiplied(x)
+        if precedes(operand, forward, links.backward)
+    }
+    known = [*_hints(forward), *map(hints.of, added)]
+    forward, _ = _with_inputs(forward, list(added.values()), [x.type for x in added])
+    hints.write(forward, hints.ARGUMENTS, known)
+    return forward
+
+
+def _links(forward: ir.Operation, backward: ir.Operation) -> Links:
     ours, theirs = edit.body(forward), edit.body(backward)
     residuals = {x: y for x, source, y in _passed_on(backward) if source == forward}
     inputs = dict(zip(_inputs(forward), ours.arguments, strict=True))
     both = zip(_inputs(backward), theirs.arguments, strict=True)
     shared = {x: inputs[key] for key, x in both if key in inputs and edit.is_array(x)}
-    links = Links(ours, theirs, residuals | shared)
-    return _Computations(links) if links.are_worth_joining else None
+    return Links(ours, theirs, residuals | shared)
 
 
 class _Computations(Pair):
@@ -54,6 +77,7 @@ class _Computations(Pair):
     def _drop_unused(self) -> None:
         _drop_unused_inputs(self._backward)
         _drop_unused_results(self._forward)
+        _drop_unused_inputs(self._forward)
 
 
 def sink_expansions(op: ir.Operation) -> None:

@@ -1,0 +1,59 @@
+"""Attention in a loop or a `shard_map`, whose tiles a checkpoint around that region saves.
+
+As with `barriers` in one block, saved scores are made again by the region that reads them, and
+saved exponentials go around the barrier. Either way, two regions can then pair up.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+
+from jax.extend.mlir import ir
+
+from xla_ws.hlo import walk
+from xla_ws.hlo.regions import barriers, captures, edit, recipes, reshapes, tiles
+from xla_ws.hlo.regions.kinds import KINDS
+from xla_ws.hlo.regions.pairs import Links
+
+
+def see_through(reader: ir.Operation) -> None:
+    """To the first earlier region whose tiles `reader` takes, if there is one."""
+    kind, sources = KINDS[reader.name], {x: barriers.before(x) for x in walk.inputs(reader)}
+    for forward in _siblings(reader, sources.values()):
+        held = {y: x for y, x in kind.held(forward).items() if y in sources.values()}
+        inside = {x for tile in tiles.of(held.values()) for x in tile}
+        if not (saved := [y for y, x in held.items() if x in inside]):
+            continue
+        if any(tiles.name(x) == "exponential" for y in saved for x in reshapes.lineage(held[y])):
+            own = {*forward.results, *map(reshapes.origin, walk.inputs(forward))}
+            _lead_around(reader, {x: y for x, y in sources.items() if y in own})
+            return
+        _lead_around(reader, {x: y for x, y in sources.items() if y in saved})
+        if reader.name == "stablehlo.while":
+            reader = captures.capture_invariants(reader)
+        if pair := kind.join(forward, reader, _with_scores_remade):
+            pair.split()
+        return
+
+
+def _siblings(reader: ir.Operation, values: Iterable[ir.Value]) -> list[ir.Operation]:
+    """The operations like `reader`, and in its block, that give any of the values."""
+    alike = (op for op in dict.fromkeys(map(walk.owner, values)) if op and op.name == reader.name)
+    return [op for op in alike if op.block == reader.block and not walk.is_annotated(op)]
+
+
+def _lead_around(reader: ir.Operation, sources: dict[ir.Value, ir.Value]) -> None:
+    behind = {x: y for x, y in sources.items() if reshapes.origin(x) != y}
+    crossed = dict.fromkeys(reshapes.origin(x).owner.operation for x in behind)
+    edit.substitute(reader, behind)
+    for barrier in crossed:
+        barriers.drop_unused(barrier)
+
+
+def _with_scores_remade(links: Links) -> Links | None:
+    """Links each read of scores to a copy of their dot, so that only its operands cross."""
+    starts = [y for x, y in links.values.items() if tiles.starts_a_softmax(x)]
+    scores = {x for tile in tiles.of(starts) for x in tile}
+    there = {y: y for x in scores for y in x.owner.operands if y not in scores}
+    with edit.at_start(links.backward):
+        copies = {x: recipes.copy(y, there) for x, y in links.values.items() if y in scores}
+    return dataclasses.replace(links, values=copies) if copies else None

@@ -1,0 +1,78 @@
+"""Tells the values of an attention from others, before any block is read."""
+
+import math
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+from jax.extend.mlir import ir
+
+from xla_ws.closure import closure
+from xla_ws.hlo import decode, flow, walk
+from xla_ws.hlo.regions import recipes
+from xla_ws.hlo.regions.recipes import Values
+
+_DEEPEST = 256
+"""A longer sum is not attention's, and is dearer to compute again than to read."""
+
+
+def attentions(values: Iterable[ir.Value]) -> list[Values]:
+    """The values of each attention that is under way at one of these, up to its second dot."""
+    found = []
+    for tile in of(values):
+        outputs = (y for x in second_dots(tile) for y in flow.after(x, _changes_no_value))
+        found.append(tile | dict.fromkeys(outputs))
+    return found
+
+
+def of(values: Iterable[ir.Value]) -> list[Values]:
+    """As `attentions`, short of the second dot."""
+    products = dict.fromkeys(dot.result for dot in map(flow.dot_before, values) if dot)
+    return [_following(product) for product in products if _is_scores(product)]
+
+
+def second_dots(tile: Values) -> list[ir.Value]:
+    return [op.result for x in tile for op in flow.users(x) if decode.name_of(op) == "dot"]
+
+
+def starts_a_softmax(value: ir.Value) -> bool:
+    return "exponential" in map(name, _following(value))
+
+
+def rounds_to_its_type(op: ir.Operation) -> bool:
+    if op.name != "stablehlo.reduce_precision" or not (bits := decode.meaning_of(op)[1]):
+        return False
+    kind = jnp.finfo(decode.array_type(op.result)[1])
+    return (bits["exponent_bits"], bits["mantissa_bits"]) == (kind.nexp, kind.nmant)
+
+
+def name(value: ir.Value) -> str:
+    return decode.meaning_of(walk.owner(value))[0]
+
+
+def _is_scores(product: ir.Value) -> bool:
+    op = product.owner.operation
+    dot, (shape, _) = decode.meaning_of(op)[1]["dot"], decode.array_type(op.operands[0])
+    if not shape or math.prod(shape[d] for d in dot.contracted[0]) > _DEEPEST:
+        return False
+    has_softmax = {"exponential", "reduce"} <= set(map(name, _following(product)))
+    has_heads = bool(dot.batch[0]) and decode.size(product) > max(map(decode.size, op.operands))
+    return has_softmax or (has_heads and flow.feeds_a_dot(product))
+
+
+def _following(start: ir.Value) -> Values:
+    """Element for element, through reductions, and back to the size of `start`."""
+
+    def results(x: ir.Value) -> Iterable[ir.Value]:
+        for op in flow.users(x):
+            fits = recipes.is_elementwise(op) and decode.size(op.result) in (
+                decode.size(x),
+                decode.size(start),
+            )
+            if fits or decode.name_of(op) == "reduce":
+                yield op.result
+
+    return closure([start], results)
+
+
+def _changes_no_value(op: ir.Operation) -> bool:
+    return recipes.is_view(op) or rounds_to_its_type(op)
