@@ -1,6 +1,7 @@
 """The check of machine code for races with an MMA, which ptxas can introduce."""
 
 import dataclasses
+import subprocess
 
 import jax.numpy as jnp
 import pytest
@@ -8,7 +9,7 @@ from harness import F16, F32, check, kernel_of, lowered_for_h100, normal, spec
 
 from xla_ws.cards import CARDS
 from xla_ws.errors import BuildError
-from xla_ws.launch import build, compiler, hazards
+from xla_ws.launch import assembler, build, compiler, hazards
 
 MMA = "HGMMA.64x16x16.F32 R8, gdesc[UR4], R8, gsb0"
 OTHER_MMA = "HGMMA.64x16x16.F32 R16, gdesc[UR4], R16, gsb0"
@@ -56,3 +57,18 @@ def test_a_kernel_with_a_hazard_fails_to_build(monkeypatch, tmp_path):
     monkeypatch.setattr(hazards, "first_hazard", lambda sass: real(sass.replace("DEPBAR", "NOP")))
     with pytest.raises(BuildError, match="before the MMA that it needs is done"):
         lowered_for_h100(jnp.matmul, spec(64, 64), spec(64, 64), force=True)
+
+
+def test_a_check_that_was_cut_short_is_not_cached(monkeypatch, tmp_path):
+    def killing(command, real=subprocess.run, **options):
+        is_the_check = "--print-code" in command
+        return real(["sh", "-c", "kill -9 $$"] if is_the_check else command, **options)
+
+    monkeypatch.setenv("XLA_WS_CACHE_DIR", str(tmp_path))
+    ptx = ".version 8.6\n.target sm_90a\n.address_size 64\n.visible .entry idle() { ret; }"
+    with monkeypatch.context() as patch:
+        patch.setattr(subprocess, "run", killing)
+        assembler.assemble(ptx)
+    assert not list(tmp_path.iterdir())
+    assembler.assemble(ptx)
+    assert list(tmp_path.iterdir())

@@ -91,14 +91,17 @@ def _assemble(ptxas: str, ptx: str) -> Assembly:
 
 
 def _disassembled(cubin: Path) -> str:
-    """By Triton's nvdisasm. Nothing, if that cannot read it."""
+    """By Triton's nvdisasm. Nothing, if there is none or it cannot read this release's code."""
     libraries.jax_triton()
     from triton import knobs
 
-    with contextlib.suppress(OSError, RuntimeError):
+    try:
         command = [knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", str(cubin)]
-        return subprocess.run(command, capture_output=True, check=False).stdout.decode()
-    return ""
+    except RuntimeError:
+        return ""
+    if (done := subprocess.run(command, capture_output=True, check=False)).returncode < 0:
+        raise BuildError(f"nvdisasm was killed by signal {-done.returncode}")
+    return done.stdout.decode()
 
 
 def _run(ptxas: str, source: str, output: str, piped: str = "") -> str:
