@@ -57,10 +57,14 @@ def fused_each(fn, inputs, **options):
     return results, reports[-1].to_dict()
 
 
-def lowered_for_h100(fn, *args, **options):
+def skip_if_the_plugin_is_foreign():
     plugins = importlib.metadata.distributions(name="jax-cuda13-plugin")
     if (plugin := next(plugins, None)) and plugin.version != jaxlib.__version__:
         pytest.skip("the CUDA plugin is for another jaxlib")
+
+
+def lowered_for_h100(fn, *args, **options):
+    skip_if_the_plugin_is_foreign()
     with xla_ws.enabled(**{"target": "h100", "strict": True, **options}):
         return jax.jit(lambda *xs: fn(*xs)).trace(*args).lower(lowering_platforms=("cuda",))
 

@@ -44,6 +44,9 @@ def host(address, number):
 
 
 def test_each_host_meets_the_contract_and_lowers_the_same_module(tmp_path):
+    from harness import skip_if_the_plugin_is_foreign
+
+    skip_if_the_plugin_is_foreign()
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
 
@@ -52,6 +55,7 @@ def test_each_host_meets_the_contract_and_lowers_the_same_module(tmp_path):
             **os.environ,
             "JAX_PLATFORMS": "cpu",
             "JAX_NUM_CPU_DEVICES": "2",
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "PYTHONHASHSEED": number,
             "XLA_WS_CACHE_DIR": str(tmp_path / number),
         }
