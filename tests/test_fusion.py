@@ -106,9 +106,30 @@ def test_a_value_still_equals_the_maximum_that_xla_found(score):
     assert (result != 0).any(-1).all()
 
 
-@pytest.mark.parametrize("weigh", [jax.nn.softmax, lambda s: jnp.exp(s - lax.cummax(s, 1))])
-def test_a_value_is_rounded_like_the_maximum_that_xla_takes_from_it(weigh):
-    only(check(lambda x, w, z: weigh(z * 0.9) * (x @ w), X, W, normal(3, 96, 128, scale=20)))
+def first_of_three(y, z):
+    a, b, c = (jnp.exp(part * 0.45) for part in (z, z[::-1], z[:, ::-1]))
+    return y * a / (a + b + c)
+
+
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        lambda y, z: y * jax.nn.softmax(z * 0.9),
+        lambda y, z: y * jnp.exp(z * 0.9 - lax.cummax(lax.optimization_barrier(z) * 0.9, 1)),
+        first_of_three,
+    ],
+    ids=["softmax", "a maximum past a barrier", "a sum made pointwise"],
+)
+def test_an_exponential_agrees_with_what_xla_normalizes_it_by(weigh):
+    only(check(lambda x, w, z: weigh(x @ w, z), X, W, normal(3, 96, 128, scale=20)))
+
+
+def test_a_decay_that_xla_sums_is_still_made_in_the_kernel():
+    def fn(x, w, rate):
+        decay = jnp.exp(rate * abs(jnp.arange(96)[:, None] - jnp.arange(128)).astype(BF16))
+        return (x @ w) * decay / decay.sum(-1, keepdims=True)
+
+    assert "bf16[96,128]" not in only(check(fn, X, W, jnp.array(-0.125, BF16)))["inputs"]
 
 
 @pytest.mark.parametrize("before", [lambda y: y, lambda y: y * 3 + 1], ids=["dot", "epilogue"])
