@@ -117,8 +117,10 @@ def first_of_three(y, z):
         lambda y, z: y * jax.nn.softmax(z * 0.9),
         lambda y, z: y * jnp.exp(z * 0.9 - lax.cummax(lax.optimization_barrier(z) * 0.9, 1)),
         first_of_three,
+        lambda y, z: y * jax.nn.softmax(z - jnp.sin(z[0])),
+        lambda y, z: y * jnp.exp2((s := z * 0.9) - s.max(-1, keepdims=True)),
     ],
-    ids=["softmax", "a maximum past a barrier", "a sum made pointwise"],
+    ids=["softmax", "a maximum past a barrier", "a sum made pointwise", "a difference", "exp2"],
 )
 def test_an_exponential_agrees_with_what_xla_normalizes_it_by(weigh):
     only(check(lambda x, w, z: weigh(x @ w, z), X, W, normal(3, 96, 128, scale=20)))
@@ -126,10 +128,10 @@ def test_an_exponential_agrees_with_what_xla_normalizes_it_by(weigh):
 
 def test_a_decay_that_xla_sums_is_still_made_in_the_kernel():
     def fn(x, w, rate):
-        decay = jnp.exp(rate * abs(jnp.arange(96)[:, None] - jnp.arange(128)).astype(BF16))
+        decay = jnp.exp(w[0] - rate * abs(jnp.arange(96)[:, None] - jnp.arange(128)).astype(BF16))
         return (x @ w) * decay / decay.sum(-1, keepdims=True)
 
-    assert "bf16[96,128]" not in only(check(fn, X, W, jnp.array(-0.125, BF16)))["inputs"]
+    assert "bf16[96,128]" not in only(check(fn, X, W, jnp.array(0.125, BF16)))["inputs"]
 
 
 @pytest.mark.parametrize("before", [lambda y: y, lambda y: y * 3 + 1], ids=["dot", "epilogue"])

@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 from xla_ws import dtypes
 from xla_ws.closure import closure
 from xla_ws.fusion import dots, indexing
 from xla_ws.fusion.expression import Apply, Constant, Fold, Iota, Load, Product, Step, Steps
 from xla_ws.fusion.indexing import Index, Inexpressible, Space, row_major
+from xla_ws.fusion.magnifiers import EXACT, magnifies_rounding
 from xla_ws.fusion.region import MAX_NODES
 from xla_ws.hlo.graph import JOINS, Node
 from xla_ws.pointwise import OPS, is_fragile
@@ -17,7 +18,6 @@ type Element = tuple[Node, Index]
 
 _RECOMPUTE_BUDGET = 48
 """The issue slots that an element may spend on a value which does not depend on a dot."""
-_EXACT = {"convert", "select", "negate", "abs", "maximum", "minimum"}
 
 
 class Extractor:
@@ -160,7 +160,7 @@ class Extractor:
         """
         if root in self._recomputed:
             return True
-        if _magnifies_rounding(root):
+        if magnifies_rounding(root):
             return False
         tree: set[Node] = set()
         pending = [root]
@@ -169,7 +169,7 @@ class Extractor:
             node = pending.pop()
             if node not in tree and (self._is_large(node) or not self._is_large(root)):
                 tree.add(node)
-                if _magnifies_rounding(node):
+                if magnifies_rounding(node):
                     tree.remove(node)
                     loaded += node.bytes
                 elif node.is_pointwise or node.is_view:
@@ -195,35 +195,11 @@ class Extractor:
         """
         inside = {node for node in tree if node.is_pointwise or node.is_view}.union(self._region)
         floats = [node for node in tree if node.is_pointwise and dtypes.is_float(node.dtype)]
-        if all(node.op in _EXACT for node in floats):
+        if all(node.op in EXACT for node in floats):
             return False
         shared = (node for node in floats if not inside.issuperset(node.users))
         later = closure(shared, lambda n: (u for u in n.users if u in inside), len(inside))
         return any(node.is_pointwise and is_fragile(node.op, node.dtype) for node in later)
-
-
-def _magnifies_rounding(node: Node) -> bool:
-    """Whether it is an exponential that must be XLA's own, to agree with a maximum or a sum.
-
-    A kernel would not round a 16-bit exponent, so `exp(s - s.max())` would not peak at one. Without
-    a shift, one that is made of vectors alone is a decay, and too large to load.
-    """
-    if node.op != "exponential":
-        return False
-
-    def sources(passes: Callable[[Node], bool]) -> Collection[Node]:
-        return closure(node.operands, lambda n: n.operands if passes(n) else ())
-
-    moves = {"reshape", "transpose", "slice"}
-    terms = sources(lambda n: n.op in {"add", "subtract", *_EXACT, *moves})
-    computed = (x for x in terms if x.is_pointwise and x.op not in {"subtract", *_EXACT})
-    if not (inexact := [x for x in computed if x.dtype in dtypes.HALVES]):
-        return False
-    if any(x.op == "subtract" for x in terms):
-        return True
-    leaves = (x for x in sources(lambda n: n.is_pointwise or n.op in moves) if not x.is_pointwise)
-    reads_an_array = any(not x.is_view and x.op not in ("constant", "iota") for x in leaves)
-    return reads_an_array and any(len(x.users) > 1 for x in (node, *inexact))
 
 
 def _counts_in_32_bits(iota: Node) -> bool:
