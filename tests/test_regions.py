@@ -301,6 +301,31 @@ def test_two_loops_of_the_users_own_read_the_entries_that_they_name(slot):
     assert len(check(fn, normal(0, 40, 32), normal(1, 4, 32, 32, scale=0.2))["fusions"]) == 2
 
 
+def test_scores_are_not_made_again_if_their_maximum_takes_another_way():
+    def fn(q, k, v):
+        def first(keys):
+            peak = (s := q @ keys.T).max(-1, keepdims=True)
+            return s, peak, jnp.exp(s - peak).sum(-1)
+
+        scores, peaks, sums = lax.map(first, k)
+        top = peaks.max(0)
+        return lax.map(lambda xs: jnp.exp(xs[0] - top) @ xs[1], (scores, v)), sums
+
+    identity = jnp.stack([jnp.eye(72, dtype=BF16)] * 2)
+    q, k = normal(0, 72, 32, scale=2), normal(1, 2, 72, 32, scale=2)
+    (weights, _), report = fused(fn, q, k, identity)
+    assert report["fusions"]
+    np.testing.assert_array_equal(weights.max((0, 2)), 1)
+
+
+def test_saved_scores_of_a_forward_pass_whose_output_is_not_needed():
+    def fn(*args):
+        return gradient(once(saving(POLICIES.dots_saveable)(layer(padded))))(*args)[1]
+
+    assert kinds(check(fn, *example(), kinds="attention")) == ["", "_backward"]
+    assert not SCORES.search(lowered(fn, *example()))
+
+
 def test_probabilities_that_a_scan_returns_stay_whole():
     def stack(x, weights, lengths):
         def step(x, w):

@@ -7,14 +7,14 @@ from jax.extend.mlir import ir
 
 from xla_ws.hlo import shardy
 from xla_ws.hlo.regions import scans, shard_maps
-from xla_ws.hlo.regions.pairs import Judge, Pair
+from xla_ws.hlo.regions.pairs import Pair, Prepare
 
 
 @dataclass(frozen=True)
 class Kind:
     held: Callable[[ir.Operation], dict[ir.Value, ir.Value]]
     """For an operation's results, the values of its region that they hold."""
-    join: Callable[[ir.Operation, ir.Operation, Judge], Pair | None]
+    join: Callable[[ir.Operation, ir.Operation, Prepare], Pair | None]
 
 
 KINDS = {

@@ -12,7 +12,7 @@ needs of the forward part is handed over: a kernel's row statistics in place of 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -30,24 +30,20 @@ class Links:
     forward: ir.Block
     backward: ir.Block
     values: dict[ir.Value, ir.Value]
-
-    @property
-    def lack_values(self) -> bool:
-        """Whether attention stops short of its second dot, as a checkpoint's second run may.
-
-        Its kernel wants that dot's other operand all the same.
-        """
-        return not all(map(tiles.second_dots, tiles.of(self.values.values())))
+    is_cut_short: bool = False
+    """An attention stops before its second dot, as in a checkpoint's second run. Its forward kernel
+    wants that dot's other operand all the same."""
 
 
-type Judge = Callable[[Links], Links | None]
-"""Gives the links by which to join two regions, if they are to be joined."""
+type Prepare = Callable[[Links], Links | None]
+"""Readies two regions, and gives the links to join them by. With None it has changed nothing."""
 
 
 def if_worth_joining(links: Links) -> Links | None:
     """Not if `jax.checkpoint` repeats a dot with no barrier: the two would be merged."""
-    follows = any(map(_follows_a_dot, links.values.values()))
-    return links if follows and not _repeats_a_dot(links) else None
+    if not any(map(_follows_a_dot, residuals := links.values.values())) or _repeats_a_dot(links):
+        return None
+    return replace(links, is_cut_short=not all(map(tiles.second_dots, tiles.of(residuals))))
 
 
 class Pair(ABC):

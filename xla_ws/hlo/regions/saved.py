@@ -1,7 +1,8 @@
 """Attention in a loop or a `shard_map`, whose tiles a checkpoint around that region saves.
 
 As with `barriers` in one block, saved scores are made again by the region that reads them, and
-saved exponentials go around the barrier. Either way, two regions can then pair up.
+saved exponentials go around the barrier. Either way, two regions can then pair up. A checkpoint may
+have no barrier, so it is known only by what passes between the regions.
 """
 
 import dataclasses
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 
 from jax.extend.mlir import ir
 
-from xla_ws.hlo import walk
+from xla_ws.hlo import flow, walk
 from xla_ws.hlo.regions import barriers, captures, edit, recipes, reshapes, tiles
 from xla_ws.hlo.regions.kinds import KINDS
 from xla_ws.hlo.regions.pairs import Links
@@ -30,7 +31,7 @@ def see_through(reader: ir.Operation) -> None:
         _lead_around(reader, {x: y for x, y in sources.items() if y in saved})
         if reader.name == "stablehlo.while":
             reader = captures.capture_invariants(reader)
-        if pair := kind.join(forward, reader, _with_scores_remade):
+        if all(map(_is_read_once, saved)) and (pair := kind.join(forward, reader, _remake_scores)):
             pair.split()
         return
 
@@ -49,10 +50,22 @@ def _lead_around(reader: ir.Operation, sources: dict[ir.Value, ir.Value]) -> Non
         barriers.drop_unused(barrier)
 
 
-def _with_scores_remade(links: Links) -> Links | None:
-    """Links each read of scores to a copy of their dot, so that only its operands cross."""
+def _is_read_once(result: ir.Value) -> bool:
+    forms = reshapes.repackings(result)
+    return sum(len(flow.users(x)) for x in forms) == len(forms)
+
+
+def _remake_scores(links: Links) -> Links | None:
+    """Links each read of scores to a copy of their dot, so that only its operands cross.
+
+    Not if they have another way out, as by a maximum, which a copy may round differently.
+    """
     starts = [y for x, y in links.values.items() if tiles.starts_a_softmax(x)]
     scores = {x for tile in tiles.of(starts) for x in tile}
+    ends = {*scores, *tiles.second_dots(dict.fromkeys(scores))}
+    exits = [x for x in scores for op in flow.users(x) if ends.isdisjoint(op.results)]
+    if len(exits) != len(set(exits)) or not set(exits) <= set(links.values.values()):
+        return None
     there = {y: y for x in scores for y in x.owner.operands if y not in scores}
     with edit.at_start(links.backward):
         copies = {x: recipes.copy(y, there) for x, y in links.values.items() if y in scores}

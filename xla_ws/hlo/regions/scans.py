@@ -8,7 +8,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws.hlo import build, decode, flow, hints, shardy, walk
 from xla_ws.hlo.regions import captures, edit, reshapes
-from xla_ws.hlo.regions.pairs import Judge, Links, Pair, precedes
+from xla_ws.hlo.regions.pairs import Links, Pair, Prepare, precedes
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def held(loop: ir.Operation) -> dict[ir.Value, ir.Value]:
     return {loop.results[i]: entry for i, (_, entry, *_) in _stacks(loop)}
 
 
-def join(forward: ir.Operation, backward: ir.Operation, judge: Judge) -> Pair | None:
+def join(forward: ir.Operation, backward: ir.Operation, prepare: Prepare) -> Pair | None:
     ours, theirs = _Counter.of(forward), _Counter.of(backward)
     if not ours or not theirs or ours.value.type != theirs.value.type:
         return None
@@ -95,9 +95,9 @@ def join(forward: ir.Operation, backward: ir.Operation, judge: Judge) -> Pair | 
             read_in_step[written * read][part] = entry
     mirrored = len(read_in_step[-1]) >= len(read_in_step[1])
     links = Links(edit.body(forward), edit.body(backward), read_in_step[-1 if mirrored else 1])
-    if not (chosen := judge(links)):
+    if not (chosen := prepare(links)):
         return None
-    if chosen.lack_values:
+    if chosen.is_cut_short:
         for stack, part, read in list(theirs.reads(backward)):
             is_wanted = part not in chosen.values and captures.is_multiplied(part)
             is_local = not shardy.may_communicate(part.owner.operation)

@@ -8,7 +8,7 @@ from jax.extend.mlir.dialects import sdy
 
 from xla_ws.hlo import build, hints, shardy, walk
 from xla_ws.hlo.regions import captures, edit, recipes, reshapes
-from xla_ws.hlo.regions.pairs import Judge, Links, Pair, precedes
+from xla_ws.hlo.regions.pairs import Links, Pair, Prepare, precedes
 
 type _Sharded = tuple[ir.Value, ir.Attribute]
 
@@ -17,8 +17,8 @@ def held(op: ir.Operation) -> dict[ir.Value, ir.Value]:
     return dict(zip(op.results, edit.terminator(edit.body(op)).operands, strict=True))
 
 
-def join(forward: ir.Operation, backward: ir.Operation, judge: Judge) -> Pair | None:
-    if (links := judge(_links(forward, backward))) and links.lack_values:
+def join(forward: ir.Operation, backward: ir.Operation, prepare: Prepare) -> Pair | None:
+    if (links := prepare(_links(forward, backward))) and links.is_cut_short:
         links = _links(_with_operands_of(backward, forward, links), backward)
     return _Computations(links) if links else None
 

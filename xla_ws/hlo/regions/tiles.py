@@ -54,7 +54,9 @@ def _is_scores(product: ir.Value) -> bool:
     dot, (shape, _) = decode.meaning_of(op)[1]["dot"], decode.array_type(op.operands[0])
     if not shape or math.prod(shape[d] for d in dot.contracted[0]) > _DEEPEST:
         return False
-    has_softmax = {"exponential", "reduce"} <= set(map(name, _following(product)))
+    tile = _following(product)
+    behind = (z for x in tile for y in _past_barriers(x) for z in _following(y))
+    has_softmax = {"exponential", "reduce"} <= set(map(name, (*tile, *behind)))
     has_heads = bool(dot.batch[0]) and decode.size(product) > max(map(decode.size, op.operands))
     return has_softmax or (has_heads and flow.feeds_a_dot(product))
 
@@ -72,6 +74,12 @@ def _following(start: ir.Value) -> Values:
                 yield op.result
 
     return closure([start], results)
+
+
+def _past_barriers(value: ir.Value) -> list[ir.Value]:
+    """A forward pass whose output nothing needs has its only softmax there."""
+    uses = (use for use in value.uses if use.owner.name == "stablehlo.optimization_barrier")
+    return [use.owner.results[use.operand_number] for use in uses]
 
 
 def _changes_no_value(op: ir.Operation) -> bool:
