@@ -168,11 +168,11 @@ class Extractor:
         while pending and cost <= _RECOMPUTE_BUDGET:
             node = pending.pop()
             if node not in tree and (self._is_large(node) or not self._is_large(root)):
-                tree.add(node)
                 if magnifies_rounding(node):
-                    tree.remove(node)
                     loaded += node.bytes
-                elif node.is_pointwise or node.is_view:
+                    continue
+                tree.add(node)
+                if node.is_pointwise or node.is_view:
                     cost += OPS[node.op].cost if node.is_pointwise else 0
                     pending += node.operands
                 elif node.op not in ("constant", "iota") and self._is_large(node):

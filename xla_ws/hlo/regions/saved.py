@@ -19,8 +19,9 @@ from xla_ws.hlo.regions.pairs import Links
 def see_through(reader: ir.Operation) -> None:
     """To the first earlier region whose tiles `reader` takes, if there is one."""
     kind, sources = KINDS[reader.name], {x: barriers.before(x) for x in walk.inputs(reader)}
-    for forward in _siblings(reader, sources.values()):
-        held = {y: x for y, x in kind.held(forward).items() if y in sources.values()}
+    taken = dict.fromkeys(sources.values())
+    for forward in _siblings(reader, taken):
+        held = {y: x for y, x in kind.held(forward).items() if y in taken}
         inside = {x for tile in tiles.of(held.values()) for x in tile}
         if not (saved := [y for y, x in held.items() if x in inside]):
             continue
@@ -62,7 +63,7 @@ def _remake_scores(links: Links) -> Links | None:
     """
     starts = [y for x, y in links.values.items() if tiles.starts_a_softmax(x)]
     scores = {x for tile in tiles.of(starts) for x in tile}
-    ends = {*scores, *tiles.second_dots(dict.fromkeys(scores))}
+    ends = {*scores, *tiles.second_dots(scores)}
     exits = [x for x in scores for op in flow.users(x) if ends.isdisjoint(op.results)]
     if len(exits) != len(set(exits)) or not set(exits) <= set(links.values.values()):
         return None

@@ -52,13 +52,6 @@ class _Counter:
                 if direction := self.direction(stack, op.result, starts):
                     yield reshapes.origin(stack), op.result, direction
 
-    def entry(self, stack: ir.Value, direction: int) -> ir.Value:
-        """Reads the stack in that direction, at the insertion point."""
-        step = self.value
-        if direction < 0:
-            step = stablehlo.subtract(build.full(self.length - 1, step), step)
-        return stablehlo.dynamic_slice(stack, _starts(step, stack), [1, *stack.type.shape[1:]])
-
     def _line(self, index: ir.Value) -> tuple[int, int] | None:
         """The slope and the intercept of an integer, as a function of the counter."""
         index = reshapes.origin(index)
@@ -98,14 +91,22 @@ def join(forward: ir.Operation, backward: ir.Operation, prepare: Prepare) -> Pai
     if not (chosen := prepare(links)):
         return None
     if chosen.is_cut_short:
-        for stack, part, read in list(theirs.reads(backward)):
-            is_wanted = part not in chosen.values and captures.is_multiplied(part)
-            is_local = not shardy.may_communicate(part.owner.operation)
-            if is_wanted and is_local and precedes(stack, forward, chosen.backward):
-                with part.location, edit.at_start(chosen.forward):
-                    chosen.values[part] = ours.entry(stack, -read if mirrored else read)
-                hints.assign(chosen.values[part], hints.of(part))
+        _link_operands(chosen, ours, theirs, mirrored)
     return _Loops(chosen, ours, theirs, mirrored)
+
+
+def _link_operands(links: Links, ours: _Counter, theirs: _Counter, mirrored: bool) -> None:
+    """Has the forward loop also read the entries that only the backward loop's dots do."""
+    forward, backward = links.forward.owner.operation, links.backward.owner.operation
+    for stack, part, read in list(theirs.reads(backward)):
+        is_wanted = part not in links.values and captures.is_multiplied(part)
+        is_local = not shardy.may_communicate(part.owner.operation)
+        if is_wanted and is_local and precedes(stack, forward, links.backward):
+            from_the_end = (read < 0) != mirrored
+            with part.location, edit.at_start(links.forward):
+                step = _mirror(ours.value, ours.length) if from_the_end else ours.value
+                links.values[part] = _entry(stack, step)
+            hints.assign(links.values[part], hints.of(part))
 
 
 class _Loops(Pair):
@@ -121,14 +122,12 @@ class _Loops(Pair):
         stacks = iter(self._stack([x for x in values if not self._is_free(x)]))
 
         def entry(value: ir.Value) -> ir.Value:
-            stack, shape = next(stacks), value.type.shape
-            part = stablehlo.dynamic_slice(stack, _starts(step, stack), [1, *shape])
-            return build.reshaped(part, shape)
+            return build.reshaped(_entry(next(stacks), step), value.type.shape)
 
         with ir.InsertionPoint(to):
             step = self._pins[1].operands[0]
             if self._mirrored:
-                step = stablehlo.subtract(build.full(self._length - 1, step), step)
+                step = _mirror(step, self._length)
             return [step if self._is_free(x) else entry(x) for x in values]
 
     def _stack(self, values: Sequence[ir.Value]) -> list[ir.Value]:
@@ -165,6 +164,14 @@ def _stacks(loop: ir.Operation) -> Iterator[tuple[int, list[ir.Value]]]:
             )
             if reshapes.origin(write.operands[0]) == stack and not is_read:
                 yield i, list(write.operands)
+
+
+def _mirror(step: ir.Value, length: int) -> ir.Value:
+    return stablehlo.subtract(build.full(length - 1, step), step)
+
+
+def _entry(stack: ir.Value, step: ir.Value) -> ir.Value:
+    return stablehlo.dynamic_slice(stack, _starts(step, stack), [1, *stack.type.shape[1:]])
 
 
 def _starts(step: ir.Value, stack: ir.Value) -> list[ir.Value]:

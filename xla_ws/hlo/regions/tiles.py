@@ -27,10 +27,11 @@ def attentions(values: Iterable[ir.Value]) -> list[Values]:
 def of(values: Iterable[ir.Value]) -> list[Values]:
     """As `attentions`, short of the second dot."""
     products = dict.fromkeys(dot.result for dot in map(flow.dot_before, values) if dot)
-    return [_following(product) for product in products if _is_scores(product)]
+    short = filter(_is_short, products)
+    return [tile for product in short if _is_scores(product, tile := _following(product))]
 
 
-def second_dots(tile: Values) -> list[ir.Value]:
+def second_dots(tile: Iterable[ir.Value]) -> list[ir.Value]:
     return [op.result for x in tile for op in flow.users(x) if decode.name_of(op) == "dot"]
 
 
@@ -49,12 +50,15 @@ def name(value: ir.Value) -> str:
     return decode.meaning_of(walk.owner(value))[0]
 
 
-def _is_scores(product: ir.Value) -> bool:
+def _is_short(product: ir.Value) -> bool:
     op = product.owner.operation
     dot, (shape, _) = decode.meaning_of(op)[1]["dot"], decode.array_type(op.operands[0])
-    if not shape or math.prod(shape[d] for d in dot.contracted[0]) > _DEEPEST:
-        return False
-    tile = _following(product)
+    return bool(shape) and math.prod(shape[d] for d in dot.contracted[0]) <= _DEEPEST
+
+
+def _is_scores(product: ir.Value, tile: Values) -> bool:
+    op = product.owner.operation
+    dot = decode.meaning_of(op)[1]["dot"]
     behind = (z for x in tile for y in _past_barriers(x) for z in _following(y))
     has_softmax = {"exponential", "reduce"} <= set(map(name, (*tile, *behind)))
     has_heads = bool(dot.batch[0]) and decode.size(product) > max(map(decode.size, op.operands))
