@@ -1,12 +1,12 @@
 BIN := .venv/bin
 SETUP := pyproject.toml constraints.txt scripts/setup
 PYTEST := $(BIN)/python -m pytest -q -n auto
-tests = $(patsubst %,tests/test_%.py,$(1))
+tests = $(foreach x,$(1),$(wildcard tests/test_$(x).py tests/*/test_$(x).py))
 
 # What JAX's way of lowering a program can break: the hook, matching, regions and XLA's compiler.
 HOOK := jax_internals backend
-MATCHING := xla_gpu habits fusion pointwise special_functions frontend_attributes constants \
-	config_keys attention_backward cross_entropy regions meshes alignment assembler whole_models
+MATCHING := xla_gpu habits plan pointwise special_functions frontend_attributes constants \
+	keys attention_backward cross_entropy regions meshes alignment assembler whole_models
 
 .PHONY: demo test test-newest lint snapshots accept-snapshots
 

@@ -2,7 +2,8 @@ import os
 import shutil
 
 import pytest
-from fuzz.campaign import CPU_FLAGS
+
+from tests.fuzz.campaign import CPU_FLAGS
 
 # Test processes share one GPU. Meshes are made of CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -12,11 +13,11 @@ if not shutil.which("nvidia-smi"):
     # Each program runs once, so on a CPU the time goes into compiling it.
     os.environ.setdefault("XLA_FLAGS", CPU_FLAGS)
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("tests.support.harness")
 
 
 def pytest_runtest_setup(item):
-    from harness import ON_GPU
+    from tests.support.harness import ON_GPU
 
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a Hopper GPU")

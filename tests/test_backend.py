@@ -10,15 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import F32, ON_GPU, assert_contract, check, fused, lowered_for_h100, normal, spec
 from jax.sharding import PartitionSpec as P
 
 import xla_ws
+from tests.support.harness import (
+    F32,
+    ON_GPU,
+    assert_contract,
+    check,
+    fused,
+    lowered_for_h100,
+    normal,
+    spec,
+)
 from xla_ws import backend, options
 from xla_ws.errors import BuildError, LimitError, OptionError, XlaWsWarning
 from xla_ws.hlo import limits
 from xla_ws.jax_internals import Lowering
-from xla_ws.launch import build, dispatch
+from xla_ws.launch import build
+from xla_ws.launch.host import dispatch
 
 X, W = normal(0, 64, 64), normal(1, 64, 64, scale=0.125)
 FORCED = {"simulate": not ON_GPU, "force": True}

@@ -9,9 +9,9 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-from harness import ON_GPU, spec
 
 import xla_ws
+from tests.support.harness import ON_GPU, spec
 from xla_ws.cli.main import main
 
 ROOT = Path(__file__).parents[1]

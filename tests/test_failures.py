@@ -8,13 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import pytest
-from harness import ON_GPU, assert_contract, fused, normal
 
 import xla_ws
+from tests.support.harness import ON_GPU, assert_contract, fused, normal
 from xla_ws import backend, rewriter
 from xla_ws.errors import BuildError, XlaWsWarning
-from xla_ws.fusion import matmul, plan
-from xla_ws.launch import build, dispatch, offers
+from xla_ws.fusion import plan
+from xla_ws.fusion.matmul import matcher as matmul
+from xla_ws.launch import build
+from xla_ws.launch.host import dispatch
+from xla_ws.selection import groups
 
 FORCED = {"simulate": not ON_GPU, "force": True}
 X, NARROW, WIDE = normal(0, 64, 64), normal(1, 64, 64, scale=0.1), normal(2, 64, 128, scale=0.1)
@@ -33,7 +36,7 @@ def break_the_wide_dot(monkeypatch, stage):
     if stage == "matching":
         owner, name, is_wide = matmul, "candidates", lambda dot: dot.shape[1] == 128
     else:
-        owner, name, is_wide = offers, "choose", lambda xs: xs[0].dots[0].shape[1] == 128
+        owner, name, is_wide = groups, "choose", lambda xs: xs[0].dots[0].shape[1] == 128
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda x, *rest: fail() if is_wide(x) else real(x, *rest))
 

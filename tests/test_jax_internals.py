@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 import xla_ws
 from xla_ws import backend, compatibility, jax_internals, options
 from xla_ws.errors import CompatibilityError, XlaWsWarning
-from xla_ws.hlo import normalize
+from xla_ws.hlo.canonicalize import normalize
 
 
 def test_the_hook_sees_each_lowering_and_xla_compiles_the_module_that_it_returns(monkeypatch):

@@ -7,9 +7,9 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
-from harness import ON_GPU, normal
 
 import xla_ws
+from tests.support.harness import ON_GPU, normal
 from xla_ws import backend, jax_internals, options, xla_flags
 from xla_ws.errors import OptionError
 from xla_ws.xla_flags import XlaFlags

@@ -10,16 +10,17 @@ from typing import Any
 import jax
 from absl import logging
 
-from xla_ws import cards, compatibility, jax_internals
-from xla_ws.cards import DEFAULT_CARD, Card
+from xla_ws import compatibility, jax_internals
 from xla_ws.configs import store
 from xla_ws.errors import LimitError, XlaWsError, XlaWsWarning
 from xla_ws.hlo import limits, walk
 from xla_ws.jax_internals import Lowering, Rewrite
-from xla_ws.launch.offers import config_file
 from xla_ws.options import Options, active, parse
 from xla_ws.report.report import Report
 from xla_ws.rewriter import Rewriter
+from xla_ws.selection.groups import config_file
+from xla_ws.targets import cards
+from xla_ws.targets.cards import DEFAULT_CARD, Card
 from xla_ws.tuning import tuner
 
 _listeners: list[Callable[[Report], None]] = []

@@ -5,14 +5,15 @@ from typing import Any
 
 import jax
 
-from xla_ws import cards, compatibility, jax_internals
+from xla_ws import compatibility, jax_internals
 from xla_ws.backend import card_of
-from xla_ws.cards import DEFAULT_CARD, Card
 from xla_ws.hlo import limits
 from xla_ws.hlo.module import Module
 from xla_ws.options import Options, active, parse
 from xla_ws.report.report import Report
 from xla_ws.rewriter import Rewriter
+from xla_ws.targets import cards
+from xla_ws.targets.cards import DEFAULT_CARD, Card
 
 
 def inspect(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Report:

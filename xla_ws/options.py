@@ -12,8 +12,8 @@ from typing import Any
 import jax
 
 from xla_ws import xla_flags
-from xla_ws.cards import CARDS
 from xla_ws.errors import OptionError, advice
+from xla_ws.targets.cards import CARDS
 from xla_ws.xla_flags import XlaFlags
 
 KINDS = ("matmul", "attention", "cross_entropy")

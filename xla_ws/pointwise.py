@@ -3,7 +3,7 @@
 A row holds Gluon templates. `{0}`, `{1}` and `{2}` are the operands, in f32 if they are 16-bit
 floats. `{type}`, `{signed}`, `{unsigned}` and `{bits}` describe the first operand's register type,
 and any other field is an attribute of the operation. A bare function name is a helper from
-`emitters/prelude.py`.
+`emitters/hopper/prelude.py`.
 
 A CHLO operation with no row is expanded into these by StableHLO's own decomposition, as XLA does.
 """
@@ -112,8 +112,8 @@ OPS: dict[str, Op] = {
     "erfc": Op("libdevice.erfc({0})", bfloat16=("fast_erfc({0})", 12), cost=45),
     "erf_inv": _libdevice("erfinv", 30, fragile=True),
     "lgamma": _libdevice("lgamma", 100, fragile=True),
-    # Rounding and conversion. The two conversions depend on a pair of types: `emitters/pointwise`
-    # writes them.
+    # Rounding and conversion. The two conversions depend on a pair of types:
+    # `emitters/parts/pointwise` writes them.
     "floor": _libdevice("floor", 8, fragile=True, lax="floor"),
     "ceil": _libdevice("ceil", 8, fragile=True),
     "round_nearest_even": _libdevice("rint", 8, fragile=True),

@@ -4,21 +4,21 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from xla_ws.cards import Card
 from xla_ws.configs.annotation import Annotation
 from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.unmatched import Reading
 from xla_ws.errors import BuildError, XlaWsWarning
-from xla_ws.fusion.dots import is_worth_sharing
+from xla_ws.fusion.analysis.dot_nodes import is_worth_sharing
 from xla_ws.fusion.plan import Skipped
-from xla_ws.fusion.work import Fusion
+from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.graph import Graph
 from xla_ws.hlo.module import Module
 from xla_ws.launch.build import build_all
 from xla_ws.launch.choice import Choice
-from xla_ws.launch.offers import config_file, surveys
 from xla_ws.options import Options
 from xla_ws.report.report import Fused, Report
+from xla_ws.selection.groups import config_file, surveys
+from xla_ws.targets.cards import Card
 
 
 class Rewriter:

@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 
 import xla_ws
 from xla_ws import backend
-from xla_ws.cards import CARDS
+from xla_ws.targets.cards import CARDS
 
 from .references import Exact, Jittering, Spreading, as_written, jit_like_a_gpu
 

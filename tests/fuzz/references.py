@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from xla_ws.bench.reference import Widening
-from xla_ws.fusion.masks import FAR
+from xla_ws.fusion.attention.masks import FAR
 from xla_ws.options import Options
 
 _jit_as_written = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})

@@ -11,7 +11,7 @@ import numpy as np
 
 import xla_ws
 from xla_ws import options
-from xla_ws.configs.key import Key
+from xla_ws.configs.keys.key import Key
 from xla_ws.launch import build
 
 from . import programs

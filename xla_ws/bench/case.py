@@ -7,7 +7,7 @@ from typing import Any
 
 from jax import Array
 
-from xla_ws.bench.programs import Program
+from xla_ws.bench.workloads.programs import Program
 from xla_ws.judging import race
 
 

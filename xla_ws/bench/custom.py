@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from xla_ws.bench.case import Case
-from xla_ws.bench.programs import Program
+from xla_ws.bench.workloads.programs import Program
 from xla_ws.errors import InputError
-from xla_ws.hlo.calling import Function
+from xla_ws.hlo.standalone.calling import Function
 from xla_ws.inspection import is_array, split_arrays
 
 

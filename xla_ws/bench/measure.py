@@ -14,8 +14,8 @@ from jax.stages import Compiled, Lowered
 
 from xla_ws import backend, options
 from xla_ws.bench.case import Case
-from xla_ws.bench.programs import Program
 from xla_ws.bench.reference import widened
+from xla_ws.bench.workloads.programs import Program
 from xla_ws.errors import XlaWsError
 from xla_ws.judging import accuracy, race
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from xla_ws.hlo import calling
+from xla_ws.hlo.standalone import calling
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 _AS_WRITTEN = ("bitcast_convert_type", "dot_product_attention", "ffi_call", "pallas_call")

@@ -9,13 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from xla_ws import inspection, options, progress
+from xla_ws import inspection, options
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import Row, abstract, measure, prepare, reporting
 from xla_ws.configs import store
 from xla_ws.configs.lookup import Lookup
 from xla_ws.judging import race
 from xla_ws.tuning.tuner import Tuner
+from xla_ws.utils import progress
 
 type OnCaseFailure = Callable[[Case, str], None]
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import ModuleType
 
-from xla_ws.bench import copies, kernels, layers, optional, programs, sweep
+from xla_ws.bench import optional
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.models.common import NEW_TOKENS
+from xla_ws.bench.workloads import copies, kernels, layers, programs, sweep
 from xla_ws.errors import InputError
 
 MODELS = "gpt2", "llama", "gemma", "vit"

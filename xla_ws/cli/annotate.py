@@ -4,13 +4,15 @@ import argparse
 import sys
 from pathlib import Path
 
-from xla_ws import atomic, inspection
+from xla_ws import inspection
 from xla_ws.cli import flags, targets
 from xla_ws.configs.lookup import Lookup
 from xla_ws.errors import InputError
-from xla_ws.hlo import files, limits
+from xla_ws.hlo import limits
+from xla_ws.hlo.standalone import files
 from xla_ws.report import text
 from xla_ws.tuning.annotate import annotate
+from xla_ws.utils import atomic
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,10 +14,11 @@ import jax
 from rich.console import Console
 
 from xla_ws import backend, options
-from xla_ws.bench import custom, optional, overhead, plot, suites, sweep
+from xla_ws.bench import custom, optional, overhead, plot, suites
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.run import run, without_unfused
 from xla_ws.bench.table import table
+from xla_ws.bench.workloads import sweep
 from xla_ws.cli import flags, targets
 from xla_ws.errors import InputError, XlaWsError
 from xla_ws.judging import race

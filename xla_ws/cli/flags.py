@@ -5,9 +5,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from xla_ws.cards import CARDS
 from xla_ws.errors import OptionError
 from xla_ws.options import KINDS, Options, parse
+from xla_ws.targets.cards import CARDS
 
 _SWITCHES = {
     "simulate": "run kernels on the CPU simulator",

@@ -15,7 +15,7 @@ from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.errors import BuildError, InputError
 from xla_ws.launch import build
 from xla_ws.launch.choice import Choice
-from xla_ws.launch.compiler import Binary
+from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.report.page import document
 from xla_ws.report.report import Fused, Report
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from xla_ws import inspection
 from xla_ws.errors import InputError
-from xla_ws.hlo import files
 from xla_ws.hlo.module import Module
+from xla_ws.hlo.standalone import files
 from xla_ws.options import Options
 from xla_ws.report.report import Report
 

@@ -16,8 +16,8 @@ from xla_ws.configs import store
 from xla_ws.configs.lookup import Lookup
 from xla_ws.errors import OptionError, XlaWsError
 from xla_ws.hlo import limits
-from xla_ws.launch.offers import Offer
 from xla_ws.report import text
+from xla_ws.selection.groups import Offer
 from xla_ws.tuning.tuner import Tuner
 
 _SHOWN = "tile_m", "tile_n", "tile_k", "stages", "split_k"

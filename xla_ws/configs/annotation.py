@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xla_ws.configs import version_1
 from xla_ws.configs.entry import PARAMETERS, VERSION, Entry, Fields
-from xla_ws.configs.key import KINDS, key_of
-from xla_ws.configs.subject import Subject
+from xla_ws.configs.keys.key import KINDS, key_of
+from xla_ws.configs.keys.subject import Subject
+from xla_ws.configs.version_1 import old_keys
 from xla_ws.errors import ConfigError
-from xla_ws.fusion.work import Fusion
+from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.annotations import CONFIG
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.locations import Source
@@ -48,7 +48,7 @@ def digest(subject: Subject) -> str:
 
 
 def old_digest(subject: Subject) -> str:
-    return version_1.old_key(subject, card="").digest
+    return old_keys.old_key(subject, card="").digest
 
 
 def on(fusion: Fusion, attribute_of: AttributeOf) -> list[Annotation]:

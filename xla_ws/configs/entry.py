@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xla_ws.cards import CARDS
-from xla_ws.configs.key import KINDS, REQUIRED, Key
-from xla_ws.configs.version_1 import OldKey
+from xla_ws.configs.keys.key import KINDS, REQUIRED, Key
+from xla_ws.configs.version_1.old_keys import OldKey
 from xla_ws.emitters import parameters
 from xla_ws.errors import ConfigError, ParameterError, advice
+from xla_ws.targets.cards import CARDS
 
 VERSION = 2
 PARAMETERS = tuple(x.name for x in dataclasses.fields(parameters.BlockLevelParameters))

@@ -3,12 +3,12 @@
 import collections
 from dataclasses import replace
 
-from xla_ws.configs import likeness, version_1
 from xla_ws.configs.entry import Entry
-from xla_ws.configs.key import Key, Shape, key_of, shape_of
+from xla_ws.configs.keys.key import Key, Shape, key_of, shape_of
+from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.store import Table
-from xla_ws.configs.subject import Subject
-from xla_ws.configs.version_1 import OldKey
+from xla_ws.configs.version_1 import likeness, old_keys
+from xla_ws.configs.version_1.old_keys import OldKey
 
 
 class Index:
@@ -27,7 +27,7 @@ class Index:
         """The more trusted of its entries counts, then the one written for it, then the later."""
         if not (keys := self.matches(subject)):
             return None
-        expression = version_1.old_key(subject, self._card).expression
+        expression = old_keys.old_key(subject, self._card).expression
 
         def written_for(key: Key | OldKey) -> str:
             text = key.expression if isinstance(key, OldKey) else self._table[key].expression
@@ -41,7 +41,7 @@ class Index:
         entry = self._table[best]
         is_same_text = written_for(best) == expression
         if isinstance(best, OldKey):
-            is_same_text = best == version_1.old_key(subject, self._card)
+            is_same_text = best == old_keys.old_key(subject, self._card)
             entry = entry.from_version_1(best.kind)
         return entry if is_same_text else replace(entry, is_adaptable=True)
 
@@ -60,9 +60,9 @@ class Index:
         work = subject.work
         if not (alike := self._old.get((work.kind, tuple(sorted(work.sizes.items()))))):
             return None
-        today = version_1.old_key(subject, self._card)
+        today = old_keys.old_key(subject, self._card)
         if today in self._table:
             return today
-        wanted = version_1.comparable(subject, self._card)
-        matching = (key for key in alike if wanted in version_1.readings(key))
+        wanted = old_keys.comparable(subject, self._card)
+        matching = (key for key in alike if wanted in old_keys.readings(key))
         return max(matching, key=lambda key: likeness.of_keys(key, today), default=None)

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from xla_ws.cards import Card
 from xla_ws.configs import annotation, store
 from xla_ws.configs.annotation import Annotation, AttributeOf
 from xla_ws.configs.entry import Entry
 from xla_ws.configs.index import Index
+from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.store import Table
-from xla_ws.configs.subject import Subject
-from xla_ws.fusion.work import Fusion
+from xla_ws.fusion.spec import Fusion
+from xla_ws.targets.cards import Card
 
 SHIPPED = Path(__file__).with_name("shipped")
 

@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from xla_ws import atomic
 from xla_ws.configs.entry import Entry, field_error, line, parse
-from xla_ws.configs.key import Key
-from xla_ws.configs.version_1 import OldKey
+from xla_ws.configs.keys.key import Key
+from xla_ws.configs.version_1.old_keys import OldKey
 from xla_ws.errors import ConfigError
+from xla_ws.utils import atomic
 
 type Table = Mapping[Key | OldKey, Entry]
 

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xla_ws.configs import annotation, version_1
+from xla_ws.configs import annotation
 from xla_ws.configs.annotation import Annotation
 from xla_ws.configs.index import Index
-from xla_ws.configs.key import Key, Shape, key_of
+from xla_ws.configs.keys.key import Key, Shape, key_of
+from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.store import Table
-from xla_ws.configs.subject import Subject
-from xla_ws.configs.version_1 import OldKey
-from xla_ws.fusion.work import Fusion
+from xla_ws.configs.version_1 import old_keys
+from xla_ws.configs.version_1.old_keys import OldKey
+from xla_ws.fusion.spec import Fusion
 
 type _Differences = dict[str, dict[str, Any]]
 """For each field that differs, its value in the `entry` and in the `fusion`."""
@@ -101,9 +102,9 @@ def _differences(key: Key | OldKey, subject: Subject) -> _Differences:
     if isinstance(key, Key):
         return _differing(key, key_of(subject, key.card))
     # An entry of version 1 is told of in its own fields, but not of spellings that do not matter.
-    texts = _differing(key, version_1.old_key(subject, key.card))
-    wanted = version_1.comparable(subject, key.card)
-    read = min((_differing(x, wanted) for x in version_1.readings(key)), key=len, default={})
+    texts = _differing(key, old_keys.old_key(subject, key.card))
+    wanted = old_keys.comparable(subject, key.card)
+    read = min((_differing(x, wanted) for x in old_keys.readings(key)), key=len, default={})
     names = {name if name in texts else "expression" for name in read}
     return {name: x for name, x in texts.items() if name in names} or texts
 

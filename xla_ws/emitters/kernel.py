@@ -4,20 +4,22 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xla_ws.cards import Card
-from xla_ws.emitters import attention, backward, matmul
-from xla_ws.emitters.arguments import Arguments, Binding
+from xla_ws.emitters.attention import backward
+from xla_ws.emitters.attention import forward as attention
+from xla_ws.emitters.attention.kv_loop import Layout
+from xla_ws.emitters.ir.program import Program, statements
+from xla_ws.emitters.ir.synchronized import CopyIn, CopyOut, Partition
+from xla_ws.emitters.ir.terms import Pointer, Tensor
+from xla_ws.emitters.matmul import program as matmul
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.parts.arguments import Arguments, Binding
 from xla_ws.emitters.passes import shared_memory
-from xla_ws.emitters.passes.pipeline import specialize
+from xla_ws.emitters.passes.driver import specialize
 from xla_ws.emitters.passes.printer import print_gluon, swizzle
-from xla_ws.emitters.program import Program, statements
-from xla_ws.emitters.sweep import Layout
-from xla_ws.emitters.synchronized import CopyIn, CopyOut, Partition
-from xla_ws.emitters.terms import Pointer, Tensor
-from xla_ws.fusion.attention import Attention
-from xla_ws.fusion.backward import AttentionBackward
-from xla_ws.fusion.work import Work
+from xla_ws.fusion.attention.backward import AttentionBackward
+from xla_ws.fusion.attention.forward import Attention
+from xla_ws.fusion.spec import Work
+from xla_ws.targets.cards import Card
 
 _EMITTERS: dict[str, Callable[..., tuple[Program, Arguments]]] = {
     "matmul": matmul.emit,

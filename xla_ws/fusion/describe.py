@@ -4,8 +4,8 @@ import ast
 import collections
 
 from xla_ws import dtypes
-from xla_ws.fusion.expression import Apply, Constant, Contraction, Fold, Iota, Load, Product
-from xla_ws.fusion.work import Computation
+from xla_ws.fusion.ir.expression import Apply, Constant, Contraction, Fold, Iota, Load, Product
+from xla_ws.fusion.spec import Computation
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|"}
 _NAMES = {

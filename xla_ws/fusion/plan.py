@@ -7,15 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.closure import closure
 from xla_ws.errors import FinalRefusal, Refusal, XlaWsError, XlaWsWarning
-from xla_ws.fusion import attention, cross_entropy, dots, logits, matmul, shards
-from xla_ws.fusion.dependence import Dependence
-from xla_ws.fusion.scores import Scores
-from xla_ws.fusion.work import Array, Fusion
+from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.analysis.dependence import Dependence
+from xla_ws.fusion.attention import forward as attention
+from xla_ws.fusion.cross_entropy import logits
+from xla_ws.fusion.cross_entropy import matcher as cross_entropy
+from xla_ws.fusion.matmul import matcher as matmul
+from xla_ws.fusion.softmax import shards
+from xla_ws.fusion.softmax.scores import Scores
+from xla_ws.fusion.spec import Array, Fusion
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.locations import Source
 from xla_ws.options import Options
+from xla_ws.utils.closure import closure
 
 _SOFTMAXES = {
     "attention": (lambda scores: bool(scores.contractions), attention.fuse),
@@ -116,7 +121,7 @@ class _Planner:
         for fusion in matmul.candidates(
             dot,
             self._dependence,
-            lambda d: dots.operand_type(d, narrowed),
+            lambda d: dot_nodes.operand_type(d, narrowed),
             self._options,
         ):
             try:

@@ -8,11 +8,10 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 
-from xla_ws.cards import ALIGNMENT
 from xla_ws.dtypes import F32
 from xla_ws.errors import ParameterError
-from xla_ws.fusion.attention import Attention
-from xla_ws.fusion.expression import (
+from xla_ws.fusion.attention.forward import Attention
+from xla_ws.fusion.ir.expression import (
     Apply,
     Contraction,
     Expression,
@@ -24,10 +23,11 @@ from xla_ws.fusion.expression import (
     is_evaluable,
     renumbered,
 )
-from xla_ws.fusion.frames import Finish
-from xla_ws.fusion.indexing import Axis, Index, extent, row_major
-from xla_ws.fusion.matmul import Matmul
-from xla_ws.fusion.work import Array, Fusion, Work
+from xla_ws.fusion.ir.indexing import Axis, Index, extent, row_major
+from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.fusion.spec import Array, Fusion, Work
+from xla_ws.fusion.wrappers import Finish
+from xla_ws.targets.cards import ALIGNMENT
 
 _ALIGNED = ALIGNMENT // 2
 """The 16-bit terms that divide each of TMA's strides."""

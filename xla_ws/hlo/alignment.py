@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.cards import ALIGNMENT
-from xla_ws.closure import closure
 from xla_ws.hlo import decode, flow, walk
 from xla_ws.hlo.boundaries import Boundaries, is_boundary
 from xla_ws.pointwise import OPS
+from xla_ws.targets.cards import ALIGNMENT
+from xla_ws.utils.closure import closure
 
 _UNLIMITED = 2**62
 _MAY_CANCEL = {

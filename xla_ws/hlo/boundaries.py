@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable
 from jax.extend.mlir import ir
 
 from xla_ws import jax_internals
-from xla_ws.hlo import shardy, walk
+from xla_ws.hlo import walk
+from xla_ws.hlo.sharding import shardy
 
 _CALLS = "func.call", "stablehlo.composite"
 _BARRIER = "stablehlo.optimization_barrier"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.hlo import hints
+from xla_ws.hlo.sharding import hints
 
 
 def like(value: ir.Value, shape: Sequence[int]) -> ir.Type:

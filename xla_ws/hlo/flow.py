@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 
 from jax.extend.mlir import ir
 
-from xla_ws.closure import closure
 from xla_ws.hlo import decode, walk
 from xla_ws.pointwise import OPS
+from xla_ws.utils.closure import closure
 
 _NEARBY = 100
 VIEWS = "reshape", "transpose", "slice"

@@ -7,7 +7,7 @@ from typing import Any
 
 from xla_ws.dtypes import DType
 from xla_ws.hlo.locations import Source
-from xla_ws.hlo.sharding import Mesh, Sharding
+from xla_ws.hlo.sharding.mesh import Mesh, Sharding
 from xla_ws.pointwise import OPS
 
 VIEWS = frozenset({"reshape", "transpose", "slice", "broadcast"})

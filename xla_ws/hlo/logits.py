@@ -11,12 +11,12 @@ import math
 from jax.extend.mlir import ir
 
 from xla_ws import dtypes
-from xla_ws.closure import closure
 from xla_ws.hlo import annotations, decode, flow, walk
 from xla_ws.hlo.boundaries import Boundaries
 from xla_ws.hlo.flow import VIEWS
 from xla_ws.hlo.regions import edit
 from xla_ws.pointwise import EXPONENTIALS
+from xla_ws.utils.closure import closure
 
 _MARK = "xla_ws.keeps_rounding"
 _EXPONENT_BITS = 8

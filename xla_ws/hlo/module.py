@@ -9,31 +9,17 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, sdy, stablehlo
 
 from xla_ws import jax_internals
-from xla_ws.hlo import (
-    alignment,
-    annotations,
-    constants,
-    decode,
-    excerpt,
-    flow,
-    frontend,
-    hints,
-    manual,
-    normalize,
-    outline,
-    propagation,
-    shardy,
-    softmaxes,
-    special_functions,
-    walk,
-)
-from xla_ws.hlo.calling import Function
+from xla_ws.hlo import alignment, annotations, decode, flow, frontend, outline, walk
+from xla_ws.hlo.canonicalize import constants, normalize, softmaxes, special_functions
 from xla_ws.hlo.graph import Graph, Node
-from xla_ws.hlo.local import LocalReader
 from xla_ws.hlo.logits import Logits
 from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.regions import barriers, opening
-from xla_ws.hlo.sharding import Mesh, MeshAxes
+from xla_ws.hlo.sharding import hints, manual, propagation, shardy
+from xla_ws.hlo.sharding.local import LocalReader
+from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes
+from xla_ws.hlo.standalone import excerpt
+from xla_ws.hlo.standalone.calling import Function
 
 _GSPMD = "the program is partitioned without Shardy (turn `jax_use_shardy_partitioner` on)"
 _WHOLE = "it is in a function that must stay whole, such as a composite"

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
 
-from xla_ws.closure import closure
-from xla_ws.hlo import shardy, walk
+from xla_ws.hlo import walk
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.locations import Source, user_source
 from xla_ws.hlo.regions import pairs
+from xla_ws.hlo.sharding import shardy
+from xla_ws.utils.closure import closure
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from xla_ws.dtypes import DType
 from xla_ws.hlo import annotations, decode, frontend, walk
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.locations import user_source
-from xla_ws.hlo.sharding import Mesh, Sharding
+from xla_ws.hlo.sharding.mesh import Mesh, Sharding
 
 
 class BlockReader:

@@ -12,15 +12,16 @@ import jax
 from jax.interpreters import mlir
 
 from xla_ws import jax_internals, options
-from xla_ws.cards import Card
 from xla_ws.emitters.kernel import BoundKernel, emit
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
-from xla_ws.fusion.work import Computation, Work
+from xla_ws.fusion.spec import Computation, Work
 from xla_ws.hlo.module import Replacement
-from xla_ws.launch import compiler, dispatch, frames
 from xla_ws.launch.choice import Choice
-from xla_ws.launch.compiler import Binary
+from xla_ws.launch.cuda import compiler
+from xla_ws.launch.cuda.compiler import Binary
+from xla_ws.launch.host import dispatch, wrappers
+from xla_ws.targets.cards import Card
 
 _SELF_CONTAINED = mlir.LoweringParameters(hoist_constants_as_args=False)
 """JAX would turn a large constant, such as a block map, into an argument that no call passes."""
@@ -66,12 +67,12 @@ def compiled(
 
 def as_function(
     bound: BoundKernel, binary: Binary | None, frame: Computation | None
-) -> frames.Function:
+) -> wrappers.Function:
     """With no `binary`, it runs on the simulator."""
     kernel = bound.kernel
     launcher = dispatch.on_gpu(kernel, binary) if binary else dispatch.on_simulator(kernel)
     function = dispatch.as_function(bound, launcher)
-    return frames.around(frame, function) if frame else function
+    return wrappers.around(frame, function) if frame else function
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,20 +4,20 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from xla_ws.cards import Card
 from xla_ws.emitters import kernel
+from xla_ws.emitters.attention.kv_loop import padded
+from xla_ws.emitters.matmul.tiling import tile
 from xla_ws.emitters.parameters import WARPGROUP, BlockLevelParameters
 from xla_ws.emitters.passes.partition import consumer_registers
-from xla_ws.emitters.sweep import padded
-from xla_ws.emitters.tiling import tile
 from xla_ws.errors import BuildError, ParameterError
-from xla_ws.fusion.attention import Attention
-from xla_ws.fusion.expression import Contraction
-from xla_ws.fusion.matmul import Matmul
+from xla_ws.fusion.attention.forward import Attention
+from xla_ws.fusion.ir.expression import Contraction
+from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.fusion.spec import Fusion, Work
 from xla_ws.fusion.split import split
-from xla_ws.fusion.work import Fusion, Work
 from xla_ws.launch import cost, space
 from xla_ws.launch.config import WARP
+from xla_ws.targets.cards import Card
 
 _SPARE_REGISTERS = 24
 """For addresses and counters."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from xla_ws.emitters.kernel import Kernel
 from xla_ws.emitters.parameters import REGISTERS_PER_LANE, WARPGROUP
-from xla_ws.rounding import ceil_div
+from xla_ws.utils.integers import ceil_div
 
 WARP = 32
 

@@ -7,24 +7,24 @@ import dataclasses
 import functools
 import math
 
-from xla_ws.cards import DEFAULT_CARD, Card
 from xla_ws.dtypes import F32
-from xla_ws.emitters import backward, placement, wide
+from xla_ws.emitters.attention import backward, split_operands
+from xla_ws.emitters.attention.kv_loop import padded
 from xla_ws.emitters.kernel import BoundKernel, layout
+from xla_ws.emitters.matmul.tiling import Counts, Phase, tile
 from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
-from xla_ws.emitters.placement import Placement
-from xla_ws.emitters.sweep import padded
-from xla_ws.emitters.tiling import Counts, Phase, tile
-from xla_ws.fusion.attention import Attention
-from xla_ws.fusion.backward import AttentionBackward
-from xla_ws.fusion.cross_entropy import CrossEntropy
-from xla_ws.fusion.expression import Apply, Contraction, Expression, Load
-from xla_ws.fusion.frames import Chunks
-from xla_ws.fusion.indexing import extent
-from xla_ws.fusion.matmul import Matmul
+from xla_ws.emitters.parts import placement
+from xla_ws.emitters.parts.placement import Placement
+from xla_ws.fusion.attention.backward import AttentionBackward
+from xla_ws.fusion.attention.forward import Attention
+from xla_ws.fusion.cross_entropy.matcher import CrossEntropy
+from xla_ws.fusion.ir.expression import Apply, Contraction, Expression, Load
+from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.fusion.spec import Fusion, Work
 from xla_ws.fusion.split import split
-from xla_ws.fusion.work import Fusion, Work
-from xla_ws.launch import wrapper
+from xla_ws.fusion.wrappers import Chunks
+from xla_ws.launch.attention import host_kernels
 from xla_ws.launch.config import WARP
 from xla_ws.launch.roofline import (
     ISSUE_SLOTS,
@@ -37,7 +37,8 @@ from xla_ws.launch.roofline import (
     overlapped,
 )
 from xla_ws.launch.xla_cost import from_sources, gemm_time
-from xla_ws.rounding import ceil_div
+from xla_ws.targets.cards import DEFAULT_CARD, Card
+from xla_ws.utils.integers import ceil_div
 
 type _Estimate = tuple[float, list[tuple[int, Placement]]]
 """Cycles, and the bytes and the placement of each array that TMA moves."""
@@ -110,14 +111,14 @@ def _unskipped_time(fusion: Fusion, p: BlockLevelParameters, card: Card) -> floa
 
 def wrapper_time(fusion: Fusion, bound: BoundKernel, card: Card) -> float:
     """A block map's kernels are too small to have a ramp."""
-    around = sum(SMALL_KERNEL + size / card.bandwidth for size in wrapper.kernels(bound))
-    mapping = sum(LAUNCH + size / card.bandwidth for size in wrapper.block_map_kernels(bound))
-    return around + mapping / wrapper.block_map_readers(bound, fusion.inputs)
+    around = sum(SMALL_KERNEL + size / card.bandwidth for size in host_kernels.kernels(bound))
+    mapping = sum(LAUNCH + size / card.bandwidth for size in host_kernels.block_map_kernels(bound))
+    return around + mapping / host_kernels.block_map_readers(bound, fusion.inputs)
 
 
 def _skipped_share(work: Work) -> float:
     """Of the kernel's time, what a mask on the keys alone should save, if it comes at run time."""
-    if isinstance(work, Attention) and wrapper.has_run_time_mask(work):
+    if isinstance(work, Attention) and host_kernels.has_run_time_mask(work):
         return 0 if _masks_each_score(work) else _UNFILLED
     return 0
 
@@ -231,7 +232,7 @@ def _attention_depth(work: Attention | AttentionBackward) -> int:
     """The multiplications for one score. Each low part of an operand takes an MMA more."""
     depth = sum(padded(x.over) * (_parts(x.lhs) + _parts(x.rhs) - 1) for x in work.products)
     for x in work.expression.of_type(Contraction).values():
-        low_tiles = 1 if wide.splits_tile(x, work.operand_type) else 0
+        low_tiles = 1 if split_operands.splits_tile(x, work.operand_type) else 0
         depth += padded(x.along) * (_parts(x.values) + low_tiles)
     return depth
 

@@ -1,9 +1,9 @@
 """What the estimates for our kernels and for XLA's have in common. Times are in seconds."""
 
-from xla_ws.cards import Card
-from xla_ws.fusion.copies import Copy
-from xla_ws.fusion.expression import Expression, Fold
-from xla_ws.fusion.work import Work
+from xla_ws.fusion.analysis.copies import Copy
+from xla_ws.fusion.ir.expression import Expression, Fold
+from xla_ws.fusion.spec import Work
+from xla_ws.targets.cards import Card
 
 LAUNCH = 1.2e-6
 """From the end of one kernel to the start of the next, in a CUDA graph."""

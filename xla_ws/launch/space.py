@@ -4,22 +4,23 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from xla_ws.cards import Card
-from xla_ws.emitters import attention, backward, wide
+from xla_ws.emitters.attention import backward, split_operands
+from xla_ws.emitters.attention import forward as attention
+from xla_ws.emitters.attention.kv_loop import Layout, padded
+from xla_ws.emitters.matmul.tiling import Counts, tile
 from xla_ws.emitters.parameters import MMA_ROWS, MOST_BAND, WARPGROUP, BlockLevelParameters
 from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
-from xla_ws.emitters.sweep import Layout, padded
-from xla_ws.emitters.tiling import Counts, tile
 from xla_ws.fusion import split
-from xla_ws.fusion.attention import Attention
-from xla_ws.fusion.backward import AttentionBackward
-from xla_ws.fusion.expression import Contraction, Load
-from xla_ws.fusion.indexing import extent
-from xla_ws.fusion.matmul import GROUP, Matmul
-from xla_ws.fusion.work import Fusion, Work
+from xla_ws.fusion.attention.backward import AttentionBackward
+from xla_ws.fusion.attention.forward import Attention
+from xla_ws.fusion.ir.expression import Contraction, Load
+from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.matmul.matcher import GROUP, Matmul
+from xla_ws.fusion.spec import Fusion, Work
 from xla_ws.launch import cost, roofline
 from xla_ws.launch.config import WARP
-from xla_ws.rounding import ceil_div
+from xla_ws.targets.cards import Card
+from xla_ws.utils.integers import ceil_div
 
 _ACCUMULATOR_REGISTERS = 128
 _BACKWARD_REGISTERS = 192
@@ -84,7 +85,9 @@ def _attention_parameters(work: Attention, card: Card) -> Iterator[BlockLevelPar
     """
     depth, width = padded(work.contracted), padded(work.features)
     is_light = width <= 128 and cost.epilogue_slots(work) <= 12
-    splits_tile = work.contraction and wide.splits_tile(work.contraction, work.operand_type)
+    splits_tile = work.contraction and split_operands.splits_tile(
+        work.contraction, work.operand_type
+    )
     takes_wide_tiles = is_light and not (splits_tile and width > 64)
     held = depth * (2 if work.products[0].lhs.is_split else 1)
     for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)[not takes_wide_tiles :]):

@@ -6,17 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xla_ws.cards import ALIGNMENT, Card
 from xla_ws.emitters.parameters import MMA_ROWS
-from xla_ws.fusion.attention import Attention
-from xla_ws.fusion.backward import AttentionBackward
-from xla_ws.fusion.copies import Copy
-from xla_ws.fusion.cross_entropy import CrossEntropy
-from xla_ws.fusion.expression import Apply, Load
-from xla_ws.fusion.frames import Chunks
-from xla_ws.fusion.matmul import Matmul
-from xla_ws.fusion.unfused import Gemm
-from xla_ws.fusion.work import Fusion
+from xla_ws.fusion.analysis.copies import Copy
+from xla_ws.fusion.analysis.xla_baseline import Gemm
+from xla_ws.fusion.attention.backward import AttentionBackward
+from xla_ws.fusion.attention.forward import Attention
+from xla_ws.fusion.cross_entropy.matcher import CrossEntropy
+from xla_ws.fusion.ir.expression import Apply, Load
+from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.fusion.spec import Fusion
+from xla_ws.fusion.wrappers import Chunks
 from xla_ws.launch.roofline import (
     ISSUE_SLOTS,
     LAUNCH,
@@ -27,6 +26,7 @@ from xla_ws.launch.roofline import (
     overlapped,
 )
 from xla_ws.pointwise import ALL_OPS
+from xla_ws.targets.cards import ALIGNMENT, Card
 
 _XLA_RAMP = 2.5e-6
 """The ramp of XLA's GEMM, once it has the rows of an MMA and a sum of `_XLA_SUM` terms."""

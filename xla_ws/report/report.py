@@ -11,13 +11,13 @@ from xla_ws.configs.unmatched import Reading
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.plan import Skipped
-from xla_ws.fusion.work import Array, Fusion
+from xla_ws.fusion.spec import Array, Fusion
 from xla_ws.hlo.graph import Node
-from xla_ws.hlo.sharding import Mesh, spelled, without
+from xla_ws.hlo.sharding.mesh import Mesh, spelled, without
 from xla_ws.launch import cost
 from xla_ws.launch.choice import Choice
-from xla_ws.launch.compiler import Binary
 from xla_ws.launch.config import LaunchConfig
+from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.report import text
 
 

@@ -12,7 +12,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from xla_ws.printable import printable
+from xla_ws.utils.printable import printable
 
 type Entry = dict[str, Any]
 

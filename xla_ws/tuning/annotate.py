@@ -7,15 +7,15 @@ from typing import Any
 from xla_ws.configs import annotation
 from xla_ws.configs.annotation import Annotation
 from xla_ws.configs.entry import Entry
-from xla_ws.configs.key import Key
+from xla_ws.configs.keys.key import Key
+from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.lookup import Lookup
-from xla_ws.configs.subject import Subject
 from xla_ws.hlo import annotations, walk
 from xla_ws.hlo.annotations import CONFIG, SITE
 from xla_ws.hlo.locations import user_source
 from xla_ws.hlo.module import Module
-from xla_ws.launch.offers import Offer, surveys
 from xla_ws.options import Options
+from xla_ws.selection.groups import Offer, surveys
 
 
 def annotate(

@@ -6,7 +6,7 @@ from typing import Any
 
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import ParameterError
-from xla_ws.fusion.matmul import Matmul
+from xla_ws.fusion.matmul.matcher import Matmul
 from xla_ws.launch import space
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.completion import completed

@@ -15,7 +15,7 @@ from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
 from xla_ws.launch import build
 from xla_ws.launch.choice import Choice
-from xla_ws.launch.compiler import Binary
+from xla_ws.launch.cuda.compiler import Binary
 
 type Compiled = tuple[BlockLevelParameters, Binary]
 

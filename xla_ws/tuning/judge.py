@@ -8,10 +8,10 @@ from typing import Any
 import jax
 from jax import Array
 
-from xla_ws.fusion.work import Fusion
+from xla_ws.fusion.spec import Fusion
 from xla_ws.judging import accuracy
-from xla_ws.launch.frames import Function
-from xla_ws.tuning.specimen import Executable, Specimen
+from xla_ws.launch.host.wrappers import Function
+from xla_ws.tuning.extracted_module import Executable, Specimen
 
 _ROUNDING = 2.0**-8
 """The relative error that stands in for XLA's, where that is unknown or is no yardstick."""

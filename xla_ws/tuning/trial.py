@@ -12,18 +12,18 @@ from jax import Array
 
 from xla_ws.configs.entry import Entry
 from xla_ws.errors import BuildError, XlaWsWarning
-from xla_ws.fusion.work import Fusion
+from xla_ws.fusion.spec import Fusion
 from xla_ws.judging import race
-from xla_ws.launch import choice
 from xla_ws.launch.choice import Choice
-from xla_ws.launch.frames import Function
-from xla_ws.launch.offers import Offer
-from xla_ws.launch.verdict import names_of
+from xla_ws.launch.host.wrappers import Function
+from xla_ws.selection import choose
+from xla_ws.selection.groups import Offer
+from xla_ws.selection.verdict import names_of
 from xla_ws.tuning import candidates
-from xla_ws.tuning.agenda import modelled
 from xla_ws.tuning.compilers import Compiled, Compilers
+from xla_ws.tuning.extracted_module import Executable, Specimen, executable, function_of
 from xla_ws.tuning.judge import Judge, if_it_fits
-from xla_ws.tuning.specimen import Executable, Specimen, executable, function_of
+from xla_ws.tuning.worklist import modelled
 
 _HEAT = 5, 0.015
 _FINAL = 7, 0.03
@@ -92,7 +92,7 @@ class Trial:
         margin = (
             _NOISE if any(x.unfused.saves_a_pass for x in self.offer.fusions) else _PLAIN_MARGIN
         )
-        wins = theirs is None or ours * margin < theirs or choice.bounds_memory(self.offer.fusions)
+        wins = theirs is None or ours * margin < theirs or choose.bounds_memory(self.offer.fusions)
         self.is_done = not is_first or not (wins or ours < _OUT_OF_REACH * (theirs or 0))
         if not self.is_done:
             self._pending = [

@@ -12,18 +12,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xla_ws import progress
-from xla_ws.cards import Card
 from xla_ws.configs import store
 from xla_ws.configs.entry import Entry
-from xla_ws.configs.key import Key
+from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.errors import ConfigError, XlaWsWarning
-from xla_ws.launch.offers import Offer, config_file, tuning_file
 from xla_ws.options import KINDS, Options, own_settings
-from xla_ws.tuning.agenda import agenda, estimates, identity
+from xla_ws.selection.groups import Offer, config_file, tuning_file
+from xla_ws.targets.cards import Card
 from xla_ws.tuning.compilers import Compilers
 from xla_ws.tuning.trial import Trial
+from xla_ws.tuning.worklist import agenda, estimates, identity
+from xla_ws.utils import progress
 
 _WAVE = 16
 """Offers whose compilations overlap."""

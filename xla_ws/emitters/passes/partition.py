@@ -3,8 +3,7 @@
 import dataclasses
 from typing import Any
 
-from xla_ws.emitters.parameters import REGISTERS_PER_LANE, BlockLevelParameters
-from xla_ws.emitters.program import (
+from xla_ws.emitters.ir.program import (
     Block,
     If,
     Let,
@@ -22,8 +21,9 @@ from xla_ws.emitters.program import (
     statements,
     used,
 )
-from xla_ws.emitters.synchronized import Partition
-from xla_ws.emitters.terms import Fragment, Lanes, Read, Var, Window
+from xla_ws.emitters.ir.synchronized import Partition
+from xla_ws.emitters.ir.terms import Fragment, Lanes, Read, Var, Window
+from xla_ws.emitters.parameters import REGISTERS_PER_LANE, BlockLevelParameters
 from xla_ws.errors import BuildError
 
 PART = Var("PART")

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from xla_ws.emitters.program import (
+from xla_ws.emitters.ir.program import (
     Block,
     If,
     Loop,
@@ -15,8 +15,8 @@ from xla_ws.emitters.program import (
     substitute,
     used,
 )
-from xla_ws.emitters.synchronized import CopyIn
-from xla_ws.emitters.terms import Value, Var, call
+from xla_ws.emitters.ir.synchronized import CopyIn
+from xla_ws.emitters.ir.terms import Value, Var, call
 
 
 def prefetch(body: Block) -> Block:

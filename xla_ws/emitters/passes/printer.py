@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 
 from xla_ws.dtypes import DType, gluon_name
-from xla_ws.emitters import program, synchronized, terms
+from xla_ws.emitters.ir import program, synchronized, terms
+from xla_ws.emitters.ir.program import Block, Program, Statement, find
+from xla_ws.emitters.ir.synchronized import Barrier, Partition
+from xla_ws.emitters.ir.terms import Buffer, Fragment, Value, Window
 from xla_ws.emitters.passes.partition import PART
-from xla_ws.emitters.program import Block, Program, Statement, find
-from xla_ws.emitters.synchronized import Barrier, Partition
-from xla_ws.emitters.terms import Buffer, Fragment, Value, Window
-from xla_ws.printable import printable
+from xla_ws.utils.printable import printable
 
 _IMPORTS = {
     "tl": "from triton import language as tl",
@@ -60,7 +60,7 @@ def swizzle(shape: Sequence[int], dtype: DType) -> int:
 
 @functools.cache
 def _prelude() -> dict[str, str]:
-    text = resources.files("xla_ws.emitters").joinpath("prelude.py").read_text()
+    text = resources.files("xla_ws.emitters.hopper").joinpath("prelude.py").read_text()
     lines = text.splitlines()
     functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
     return {

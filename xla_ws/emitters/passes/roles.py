@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from xla_ws.emitters.program import (
+from xla_ws.emitters.ir.program import (
     Block,
     Copy,
     If,
@@ -14,7 +14,7 @@ from xla_ws.emitters.program import (
     statements,
     used,
 )
-from xla_ws.emitters.terms import Var
+from xla_ws.emitters.ir.terms import Var
 
 
 def assign_roles(body: Block) -> Block:

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from xla_ws.dtypes import DType
+from xla_ws.emitters.ir.program import Block, Let, Statement, Store, Write, expand, find
+from xla_ws.emitters.ir.synchronized import Barrier, CopyOut, CopyOutWait, Fence, Partition
+from xla_ws.emitters.ir.terms import Buffer, Var, Window
 from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
 from xla_ws.emitters.passes.partition import PART
-from xla_ws.emitters.program import Block, Let, Statement, Store, Write, expand, find
-from xla_ws.emitters.synchronized import Barrier, CopyOut, CopyOutWait, Fence, Partition
-from xla_ws.emitters.terms import Buffer, Var, Window
 from xla_ws.errors import BuildError
-from xla_ws.rounding import round_up
+from xla_ws.utils.integers import round_up
 
 STAGING_SLOTS = 2
 _SMALLEST = 16

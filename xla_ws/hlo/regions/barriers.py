@@ -7,10 +7,11 @@ import collections
 
 from jax.extend.mlir import ir
 
-from xla_ws.closure import closure
-from xla_ws.hlo import annotations, frontend, hints, locations, walk
-from xla_ws.hlo.regions import captures, edit, recipes, reshapes, tiles
-from xla_ws.hlo.regions.recipes import Values
+from xla_ws.hlo import annotations, frontend, locations, walk
+from xla_ws.hlo.regions import captures, edit, remat, reshapes, tiles
+from xla_ws.hlo.regions.remat import Values
+from xla_ws.hlo.sharding import hints
+from xla_ws.utils.closure import closure
 
 _ROUNDED = "xla_ws.rounded"
 
@@ -74,7 +75,7 @@ def see_through(barrier: ir.Operation) -> None:
             inputs = (x for value in attention for x in value.owner.operands)
             around |= {y: None for x in inputs for y in reshapes.lineage(x)}
     others = [(x, y) for x, y in crossing if x not in scores and x not in around]
-    masks = recipes.expansions(x for x, y in others if not captures.is_multiplied(y))
+    masks = remat.expansions(x for x, y in others if not captures.is_multiplied(y))
     operands = {x: None for x, _ in others if x not in masks}
     if not (leaving := [x for x, _ in crossing if x not in operands]):
         return
@@ -84,7 +85,7 @@ def see_through(barrier: ir.Operation) -> None:
         if x in masks:
             operands |= masks[x]
         elif x not in scores:
-            operands |= recipes.ingredients(x, recipes.is_elementwise, operands.__contains__)
+            operands |= remat.ingredients(x, remat.is_elementwise, operands.__contains__)
     operands = _once_each(operands)
     with barrier.location, ir.InsertionPoint(barrier):
         narrower = ir.Operation.create(barrier.name, [x.type for x in operands], list(operands))
@@ -93,7 +94,7 @@ def see_through(barrier: ir.Operation) -> None:
         there = dict(zip(operands, narrower.results, strict=True))
         for x, y in crossing:
             is_bypassed = x in around and x not in scores
-            y.replace_all_uses_with(x if is_bypassed else recipes.copy(x, there))
+            y.replace_all_uses_with(x if is_bypassed else remat.copy(x, there))
     barrier.erase()
     edit.prune(leaving)
 

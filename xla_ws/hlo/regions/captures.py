@@ -5,9 +5,9 @@ Under `grad`, JAX makes a scan's mask before the loop, and carries it through at
 
 from jax.extend.mlir import ir
 
-from xla_ws.closure import closure
 from xla_ws.hlo import decode, flow, walk
-from xla_ws.hlo.regions import edit, recipes
+from xla_ws.hlo.regions import edit, remat
+from xla_ws.utils.closure import closure
 
 
 def capture_invariants(loop: ir.Operation) -> ir.Operation:
@@ -40,17 +40,17 @@ def drop_carries(loop: ir.Operation, dropped: list[int]) -> ir.Operation:
 def sink_expansions(op: ir.Operation) -> None:
     """Makes in each region of a loop or a branch what it captures at more than its needed size."""
     captured = dict.fromkeys(walk.inputs(op)[len(op.operands) :])
-    found = recipes.expansions(value for value in captured if not is_multiplied(value))
+    found = remat.expansions(value for value in captured if not is_multiplied(value))
     for block in walk.blocks(op):
         there = {part: part for parts in found.values() for part in parts}
         used = dict.fromkeys(x for inner in walk.operations(block) for x in walk.inputs(inner))
         with edit.at_start(block):
-            copies = {value: recipes.copy(value, there) for value in found if value in used}
+            copies = {value: remat.copy(value, there) for value in found if value in used}
         edit.substitute(block, copies)
     edit.prune(found)
 
 
 def is_multiplied(value: ir.Value) -> bool:
     """Whether a dot reads it from memory, so that it is best made once."""
-    forms = closure([value], lambda x: (op.result for op in flow.users(x) if recipes.is_view(op)))
+    forms = closure([value], lambda x: (op.result for op in flow.users(x) if remat.is_view(op)))
     return any(decode.name_of(op) == "dot" for form in forms for op in flow.users(form))

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.hlo import decode, hints, walk
+from xla_ws.hlo import decode, walk
+from xla_ws.hlo.sharding import hints
 
 _MOVES = (
     *hints.CONSTRAINTS,

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from jax.extend.mlir import ir
 
-from xla_ws.hlo import shardy
 from xla_ws.hlo.regions import scans, shard_maps
 from xla_ws.hlo.regions.pairs import Pair, Prepare
+from xla_ws.hlo.sharding import shardy
 
 
 @dataclass(frozen=True)

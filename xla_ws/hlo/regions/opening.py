@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.hlo import frontend, shardy, walk
+from xla_ws.hlo import frontend, walk
 from xla_ws.hlo.regions import barriers, captures, edit, reshapes, saved, shard_maps
 from xla_ws.hlo.regions.kinds import KINDS
 from xla_ws.hlo.regions.pairs import Pair, if_worth_joining
+from xla_ws.hlo.sharding import shardy
 
 _CAPTURING = "stablehlo.while", "stablehlo.case", "stablehlo.if"
 

@@ -17,10 +17,11 @@ from dataclasses import dataclass, replace
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.closure import closure
-from xla_ws.hlo import build, decode, hints, walk
-from xla_ws.hlo.regions import edit, recipes, reshapes, tiles
-from xla_ws.hlo.regions.recipes import Values
+from xla_ws.hlo import build, decode, walk
+from xla_ws.hlo.regions import edit, remat, reshapes, tiles
+from xla_ws.hlo.regions.remat import Values
+from xla_ws.hlo.sharding import hints
+from xla_ws.utils.closure import closure
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class Pair(ABC):
             there = dict(zip(sent, self._hand_over(sent, first), strict=True))
             there |= {x: x for x in captured}
             with ir.InsertionPoint(first):
-                copies = {x: recipes.copy(x, there) for x in crossing}
+                copies = {x: remat.copy(x, there) for x in crossing}
         edit.substitute(self._theirs, copies)
         edit.prune(made)
         self._drop_unused()
@@ -150,10 +151,10 @@ class Pair(ABC):
             return x in chosen or x not in own or self._is_free(x)
 
         def may_copy(op: ir.Operation) -> bool:
-            return op.name == "stablehlo.dynamic_slice" or recipes.is_elementwise(op)
+            return op.name == "stablehlo.dynamic_slice" or remat.is_elementwise(op)
 
         for value in wanted:
-            chosen |= recipes.ingredients(value, may_copy, is_there)
+            chosen |= remat.ingredients(value, may_copy, is_there)
         return [x for x in chosen if x in own], [x for x in chosen if x not in own]
 
     def _precedes(self, value: ir.Value) -> bool:
@@ -211,7 +212,7 @@ def _follows_a_dot(value: ir.Value) -> bool:
     """Element for element, or as a result of an inner region with one."""
 
     def operands(op: ir.Operation) -> list[ir.Operation]:
-        passes = recipes.is_elementwise(op) or op.name == "stablehlo.concatenate"
+        passes = remat.is_elementwise(op) or op.name == "stablehlo.concatenate"
         return [x for x in map(walk.owner, op.operands) if x] if passes else []
 
     return any(map(edit.holds_a_dot, closure(filter(None, [walk.owner(value)]), operands)))

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from jax.extend.mlir import ir
 
-from xla_ws.closure import closure
-from xla_ws.hlo import decode, flow, hints, walk
+from xla_ws.hlo import decode, flow, walk
 from xla_ws.hlo.regions import edit
+from xla_ws.hlo.sharding import hints
+from xla_ws.utils.closure import closure
 
 
 def operand_of(value: ir.Value) -> ir.Value | None:

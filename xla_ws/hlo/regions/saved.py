@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from jax.extend.mlir import ir
 
 from xla_ws.hlo import flow, frontend, walk
-from xla_ws.hlo.regions import barriers, captures, edit, recipes, reshapes, tiles
+from xla_ws.hlo.regions import barriers, captures, edit, remat, reshapes, tiles
 from xla_ws.hlo.regions.kinds import KINDS
 from xla_ws.hlo.regions.pairs import Links
 
@@ -69,5 +69,5 @@ def _remake_scores(links: Links) -> Links | None:
         return None
     there = {y: y for x in scores for y in x.owner.operands if y not in scores}
     with edit.at_start(links.backward):
-        copies = {x: recipes.copy(y, there) for x, y in links.values.items() if y in scores}
+        copies = {x: remat.copy(y, there) for x, y in links.values.items() if y in scores}
     return dataclasses.replace(links, values=copies) if copies else None

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.hlo import build, decode, flow, hints, shardy, walk
+from xla_ws.hlo import build, decode, flow, walk
 from xla_ws.hlo.regions import captures, edit, reshapes
 from xla_ws.hlo.regions.pairs import Links, Pair, Prepare, precedes
+from xla_ws.hlo.sharding import hints, shardy
 
 
 @dataclass(frozen=True)

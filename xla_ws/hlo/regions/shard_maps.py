@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from xla_ws.hlo import build, hints, shardy, walk
-from xla_ws.hlo.regions import captures, edit, recipes, reshapes
+from xla_ws.hlo import build, walk
+from xla_ws.hlo.regions import captures, edit, remat, reshapes
 from xla_ws.hlo.regions.pairs import Links, Pair, Prepare, precedes
+from xla_ws.hlo.sharding import hints, shardy
 
 type _Sharded = tuple[ir.Value, ir.Attribute]
 
@@ -96,13 +97,13 @@ def sink_constants(op: ir.Operation) -> None:
 def sink_expansions(op: ir.Operation) -> None:
     """Makes inside `op` the masks that another manual computation makes for it."""
     passed = {x: (source, y) for x, source, y in _passed_on(op)}
-    found = recipes.expansions(y for _, y in passed.values())
+    found = remat.expansions(y for _, y in passed.values())
     for argument, (source, value) in passed.items():
         if value in found and not any(map(walk.owner, parts := list(found[value]))):
             inputs = dict(zip(edit.body(source).arguments, _inputs(source), strict=True))
             op, copies = _with_inputs(op, [inputs[x] for x in parts], [x.type for x in parts])
             with edit.at_start(edit.body(op)):
-                made = recipes.copy(value, dict(zip(parts, copies, strict=True)))
+                made = remat.copy(value, dict(zip(parts, copies, strict=True)))
             argument.replace_all_uses_with(made)
     _drop_unused_inputs(op)
     for source in dict.fromkeys(source for source, _ in passed.values()):

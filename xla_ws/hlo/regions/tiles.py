@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 from jax.extend.mlir import ir
 
-from xla_ws.closure import closure
 from xla_ws.hlo import decode, flow, walk
-from xla_ws.hlo.regions import recipes
-from xla_ws.hlo.regions.recipes import Values
+from xla_ws.hlo.regions import remat
+from xla_ws.hlo.regions.remat import Values
+from xla_ws.utils.closure import closure
 
 _DEEPEST = 256
 """A longer sum is not attention's, and is dearer to compute again than to read."""
@@ -92,7 +92,7 @@ def _following(start: ir.Value) -> Values:
 
     def results(x: ir.Value) -> Iterable[ir.Value]:
         for op in flow.users(x):
-            fits = recipes.is_elementwise(op) and decode.size(op.result) in (
+            fits = remat.is_elementwise(op) and decode.size(op.result) in (
                 decode.size(x),
                 decode.size(start),
             )
@@ -109,4 +109,4 @@ def _past_barriers(value: ir.Value) -> list[ir.Value]:
 
 
 def _changes_no_value(op: ir.Operation) -> bool:
-    return recipes.is_view(op) or rounds_to_its_type(op)
+    return remat.is_view(op) or rounds_to_its_type(op)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from xla_ws.emitters.ir.program import Statement, find
+from xla_ws.emitters.ir.synchronized import Barrier, Partition
+from xla_ws.emitters.ir.terms import Buffer
 from xla_ws.emitters.kernel import BoundKernel
-from xla_ws.emitters.passes.channels import find_channels
+from xla_ws.emitters.passes.pipelines import find_channels
 from xla_ws.emitters.passes.printer import listing
 from xla_ws.emitters.passes.roles import assign_roles
-from xla_ws.emitters.program import Statement, find
-from xla_ws.emitters.synchronized import Barrier, Partition
-from xla_ws.emitters.terms import Buffer
 from xla_ws.report.page.markup import hue
 
 

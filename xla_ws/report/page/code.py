@@ -4,9 +4,17 @@ import difflib
 import itertools
 from collections.abc import Hashable, Iterator
 
+from xla_ws.emitters.ir.program import Mma, MmaWait, Statement, Write
+from xla_ws.emitters.ir.synchronized import (
+    Arrive,
+    Barrier,
+    CopyIn,
+    CopyOut,
+    Expect,
+    Partition,
+    Wait,
+)
 from xla_ws.emitters.passes.printer import Line
-from xla_ws.emitters.program import Mma, MmaWait, Statement, Write
-from xla_ws.emitters.synchronized import Arrive, Barrier, CopyIn, CopyOut, Expect, Partition, Wait
 from xla_ws.report.page.anatomy import Anatomy
 from xla_ws.report.page.markup import Content, Markup, indent, python, separated, table, tag
 from xla_ws.report.text import count, size

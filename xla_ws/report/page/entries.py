@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from xla_ws.fusion.expression import Apply, Product
-from xla_ws.fusion.work import Fusion
+from xla_ws.fusion.ir.expression import Apply, Product
+from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.locations import Source
 from xla_ws.hlo.outline import Site
 from xla_ws.report.page.markup import Markup, hue, tag

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pygments import token
 from pygments.lexers.python import PythonLexer
 
-from xla_ws.printable import printable
+from xla_ws.utils.printable import printable
 
 _LONGEST_LINE = 400
 _TOKENS = {

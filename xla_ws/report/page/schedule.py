@@ -10,11 +10,11 @@ import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from xla_ws.emitters import program, synchronized
+from xla_ws.emitters.ir import program, synchronized
+from xla_ws.emitters.ir.program import Block, Loop, Statement, find
+from xla_ws.emitters.ir.synchronized import Barrier, Partition
+from xla_ws.emitters.ir.terms import Buffer, Call, Read, Value, Var, Window
 from xla_ws.emitters.passes.partition import PART
-from xla_ws.emitters.program import Block, Loop, Statement, find
-from xla_ws.emitters.synchronized import Barrier, Partition
-from xla_ws.emitters.terms import Buffer, Call, Read, Value, Var, Window
 from xla_ws.report.page.anatomy import Anatomy
 
 _LATENCY, _BYTES_PER_CYCLE = 500, 64

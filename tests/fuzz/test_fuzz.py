@@ -1,0 +1,85 @@
+"""A brief run of the fuzzer, and proof that it would notice a fault."""
+
+import functools
+import os
+import re
+import time
+
+import numpy as np
+import pytest
+
+from tests.fuzz import campaign
+from tests.fuzz.generator import generate
+from tests.fuzz.oracle import Allowance, Trial, Violation
+from tests.fuzz.program import Normal, Program, Value
+from tests.support.harness import ON_GPU
+from xla_ws.launch.host import dispatch
+from xla_ws.simulator.run import simulate
+
+ATTENTION = """
+def program(q, k, v):
+    s = jnp.einsum("hqd,hkd->hqk", q, k, preferred_element_type=f32) / 4
+    p = nn.softmax(jnp.where(jnp.arange(264) <= jnp.arange(264)[:, None], s, -1e9))
+    return jnp.einsum("hqk,hkd->hqd", p.astype(bf16), v)
+"""
+STORED = r"\.store\((?!gl\.)(\w+)"
+FAULTS = {
+    "no rescaling": (
+        r"convert_layout\(shrink,",
+        "convert_layout(shrink * 0 + 1,",
+        "misses the bound",
+    ),
+    "a mask off by one": (" <= ", " < ", "misses the bound"),
+    "a block skipped": (r"in range\(full_low,", "in range(full_low + 1,", "output 0"),
+    "an error of 1%": (STORED, r".store((\1 * 1.01)", "misses the bound"),
+    "a NaN lost": (STORED, r".store(gl.where(\1 == \1, \1, 0)", "where XLA has nan"),
+    "a NaN made": (STORED, r".store(gl.where(\1 > 1, float('nan'), \1)", "has nan"),
+}
+
+
+def test_random_programs_meet_the_contract():
+    kinds = set()
+    for outcome in campaign.outcomes(range(6), workers=1, limit=300):
+        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed)}"
+        kinds |= outcome.kinds
+    assert kinds == {"matmul", "attention", "attention_backward", "cross_entropy"}
+
+
+def test_a_seed_always_gives_the_same_program():
+    first, second = generate(3), generate(3)
+    assert str(first) == str(second) != str(generate(4))
+    np.testing.assert_equal(first.arguments(), second.arguments())
+
+
+@functools.cache
+def attention_with_a_nan():
+    q, k, v = (Value(name, (2, 264, 16), "bf16") for name in "qkv")
+    trial = Trial(Program(0, ATTENTION, dict.fromkeys((q, k, v), Normal()), {v: np.nan}, {}, 132))
+    trial.judge()
+    assert trial.allowances == {Allowance.VANISHED}
+    return trial
+
+
+@pytest.mark.skipif(ON_GPU, reason="the faults are planted in the simulator")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_oracle_finds_a_planted_fault(fault, monkeypatch):
+    trial, (pattern, replacement, message) = attention_with_a_nan(), FAULTS[fault]
+
+    def faulty(kernel, *arrays):
+        source, count = re.subn(pattern, replacement, kernel.source)
+        assert count
+        simulate(kernel, *arrays, source=source)
+
+    monkeypatch.setattr(dispatch, "simulate", faulty)
+    with pytest.raises(Violation, match=message):
+        trial.judge()
+
+
+def test_a_campaign_outlives_workers_that_crash_or_hang():
+    crashes = list(campaign.outcomes([3, 4], workers=1, limit=60, task=os._exit))
+    assert [x.failure for x in crashes] == [
+        f"crash: the worker ended with status {status}" for status in (3, 4)
+    ]
+    (hang,) = campaign.outcomes([60], workers=2, limit=0.1, task=time.sleep)
+    assert hang.failure.startswith("hang")
+    assert campaign.summary([*crashes, hang]).endswith("3 failed: 3 4 60")

@@ -1,0 +1,382 @@
+"""Parameters, compilation, the cache and the custom call."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.nn import gelu, silu
+
+import xla_ws
+from tests.support.harness import (
+    F16,
+    F32,
+    ON_GPU,
+    assert_contract,
+    check,
+    kernel_of,
+    lowered_for_h100,
+    normal,
+    spec,
+)
+from tests.support.random_programs import random_program
+from xla_ws.emitters import kernel
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.errors import BuildError
+from xla_ws.fusion.ir.indexing import Space
+from xla_ws.launch import build, space
+from xla_ws.launch.config import LaunchConfig
+from xla_ws.launch.cuda import cache, compiler, libraries
+from xla_ws.launch.host import dispatch, evaluate
+from xla_ws.targets.cards import DEFAULT_CARD
+
+X, W, Y = spec(8192, 2048), spec(2048, 4096), spec(8192, 4096)
+
+
+def gated(x, w, u):
+    return silu(x @ w) * (x @ u)
+
+
+def layer(x, w, b, r):
+    return gelu(x @ w + b) * b + r
+
+
+KINDS = {
+    "plain": (jnp.matmul, X, W),
+    "f16, both transposed": (
+        lambda x, w: jnp.tanh(x.T @ w.T),
+        spec(2048, 8192, dtype=F16),
+        spec(4096, 2048, dtype=F16),
+    ),
+    "bias and residual": (layer, X, W, spec(4096), Y),
+    "exact gelu": (lambda x, w, b: gelu(x @ w + b, approximate=False), X, W, spec(4096, dtype=F32)),
+    "gated": (gated, X, W, W),
+    "gated on the rows": (lambda x, y, w: silu(x @ w) * (y @ w), X, X, W),
+    "several outputs": (lambda x, w: (y := x @ w, y > 0, gelu(y).astype(F32)), X, W),
+    "batched": (lambda x, w: gelu(x @ w), spec(16, 1024, 512), spec(16, 512, 1024)),
+    "ragged": (layer, spec(4099, 1001), spec(1001, 50257), spec(50257), spec(4099, 1)),
+    "thin": (gated, spec(3, 2048), W, W),
+    "masked": (
+        lambda x, w, m: jnp.where(m & jnp.tri(8192, 4096, dtype=bool), x @ w, 0),
+        X,
+        W,
+        spec(8192, 4096, dtype=bool),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name, warp_specialize",
+    [*((name, True) for name in KINDS), ("gated", False), ("ragged", False), ("masked", False)],
+)
+def test_each_kind_compiles_without_spills_and_lowers_to_a_custom_call(name, warp_specialize):
+    text = lowered_for_h100(*KINDS[name], force=True, warp_specialize=warp_specialize).as_text()
+    assert text.count("custom_call @triton_kernel_call_ffi") == 1
+    assert "dot_general" not in text
+
+    emitted = kernel_of(*KINDS[name], warp_specialize=warp_specialize).kernel
+    binary, launch = compiler.compile_kernel(emitted), LaunchConfig.of(emitted)
+    assert (binary.spilled_bytes, binary.warnings) == (0, [])
+    assert binary.threads == launch.threads
+    assert launch.shared_memory - 1024 < binary.shared_memory <= launch.shared_memory
+    assert launch.shared_memory <= DEFAULT_CARD.shared_memory
+    for instruction in (".target sm_90a", "cp.async.bulk.tensor", "wgmma.mma_async"):
+        assert instruction in binary.ptx
+    assert ("setmaxnreg" in binary.ptx) == warp_specialize
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_fusion_compiles(seed):
+    fn, args = random_program(seed)
+    assert "dot_general" not in lowered_for_h100(fn, *args, force=True).as_text()
+
+
+def ragged_example(name):
+    x, w, u = normal(0, 2, 333, 328), *(normal(s, 328, 520, scale=0.05) for s in (1, 2))
+    if name == "gated":
+        return gated, (x, w, u)
+    if name == "transposed":
+        return lambda x, w, u: gated(x.T, w.T, u.T), (normal(0, 328, 664), w.T, u.T)
+    if name == "batched":
+        fn = lambda x, w, b, r: jnp.tanh(x @ w + b) * r
+        return fn, (x, jnp.stack([w, u]), normal(3, 2, 1, 520), normal(4, 2, 333, 1))
+    return layer, (x, w, u[0], normal(3, 2, 333, 520))
+
+
+@pytest.mark.parametrize("name", ["gated", "transposed", "batched", "layer"])
+def test_every_legal_tile_is_right_when_blocks_take_several_tiles(name):
+    fn, args = ragged_example(name)
+    work = kernel_of(fn, *args).work
+    card = dataclasses.replace(DEFAULT_CARD, multiprocessors=2)
+    legal = list(space.legal_parameters(work, card))
+    assert len(legal) > 6
+    for parameters in (*legal, legal[0].unspecialized(), dataclasses.replace(legal[0], band=4)):
+        bound = kernel.emit(work, parameters, card)
+        if ON_GPU:
+            launcher = dispatch.on_gpu(bound.kernel, compiler.compile_kernel(bound.kernel))
+        else:
+            launcher = dispatch.on_simulator(bound.kernel)
+        (result,) = jax.jit(dispatch.as_function(bound, launcher))(*args)
+        assert_contract(result, fn, *args)
+
+
+def in_a_loop(step):
+    return lambda x, w: jax.lax.fori_loop(0, 2, lambda i, x: step(x, w, i), x)
+
+
+def read_and_written(x, w, start):
+    part = jax.lax.dynamic_slice(x, (start,), (4096,)).reshape(64, 64)
+    return jax.lax.dynamic_update_slice(x, jnp.tanh(part @ w).ravel(), (start,))
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "barriers"),
+    [
+        (lambda x, w: jnp.tanh(x[3:4099].reshape(64, 64) @ w), (4200,), 1),
+        (lambda x, w: jnp.tanh(x[8:4104].reshape(64, 64) @ w), (4200,), 0),
+        (in_a_loop(lambda x, w, i: read_and_written(x, w, 3 * i)), (4200,), 2),
+        (in_a_loop(lambda x, w, i: x.at[i].set(jnp.tanh(x[i] @ w))), (2, 64, 64), 0),
+    ],
+)
+def test_only_a_slice_that_may_be_unaligned_gets_a_buffer_of_its_own(fn, shape, barriers):
+    args = normal(0, *shape), normal(1, 64, 64, scale=0.1)
+    assert check(fn, *args)["fusions"]
+    with xla_ws.enabled(simulate=True, force=True):
+        assert jax.jit(fn).lower(*args).as_text().count("optimization_barrier") == barriers
+
+
+def test_a_deferred_epilogue_that_spills_is_given_up():
+    bound = kernel_of(*KINDS["bias and residual"])
+    greedy = dataclasses.replace(bound.parameters, deferred=224)
+    rebuilt, binary = build.compiled(bound.work, greedy, DEFAULT_CARD)
+    assert (rebuilt.parameters.deferred, binary.spilled_bytes) == (0, 0)
+
+
+def test_parameters_follow_the_shape():
+    large, small = (kernel_of(jnp.matmul, spec(m, 4096), spec(4096, 4096)) for m in (16384, 16))
+    assert large.parameters.tile_m * large.parameters.tile_n == 128 * 256
+    assert LaunchConfig.of(large.kernel).grid == 128  # 2048 tiles take 16 waves of 132 too.
+    assert small.parameters.tile_m == 64
+    assert LaunchConfig.of(small.kernel).grid >= 64
+
+
+@pytest.mark.parametrize(
+    "fields, message",
+    [
+        ({"tile_n": 96}, "tile_n must be a power of two"),
+        ({"stages": 1}, "at least 2 stages"),
+        ({"consumers": 4}, "4 warpgroups cannot share tile_m=128"),
+        ({"warps": 2}, "not warpgroups"),
+    ],
+)
+def test_impossible_parameters_are_refused(fields, message):
+    with pytest.raises(BuildError, match=message):
+        BlockLevelParameters(**{"tile_m": 128, "tile_n": 128, **fields})
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """The threads in which Triton compiled, starting from empty caches."""
+    monkeypatch.setenv("XLA_WS_CACHE_DIR", str(tmp_path / "cache"))
+    build._build.cache_clear()
+    threads, real = [], compiler._compile
+    monkeypatch.setattr(
+        compiler, "_compile", lambda *a: threads.append(threading.get_ident()) or real(*a)
+    )
+    return threads
+
+
+def test_distinct_kernels_compile_once_each_and_in_parallel(compilations):
+    fn = lambda x, w: jnp.sin(gelu(gelu(x @ w) @ w) @ w)
+    text = lowered_for_h100(fn, spec(64, 64), spec(64, 64), force=True).as_text()
+    assert (text.count("call @xla_ws_matmul"), len(compilations)) == (3, 2)
+    assert len(set(compilations)) == min(2, len(os.sched_getaffinity(0)))
+
+
+def test_the_disk_cache_hits_and_survives_damage(compilations, monkeypatch, tmp_path):
+    emitted = kernel_of(jnp.matmul, spec(64, 64), spec(64, 64)).kernel
+    first = compiler.compile_kernel(emitted)
+    assert (compiler.compile_kernel(emitted), len(compilations)) == (first, 1)
+
+    (record,) = (x for x in cache.folder().iterdir() if "wgmma.mma_async" in x.read_text())
+    record.write_text(record.read_text().replace("wgmma", "wgmmb", 1))
+    assert (compiler.compile_kernel(emitted), len(compilations)) == (first, 2)
+
+    monkeypatch.setenv("XLA_WS_CACHE_DIR", str(record / "not a folder"))
+    assert compiler.compile_kernel(emitted) == first
+
+
+@dataclasses.dataclass
+class Record:
+    text: str
+
+
+@pytest.mark.parametrize("damage", [b"", b"null", b"[1]", b"{}", b"\xff\xfe\x00", b"[" * 100_000])
+def test_a_record_that_is_not_one_is_a_miss(damage):
+    cache.write("key", Record("kept"))
+    assert cache.read("key", Record) == Record("kept")
+    (cache.folder() / "key.json").write_bytes(damage)
+    assert cache.read("key", Record) is None
+
+
+@pytest.mark.parametrize("field, value", [("other", "kept"), ("text", 3)])
+def test_a_record_with_another_versions_fields_is_a_miss(field, value):
+    cache.write("key", dataclasses.make_dataclass("Record", [(field, type(value))])(value))
+    assert cache.read("key", Record) is None
+
+
+def test_a_reader_sees_only_whole_records_while_others_write():
+    records = [Record(letter * 100_000) for letter in "abcd"]
+
+    def write_and_read(record):
+        cache.write("shared", record)
+        return cache.read("shared", Record)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(seen in records for seen in pool.map(write_and_read, records * 10))
+
+
+@pytest.mark.gpu
+def test_jax_runs_the_cubin_and_never_reads_the_ptx():
+    args = normal(0, 64, 64), normal(1, 64, 64)
+    bound = kernel_of(jnp.matmul, *args)
+    binary = dataclasses.replace(compiler.compile_kernel(bound.kernel), ptx="nonsense")
+    (result,) = jax.jit(dispatch.as_function(bound, dispatch.on_gpu(bound.kernel, binary)))(*args)
+    assert_contract(result, jnp.matmul, *args)
+
+
+def test_an_iotas_digits_are_summed_in_an_order_that_no_hash_decides():
+    space = Space(result=[2] * 6)
+    index, axes = space.index("result"), space.axes("result")
+    jaxpr = jax.make_jaxpr(lambda: evaluate._iota(index, [axes], {}))()
+    strides = [int(e.invars[1].val) for e in jaxpr.eqns if e.primitive.name == "mul"]
+    assert strides == [32, 16, 8, 4, 2, 1]
+
+
+SCRIPT = """
+import hashlib, os, jax, xla_ws
+xla_ws.register(target="h100", force=True, strict=True)
+assert not jax._src.xla_bridge.backends_are_initialized()
+x = jax.ShapeDtypeStruct((256, 256), "bfloat16")
+lowered = jax.jit(lambda x: jax.nn.gelu(x @ x)).trace(x).lower(lowering_platforms=("cuda",))
+print(hashlib.sha256(lowered.as_text().encode()).hexdigest(), os.environ["TRITON_CACHE_DIR"])
+"""
+
+
+def test_a_process_is_quiet_keeps_its_environment_and_lowers_the_same_from_any_folder(tmp_path):
+    outputs = []
+    for seed, name in enumerate(("here", "there")):
+        (folder := tmp_path / name).mkdir()
+        (folder / "model.py").write_text(SCRIPT)
+        environment = {**os.environ, "TRITON_CACHE_DIR": "mine", "XLA_WS_CACHE_DIR": str(folder)}
+        environment["PYTHONHASHSEED"] = str(seed)
+        done = subprocess.run(
+            [sys.executable, "model.py"],
+            cwd=folder,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        outputs.append(done.stdout.split())
+    assert outputs[0] == outputs[1]
+    assert outputs[0][1] == "mine"
+
+
+@pytest.mark.gpu
+def test_an_unspecialized_kernel_gives_the_same_bits_through_triton_call():
+    fn, args = ragged_example("layer")
+    bound = kernel_of(fn, *args, warp_specialize=False)
+    emitted = bound.kernel
+
+    def through_triton_call(*inputs):
+        # Outputs are pointers to `triton_call`, so ours is an input that the result aliases.
+        (output,) = bound.work.outputs
+        arrays = [*(inputs[b.array] for b in bound.inputs), jnp.zeros(output.shape, output.dtype)]
+        return libraries.jax_triton().triton_call(
+            *map(compiler.triton_argument, emitted.signature, arrays),
+            kernel=compiler.jit_function(emitted.source, emitted.program.name, "test"),
+            out_type=jax.ShapeDtypeStruct(output.shape, output.dtype),
+            input_output_aliases={len(arrays) - 1: 0},
+            grid=emitted.program.grid,
+            num_warps=emitted.partitions[0].warps,
+            backend_options=compiler.OPTIONS,
+        )
+
+    libraries.jax_triton()
+    with xla_ws.enabled(force=True, strict=True, warp_specialize=False):
+        ours = jax.jit(fn)(*args)
+    np.testing.assert_array_equal(
+        ours.view(jnp.uint16), jax.jit(through_triton_call)(*args).view(jnp.uint16)
+    )
+    assert_contract(ours, fn, *args)
+
+
+RAGGED = {
+    "layers": """
+from test_launch import ragged_example
+programs = map(ragged_example, ("gated", "transposed", "batched", "layer"))
+""",
+    "random": """
+from random_programs import random_program
+programs = map(random_program, range(6))
+""",
+    "deferred": """
+from test_launch import gated, layer, normal
+x, w, u = normal(0, 3001, 203), normal(1, 203, 2999), normal(2, 200, 2008)
+programs = [(layer, (x, w, w[0], x[:, :1])), (gated, (x[:, :200], u, u[::-1]))]
+""",
+    "attention": """
+from test_attention_backward import DPA, normal, qkv, with_gradients
+causal = with_gradients(lambda *xs: DPA(*xs, is_causal=True), 3)
+programs = [(causal, qkv(333, 333, 72, 72, group=2)), (causal, qkv(129, 129, 40, 40))]
+programs += [(with_gradients(DPA, 4), (*qkv(127, 201), normal(3, 1, 2, 127, 201)))]
+""",
+    "training": """
+import jax, losses
+from harness import normal
+def loss(x, w, b, head):
+    hidden = jax.nn.gelu(x @ w + b)
+    return losses.integer_labels(hidden @ head, jax.numpy.arange(len(x))).mean()
+args = normal(0, 333, 72), normal(1, 72, 264), normal(2, 264), normal(3, 264, 777)
+programs = [(jax.value_and_grad(loss, (1, 2, 3)), args)]
+""",
+}
+RUN_ALL = """
+import jax, xla_ws
+for fn, args in programs:
+    with xla_ws.enabled(force=True, strict=True):
+        jax.block_until_ready(jax.jit(fn)(*args))
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("kind", RAGGED)
+def test_memcheck_is_clean_on_ragged_shapes(kind):
+    # JAX's own allocator would hide an overrun inside its pool.
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    sanitizer = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1"]
+    sanitizer += ["--target-processes=application-only"]  # Following XLA's ptxas can deadlock.
+    done = subprocess.run(
+        [*sanitizer, sys.executable, "-c", RAGGED[kind] + RUN_ALL],
+        cwd=Path(__file__).parents[2],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
+
+
+def test_a_cached_kernel_does_not_import_triton_while_another_thread_does():
+    with ThreadPoolExecutor(1) as pool, libraries._lock, pytest.raises(TimeoutError):
+        pool.submit(libraries.prevent_leak_report).result(timeout=0.2)

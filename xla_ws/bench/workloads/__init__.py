@@ -1,0 +1,1 @@
+"""The programs that the suites race, other than whole models."""

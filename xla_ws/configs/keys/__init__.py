@@ -1,0 +1,1 @@
+"""The key under which a fusion's entry is stored."""

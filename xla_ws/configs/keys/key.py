@@ -1,0 +1,110 @@
+"""What tells one fusion from another, in words that a person can read.
+
+A key holds what the program asks for, and nothing of how that is spelled or rounded.
+`docs/tuning.md` has its fields.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from xla_ws import options
+from xla_ws.configs.keys import constant_masks, masks, outline
+from xla_ws.configs.keys.subject import Subject
+from xla_ws.configs.keys.terms import Term
+from xla_ws.fusion.ir.expression import Contraction
+from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.spec import Fusion
+from xla_ws.fusion.wrappers import Chunks
+from xla_ws.targets.cards import Card
+
+KINDS = *options.KINDS, "attention_backward"
+
+type Shape = tuple[tuple[str, int], ...]
+"""Sizes, sorted by name."""
+
+
+@dataclass(frozen=True)
+class Key:
+    card: str
+    kind: str
+    shape: Shape
+    dtypes: str
+    layout: str
+    operations: str = ""
+    mask: str = ""
+    variant: str = ""
+
+    @classmethod
+    def of(cls, fusion: Fusion, card: Card) -> "Key":
+        return key_of(Subject.of(fusion), card.name)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {**vars(self), "shape": in_usual_order(self.shape)}
+        return {name: value for name, value in fields.items() if value != "" or name in REQUIRED}
+
+    @property
+    def digest(self) -> str:
+        return digest(vars(self))
+
+    def is_among(self, kinds: Iterable[str]) -> bool:
+        """A kind includes its backward pass."""
+        return self.kind.removesuffix("_backward") in kinds
+
+
+REQUIRED = "card", "kind", "shape", "dtypes", "layout"
+
+
+def digest(fields: Mapping[str, Any]) -> str:
+    """The same on every card."""
+    text = json.dumps({**fields, "card": None}, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def in_usual_order(shape: Shape) -> dict[str, int]:
+    order = {name: n for n, name in enumerate(("batch", "m", "n", "k"))}
+    return dict(sorted(shape, key=lambda size: order.get(size[0], len(order))))
+
+
+def shape_of(subject: Subject) -> Shape:
+    """A loss's gradient has the sizes of its logits' dot, whatever its kernel takes at a time."""
+    work, frame, sizes = subject.work, subject.whole, subject.work.sizes
+    if isinstance(frame, Chunks):
+        for name, axes in (("m", work.rows), ("n", work.columns)):
+            sizes[name] = extent(frame.cut if axis == frame.chunk else axis for axis in axes)
+        features = (extent(x.along) for x in frame.expression.of_type(Contraction).values())
+        sizes["k"] = sizes["k"] or max(features, default=0)
+    return tuple(sorted(sizes.items()))
+
+
+@functools.lru_cache(maxsize=1024)
+def key_of(subject: Subject, card: str) -> Key:
+    seen = subject.outline
+    types = seen.dtypes if seen.kind in ("matmul", "cross_entropy") else _attention_types(subject)
+    fields = types, seen.layout, seen.operations, _mask(subject), seen.variant
+    return Key(card, seen.kind, shape_of(subject), *fields)
+
+
+def _attention_types(subject: Subject) -> str:
+    """Those of its operands, its masks and biases, and the program's own outputs."""
+    seen = subject.outline
+    loads = outline.other_loads(seen.results)
+    tiles = sorted(load.dtype for load in loads if outline.is_tile(load.layout))
+    outputs = zip(seen.output_types, seen.output_layouts, subject.saved, strict=True)
+    own = (dtype for dtype, layout, saved in outputs if outline.is_large(layout) and not saved)
+    return outline.arrow([seen.dtypes, *tiles], sorted(own))
+
+
+def _mask(subject: Subject) -> str:
+    """The name of all that is constant, and then each part that arrives at run time."""
+
+    def name(leaf: Term) -> str:
+        return f"{leaf.dtype or leaf.op}[{leaf.layout}]"
+
+    parts = subject.outline.mask_parts
+    pattern, settled = constant_masks.named(subject, parts)
+    others = masks.described((part for part in parts if part not in settled), name)
+    return " & ".join(filter(None, (pattern, *others)))

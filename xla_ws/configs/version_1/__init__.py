@@ -1,0 +1,1 @@
+"""Reads config files and attributes of version 1."""

@@ -1,0 +1,1 @@
+"""The tile programs of attention's forward and backward passes."""

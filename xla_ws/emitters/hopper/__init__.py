@@ -1,0 +1,1 @@
+"""Gluon that is particular to Hopper's registers and instructions."""

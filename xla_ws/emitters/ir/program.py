@@ -1,0 +1,197 @@
+"""Tile programs: what an emitter writes.
+
+A tile program has one thread of control. It has no barriers, buffer stages or warps: it reads as
+if every copy had landed by the next statement. Only MMAs are asynchronous, since the order of
+their waits is the consumer's software pipeline. Variables can be assigned again, as in Python.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from xla_ws.emitters.ir.terms import Pointer, Tensor, Value, Var, Window
+
+
+class Role(enum.Flag):
+    PRODUCER = enum.auto()
+    CONSUMER = enum.auto()
+    BOTH = PRODUCER | CONSUMER
+
+
+@dataclass(frozen=True)
+class Statement:
+    role: Role = field(default=Role.CONSUMER, kw_only=True)
+    note: str = field(default="", kw_only=True)
+    """Printed above the statement, as a comment."""
+
+
+type Block = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Let(Statement):
+    target: Var
+    value: Value
+
+
+@dataclass(frozen=True)
+class Loop(Statement):
+    variable: Var
+    start: Value
+    stop: Value
+    step: int
+    body: Block
+    unrolled: bool = False
+
+    @property
+    def trips(self) -> int | None:
+        if isinstance(self.start, int) and isinstance(self.stop, int):
+            return len(range(self.start, self.stop, self.step))
+        return None
+
+
+@dataclass(frozen=True)
+class If(Statement):
+    condition: Value
+    body: Block
+
+
+@dataclass(frozen=True)
+class Copy(Statement):
+    """From global to shared memory. Past the tensor's edge it reads zeros."""
+
+    tensor: Tensor
+    at: tuple[Value, ...]
+    window: Window
+
+
+@dataclass(frozen=True)
+class Write(Statement):
+    """From registers to shared memory."""
+
+    window: Window
+    value: Value
+
+
+@dataclass(frozen=True)
+class Store(Statement):
+    """From registers to global memory. Past the tensor's edge it writes nothing."""
+
+    tensor: Tensor
+    at: tuple[Value, ...]
+    value: Value
+    shape: tuple[int, int]
+    """The value's."""
+    transposed: bool = False
+    adds: bool = False
+    """To what is there, atomically."""
+
+
+@dataclass(frozen=True)
+class Put(Statement):
+    """From registers to global memory, by each thread for itself."""
+
+    address: Value
+    value: Value
+    mask: Value | None
+
+
+@dataclass(frozen=True)
+class Mma(Statement):
+    """Starts `target = lhs @ rhs + addend`. Unless it accumulates, `addend` is only a layout."""
+
+    target: Var
+    lhs: Window | Var
+    rhs: Window
+    addend: Value
+    accumulate: bool = True
+
+
+@dataclass(frozen=True)
+class MmaWait(Statement):
+    """Waits until at most `pending` MMAs are in flight. `values` are the registers they touch."""
+
+    pending: int
+    values: tuple[Var, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    arguments: tuple[Tensor | Pointer, ...]
+    """Inputs, then outputs."""
+    body: Block
+    grid: int
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement, a loop or a branch before its body."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, Loop | If):
+            yield from statements(statement.body)
+
+
+def find[T](kind: type[T], node: Any, *, into_bodies: bool = True) -> list[T]:
+    """Every distinct `kind` in a statement, a block or a term, in order of appearance."""
+    found: dict[T, None] = {}
+    seen: set[int] = set()  # Terms share their parts, which a plain walk would meet many times.
+
+    def visit(nodes: Iterable[Any]) -> None:
+        for x in nodes:
+            if type(x) in (int, str) or id(x) in seen:
+                continue
+            seen.add(id(x))
+            if isinstance(x, kind):
+                found[x] = None
+            if type(x) is tuple:
+                visit(x)
+            elif dataclasses.is_dataclass(x):
+                fields = vars(x)
+                visit(fields.values() if into_bodies else {**fields, "body": ()}.values())
+
+    visit([node])
+    return list(found)
+
+
+def rewrite[T](node: T, rule: Callable[[Any], Any]) -> T:
+    """Applies `rule` to every statement and term, innermost first."""
+    result: Any = node
+    if isinstance(node, tuple):
+        result = tuple(rewrite(item, rule) for item in node)
+    elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+        result = rule(type(node)(**{k: rewrite(v, rule) for k, v in vars(node).items()}))
+    return result
+
+
+def substitute(block: Block, values: Mapping[Var, Value]) -> Block:
+    return rewrite(block, lambda node: values.get(node, node) if isinstance(node, Var) else node)
+
+
+def expand(block: Block, rule: Callable[[Statement], Block]) -> Block:
+    """Replaces every statement by those that `rule` gives for it, innermost first."""
+    result: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, Loop | If):
+            statement = dataclasses.replace(statement, body=expand(statement.body, rule))
+        result += rule(statement)
+    return tuple(result)
+
+
+def assigned(statement: Statement) -> tuple[Var, ...]:
+    match statement:
+        case Let() | Mma():
+            return (statement.target,)
+        case MmaWait():
+            return statement.values
+        case Loop():
+            return (statement.variable,)
+    return ()
+
+
+def used(statement: Statement) -> list[Var]:
+    """The variables that a statement reads, its body aside."""
+    fields = tuple(v for k, v in vars(statement).items() if k not in ("target", "variable", "body"))
+    return find(Var, fields)

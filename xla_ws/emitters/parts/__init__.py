@@ -1,0 +1,1 @@
+"""The parts from which emitters put tile programs together."""

@@ -1,0 +1,1 @@
+"""Questions about the graph that every matcher asks."""

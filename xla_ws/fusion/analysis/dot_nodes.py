@@ -1,0 +1,140 @@
+"""Which dots the tensor cores may run, in what type, and where their operands' elements lie."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xla_ws import dtypes
+from xla_ws.dtypes import DType
+from xla_ws.errors import Refusal
+from xla_ws.fusion.ir.indexing import Index, ravel, unravel
+from xla_ws.hlo.graph import Dot, Node
+
+
+def operand_type(dot: Node, narrowed: DType | None) -> DType:
+    """The 16-bit type in which `dot` multiplies. Raises `Refusal` if there is none.
+
+    `narrowed` is the type to which an f32 operand may be rounded, if there is one.
+    """
+    spec: Dot = dot.attributes["dot"]
+    written = [operand.dtype for operand in dot.operands]
+    if obstacle := dot.attributes.get("obstacle"):
+        raise Refusal(obstacle)
+    if spec.pinned_by:
+        raise Refusal(f"a fusion would break its XLA metadata `{spec.pinned_by}`")
+    if is_empty(dot):
+        raise Refusal("it is empty")
+    for dtype in (*written, dot.dtype):
+        if dtype not in (*dtypes.HALVES, dtypes.F32):
+            what = "dynamic shapes or other types" if dtype.kind == "O" else dtype.name
+            raise Refusal(f"it works on {what}, and kernels multiply bf16 or f16")
+
+    stored = {origin(operand).dtype for operand in dot.operands}
+    if spec.rounds_to is not None:
+        return spec.rounds_to
+    if len(stored) == 1 and dtypes.F32 not in stored:
+        return stored.pop()
+    if spec.precise:
+        raise Refusal("it asks for more precision than 16-bit operands give")
+    if dtypes.F32 not in stored:
+        raise Refusal("it mixes bf16 and f16: cast one operand to the other's type")
+    if narrowed is None:
+        raise Refusal("an operand is f32: cast it to bf16, or allow that with narrow_float32=True")
+    return narrowed
+
+
+def is_empty(node: Node) -> bool:
+    """Whether it is a dot with an empty operand."""
+    return node.op == "dot" and any(operand.size == 0 for operand in node.operands)
+
+
+def is_wide(dot: Node) -> bool:
+    has_f32 = any(origin(operand).dtype == dtypes.F32 for operand in dot.operands)
+    return has_f32 and dot.attributes["dot"].rounds_to is None
+
+
+def lineage(operand: Node) -> Iterator[Node]:
+    """`operand`, then each value that it merely views or widens."""
+    yield operand
+    while operand.is_view or _widens(operand):
+        operand = operand.operands[0]
+        yield operand
+
+
+def origin(operand: Node) -> Node:
+    *_, first = lineage(operand)
+    return first
+
+
+def readers(value: Node) -> Iterator[Node]:
+    """The dots with an operand whose origin is `value`."""
+    for user in value.users:
+        if user.op == "dot":
+            yield user
+        elif user.is_view or _widens(user):
+            yield from readers(user)
+
+
+def sharing_an_operand(dot: Node) -> set[Node]:
+    """The dots that read what one of its operands is made from. It is among them."""
+    return {reader for operand in dot.operands for reader in readers(origin(operand))}
+
+
+def is_worth_sharing(value: Node) -> bool:
+    """Whether XLA would compute and write a kernel's input again, for a dot of its own."""
+    return value.is_pointwise and any(readers(value))
+
+
+def _widens(node: Node) -> bool:
+    if node.op != "convert":
+        return False
+    return node.dtype == dtypes.F32 and node.operands[0].dtype in dtypes.HALVES
+
+
+def contracted_shape(dot: Node) -> list[int]:
+    return [dot.operands[0].shape[d] for d in dot.attributes["dot"].contracted[0]]
+
+
+def contracted_size(dot: Node) -> int:
+    return math.prod(contracted_shape(dot))
+
+
+class Sizes(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+def sizes(dot: Node) -> Sizes:
+    lhs, rhs = dot.operands
+    batch = math.prod(lhs.shape[d] for d in dot.attributes["dot"].batch[0])
+    k = contracted_size(dot)
+    return Sizes(batch, lhs.size // (batch * k), rhs.size // (batch * k), k)
+
+
+def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:
+    """The positions in the operands of the term `contracted` of the result's element `index`."""
+    spec: Dot = dot.attributes["dot"]
+    at = iter(unravel(index, dot.shape))
+    shared = [next(at) for _ in spec.batch[0]] + unravel(contracted, contracted_shape(dot))
+    indices = []
+    for operand, batch, summed in zip(dot.operands, spec.batch, spec.contracted, strict=True):
+        known = dict(zip(batch + summed, shared, strict=True))
+        coordinates = [known[d] if d in known else next(at) for d in range(len(operand.shape))]
+        indices.append(ravel(coordinates, operand.shape))
+    return indices
+
+
+def other_indices(dot: Node, side: int, index: Index, free: Index) -> tuple[Index, Index]:
+    """From a position in one operand and in the other's free part: the other's and the result's."""
+    spec: Dot = dot.attributes["dot"]
+    given, other = dot.operands[side], dot.operands[1 - side]
+    at = unravel(index, given.shape)
+    mine, theirs = (spec.batch[s] + spec.contracted[s] for s in (side, 1 - side))
+    known = {b: at[a] for a, b in zip(mine, theirs, strict=True)}
+    rest = [d for d in range(len(other.shape)) if d not in known]
+    known |= zip(rest, features := unravel(free, [other.shape[d] for d in rest]), strict=True)
+    kept = [x for d, x in enumerate(at) if d not in mine]
+    result = [at[d] for d in spec.batch[side]] + (features + kept if side else kept + features)
+    return ravel([known[d] for d in sorted(known)], other.shape), ravel(result, dot.shape)

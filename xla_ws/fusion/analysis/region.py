@@ -1,0 +1,134 @@
+"""The nodes that may join a dot in one kernel, and which of their values to store."""
+
+import heapq
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from xla_ws.dtypes import F64
+from xla_ws.hlo.graph import JOINS, Node
+from xla_ws.utils.closure import closure
+
+type Region = dict[Node, frozenset[Node]]
+"""Each node, in program order, with the region's dots that it depends on."""
+
+MAX_NODES = 1000
+_NEARBY = 30
+_LOOK_AHEAD = 60
+_MOST_PARTS = 4
+
+_FUSED_BY_XLA = {"reduce", *JOINS} | {
+    f"stablehlo.{name}"
+    for name in ("reduce", "concatenate", "pad", "reverse", "dynamic_slice", "dynamic_update_slice")
+}
+
+
+def grow(dots: Sequence[Node], views: Collection[str], available: Callable[[Node], bool]) -> Region:
+    """All that follows from `dots` by pointwise operations and the given views and joins."""
+    region: Region = {}
+    seen = set(dots)
+    frontier = sorted((dot.position, dot) for dot in dots)
+    while frontier and len(region) < MAX_NODES:
+        _, node = heapq.heappop(frontier)
+        may_load = available if node.op != "concatenate" else lambda _: False
+        if not all(operand in region or may_load(operand) for operand in node.operands):
+            continue
+        upstream = (region[operand] for operand in node.operands if operand in region)
+        region[node] = frozenset({node} if node in dots else ()).union(*upstream)
+        for user in node.users:
+            follows = user.is_pointwise or user.op in views
+            growth = _MOST_PARTS if user.op in JOINS else 1
+            if follows and user not in seen and 0 < user.size <= growth * node.size:
+                seen.add(user)
+                heapq.heappush(frontier, (user.position, user))
+    return region
+
+
+def meeting(dot: Node, region: Region) -> list[Node]:
+    """The dots that share an expression with `dot`, directly or through each other."""
+    group = {dot}
+    while met := {d for dots in region.values() if dots & group for d in dots} - group:
+        group |= met
+    return sorted(group, key=lambda node: node.position)
+
+
+def addends(dot: Node) -> list[Node]:
+    """The dots whose results serve only to be added to this one's, itself among them."""
+
+    def joins(node: Node) -> bool:
+        return node.op in ("add", "convert", "reshape", "transpose")
+
+    total = dot
+    while len(total.users) == 1 and joins(total.users[0]):
+        total = total.users[0]
+    terms = closure([total], lambda n: (x for x in n.operands if len(x.users) == 1 and joins(n)))
+    return sorted((node for node in terms if node.op == "dot"), key=lambda node: node.position)
+
+
+def sums(region: Region) -> list[Node]:
+    """The sums of the region's values, if that spares XLA every reduction of them.
+
+    It does not if one comes straight back, as a row's mean does, or is in f64: ours are in f32.
+    """
+
+    def comes_back(total: Node) -> bool:
+        later = closure([total], lambda n: filter(passes, n.users), _NEARBY)
+        return any(node.size >= total.operands[0].size for node in later)
+
+    users = dict.fromkeys(user for node in region for user in node.users if user.op == "reduce")
+    totals = [x for x in users if x.operands[0] in region and x.size < x.operands[0].size]
+    is_spared = all(
+        x.attributes["fold"] == "add" and x.dtype != F64 and not comes_back(x) for x in totals
+    )
+    return totals if is_spared else []
+
+
+def must_be_stored(node: Node, region: Collection[Node]) -> bool:
+    """Whether XLA too would write `node` to memory: some user cannot compute it on the fly."""
+    return any(
+        must_be_stored(user, ()) if user.is_view else user.op not in _FUSED_BY_XLA
+        for user in node.users
+        if user not in region and not user.is_pointwise
+    )
+
+
+def outputs(region: Region, summed: Collection[Node]) -> list[Node]:
+    """The values to store, if the kernel also computes the sums `summed`.
+
+    A value that only feeds XLA's own fusions need not be stored: they can recompute it from an
+    earlier one. Under `grad` that leaves the pre-activations in place of every derivative factor.
+    Of the cuts at equal depth from the dots, this takes the narrowest, and the deepest on a tie.
+    """
+    stored = {node for node in region if must_be_stored(node, region)}
+    wanted = {node for node in region if set(node.users).difference(region, summed)}
+    depth: dict[Node, int] = {}
+    for node in region:
+        depth[node] = 1 + max((depth[o] for o in node.operands if o in region), default=-1)
+
+    def cut(level: int) -> list[Node]:
+        needed = set(wanted)
+        for node in reversed(region):
+            if node in needed and node not in stored and depth[node] > level:
+                needed.remove(node)
+                needed.update(operand for operand in node.operands if operand in region)
+        return [node for node in region if node in needed]
+
+    levels = range(max((depth[node] for node in wanted - stored), default=0), -1, -1)
+    return min(map(cut, levels), key=lambda nodes: sum(node.bytes for node in nodes))
+
+
+def is_used(node: Node, users: Callable[[Node], Iterable[Node]] = lambda n: n.users) -> bool:
+    """Inlining a call leaves its unused results behind."""
+    reached = closure([node], users, _LOOK_AHEAD)
+    return len(reached) > _LOOK_AHEAD or not all(n.is_known for n in reached)
+
+
+def passes(node: Node) -> bool:
+    return node.is_pointwise or node.op in ("reshape", "transpose", "broadcast", "reduce")
+
+
+def following(value: Node, limit: int) -> list[Node]:
+    """The nodes that read `value`, or what pointwise operations and views make of it."""
+
+    def users(node: Node) -> list[Node]:
+        return node.users if node is value or node.is_pointwise or node.is_view else []
+
+    return [node for node in closure([value], users, limit) if node is not value]

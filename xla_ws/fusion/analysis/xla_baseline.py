@@ -1,0 +1,116 @@
+"""What XLA would run in a fusion's place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from xla_ws.fusion.analysis import dot_nodes, region
+from xla_ws.fusion.ir.expression import Apply, Constant, Expression, Fold, Load, Product
+from xla_ws.hlo.graph import Node
+from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
+
+
+@dataclass(frozen=True)
+class Gemm:
+    sizes: dot_nodes.Sizes
+    bytes: int
+    unaligned_bytes: int
+    """Of the arrays whose rows cuBLAS needs padded."""
+    is_wide: bool
+    """It runs in TF32."""
+    straddles: bool
+    """Some array's rows start in the middle of cache lines."""
+
+    @classmethod
+    def of(cls, dot: Node, merged: int = 1) -> "Gemm":
+        """XLA puts the columns of `merged` dots side by side, which can align their rows."""
+
+        def row_bytes(x: Node) -> int:
+            has_columns = x.shape[-1:] == dot.shape[-1:]
+            return x.shape[-1] * x.dtype.itemsize * (merged if has_columns else 1)
+
+        arrays = dot, *dot.operands
+        rows = [(x, row_bytes(x)) for x in arrays if len(x.shape) > 1]
+        total, padded = (
+            sum(x.bytes for x in arrays),
+            sum(x.bytes for x, row in rows if row % ALIGNMENT),
+        )
+        straddles = any(row % CACHE_LINE for _, row in rows)
+        return cls(dot_nodes.sizes(dot), total, padded, dot_nodes.is_wide(dot), straddles)
+
+
+@dataclass(frozen=True)
+class Unfused:
+    gemms: tuple[Gemm, ...]
+    epilogue_bytes: int
+    """The traffic that the epilogue adds to the dots' own."""
+    epilogue_is_a_kernel: bool
+    epilogue_rides: bool = False
+    """It is part of the kernel that uses its result. If it does neither, cuBLAS applies it."""
+    joins_a_gemm: bool = False
+    """The epilogue reads another dot of the same operand, and XLA would run both as one."""
+
+    @property
+    def saves_a_pass(self) -> bool:
+        return self.epilogue_is_a_kernel or len(self.gemms) > 1
+
+    @property
+    def bytes(self) -> int:
+        return sum(gemm.bytes for gemm in self.gemms) + self.epilogue_bytes
+
+
+def unfused(
+    expression: Expression,
+    grown: region.Region,
+    fused: Sequence[Node],
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+) -> Unfused:
+    """As if the `inputs` were in memory. `copies` has those that are not."""
+    gemms = tuple(_gemm_of_views(dot, fused) for dot in fused)
+    read = sum(load.bytes for load in expression.of_type(Load).values())
+    if _fits_cublas(expression):
+        return Unfused(gemms, read, epilogue_is_a_kernel=False)
+
+    read += sum(dot.bytes for dot in fused)
+    written = sum(node.bytes for node in outputs if node not in fused)
+    computed = (node for node in outputs if node not in fused)
+    if any(node.op == "reduce" or region.must_be_stored(node, grown) for node in computed):
+        joins_a_gemm = _reads_a_sibling(fused, inputs)
+        return Unfused(gemms, read + written, epilogue_is_a_kernel=True, joins_a_gemm=joins_a_gemm)
+    added = read - sum(node.bytes for node in outputs)
+    return Unfused(gemms, added, epilogue_is_a_kernel=False, epilogue_rides=True)
+
+
+def _reads_a_sibling(fused: Sequence[Node], inputs: Sequence[Node]) -> bool:
+    return any(not dot_nodes.sharing_an_operand(dot).isdisjoint(inputs) for dot in fused)
+
+
+def _gemm_of_views(dot: Node, fused: Sequence[Node]) -> Gemm:
+    """XLA's GEMM reads a repeated operand where it lies, as ours does."""
+    merged = sum(x.operands[0] is dot.operands[0] and x.shape == dot.shape for x in fused)
+    gemm = Gemm.of(dot, merged)
+    repeated = (
+        x.bytes - min(y.size for y in dot_nodes.lineage(x)) * x.dtype.itemsize for x in dot.operands
+    )
+    return replace(gemm, bytes=gemm.bytes - sum(repeated))
+
+
+def _fits_cublas(expression: Expression) -> bool:
+    """Whether the epilogue is at most a scale, a bias or a residual, and a ReLU, in that order."""
+    products = expression.of_type(Product)
+    if len(products) > 1 or len(expression.results) > 1 or expression.of_type(Fold):
+        return all(result in products for result in expression.results)
+    stages = iter(("multiply", "add", "maximum"))
+    on_the_product = set(products)
+    for i, step in expression.of_type(Apply).items():
+        others = [expression.steps[arg] for arg in step.args if arg not in on_the_product]
+        if len(others) == len(step.args):
+            continue
+        on_the_product.add(i)
+        if len(others) != 1 or step.op not in stages:
+            return False
+        if step.op == "multiply" and not isinstance(others[0], Constant):
+            return False
+        if step.op == "maximum" and others[0] != Constant("0.0", step.dtype):
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""Finds attention, and cuts its forward and backward passes into kernels."""

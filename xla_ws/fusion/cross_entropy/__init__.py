@@ -1,0 +1,1 @@
+"""Finds a projection onto a vocabulary with its loss, and their gradient."""

@@ -1,0 +1,1 @@
+"""Finds dots with their epilogues."""

@@ -1,0 +1,1 @@
+"""Where a kernel must round or load a value as XLA does."""

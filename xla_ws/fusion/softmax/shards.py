@@ -1,0 +1,51 @@
+"""What communication between devices means for a fusion."""
+
+import contextlib
+from collections.abc import Iterator
+
+from xla_ws.fusion.softmax.scores import Scores
+from xla_ws.hlo.graph import Node
+from xla_ws.hlo.sharding.mesh import MeshAxes, spelled
+
+
+def partial(node: Node) -> MeshAxes:
+    return node.sharding.partial if node.sharding else ()
+
+
+@contextlib.contextmanager
+def whole_rows(scores: Scores) -> Iterator[tuple[Scores, MeshAxes]]:
+    """The scores as if their rows' reductions gave the results of all devices, and those devices.
+
+    It hides the all-reduces, so a fusion that computes such a reduction must do its own.
+    """
+    top = next(node for node in scores.reductions if node.attributes["fold"] == "maximum")
+    across = partial(top)
+    rows = (x for x in scores.reductions if (partial(x), x.size) == (across, top.size))
+    hidden = [user for x in rows for user in x.users if user.op == "all_reduce"]
+    for node in hidden:
+        node.op = "reshape"
+    try:
+        yield Scores(scores.first) if hidden else scores, across
+    finally:
+        for node in hidden:
+            node.op = "all_reduce"
+
+
+def split_softmax(scores: Scores) -> str | None:
+    """Why no device has all that attention needs."""
+    rows = (x for x in scores.reductions if x not in scores.after_gradient)
+    if axes := next(filter(None, map(partial, rows)), ()):
+        return (
+            f"its keys are sharded over {spelled(axes)}, so no device has a whole row of scores"
+            " (shard the batch, the heads or the queries)"
+        )
+    return None
+
+
+def interruption(scores: Scores) -> str | None:
+    """The communication that comes between a dot and what follows it."""
+    if axes := partial(scores.first):
+        return f"its sum is split over {spelled(axes)}, so an all-reduce comes before any epilogue"
+    if any(user.op == "reshard" for node in scores.tile for user in node.users):
+        return "what follows from it is resharded on the way"
+    return None

@@ -1,0 +1,1 @@
+"""Rewrites that give fusion one spelling of each thing, before a block is read."""

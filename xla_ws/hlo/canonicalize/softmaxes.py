@@ -1,0 +1,16 @@
+"""The rewrites that put each softmax of a block in the form that tiles can follow, in order."""
+
+from jax.extend.mlir import ir
+
+from xla_ws.hlo.canonicalize import concatenations, one_hots, picks, slices
+
+
+def prepare(block: ir.Block, names: set[str]) -> None:
+    """`names` are those of the block's operations."""
+    if "stablehlo.concatenate" in names:
+        concatenations.split_softmaxes(block)
+    if "stablehlo.exponential" in names:
+        picks.expand_picks(block)
+        one_hots.close_sums(block)
+        slices.widen_softmaxes(block)
+        one_hots.close_sums(block)

@@ -1,0 +1,164 @@
+"""Learns the sharding that XLA would give each value, and later holds XLA to it.
+
+A kernel hides the operations through which shardings would have spread. So without constraints
+the rest of the program could be sharded differently, and communicate more.
+"""
+
+import collections
+import functools
+from collections.abc import Iterator
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy, stablehlo
+
+from xla_ws.hlo import build, decode, walk
+from xla_ws.hlo.canonicalize import normalize
+from xla_ws.hlo.sharding import hints, shardy
+from xla_ws.hlo.sharding.hints import Hint
+from xla_ws.hlo.sharding.mesh import Mesh, Sharding
+
+_PIPELINE = "func.func(chlo-legalize-to-stablehlo),sdy-propagation-pipeline"
+"""Shardy has no rules for CHLO, which XLA expands first."""
+_NUMBER = "xla_ws.number"
+
+type _Shardings = tuple[tuple[Hint, ...], tuple[Hint, ...]]
+
+
+def propagate(module: ir.Module, meshes: shardy.Meshes, outermost: Mesh) -> None:
+    """Writes `hints`, and takes out the constraints that say no more than those.
+
+    They would hide one operation from the next, and with explicit axes nearly every value has one.
+    """
+    found = _propagated(normalize.copy(module), meshes, outermost)
+
+    @functools.cache
+    def replicated(rank: int, mesh: Mesh) -> Hint:
+        return shardy.written(Sharding.replicated(rank), mesh) if rank else None
+
+    for number, (op, mesh) in enumerate(list(_operations(module, meshes, outermost))):
+        if op.name in hints.CONSTRAINTS:
+            if shardy.is_unreduced(wanted := op.attributes["sharding"]):
+                hints.assign(op.operands[0], wanted)  # Any other constraint would reduce it.
+            elif not mesh.free or _absorb(op):
+                _remove(op)
+        elif mesh.free and len(found[number]) == 1:  # Each use of a constant has its own copy.
+            ((results, arguments),) = found[number]
+            ranks = (len(decode.array_type(result)[0]) for result in op.results)
+            hints.write(op, hints.RESULTS, results or [replicated(rank, mesh) for rank in ranks])
+            hints.write(op, hints.ARGUMENTS, arguments)
+
+
+def constrain(module: ir.Module) -> None:
+    """Turns the hints into constraints."""
+    for op in walk.collected(module.operation):
+        is_free = hints.RESULTS in op.attributes and shardy.SHARDING not in op.attributes
+        for result in op.results if is_free else ():
+            if (hint := hints.of(result)) is not None and shardy.suits(hint, result):
+                with ir.InsertionPoint.after(op), op.location:
+                    constraint = sdy.ShardingConstraintOp(result, hint)
+                result.replace_all_uses_except(constraint.result, constraint.operation)
+        hints.erase(op)
+
+
+def remove_constraints(module: ir.Module) -> None:
+    """On one device they mean nothing."""
+    for kind in (sdy.ShardingConstraintOp, sdy.ReshardOp):
+        for op in walk.collected(module.operation, kind):
+            _remove(op)
+
+
+def _propagated(copy: ir.Module, meshes: shardy.Meshes, mesh: Mesh) -> dict[int, set[_Shardings]]:
+    """Of the results and the arguments of each of the `_operations`, by number."""
+    i64 = ir.IntegerType.get_signless(64)
+    for number, (op, _) in enumerate(_operations(copy, meshes, mesh)):
+        op.attributes[_NUMBER] = ir.IntegerAttr.get(i64, number)
+    for op in walk.collected(copy.operation, stablehlo.BroadcastInDimOp):
+        _as_in_hlo(op)
+    for function in walk.operations(copy.body):
+        _order_as_in_hlo(function)
+    normalize.run_passes(copy, _PIPELINE)
+    found: dict[int, set[_Shardings]] = collections.defaultdict(set)
+    for op in walk.collected(copy.operation):
+        if _NUMBER in op.attributes:
+            found[op.attributes[_NUMBER].value].add((shardy.results(op), shardy.arguments(op)))
+    return found
+
+
+def _as_in_hlo(broadcast: ir.Operation) -> None:
+    """XLA propagates over HLO, where dimensions of one come and go by reshapes.
+
+    Shardy follows a reshape before a broadcast, so the form decides which of two shardings wins.
+    """
+    (x,), y = broadcast.operands, broadcast.result
+    name, given = decode.meaning_of(broadcast)
+    with ir.InsertionPoint(broadcast), broadcast.location:
+        if name == "reshape":
+            reshape = stablehlo.ReshapeOp(y.type, x)
+            if _NUMBER in broadcast.attributes:
+                reshape.attributes[_NUMBER] = broadcast.attributes[_NUMBER]
+            y.replace_all_uses_with(reshape.result)
+            broadcast.erase()
+        elif name and 1 in x.type.shape:
+            kept = {d: n for d, n in zip(given["dimensions"], x.type.shape, strict=True) if n != 1}
+            broadcast.operands[0] = build.reshaped(x, list(kept.values()))
+            broadcast.attributes["broadcast_dimensions"] = ir.DenseI64ArrayAttr.get(list(kept))
+
+
+def _order_as_in_hlo(parent: ir.Operation) -> None:
+    """Depth first from the results. Of two shardings that conflict, the earlier one wins."""
+    for block in walk.blocks(parent):
+        *operations, end = walk.operations(block)
+        waiting = set(operations)
+        path = [(end, iter(walk.inputs(end)))]
+        while path:
+            op, inputs = path[-1]
+            if source := next((x for x in map(walk.owner, inputs) if x in waiting), None):
+                waiting.remove(source)
+                path.append((source, iter(walk.inputs(source))))
+            elif path.pop()[0] is not end:
+                op.move_before(end)
+        for op in operations:
+            if op in waiting:
+                op.move_before(end)
+            if len(op.regions):
+                _order_as_in_hlo(op)
+
+
+def _operations(
+    module: ir.Module, meshes: shardy.Meshes, outermost: Mesh
+) -> Iterator[tuple[ir.Operation, Mesh]]:
+    """Those of the functions that may be rewritten, each with the mesh of its block."""
+
+    def within(op: ir.Operation, mesh: Mesh) -> Iterator[tuple[ir.Operation, Mesh]]:
+        yield op, mesh
+        for block in walk.blocks(op) if len(op.regions) else ():
+            inside = meshes.inside(op, mesh)
+            for child in walk.operations(block):
+                yield from within(child, inside)
+
+    for function in walk.operations(module.body):
+        if not walk.is_private(function):
+            yield from within(function, outermost)
+
+
+def _absorb(constraint: ir.Operation) -> bool:
+    """Whether the hint of its operand can stand for a constraint. It gets one if it has none."""
+    value, wanted = constraint.operands[0], constraint.attributes["sharding"]
+    op, given = walk.owner(value), hints.of(value)
+    if shardy.is_unreduced(given):
+        return False
+    if shardy.says_nothing(wanted):
+        return True
+    is_returned = any(use.owner.operation.name == "func.return" for use in constraint.result.uses)
+    if op is None or is_returned or shardy.SHARDING in op.attributes:
+        return False
+    if given is not None:
+        return shardy.satisfies(given, wanted)
+    if is_alone := len(list(value.uses)) == 1:
+        hints.assign(value, wanted)
+    return is_alone
+
+
+def _remove(constraint: ir.Operation) -> None:
+    constraint.result.replace_all_uses_with(constraint.operands[0])
+    constraint.erase()

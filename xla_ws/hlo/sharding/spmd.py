@@ -1,0 +1,139 @@
+"""The shardings under which an operation needs nothing from another device."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xla_ws.errors import Refusal
+from xla_ws.hlo.graph import JOINS, Dot
+from xla_ws.hlo.sharding.mesh import MeshAxes, Sharding, count, spelled, without
+
+type Shape = tuple[int, ...]
+type _Links = Sequence[int | None]
+"""For each dimension of an operand, the result's that runs along it."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A known node's `op` and `attributes`, at the shapes of the whole arrays."""
+
+    op: str
+    attributes: Mapping[str, Any]
+    operands: Sequence[Shape]
+    shape: Shape
+    devices: int
+
+    def natural(self, given: Sequence[Sharding]) -> Sharding:
+        """The result's sharding, from the operands'. The first to have an axis wins."""
+        if self.op == "reshape":
+            return given[0].reshaped(self.operands[0], self.shape)
+        dimensions: list[MeshAxes] = [()] * len(self.shape)
+        for sharding, links in zip(given, self._links(), strict=True):
+            for axes, d in zip(sharding.dimensions, links, strict=True):
+                if (
+                    d is not None
+                    and not dimensions[d]
+                    and set(axes).isdisjoint(sum(dimensions, ()))
+                ):
+                    dimensions[d] = axes
+        return Sharding(tuple(dimensions))
+
+    def placed(
+        self, given: Sequence[Sharding], wanted: Sharding
+    ) -> tuple[list[Sharding], Sharding]:
+        """The operands' and the result's, as XLA would have them to get from `given` to `wanted`.
+
+        Raises `Refusal` if it would move data between devices in a way of its own.
+        """
+        if self.op == "dot":
+            return self._dot(given, wanted)
+        if self.op == "reduce":
+            summed = sum((given[0].dimensions[d] for d in self.attributes["dimensions"]), ())
+            return list(given), Sharding(self.natural(given).dimensions, summed)
+        if self.op == "reshape":
+            needed = [wanted.reshaped(self.shape, self.operands[0])]
+        else:
+            needed = [_along(wanted, links) for links in self._links()]
+        if self.op in ("reshape", "slice", *JOINS):
+            is_kept = set(needed[0].axes) == set(wanted.axes)
+            if not is_kept or not all(map(Sharding.holds, given, needed)):
+                raise Refusal(f"its {self.op} crosses shards")
+        return needed, wanted
+
+    def _dot(self, given: Sequence[Sharding], wanted: Sharding) -> tuple[list[Sharding], Sharding]:
+        """A sum that both operands cut alike stays cut. Any other axis must be the result's."""
+        spec: Dot = self.attributes["dot"]
+        sides = (
+            [x.dimensions[d] for d in ds] for x, ds in zip(given, spec.contracted, strict=True)
+        )
+        shared = [left if left == right else () for left, right in zip(*sides, strict=True)]
+        partial = sum(shared, ())
+        for sharding in given:
+            if idle := without(sharding.axes, wanted.axes + partial):
+                raise Refusal(
+                    f"an operand is sharded over {spelled(idle)} and its result is not, so XLA"
+                    " chooses which of them to gather"
+                )
+        result = Sharding(tuple(_before(axes, partial) for axes in wanted.dimensions), partial)
+        needed = []
+        for links, contracted in zip(self._links(), spec.contracted, strict=True):
+            dimensions = dict(enumerate(_along(result, links).dimensions))
+            dimensions |= zip(contracted, shared, strict=True)
+            needed.append(Sharding(tuple(dimensions.values())))
+        # For a result cut one way, XLA has no other route than a kernel's.
+        is_direct = all(x.holds(y) or y.holds(x) for x, y in zip(given, needed, strict=True))
+        if not is_direct and sum(map(bool, result.dimensions)) > 1:
+            raise Refusal("an operand is sharded unlike its result, so XLA chooses how to move it")
+        return needed, result
+
+    def needless_gathers(self, given: Sequence[Sharding], result: Sharding) -> Iterator[int]:
+        """The sides of a dot that XLA does not gather, as it can split the sum another way."""
+        spare = self.devices // count(result.axes + result.partial)
+        for side, contracted in enumerate(self.attributes["dot"].contracted):
+            summed = sum((given[side].dimensions[d] for d in contracted), ())
+            parts = count(without(summed, result.partial))
+            is_large = math.prod(self.operands[side]) > math.prod(result.local(self.shape))
+            if parts > 1 and spare % parts == 0 and is_large:
+                yield side
+
+    def _links(self) -> list[_Links]:
+        given, rank = self.attributes, len(self.shape)
+        if self.op == "dot":
+            return self._dot_links(given["dot"])
+        first: _Links
+        if self.op == "transpose":
+            first = [given["permutation"].index(d) for d in range(rank)]
+        elif self.op == "broadcast":
+            pairs = zip(given["dimensions"], self.operands[0], strict=True)
+            first = [d if size == self.shape[d] else None for d, size in pairs]
+        elif self.op == "reduce":
+            kept = iter(range(rank))
+            summed = given["dimensions"]
+            first = [None if d in summed else next(kept) for d in range(len(self.operands[0]))]
+        else:
+            return [
+                [d if size == self.shape[d] else None for d, size in enumerate(shape)]
+                for shape in self.operands
+            ]
+        return [first, *(() for _ in self.operands[1:])]
+
+    def _dot_links(self, spec: Dot) -> list[_Links]:
+        free = iter(range(len(spec.batch[0]), len(self.shape)))
+        return [
+            [
+                batch.index(d) if d in batch else None if d in contracted else next(free)
+                for d in range(len(shape))
+            ]
+            for shape, batch, contracted in zip(
+                self.operands, spec.batch, spec.contracted, strict=True
+            )
+        ]
+
+
+def _along(result: Sharding, links: _Links) -> Sharding:
+    return Sharding(tuple(() if d is None else result.dimensions[d] for d in links))
+
+
+def _before(axes: MeshAxes, others: MeshAxes) -> MeshAxes:
+    return axes[: next((n for n, axis in enumerate(axes) if axis in others), len(axes))]

@@ -1,0 +1,85 @@
+"""A StableHLO module as a JAX function, which can be jitted, and so fused."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+from jax.interpreters import mlir
+
+from xla_ws import dtypes, jax_internals
+from xla_ws.errors import InputError
+from xla_ws.hlo import walk
+from xla_ws.hlo.canonicalize import normalize
+from xla_ws.hlo.standalone.widening import widen
+
+_call = core.Primitive("xla_ws_module")
+_call.multiple_results = True
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    bytecode: bytes
+    arguments: tuple[jax.ShapeDtypeStruct, ...]
+    results: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, module: ir.Module) -> "Function":
+        """Its `main`, or else its first public function."""
+        if walk.is_partitioned(module):
+            raise InputError("it is sharded over several devices")
+        with module.context, ir.Location.unknown():
+            main = _as_main(module := normalize.copy(module))
+        signature = main.attributes["function_type"].value
+        types = (tuple(map(_array, kinds)) for kinds in (signature.inputs, signature.results))
+        return cls(jax_internals.module_to_bytecode(module), *types)
+
+    def __call__(self, *arguments: jax.Array) -> list[jax.Array]:
+        return _call.bind(*arguments, function=self)
+
+    @functools.cached_property
+    def widened(self) -> "Function":
+        """In f32 at the highest precision. Its 16-bit arguments and results become f32 too."""
+        with jax_internals.make_ir_context(), ir.Location.unknown():
+            widen(module := ir.Module.parse(self.bytecode))
+            return Function.of(module)
+
+
+def _as_main(module: ir.Module) -> ir.Operation:
+    names = {op.attributes["sym_name"].value: op for op in walk.functions(module)}
+    if "main" not in names:
+        name, names["main"] = next(x for x in names.items() if not walk.is_private(x[1]))
+        ir.SymbolTable.replace_all_symbol_uses(name, "main", module.operation)
+        ir.SymbolTable.set_symbol_name(names["main"], "main")
+    for name in filter(names["main"].attributes.__contains__, ("arg_attrs", "res_attrs")):
+        del names["main"].attributes[name]
+    return names["main"]
+
+
+def _array(kind: ir.Type) -> jax.ShapeDtypeStruct:
+    is_array = isinstance(kind, ir.RankedTensorType) and kind.has_static_shape
+    if not is_array or (dtype := dtypes.FROM_MLIR.get(str(kind.element_type))) is None:
+        raise InputError(f"its arguments and results must be plain arrays, not {kind}")
+    return jax.ShapeDtypeStruct(tuple(kind.shape), jnp.dtype(dtype))
+
+
+@_call.def_abstract_eval
+def _types(*_: Any, function: Function) -> list[Any]:
+    return [jax.core.ShapedArray(y.shape, y.dtype) for y in function.results]
+
+
+def _lower(context: Any, *arguments: ir.Value, function: Function) -> Sequence[ir.Value]:
+    source = ir.Module.parse(function.bytecode)
+    results = ir.SymbolTable(source.operation)["main"].type.results
+    name = jax_internals.merge_mlir_modules(
+        context.module_context.module, "called", source, context.module_context.symbol_table
+    )
+    return func.CallOp(results, name, list(arguments)).results
+
+
+mlir.register_lowering(_call, _lower)

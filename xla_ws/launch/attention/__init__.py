@@ -1,0 +1,1 @@
+"""The kernel families of attention's forward and backward passes."""

@@ -1,0 +1,1 @@
+"""Compiles Gluon to PTX, assembles that, and checks and caches the result."""

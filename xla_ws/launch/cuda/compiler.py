@@ -1,0 +1,128 @@
+"""Compiles Gluon source for sm_90a. It needs no GPU."""
+
+import importlib.metadata
+import linecache
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from xla_ws.emitters.ir.terms import Pointer
+from xla_ws.emitters.kernel import Descriptor, Kernel
+from xla_ws.launch.config import WARP, LaunchConfig
+from xla_ws.launch.cuda import cache, libraries
+from xla_ws.launch.cuda.assembler import CAPABILITY, Assembly, assemble
+from xla_ws.targets.cards import ALIGNMENT
+
+OPTIONS = {
+    "enable_fp_fusion": True,
+    "enable_reflect_ftz": False,  # XLA keeps subnormal numbers.
+    "ptx_version": 86,  # Triton would choose by its newest ptxas, which is not the one in use.
+}
+
+
+@dataclass(frozen=True)
+class Ptx:
+    name: str
+    ptx: str
+    threads: int
+    shared_memory: int
+    descriptors: list[dict[str, Any]]
+    """For each TMA descriptor, the element type, the swizzle and the block that the PTX expects."""
+
+
+@dataclass(frozen=True)
+class Binary(Ptx, Assembly):
+    pass
+
+
+def compile_kernel(kernel: Kernel) -> Binary:
+    # Comments hold the user's paths, which must reach neither our cache's key nor JAX's.
+    source = re.sub(r"(?m)^ *#.*$", "", kernel.source)
+    arguments = [repr(argument) for argument in kernel.signature]
+    warps, registers = kernel.partitions[0].warps, LaunchConfig.of(kernel).registers
+    settings = {**OPTIONS, "arch": f"sm{CAPABILITY}", "num_warps": warps, "maxnreg": registers}
+    try:
+        key = cache.digest([source, arguments, _triton_state(settings)])
+        if not (ptx := cache.read(key, Ptx)):
+            cache.write(key, ptx := _compile(kernel, source, settings, key))
+        return Binary(**vars(ptx), **vars(assemble(ptx.ptx)))
+    finally:
+        libraries.prevent_leak_report()
+
+
+def jit_function(source: str, name: str, key: str) -> Any:
+    """The `gluon.jit` function `name` of `source`. Triton reads its text back through linecache."""
+    file = f"xla_ws_{name}_{key[:16]}.py"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    module: dict[str, Any] = {"__name__": Path(file).stem}
+    exec(compile(source, file, "exec", dont_inherit=True), module)
+    return module[name]
+
+
+def triton_argument(argument: Descriptor | Pointer, array: Any) -> Any:
+    """`array`, as jax-triton passes it for this argument."""
+    if isinstance(argument, Pointer):
+        return array
+    jax_triton = libraries.jax_triton()
+    from triton.experimental.gluon import language as gl
+
+    tensor = argument.tensor
+    layout = gl.NVMMASharedLayout(argument.swizzle, 8 * tensor.dtype.itemsize, len(tensor.shape))
+    return jax_triton.TensorDescriptor(array, tensor.shape, tensor.strides, argument.block, layout)
+
+
+def _backend() -> Any:
+    libraries.jax_triton()
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+
+    return make_backend(GPUTarget("cuda", CAPABILITY, WARP))
+
+
+def _triton_state(settings: dict[str, Any]) -> list[Any]:
+    """What Triton's output depends on, beside the source. The options' hash covers libdevice."""
+    options = _backend().parse_options(settings)
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+
+    return [importlib.metadata.version("triton"), options.hash(), get_cache_invalidating_env_vars()]
+
+
+def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) -> Ptx:
+    """Runs the stages of `triton.compile` up to PTX, less its own cache."""
+    type_name = libraries.jax_triton().triton_lib.get_type_id
+    from triton._C.libtriton import ir
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    types = {
+        x.name: type_name(triton_argument(argument, jax.core.ShapedArray((), x.dtype)))
+        for x, argument in zip(kernel.program.arguments, kernel.signature, strict=True)
+    }
+    pointers = [i for i, x in enumerate(kernel.signature) if isinstance(x, Pointer)]
+    aligned = {(i,): [["tt.divisibility", ALIGNMENT]] for i in pointers}
+    ast = GluonASTSource(jit_function(source, kernel.program.name, key), types, {}, aligned)
+
+    backend = _backend()
+    options = backend.parse_options(settings)
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    codegen = backend.get_codegen_implementation(options)
+    code = ast.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
+    stages: dict[str, Any] = {}
+    metadata: dict[str, Any] = {"num_warps": options.num_warps}
+    backend.add_stages(stages, options, ast.language)
+    for stage in ("ttgir", "llir", "ptx"):
+        code = stages[stage](code, metadata)
+
+    # Triton's own helpers bring the path of its installation into the line table.
+    ptx = re.sub(r'(?m)^(\s*\.file\s+\d+ ")[^"]*/', r"\1", code)
+    return Ptx(
+        name=metadata["name"],
+        ptx=ptx,
+        threads=metadata["num_warps"] * WARP,
+        shared_memory=metadata["shared"],
+        descriptors=list(metadata["tensordesc_meta"]),
+    )

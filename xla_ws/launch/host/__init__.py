@@ -1,0 +1,1 @@
+"""Host wrappers: the JAX code that XLA runs around a kernel."""

@@ -1,0 +1,158 @@
+"""A kernel as a JAX function: jax-triton's custom call, or a callback into the simulator."""
+
+import base64
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from xla_ws import dtypes
+from xla_ws.emitters.kernel import BoundKernel, Descriptor, Kernel
+from xla_ws.emitters.parts.arguments import Binding
+from xla_ws.errors import BuildError
+from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.fusion.spec import Array as ArrayType
+from xla_ws.launch.attention.block_map import block_map
+from xla_ws.launch.attention.vectors import prepare
+from xla_ws.launch.config import WARP
+from xla_ws.launch.cuda import libraries
+from xla_ws.launch.cuda.assembler import CAPABILITY
+from xla_ws.launch.cuda.compiler import Binary
+from xla_ws.launch.host import merging, packing
+from xla_ws.simulator.run import simulate
+from xla_ws.targets.cards import ALIGNMENT
+
+type Launcher = Callable[
+    [Sequence[Array], Sequence[Array], Sequence[ShapeDtypeStruct]], list[Array]
+]
+"""Runs a kernel, given its inputs, what its first outputs start as, and the types of the others."""
+
+
+def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Array]]:
+    """A function from the fusion's inputs to its outputs."""
+    work = bound.work
+    types = [_raw_type(b, work.outputs[b.array or 0]) for b in bound.outputs]
+
+    def fusion(*inputs: Array) -> list[Array]:
+        vectors, results = prepare(work, inputs)
+        arguments = [
+            block_map(work, bound.parameters, inputs)
+            if b.array is None
+            else packing.pack((*inputs, *vectors)[b.array], b)
+            for b in bound.inputs
+        ]
+        initial = [
+            _zeros_after(vectors or arguments, t) if b.overwrites is None else inputs[b.overwrites]
+            for b, t in zip(bound.outputs, types, strict=True)
+            if not b.is_fresh
+        ]
+        raw = launcher(arguments, initial, types[len(initial) :])
+        outputs = {b.array or 0: (y, b) for y, b in zip(raw, bound.outputs, strict=True)}
+        results |= merging.merged(work, outputs) if isinstance(work, Matmul) else {}
+        for n in outputs.keys() - results:
+            results[n] = packing.unpack(*outputs[n], work.outputs[n].shape)
+        return [results[n].astype(array.dtype) for n, array in enumerate(work.outputs)]
+
+    return fusion
+
+
+def _zeros_after(arrays: Sequence[Array], like: ShapeDtypeStruct) -> Array:
+    """Zeros that wait for `arrays`. XLA would clear those of all layers at once, and hold them."""
+    few = sum((x.reshape(-1)[0] != 0).astype(jnp.uint32) for x in arrays)
+    return jnp.full(like.shape, few >> 31, like.dtype)
+
+
+def _raw_type(binding: Binding, array: ArrayType) -> ShapeDtypeStruct:
+    shape = binding.packing.packed_shape if binding.packing else array.shape
+    dtype = array.dtype if array.dtype == dtypes.BOOL else binding.argument.dtype
+    return ShapeDtypeStruct(shape, dtype)
+
+
+def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
+    """Unlike `jax_triton.triton_call`, this launches the warps of every partition."""
+    target = libraries.jax_triton().CUSTOM_CALL_TARGET_NAME
+    from jaxlib import gpu_triton
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    if not hasattr(gpu_triton, "TritonKernel"):
+        raise BuildError("JAX's CUDA plugin is not installed: pip install 'jax[cuda13]'")
+    parameters: list[Any] = []
+    descriptors = iter(binary.descriptors)
+    for argument in kernel.signature:
+        if not isinstance(argument, Descriptor):
+            parameters.append(gpu_triton.create_array_parameter(0, ALIGNMENT))
+            continue
+        tensor, expected = argument.tensor, next(descriptors)
+        element = TMA_DTYPE_DEVICE_TO_HOST[expected["elem_type"]]
+        parameters += [
+            gpu_triton.create_tma_descriptor_parameter(
+                element,
+                expected["swizzle"],
+                tensor.shape,
+                tensor.strides,
+                expected["block_size"],
+                0,
+            ),
+            *(gpu_triton.create_scalar_parameter(size, "i32") for size in tensor.shape),
+            *(gpu_triton.create_scalar_parameter(stride, "i64") for stride in tensor.strides),
+        ]
+    code = gpu_triton.TritonKernel(
+        binary.name, binary.threads // WARP, 1, binary.shared_memory, binary.ptx, "", CAPABILITY
+    )
+    call = gpu_triton.TritonKernelCall(code, kernel.program.grid, 1, 1, parameters)
+    opaque = zlib.compress(call.to_proto(binary.name, b"") + _module_image(binary.cubin))
+
+    def launch(
+        inputs: Sequence[Array], initial: Sequence[Array], fresh: Sequence[ShapeDtypeStruct]
+    ) -> list[Array]:
+        """The kernel's arguments are the operands and then the results, short of the aliased."""
+        aliases = {len(inputs) + n: len(fresh) + n for n in range(len(initial))}
+        types = [*fresh, *(ShapeDtypeStruct(y.shape, y.dtype) for y in initial)]
+        function = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)
+        results = function(*inputs, *map(_in_a_buffer, initial), opaque=opaque)
+        return [*map(_in_a_buffer, results[len(fresh) :]), *results[: len(fresh)]]
+
+    return launch
+
+
+def _module_image(cubin: str) -> bytes:
+    """`kernel_call.kernel.module_image.object_file`, which jaxlib's Python cannot set.
+
+    Protocol buffers merge by concatenation.
+    """
+    message = base64.b64decode(cubin)
+    for field in (1, 11, 1, 1):
+        *low, high = (len(message) >> n & 0x7F for n in range(0, len(message).bit_length(), 7))
+        message = bytes([field << 3 | 2, *(x | 0x80 for x in low), high]) + message
+    return message
+
+
+def _in_a_buffer(x: Array) -> Array:
+    """XLA would hand the call a slice of a loop's stack in place, and forget the aliasing."""
+    return jax.lax.optimization_barrier(x)
+
+
+def on_simulator(kernel: Kernel) -> Launcher:
+    """Arrays cross as bytes: a callback's thread would narrow 64-bit types."""
+
+    def launch(
+        inputs: Sequence[Array], initial: Sequence[Array], fresh: Sequence[ShapeDtypeStruct]
+    ) -> list[Array]:
+        types: list[Array | ShapeDtypeStruct] = [*initial, *fresh]
+        raw = [ShapeDtypeStruct((t.size * t.dtype.itemsize,), dtypes.U8) for t in types]
+
+        def run(*arrays: Array) -> list[np.ndarray]:
+            given = [np.array(x) for x in arrays]
+            outputs = [np.full(t.shape, 0xFF, t.dtype) for t in raw[len(initial) :]]
+            simulate(kernel, given, outputs)
+            return given[len(inputs) :] + outputs
+
+        flat = (x.reshape(-1).view(dtypes.U8) for x in (*inputs, *initial))
+        results = jax.pure_callback(run, raw, *flat)
+        return [y.view(t.dtype).reshape(t.shape) for y, t in zip(results, types, strict=True)]
+
+    return launch

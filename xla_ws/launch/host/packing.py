@@ -1,0 +1,82 @@
+"""The copies that XLA makes around a kernel, for arrays that TMA cannot move in place."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xla_ws.emitters.parts.arguments import Binding
+from xla_ws.fusion.ir.indexing import Axes, Index
+from xla_ws.targets.cards import ALIGNMENT
+
+
+def pack(x: Array, binding: Binding) -> Array:
+    if binding.packing is None:
+        return x
+    dimensions = binding.packing.dimensions
+    x = strided(x, binding.index, tuple(axis for d in dimensions for axis in d.axes))
+    x = x if binding.part is None else high_and_low(x)[binding.part]
+    x = lax.convert_element_type(x, binding.argument.dtype)
+    x = resized(x.reshape([d.size for d in dimensions]), binding.packing.packed_shape[-1])
+    # If all this comes to one contiguous slice, XLA would pass that in place.
+    return lax.optimization_barrier(x) if binding.index.offset * x.dtype.itemsize % ALIGNMENT else x
+
+
+def high_and_low(x: Array) -> tuple[Array, Array]:
+    """Two f32 arrays that bf16 holds exactly, and whose sum has the first 16 bits of `x`.
+
+    XLA would drop a pair of conversions. The high part is clipped, or it could round to infinity.
+    """
+    limits = jnp.finfo(jnp.bfloat16)
+    largest = float(limits.max)
+    high = lax.reduce_precision(x.clip(-largest, largest), limits.nexp, limits.nmant)
+    return high, lax.reduce_precision(x - high, limits.nexp, limits.nmant)
+
+
+def unpack(y: Array, binding: Binding, shape: tuple[int, ...]) -> Array:
+    """Also adds up the parts of a sum, and pads rows that the index spaces out, as logits' are."""
+    if binding.packing is None:
+        return y
+    y, axes, partial = parts(y, binding)
+    rows = laid_out(y.sum(partial) if partial else y, axes, binding.index, (*shape[:-1], -1))
+    return resized(rows, math.prod(shape[-1:])).reshape(shape)
+
+
+def parts(y: Array, binding: Binding) -> tuple[Array, Axes, tuple[int, ...]]:
+    """A packed output with a dimension for each axis; those that the result keeps; the others."""
+    assert binding.packing
+    dimensions = binding.packing.dimensions
+    axes = tuple(axis for dimension in dimensions for axis in dimension.axes)
+    y = resized(y, dimensions[-1].size).reshape([axis.size for axis in axes])
+    partial = tuple(d for d, axis in enumerate(axes) if axis not in binding.index.axes)
+    return y, tuple(axis for axis in axes if axis in binding.index.axes), partial
+
+
+def laid_out(y: Array, axes: Axes, index: Index, shape: tuple[int, ...]) -> Array:
+    """The inverse of `strided`, for an index that has each element once."""
+    return y.transpose(sorted(range(len(axes)), key=lambda d: -index.stride(axes[d]))).reshape(
+        shape
+    )
+
+
+def strided(x: Array, index: Index, axes: Axes) -> Array:
+    """The elements of `x` at `index`, with a dimension for each of `axes`."""
+    nested = index.nesting
+    x = lax.slice(x.reshape(math.prod(x.shape)), [index.offset], [math.prod(x.shape)])
+    for axis in nested:
+        stride = index.stride(axis)
+        x = resized(x, axis.size * stride).reshape(*x.shape[:-1], axis.size, stride)
+    x = resized(x, 1).reshape(x.shape[:-1])
+    x = x.transpose([nested.index(axis) for axis in axes if axis in nested])
+    kept = [d for d, axis in enumerate(axes) if axis in nested]
+    return lax.broadcast_in_dim(x, [axis.size for axis in axes], kept)
+
+
+def resized(x: Array, length: int, dimension: int = -1) -> Array:
+    """Cuts a dimension to `length`, or pads it with zeros."""
+    if length <= x.shape[dimension]:
+        return lax.slice_in_dim(x, 0, length, axis=dimension)
+    edges = [(0, 0, 0)] * x.ndim
+    edges[dimension] = 0, length - x.shape[dimension], 0
+    return lax.pad(x, np.zeros((), x.dtype), edges)

@@ -1,0 +1,112 @@
+"""Each fusion's block-level parameters, for those that pay."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+from xla_ws.configs.entry import Entry, field_error
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.errors import ParameterError, Refusal
+from xla_ws.fusion.attention.forward import Attention
+from xla_ws.fusion.spec import Fusion
+from xla_ws.fusion.wrappers import Chunks
+from xla_ws.hlo.graph import Node
+from xla_ws.launch import space
+from xla_ws.launch.choice import COST_MODEL, Choice, best_parameters
+from xla_ws.launch.completion import completed
+from xla_ws.options import Options
+from xla_ws.selection import verdict
+from xla_ws.targets.cards import Card
+
+
+def choose(
+    fusions: Sequence[Fusion], entries: Sequence[Entry | None], options: Options, card: Card
+) -> list[Choice]:
+    """Raises `Refusal` if XLA is known or expected to do as well, unless the kernels are forced."""
+    if not all(map(is_in_reach, fusions)):
+        raise Refusal("a dimension is too long for TMA's 32-bit coordinates")
+    fusions = _sharing_copies(fusions)
+    stored = [entry for entry in entries if entry and verdict.applies(entry, fusions)]
+    if not options.force and (refusal := verdict.stored_refusal(stored)):
+        raise refusal
+    choices = [_choice(*pair, options, card) for pair in zip(fusions, entries, strict=True)]
+    must_run = options.force or bounds_memory(fusions)
+
+    # Fitting a kernel takes its emission, so that is only for those which could win.
+    expected = verdict.expected_refusal(fusions, [x.unfitted_time for x in choices], card)
+    if expected and not (must_run or stored):
+        raise expected
+    choices = list(map(_fastest_as_built, choices))
+    is_lenient = verdict.is_lenient(fusions)
+    seconds = [x.running_time if is_lenient else x.kernel_time for x in choices]
+    expected = verdict.expected_refusal(fusions, seconds, card)
+    refusal = verdict.refusal_for_copies(stored, fusions, seconds, card) if stored else expected
+    if refusal and not must_run:
+        raise refusal
+
+    # A split gives a matmul's epilogue back to XLA, so it is for one that must run and is slow.
+    pairs = zip(choices, entries, strict=True)
+    return [x if not expected or (entry and entry.parameters) else _split(x) for x, entry in pairs]
+
+
+def is_in_reach(fusion: Fusion) -> bool:
+    return max(fusion.work.sizes.values()) < 2**31
+
+
+def bounds_memory(fusions: Sequence[Fusion]) -> bool:
+    """Such kernels run even where XLA is faster."""
+    return any(isinstance(x.frame, Chunks) and x.frame.count > 1 for x in fusions)
+
+
+def _choice(fusion: Fusion, entry: Entry | None, options: Options, card: Card) -> Choice:
+    if entry and entry.parameters:
+        try:
+            choice = Choice(fusion, completed(fusion, entry.parameters, card), card, entry.origin)
+        except ParameterError as error:
+            if entry.is_shipped:  # The user could not mend it.
+                return _choice(fusion, None, options, card)
+            message = f"{error}, at {fusion.dots[0].locate()}"
+            raise field_error(entry.place, error.field, message) from None
+    else:
+        choice = Choice(fusion, best_parameters(fusion.work, card), card)
+        choice = _split(choice) if isinstance(fusion.work, Attention) else choice
+    if options.warp_specialize:
+        return choice
+    return dataclasses.replace(choice, parameters=choice.parameters.unspecialized())
+
+
+def _split(choice: Choice) -> Choice:
+    splits = space.split_parameters(choice.fusion, choice.card)
+    return min((choice, *_alike(choice, splits)), key=lambda x: x.unfitted_time)
+
+
+def _fastest_as_built(choice: Choice) -> Choice:
+    """Shared memory may cut the best tile down to one that is slower than the next best."""
+    if choice.parameters.split_k > 1 or choice.origin != COST_MODEL:
+        return choice
+    built, wanted = choice.built_parameters, choice.parameters
+    if (built.tile_m, built.tile_n) == (wanted.tile_m, wanted.tile_n):
+        return choice
+    legal = space.legal_parameters(choice.fusion.work, choice.card)
+    for other in sorted(_alike(choice, legal), key=lambda x: x.unfitted_time):
+        if other.unfitted_time < choice.running_time and other.is_buildable:
+            choice = min(choice, other, key=lambda x: x.running_time)
+    return choice
+
+
+def _alike(choice: Choice, parameters: Iterable[BlockLevelParameters]) -> Iterator[Choice]:
+    for p in parameters:
+        alike = p if choice.parameters.warp_specialize else p.unspecialized()
+        yield dataclasses.replace(choice, parameters=alike)
+
+
+def _sharing_copies(fusions: Sequence[Fusion]) -> list[Fusion]:
+    """The first that reads a copy pays for it."""
+    seen: set[Node] = set()
+    result = []
+    for fusion in fusions:
+        copies = [
+            dataclasses.replace(x, is_shared=True) if x.node in seen else x for x in fusion.copies
+        ]
+        result.append(fusion.with_copies(copies))
+        seen.update(copy.node for copy in copies)
+    return result

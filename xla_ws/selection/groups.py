@@ -1,0 +1,128 @@
+"""Plans a graph under the stored configs, and keeps a record of all that was offered."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xla_ws.configs import store
+from xla_ws.configs.annotation import Annotation
+from xla_ws.configs.entry import Entry
+from xla_ws.configs.keys.key import Key
+from xla_ws.configs.lookup import Lookup
+from xla_ws.configs.version_1 import old_digests
+from xla_ws.errors import ConfigError, FinalRefusal, ParameterError
+from xla_ws.fusion.describe import describe
+from xla_ws.fusion.plan import Skipped, plan
+from xla_ws.fusion.spec import Fusion
+from xla_ws.hlo import annotations
+from xla_ws.hlo.graph import Graph
+from xla_ws.hlo.module import Module
+from xla_ws.launch.choice import Choice
+from xla_ws.launch.completion import completed
+from xla_ws.launch.cuda import cache
+from xla_ws.options import Options
+from xla_ws.selection.choose import choose
+from xla_ws.targets.cards import Card
+
+_DEPTHS = "stages", "operand_stages", "exchange_stages"
+_YIELDING = _DEPTHS, ("piece", "deferred", "resident", "tile_k")
+"""What an adaptable entry gives up to fit, in turn. After that it keeps only its verdict."""
+_SHARES_LOGITS = (
+    "its logsumexp passes between programs, and XLA may round the other's bias or scale differently"
+    ": put one jit around both passes, or apply the bias or scale in f32"
+)
+
+
+@dataclass(eq=False)
+class Offer:
+    """Fusions that stand or fall together."""
+
+    module: Module
+    graph: Graph
+    card: Card
+    fusions: Sequence[Fusion]
+    entries: Sequence[Entry | None]
+    choices: Sequence[Choice] = ()
+    """Empty if it was refused."""
+    annotations: Sequence[Sequence[Annotation]] = ()
+    """For each fusion, those of its kind on its dots."""
+
+    @functools.cached_property
+    def keys(self) -> tuple[Key, ...]:
+        return tuple(Key.of(fusion, self.card) for fusion in self.fusions)
+
+    def records(self, entries: Sequence[Entry]) -> dict[Key, Entry]:
+        """New entries for its fusions as a file holds them, with an expression for its reader."""
+        texts = ("; ".join(describe(fusion.whole)) for fusion in self.fusions)
+        triples = zip(self.keys, entries, texts, strict=True)
+        return {key: dataclasses.replace(entry, expression=text) for key, entry, text in triples}
+
+
+def surveys(
+    module: Module, options: Options, lookup: Lookup
+) -> Iterator[tuple[list[Offer], list[Skipped]]]:
+    """Plans each graph in turn."""
+    if lookup.obeys_attributes:
+        lookup = dataclasses.replace(lookup, digests=old_digests.find(module, options))
+    for graph in module.graphs:
+        yield survey(module, graph, options, lookup)
+
+
+def survey(
+    module: Module, graph: Graph, options: Options, lookup: Lookup
+) -> tuple[list[Offer], list[Skipped]]:
+    offers = []
+    attribute_of = functools.partial(module.attribute, graph, annotations.CONFIG)
+
+    def accept(fusions: Sequence[Fusion]) -> None:
+        dots = (dot for fusion in fusions for dot in fusion.dots)
+        if not options.force and any(module.shares_logits(graph, dot) for dot in dots):
+            raise FinalRefusal(_SHARES_LOGITS)
+        written = [lookup.annotations(fusion, attribute_of) for fusion in fusions]
+        entries = list(map(lookup.find, fusions, written))
+        offer = Offer(module, graph, lookup.card, fusions, entries, annotations=written)
+        offers.append(offer)
+        try:
+            offer.choices = choose(fusions, entries, options, lookup.card)
+        except ConfigError:
+            pairs = zip(entries, fusions, strict=True)
+            offer.entries = [x and _adapted(x, fusion, lookup.card) for x, fusion in pairs]
+            offer.choices = choose(fusions, offer.entries, options, lookup.card)
+
+    return offers, plan(graph, options, accept)
+
+
+def _adapted(entry: Entry, fusion: Fusion, card: Card) -> Entry:
+    """An adaptable entry, with those of its parameters that the fusion can have."""
+    if not entry.is_adaptable:
+        return entry
+    given = dict(entry.parameters)
+    for names in (*_YIELDING, tuple(given)):
+        try:
+            fitting = vars(completed(fusion, given, card))
+        except ParameterError:
+            given = {name: value for name, value in given.items() if name not in names}
+        else:
+            given = {name: x for name, x in entry.parameters.items() if fitting[name] == x}
+            break
+    refitted = tuple(name for name in entry.parameters if name not in given)
+    return dataclasses.replace(entry, parameters=given, refitted=refitted)
+
+
+def config_file(options: Options) -> Path | None:
+    """The one to read. Under `tune` it may not have been written yet, or be a damaged cache's."""
+    if not options.tune:
+        return options.configs
+    if options.configs:
+        return options.configs if options.configs.exists() else None
+    try:
+        store.read(path := tuning_file(options))
+    except ConfigError:
+        return None
+    return path
+
+
+def tuning_file(options: Options) -> Path:
+    return options.configs or cache.folder() / "configs.jsonl"

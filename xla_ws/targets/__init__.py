@@ -1,0 +1,1 @@
+"""GPUs and their MMA instructions, as data."""

@@ -1,0 +1,72 @@
+"""Which of a module's offers are worth an entry, and the cost model's entries for them."""
+
+import dataclasses
+from collections.abc import Collection, Hashable, Iterator
+from typing import Any
+
+from xla_ws.configs.entry import Entry
+from xla_ws.configs.keys.key import Key
+from xla_ws.configs.lookup import Lookup
+from xla_ws.errors import BuildError
+from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.hlo.graph import Node
+from xla_ws.hlo.module import Module
+from xla_ws.launch import choice
+from xla_ws.launch.choice import Choice
+from xla_ws.options import Options
+from xla_ws.selection import choose
+from xla_ws.selection.groups import Offer, surveys
+
+
+def agenda(original: Any, options: Options, lookup: Lookup, kinds: Collection[str]) -> list[Offer]:
+    """The distinct offers, with those that take most of the program's time first."""
+    module, seconds = Module(original), dict[tuple[Key, ...], float]()
+    ops = {node: node.op for graph in module.graphs for node in graph.nodes}
+    planned = [offers for offers, _ in surveys(module, options, lookup)]
+    for node, op in ops.items():  # Planning has made opaque all that XLA's version runs.
+        node.op = op
+    distinct: dict[Hashable, Offer] = {}
+    for offers in planned:
+        for offer in (x for x in _candidates(offers) if x.keys[0].is_among(kinds)):
+            distinct.setdefault(identity(offer), offer)
+            seconds[offer.keys] = seconds.get(offer.keys, 0) + sum(x.time for x in modelled(offer))
+    return sorted(distinct.values(), key=lambda offer: -seconds[offer.keys])
+
+
+def identity(offer: Offer) -> Hashable:
+    """Fusions with one key can still have different entries of version 1."""
+    return offer.keys, tuple(entry and entry.place for entry in offer.entries)
+
+
+def modelled(offer: Offer) -> list[Choice]:
+    """The cost model's kernels, whatever it thinks of them."""
+    return choose.choose(
+        offer.fusions, [None] * len(offer.fusions), Options(force=True), offer.card
+    )
+
+
+def estimates(offer: Offer) -> dict[Key, Entry]:
+    choices = modelled(offer)
+    times = sum(x.time for x in choices), sum(x.xla_time for x in choices)
+    try:
+        parameters = [dataclasses.asdict(x.bound.parameters) for x in choices]
+    except BuildError:
+        return {}
+    run = "kernel" if offer.choices else "xla"
+    return offer.records([Entry(run, p, "estimated", *times) for p in parameters])
+
+
+def _candidates(offers: list[Offer]) -> Iterator[Offer]:
+    """Those that were taken, each refused softmax, and the largest matmul of any other dot.
+
+    An epilogue that rides in XLA's next kernel would be timed as a pass of its own. So is not.
+    """
+    seen: set[Node] = {dot for x in offers for taken in x.choices for dot in taken.fusion.dots}
+    for offer in offers:
+        first = offer.fusions[0]
+        if offer.choices:
+            yield offer
+        elif first.work.kind != Matmul.kind or seen.isdisjoint(first.dots):
+            seen.update(first.dots if first.work.kind == Matmul.kind else ())
+            if all(map(choice.is_in_reach, offer.fusions)) and not first.unfused.epilogue_rides:
+                yield offer
