@@ -23,7 +23,7 @@ class Op:
     """Instruction issue slots for one element. A special-function instruction takes several."""
     bfloat16: tuple[str, int] | None = None
     """A faster template and its cost. Its relative error is lost in a bf16 result's rounding."""
-    fragile: bool = False
+    rounding_sensitive: bool = False
     """Rounding can decide the result, since it jumps or its domain has an edge. So all that leads
     to it is rounded as the program writes."""
     literals: bool = False
@@ -55,20 +55,24 @@ OPS: dict[str, Op] = {
     "multiply": Op("{0} * {1}", "{0} * {1}", "{0} & {1}", literals=True, lax="mul"),
     "divide": Op("{0} / {1}", "quotient({0}, {1})", cost=12, literals=True, lax="div"),
     "remainder": Op(
-        "libdevice.fmod({0}, {1})", "remainder({0}, {1})", cost=60, fragile=True, lax="rem"
+        "libdevice.fmod({0}, {1})",
+        "remainder({0}, {1})",
+        cost=60,
+        rounding_sensitive=True,
+        lax="rem",
     ),
     "power": Op(
         "libdevice.pow({0}, {1})",
         "integer_power({0}, {1}, {bits})",
         cost=70,
-        fragile=True,
+        rounding_sensitive=True,
         lax="pow",
     ),
     "fma": Op("gl.fma({0}, {1}, {2})", lax="fma"),
     "square": Op("{0} * {0}", "{0} * {0}", lax="square"),
     "negate": Op("-{0}", "0 - {0}", lax="neg"),
     "abs": Op("gl.abs({0})", "gl.abs({0})", lax="abs"),
-    "sign": Op("sign({0})", "sign({0})", cost=4, fragile=True, lax="sign"),
+    "sign": Op("sign({0})", "sign({0})", cost=4, rounding_sensitive=True, lax="sign"),
     "maximum": Op(
         "maximum({0}, {1})", "gl.maximum({0}, {1})", "{0} | {1}", literals=True, lax="max"
     ),
@@ -89,46 +93,50 @@ OPS: dict[str, Op] = {
         "1.0 / (1.0 + gl.exp(-{0}))", bfloat16=("fast_logistic({0})", 12), cost=22, lax="logistic"
     ),
     "tanh": Op("libdevice.tanh({0})", bfloat16=("fast_tanh({0})", 4), cost=20, lax="tanh"),
-    "sqrt": _libdevice("sqrt", 14, fragile=True, lax="sqrt"),
-    "rsqrt": _libdevice("rsqrt", 10, fragile=True, lax="rsqrt"),
+    "sqrt": _libdevice("sqrt", 14, rounding_sensitive=True, lax="sqrt"),
+    "rsqrt": _libdevice("rsqrt", 10, rounding_sensitive=True, lax="rsqrt"),
     "cbrt": _libdevice("cbrt", 30),
     "exponential_minus_one": _libdevice("expm1", 25),
-    "log": _libdevice("log", 25, fragile=True, lax="log"),
-    "log2": _libdevice("log2", 25, fragile=True),
-    "log_plus_one": _libdevice("log1p", 30, fragile=True),
+    "log": _libdevice("log", 25, rounding_sensitive=True, lax="log"),
+    "log2": _libdevice("log2", 25, rounding_sensitive=True),
+    "log_plus_one": _libdevice("log1p", 30, rounding_sensitive=True),
     "sine": _libdevice("sin", 40),
     "cosine": _libdevice("cos", 40),
     "tan": _libdevice("tan", 45),
     "atan2": _libdevice("atan2", 45, arity=2),
-    "asin": _libdevice("asin", 25, fragile=True),
-    "acos": _libdevice("acos", 25, fragile=True),
+    "asin": _libdevice("asin", 25, rounding_sensitive=True),
+    "acos": _libdevice("acos", 25, rounding_sensitive=True),
     "atan": _libdevice("atan", 25),
     "sinh": _libdevice("sinh", 30),
     "cosh": _libdevice("cosh", 25),
     "asinh": _libdevice("asinh", 50),
-    "acosh": _libdevice("acosh", 50, fragile=True),
-    "atanh": _libdevice("atanh", 40, fragile=True),
+    "acosh": _libdevice("acosh", 50, rounding_sensitive=True),
+    "atanh": _libdevice("atanh", 40, rounding_sensitive=True),
     "erf": Op("libdevice.erf({0})", bfloat16=("fast_erf({0})", 8), cost=25),
     "erfc": Op("libdevice.erfc({0})", bfloat16=("fast_erfc({0})", 12), cost=45),
-    "erf_inv": _libdevice("erfinv", 30, fragile=True),
-    "lgamma": _libdevice("lgamma", 100, fragile=True),
+    "erf_inv": _libdevice("erfinv", 30, rounding_sensitive=True),
+    "lgamma": _libdevice("lgamma", 100, rounding_sensitive=True),
     # Rounding and conversion. The two conversions depend on a pair of types:
     # `emitters/parts/pointwise` writes them.
-    "floor": _libdevice("floor", 8, fragile=True, lax="floor"),
-    "ceil": _libdevice("ceil", 8, fragile=True),
-    "round_nearest_even": _libdevice("rint", 8, fragile=True),
-    "round_nearest_afz": _libdevice("round", 10, fragile=True),
+    "floor": _libdevice("floor", 8, rounding_sensitive=True, lax="floor"),
+    "ceil": _libdevice("ceil", 8, rounding_sensitive=True),
+    "round_nearest_even": _libdevice("rint", 8, rounding_sensitive=True),
+    "round_nearest_afz": _libdevice("round", 10, rounding_sensitive=True),
     "reduce_precision": Op(
-        "reduce_precision({0}, {unsigned}, {exponent_bits}, {mantissa_bits})", cost=12, fragile=True
+        "reduce_precision({0}, {unsigned}, {exponent_bits}, {mantissa_bits})",
+        cost=12,
+        rounding_sensitive=True,
     ),
     "convert": _any("{0}"),
-    "bitcast_convert": _any("{0}", fragile=True),
+    "bitcast_convert": _any("{0}", rounding_sensitive=True),
     # Comparison and choice
-    "compare": _any("{0} {relation} {1}", fragile=True, literals=True),
+    "compare": _any("{0} {relation} {1}", rounding_sensitive=True, literals=True),
     "compare_total_order": Op(
-        "total_order({0}, {signed}) {relation} total_order({1}, {signed})", cost=7, fragile=True
+        "total_order({0}, {signed}) {relation} total_order({1}, {signed})",
+        cost=7,
+        rounding_sensitive=True,
     ),
-    "is_finite": Op("gl.abs({0}) < float('inf')", fragile=True, lax="is_finite"),
+    "is_finite": Op("gl.abs({0}) < float('inf')", rounding_sensitive=True, lax="is_finite"),
     "select": _any("gl.where({0}, {1}, {2})", lax="select"),
     # Bits
     "and": Op(None, "{0} & {1}", "{0} & {1}", lax="bitwise_and"),
@@ -160,7 +168,7 @@ ALL_OPS: dict[str, Op] = {
     "fast_exp2": Op("fast_exp2({0})", cost=4),
     "kept": Op("{0}", cost=0),
     "stack": Op(cost=0),
-    "as_written": Op("{0}", cost=2, fragile=True),
+    "as_written": Op("{0}", cost=2, rounding_sensitive=True),
     "f16_as_bf16": Op("{0}.to(gl.float16).to(gl.bfloat16, bitcast=True)", cost=0),
     "bf16_as_f16": Op("{0}.to(gl.bfloat16).to(gl.float16, bitcast=True).to(gl.float32)"),
     "difference": Op("difference({0}, {1})"),
@@ -168,5 +176,5 @@ ALL_OPS: dict[str, Op] = {
 }
 
 
-def is_fragile(op: str, result: dtypes.DType) -> bool:
-    return ALL_OPS[op].fragile or (op == "convert" and not dtypes.is_float(result))
+def is_rounding_sensitive(op: str, result: dtypes.DType) -> bool:
+    return ALL_OPS[op].rounding_sensitive or (op == "convert" and not dtypes.is_float(result))

@@ -50,9 +50,7 @@ def programs():
 
 @pytest.mark.parametrize("seed", seeds(5))
 def test_any_parameters_that_are_accepted_meet_the_contract(seed, tmp_path, monkeypatch):
-    monkeypatch.setitem(
-        CARDS, "h100", card := dataclasses.replace(CARDS["h100"], multiprocessors=2)
-    )
+    monkeypatch.setitem(CARDS, "h100", card := dataclasses.replace(CARDS["h100"], sms=2))
     chance, entries = random.Random(seed), {}
     fn, args = (each := programs())[seed % len(each)]
     for fused in xla_ws.inspect(fn, *args, force=True, target="h100").fusions:

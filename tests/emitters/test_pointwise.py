@@ -11,7 +11,9 @@ from jax import lax
 
 import xla_ws
 from tests.support.harness import BF16, F16, F32, fused, normal
-from xla_ws.fusion.ir.expression import Apply
+from xla_ws.fusion.ir.instructions import (
+    Operation,
+)
 from xla_ws.pointwise import OPS
 
 SHAPE = (24, 32)
@@ -152,7 +154,7 @@ def test_these_tests_cover_the_whole_table():
     for table, dtype in [(FLOAT_EXACT | FLOAT_SMOOTH, "float32"), (INTEGER, "int32")]:
         args = normal(0, SHAPE[0], 16), normal(1, 16, SHAPE[1]), *operands(dtype)
         (fusion,) = xla_ws.inspect(functools.partial(program, table), *args, force=True).fusions
-        covered |= {step.op for step in fusion.bound.work.expression.of_type(Apply).values()}
+        covered |= {step.op for step in fusion.bound.spec.expression.of_type(Operation).values()}
     assert covered & set(OPS) == set(OPS) - NEVER_LOWERED
 
 

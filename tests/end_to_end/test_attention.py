@@ -129,7 +129,7 @@ def test_a_row_masked_by_adding_a_penalty_gives_the_mean_of_the_values():
 def test_dead_blocks_are_skipped_and_full_ones_go_unmasked(mask, expected):
     weigh = lambda s: SOFTMAXES["finite fill"](s, MASKS[mask](s, None))
     bound = kernel_of(functools.partial(attention, weigh, "bsh"), *[spec(8, 512, 16, 64)] * 3)
-    assert block_map(bound.work, bound.parameters, ()).tolist() == [expected]
+    assert block_map(bound.spec, bound.parameters, ()).tolist() == [expected]
 
 
 @pytest.mark.parametrize("spelling", PENALTIES)
@@ -139,11 +139,11 @@ def test_an_added_penalty_skips_blocks(spelling):
     bound = kernel_of(fn, *[spec(8, 384, 16, 64)] * 3, mask)
     inputs = [
         mask.reshape(x.shape) if x.dtype == F32 else jnp.ones(x.shape, x.dtype)
-        for x in bound.work.inputs
+        for x in bound.spec.inputs
     ]
     p = bound.parameters
     ends = [ceil_div(row, p.tile_n) for row in range(p.tile_m, 385, p.tile_m)]
-    assert block_map(bound.work, p, inputs)[0, :, 3].tolist() == ends and ends[0] < ends[-1]
+    assert block_map(bound.spec, p, inputs)[0, :, 3].tolist() == ends and ends[0] < ends[-1]
     check_attention(fn, *(normal(seed, 2, 384, 4, 32) for seed in range(3)), mask)
 
 
@@ -151,7 +151,7 @@ def test_blocks_are_skipped_with_no_softmax_too():
     weigh = lambda s: jnp.where(causal(s) & (positions(s)[0] >= 128), jax.nn.sigmoid(s), 0)
     fn = functools.partial(attention, weigh, "bsh")
     bound = kernel_of(fn, *[spec(8, 384, 16, 128)] * 3)
-    assert block_map(bound.work, bound.parameters, ())[0, :, 3].tolist() == [
+    assert block_map(bound.spec, bound.parameters, ())[0, :, 3].tolist() == [
         1,
         256 // bound.parameters.tile_n,
         384 // bound.parameters.tile_n,
@@ -185,11 +185,11 @@ def test_a_huge_mask_is_classified_in_parts():
 def test_the_parts_of_a_mask_give_the_same_map_as_the_whole(monkeypatch):
     segments = np.sort(np.random.default_rng(0).integers(3, size=(2, 900), dtype=np.int32))
     bound = kernel_of(packed, *[spec(2, 900, 16, 64)] * 3, segments)
-    inputs = [segments if x.dtype == np.int32 else None for x in bound.work.inputs]
-    whole = block_map(bound.work, bound.parameters, inputs)
+    inputs = [segments if x.dtype == np.int32 else None for x in bound.spec.inputs]
+    whole = block_map(bound.spec, bound.parameters, inputs)
     assert (whole[..., 1] < whole[..., 2]).any() and (whole[..., 0] > 0).any()
     monkeypatch.setattr("xla_ws.launch.attention.block_map._AT_ONCE", 2 * 900 * 400)
-    np.testing.assert_array_equal(block_map(bound.work, bound.parameters, inputs), whole)
+    np.testing.assert_array_equal(block_map(bound.spec, bound.parameters, inputs), whole)
 
 
 def one_head(q, k, v, axis=-1, precision=None):

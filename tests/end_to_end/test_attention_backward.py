@@ -320,7 +320,7 @@ def test_blocks_that_take_several_tiles(monkeypatch, is_causal, alternate):
     best = choice.best_parameters
     changes = {"persistent": True, "alternate": alternate}
     monkeypatch.setattr(choice, "best_parameters", lambda *xs: replace(best(*xs), **changes))
-    monkeypatch.setitem(CARDS, "h100", replace(CARDS["h100"], multiprocessors=2))
+    monkeypatch.setitem(CARDS, "h100", replace(CARDS["h100"], sms=2))
     args = [normal(seed, 1, 600, 3, 128) for seed in range(3)]
     report = check_gradients(functools.partial(DPA, is_causal=is_causal), *args, target="h100")
     assert [fusion["launch"]["grid"] for fusion in report["fusions"]] == [2, 2]
@@ -341,7 +341,7 @@ def test_a_last_band_of_fewer_heads(monkeypatch, resident):
 
 @pytest.mark.parametrize("warp_specialize", [True, False])
 def test_the_exchange_gives_up_a_slot_before_the_tile_shrinks(monkeypatch, warp_specialize):
-    monkeypatch.setitem(CARDS, "h100", replace(CARDS["h100"], multiprocessors=2))
+    monkeypatch.setitem(CARDS, "h100", replace(CARDS["h100"], sms=2))
     args = *(normal(seed, 1, 512, 1, 64) for seed in range(3)), normal(3, 1, 1, 512, 512)
     options = {"target": "h100", "warp_specialize": warp_specialize}
     report = check_gradients(functools.partial(DPA, is_causal=True), *args, **options)
@@ -361,7 +361,7 @@ def test_each_tile_of_keys_visits_only_the_queries_that_see_it():
     bound = xla_ws.inspect(fn, *[spec(8, 512, 16, 128)] * 3).fusions[1].bound
     assert (bound.parameters.tile_m, bound.parameters.tile_n) == (128, 64)
     expected = [[0, 2, 8, 8], [2, 4, 8, 8], [4, 6, 8, 8], [6, 8, 8, 8]]
-    assert block_map(bound.work, bound.parameters, ()).tolist() == [expected]
+    assert block_map(bound.spec, bound.parameters, ()).tolist() == [expected]
 
 
 @jax.grad

@@ -85,7 +85,7 @@ def test_at_full_size_it_fuses_by_default_and_compiles_without_spills(name):
     report = xla_ws.inspect(fn, *args, target="h100")
     assert kinds(report.to_dict()) == ["cross_entropy"] * (1 + name.endswith("grad"))
     for x in report.fusions if name == "cross_entropy_grad" else ():
-        _, binary = build.compiled(x.bound.work, x.choice.parameters, x.choice.card)
+        _, binary = build.compiled(x.bound.spec, x.choice.parameters, x.choice.card)
         assert (binary.spilled_bytes, binary.warnings) == (0, [])
         assert binary.shared_memory <= x.bound.kernel.shared_memory
 

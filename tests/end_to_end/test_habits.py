@@ -77,7 +77,7 @@ def compiled_step(compiler_options=None, **jit_options):
             *jax.eval_shape(step_arguments)
         )
     assert kinds(reports[-1].to_dict()) == EVERY_KIND
-    assert any(getattr(x.bound.work, "overwrites", None) for x in reports[-1].fusions)
+    assert any(getattr(x.bound.spec, "overwrites", None) for x in reports[-1].fusions)
     return lowered.compile({**UNTUNED, **(compiler_options or {})})
 
 

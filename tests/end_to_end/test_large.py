@@ -133,7 +133,7 @@ def check_ends(case, count):
     with xla_ws.enabled(simulate=not ON_GPU, force=True, strict=True), backend.recording() as seen:
         result = jax.jit(case.fn, compiler_options=UNTUNED)(*args)
     args, result = jax.tree.map(ends, (args, result))
-    assert [x.bound.work.kind for x in seen[0].fusions] == case.kinds
+    assert [x.bound.spec.kind for x in seen[0].fusions] == case.kinds
     assert_contract(result, case.fn, *args)
 
 

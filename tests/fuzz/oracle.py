@@ -233,7 +233,7 @@ def _in_float64(function):
 
 def lowered(program, function, platform):
     """With the backend forced on, and the kinds of kernel that it has."""
-    card = dataclasses.replace(CARDS["h100"], multiprocessors=program.multiprocessors)
+    card = dataclasses.replace(CARDS["h100"], sms=program.sms)
     options = {"target": "h100", "simulate": platform == "cpu", "force": True, "strict": True}
     with (
         mock.patch.dict(CARDS, h100=card),
@@ -243,7 +243,7 @@ def lowered(program, function, platform):
     ):
         traced = jit(function).trace(*(x.spec for x in program.inputs))
         result = traced.lower(lowering_platforms=(platform,))
-    return result, {fused.bound.work.kind for report in reports for fused in report.fusions}
+    return result, {fused.bound.spec.kind for report in reports for fused in report.fusions}
 
 
 def _wide(arrays):

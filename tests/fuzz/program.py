@@ -84,7 +84,7 @@ class Program:
     poison: dict
     """Some inputs hold a NaN or an infinity, at one random position."""
     options: dict
-    multiprocessors: int
+    sms: int
     """On a small card, each block takes several tiles even at these sizes."""
 
     def function(self):
@@ -106,7 +106,7 @@ class Program:
         return arrays
 
     def __str__(self):
-        lines = [f"# seed {self.seed}, {self.options}, {self.multiprocessors} multiprocessors"]
+        lines = [f"# seed {self.seed}, {self.options}, {self.sms} multiprocessors"]
         for x, distribution in self.inputs.items():
             poison = f" with one {self.poison[x]}" if x in self.poison else ""
             lines.append(f"# {x}: {x.dtype}{list(x.shape)} {distribution}{poison}")

@@ -48,7 +48,7 @@ def qkv():
 
 def known_arrays(report):
     """For each kernel, how many of its inputs it knows when it is built."""
-    return [sum(x.elements is not None for x in f.bound.work.inputs) for f in report.fusions]
+    return [sum(x.elements is not None for x in f.bound.spec.inputs) for f in report.fusions]
 
 
 def backends_report(fn, *args, **options):

@@ -99,7 +99,7 @@ def test_a_product_that_is_rounded_to_f16_waits_for_its_mma(monkeypatch, second,
     def fn(x, w):
         return (h := x @ w), second(h)
 
-    monkeypatch.setitem(CARDS, "h100", dataclasses.replace(CARDS["h100"], multiprocessors=1))
+    monkeypatch.setitem(CARDS, "h100", dataclasses.replace(CARDS["h100"], sms=1))
     options = {"target": "h100", "warp_specialize": warp_specialize}
     args = normal(0, 400, 72, dtype=F16), normal(1, 72, 64, scale=0.125, dtype=F16)
     bound = kernel_of(fn, *args, **options)

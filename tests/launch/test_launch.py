@@ -114,8 +114,8 @@ def ragged_example(name):
 @pytest.mark.parametrize("name", ["gated", "transposed", "batched", "layer"])
 def test_every_legal_tile_is_right_when_blocks_take_several_tiles(name):
     fn, args = ragged_example(name)
-    work = kernel_of(fn, *args).work
-    card = dataclasses.replace(DEFAULT_CARD, multiprocessors=2)
+    work = kernel_of(fn, *args).spec
+    card = dataclasses.replace(DEFAULT_CARD, sms=2)
     legal = list(space.legal_parameters(work, card))
     assert len(legal) > 6
     for parameters in (*legal, legal[0].unspecialized(), dataclasses.replace(legal[0], band=4)):
@@ -156,7 +156,7 @@ def test_only_a_slice_that_may_be_unaligned_gets_a_buffer_of_its_own(fn, shape, 
 def test_a_deferred_epilogue_that_spills_is_given_up():
     bound = kernel_of(*KINDS["bias and residual"])
     greedy = dataclasses.replace(bound.parameters, deferred=224)
-    rebuilt, binary = build.compiled(bound.work, greedy, DEFAULT_CARD)
+    rebuilt, binary = build.compiled(bound.spec, greedy, DEFAULT_CARD)
     assert (rebuilt.parameters.deferred, binary.spilled_bytes) == (0, 0)
 
 
@@ -299,7 +299,7 @@ def test_an_unspecialized_kernel_gives_the_same_bits_through_triton_call():
 
     def through_triton_call(*inputs):
         # Outputs are pointers to `triton_call`, so ours is an input that the result aliases.
-        (output,) = bound.work.outputs
+        (output,) = bound.spec.outputs
         arrays = [*(inputs[b.array] for b in bound.inputs), jnp.zeros(output.shape, output.dtype)]
         return libraries.jax_triton().triton_call(
             *map(compiler.triton_argument, emitted.signature, arrays),

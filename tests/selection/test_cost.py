@@ -193,7 +193,7 @@ def test_a_loss_pays_for_its_table():
 def test_the_traffic_saved_counts_the_copies():
     def saved(dtype):
         (choice,) = choices(gate, *gate_arguments(64, dtype), force=True)
-        return choice.fusion.unfused.bytes - cost.traffic(choice.launched)
+        return choice.fusion.baseline.bytes - cost.traffic(choice.launched)
 
     # Each of the two copies is written and read, at two bytes an element.
     assert saved(BF16) - saved(I8) == 2 * 4 * K * N
@@ -379,7 +379,7 @@ def test_kernels_that_win_on_an_h200_are_fused(case):
 def test_a_large_tile_with_a_long_epilogue_waits_for_its_code():
     def stalls(epilogue, *tile):
         (choice,) = on_h200(sweep.matmul(epilogue, (960, 3264, 384)), force=True)
-        return cost.stall_time(choice.fusion.work, BlockLevelParameters(*tile), choice.card)
+        return cost.stall_time(choice.fusion.spec, BlockLevelParameters(*tile), choice.card)
 
     assert stalls("gelu", 128, 256) > stalls("squared relu", 128, 256) > 0
     assert stalls("gelu", 128, 64) == 0

@@ -83,7 +83,7 @@ def _rename_variables(function, names):
 def _host_wrapper(fused):
     """The jaxpr of all that XLA runs around the kernel, and its constants."""
     launched = fused.choice.launched
-    function = build.as_function(fused.bound, None, launched.frame)
+    function = build.as_function(fused.bound, None, launched.wrapper)
     with options.own_settings():
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in launched.whole.inputs]
         jaxpr = jax.make_jaxpr(function)(*types)

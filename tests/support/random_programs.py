@@ -79,7 +79,7 @@ class Builder:
     def chance(self, probability):
         return self.random.random() < probability
 
-    def products(self):
+    def dots(self):
         """One dot or two that share an operand, and the shape of each."""
         b, m, n, k = (self.sizes(s, s != "ab") for s in ("ab", "mp", "nq", "kl"))
         size = b | m | n | k
@@ -121,7 +121,7 @@ class Builder:
 def random_program(seed):
     """Returns a function and its arguments."""
     build = Builder(seed)
-    dots, shape, dtype = build.products()
+    dots, shape, dtype = build.dots()
     steps = [build.step(shape, dtype) for _ in range(build.random.randrange(4))]
     kept = [build.chance(0.3) for _ in steps]
     activation, flattened = build.random.choice(UNARY), build.chance(0.2)

@@ -20,12 +20,12 @@ SXM, PCIE, SLICE = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA H100 80G
 REAL_LIBRARY = cuda_driver._library
 
 
-def gpu(kind, multiprocessors, shared_memory=232448):
+def gpu(kind, sms, shared_memory=232448):
     return SimpleNamespace(
         platform="gpu",
         compute_capability="9.0",
         device_kind=kind,
-        core_count=multiprocessors,
+        core_count=sms,
         shared_memory_per_block_optin=shared_memory,
     )
 
@@ -76,7 +76,7 @@ def test_the_reference_cards_keep_their_measured_figures(install):
 def test_any_other_has_the_figures_that_the_driver_gives_for_its_name(install):
     install(Driver((SXM, 1980, 2619, 5120), ("Unheard of", 990, 2619, 1280)))
     card = backend.card_of(gpu("Unheard of", 60, shared_memory=100_000))
-    assert (card.multiprocessors, card.shared_memory, card.is_reference) == (60, 100_000, False)
+    assert (card.sms, card.shared_memory, card.is_reference) == (60, 100_000, False)
     assert card.bandwidth == pytest.approx(CARDS["h100"].bandwidth / 4, rel=0.01)
     assert card.clock == pytest.approx(CARDS["h100"].clock / 2)
     assert cuda_driver.major_version() == 12
@@ -96,25 +96,25 @@ def test_any_other_has_the_figures_that_the_driver_gives_for_its_name(install):
     ],
 )
 def test_with_no_open_driver_the_data_sheet_counts(
-    install, driver, kind, multiprocessors, family, terabytes, teraflops
+    install, driver, kind, sms, family, terabytes, teraflops
 ):
     install(driver)
-    card = backend.card_of(gpu(kind, multiprocessors))
-    assert (card.name, card.multiprocessors, card.is_reference) == (family, multiprocessors, False)
+    card = backend.card_of(gpu(kind, sms))
+    assert (card.name, card.sms, card.is_reference) == (family, sms, False)
     assert card.bandwidth == pytest.approx(terabytes * 1e12, rel=0.01)
-    rate = 2 * card.fmas * card.multiprocessors * card.clock
+    rate = 2 * card.fmas * card.sms * card.clock
     assert rate == pytest.approx(teraflops * 1e12, rel=0.01)
 
 
 @pytest.mark.parametrize("target", [None, "h100", "h200"])
 @pytest.mark.parametrize("kind, multiprocessors", [(PCIE, 114), (SLICE, 16)])
-def test_a_persistent_kernel_fits_the_sms_that_there_are(target, kind, multiprocessors):
+def test_a_persistent_kernel_fits_the_sms_that_there_are(target, kind, sms):
     module = jax.jit(jnp.matmul).lower(spec(8192, 256), spec(256, 8192)).compiler_ir()
     chosen = options.parse({"target": target, "simulate": True, "force": True, "strict": True})
     with backend.recording() as reports:
-        backend.rewrite(chosen, Lowering(module, [], ["cpu"], gpu(kind, multiprocessors), False))
+        backend.rewrite(chosen, Lowering(module, [], ["cpu"], gpu(kind, sms), False))
     (fusion,) = reports[0].fusions
-    assert 0.9 * multiprocessors < LaunchConfig.of(fusion.bound.kernel).grid <= multiprocessors
+    assert 0.9 * sms < LaunchConfig.of(fusion.bound.kernel).grid <= sms
     assert (fusion.choice.card.name, fusion.choice.card.is_reference) == (target or "h100", False)
 
 
@@ -169,4 +169,4 @@ def test_shipped_configs_serve_only_the_card_that_they_were_measured_on():
 def test_inspect_keeps_the_real_sm_count_under_a_target(monkeypatch):
     monkeypatch.setattr(jax_internals, "device_of", lambda _: gpu(PCIE, 114))
     report = xla_ws.inspect(jnp.matmul, spec(64, 64), spec(64, 64), target="h100", force=True)
-    assert report.fusions[0].choice.card.multiprocessors == 114
+    assert report.fusions[0].choice.card.sms == 114

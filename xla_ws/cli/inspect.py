@@ -63,7 +63,7 @@ def _emit(report: Report, folder: Path) -> Report:
     def write(choice: Choice) -> tuple[BoundKernel, Binary]:
         name = names[choice.bound]
         try:
-            bound, binary = build.compiled(choice.launched.work, choice.parameters, choice.card)
+            bound, binary = build.compiled(choice.launched.spec, choice.parameters, choice.card)
         except Exception as error:
             (folder / f"{name}.py").write_text(choice.bound.kernel.source, encoding="utf-8")
             raise BuildError(f"{folder / name}.py failed to compile: {error}") from error

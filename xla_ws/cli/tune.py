@@ -17,7 +17,7 @@ from xla_ws.configs.lookup import Lookup
 from xla_ws.errors import OptionError, XlaWsError
 from xla_ws.hlo import limits
 from xla_ws.report import text
-from xla_ws.selection.groups import Offer
+from xla_ws.selection.groups import FusionGroup
 from xla_ws.tuning.tuner import Tuner
 
 _SHOWN = "tile_m", "tile_n", "tile_k", "stages", "split_k"
@@ -56,12 +56,12 @@ def main(arguments: argparse.Namespace) -> int:
     done = sum(bool(x and (x.is_final or arguments.estimate)) for x in entries)
     measured = sum(map(len, tuner.measured))
     held = f"entries for {done} of {text.count(len(entries), 'fusion')} on the {card.name}"
-    work = f"{measured} measured in {time.monotonic() - start:.0f} s"
-    console.print(Text(f"{text.local(str(path))} has {held}; {work}"), soft_wrap=True)
+    spec = f"{measured} measured in {time.monotonic() - start:.0f} s"
+    console.print(Text(f"{text.local(str(path))} has {held}; {spec}"), soft_wrap=True)
     return int(done < len(entries) and time.monotonic() < tuner.deadline)
 
 
-def _table(offers: Sequence[Offer]) -> Table:
+def _table(offers: Sequence[FusionGroup]) -> Table:
     table = Table("kind", "source", "shape", "run", "parameters", "basis", box=None)
     for heading in ("µs", "XLA's µs"):
         table.add_column(heading, justify="right")
@@ -70,10 +70,10 @@ def _table(offers: Sequence[Offer]) -> Table:
     return table
 
 
-def _rows(offer: Offer) -> Iterator[list[str]]:
+def _rows(offer: FusionGroup) -> Iterator[list[str]]:
     for n, (fusion, entry) in enumerate(zip(offer.fusions, offer.entries, strict=True)):
-        work, source = fusion.work, text.local(str(fusion.dots[0].locate()))
-        row = [work.kind, source, text.pairs(work.sizes)]
+        spec, source = fusion.spec, text.local(str(fusion.dots[0].locate()))
+        row = [spec.kind, source, text.pairs(spec.sizes)]
         if entry:
             shown = {name: x for name, x in entry.parameters.items() if name in _SHOWN}
             times = (

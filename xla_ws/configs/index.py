@@ -50,15 +50,15 @@ class Index:
         return [key for key in (self._new_key(subject), self._old_key(subject)) if key]
 
     def _new_key(self, subject: Subject) -> Key | None:
-        if (subject.work.kind, shape_of(subject)) not in self._shapes:
+        if (subject.spec.kind, shape_of(subject)) not in self._shapes:
             return None
         key = key_of(subject, self._card)
         return key if key in self._table else None
 
     def _old_key(self, subject: Subject) -> OldKey | None:
         """Version 1 told apart more than a key does, so the nearest in its text is the one."""
-        work = subject.work
-        if not (alike := self._old.get((work.kind, tuple(sorted(work.sizes.items()))))):
+        spec = subject.spec
+        if not (alike := self._old.get((spec.kind, tuple(sorted(spec.sizes.items()))))):
             return None
         today = old_keys.old_key(subject, self._card)
         if today in self._table:

@@ -38,7 +38,7 @@ class Lookup:
     def annotations(self, fusion: Fusion, attribute_of: AttributeOf) -> list[Annotation]:
         """Those on its dots that are for its kind."""
         written = annotation.on(fusion, attribute_of) if self.obeys_attributes else ()
-        return [x.renamed(self.digests) for x in written if x.is_for_kind(fusion.work.kind)]
+        return [x.renamed(self.digests) for x in written if x.is_for_kind(fusion.spec.kind)]
 
     def find(self, fusion: Fusion, annotations: Sequence[Annotation]) -> Entry | None:
         subject = Subject.of(fusion)

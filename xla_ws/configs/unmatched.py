@@ -62,7 +62,7 @@ def _attributes(reading: Reading) -> list[dict[str, Any]]:
     def described(place: str, digest: str | None, fusion: Fusion) -> dict[str, Any]:
         own = annotation.digest(Subject.of(fusion))
         nearest = _fusion(fusion, {"fusion": {"entry": digest, "fusion": own}})
-        return {"entry": place, "kind": fusion.work.kind, "shape": {}, "nearest": nearest}
+        return {"entry": place, "kind": fusion.spec.kind, "shape": {}, "nearest": nearest}
 
     return [described(*record, x) for record, x in missed.items() if record not in matched]
 
@@ -82,7 +82,7 @@ def _merged(readings: Sequence[Reading]) -> Iterable[tuple[Table, str, dict[Subj
 def _nearest(key: Key | OldKey, fusions: dict[Subject, Fusion]) -> dict[str, Any] | None:
     def distance(subject: Subject) -> tuple[bool, int, float]:
         fields = _differences(key, subject)
-        return "kind" in fields, len(fields), _ratio(key.shape, subject.work.sizes)
+        return "kind" in fields, len(fields), _ratio(key.shape, subject.spec.sizes)
 
     if not fusions:
         return None
@@ -95,7 +95,7 @@ def _nearest(key: Key | OldKey, fusions: dict[Subject, Fusion]) -> dict[str, Any
 
 def _fusion(fusion: Fusion, differences: _Differences) -> dict[str, Any]:
     source = str(fusion.dots[0].locate())
-    return {"kind": fusion.work.kind, "source": source, "differences": differences}
+    return {"kind": fusion.spec.kind, "source": source, "differences": differences}
 
 
 def _differences(key: Key | OldKey, subject: Subject) -> _Differences:

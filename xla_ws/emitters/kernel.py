@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from xla_ws.emitters.attention import backward
 from xla_ws.emitters.attention import forward as attention
-from xla_ws.emitters.attention.kv_loop import Layout
+from xla_ws.emitters.attention.kv_loop import AttentionTiling
 from xla_ws.emitters.ir.program import Program, statements
 from xla_ws.emitters.ir.synchronized import CopyIn, CopyOut, Partition
 from xla_ws.emitters.ir.terms import Pointer, Tensor
@@ -16,9 +16,9 @@ from xla_ws.emitters.parts.arguments import Arguments, Binding
 from xla_ws.emitters.passes import shared_memory
 from xla_ws.emitters.passes.driver import specialize
 from xla_ws.emitters.passes.printer import print_gluon, swizzle
-from xla_ws.fusion.attention.backward import AttentionBackward
-from xla_ws.fusion.attention.forward import Attention
-from xla_ws.fusion.spec import Work
+from xla_ws.fusion.attention.backward import AttentionBackwardSpec
+from xla_ws.fusion.attention.forward import AttentionSpec
+from xla_ws.fusion.spec import KernelSpec
 from xla_ws.targets.cards import Card
 
 _EMITTERS: dict[str, Callable[..., tuple[Program, Arguments]]] = {
@@ -67,26 +67,26 @@ class Kernel:
 class BoundKernel:
     """A kernel, with the arrays of a fusion that its arguments stand for."""
 
-    work: Work
+    spec: KernelSpec
     parameters: BlockLevelParameters
     kernel: Kernel
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
 
 
-def layout(work: Attention | AttentionBackward) -> Layout:
-    return attention.layout(work) if isinstance(work, Attention) else backward.layout(work)
+def layout(spec: AttentionSpec | AttentionBackwardSpec) -> AttentionTiling:
+    return attention.layout(spec) if isinstance(spec, AttentionSpec) else backward.layout(spec)
 
 
 @functools.lru_cache(maxsize=256)
-def emit(work: Work, parameters: BlockLevelParameters, card: Card) -> BoundKernel:
+def emit(spec: KernelSpec, parameters: BlockLevelParameters, card: Card) -> BoundKernel:
     """Equal fusions get the same object. Its parameters are those given, cut down to fit."""
 
     @functools.cache
     def attempt(p: BlockLevelParameters) -> BoundKernel:
-        program, arguments = _EMITTERS[work.kind](work, p, card.multiprocessors)
+        program, arguments = _EMITTERS[spec.kind](spec, p, card.sms)
         kernel = Kernel(program, specialize(program, p))
-        return BoundKernel(work, p, kernel, tuple(arguments.inputs), tuple(arguments.outputs))
+        return BoundKernel(spec, p, kernel, tuple(arguments.inputs), tuple(arguments.outputs))
 
     def needed(p: BlockLevelParameters) -> int:
         return attempt(p).kernel.shared_memory

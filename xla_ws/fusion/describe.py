@@ -4,7 +4,17 @@ import ast
 import collections
 
 from xla_ws import dtypes
-from xla_ws.fusion.ir.expression import Apply, Constant, Contraction, Fold, Iota, Load, Product
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+    Constant,
+    Dot,
+    Iota,
+    Load,
+    Operation,
+    Probability,
+    Reduction,
+    ShiftedScore,
+)
 from xla_ws.fusion.spec import Computation
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|"}
@@ -22,9 +32,9 @@ _FOLDS = {"add": "sum", "maximum": "amax", "any": "any", "peak": "peak"}
 _LONGEST_TERM = 120
 
 
-def describe(work: Computation) -> list[str]:
+def describe(spec: Computation) -> list[str]:
     """An assignment for each value used twice, and for each output. Inputs are `x0`, ..."""
-    expression = work.expression
+    expression = spec.expression
     uses = expression.uses()
     views: dict[int, list[Load]] = collections.defaultdict(list)
 
@@ -36,30 +46,30 @@ def describe(work: Computation) -> list[str]:
 
     lines: list[str] = []
     terms: list[str] = []
-    for i, step in enumerate(expression.steps):
+    for i, step in enumerate(expression.instructions):
         match step:
             case Load():
                 term = load(step)
-            case Product():
+            case Dot():
                 term = f"({load(step.lhs)} @ {load(step.rhs)})"
             case Iota():
                 term = "iota"
             case Constant():
                 term = f"{float(step.literal):.6g}" if dtypes.is_float(step.dtype) else step.literal
-            case Contraction():
+            case ChainedDot():
                 tile = ", ".join(terms[arg] for arg in step.args)
                 tile = f"within({tile})" if step.args[1:] else tile
                 term = f"({tile} @ {load(step.values)})"
-            case Fold(op="weight"):
+            case Probability():
                 score, top, *total = (terms[arg] for arg in step.args)
                 term = f"({' / '.join([f'exp({score} - {top})', *total])})"
-            case Fold(op="distance"):
+            case ShiftedScore():
                 term = f"({terms[step.args[0]]} - {terms[step.args[1]]})"
-            case Fold():
+            case Reduction():
                 term = f"{_FOLDS[step.op]}({terms[step.args[0]]})"
-            case Apply():
+            case Operation():
                 term = _applied(step, [terms[arg] for arg in step.args])
-        if isinstance(step, Product | Apply) and (uses[i] > 1 or len(term) > _LONGEST_TERM):
+        if isinstance(step, Dot | Operation) and (uses[i] > 1 or len(term) > _LONGEST_TERM):
             lines.append(f"t{len(lines)} = {term}")
             term = f"t{len(lines) - 1}"
         terms.append(term)
@@ -67,8 +77,8 @@ def describe(work: Computation) -> list[str]:
     return [ast.unparse(ast.parse(line)) for line in lines]
 
 
-def _applied(step: Apply, args: list[str]) -> str:
-    if symbol := _INFIX.get(step.op) or dict(step.attributes).get("relation"):
+def _applied(step: Operation, args: list[str]) -> str:
+    if symbol := _INFIX.get(step.op) or dict(getattr(step, "attributes", ())).get("relation"):
         return f"({args[0]} {symbol} {args[1]})"
     if step.op == "negate":
         return f"(-{args[0]})"

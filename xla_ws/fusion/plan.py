@@ -16,14 +16,14 @@ from xla_ws.fusion.cross_entropy import matcher as cross_entropy
 from xla_ws.fusion.matmul import matcher as matmul
 from xla_ws.fusion.softmax import shards
 from xla_ws.fusion.softmax.scores import Scores
-from xla_ws.fusion.spec import Array, Fusion
+from xla_ws.fusion.spec import ArrayType, Fusion
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.locations import Source
 from xla_ws.options import Options
 from xla_ws.utils.closure import closure
 
 _SOFTMAXES = {
-    "attention": (lambda scores: bool(scores.contractions), attention.fuse),
+    "attention": (lambda scores: bool(scores.chained_dots), attention.fuse),
     "cross_entropy": (logits.is_a_loss, cross_entropy.fuse),
 }
 """The kinds that reach from one dot to others, and so are planned before any matmul."""
@@ -34,13 +34,13 @@ _SCALINGS = "convert", "multiply", "divide", "negate", "select"
 @dataclass(frozen=True)
 class Skipped:
     source: Source
-    operands: tuple[Array, ...]
+    operands: tuple[ArrayType, ...]
     reason: str
     dot: Node = dataclasses.field(compare=False)
 
     @classmethod
     def of(cls, dot: Node, reason: str) -> "Skipped":
-        return cls(dot.locate(), Array.each(dot.operands), reason, dot)
+        return cls(dot.locate(), ArrayType.each(dot.operands), reason, dot)
 
 
 def plan(
@@ -104,7 +104,7 @@ class _Planner:
                 except Refusal as refusal:
                     reason = f"not fused as {kind}: {refusal}"
         if reason and scores.has_softmax:
-            missed = list(filter(None, (dot, scores.gradient, *scores.contractions)))
+            missed = list(filter(None, (dot, scores.gradient, *scores.chained_dots)))
             if obstacle := self._graph.mesh and _obstacle(scores):
                 self._settled.update(dict.fromkeys(missed, obstacle))
             for node in missed:
@@ -174,7 +174,7 @@ class _Planner:
 def _check_precision(scores: Scores) -> None:
     """A kernel may work in f32 on what is only scaled in f64, as by labels or a NumPy scalar."""
     wide = [x for x in scores.nodes if x.dtype == dtypes.F64 and not x.is_view]
-    sums = [x for x in wide if x.attributes.get("fold") == "add"]
+    sums = [x for x in wide if x.attributes.get("reducer") == "add"]
     if any(x.op not in _SCALINGS and x not in sums for x in wide):
         raise Refusal("it works on its scores in f64, where a kernel would use f32")
     terms = closure(sums, lambda x: x.operands if x.dtype == dtypes.F64 else ())

@@ -6,33 +6,38 @@ from typing import ClassVar
 
 from xla_ws.dtypes import DType
 from xla_ws.fusion.analysis.copies import Copy, find_copies
-from xla_ws.fusion.analysis.xla_baseline import Unfused
-from xla_ws.fusion.ir.expression import Expression, Load, Product
+from xla_ws.fusion.analysis.xla_baseline import XlaBaseline
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Index, extent
+from xla_ws.fusion.ir.instructions import (
+    Dot,
+    Id,
+    Load,
+)
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes
 
 
 @dataclass(frozen=True)
-class Array:
+class ArrayType:
     shape: tuple[int, ...]
     dtype: DType
     elements: bytes | None = field(default=None, repr=False)
     """If it is a constant, and that can help."""
 
     @classmethod
-    def each(cls, nodes: Iterable[Node]) -> tuple["Array", ...]:
+    def each(cls, nodes: Iterable[Node]) -> tuple["ArrayType", ...]:
         return tuple(cls(node.shape, node.dtype) for node in nodes)
 
     @classmethod
-    def over(cls, axes: Axes, dtype: DType) -> "Array":
+    def over(cls, axes: Axes, dtype: DType) -> "ArrayType":
         return cls(tuple(axis.size for axis in axes), dtype)
 
 
 @dataclass(frozen=True)
 class Result:
     output: int
-    step: int
+    id: Id
     dtype: DType
     index: Index
 
@@ -42,8 +47,8 @@ class Computation:
     """An expression, with the arrays that it reads and those that take its results."""
 
     expression: Expression
-    inputs: tuple[Array, ...]
-    outputs: tuple[Array, ...]
+    inputs: tuple[ArrayType, ...]
+    outputs: tuple[ArrayType, ...]
     output_indices: tuple[Index, ...]
 
     @property
@@ -53,7 +58,7 @@ class Computation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work(Computation):
+class KernelSpec(Computation):
     """What a kernel must compute. Each group of axes is in order, outermost first.
 
     No product's right operand depends on a row, and no left operand on a column.
@@ -68,8 +73,8 @@ class Work(Computation):
     operand_type: DType
 
     @property
-    def products(self) -> list[Product]:
-        return list(self.expression.of_type(Product).values())
+    def dots(self) -> list[Dot]:
+        return list(self.expression.of_type(Dot).values())
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -91,12 +96,12 @@ class Work(Computation):
 class Fusion:
     """An output need not be in the graph: it can be one that only another fusion reads."""
 
-    work: Work
+    spec: KernelSpec
     dots: tuple[Node, ...]
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    unfused: Unfused
-    frame: Computation | None = None
+    baseline: XlaBaseline
+    wrapper: Computation | None = None
     """The whole, if XLA computes some of it around the kernel. See `frames`."""
     across: MeshAxes = ()
     """The devices over which it reduces its outputs by itself."""
@@ -106,7 +111,7 @@ class Fusion:
     def __post_init__(self) -> None:
         """Finds the copies now, since planning goes on to contract the graph around them."""
         if self._copies is None:
-            others = list(self.work.expression.of_type(Load).values())
+            others = list(self.spec.expression.of_type(Load).values())
             found = find_copies(self.inputs, self.dots, self.whole.expression.operands, others)
             object.__setattr__(self, "_copies", found)
 
@@ -120,4 +125,4 @@ class Fusion:
 
     @property
     def whole(self) -> Computation:
-        return self.frame or self.work
+        return self.wrapper or self.spec

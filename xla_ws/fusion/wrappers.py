@@ -5,25 +5,23 @@ import functools
 from dataclasses import dataclass
 
 from xla_ws.dtypes import F32, I32, DType
-from xla_ws.fusion.ir.expression import (
-    Apply,
+from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
+from xla_ws.fusion.ir.indexing import Axes, Axis, Index, row_major
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
     Constant,
-    Contraction,
-    Expression,
-    Fold,
     Iota,
     Load,
-    Steps,
-    renumbered,
+    Pointwise,
+    Reduction,
 )
-from xla_ws.fusion.ir.indexing import Axes, Axis, Index, row_major
-from xla_ws.fusion.spec import Array, Computation, Result
+from xla_ws.fusion.spec import ArrayType, Computation, Result
 from xla_ws.hlo.sharding.mesh import MeshAxes
 from xla_ws.utils.integers import ceil_div
 
 
 @dataclass(frozen=True)
-class Finish(Computation):
+class HostEpilogue(Computation):
     """The kernel gives the steps `given`, and XLA evaluates the rest."""
 
     given: tuple[Result, ...]
@@ -33,7 +31,7 @@ class Finish(Computation):
 
 
 @dataclass(frozen=True)
-class Chunks(Computation):
+class ChunkLoop(Computation):
     """The kernel gives tiles and their sums for `width` positions of the axis `cut` at a time.
 
     XLA contracts the tiles. Past the end of `cut` they are zero, so they can be padded.
@@ -65,33 +63,33 @@ class Chunks(Computation):
         }
 
     @property
-    def kernel_inputs(self) -> tuple[Array, ...]:
+    def kernel_inputs(self) -> tuple[ArrayType, ...]:
         """The fusion's own, the position of the chunk, and the chunks of the `sliced`."""
-        chunks = (Array.over(x.index.nesting, x.dtype) for x in self.sliced.values())
-        return *self.inputs, Array((), I32), *chunks
+        chunks = (ArrayType.over(x.index.nesting, x.dtype) for x in self.sliced.values())
+        return *self.inputs, ArrayType((), I32), *chunks
 
     @functools.cached_property
-    def kernel_steps(self) -> dict[int, Axes]:
+    def kernel_results(self) -> dict[int, Axes]:
         """The steps that the kernel gives, tiles first, with the axes of each."""
-        results = {y.step: self.expression.steps[y.step] for y in self.results}
-        tiles = (x.args[0] for x in results.values() if isinstance(x, Contraction))
-        sums = (y for y in self.results if not isinstance(results[y.step], Contraction))
+        results = {y.id: self.expression.instructions[y.id] for y in self.results}
+        tiles = (x.args[0] for x in results.values() if isinstance(x, ChainedDot))
+        sums = (y for y in self.results if not isinstance(results[y.id], ChainedDot))
         return {
             **dict.fromkeys(tiles, self.narrowed(self.axes)),
-            **{y.step: self.narrowed(y.index.nesting) for y in sums},
+            **{y.id: self.narrowed(y.index.nesting) for y in sums},
         }
 
     @property
-    def kernel_outputs(self) -> tuple[Array, ...]:
-        folds = self.expression.of_type(Fold)
+    def kernel_outputs(self) -> tuple[ArrayType, ...]:
+        folds = self.expression.of_type(Reduction)
         return tuple(
-            Array.over(axes, F32 if step in folds else self.operand_type)
-            for step, axes in self.kernel_steps.items()
+            ArrayType.over(axes, F32 if step in folds else self.operand_type)
+            for step, axes in self.kernel_results.items()
         )
 
     @property
     def kernel_expression(self) -> Expression:
-        steps, number = Steps(), list[int]()
+        steps, number = Builder(), list[int]()
         start = steps.add(Load(len(self.inputs), Index(), I32))
 
         def position(index: Index) -> int:
@@ -102,8 +100,8 @@ class Chunks(Computation):
             if self.count == 1:
                 return local
             stride = steps.add(Constant(repr(index.stride(self.cut)), I32))
-            shift = steps.add(Apply("multiply", (start, stride), I32))
-            return steps.add(Apply("add", (local, shift), I32))
+            shift = steps.add(Pointwise("multiply", (start, stride), I32))
+            return steps.add(Pointwise("add", (local, shift), I32))
 
         def inside(tile: int) -> int:
             if self.cut.size % self.width == 0:
@@ -112,15 +110,15 @@ class Chunks(Computation):
             within = steps.compare(at, "<", steps.add(Constant(repr(self.cut.size), I32)))
             return steps.apply("select", within, tile, steps.constant(0))
 
-        for step in self.expression.with_loads(lambda x: self.sliced.get(x, x)).steps:
+        for step in self.expression.with_loads(lambda x: self.sliced.get(x, x)).instructions:
             if isinstance(step, Iota) and self.cut in step.index.axes:
-                step = Apply("convert", (position(step.index),), step.dtype)
-            elif isinstance(step, Fold):
+                step = Pointwise("convert", (position(step.index),), step.dtype)
+            elif isinstance(step, Reduction):
                 tile = inside(number[step.args[0]])
                 step = dataclasses.replace(step, args=(tile,), over=self.narrowed(step.over))
             else:
                 step = renumbered(step, number.__getitem__)
             number.append(steps.add(step))
-        folds = self.expression.of_type(Fold)
-        results = [number[i] if i in folds else inside(number[i]) for i in self.kernel_steps]
+        folds = self.expression.of_type(Reduction)
+        results = [number[i] if i in folds else inside(number[i]) for i in self.kernel_results]
         return steps.expression(results).pruned()

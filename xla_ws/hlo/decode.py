@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
 from xla_ws.hlo import frontend, walk
-from xla_ws.hlo.graph import Dot, Node
+from xla_ws.hlo.graph import DotAttributes, Node
 from xla_ws.pointwise import OPS
 
 type Meaning = tuple[str, dict[str, Any]]
@@ -99,13 +99,13 @@ def _ints(op: ir.Operation, name: str) -> tuple[int, ...]:
     return tuple(op.attributes[name])
 
 
-def _dot(op: ir.Operation) -> Dot:
+def _dot(op: ir.Operation) -> DotAttributes:
     attributes = op.attributes
     precisions = attributes["precision_config"] if "precision_config" in attributes else ()  # noqa: SIM401
     precise = any(stablehlo.PrecisionAttr(p).value != "DEFAULT" for p in precisions)
     if op.name == "stablehlo.dot":
         last = op.operands[0].type.rank - 1
-        return Dot(((), ()), ((last,), (0,)), precise, None, frontend.pin(op))
+        return DotAttributes(((), ()), ((last,), (0,)), precise, None, frontend.pin(op))
 
     rounds_to = None
     if "algorithm" in attributes:
@@ -115,7 +115,7 @@ def _dot(op: ir.Operation) -> Dot:
         rounds_to = dtypes.FROM_MLIR[operand] if one_pass else None
         precise = not one_pass
     numbers = stablehlo.DotDimensionNumbers(attributes["dot_dimension_numbers"])
-    return Dot(
+    return DotAttributes(
         (tuple(numbers.lhs_batching_dimensions), tuple(numbers.rhs_batching_dimensions)),
         (tuple(numbers.lhs_contracting_dimensions), tuple(numbers.rhs_contracting_dimensions)),
         precise,
@@ -165,7 +165,7 @@ def _reduce(op: ir.Operation) -> Meaning | None:
     name = fold_of(op)
     if (name, repr(splat(op.operands[1]))) not in (("add", "0.0"), ("maximum", "-inf")):
         return None
-    return "reduce", {"fold": name, "dimensions": tuple(sorted(_ints(op, "dimensions")))}
+    return "reduce", {"reducer": name, "dimensions": tuple(sorted(_ints(op, "dimensions")))}
 
 
 def _concatenate(op: ir.Operation) -> Meaning | None:

@@ -16,7 +16,7 @@ TRANSFERS = frozenset({"reshard", "all_reduce"})
 
 
 @dataclass(frozen=True)
-class Dot:
+class DotAttributes:
     """The attributes of a dot. Each pair holds the left operand's dimensions, then the right's."""
 
     batch: tuple[tuple[int, ...], tuple[int, ...]]

@@ -15,7 +15,7 @@ from xla_ws import jax_internals, options
 from xla_ws.emitters.kernel import BoundKernel, emit
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
-from xla_ws.fusion.spec import Computation, Work
+from xla_ws.fusion.spec import Computation, KernelSpec
 from xla_ws.hlo.module import Replacement
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.cuda import compiler
@@ -45,7 +45,7 @@ def build_all(choices: Iterable[Choice], platform: str, simulate: bool) -> list[
     result = []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "xla_ws") as pool:
         for choice in choices:
-            key = choice.launched.work, choice.launched.frame, choice.parameters, choice.card
+            key = choice.launched.spec, choice.launched.wrapper, choice.parameters, choice.card
             if key not in futures:
                 futures[key] = pool.submit(_build, *key, platform, simulate)
             result.append(futures[key])
@@ -53,49 +53,49 @@ def build_all(choices: Iterable[Choice], platform: str, simulate: bool) -> list[
 
 
 def compiled(
-    work: Work, parameters: BlockLevelParameters, card: Card
+    spec: KernelSpec, parameters: BlockLevelParameters, card: Card
 ) -> tuple[BoundKernel, Binary]:
     """Gives up the deferred epilogue if registers turn out to be short, or ptxas leaves a race."""
-    bound = emit(work, parameters, card)
+    bound = emit(spec, parameters, card)
     binary = compiler.compile_kernel(bound.kernel)
     if parameters.deferred and (binary.spilled_bytes or binary.warnings or binary.hazard):
-        return compiled(work, dataclasses.replace(parameters, deferred=0), card)
+        return compiled(spec, dataclasses.replace(parameters, deferred=0), card)
     if binary.hazard:
         raise BuildError(f"ptxas lets `{binary.hazard}` run before the MMA that it needs is done")
     return bound, binary
 
 
 def as_function(
-    bound: BoundKernel, binary: Binary | None, frame: Computation | None
+    bound: BoundKernel, binary: Binary | None, wrapper: Computation | None
 ) -> wrappers.Function:
     """With no `binary`, it runs on the simulator."""
     kernel = bound.kernel
     launcher = dispatch.on_gpu(kernel, binary) if binary else dispatch.on_simulator(kernel)
     function = dispatch.as_function(bound, launcher)
-    return wrappers.around(frame, function) if frame else function
+    return wrappers.around(wrapper, function) if wrapper else function
 
 
 @functools.lru_cache(maxsize=256)
 def _build(
-    work: Work,
-    frame: Computation | None,
+    spec: KernelSpec,
+    wrapper: Computation | None,
     parameters: BlockLevelParameters,
     card: Card,
     platform: str,
     simulate: bool,
 ) -> Built:
     if simulate:
-        bound, binary = emit(work, parameters, card), None
+        bound, binary = emit(spec, parameters, card), None
     else:
-        bound, binary = compiled(work, parameters, card)
-    function = jax.jit(as_function(bound, binary, frame), keep_unused=True)
+        bound, binary = compiled(spec, parameters, card)
+    function = jax.jit(as_function(bound, binary, wrapper), keep_unused=True)
     # A callback is lowered for the default device, which on a GPU's host is not the CPU.
     device = jax.default_device("cpu") if platform == "cpu" else contextlib.nullcontext()
     with options.own_settings(), device:
-        arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (frame or work).inputs]
+        arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (wrapper or spec).inputs]
         lowered = function.trace(*arguments).lower(
             lowering_platforms=(platform,), _private_parameters=_SELF_CONTAINED
         )
     bytecode = jax_internals.module_to_bytecode(lowered.compiler_ir())
-    name = f"xla_ws_{bound.work.kind}"
+    name = f"xla_ws_{bound.spec.kind}"
     return Built(bound, Replacement(name, bytecode, jax_internals.host_callbacks(lowered)), binary)

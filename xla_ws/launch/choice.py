@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xla_ws.emitters import kernel
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.fusion.spec import Fusion, Work
+from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.fusion.split import split
 from xla_ws.launch import cost, space, xla_cost
 from xla_ws.targets.cards import Card
@@ -28,7 +28,7 @@ class Choice:
 
     @property
     def bound(self) -> BoundKernel:
-        return kernel.emit(self.launched.work, self.parameters, self.card)
+        return kernel.emit(self.launched.spec, self.parameters, self.card)
 
     @functools.cached_property
     def is_buildable(self) -> bool:
@@ -57,7 +57,7 @@ class Choice:
     @property
     def kernel_time(self) -> float:
         """With its stalls."""
-        stalls = cost.stall_time(self.fusion.work, self.built_parameters, self.card)
+        stalls = cost.stall_time(self.fusion.spec, self.built_parameters, self.card)
         return self.running_time + stalls
 
     @property
@@ -71,6 +71,6 @@ class Choice:
 
 
 @functools.lru_cache(maxsize=1024)
-def best_parameters(work: Work, card: Card) -> BlockLevelParameters:
-    legal = space.legal_parameters(work, card)
-    return min(legal, key=lambda p: cost.time_to_choose_by(work, p, card))
+def best_parameters(spec: KernelSpec, card: Card) -> BlockLevelParameters:
+    legal = space.legal_parameters(spec, card)
+    return min(legal, key=lambda p: cost.time_to_choose_by(spec, p, card))

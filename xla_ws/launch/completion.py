@@ -10,10 +10,12 @@ from xla_ws.emitters.matmul.tiling import tile
 from xla_ws.emitters.parameters import WARPGROUP, BlockLevelParameters
 from xla_ws.emitters.passes.partition import consumer_registers
 from xla_ws.errors import BuildError, ParameterError
-from xla_ws.fusion.attention.forward import Attention
-from xla_ws.fusion.ir.expression import Contraction
-from xla_ws.fusion.matmul.matcher import Matmul
-from xla_ws.fusion.spec import Fusion, Work
+from xla_ws.fusion.attention.forward import AttentionSpec
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+)
+from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.fusion.split import split
 from xla_ws.launch import cost, space
 from xla_ws.launch.config import WARP
@@ -27,17 +29,17 @@ _BY_APPETITE = "stages", "operand_stages", "tile_k", "tile_n", "tile_m", "piece"
 
 def completed(fusion: Fusion, given: Mapping[str, Any], card: Card) -> BlockLevelParameters:
     """The cost model fills in what is not `given`. Raises `ParameterError`."""
-    work = split(fusion, given.get("split_k", 1)).work
+    spec = split(fusion, given.get("split_k", 1)).spec
     tiles = given.keys() & {"tile_m", "tile_n", "consumers"}
 
     def distance(base: BlockLevelParameters) -> tuple[int, float]:
-        return sum(getattr(base, x) != given[x] for x in tiles), cost.kernel_time(work, base, card)
+        return sum(getattr(base, x) != given[x] for x in tiles), cost.kernel_time(spec, base, card)
 
     faults = []
-    for base in sorted(space.legal_parameters(work, card), key=distance):
+    for base in sorted(space.legal_parameters(spec, card), key=distance):
         for fields in _overlaid(base, given):
             try:
-                return _fitted(work, BlockLevelParameters(**fields), given, card)
+                return _fitted(spec, BlockLevelParameters(**fields), given, card)
             except ParameterError as fault:
                 faults.append(fault)
     raise min(faults, key=lambda fault: fault.field not in given)
@@ -55,12 +57,12 @@ def _overlaid(base: BlockLevelParameters, given: Mapping[str, Any]) -> Iterator[
 
 
 def _fitted(
-    work: Work, p: BlockLevelParameters, given: Mapping[str, Any], card: Card
+    spec: KernelSpec, p: BlockLevelParameters, given: Mapping[str, Any], card: Card
 ) -> BlockLevelParameters:
-    _check_kind(work, p)
-    _check_registers(work, p, given)
+    _check_kind(spec, p)
+    _check_registers(spec, p, given)
     try:
-        fitted = kernel.emit(work, p, card).parameters
+        fitted = kernel.emit(spec, p, card).parameters
     except ParameterError:
         raise
     except BuildError as error:
@@ -76,31 +78,31 @@ def _blamed(given: Mapping[str, Any]) -> str:
     return next((name for name in (*_BY_APPETITE, *given) if name in given), _BY_APPETITE[0])
 
 
-def _check_kind(work: Work, p: BlockLevelParameters) -> None:
-    if p.resident and not isinstance(work, Attention):
+def _check_kind(spec: KernelSpec, p: BlockLevelParameters) -> None:
+    if p.resident and not isinstance(spec, AttentionSpec):
         raise ParameterError("resident", "only attention's forward pass has resident queries")
-    if isinstance(work, Matmul):
+    if isinstance(spec, MatmulSpec):
         if not p.persistent:
             raise ParameterError("persistent", "a matmul is always persistent")
         if p.alternate:
             raise ParameterError("alternate", "only the consumers of attention take turns")
-    elif p.tile_k != (depth := padded(work.contracted)):
+    elif p.tile_k != (depth := padded(spec.contracted)):
         message = f"attention takes a whole head in one step, so tile_k is {depth}, not {p.tile_k}"
         raise ParameterError("tile_k", message)
     elif p.deferred:
         raise ParameterError("deferred", "only a matmul defers its epilogue")
-    elif isinstance(work, Attention) and p.piece > (width := padded(work.features)):
+    elif isinstance(spec, AttentionSpec) and p.piece > (width := padded(spec.features)):
         raise ParameterError("piece", f"a piece of {p.piece} is wider than its {width} features")
 
 
-def _check_registers(work: Work, p: BlockLevelParameters, given: Mapping[str, Any]) -> None:
+def _check_registers(spec: KernelSpec, p: BlockLevelParameters, given: Mapping[str, Any]) -> None:
     """An MMA's accumulator cannot spill."""
-    if isinstance(work, Matmul):
-        columns = sum(len(phase.products) for phase in tile(work).phases[:1]) * p.tile_n
+    if isinstance(spec, MatmulSpec):
+        columns = sum(len(phase.dots) for phase in tile(spec).phases[:1]) * p.tile_n
     else:
-        kept = work.expression.of_type(Contraction).values()
+        kept = spec.expression.of_type(ChainedDot).values()
         widest = max((padded(x.along) for x in kept), default=0)
-        columns = widest + len(work.products) * p.tile_n + p.resident * p.tile_k // 2
+        columns = widest + len(spec.dots) * p.tile_n + p.resident * p.tile_k // 2
     needed = p.tile_m * columns // (p.warpgroups * WARPGROUP * WARP)
     if needed > (most := consumer_registers(p) - _SPARE_REGISTERS):
         suspects = ("resident",) * p.resident + ("tile_n", "tile_m", "consumers", "warps")

@@ -1,8 +1,11 @@
 """What the estimates for our kernels and for XLA's have in common. Times are in seconds."""
 
 from xla_ws.fusion.analysis.copies import Copy
-from xla_ws.fusion.ir.expression import Expression, Fold
-from xla_ws.fusion.spec import Work
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import (
+    Reduction,
+)
+from xla_ws.fusion.spec import KernelSpec
 from xla_ws.targets.cards import Card
 
 LAUNCH = 1.2e-6
@@ -20,10 +23,10 @@ def copy_time(copy: Copy, card: Card) -> float:
     return (0 if copy.replaces_source else SMALL_KERNEL) + copy.traffic / card.bandwidth
 
 
-def is_per_element(work: Work, expression: Expression, step: int) -> bool:
+def is_per_element(spec: KernelSpec, expression: Expression, step: int) -> bool:
     axes = expression.axes[step]
-    return not isinstance(expression.steps[step], Fold) and all(
-        axes.intersection(side) for side in (work.rows, work.columns) if side
+    return not isinstance(expression.instructions[step], Reduction) and all(
+        axes.intersection(side) for side in (spec.rows, spec.columns) if side
     )
 
 

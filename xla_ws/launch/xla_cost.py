@@ -9,13 +9,17 @@ from typing import NamedTuple
 from xla_ws.emitters.parameters import MMA_ROWS
 from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.analysis.xla_baseline import Gemm
-from xla_ws.fusion.attention.backward import AttentionBackward
-from xla_ws.fusion.attention.forward import Attention
-from xla_ws.fusion.cross_entropy.matcher import CrossEntropy
-from xla_ws.fusion.ir.expression import Apply, Load
-from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.fusion.attention.backward import AttentionBackwardSpec
+from xla_ws.fusion.attention.forward import AttentionSpec
+from xla_ws.fusion.cross_entropy.matcher import CrossEntropySpec
+from xla_ws.fusion.ir.instructions import (
+    Load,
+    Operation,
+    Probability,
+)
+from xla_ws.fusion.matmul.matcher import MatmulSpec
 from xla_ws.fusion.spec import Fusion
-from xla_ws.fusion.wrappers import Chunks
+from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch.roofline import (
     ISSUE_SLOTS,
     LAUNCH,
@@ -46,35 +50,35 @@ _TRANSPOSED = 2.3
 
 
 def xla_time(fusion: Fusion, card: Card) -> float:
-    unfused, work = fusion.unfused, fusion.work
+    baseline, spec = fusion.baseline, fusion.spec
     # XLA merges a matmul's dots, which share an operand.
-    launches = 1 if work.kind == Matmul.kind else len(unfused.gemms)
-    gemms = sum(gemm_time(gemm, card) for gemm in unfused.gemms)
-    ramp = max(map(_gemm_ramp, unfused.gemms), default=0)
-    if unfused.joins_a_gemm:
+    launches = 1 if spec.kind == MatmulSpec.kind else len(baseline.gemms)
+    gemms = sum(gemm_time(gemm, card) for gemm in baseline.gemms)
+    ramp = max(map(_gemm_ramp, baseline.gemms), default=0)
+    if baseline.joins_a_gemm:
         launches, ramp = 0, 0
-    if isinstance(work, Attention):
+    if isinstance(spec, AttentionSpec):
         ramp = SOFTMAX_RAMP
         gemms += _rearranged_bytes(fusion) / card.bandwidth
-    is_gradient = isinstance(work, AttentionBackward) or isinstance(fusion.frame, Chunks)
-    if is_gradient and unfused.epilogue_bytes:
+    is_gradient = isinstance(spec, AttentionBackwardSpec) or isinstance(fusion.wrapper, ChunkLoop)
+    if is_gradient and baseline.epilogue_bytes:
         launches += _XLA_GRADIENT_KERNELS
     epilogue = _xla_epilogue_time(fusion, card)
     return launches * LAUNCH + ramp + gemms + epilogue + from_sources(fusion, card).seconds
 
 
 def _xla_epilogue_time(fusion: Fusion, card: Card) -> float:
-    work, expression = fusion.work, fusion.work.expression
-    moving = fusion.unfused.epilogue_bytes / card.bandwidth
-    if not fusion.unfused.epilogue_is_a_kernel:
+    spec, expression = fusion.spec, fusion.spec.expression
+    moving = fusion.baseline.epilogue_bytes / card.bandwidth
+    if not fusion.baseline.epilogue_is_a_kernel:
         return moving
-    steps = expression.of_type(Apply)
-    slots = sum(ALL_OPS[steps[i].op].cost for i in steps if is_per_element(work, expression, i))
-    slot = work.size / (ISSUE_SLOTS * card.multiprocessors * card.clock)
-    if not isinstance(work, CrossEntropy):
+    steps = expression.of_type(Operation)
+    slots = sum(ALL_OPS[steps[i].op].cost for i in steps if is_per_element(spec, expression, i))
+    slot = spec.size / (ISSUE_SLOTS * card.sms * card.clock)
+    if not isinstance(spec, CrossEntropySpec):
         return LAUNCH + max(moving, slots * slot)
     # A loss takes several kernels, and memory bounds some of them and arithmetic the others.
-    slots += len(expression.folds("weight")) * ALL_OPS["exponential"].cost
+    slots += len(expression.of_type(Probability)) * ALL_OPS["exponential"].cost
     return LAUNCH + moving + slots * slot
 
 
@@ -85,16 +89,16 @@ def _rearranged_bytes(fusion: Fusion) -> float:
     and its heads. A dot of one row is a reduction, which reads in place, and a copy that XLA has
     to make anyway can transpose on the way.
     """
-    work = fusion.work
-    are_gemms = all(min(gemm.sizes[1:3]) > 1 for gemm in fusion.unfused.gemms)
+    spec = fusion.spec
+    are_gemms = all(min(gemm.sizes[1:3]) > 1 for gemm in fusion.baseline.gemms)
     copied = {copy.node for copy in fusion.copies}
 
     def is_transposed(load: Load) -> bool:
-        runs = itertools.groupby(load.index.nesting, key=lambda axis: axis in work.batch)
+        runs = itertools.groupby(load.index.nesting, key=lambda axis: axis in spec.batch)
         strides = sum(is_batch for is_batch, _ in runs)
         return are_gemms and strides > 1 and fusion.inputs[load.input] not in copied
 
-    loads = work.expression.operands
+    loads = spec.expression.operands
     return sum(x.bytes * (_TRANSPOSED if is_transposed(x) else _BY_HEADS) for x in loads)
 
 
@@ -128,7 +132,7 @@ def _with_copies(operands: Sequence[Copy], card: Card) -> Change:
 
 def _with_prologues(fusion: Fusion, operands: Sequence[Copy], card: Card) -> Change:
     """If every operand is dequantized from fp8, cuBLAS can multiply in that type."""
-    gemms, loads = fusion.unfused.gemms, fusion.whole.expression.operands
+    gemms, loads = fusion.baseline.gemms, fusion.whole.expression.operands
     in_fp8 = {copy.node for copy in operands if copy.is_of_fp8}
     is_fp8 = all(fusion.inputs[load.input] in in_fp8 for load in loads)
     slowdown = 1 / _FP8_RATE if is_fp8 else _PROLOGUE_OVERHEAD
@@ -138,7 +142,7 @@ def _with_prologues(fusion: Fusion, operands: Sequence[Copy], card: Card) -> Cha
     for gemm in gemms:
         lighter = dataclasses.replace(gemm, bytes=gemm.bytes * (total - spared) // total)
         seconds += gemm_time(lighter, card, slowdown) - gemm_time(gemm, card)
-    if isinstance(fusion.work, Attention):
+    if isinstance(fusion.spec, AttentionSpec):
         by_heads = sum(_spared_bytes(copy, copy.read_bytes) for copy in operands)
         seconds -= _BY_HEADS * by_heads / card.bandwidth
     return Change(seconds, -spared)
@@ -151,7 +155,7 @@ def _spared_bytes(copy: Copy, read: int) -> int:
 
 def gemm_time(gemm: Gemm, card: Card, slowdown: float = 1) -> float:
     """XLA has tiles of every size and can split the sum, so assume that it fills the card."""
-    rate = card.fmas * card.multiprocessors
+    rate = card.fmas * card.sms
     cycles = slowdown * math.prod(gemm.sizes) * (1 + gemm.is_wide) / rate
     running = overlapped(_overhead(gemm) * cycles / card.clock, gemm.bytes / card.bandwidth)
     return running + 2 * gemm.unaligned_bytes / card.bandwidth

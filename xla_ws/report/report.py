@@ -11,7 +11,7 @@ from xla_ws.configs.unmatched import Reading
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.plan import Skipped
-from xla_ws.fusion.spec import Array, Fusion
+from xla_ws.fusion.spec import ArrayType, Fusion
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import Mesh, spelled, without
 from xla_ws.launch import cost
@@ -64,7 +64,7 @@ class Report:
     def kernel_names(self) -> dict[BoundKernel, str]:
         """Equal fusions share a kernel, and so a name."""
         distinct = dict.fromkeys(fused.bound for fused in self.fusions)
-        return {bound: f"{bound.work.kind}_{n}" for n, bound in enumerate(distinct)}
+        return {bound: f"{bound.spec.kind}_{n}" for n, bound in enumerate(distinct)}
 
     def __rich__(self) -> Any:
         return text.render(self.to_dict())
@@ -74,7 +74,7 @@ class Report:
 
 
 def _fused(fused: Fused, name: str) -> dict[str, Any]:
-    choice, work, kernel = fused.choice, fused.choice.fusion.work, fused.bound.kernel
+    choice, spec, kernel = fused.choice, fused.choice.fusion.spec, fused.bound.kernel
     whole, launch = choice.fusion.whole, LaunchConfig.of(kernel)
     if binary := fused.binary:
         launch = dataclasses.replace(
@@ -86,11 +86,11 @@ def _fused(fused: Fused, name: str) -> dict[str, Any]:
         for _ in range(p.copies)
     ]
     return {
-        "kind": work.kind,
+        "kind": spec.kind,
         "kernel": name,
         "source": str(choice.fusion.dots[0].locate()),
         "expression": "; ".join(describe(whole)),
-        "sizes": work.sizes,
+        "sizes": spec.sizes,
         "inputs": _arrays(whole.inputs),
         "outputs": _arrays(whole.outputs),
         "sharding": choice.fusion.mesh and _sharding(choice.fusion, choice.fusion.mesh),
@@ -98,7 +98,7 @@ def _fused(fused: Fused, name: str) -> dict[str, Any]:
         "parameters": dataclasses.asdict(fused.bound.parameters),
         "origin": choice.origin,
         "launch": {**dataclasses.asdict(launch), "partitions": partitions},
-        "bytes_saved": max(choice.fusion.unfused.bytes - cost.traffic(choice.launched), 0),
+        "bytes_saved": max(choice.fusion.baseline.bytes - cost.traffic(choice.launched), 0),
         "estimated_seconds": choice.time,
         "estimated_xla_seconds": choice.xla_time,
     }
@@ -127,5 +127,5 @@ def _whole(node: Node) -> str | None:
     return f"{dtypes.short_name(node.dtype)}[{','.join(sizes)}]"
 
 
-def _arrays(arrays: tuple[Array, ...]) -> list[str]:
+def _arrays(arrays: tuple[ArrayType, ...]) -> list[str]:
     return [f"{dtypes.short_name(x.dtype)}[{','.join(map(str, x.shape))}]" for x in arrays]

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from xla_ws.configs.entry import Entry, field_error
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import ParameterError, Refusal
-from xla_ws.fusion.attention.forward import Attention
+from xla_ws.fusion.attention.forward import AttentionSpec
 from xla_ws.fusion.spec import Fusion
-from xla_ws.fusion.wrappers import Chunks
+from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.hlo.graph import Node
 from xla_ws.launch import space
 from xla_ws.launch.choice import COST_MODEL, Choice, best_parameters
@@ -49,12 +49,12 @@ def choose(
 
 
 def is_in_reach(fusion: Fusion) -> bool:
-    return max(fusion.work.sizes.values()) < 2**31
+    return max(fusion.spec.sizes.values()) < 2**31
 
 
 def bounds_memory(fusions: Sequence[Fusion]) -> bool:
     """Such kernels run even where XLA is faster."""
-    return any(isinstance(x.frame, Chunks) and x.frame.count > 1 for x in fusions)
+    return any(isinstance(x.wrapper, ChunkLoop) and x.wrapper.count > 1 for x in fusions)
 
 
 def _choice(fusion: Fusion, entry: Entry | None, options: Options, card: Card) -> Choice:
@@ -67,8 +67,8 @@ def _choice(fusion: Fusion, entry: Entry | None, options: Options, card: Card) -
             message = f"{error}, at {fusion.dots[0].locate()}"
             raise field_error(entry.place, error.field, message) from None
     else:
-        choice = Choice(fusion, best_parameters(fusion.work, card), card)
-        choice = _split(choice) if isinstance(fusion.work, Attention) else choice
+        choice = Choice(fusion, best_parameters(fusion.spec, card), card)
+        choice = _split(choice) if isinstance(fusion.spec, AttentionSpec) else choice
     if options.warp_specialize:
         return choice
     return dataclasses.replace(choice, parameters=choice.parameters.unspecialized())
@@ -86,7 +86,7 @@ def _fastest_as_built(choice: Choice) -> Choice:
     built, wanted = choice.built_parameters, choice.parameters
     if (built.tile_m, built.tile_n) == (wanted.tile_m, wanted.tile_n):
         return choice
-    legal = space.legal_parameters(choice.fusion.work, choice.card)
+    legal = space.legal_parameters(choice.fusion.spec, choice.card)
     for other in sorted(_alike(choice, legal), key=lambda x: x.unfitted_time):
         if other.unfitted_time < choice.running_time and other.is_buildable:
             choice = min(choice, other, key=lambda x: x.running_time)

@@ -36,7 +36,7 @@ _SHARES_LOGITS = (
 
 
 @dataclass(eq=False)
-class Offer:
+class FusionGroup:
     """Fusions that stand or fall together."""
 
     module: Module
@@ -62,7 +62,7 @@ class Offer:
 
 def surveys(
     module: Module, options: Options, lookup: Lookup
-) -> Iterator[tuple[list[Offer], list[Skipped]]]:
+) -> Iterator[tuple[list[FusionGroup], list[Skipped]]]:
     """Plans each graph in turn."""
     if lookup.obeys_attributes:
         lookup = dataclasses.replace(lookup, digests=old_digests.find(module, options))
@@ -72,7 +72,7 @@ def surveys(
 
 def survey(
     module: Module, graph: Graph, options: Options, lookup: Lookup
-) -> tuple[list[Offer], list[Skipped]]:
+) -> tuple[list[FusionGroup], list[Skipped]]:
     offers = []
     attribute_of = functools.partial(module.attribute, graph, annotations.CONFIG)
 
@@ -82,7 +82,7 @@ def survey(
             raise FinalRefusal(_SHARES_LOGITS)
         written = [lookup.annotations(fusion, attribute_of) for fusion in fusions]
         entries = list(map(lookup.find, fusions, written))
-        offer = Offer(module, graph, lookup.card, fusions, entries, annotations=written)
+        offer = FusionGroup(module, graph, lookup.card, fusions, entries, annotations=written)
         offers.append(offer)
         try:
             offer.choices = choose(fusions, entries, options, lookup.card)

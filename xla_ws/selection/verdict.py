@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xla_ws.configs.entry import Entry
 from xla_ws.errors import FinalRefusal, Refusal
 from xla_ws.fusion.analysis.copies import Copy
-from xla_ws.fusion.attention.forward import Attention
+from xla_ws.fusion.attention.forward import AttentionSpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch import cost, xla_cost
 from xla_ws.targets.cards import Card
@@ -40,9 +40,9 @@ def expected_refusal(
     fusions: Sequence[Fusion], seconds: Sequence[float], card: Card
 ) -> Refusal | None:
     """`seconds` are the fusions' times without their copies."""
-    if not any(x.unfused.saves_a_pass for x in fusions):
+    if not any(x.baseline.saves_a_pass for x in fusions):
         return Refusal("cuBLAS does as well: a kernel would save no pass over memory")
-    margins = [_LENIENT_MARGIN if is_lenient(fusions) else MARGINS[x.work.kind] for x in fusions]
+    margins = [_LENIENT_MARGIN if is_lenient(fusions) else MARGINS[x.spec.kind] for x in fusions]
     at_worst = sum(margin.added_to(time) for margin, time in zip(margins, seconds, strict=True))
     copying = sum(cost.copying_time(x, card) for x in fusions)
     theirs = sum(xla_cost.xla_time(x, card) for x in fusions)
@@ -60,8 +60,8 @@ def is_lenient(fusions: Sequence[Fusion]) -> bool:
     XLA's estimate is then a lower bound, which leaves out the kernels that widen its operands. So
     ours is taken without its stalls, and with a small margin. That can cost some microseconds.
     """
-    is_attention = any(isinstance(x.work, Attention) for x in fusions)
-    return is_attention and any(gemm.is_wide for x in fusions for gemm in x.unfused.gemms)
+    is_attention = any(isinstance(x.spec, AttentionSpec) for x in fusions)
+    return is_attention and any(gemm.is_wide for x in fusions for gemm in x.baseline.gemms)
 
 
 def names_of(copies: Iterable[Copy]) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ class Card:
     """The family, which is what config entries and `target` name."""
     bandwidth: float
     """Bytes a second that a large copy moves, reads and writes together."""
-    multiprocessors: int = 132
+    sms: int = 132
     shared_memory: int = 227 * 1024
     """Bytes that one block may use."""
     clock: float = 1.35e9
@@ -41,7 +41,7 @@ class _Model:
     """A row of NVIDIA's data sheets. Its peaks count only where the driver cannot be asked."""
 
     pattern: str
-    multiprocessors: int
+    sms: int
     peaks: Peaks
     fmas: int = DEFAULT_CARD.fmas
     sustained: float = DEFAULT_CARD.clock / _H100_PEAKS.clock
@@ -63,23 +63,23 @@ _MODELS = (
 """The first whose pattern is in the device's name applies."""
 
 
-def describe(device_kind: str, multiprocessors: int, shared_memory: int) -> Card:
+def describe(device_kind: str, sms: int, shared_memory: int) -> Card:
     """The card of a Hopper GPU or of a MIG slice.
 
     The reference cards have measured figures. Any other is taken to reach the same share of its
     own peaks as the H100 does.
     """
     reference = _REFERENCES.get(device_kind)
-    if reference and reference.multiprocessors == multiprocessors:
+    if reference and reference.sms == sms:
         return dataclasses.replace(reference, shared_memory=shared_memory)
     model = next(x for x in _MODELS if re.search(x.pattern, device_kind))
-    share = multiprocessors / model.multiprocessors if "MIG" in device_kind else 1
+    share = sms / model.sms if "MIG" in device_kind else 1
     listed = Peaks(share * model.peaks.bandwidth, model.peaks.clock)
     peaks = cuda_driver.peaks(device_kind) or listed
     return Card(
         name="h200" if "H200" in device_kind else "h100",
         bandwidth=peaks.bandwidth * DEFAULT_CARD.bandwidth / _H100_PEAKS.bandwidth,
-        multiprocessors=multiprocessors,
+        sms=sms,
         shared_memory=shared_memory,
         clock=peaks.clock * model.sustained,
         fmas=model.fmas,
@@ -96,7 +96,7 @@ def targeted(target: str | None, present: Card | None) -> Card | None:
         return card
     return dataclasses.replace(
         card,
-        multiprocessors=min(card.multiprocessors, present.multiprocessors),
+        sms=min(card.sms, present.sms),
         shared_memory=min(card.shared_memory, present.shared_memory),
         is_reference=present.is_reference,
     )

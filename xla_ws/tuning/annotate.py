@@ -15,7 +15,7 @@ from xla_ws.hlo.annotations import CONFIG, SITE
 from xla_ws.hlo.locations import user_source
 from xla_ws.hlo.module import Module
 from xla_ws.options import Options
-from xla_ws.selection.groups import Offer, surveys
+from xla_ws.selection.groups import FusionGroup, surveys
 
 
 def annotate(
@@ -47,7 +47,7 @@ def annotate(
     for site, entries in found.items():
         new = _annotations(entries, offered[site])
         subjects = {(x.kind, x.fusion) for x in new}
-        subjects |= {(x.work.kind, annotation.old_digest(x)) for x in entries}
+        subjects |= {(x.spec.kind, annotation.old_digest(x)) for x in entries}
         kept = (x for x in earlier[site] if (x.kind, x.fusion) not in subjects)
         records = [x.to_record() for x in (*new, *kept)]
         annotations.write(dots[site], CONFIG, records if records[1:] else records[0])
@@ -63,7 +63,7 @@ def _annotations(entries: dict[Subject, Entry], offered: set[Key]) -> list[Annot
         by_digest[annotation.digest(subject)].append(subject)
     new = []
     for digest, subjects in by_digest.items():
-        kind, entry = subjects[0].work.kind, entries[subjects[0]]
+        kind, entry = subjects[0].spec.kind, entries[subjects[0]]
         if all(entries[x] == entry for x in subjects):
             new.append(Annotation(entry, kind, digest if counts[kind] > 1 else None))
         else:
@@ -71,7 +71,9 @@ def _annotations(entries: dict[Subject, Entry], offered: set[Key]) -> list[Annot
     return new
 
 
-def _offers(original: Any, dots: list[Any], options: Options, lookup: Lookup) -> Iterator[Offer]:
+def _offers(
+    original: Any, dots: list[Any], options: Options, lookup: Lookup
+) -> Iterator[FusionGroup]:
     for site, dot in enumerate(dots):
         annotations.write(dot, SITE, site)
     module = Module(original)

@@ -6,7 +6,7 @@ from typing import Any
 
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import ParameterError
-from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.fusion.matmul.matcher import MatmulSpec
 from xla_ws.launch import space
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.completion import completed
@@ -26,7 +26,7 @@ def tiles(modelled: Choice) -> list[Choice]:
         )
         return [x for x in choices[:most] if x.unfitted_time < _HOPELESS * modelled.unfitted_time]
 
-    whole = best(space.legal_parameters(fusion.work, card), _MOST_TILES)
+    whole = best(space.legal_parameters(fusion.spec, card), _MOST_TILES)
     parts = best(space.split_parameters(fusion, card), _MOST_SPLITS)
     given = (_without_sizes_to_fit(x.parameters) for x in (*whole, *parts))
     return _distinct(modelled, given)
@@ -34,7 +34,7 @@ def tiles(modelled: Choice) -> list[Choice]:
 
 def neighbours(winner: Choice) -> list[Choice]:
     p = winner.parameters
-    changes = _of_a_matmul(p) if isinstance(winner.fusion.work, Matmul) else _of_attention(p)
+    changes = _of_a_matmul(p) if isinstance(winner.fusion.spec, MatmulSpec) else _of_attention(p)
     splits = ({"split_k": parts} for parts in (p.split_k // 2, 2 * p.split_k) if p.split_k > 1)
     return _distinct(winner, (vars(p) | x for x in (*changes, *splits, vars(p.unspecialized()))))
 

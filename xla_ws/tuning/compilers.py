@@ -32,7 +32,7 @@ class Compilers:
         self._all: list[subprocess.Popen[bytes]] = []
 
     def submit(self, choice: Choice) -> Future[Compiled]:
-        job = pickle.dumps((choice.launched.work, choice.parameters, choice.card))
+        job = pickle.dumps((choice.launched.spec, choice.parameters, choice.card))
         return self._threads.submit(self._compile, job)
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from jax import Array
 from xla_ws import dtypes, options
 from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.spec import Fusion
-from xla_ws.fusion.wrappers import Finish
+from xla_ws.fusion.wrappers import HostEpilogue
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.standalone import excerpt
 from xla_ws.judging import race
@@ -20,7 +20,7 @@ from xla_ws.launch import build
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.launch.host.wrappers import Function
-from xla_ws.selection.groups import Offer
+from xla_ws.selection.groups import FusionGroup
 from xla_ws.utils.closure import closure
 
 type Executable = Callable[..., Any]
@@ -32,10 +32,10 @@ _FP8 = np.dtype(jnp.float8_e4m3fn)
 """It stands in for each narrow type that the graph does not name."""
 
 
-class Specimen:
+class ExtractedModule:
     """Both versions start from the sources of the `copies`, and else from the fusions' inputs."""
 
-    def __init__(self, offer: Offer) -> None:
+    def __init__(self, offer: FusionGroup) -> None:
         self.fusions = fusions = offer.fusions
         outputs = [y for fusion in fusions for y in fusion.outputs]
         inputs = list(dict.fromkeys(x for f in fusions for x in f.inputs if x not in outputs))
@@ -73,7 +73,7 @@ class Specimen:
         scales = {x: scale for fusion in self.fusions for x, scale in _operands(fusion)}
         for copy in (x for x in self.copies if x.node in scales):
             scales |= {x: scales[copy.node] for x in _starts(copy) if _holds_elements(x, copy)}
-        last = self.fusions[0].work.sizes["n"] - 1
+        last = self.fusions[0].spec.sizes["n"] - 1
         random = np.random.default_rng(0)
         drawn = (_drawn(x, scales.get(x), last, random) for x in self._arguments)
         return [jax.device_put(x.astype(t.dtype)) for x, t in zip(drawn, self.types, strict=True)]
@@ -108,8 +108,10 @@ class Specimen:
 
 def function_of(choice: Choice, binary: Binary | None) -> Function:
     """On one device, which has no other to merge its rows with."""
-    frame = choice.launched.frame
-    alone = dataclasses.replace(frame, across=()) if isinstance(frame, Finish) else frame
+    wrapper = choice.launched.wrapper
+    alone = (
+        dataclasses.replace(wrapper, across=()) if isinstance(wrapper, HostEpilogue) else wrapper
+    )
     return build.as_function(choice.bound, binary, alone)
 
 
@@ -163,7 +165,7 @@ def _holds_elements(source: Node, copy: Copy) -> bool:
 def _operands(fusion: Fusion) -> Iterator[tuple[Node, float]]:
     """With the deviation at which a product's is one."""
     for load in fusion.whole.expression.operands:
-        yield fusion.inputs[load.input], (fusion.work.sizes["k"] or 1) ** -0.25
+        yield fusion.inputs[load.input], (fusion.spec.sizes["k"] or 1) ** -0.25
 
 
 def _drawn(node: Node, scale: float | None, last: int, random: np.random.Generator) -> np.ndarray:

@@ -11,7 +11,7 @@ from jax import Array
 from xla_ws.fusion.spec import Fusion
 from xla_ws.judging import accuracy
 from xla_ws.launch.host.wrappers import Function
-from xla_ws.tuning.extracted_module import Executable, Specimen
+from xla_ws.tuning.extracted_module import Executable, ExtractedModule
 
 _ROUNDING = 2.0**-8
 """The relative error that stands in for XLA's, where that is unknown or is no yardstick."""
@@ -25,7 +25,7 @@ class Judge:
 
     def __init__(
         self,
-        specimen: Specimen,
+        specimen: ExtractedModule,
         arguments: Sequence[Array],
         xla: Future[Executable],
         exact: Future[Executable],
@@ -49,7 +49,7 @@ class Judge:
 
 
 def _is_narrowed(fusion: Fusion) -> bool:
-    return any(x.dtype != fusion.work.operand_type for x in fusion.whole.expression.operands)
+    return any(x.dtype != fusion.spec.operand_type for x in fusion.whole.expression.operands)
 
 
 def if_it_fits(version: Future[Executable], arguments: Sequence[Array]) -> Any:

@@ -17,11 +17,11 @@ from xla_ws.judging import race
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.host.wrappers import Function
 from xla_ws.selection import choose
-from xla_ws.selection.groups import Offer
+from xla_ws.selection.groups import FusionGroup
 from xla_ws.selection.verdict import names_of
 from xla_ws.tuning import candidates
 from xla_ws.tuning.compilers import Compiled, Compilers
-from xla_ws.tuning.extracted_module import Executable, Specimen, executable, function_of
+from xla_ws.tuning.extracted_module import Executable, ExtractedModule, executable, function_of
 from xla_ws.tuning.judge import Judge, if_it_fits
 from xla_ws.tuning.worklist import modelled
 
@@ -50,9 +50,9 @@ class _Runner:
 class Trial:
     """Its compilations start at once. With no `compilers`, kernels run on the simulator."""
 
-    def __init__(self, offer: Offer, compilers: Compilers | None, threads: Executor) -> None:
+    def __init__(self, offer: FusionGroup, compilers: Compilers | None, threads: Executor) -> None:
         self.offer, self._compilers, self._threads = offer, compilers, threads
-        self._specimen, choices = Specimen(offer), modelled(offer)
+        self._specimen, choices = ExtractedModule(offer), modelled(offer)
         self._repeats = race.repeats_for(sum(x.time for x in choices)) if compilers else 1
         self._defaults: list[_Runner] = []
         self._leaders: list[_Runner] = []
@@ -90,7 +90,7 @@ class Trial:
 
         ours, theirs = self._final(arguments, if_it_fits(self._xla, arguments) is not None)
         margin = (
-            _NOISE if any(x.unfused.saves_a_pass for x in self.offer.fusions) else _PLAIN_MARGIN
+            _NOISE if any(x.baseline.saves_a_pass for x in self.offer.fusions) else _PLAIN_MARGIN
         )
         wins = theirs is None or ours * margin < theirs or choose.bounds_memory(self.offer.fusions)
         self.is_done = not is_first or not (wins or ours < _OUT_OF_REACH * (theirs or 0))
@@ -98,7 +98,7 @@ class Trial:
             self._pending = [
                 self._submit(candidates.neighbours(x.choice)[1:]) for x in self._leaders
             ]
-        if self.offer.fusions[0].unfused.epilogue_rides:  # In its program, XLA's is faster.
+        if self.offer.fusions[0].baseline.fuses_into_consumer:  # In its program, XLA's is faster.
             wins, theirs = False, None
         run = "kernel" if wins else "xla"
         basis = "measured" if self.is_done else "partial"

@@ -18,7 +18,7 @@ from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.errors import ConfigError, XlaWsWarning
 from xla_ws.options import KINDS, Options, own_settings
-from xla_ws.selection.groups import Offer, config_file, tuning_file
+from xla_ws.selection.groups import FusionGroup, config_file, tuning_file
 from xla_ws.targets.cards import Card
 from xla_ws.tuning.compilers import Compilers
 from xla_ws.tuning.trial import Trial
@@ -65,7 +65,7 @@ class Tuner:
             table |= {key: x for key, x in estimates(offer).items() if key not in known}
         store.write(self.path, table)
 
-    def offers(self, modules: Sequence[Any]) -> list[Offer]:
+    def offers(self, modules: Sequence[Any]) -> list[FusionGroup]:
         lookup = self.lookup()
         each = (x for module in modules for x in agenda(module, self.options, lookup, self.kinds))
         return list({identity(offer): offer for offer in each}.values())
@@ -74,13 +74,13 @@ class Tuner:
     def _has_time(self) -> bool:
         return time.monotonic() < self.deadline
 
-    def _pending(self, modules: Sequence[Any]) -> list[Offer]:
+    def _pending(self, modules: Sequence[Any]) -> list[FusionGroup]:
         offers = (x for x in self.offers(modules) if x.keys not in self._tried)
         return [offer for offer in offers if not all(x and x.is_final for x in offer.entries)]
 
     def _run_wave(
         self,
-        wave: Sequence[Offer],
+        wave: Sequence[FusionGroup],
         compilers: Compilers | None,
         threads: Executor,
         bar: progress.Bar,
@@ -121,13 +121,13 @@ def while_compiling(module: Any, options: Options, card: Card) -> None:
             tuner.deadline = 0
 
 
-def _name(offer: Offer) -> str:
-    work = offer.fusions[0].work
-    return f"{work.kind} {' x '.join(map(str, work.sizes.values()))}"
+def _name(offer: FusionGroup) -> str:
+    spec = offer.fusions[0].spec
+    return f"{spec.kind} {' x '.join(map(str, spec.sizes.values()))}"
 
 
 @contextlib.contextmanager
-def _carrying_on(offer: Offer) -> Iterator[None]:
+def _carrying_on(offer: FusionGroup) -> Iterator[None]:
     try:
         yield
     except (ConfigError, Warning):

@@ -8,24 +8,25 @@ from xla_ws.configs.entry import Entry
 from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.errors import BuildError
-from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.fusion.matmul.matcher import MatmulSpec
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.module import Module
-from xla_ws.launch import choice
 from xla_ws.launch.choice import Choice
 from xla_ws.options import Options
 from xla_ws.selection import choose
-from xla_ws.selection.groups import Offer, surveys
+from xla_ws.selection.groups import FusionGroup, surveys
 
 
-def agenda(original: Any, options: Options, lookup: Lookup, kinds: Collection[str]) -> list[Offer]:
+def agenda(
+    original: Any, options: Options, lookup: Lookup, kinds: Collection[str]
+) -> list[FusionGroup]:
     """The distinct offers, with those that take most of the program's time first."""
     module, seconds = Module(original), dict[tuple[Key, ...], float]()
     ops = {node: node.op for graph in module.graphs for node in graph.nodes}
     planned = [offers for offers, _ in surveys(module, options, lookup)]
     for node, op in ops.items():  # Planning has made opaque all that XLA's version runs.
         node.op = op
-    distinct: dict[Hashable, Offer] = {}
+    distinct: dict[Hashable, FusionGroup] = {}
     for offers in planned:
         for offer in (x for x in _candidates(offers) if x.keys[0].is_among(kinds)):
             distinct.setdefault(identity(offer), offer)
@@ -33,19 +34,19 @@ def agenda(original: Any, options: Options, lookup: Lookup, kinds: Collection[st
     return sorted(distinct.values(), key=lambda offer: -seconds[offer.keys])
 
 
-def identity(offer: Offer) -> Hashable:
+def identity(offer: FusionGroup) -> Hashable:
     """Fusions with one key can still have different entries of version 1."""
     return offer.keys, tuple(entry and entry.place for entry in offer.entries)
 
 
-def modelled(offer: Offer) -> list[Choice]:
+def modelled(offer: FusionGroup) -> list[Choice]:
     """The cost model's kernels, whatever it thinks of them."""
     return choose.choose(
         offer.fusions, [None] * len(offer.fusions), Options(force=True), offer.card
     )
 
 
-def estimates(offer: Offer) -> dict[Key, Entry]:
+def estimates(offer: FusionGroup) -> dict[Key, Entry]:
     choices = modelled(offer)
     times = sum(x.time for x in choices), sum(x.xla_time for x in choices)
     try:
@@ -56,7 +57,7 @@ def estimates(offer: Offer) -> dict[Key, Entry]:
     return offer.records([Entry(run, p, "estimated", *times) for p in parameters])
 
 
-def _candidates(offers: list[Offer]) -> Iterator[Offer]:
+def _candidates(offers: list[FusionGroup]) -> Iterator[FusionGroup]:
     """Those that were taken, each refused softmax, and the largest matmul of any other dot.
 
     An epilogue that rides in XLA's next kernel would be timed as a pass of its own. So is not.
@@ -66,7 +67,10 @@ def _candidates(offers: list[Offer]) -> Iterator[Offer]:
         first = offer.fusions[0]
         if offer.choices:
             yield offer
-        elif first.work.kind != Matmul.kind or seen.isdisjoint(first.dots):
-            seen.update(first.dots if first.work.kind == Matmul.kind else ())
-            if all(map(choice.is_in_reach, offer.fusions)) and not first.unfused.epilogue_rides:
+        elif first.spec.kind != MatmulSpec.kind or seen.isdisjoint(first.dots):
+            seen.update(first.dots if first.spec.kind == MatmulSpec.kind else ())
+            if (
+                all(map(choose.is_in_reach, offer.fusions))
+                and not first.baseline.fuses_into_consumer
+            ):
                 yield offer

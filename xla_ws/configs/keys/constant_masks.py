@@ -10,10 +10,18 @@ from xla_ws.configs.keys.constants import ConstantArray, Values
 from xla_ws.configs.keys.masks import Part
 from xla_ws.configs.keys.subject import Subject
 from xla_ws.fusion.attention import masks
-from xla_ws.fusion.attention.backward import AttentionBackward
-from xla_ws.fusion.attention.forward import Attention
-from xla_ws.fusion.ir.expression import Apply, Constant, Expression, Fold, Iota, Load, Step
+from xla_ws.fusion.attention.backward import AttentionBackwardSpec
+from xla_ws.fusion.attention.forward import AttentionSpec
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, in_order, row_major
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Instruction,
+    Iota,
+    Load,
+    Operation,
+    Reduction,
+)
 
 type Inputs = Mapping[int, ConstantArray]
 """Those of a fusion's inputs that are constant."""
@@ -27,13 +35,13 @@ _LEAST_BIAS = -1000.0
 
 def named(subject: Subject, parts: list[Part]) -> tuple[str, list[Part]]:
     """The name of all that the constant ones among `parts` hide, and those that it stands for."""
-    work, expression, inputs = subject.work, subject.whole.expression, dict(subject.constants)
+    spec, expression, inputs = subject.spec, subject.whole.expression, dict(subject.constants)
     steps = {part: subject.terms.index(part.term) for part in parts if part.term in subject.terms}
     steps = {part: i for part, i in steps.items() if _is_constant(expression, inputs, i)}
     if not steps:
         return "", []
-    keeps_keys = isinstance(work, AttentionBackward) and work.keeps_keys
-    queries, keys = (work.columns, work.rows) if keeps_keys else (work.rows, work.columns)
+    keeps_keys = isinstance(spec, AttentionBackwardSpec) and spec.keys_are_stationary
+    queries, keys = (spec.columns, spec.rows) if keeps_keys else (spec.rows, spec.columns)
     sample = _Sample(expression, inputs, list(steps.values()), queries, keys)
 
     settled, hidden = [], np.zeros(sample.shape, bool)
@@ -44,8 +52,8 @@ def named(subject: Subject, parts: list[Part]) -> tuple[str, list[Part]]:
             settled.append(part)
     if not hidden.any():
         return "", settled
-    is_attention = isinstance(work, Attention | AttentionBackward)
-    is_computed = is_attention and masks.find(work.expression) is None
+    is_attention = isinstance(spec, AttentionSpec | AttentionBackwardSpec)
+    is_computed = is_attention and masks.find(spec.expression) is None
     return sample.name(~hidden) + (", skips no blocks" if is_computed else ""), settled
 
 
@@ -56,14 +64,14 @@ def _hidden(part: Part, values: Values) -> Values:
 
 
 def _is_constant(expression: Expression, inputs: Inputs, root: int) -> bool:
-    def is_known(step: Step) -> bool:
+    def is_known(step: Instruction) -> bool:
         if isinstance(step, Load):
             return step.input in inputs
-        if isinstance(step, Apply) and not isinstance(step, Fold):
+        if isinstance(step, Operation) and not isinstance(step, Reduction):
             return step.op in constants.POINTWISE
         return isinstance(step, Iota | Constant)
 
-    return all(is_known(expression.steps[i]) for i in expression.upstream([root]))
+    return all(is_known(expression.instructions[i]) for i in expression.upstream([root]))
 
 
 class _Sample:
@@ -87,7 +95,7 @@ class _Sample:
 
         self.values: dict[int, Values] = {}
         for i in needed:
-            self.values[i] = self._evaluate(expression.steps[i], inputs)
+            self.values[i] = self._evaluate(expression.instructions[i], inputs)
 
     def name(self, kept: Values) -> str:
         """`causal`, a `window` with its width, another band, or any other pattern's digest."""
@@ -102,14 +110,14 @@ class _Sample:
     def _position(self, index: Index) -> Values:
         return np.asarray(index.offset + sum(self._at[a] * stride for a, stride in index.terms))
 
-    def _evaluate(self, step: Step, inputs: Inputs) -> Values:
+    def _evaluate(self, step: Instruction, inputs: Inputs) -> Values:
         if isinstance(step, Load):
             return inputs[step.input].at(self._position(step.index))
         if isinstance(step, Iota):
             return constants.typed(self._position(step.index), step.dtype)
         if isinstance(step, Constant):
             return constants.typed(step.value, step.dtype)
-        assert isinstance(step, Apply)
+        assert isinstance(step, Operation)
         args = [self.values[arg] for arg in step.args]
         return constants.applied(step.op, dict(step.attributes), args, step.dtype)
 

@@ -15,10 +15,12 @@ from xla_ws import options
 from xla_ws.configs.keys import constant_masks, masks, outline
 from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.keys.terms import Term
-from xla_ws.fusion.ir.expression import Contraction
 from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+)
 from xla_ws.fusion.spec import Fusion
-from xla_ws.fusion.wrappers import Chunks
+from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.targets.cards import Card
 
 KINDS = *options.KINDS, "attention_backward"
@@ -71,11 +73,11 @@ def in_usual_order(shape: Shape) -> dict[str, int]:
 
 def shape_of(subject: Subject) -> Shape:
     """A loss's gradient has the sizes of its logits' dot, whatever its kernel takes at a time."""
-    work, frame, sizes = subject.work, subject.whole, subject.work.sizes
-    if isinstance(frame, Chunks):
-        for name, axes in (("m", work.rows), ("n", work.columns)):
-            sizes[name] = extent(frame.cut if axis == frame.chunk else axis for axis in axes)
-        features = (extent(x.along) for x in frame.expression.of_type(Contraction).values())
+    spec, wrapper, sizes = subject.spec, subject.whole, subject.spec.sizes
+    if isinstance(wrapper, ChunkLoop):
+        for name, axes in (("m", spec.rows), ("n", spec.columns)):
+            sizes[name] = extent(wrapper.cut if axis == wrapper.chunk else axis for axis in axes)
+        features = (extent(x.along) for x in wrapper.expression.of_type(ChainedDot).values())
         sizes["k"] = sizes["k"] or max(features, default=0)
     return tuple(sorted(sizes.items()))
 

@@ -9,19 +9,22 @@ from xla_ws.configs.keys import outline, terms
 from xla_ws.configs.keys.constants import ConstantArray
 from xla_ws.configs.keys.outline import Outline
 from xla_ws.configs.keys.terms import Term
-from xla_ws.fusion.attention.backward import AttentionBackward
-from xla_ws.fusion.attention.forward import Attention
-from xla_ws.fusion.ir.expression import Load, Product
+from xla_ws.fusion.attention.backward import AttentionBackwardSpec
+from xla_ws.fusion.attention.forward import AttentionSpec
 from xla_ws.fusion.ir.indexing import Index
-from xla_ws.fusion.spec import Computation, Fusion, Work
-from xla_ws.fusion.wrappers import Chunks
+from xla_ws.fusion.ir.instructions import (
+    Dot,
+    Load,
+)
+from xla_ws.fusion.spec import Computation, Fusion, KernelSpec
+from xla_ws.fusion.wrappers import ChunkLoop
 
 
 @dataclass(frozen=True)
 class Subject:
     """Unlike fusions, it holds no nodes, so the layers of a model are equal subjects."""
 
-    work: Work
+    spec: KernelSpec
     whole: Computation
     rides: bool
     saved: tuple[bool, ...]
@@ -32,11 +35,11 @@ class Subject:
     @classmethod
     def of(cls, fusion: Fusion) -> "Subject":
         saved = tuple(not node.operands for node in fusion.outputs)
-        rides = fusion.unfused.epilogue_rides
-        return cls(fusion.work, fusion.whole, rides, saved, _constants(fusion))
+        rides = fusion.baseline.fuses_into_consumer
+        return cls(fusion.spec, fusion.whole, rides, saved, _constants(fusion))
 
     def layout(self, index: Index) -> str:
-        groups = {"b": self.work.batch, "m": self.work.rows, "n": self.work.columns}
+        groups = {"b": self.spec.batch, "m": self.spec.rows, "n": self.spec.columns}
         letters = {axis: letter for letter, axes in groups.items() for axis in axes}
         runs = itertools.groupby(letters.get(axis, "k") for axis in index.nesting)
         return "".join(letter for letter, _ in runs) or "1"
@@ -50,12 +53,12 @@ class Subject:
     def outline(self) -> Outline:
         expression = self.whole.expression
         # A loss in chunks has the axis of its kernel's columns only in that kernel.
-        kernel = self.work if isinstance(self.whole, Chunks) else self.whole
+        kernel = self.spec if isinstance(self.whole, ChunkLoop) else self.whole
         operands = {(x.input, x.index): None for x in kernel.expression.operands}
         return Outline(
-            self.work.kind,
+            self.spec.kind,
             tuple(self.terms[result] for result in expression.results),
-            next((self.terms[i] for i in expression.of_type(Product)), None),
+            next((self.terms[i] for i in expression.of_type(Dot)), None),
             tuple(self.layout(index) for _, index in operands),
             tuple(self.layout(x.index) for x in kernel.expression.of_type(Load).values()),
             tuple(dtypes.short_name(y.dtype) for y in kernel.outputs),
@@ -64,15 +67,15 @@ class Subject:
         )
 
     def _context(self) -> str:
-        if isinstance(self.work, AttentionBackward):
-            return outline.KEEPS_KEYS if self.work.keeps_keys else outline.KEEPS_QUERIES
-        if isinstance(self.work, Attention):
+        if isinstance(self.spec, AttentionBackwardSpec):
+            return outline.KEEPS_KEYS if self.spec.keys_are_stationary else outline.KEEPS_QUERIES
+        if isinstance(self.spec, AttentionSpec):
             return outline.TRAINING if any(self.saved) else ""
         return outline.RIDES if self.rides else ""
 
 
 def _constants(fusion: Fusion) -> tuple[tuple[int, ConstantArray], ...]:
-    if fusion.work.kind == "matmul":
+    if fusion.spec.kind == "matmul":
         return ()
     loaded = sorted({load.input for load in fusion.whole.expression.of_type(Load).values()})
     arrays = ((n, ConstantArray.of(fusion.inputs[n])) for n in loaded)

@@ -11,8 +11,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_ws import dtypes
-from xla_ws.fusion.ir.expression import Constant, Contraction, Expression, Fold, Iota, Load, Product
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Index
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+    Constant,
+    Dot,
+    Iota,
+    Load,
+    Probability,
+    Reduction,
+    ShiftedScore,
+)
 from xla_ws.utils.closure import closure
 
 RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -134,7 +144,7 @@ def of_steps(expression: Expression, layout: Callable[[Index], str]) -> list[Ter
         term = Term("load", dtype=dtypes.short_name(step.dtype), layout=layout(step.index))
         return made.leaf((step.input, step.index), term)
 
-    for step in expression.steps:
+    for step in expression.instructions:
         match step:
             case Load():
                 term = load(step)
@@ -142,18 +152,18 @@ def of_steps(expression: Expression, layout: Callable[[Index], str]) -> list[Ter
                 term = made.leaf(step.index, Term("iota", layout=layout(step.index)))
             case Constant():
                 term = made.constant(step.value)
-            case Product():
+            case Dot():
                 term = made.apply("dot", load(step.lhs), load(step.rhs))
-            case Contraction():
+            case ChainedDot():
                 term = made.apply("contraction", terms[step.args[0]], load(step.values))
-            case Fold(op="weight" | "distance"):
+            case Probability() | ShiftedScore():
                 term = made.apply("subtract", terms[step.args[0]], terms[step.args[1]])
                 term = made.apply("exponential", term) if step.op == "weight" else term
-            case Fold():
+            case Reduction():
                 op = {"add": "sum", "maximum": "amax"}.get(step.op, step.op)
                 term = made.apply(op, terms[step.args[0]])
             case _:
-                op = dict(step.attributes).get("relation", step.op)
+                op = dict(getattr(step, "attributes", ())).get("relation", step.op)
                 term = made.apply(op, *(terms[arg] for arg in step.args))
         terms.append(term)
     return terms

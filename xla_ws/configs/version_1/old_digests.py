@@ -56,7 +56,7 @@ def _has_old_digests(dot: Node, attribute_of: AttributeOf) -> bool:
 
 def _stored(fusion: Fusion, attribute_of: AttributeOf) -> _Stored:
     written = annotation.parse(attribute_of(fusion.dots[0]), fusion.dots[0].locate())
-    own = (x for x in written if x.version == 1 and x.is_for_kind(fusion.work.kind))
+    own = (x for x in written if x.version == 1 and x.is_for_kind(fusion.spec.kind))
     return tuple(dict.fromkeys(x.fusion for x in own if x.fusion))
 
 
@@ -70,7 +70,7 @@ def _candidates(graph: Graph, options: Options) -> list[list[Fusion]]:
 
     def refuse(fusions: Sequence[Fusion]) -> None:
         for fusion in fusions:
-            if fusion.work.kind != "matmul":
+            if fusion.spec.kind != "matmul":
                 found.append([fusion])
             else:
                 matmuls.setdefault(fusion.dots[0], []).append(fusion)

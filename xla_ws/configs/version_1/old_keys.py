@@ -19,7 +19,7 @@ from xla_ws.configs.keys.outline import Outline
 from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.keys.terms import REDUCTIONS, Term, Terms, upstream
 from xla_ws.fusion.describe import describe
-from xla_ws.fusion.spec import Array
+from xla_ws.fusion.spec import ArrayType
 
 _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",
@@ -78,16 +78,16 @@ class OldKey:
 def old_key(subject: Subject, card: str) -> OldKey:
     """What version 1 would write for the fusion as it is spelled today."""
 
-    def types(arrays: Iterable[Array]) -> str:
+    def types(arrays: Iterable[ArrayType]) -> str:
         return " ".join(dtypes.short_name(x.dtype) for x in arrays)
 
-    work, whole = subject.work, subject.whole
-    inputs = " ".join(subject.layout(load.index) for load in work.expression.loads)
-    outputs = " ".join(map(subject.layout, work.output_indices))
+    spec, whole = subject.spec, subject.whole
+    inputs = " ".join(subject.layout(load.index) for load in spec.expression.loads)
+    outputs = " ".join(map(subject.layout, spec.output_indices))
     return OldKey(
         card,
-        work.kind,
-        tuple(sorted(work.sizes.items())),
+        spec.kind,
+        tuple(sorted(spec.sizes.items())),
         f"{types(whole.inputs)} -> {types(whole.outputs)}",
         f"{inputs} -> {outputs}" + (", rides" if subject.rides else ""),
         "; ".join(describe(whole)),
@@ -97,7 +97,7 @@ def old_key(subject: Subject, card: str) -> OldKey:
 @functools.lru_cache(maxsize=1024)
 def comparable(subject: Subject, card: str) -> Key:
     """A fusion's key, less what version 1 did not store."""
-    return _comparable(subject.outline, card, tuple(sorted(subject.work.sizes.items())))
+    return _comparable(subject.outline, card, tuple(sorted(subject.spec.sizes.items())))
 
 
 @functools.lru_cache(maxsize=4096)

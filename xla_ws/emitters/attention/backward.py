@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from xla_ws.emitters.attention import split_operands
 from xla_ws.emitters.attention.gradient_stores import Outlets
-from xla_ws.emitters.attention.kv_loop import COLUMN, Layout, Sweep, along_features, padded
+from xla_ws.emitters.attention.kv_loop import COLUMN, AttentionTiling, Sweep, along_features, padded
 from xla_ws.emitters.hopper.registers import as_operand, column_of, row_sum
 from xla_ws.emitters.ir.program import Block, Let, Mma, MmaWait, Program, Statement, Write
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Value, Var, Window, Zeros, all_of, call
@@ -23,10 +23,17 @@ from xla_ws.emitters.parts.placement import tiled_run
 from xla_ws.emitters.parts.pointwise import narrowed
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.attention import masks, recompute
-from xla_ws.fusion.attention.backward import AttentionBackward
+from xla_ws.fusion.attention.backward import AttentionBackwardSpec
 from xla_ws.fusion.attention.ranges import Scaling
-from xla_ws.fusion.ir.expression import Apply, Contraction, Expression, Fold, Load, Product
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, extent
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+    Dot,
+    Load,
+    Operation,
+    Reduction,
+)
 from xla_ws.fusion.spec import Result
 from xla_ws.utils.integers import round_up
 
@@ -34,11 +41,13 @@ _LAST_COLUMN = Var("last_column")
 
 
 @functools.lru_cache(maxsize=256)
-def layout(work: AttentionBackward) -> Layout:
-    operands = [(p.rhs if work.keeps_keys else p.lhs).index for p in work.products]
-    queries = tiled_run(work.queries, operands)
-    outer = work.batch + tuple(axis for axis in work.queries if axis not in queries)
-    return Layout(outer, queries, work.keys, masks.find(work.expression), work.keeps_keys)
+def layout(spec: AttentionBackwardSpec) -> AttentionTiling:
+    operands = [(p.rhs if spec.keys_are_stationary else p.lhs).index for p in spec.dots]
+    queries = tiled_run(spec.queries, operands)
+    outer = spec.batch + tuple(axis for axis in spec.queries if axis not in queries)
+    return AttentionTiling(
+        outer, queries, spec.keys, masks.find(spec.expression), spec.keys_are_stationary
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,17 +64,19 @@ class Arithmetic:
     @property
     def has_large_scores(self) -> Load | None:
         """One for a head that must take every block as a masked one."""
-        flags = (self.expression.steps[i] for i in self.expression.results[2 * len(self.exits) :])
+        flags = (
+            self.expression.instructions[i] for i in self.expression.results[2 * len(self.exits) :]
+        )
         return next((x for x in flags if isinstance(x, Load)), None)
 
 
 @functools.lru_cache(maxsize=256)
-def arithmetic(work: AttentionBackward) -> Arithmetic:
-    plan, written = layout(work), work.expression
-    exits = [y for y in work.results if y.step in written.downstream(written.of_type(Product))]
-    written = Expression(written.steps, tuple(y.step for y in exits))
+def arithmetic(spec: AttentionBackwardSpec) -> Arithmetic:
+    plan, written = layout(spec), spec.expression
+    exits = [y for y in spec.results if y.id in written.downstream(written.of_type(Dot))]
+    written = Expression(written.instructions, tuple(y.id for y in exits))
     unmasked = masks.unmasked(written, plan.mask) if plan.mask else written
-    scaling = Scaling.of(work)
+    scaling = Scaling.of(spec)
     written, unmasked = scaling.applied(written), scaling.applied(unmasked)
     source = recompute.shortened(written, unmasked, plan.keys, plan.queries)
     expression, vectors = recompute.prepared(source, plan.keys, plan.queries, scaling.inputs)
@@ -73,9 +84,9 @@ def arithmetic(work: AttentionBackward) -> Arithmetic:
 
 
 def emit(
-    work: AttentionBackward, p: BlockLevelParameters, multiprocessors: int
+    spec: AttentionBackwardSpec, p: BlockLevelParameters, sms: int
 ) -> tuple[Program, Arguments]:
-    emitter = _Emitter(work, p, multiprocessors)
+    emitter = _Emitter(spec, p, sms)
     return emitter.program(), emitter.arguments
 
 
@@ -91,14 +102,12 @@ class _Across:
 
 
 class _Emitter:
-    def __init__(
-        self, work: AttentionBackward, p: BlockLevelParameters, multiprocessors: int
-    ) -> None:
-        self._work, self._p, self.arguments = work, p, Arguments()
-        self._exits, self._expression = arithmetic(work).exits, arithmetic(work).expression
-        flag = arithmetic(work).has_large_scores
-        self._sweep = Sweep(work, layout(work), p, self.arguments, multiprocessors, masks_all=flag)
-        self._outlets = Outlets(work, layout(work), self._sweep, self.arguments, p.piece)
+    def __init__(self, spec: AttentionBackwardSpec, p: BlockLevelParameters, sms: int) -> None:
+        self._spec, self._p, self.arguments = spec, p, Arguments()
+        self._exits, self._expression = arithmetic(spec).exits, arithmetic(spec).expression
+        flag = arithmetic(spec).has_large_scores
+        self._sweep = Sweep(spec, layout(spec), p, self.arguments, sms, masks_all=flag)
+        self._outlets = Outlets(spec, layout(spec), self._sweep, self.arguments, p.piece)
         self._operands: dict[tuple[Load, Side], tuple[Block, list[Window]]] = {}
         self._accumulators: dict[Result, tuple[Var, Side | None]] = {}
         self._scales: dict[Result, Value] = {}
@@ -133,15 +142,15 @@ class _Emitter:
         return Evaluator(self._expression, self.arguments, *place, sweep.columns.size, prefix)
 
     def _step(self, evaluator: Evaluator, is_masked: bool) -> Block:
-        steps, sweep, count = self._expression.steps, self._sweep, len(self._exits)
+        steps, sweep, count = self._expression.instructions, self._sweep, len(self._exits)
         if is_masked:
-            keys_inside = sweep.rows.inside if self._work.keeps_keys else None
+            keys_inside = sweep.rows.inside if self._spec.keys_are_stationary else None
             results = self._expression.results[:count]
             inside = all_of(keys_inside, sweep.columns.inside)
         else:
             results, inside = self._expression.results[count : 2 * count], None
         exits = dict(zip(self._exits, (steps[i] for i in results), strict=True))
-        tiles = [x.args[0] if isinstance(x := steps[i], Fold) else i for i in results]
+        tiles = [x.args[0] if isinstance(x := steps[i], Reduction) else i for i in results]
         issued = self._evaluate(evaluator, [] if is_masked else tiles)
         values = {i: evaluator.tile(i, inside) for i in dict.fromkeys(tiles)}
 
@@ -149,11 +158,11 @@ class _Emitter:
         kept: list[Mma] = []
         write: Block = ()
         for (y, exit), tile in zip(exits.items(), tiles, strict=True):
-            if isinstance(exit, Contraction):
+            if isinstance(exit, ChainedDot):
                 if exit.args[1:] and y not in self._scales:
                     self._scales[y] = evaluator.value(exit.args[1])
                 narrow = list(map(Var, self._parts(f"{evaluator.prefix}{tile}_narrow", exit)))
-                sent += split_operands.narrow(narrow, values[tile], self._work.operand_type)
+                sent += split_operands.narrow(narrow, values[tile], self._spec.operand_type)
                 if set(sweep.rows.axes) & set(exit.over):
                     self._across = self._across or self._sum_across(y, exit)
                     write = tuple(map(Write, self._across.exchange, narrow))
@@ -162,7 +171,7 @@ class _Emitter:
                     kept += self._kept(y, exit, operands)
                     result = Fragment(sweep.rows.size, padded(exit.along))
                     sent += map(Let, operands, (as_operand(part, result) for part in narrow))
-            elif isinstance(exit, Fold) and set(sweep.columns.axes) & set(exit.over):
+            elif isinstance(exit, Reduction) and set(sweep.columns.axes) & set(exit.over):
                 total, _ = self._accumulators.setdefault(y, (Var(f"sum{y.output}"), None))
                 sent.append(Let(total, total + row_sum(values[tile])))
             else:
@@ -184,7 +193,7 @@ class _Emitter:
         A masked step has no registers for that: it would have to hold its conditions meanwhile.
         """
         expression, sweep = self._expression, self._sweep
-        products, needed = expression.of_type(Product), expression.upstream(tiles)
+        products, needed = expression.of_type(Dot), expression.upstream(tiles)
         dots = [
             split_operands.dot(
                 Var(name),
@@ -196,7 +205,9 @@ class _Emitter:
             for name, x in zip(("scores", "gradient"), products.values(), strict=False)
         ]
         early = (
-            i for i, x in expression.of_type(Apply).items() if x.op == "fast_exp2" and i in needed
+            i
+            for i, x in expression.of_type(Operation).items()
+            if x.op == "fast_exp2" and i in needed
         )
         for n, (number, mmas) in enumerate(zip(products, dots, strict=True)):
             evaluator.each.append(MmaWait(sum(map(len, dots[n + 1 :])), (mmas[0].target,)))
@@ -216,31 +227,31 @@ class _Emitter:
         issued = *across.mmas, *kept[:-1], *early, *kept[-1:]
         return *issued, *_wait(len(kept), across.mmas), *across.store, *late, *_wait(0, kept)
 
-    def _kept(self, y: Result, exit: Contraction, operands: list[Var]) -> list[Mma]:
+    def _kept(self, y: Result, exit: ChainedDot, operands: list[Var]) -> list[Mma]:
         acc, _ = self._accumulators.setdefault(
             y, (Var(f"acc{y.output}"), along_features(exit.along))
         )
         values = self._operand(exit.values, self._sweep.columns, exit.along)
         return split_operands.dot(acc, operands, values, note=quote(exit.source))
 
-    def _parts(self, name: str, exit: Contraction) -> list[str]:
+    def _parts(self, name: str, exit: ChainedDot) -> list[str]:
         return split_operands.part_names(
-            name, split_operands.splits_tile(exit, self._work.operand_type)
+            name, split_operands.splits_tile(exit, self._spec.operand_type)
         )
 
-    def _sum_across(self, y: Result, exit: Contraction) -> _Across:
+    def _sum_across(self, y: Result, exit: ChainedDot) -> _Across:
         """The consumers share out the columns of the tile, or else the features.
 
         Two parts of a tile that wait for a single slot would not fit in registers, so they are
         multiplied in their own step.
         """
-        is_split = split_operands.splits_tile(exit, self._work.operand_type)
+        is_split = split_operands.splits_tile(exit, self._spec.operand_type)
         is_late = not is_split or self._p.exchange_stages > 1
         rows, features = self._sweep.rows, along_features(exit.along)
         columns = dataclasses.replace(
             self._sweep.columns, start=_LAST_COLUMN if is_late else COLUMN
         )
-        dtype, shape = self._work.operand_type, (rows.size, columns.size)
+        dtype, shape = self._spec.operand_type, (rows.size, columns.size)
         shared = [Buffer(name, dtype, shape).whole for name in self._parts("exchange", exit)]
         values = self._operand(exit.values, rows, exit.along)
         least = MMA_ROWS * self._p.warpgroups
@@ -259,7 +270,7 @@ class _Emitter:
     def _nothing_yet(self, across: _Across) -> Block:
         """What the first step finds. It is stored past the edge, and so nowhere."""
         edge = round_up(extent(self._sweep.columns.axes), self._p.tile_n)
-        blank = narrowed(Zeros(Fragment(*across.exchange[0].shape)), self._work.operand_type)
+        blank = narrowed(Zeros(Fragment(*across.exchange[0].shape)), self._spec.operand_type)
         return *(Write(part, blank) for part in across.exchange), Let(_LAST_COLUMN, edge)
 
     def _operand(self, load: Load, side: Side, inner: Axes) -> list[Window]:

@@ -10,7 +10,14 @@ from dataclasses import dataclass
 
 from xla_ws.dtypes import F16
 from xla_ws.emitters.attention import split_operands
-from xla_ws.emitters.attention.kv_loop import COLUMN, STEP, Layout, Sweep, along_features, padded
+from xla_ws.emitters.attention.kv_loop import (
+    COLUMN,
+    STEP,
+    AttentionTiling,
+    Sweep,
+    along_features,
+    padded,
+)
 from xla_ws.emitters.hopper.registers import (
     as_operand,
     converted,
@@ -30,8 +37,12 @@ from xla_ws.emitters.parts.placement import tiled_run
 from xla_ws.emitters.parts.scheduler import opaque
 from xla_ws.emitters.parts.softmax import Softmax
 from xla_ws.fusion.attention import masks
-from xla_ws.fusion.attention.forward import Attention
-from xla_ws.fusion.ir.expression import Contraction, Expression, Product
+from xla_ws.fusion.attention.forward import AttentionSpec
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+    Dot,
+)
 
 _LAST_KEY = Var("last_column")
 _SCORES, _ACC, _TOTAL = map(Var, ("scores", "acc", "total"))
@@ -59,26 +70,24 @@ class _WeightedSum:
 
 
 @functools.lru_cache(maxsize=256)
-def layout(work: Attention) -> Layout:
-    m = tiled_run(work.rows, [work.products[0].lhs.index, work.output_indices[0]])
-    outer = work.batch + tuple(axis for axis in work.rows if axis not in m)
-    return Layout(outer, m, work.columns, masks.find(work.expression), parts=work.parts)
+def layout(spec: AttentionSpec) -> AttentionTiling:
+    m = tiled_run(spec.rows, [spec.dots[0].lhs.index, spec.output_indices[0]])
+    outer = spec.batch + tuple(axis for axis in spec.rows if axis not in m)
+    return AttentionTiling(outer, m, spec.columns, masks.find(spec.expression), parts=spec.parts)
 
 
-def emit(
-    work: Attention, p: BlockLevelParameters, multiprocessors: int
-) -> tuple[Program, Arguments]:
-    plan, arguments, (product,) = layout(work), Arguments(), work.products
-    sweep = Sweep(work, plan, p, arguments, multiprocessors, starts_masked=True)
+def emit(spec: AttentionSpec, p: BlockLevelParameters, sms: int) -> tuple[Program, Arguments]:
+    plan, arguments, (product,) = layout(spec), Arguments(), spec.dots
+    sweep = Sweep(spec, plan, p, arguments, sms, starts_masked=True)
     rows, keys, outer = sweep.rows, sweep.columns, sweep.outer
 
-    load_q, q = sweep.operand("queries", product.lhs, rows, work.contracted)
-    copy_k, k = sweep.operand("keys", product.rhs, keys, work.contracted)
-    tile, output = Fragment(p.tile_m, p.tile_n), Fragment(p.tile_m, padded(work.features))
+    load_q, q = sweep.operand("queries", product.lhs, rows, spec.contracted)
+    copy_k, k = sweep.operand("keys", product.rhs, keys, spec.contracted)
+    tile, output = Fragment(p.tile_m, p.tile_n), Fragment(p.tile_m, padded(spec.features))
     lhs: list[Window] | list[Var] = q
     if p.resident:
         lhs = held = [Var(f"held_{part.buffer.name}") for part in q]
-        queries = Fragment(p.tile_m, padded(work.contracted))
+        queries = Fragment(p.tile_m, padded(spec.contracted))
         load_q += tuple(
             Let(x, as_operand(Read(part, queries), tile)) for x, part in zip(held, q, strict=True)
         )
@@ -87,20 +96,20 @@ def emit(
     )
     first_dot = *copy_k, *scores
     # The weights times a column of ones are their sum, for which the threads then add nothing.
-    divisor = work.divisor if work.saves_mean or output.columns <= _SHORT_MMA else None
+    divisor = spec.divisor if spec.saves_mean or output.columns <= _SHORT_MMA else None
     second_dot: Block = ()
     sums: list[_WeightedSum] = []
-    is_split = work.contraction is not None and split_operands.splits_tile(
-        work.contraction, work.operand_type
+    is_split = spec.chained_dot is not None and split_operands.splits_tile(
+        spec.chained_dot, spec.operand_type
     )
     narrow = list(map(Var, split_operands.part_names("narrow", is_split)))
-    if work.contraction:
+    if spec.chained_dot:
         last_keys = dataclasses.replace(keys, start=_LAST_KEY)
-        copy_v, v = sweep.operand("values", work.contraction.values, last_keys, work.features)
+        copy_v, v = sweep.operand("values", spec.chained_dot.values, last_keys, spec.features)
         second_dot += copy_v
         sums.append(_WeightedSum(_ACC, v, output, is_split))
     if divisor is not None:
-        ones = Buffer("ones", work.operand_type, (_NARROWEST, p.tile_n), fill=1.0)
+        ones = Buffer("ones", spec.operand_type, (_NARROWEST, p.tile_n), fill=1.0)
         sums.append(_WeightedSum(_TOTAL, [ones.whole.T], Fragment(p.tile_m, _NARROWEST), is_split))
     for x in sums:
         parts = zip(x.weights, narrow, strict=True)
@@ -110,20 +119,20 @@ def emit(
     in_flight = *(x.acc for x in sums), *(part for x in sums for part in x.weights)
     second_wait: Block = (MmaWait(0, in_flight),) if sums else ()
 
-    unmasked = masks.unmasked(work.expression, plan.mask) if plan.mask else work.expression
+    unmasked = masks.unmasked(spec.expression, plan.mask) if plan.mask else spec.expression
 
     def folds(expression: Expression, inside: Value | None, prefix: str) -> Softmax:
         evaluator = Evaluator(expression, arguments, outer, rows, keys, p.tile_n, prefix)
-        evaluator.bind(min(expression.of_type(Product)), _SCORES)
+        evaluator.bind(min(expression.of_type(Dot)), _SCORES)
         return Softmax(expression, evaluator, inside, divisor)
 
-    partial, full = folds(work.expression, keys.inside, "v"), folds(unmasked, None, "u")
+    partial, full = folds(spec.expression, keys.inside, "v"), folds(unmasked, None, "u")
 
     def pack(softmax: Softmax) -> Block:
-        if not work.contraction:
+        if not spec.chained_dot:
             return ()
         return split_operands.narrow(
-            narrow, _scaled(softmax.weights, _scale(work)), work.operand_type
+            narrow, _scaled(softmax.weights, _scale(spec)), spec.operand_type
         )
 
     def steps(softmax: Softmax, start: Value, stop: Value, key_block: Value) -> Block:
@@ -159,14 +168,14 @@ def emit(
         *second_dot,
         *second_wait,
     )
-    finish = _finish(work, p, arguments, sweep, partial, divisor)
+    finish = _finish(spec, p, arguments, sweep, partial, divisor)
     return sweep.program((*start, *sweep.unless_idle(keys_pass), *finish)), arguments
 
 
-def _scale(work: Attention) -> float:
+def _scale(spec: AttentionSpec) -> float:
     """What the probabilities are multiplied by before they are rounded."""
-    is_wide = work.contraction is not None and work.contraction.is_wide
-    return _F16_SCALE if is_wide and work.operand_type == F16 else 1.0
+    is_wide = spec.chained_dot is not None and spec.chained_dot.is_wide
+    return _F16_SCALE if is_wide and spec.operand_type == F16 else 1.0
 
 
 def _scaled(value: Value, scale: float) -> Value:
@@ -174,44 +183,44 @@ def _scaled(value: Value, scale: float) -> Value:
 
 
 def _finish(
-    work: Attention,
+    spec: AttentionSpec,
     p: BlockLevelParameters,
     arguments: Arguments,
     sweep: Sweep,
     softmax: Softmax,
     divisor: int | None,
 ) -> Block:
-    features = along_features(work.features)
-    epilogue = Epilogue(work.expression, arguments, sweep.outer, sweep.rows, features, p.piece)
+    features = along_features(spec.features)
+    epilogue = Epilogue(spec.expression, arguments, sweep.outer, sweep.rows, features, p.piece)
 
     def normalized(number: int, total: Value, is_rounded: bool = False) -> Value:
         """A sum as it is when the row's maximum has a weight of one."""
         if (weight := softmax.greatest_weight(number)) is None:
             return total
         weight = relabelled(weight, epilogue.fragment)
-        weight = pointwise.rounded(weight, work.operand_type) if is_rounded else weight
+        weight = pointwise.rounded(weight, spec.operand_type) if is_rounded else weight
         return call("{0} * (1.0 / {1})", total, weight)
 
     # A row that is one-hot must give its value exactly, whatever its weight was rounded to.
-    rounds = work.contraction and not split_operands.splits_tile(
-        work.contraction, work.operand_type
+    rounds = spec.chained_dot and not split_operands.splits_tile(
+        spec.chained_dot, spec.operand_type
     )
     for number, running in softmax.running.items():
         total = normalized(number, relabelled(running, epilogue.fragment))
         epilogue.bind(number, total, varies=False)
     if divisor is not None:
         total = converted(row_maximum(_TOTAL), epilogue.fragment)
-        total = normalized(divisor, _scaled(total, 1 / _scale(work)), bool(rounds))
+        total = normalized(divisor, _scaled(total, 1 / _scale(spec)), bool(rounds))
         epilogue.bind(divisor, total, varies=False)
-    pieces, contractions = Var("acc_pieces"), work.expression.of_type(Contraction)
+    pieces, contractions = Var("acc_pieces"), spec.expression.of_type(ChainedDot)
     for number in contractions:
-        total = _scaled(piece_of(pieces, PIECE, epilogue.fragment), 1 / _scale(work))
+        total = _scaled(piece_of(pieces, PIECE, epilogue.fragment), 1 / _scale(spec))
         epilogue.bind(number, normalized(number, total, bool(rounds)))
 
-    matrices = work.expression.downstream(contractions)
-    for y in work.results:
-        if y.step in matrices:
-            epilogue.store(y, placement.of_output(y.index, y.dtype, sweep.rows.axes, work.features))
+    matrices = spec.expression.downstream(contractions)
+    for y in spec.results:
+        if y.id in matrices:
+            epilogue.store(y, placement.of_output(y.index, y.dtype, sweep.rows.axes, spec.features))
         else:
             epilogue.store_rows(y)
     split = Let(pieces, split_columns(_ACC, epilogue.pieces))

@@ -5,7 +5,7 @@ place of its own, and XLA adds them up.
 """
 
 from xla_ws.dtypes import F32
-from xla_ws.emitters.attention.kv_loop import Layout, Sweep
+from xla_ws.emitters.attention.kv_loop import AttentionTiling, Sweep
 from xla_ws.emitters.hopper.registers import piece_of, split_columns
 from xla_ws.emitters.ir.program import Block, Let, Loop, Store
 from xla_ws.emitters.ir.terms import Fragment, Tensor, Value, Var
@@ -13,17 +13,22 @@ from xla_ws.emitters.parts import placement, pointwise
 from xla_ws.emitters.parts.arguments import Arguments, block_start, evaluate
 from xla_ws.emitters.parts.epilogue import put_rows
 from xla_ws.emitters.parts.evaluator import PIECE, Side
-from xla_ws.fusion.attention.backward import AttentionBackward
+from xla_ws.fusion.attention.backward import AttentionBackwardSpec
 from xla_ws.fusion.ir.indexing import Axes, row_major
 from xla_ws.fusion.spec import Result
 
 
 class Outlets:
     def __init__(
-        self, work: AttentionBackward, plan: Layout, sweep: Sweep, arguments: Arguments, piece: int
+        self,
+        spec: AttentionBackwardSpec,
+        plan: AttentionTiling,
+        sweep: Sweep,
+        arguments: Arguments,
+        piece: int,
     ) -> None:
         self._plan, self._sweep, self._arguments, self._piece = plan, sweep, arguments, piece
-        self._deterministic = work.deterministic
+        self._deterministic = spec.deterministic
         self._tensors: dict[Result, Tensor] = {}
 
     def store(

@@ -16,9 +16,11 @@ from xla_ws.emitters.parts.arguments import Arguments, block_start, digits, eval
 from xla_ws.emitters.parts.evaluator import Side
 from xla_ws.emitters.parts.scheduler import BLOCK, banded, blocks_for
 from xla_ws.fusion.attention.masks import Mask
-from xla_ws.fusion.ir.expression import Load
 from xla_ws.fusion.ir.indexing import Axes, extent, row_major
-from xla_ws.fusion.spec import Work
+from xla_ws.fusion.ir.instructions import (
+    Load,
+)
+from xla_ws.fusion.spec import KernelSpec
 from xla_ws.utils.integers import ceil_div
 
 COLUMN, STEP = Var("column"), Var("j")
@@ -26,24 +28,24 @@ _TILE, _ROW, _ROW_TILE = map(Var, ("tile", "row", "row_tile"))
 
 
 @dataclass(frozen=True)
-class Layout:
+class AttentionTiling:
     """`queries` and `keys` are each cut into tiles. Every block has one point of `outer`."""
 
     outer: Axes
     queries: Axes
     keys: Axes
     mask: Mask | None
-    keeps_keys: bool = False
+    keys_are_stationary: bool = False
     parts: Axes = ()
     """The outer axes along which blocks share out the columns of one tile."""
 
     @property
     def m(self) -> Axes:
-        return self.keys if self.keeps_keys else self.queries
+        return self.keys if self.keys_are_stationary else self.queries
 
     @property
     def n(self) -> Axes:
-        return self.queries if self.keeps_keys else self.keys
+        return self.queries if self.keys_are_stationary else self.keys
 
     @property
     def map_axes(self) -> Axes:
@@ -83,17 +85,17 @@ class BlockRange:
 class Sweep:
     def __init__(
         self,
-        work: Work,
-        plan: Layout,
+        spec: KernelSpec,
+        plan: AttentionTiling,
         p: BlockLevelParameters,
         arguments: Arguments,
-        multiprocessors: int,
+        sms: int,
         starts_masked: bool = False,
         masks_all: Load | None = None,
     ) -> None:
         """`masks_all` is a scalar, one or zero. If it is one, no block goes without the mask."""
-        self._multiprocessors = multiprocessors
-        self._work, self._plan, self._arguments = work, plan, arguments
+        self._sms = sms
+        self._spec, self._plan, self._arguments = spec, plan, arguments
         self.rows = Side(plan.m, _ROW, p.tile_m, Var("rows"))
         self.columns = Side(plan.n, COLUMN, p.tile_n, Var("columns"))
         self._row_tiles = tiles = ceil_div(extent(plan.m), p.tile_m)
@@ -101,7 +103,7 @@ class Sweep:
 
         # Under a causal mask the first keys and the last queries have most to do. So they lead
         # a band of heads; or in a loop over tiles, each goes with one that has as much less.
-        self._paired = p.persistent and plan.mask is not None and self._count > multiprocessors
+        self._paired = p.persistent and plan.mask is not None and self._count > sms
         tile = _TILE if p.persistent else BLOCK
         order: Block = ()
         head, rank = tile // tiles, tile % tiles
@@ -125,7 +127,7 @@ class Sweep:
         self._start: Block = (
             *order,
             *(Let(self.outer[axes], at) for axes, at in positions.items()),
-            Let(_ROW_TILE, rank if plan.keeps_keys else tiles - 1 - rank),
+            Let(_ROW_TILE, rank if plan.keys_are_stationary else tiles - 1 - rank),
             Let(_ROW, _ROW_TILE * p.tile_m),
             *loading,
             *sharing,
@@ -138,13 +140,13 @@ class Sweep:
     def program(self, one_tile: Block) -> Program:
         body, count, grid = (*self._start, *one_tile), self._count, self._count
         if self._paired:
-            grid, pair = min(ceil_div(count, 2), self._multiprocessors), Var("pair")
+            grid, pair = min(ceil_div(count, 2), self._sms), Var("pair")
             both = Loop(_TILE, pair, call("gl.minimum({0}, {1})", pair + 2, count), 1, body)
             body = (Loop(pair, BLOCK * 2, count, 2 * grid, (both,)),)
         elif self._persistent:
-            grid = blocks_for(count, self._multiprocessors)
+            grid = blocks_for(count, self._sms)
             body = (Loop(_TILE, BLOCK, count, grid, body),)
-        return Program(self._work.kind, self._arguments.in_order, body, grid)
+        return Program(self._spec.kind, self._arguments.in_order, body, grid)
 
     def ranges(self) -> list[BlockRange]:
         """The blocks that need the mask, and then the others."""
@@ -172,7 +174,7 @@ class Sweep:
 
     def operand(self, name: str, load: Load, side: Side, inner: Axes) -> tuple[Block, list[Window]]:
         """The parts of a tile along one side, with all of a head dimension for its columns."""
-        dtype, shape = self._work.operand_type, (side.size, padded(inner))
+        dtype, shape = self._spec.operand_type, (side.size, padded(inner))
         placed = placement.of_input(load.index, load.dtype, dtype, side.axes, inner)
         start, copies, windows = block_start(placed, self.outer, side.start, 0), [], []
         for n, part in enumerate(split_operands.part_names(name, load.is_split)):
@@ -186,7 +188,7 @@ class Sweep:
         plan, blocks = self._plan, ceil_div(extent(self._plan.n), self.columns.size)
         if plan.mask is None:
             full: Value = blocks - (starts_masked or self.columns.inside is not None)
-            if plan.keeps_keys and self.rows.inside is not None:
+            if plan.keys_are_stationary and self.rows.inside is not None:
                 full = call("gl.where({0} < {1}, {2}, 0)", _ROW_TILE, self._row_tiles - 1, full)
             return (), (0, 0, full, blocks)
         names = tuple(map(Var, ("low", "full_low", "full_high", "high")))

@@ -7,14 +7,16 @@ from xla_ws.dtypes import BF16, DType
 from xla_ws.emitters.ir.program import Let, Mma
 from xla_ws.emitters.ir.terms import Value, Var, Window
 from xla_ws.emitters.parts.pointwise import packed, widened
-from xla_ws.fusion.ir.expression import Contraction
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+)
 
 
 def part_names(name: str, is_split: bool) -> list[str]:
     return [name, f"{name}_low"] if is_split else [name]
 
 
-def splits_tile(contraction: Contraction, dtype: DType) -> bool:
+def splits_tile(contraction: ChainedDot, dtype: DType) -> bool:
     return contraction.is_wide and dtype == BF16
 
 

@@ -9,18 +9,21 @@ from xla_ws.emitters.matmul.tiling import Phase
 from xla_ws.emitters.parameters import MMA_MAX_COLUMNS, BlockLevelParameters
 from xla_ws.emitters.parts.arguments import Arguments, Positions, block_start, digits
 from xla_ws.emitters.parts.evaluator import quote
-from xla_ws.fusion.ir.expression import Load, Product
 from xla_ws.fusion.ir.indexing import Axes, extent
+from xla_ws.fusion.ir.instructions import (
+    Dot,
+    Load,
+)
 
 K = Var("k")
 
 
-def accumulators(phase: Phase, p: BlockLevelParameters) -> dict[Var, dict[int, Product]]:
+def accumulators(phase: Phase, p: BlockLevelParameters) -> dict[Var, dict[int, Dot]]:
     """The products that each accumulator holds side by side, by step number.
 
     Products with one left operand run as one wide MMA, which reads it from shared memory once.
     """
-    products = phase.products
+    products = phase.dots
     sides = {(x.lhs, phase.rhs[x.rhs].transposed) for x in products.values()}
     fits = len(products) in (2, 4) and 64 <= p.tile_n <= MMA_MAX_COLUMNS // len(products)
     groups = [products] if len(sides) == 1 and fits else [{i: x} for i, x in products.items()]

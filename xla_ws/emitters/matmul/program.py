@@ -21,9 +21,12 @@ from xla_ws.emitters.parts.evaluator import PIECE, Evaluator, Side
 from xla_ws.emitters.parts.scheduler import BLOCK, banded, blocks_for
 from xla_ws.emitters.parts.softmax import Softmax
 from xla_ws.errors import ParameterError
-from xla_ws.fusion.ir.expression import Constant
 from xla_ws.fusion.ir.indexing import Axes
-from xla_ws.fusion.matmul.matcher import GROUP, Matmul, groups_of
+from xla_ws.fusion.ir.instructions import (
+    BlockMax,
+    Constant,
+)
+from xla_ws.fusion.matmul.matcher import GROUP, MatmulSpec, groups_of
 
 _TILE, _ROW, _COLUMN = map(Var, ("tile", "row", "column"))
 _PEAK, _KEPT = map(Var, ("tile_peak", "kept_pieces"))
@@ -31,45 +34,45 @@ _ORIGIN = call("gl.where({0} == float('inf'), 0.0, {0})", _PEAK)
 """What a `peak` gives. Measured from infinity, the rest of the group would be lost."""
 
 
-def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[Program, Arguments]:
-    if work.overwrites and p.consumers > 1:
+def emit(spec: MatmulSpec, p: BlockLevelParameters, sms: int) -> tuple[Program, Arguments]:
+    if spec.overwrites and p.consumers > 1:
         message = "a kernel that works in place loads what it stores, so has one consumer"
         raise ParameterError("consumers", message)
-    tiling, arguments = tile(work), Arguments()
+    tiling, arguments = tile(spec), Arguments()
     counts = Counts.of(tiling, p)
     origin, outer = _tile_origin(tiling, counts, p)
     steps = [
-        main_loop.step(phase, work.operand_type, p, arguments, outer, (_ROW, _COLUMN))
+        main_loop.step(phase, spec.operand_type, p, arguments, outer, (_ROW, _COLUMN))
         for phase in tiling.phases
     ]
-    held = counts.deferred_pieces(p, multiprocessors)
+    held = counts.deferred_pieces(p, sms)
 
     # The epilogue can be a tile behind the main loop, so then it has coordinates of its own.
     own = {v: Var(f"out_{v.name}") if held else v for v in (_ROW, _COLUMN, *outer.values())}
     rows = Side(tiling.m, own[_ROW], p.tile_m, Var("rows"))
     columns = Side(tiling.n, own[_COLUMN], p.tile_n, Var("columns"))
     own_outer: dict[Axes, Value] = {axes: own[variable] for axes, variable in outer.items()}
-    for side in (side for side in (rows, columns) if side.axes == (work.grouped,)):
+    for side in (side for side in (rows, columns) if side.axes == (spec.grouped,)):
         own_outer[groups_of(side.axes),] = side.start // GROUP
-    epilogue = Epilogue(work.expression, arguments, own_outer, rows, columns, p.piece)
+    epilogue = Epilogue(spec.expression, arguments, own_outer, rows, columns, p.piece)
     zeros, wait, splits, products = _accumulators(tiling, p, epilogue.fragment)
     inside = columns.inside_at(PIECE * p.piece + Lanes(epilogue.fragment, 1))
     _bind(epilogue, products)
-    peaks = {i: x.args[0] for i, x in work.expression.folds("peak").items()}
+    peaks = {i: x.args[0] for i, x in spec.expression.of_type(BlockMax).items()}
     first_pass: Block = ()
     for number, step in peaks.items():
         if p.tile_n != GROUP:
             message = f"logits are stored by groups of {GROUP}, not tile_n={p.tile_n}"
             raise ParameterError("tile_n", message)
-        early = Evaluator(work.expression, arguments, own_outer, rows, columns, p.piece, "u")
+        early = Evaluator(spec.expression, arguments, own_outer, rows, columns, p.piece, "u")
         first_pass = _peak(_bind(early, products), step, inside)
         epilogue.bind(number, _ORIGIN)
         epilogue.bind(step, call("{0}[{1}]", _KEPT, PIECE))
     for y, placed in tiling.outputs.items():
-        epilogue.store(y, placed, None if y.output or placed.packed else work.overwrites)
-    folds = Softmax(work.expression, epilogue, inside)
+        epilogue.store(y, placed, None if y.output or placed.packed else spec.overwrites)
+    folds = Softmax(spec.expression, epilogue, inside)
     totals = folds.running | dict.fromkeys(peaks, _ORIGIN)
-    parts = tuple(epilogue.store_part(y, totals[y.step], tiling.outer) for y in work.folded)
+    parts = tuple(epilogue.store_part(y, totals[y.id], tiling.outer) for y in spec.reduced)
 
     now, later = range(epilogue.pieces - held), range(epilogue.pieces - held, epilogue.pieces)
     catch_up: Block = ()
@@ -93,7 +96,7 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
         *epilogue.run(now),
         *(() if held else parts),
     )
-    grid = blocks_for(counts.tiles, multiprocessors)
+    grid = blocks_for(counts.tiles, sms)
     blank = Zeros(epilogue.fragment)
     no_peak = (
         Let(_PEAK, row_maximum(blank)),
@@ -108,7 +111,7 @@ def emit(work: Matmul, p: BlockLevelParameters, multiprocessors: int) -> tuple[P
     )
     tiles = Loop(_TILE, BLOCK, counts.tiles, grid, body)
     whole = (*nothing_yet, tiles, *epilogue.run(later), *parts) if held else (tiles,)
-    return Program(work.kind, arguments.in_order, whole, grid), arguments
+    return Program(spec.kind, arguments.in_order, whole, grid), arguments
 
 
 def _accumulators(
@@ -122,7 +125,7 @@ def _accumulators(
     zeros, splits = [], []
     # The later terms of a sum are in the first one's accumulator. Adding -0.0 compiles to nothing.
     nothing = pointwise.constant(Constant("-0.0", F32))
-    values = {number: nothing for phase in others for number in phase.products}
+    values = {number: nothing for phase in others for number in phase.dots}
     for acc, group in accumulators.items():
         parts = Var(f"{acc.name}_pieces")
         zeros.append(Let(acc, Zeros(Fragment(p.tile_m, p.tile_n * len(group)))))

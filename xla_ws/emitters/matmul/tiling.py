@@ -7,9 +7,12 @@ from xla_ws import dtypes
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Placement, tiled_run
-from xla_ws.fusion.ir.expression import Load, Product
 from xla_ws.fusion.ir.indexing import Axes, extent
-from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.fusion.ir.instructions import (
+    Dot,
+    Load,
+)
+from xla_ws.fusion.matmul.matcher import MatmulSpec
 from xla_ws.fusion.spec import Result
 from xla_ws.utils.integers import ceil_div
 
@@ -18,7 +21,7 @@ from xla_ws.utils.integers import ceil_div
 class Phase:
     """One main loop. `k` is cut into steps as one dimension, within a loop over `outer_k`."""
 
-    products: dict[int, Product]
+    dots: dict[int, Dot]
     outer_k: Axes
     k: Axes
     lhs: dict[Load, Placement]
@@ -60,15 +63,15 @@ class Counts:
 
 
 @functools.lru_cache(maxsize=256)
-def tile(work: Matmul) -> Tiling:
-    stored = [y.index for y in work.stored[:1]]
-    m = tiled_run(work.rows, [*(product.lhs.index for product in work.products), *stored])
-    n = tiled_run(work.columns, [*(product.rhs.index for product in work.products), *stored])
+def tile(spec: MatmulSpec) -> Tiling:
+    stored = [y.index for y in spec.stored[:1]]
+    m = tiled_run(spec.rows, [*(product.lhs.index for product in spec.dots), *stored])
+    n = tiled_run(spec.columns, [*(product.rhs.index for product in spec.dots), *stored])
 
     def operand(load: Load, rows: Axes, columns: Axes) -> Placement:
-        return placement.of_input(load.index, load.dtype, work.operand_type, rows, columns)
+        return placement.of_input(load.index, load.dtype, spec.operand_type, rows, columns)
 
-    def phase(products: dict[int, Product]) -> Phase:
+    def phase(products: dict[int, Dot]) -> Phase:
         first, *_ = each = list(products.values())
         over = first.lhs.index.nested(first.over)
         k = tiled_run(over, [load.index for x in each for load in (x.lhs, x.rhs)])
@@ -81,11 +84,11 @@ def tile(work: Matmul) -> Tiling:
         )
 
     return Tiling(
-        outer=work.batch + tuple(a for a in work.rows + work.columns if a not in m + n),
+        outer=spec.batch + tuple(a for a in spec.rows + spec.columns if a not in m + n),
         m=m,
         n=n,
-        phases=tuple(map(phase, work.phases)),
+        phases=tuple(map(phase, spec.phases)),
         outputs={
-            y: placement.of_output(y.index, dtypes.in_memory(y.dtype), m, n) for y in work.stored
+            y: placement.of_output(y.index, dtypes.in_memory(y.dtype), m, n) for y in spec.stored
         },
     )

@@ -8,8 +8,10 @@ from xla_ws.dtypes import DType
 from xla_ws.emitters.ir.terms import Pointer, Tensor, Value, call
 from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Placement
-from xla_ws.fusion.ir.expression import Load
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, row_major
+from xla_ws.fusion.ir.instructions import (
+    Load,
+)
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.utils.integers import round_up

@@ -7,8 +7,12 @@ from xla_ws.emitters.parts import pointwise
 from xla_ws.emitters.parts.arguments import block_start, evaluate
 from xla_ws.emitters.parts.evaluator import PIECE, Evaluator, Side
 from xla_ws.emitters.parts.placement import Placement, of_row_parts
-from xla_ws.fusion.ir.expression import Apply, Load, Stack
 from xla_ws.fusion.ir.indexing import Axes, row_major
+from xla_ws.fusion.ir.instructions import (
+    Load,
+    Operation,
+    Stack,
+)
 from xla_ws.fusion.matmul.matcher import groups_of
 from xla_ws.fusion.spec import Result
 
@@ -19,9 +23,9 @@ class Epilogue(Evaluator):
     def store(self, result: Result, placed: Placement, overwrites: Load | None = None) -> None:
         tensor = self._arguments.output(result, placed, overwrites=overwrites)
         shape = self.fragment.rows, self.fragment.columns
-        stack = self._expression.of_type(Stack).get(result.step)
-        for n, step in enumerate(stack.args if stack else [result.step]):
-            is_choice = (x := self._expression.of_type(Apply).get(step)) and x.op == "select"
+        stack = self._expression.of_type(Stack).get(result.id)
+        for n, step in enumerate(stack.args if stack else [result.id]):
+            is_choice = (x := self._expression.of_type(Operation).get(step)) and x.op == "select"
             in_pairs = is_choice and result.dtype in dtypes.HALVES
             narrowed = pointwise.packed if in_pairs else pointwise.narrowed
             value, outer = narrowed(self.value(step), result.dtype), dict(self._outer)
@@ -32,7 +36,7 @@ class Epilogue(Evaluator):
 
     def store_rows(self, result: Result) -> None:
         """For a result with one value to a row."""
-        value = pointwise.narrowed(self.value(result.step), result.dtype)
+        value = pointwise.narrowed(self.value(result.id), result.dtype)
         address = self._arguments.output_pointer(result) + self._position(result.index)
         self.preamble.append(put_rows(address, value, self._rows))
 

@@ -7,8 +7,15 @@ from xla_ws.emitters.ir.program import Copy, Let, Statement
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Lanes, Read, Value, Var, Zeros, all_of, call
 from xla_ws.emitters.parts import placement, pointwise
 from xla_ws.emitters.parts.arguments import Arguments, Positions, block_start, evaluate
-from xla_ws.fusion.ir.expression import Apply, Constant, Expression, Iota, Load, Product
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Index, extent
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Dot,
+    Iota,
+    Load,
+    Operation,
+)
 from xla_ws.hlo.locations import UNKNOWN, Source
 
 PIECE = Var("piece")
@@ -77,18 +84,18 @@ class Evaluator:
     def bind(self, number: int, value: Value, varies: bool = True) -> None:
         """Gives the value of a product or a fold, in the piece `PIECE` if it varies."""
         if number in self._expression.rounded:
-            step = self._expression.steps[number]
-            rounded = pointwise.rounded_product if isinstance(step, Product) else pointwise.rounded
+            step = self._expression.instructions[number]
+            rounded = pointwise.rounded_product if isinstance(step, Dot) else pointwise.rounded
             value = rounded(value, step.dtype)
         self._define(number, value, varies)
 
     def value(self, root: int) -> Value:
         for i in sorted(self._expression.upstream([root], stop=self._values) - set(self._values)):
-            step = self._expression.steps[i]
+            step = self._expression.instructions[i]
             if isinstance(step, Constant):
                 self._values[i] = pointwise.constant(step)
                 continue
-            args = step.args if isinstance(step, Apply) else ()
+            args = step.args if isinstance(step, Operation) else ()
             on_columns = not self._expression.axes[i].isdisjoint(self._columns.axes)
             self._define(i, self._computed(i), on_columns or not self._varying.isdisjoint(args))
         return self._values[root]
@@ -96,7 +103,7 @@ class Evaluator:
     def tile(self, number: int, inside: Value | None, nothing: str = "0.0") -> Value:
         """A float step's values in the tile's whole shape, with `nothing` where not `inside`."""
         value, expression = self.value(number), self._expression
-        if expression.upstream([number]).isdisjoint(expression.of_type(Product)):
+        if expression.upstream([number]).isdisjoint(expression.of_type(Dot)):
             value = value + Zeros(self.fragment)
         if inside is None:
             return value
@@ -105,8 +112,8 @@ class Evaluator:
         return variable
 
     def _define(self, number: int, value: Value, varies: bool) -> None:
-        step, note = self._expression.steps[number], ""
-        if isinstance(step, Apply) and step.source not in (self._source, UNKNOWN):
+        step, note = self._expression.instructions[number], ""
+        if isinstance(step, Operation) and step.source not in (self._source, UNKNOWN):
             self._source, note = step.source, quote(step.source)
         if varies:
             self._varying.add(number)
@@ -114,13 +121,13 @@ class Evaluator:
         (self.each if varies else self.preamble).append(Let(variable, value, note=note))
 
     def _computed(self, number: int) -> Value:
-        step = self._expression.steps[number]
+        step = self._expression.instructions[number]
         if isinstance(step, Load):
             return pointwise.widened(self._copied(step) or self._loaded(step), step.dtype)
         if isinstance(step, Iota):
             position = call("gl.cast({0}, gl.int32)", self._position(step.index))
             return pointwise.converted(position, dtypes.I32, step.dtype)
-        assert isinstance(step, Apply)
+        assert isinstance(step, Operation)
         return pointwise.applied(self._expression, number, [self._values[a] for a in step.args])
 
     def _copied(self, load: Load) -> Read | None:

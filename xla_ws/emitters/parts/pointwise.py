@@ -8,7 +8,12 @@ import numpy as np
 from xla_ws import dtypes
 from xla_ws.dtypes import DType, gluon_name
 from xla_ws.emitters.ir.terms import Call, Value, call
-from xla_ws.fusion.ir.expression import Apply, Constant, Expression, Product
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Dot,
+    Operation,
+)
 from xla_ws.pointwise import ALL_OPS, EXPONENTIALS
 
 _COPIES = "as_written", "kept", "select"
@@ -54,12 +59,12 @@ def constant(step: Constant) -> Value:
 
 
 def applied(expression: Expression, number: int, args: list[Value]) -> Value:
-    """The value of an `Apply` step, given those of its arguments."""
-    step = expression.steps[number]
-    assert isinstance(step, Apply)
-    operands = [expression.steps[arg] for arg in step.args]
+    """The value of an `Operation` step, given those of its arguments."""
+    step = expression.instructions[number]
+    assert isinstance(step, Operation)
+    operands = [expression.instructions[arg] for arg in step.args]
     source = operands[0].dtype
-    if step.op == "convert" and step.dtype == dtypes.F16 and isinstance(operands[0], Product):
+    if step.op == "convert" and step.dtype == dtypes.F16 and isinstance(operands[0], Dot):
         return rounded_product(args[0], step.dtype)
     if step.op == "convert":
         return converted(args[0], source, step.dtype)
@@ -93,13 +98,13 @@ def _shifts_a_scaled_exponent(expression: Expression, number: int) -> bool:
 
     The maximum is of the rounded products. From 1e9 on, their rounding overflows the exponential.
     """
-    applied = expression.of_type(Apply)
+    applied = expression.of_type(Operation)
     step = applied[number]
     if (step.op, step.dtype) != ("subtract", dtypes.F32):
         return False
     if not any(arg in applied and applied[arg].op == "multiply" for arg in step.args):
         return False
-    if any(isinstance(expression.steps[arg], Constant) for arg in step.args):
+    if any(isinstance(expression.instructions[arg], Constant) for arg in step.args):
         return False
     return number in expression.upstream(i for i, x in applied.items() if x.op in EXPONENTIALS)
 

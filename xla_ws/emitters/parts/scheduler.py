@@ -20,7 +20,7 @@ def banded(place: Value, rows: int, columns: int, band: int) -> tuple[Block, Val
     return order, first + inner % height, inner // height
 
 
-def blocks_for(tiles: int, multiprocessors: int) -> int:
+def blocks_for(tiles: int, sms: int) -> int:
     """The fewest that take no more waves. They share more in L2, and leave power for the clock."""
-    waves = ceil_div(tiles, multiprocessors)
+    waves = ceil_div(tiles, sms)
     return ceil_div(tiles, waves)

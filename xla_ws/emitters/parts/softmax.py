@@ -5,7 +5,13 @@ from xla_ws.emitters.ir.program import Block, Let
 from xla_ws.emitters.ir.terms import Fragment, Value, Var, call
 from xla_ws.emitters.parts.evaluator import Evaluator
 from xla_ws.fusion.attention.recompute import LOG2_E
-from xla_ws.fusion.ir.expression import Contraction, Expression, Fold
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import (
+    BlockMax,
+    ChainedDot,
+    Reduction,
+    ShiftedScore,
+)
 from xla_ws.fusion.softmax import softmax_scale
 
 _TOP, _BASE, _SHRINK = map(Var, ("top", "base", "shrink"))
@@ -29,14 +35,14 @@ class Softmax:
         elsewhere: int | None = None,
     ) -> None:
         self._expression, self._evaluator, self._inside = expression, evaluator, inside
-        folds = expression.of_type(Fold)
+        folds = expression.of_type(Reduction)
         self.running = {
             i: Var(f"row_{f.op}{i}")
             for i, f in folds.items()
             if f.op in _NOTHING and i != elsewhere
         }
-        self.contraction = next(iter(expression.of_type(Contraction)), None)
-        self._weight = expression.weight
+        self.chained_dot = next(iter(expression.of_type(ChainedDot)), None)
+        self._weight = expression.probability
 
         self._is_one_fma = self._weight is not None and folds[self._weight].is_moderate
         top = None
@@ -47,8 +53,8 @@ class Softmax:
         for i in self.running:
             if i != top:
                 self._fold(i, folds[i])
-        if self.contraction is not None:
-            self.weights = self._tile(folds[self.contraction].args[0], "add")
+        if self.chained_dot is not None:
+            self.weights = self._tile(folds[self.chained_dot].args[0], "add")
         self.step: Block = (*evaluator.vectors, *evaluator.each)
 
         reset = (
@@ -60,7 +66,7 @@ class Softmax:
             self.start += (Let(_OFFSET, column_of(_NOTHING["maximum"], evaluator.fragment)),)
 
     def rescale(self, acc: Var, fragment: Fragment) -> Block:
-        if self.contraction is None or not self._is_weighted(self.contraction):
+        if self.chained_dot is None or not self._is_weighted(self.chained_dot):
             return ()
         return (Let(acc, acc * converted(_SHRINK, fragment)),)
 
@@ -68,14 +74,14 @@ class Softmax:
         """What a finished sum must be divided by, if the weight of a row's maximum was not one."""
         if self._weight is None or not self._is_one_fma or not self._is_weighted(number):
             return None
-        weight = self._expression.of_type(Fold)[self._weight]
+        weight = self._expression.of_type(Reduction)[self._weight]
         base, slope = _line(self.running[weight.args[1]], weight.scale)
         return call("fast_exp2(gl.fma({0}, {1}, -product({0}, {1})))", base, slope)
 
     def _weigh_by_fma(self, weight: int, score: int, top: int) -> None:
         """`exp2(score * slope - offset)`. A row's weights all share the rounding of its offset."""
         running, tile = self.running[top], self._tile(score, "maximum")
-        base, slope = _line(running, self._expression.of_type(Fold)[weight].scale)
+        base, slope = _line(running, self._expression.of_type(Reduction)[weight].scale)
         self._evaluator.each += [
             Let(running, call("maximum({0}, {1})", running, row_maximum(tile))),
             Let(_SLOPE, slope),
@@ -88,7 +94,7 @@ class Softmax:
 
     def _weigh(self, weight: int, score: int, top: int) -> None:
         """`exp((score - top) * scale)`, with `top` the greatest score so far."""
-        folds, running = self._expression.of_type(Fold), self.running[top]
+        folds, running = self._expression.of_type(Reduction), self.running[top]
         tile, scale = self._tile(score, "maximum"), folds[weight].scale
         slope = repr(scale * LOG2_E)
         power = call(f"difference({{0}}, {{1}}) * {slope}", tile, _BASE)
@@ -108,12 +114,12 @@ class Softmax:
             Let(running, _TOP),
         ]
         self._evaluator.bind(weight, call("fast_exp2({0})", power))
-        for i in self._expression.folds("distance"):
+        for i in self._expression.of_type(ShiftedScore):
             self._evaluator.bind(
                 i, call("difference({0}, {1})", self._evaluator.value(score), _BASE)
             )
 
-    def _fold(self, number: int, fold: Fold) -> None:
+    def _fold(self, number: int, fold: Reduction) -> None:
         running, tile = self.running[number], self._tile(fold.args[0], fold.op)
         if fold.op == "add":
             before = running * _SHRINK if self._is_weighted(number) else running
@@ -124,7 +130,7 @@ class Softmax:
 
     def _tile(self, number: int, op: str) -> Value:
         """A step's values, with those past the edge made nothing to `op`."""
-        peaks = (x.args[0] for x in self._expression.folds("peak").values())
+        peaks = (x.args[0] for x in self._expression.of_type(BlockMax).values())
         is_masked = number == self._weight or (op == "maximum" and number in peaks)
         inside = None if is_masked else self._inside
         return self._evaluator.tile(number, inside, _NOTHING[op])

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.fusion.analysis import dot_nodes
-from xla_ws.fusion.ir.expression import Load
+from xla_ws.fusion.ir.instructions import (
+    Load,
+)
 from xla_ws.hlo.graph import JOINS, VIEWS, Node
 from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure

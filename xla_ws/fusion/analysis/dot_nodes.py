@@ -8,7 +8,7 @@ from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.ir.indexing import Index, ravel, unravel
-from xla_ws.hlo.graph import Dot, Node
+from xla_ws.hlo.graph import DotAttributes, Node
 
 
 def operand_type(dot: Node, narrowed: DType | None) -> DType:
@@ -16,12 +16,12 @@ def operand_type(dot: Node, narrowed: DType | None) -> DType:
 
     `narrowed` is the type to which an f32 operand may be rounded, if there is one.
     """
-    spec: Dot = dot.attributes["dot"]
+    attributes: DotAttributes = dot.attributes["dot"]
     written = [operand.dtype for operand in dot.operands]
     if obstacle := dot.attributes.get("obstacle"):
         raise Refusal(obstacle)
-    if spec.pinned_by:
-        raise Refusal(f"a fusion would break its XLA metadata `{spec.pinned_by}`")
+    if attributes.pinned_by:
+        raise Refusal(f"a fusion would break its XLA metadata `{attributes.pinned_by}`")
     if is_empty(dot):
         raise Refusal("it is empty")
     for dtype in (*written, dot.dtype):
@@ -30,11 +30,11 @@ def operand_type(dot: Node, narrowed: DType | None) -> DType:
             raise Refusal(f"it works on {what}, and kernels multiply bf16 or f16")
 
     stored = {origin(operand).dtype for operand in dot.operands}
-    if spec.rounds_to is not None:
-        return spec.rounds_to
+    if attributes.rounds_to is not None:
+        return attributes.rounds_to
     if len(stored) == 1 and dtypes.F32 not in stored:
         return stored.pop()
-    if spec.precise:
+    if attributes.precise:
         raise Refusal("it asks for more precision than 16-bit operands give")
     if dtypes.F32 not in stored:
         raise Refusal("it mixes bf16 and f16: cast one operand to the other's type")
@@ -115,11 +115,13 @@ def sizes(dot: Node) -> Sizes:
 
 def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:
     """The positions in the operands of the term `contracted` of the result's element `index`."""
-    spec: Dot = dot.attributes["dot"]
+    attributes: DotAttributes = dot.attributes["dot"]
     at = iter(unravel(index, dot.shape))
-    shared = [next(at) for _ in spec.batch[0]] + unravel(contracted, contracted_shape(dot))
+    shared = [next(at) for _ in attributes.batch[0]] + unravel(contracted, contracted_shape(dot))
     indices = []
-    for operand, batch, summed in zip(dot.operands, spec.batch, spec.contracted, strict=True):
+    for operand, batch, summed in zip(
+        dot.operands, attributes.batch, attributes.contracted, strict=True
+    ):
         known = dict(zip(batch + summed, shared, strict=True))
         coordinates = [known[d] if d in known else next(at) for d in range(len(operand.shape))]
         indices.append(ravel(coordinates, operand.shape))
@@ -128,13 +130,15 @@ def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:
 
 def other_indices(dot: Node, side: int, index: Index, free: Index) -> tuple[Index, Index]:
     """From a position in one operand and in the other's free part: the other's and the result's."""
-    spec: Dot = dot.attributes["dot"]
+    attributes: DotAttributes = dot.attributes["dot"]
     given, other = dot.operands[side], dot.operands[1 - side]
     at = unravel(index, given.shape)
-    mine, theirs = (spec.batch[s] + spec.contracted[s] for s in (side, 1 - side))
+    mine, theirs = (attributes.batch[s] + attributes.contracted[s] for s in (side, 1 - side))
     known = {b: at[a] for a, b in zip(mine, theirs, strict=True)}
     rest = [d for d in range(len(other.shape)) if d not in known]
     known |= zip(rest, features := unravel(free, [other.shape[d] for d in rest]), strict=True)
     kept = [x for d, x in enumerate(at) if d not in mine]
-    result = [at[d] for d in spec.batch[side]] + (features + kept if side else kept + features)
+    result = [at[d] for d in attributes.batch[side]] + (
+        features + kept if side else kept + features
+    )
     return ravel([known[d] for d in sorted(known)], other.shape), ravel(result, dot.shape)

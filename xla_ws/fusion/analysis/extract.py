@@ -8,11 +8,21 @@ from xla_ws import dtypes
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.region import MAX_NODES
 from xla_ws.fusion.ir import indexing
-from xla_ws.fusion.ir.expression import Apply, Constant, Fold, Iota, Load, Product, Step, Steps
+from xla_ws.fusion.ir.expression import Builder
 from xla_ws.fusion.ir.indexing import Index, Inexpressible, Space, row_major
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Dot,
+    Instruction,
+    Iota,
+    Load,
+    Max,
+    Pointwise,
+    Sum,
+)
 from xla_ws.fusion.numerics.cancellation import EXACT, magnifies_rounding
 from xla_ws.hlo.graph import JOINS, Node
-from xla_ws.pointwise import OPS, is_fragile
+from xla_ws.pointwise import OPS, is_rounding_sensitive
 from xla_ws.utils.closure import closure
 
 type Element = tuple[Node, Index]
@@ -37,7 +47,7 @@ class Extractor:
         The `coarse` nodes are rounded as the program writes, and so is all that leads to them.
         The node `kept` gets a step that marks it.
         """
-        self.steps = Steps()
+        self.builder = Builder()
         self.inputs: dict[Node, int] = {}
         self.dots: dict[Node, None] = {}
         self._region, self._space, self._size = region, space, size
@@ -75,11 +85,11 @@ class Extractor:
             if args and (moves or node in self._stand_ins):
                 self._numbers[element] = args[0]
             else:
-                number = self.steps.add(self._step(node, index, args))
+                number = self.builder.add(self._step(node, index, args))
                 if node in self._coarse and node.dtype in dtypes.HALVES:
-                    number = self.steps.add(Apply("as_written", (number,), node.dtype))
+                    number = self.builder.add(Pointwise("as_written", (number,), node.dtype))
                 if node is self._kept:
-                    number = self.steps.add(Apply("kept", (number,), node.dtype))
+                    number = self.builder.add(Pointwise("kept", (number,), node.dtype))
                 self._numbers[element] = number
             pending.pop()
         return self._numbers[root]
@@ -114,25 +124,31 @@ class Extractor:
                 return flag.operands[0], x
         return None
 
-    def _step(self, node: Node, index: Index, args: tuple[int, ...]) -> Step:
+    def _step(self, node: Node, index: Index, args: tuple[int, ...]) -> Instruction:
         if args and node.op == "reduce":
             _, over = indexing.reduced(node, self._positions[node.operands[0]])
-            fold = Fold(node.attributes["fold"], args, node.dtype, over=over)
+            fold = {"add": Sum, "maximum": Max}[node.attributes["reducer"]](
+                args, node.dtype, over=over
+            )
             if node.operands[0] not in self._stand_ins:
                 return fold
             # It stands for a count, which is never zero.
-            return Apply("maximum", (self.steps.add(fold), self.steps.constant(1e-30)), node.dtype)
+            return Pointwise(
+                "maximum", (self.builder.add(fold), self.builder.constant(1e-30)), node.dtype
+            )
         if args and self._gate(node):
-            zero = self.steps.add(Constant("0.0", node.dtype))
-            return Apply("select", (*args, zero), node.dtype, source=node.locate())
+            zero = self.builder.add(Constant("0.0", node.dtype))
+            return Pointwise("select", (*args, zero), node.dtype, source=node.locate())
         if args:
-            return Apply(node.op, args, node.dtype, tuple(node.attributes.items()), node.locate())
+            return Pointwise(
+                node.op, args, node.dtype, tuple(node.attributes.items()), node.locate()
+            )
         if node in self._region:
             self.dots[node] = None
             over = self._space.inner(dot_nodes.sizes(node).k)
             indices = dot_nodes.operand_indices(node, index, row_major(over))
             lhs, rhs = map(self.dot_operand, node.operands, indices)
-            return Product(lhs, rhs, node.dtype, over, node.locate())
+            return Dot(lhs, rhs, node.dtype, over, node.locate())
         if node.op == "constant":
             return Constant(repr(node.attributes["value"]), node.dtype)
         if node.op == "iota" and _counts_in_32_bits(node):
@@ -200,7 +216,9 @@ class Extractor:
             return False
         shared = (node for node in floats if not inside.issuperset(node.users))
         later = closure(shared, lambda n: (u for u in n.users if u in inside), len(inside))
-        return any(node.is_pointwise and is_fragile(node.op, node.dtype) for node in later)
+        return any(
+            node.is_pointwise and is_rounding_sensitive(node.op, node.dtype) for node in later
+        )
 
 
 def _counts_in_32_bits(iota: Node) -> bool:

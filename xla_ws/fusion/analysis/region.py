@@ -76,7 +76,7 @@ def sums(region: Region) -> list[Node]:
     users = dict.fromkeys(user for node in region for user in node.users if user.op == "reduce")
     totals = [x for x in users if x.operands[0] in region and x.size < x.operands[0].size]
     is_spared = all(
-        x.attributes["fold"] == "add" and x.dtype != F64 and not comes_back(x) for x in totals
+        x.attributes["reducer"] == "add" and x.dtype != F64 and not comes_back(x) for x in totals
     )
     return totals if is_spared else []
 

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from xla_ws.fusion.analysis import dot_nodes, region
-from xla_ws.fusion.ir.expression import Apply, Constant, Expression, Fold, Load, Product
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Dot,
+    Load,
+    Operation,
+    Reduction,
+)
 from xla_ws.hlo.graph import Node
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 
@@ -39,12 +46,12 @@ class Gemm:
 
 
 @dataclass(frozen=True)
-class Unfused:
+class XlaBaseline:
     gemms: tuple[Gemm, ...]
     epilogue_bytes: int
     """The traffic that the epilogue adds to the dots' own."""
     epilogue_is_a_kernel: bool
-    epilogue_rides: bool = False
+    fuses_into_consumer: bool = False
     """It is part of the kernel that uses its result. If it does neither, cuBLAS applies it."""
     joins_a_gemm: bool = False
     """The epilogue reads another dot of the same operand, and XLA would run both as one."""
@@ -58,27 +65,29 @@ class Unfused:
         return sum(gemm.bytes for gemm in self.gemms) + self.epilogue_bytes
 
 
-def unfused(
+def baseline_of(
     expression: Expression,
     grown: region.Region,
     fused: Sequence[Node],
     inputs: Sequence[Node],
     outputs: Sequence[Node],
-) -> Unfused:
+) -> XlaBaseline:
     """As if the `inputs` were in memory. `copies` has those that are not."""
     gemms = tuple(_gemm_of_views(dot, fused) for dot in fused)
     read = sum(load.bytes for load in expression.of_type(Load).values())
     if _fits_cublas(expression):
-        return Unfused(gemms, read, epilogue_is_a_kernel=False)
+        return XlaBaseline(gemms, read, epilogue_is_a_kernel=False)
 
     read += sum(dot.bytes for dot in fused)
     written = sum(node.bytes for node in outputs if node not in fused)
     computed = (node for node in outputs if node not in fused)
     if any(node.op == "reduce" or region.must_be_stored(node, grown) for node in computed):
         joins_a_gemm = _reads_a_sibling(fused, inputs)
-        return Unfused(gemms, read + written, epilogue_is_a_kernel=True, joins_a_gemm=joins_a_gemm)
+        return XlaBaseline(
+            gemms, read + written, epilogue_is_a_kernel=True, joins_a_gemm=joins_a_gemm
+        )
     added = read - sum(node.bytes for node in outputs)
-    return Unfused(gemms, added, epilogue_is_a_kernel=False, epilogue_rides=True)
+    return XlaBaseline(gemms, added, epilogue_is_a_kernel=False, fuses_into_consumer=True)
 
 
 def _reads_a_sibling(fused: Sequence[Node], inputs: Sequence[Node]) -> bool:
@@ -97,13 +106,13 @@ def _gemm_of_views(dot: Node, fused: Sequence[Node]) -> Gemm:
 
 def _fits_cublas(expression: Expression) -> bool:
     """Whether the epilogue is at most a scale, a bias or a residual, and a ReLU, in that order."""
-    products = expression.of_type(Product)
-    if len(products) > 1 or len(expression.results) > 1 or expression.of_type(Fold):
+    products = expression.of_type(Dot)
+    if len(products) > 1 or len(expression.results) > 1 or expression.of_type(Reduction):
         return all(result in products for result in expression.results)
     stages = iter(("multiply", "add", "maximum"))
     on_the_product = set(products)
-    for i, step in expression.of_type(Apply).items():
-        others = [expression.steps[arg] for arg in step.args if arg not in on_the_product]
+    for i, step in expression.of_type(Operation).items():
+        others = [expression.instructions[arg] for arg in step.args if arg not in on_the_product]
         if len(others) == len(step.args):
             continue
         on_the_product.add(i)

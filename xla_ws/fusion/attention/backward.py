@@ -10,14 +10,20 @@ from typing import ClassVar
 
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis.dependence import Dependence
-from xla_ws.fusion.analysis.xla_baseline import Gemm, Unfused
+from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
 from xla_ws.fusion.attention.cutting import Results, Stages
-from xla_ws.fusion.ir.expression import Apply, Contraction, Fold, Product, is_evaluable
 from xla_ws.fusion.ir.indexing import Axes, extent
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+    Dot,
+    Operation,
+    Reduction,
+    is_evaluable,
+)
 from xla_ws.fusion.softmax import live_outs
-from xla_ws.fusion.softmax.live_outs import Exit
+from xla_ws.fusion.softmax.live_outs import LiveOut
 from xla_ws.fusion.softmax.scores import Scores
-from xla_ws.fusion.spec import Fusion, Work
+from xla_ws.fusion.spec import Fusion, KernelSpec
 
 _WIDEST_WITH_COMPANY = 128
 """A wider accumulator takes all the registers that a thread has for those."""
@@ -26,22 +32,22 @@ _NO_SUCH_REDUCTION = "its backward pass has a reduction that tiles cannot do"
 
 
 @dataclass(frozen=True)
-class AttentionBackward(Work):
+class AttentionBackwardSpec(KernelSpec):
     """A result is a tile, or one fold of a tile. The last few may follow from no product."""
 
     kind: ClassVar[str] = "attention_backward"
 
-    keeps_keys: bool
+    keys_are_stationary: bool
     """The keys are the rows. Otherwise the queries are."""
     deterministic: bool
 
     @property
     def keys(self) -> Axes:
-        return self.rows if self.keeps_keys else self.columns
+        return self.rows if self.keys_are_stationary else self.columns
 
     @property
     def queries(self) -> Axes:
-        return self.columns if self.keeps_keys else self.rows
+        return self.columns if self.keys_are_stationary else self.rows
 
 
 def fuse(
@@ -64,30 +70,30 @@ def fuse(
             raise Refusal("an operand of its backward pass depends on that pass")
         rows, columns = (stages.whole.keys, planner.queries)[:: 1 if keeps_keys else -1]
         batch = tuple(axis for axis in stages.whole.axes if axis not in rows + columns)
-        work = AttentionBackward(
+        spec = AttentionBackwardSpec(
             batch=batch,
             rows=rows,
             columns=columns,
-            keeps_keys=keeps_keys,
+            keys_are_stationary=keeps_keys,
             deterministic=deterministic,
             **fields,
         )
-        own = [exit.source for _, exit in group if exit.source in scores.contractions]
+        own = [exit.source for _, exit in group if exit.source in scores.chained_dots]
         fused = tuple(dict.fromkeys([dots[0], *own]))
         gemms = tuple(map(Gemm.of, own if fusions else fused))
-        baseline = Unfused(gemms, 0 if fusions else _XLA_PASSES * scores.first.bytes, True)
-        fusions.append(Fusion(work, fused, inputs, tuple(e.node for _, e in group), baseline))
+        baseline = XlaBaseline(gemms, 0 if fusions else _XLA_PASSES * scores.first.bytes, True)
+        fusions.append(Fusion(spec, fused, inputs, tuple(e.node for _, e in group), baseline))
     return fusions
 
 
 class _Planner:
     def __init__(self, stages: Stages, results: Results, deterministic: bool) -> None:
         self._stages, self._results, self._deterministic = stages, results, deterministic
-        self._steps, self._keys = stages.expression.steps, set(stages.whole.keys)
+        self._steps, self._keys = stages.expression.instructions, set(stages.whole.keys)
         needed = stages.still_needed([step for step, _ in results])
         self._folds = {
             i: fold
-            for i, fold in stages.expression.of_type(Fold).items()
+            for i, fold in stages.expression.of_type(Reduction).items()
             if i in needed and fold.op != "weight" and self._needs_a_kernel(i)
         }
         for fold in self._folds.values():
@@ -100,7 +106,7 @@ class _Planner:
         """For each kernel, whether it keeps the keys, and its results. Cut each before the next."""
         stages = self._stages
         outer = tuple(axis for axis in stages.whole.axes if axis not in self._keys)
-        read = {arg for step in stages.expression.of_type(Apply).values() for arg in step.args}
+        read = {arg for step in stages.expression.of_type(Operation).values() for arg in step.args}
         for i in sorted(read.intersection(self._folds)):
             if (self._folds[i].op, self._folds[i].over) != ("add", stages.whole.keys):
                 raise Refusal(_NO_SUCH_REDUCTION)
@@ -120,14 +126,14 @@ class _Planner:
         yield from kernels
 
     def _needs_a_kernel(self, step: int) -> bool:
-        return any(isinstance(self._steps[i], Product) for i in self._stages.still_needed([step]))
+        return any(isinstance(self._steps[i], Dot) for i in self._stages.still_needed([step]))
 
     def _queries(self) -> Axes:
         """The axes that only the queries have, and that every fold takes or leaves together."""
-        first, *others = self._stages.expression.of_type(Product).values()
+        first, *others = self._stages.expression.of_type(Dot).values()
         own = set(first.lhs.index.axes).difference(*(x.rhs.index.axes for x in (first, *others)))
         for fold in self._folds.values():
-            if isinstance(fold, Contraction):
+            if isinstance(fold, ChainedDot):
                 is_by_keys = self._keys.isdisjoint(fold.over)
                 own = own & set(fold.over) if is_by_keys else own - set(fold.values.index.axes)
         own -= set(first.over)
@@ -141,15 +147,15 @@ class _Planner:
         return self._keys <= over and over.isdisjoint(self.queries)
 
     def _width(self, step: int) -> int:
-        return extent(x.along) if isinstance(x := self._steps[step], Contraction) else 0
+        return extent(x.along) if isinstance(x := self._steps[step], ChainedDot) else 0
 
     def _can_be_added(self, step: int) -> bool:
         has_room = max(map(self._width, self._folds)) <= _WIDEST_WITH_COMPANY
         return has_room and self._width(step) > 0 and not self._deterministic
 
-    def _grouped(self, results: Sequence[tuple[int, Exit]]) -> list[list[tuple[int, Exit]]]:
+    def _grouped(self, results: Sequence[tuple[int, LiveOut]]) -> list[list[tuple[int, LiveOut]]]:
         """At most two accumulators to a kernel."""
-        groups: list[list[tuple[int, Exit]]] = []
+        groups: list[list[tuple[int, LiveOut]]] = []
         for result in results:
             widths = [w for r in (*(groups or [[]])[-1], result) if (w := self._width(r[0]))]
             has_room = len(widths) < 2 or (len(widths) == 2 and max(widths) <= _WIDEST_WITH_COMPANY)

@@ -6,13 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xla_ws.dtypes import F32, DType
-from xla_ws.fusion.ir.expression import Apply, Expression, Fold, Load, Product, Steps, renumbered
+from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
 from xla_ws.fusion.ir.indexing import Axes, row_major
-from xla_ws.fusion.softmax.live_outs import Exit, Whole
-from xla_ws.fusion.spec import Array
+from xla_ws.fusion.ir.instructions import (
+    Dot,
+    Load,
+    Operation,
+    Pointwise,
+    Reduction,
+)
+from xla_ws.fusion.softmax.live_outs import LiveOut, Whole
+from xla_ws.fusion.spec import ArrayType
 from xla_ws.hlo.graph import Node
 
-type Results = Sequence[tuple[int, Exit]]
+type Results = Sequence[tuple[int, LiveOut]]
 
 
 class Stages:
@@ -24,18 +31,18 @@ class Stages:
         self._stored: dict[int, Load] = {}
         self._promised: dict[int, Load] = {}
 
-    def save(self, fold: int, axes: Axes) -> tuple[int, Exit]:
+    def save(self, fold: int, axes: Axes) -> tuple[int, LiveOut]:
         """A result for the next kernel to be cut. Those after it load the fold in f32."""
         node = self._first.sibling(tuple(axis.size for axis in axes), F32)
         self._promised[fold] = Load(len(self._inputs), row_major(axes), F32)
         self._inputs.append(node)
-        return fold, Exit(self._first, node, row_major(axes))
+        return fold, LiveOut(self._first, node, row_major(axes))
 
     def still_needed(self, roots: Sequence[int]) -> set[int]:
         return self.expression.upstream(roots, stop=self._stored).difference(self._stored)
 
     def cut(self, results: Results, swap: bool = False) -> tuple[dict[str, Any], tuple[Node, ...]]:
-        """The fields that every `Work` has but for its axes, and its inputs."""
+        """The fields that every `KernelSpec` has but for its axes, and its inputs."""
         expression = self._copy([step for step, _ in results], swap)
         self._stored |= self._promised
         numbers: dict[int, int] = {}
@@ -45,32 +52,35 @@ class Stages:
         inputs = tuple(self._inputs[number] for number in numbers)
         loaded = {load.input for load in expression.of_type(Load).values()}
         return {
-            "contracted": next(iter(expression.of_type(Product).values())).over,
+            "contracted": next(iter(expression.of_type(Dot).values())).over,
             "operand_type": self._operand_type,
             "expression": expression,
             "inputs": tuple(_array(node, n in loaded) for n, node in enumerate(inputs)),
-            "outputs": Array.each(exit.node for _, exit in results),
+            "outputs": ArrayType.each(exit.node for _, exit in results),
             "output_indices": tuple(exit.index for _, exit in results),
         }, inputs
 
     def _copy(self, results: Sequence[int], swap: bool) -> Expression:
-        steps = Steps()
+        steps = Builder()
         number = {i: steps.add(load) for i, load in self._stored.items()}
         known = {} if self._exact else self._stored
         for i in sorted(self.still_needed(results)):
-            step = renumbered(self.expression.steps[i], number.__getitem__)
-            if swap and isinstance(step, Product):
+            step = renumbered(self.expression.instructions[i], number.__getitem__)
+            if swap and isinstance(step, Dot):
                 step = step.swapped
-            if isinstance(step, Fold) and (total := _total(self.expression, i, known)):
+            if (
+                isinstance(step, Reduction)
+                and (total := _total(self.expression, i, known)) is not None
+            ):
                 step = dataclasses.replace(step, args=(*step.args, number[total]))
-                step = Apply("multiply", (steps.add(step), number[total]), F32)
+                step = Pointwise("multiply", (steps.add(step), number[total]), F32)
             number[i] = steps.add(step)
         return steps.expression(number[i] for i in results).pruned()
 
 
-def _array(node: Node, with_elements: bool) -> Array:
+def _array(node: Node, with_elements: bool) -> ArrayType:
     read = node.attributes.get("elements") if with_elements else None
-    return Array(node.shape, node.dtype, read and read())
+    return ArrayType(node.shape, node.dtype, read and read())
 
 
 def _total(expression: Expression, weight: int, stored: Mapping[int, Load]) -> int | None:
@@ -79,7 +89,7 @@ def _total(expression: Expression, weight: int, stored: Mapping[int, Load]) -> i
     The weight then becomes `(weight / sum) * sum`. The division is free, since it goes into the
     exponent, and the product cancels the program's own division.
     """
-    applied = expression.of_type(Apply)
+    applied = expression.of_type(Operation)
     if applied[weight].op != "weight":
         return None
     sums = [i for i in stored if (applied[i].op, applied[i].args) == ("add", (weight,))]

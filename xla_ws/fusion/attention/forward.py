@@ -14,17 +14,23 @@ from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.region import passes
-from xla_ws.fusion.analysis.xla_baseline import Gemm, Unfused
+from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
 from xla_ws.fusion.attention import backward, precision, ranges
 from xla_ws.fusion.attention.cutting import Results, Stages
 from xla_ws.fusion.attention.probabilities import cannot_cancel, fit_f16
-from xla_ws.fusion.ir.expression import Contraction, Expression, Fold, Product
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, extent
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+    Dot,
+    Probability,
+    Reduction,
+)
 from xla_ws.fusion.numerics import roundings
 from xla_ws.fusion.softmax import live_outs, softmax_scale
 from xla_ws.fusion.softmax.online import online
 from xla_ws.fusion.softmax.scores import Scores
-from xla_ws.fusion.spec import Fusion, Work
+from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.hlo.graph import Node
 from xla_ws.options import Options
 from xla_ws.utils.closure import closure
@@ -36,7 +42,7 @@ _NOT_IN_ONE_PASS = "what it does between its softmax and its second dot takes a 
 
 
 @dataclass(frozen=True)
-class Attention(Work):
+class AttentionSpec(KernelSpec):
     """A result that does not follow from the contraction is a row's.
 
     Under `grad` there may be no contraction, if nothing needs the output.
@@ -48,12 +54,12 @@ class Attention(Work):
     """A batch axis along which the blocks share out a row's keys. See `split`."""
 
     @property
-    def contraction(self) -> Contraction | None:
-        return next(iter(self.expression.of_type(Contraction).values()), None)
+    def chained_dot(self) -> ChainedDot | None:
+        return next(iter(self.expression.of_type(ChainedDot).values()), None)
 
     @property
     def features(self) -> Axes:
-        return self.contraction.along if self.contraction else ()
+        return self.chained_dot.along if self.chained_dot else ()
 
     @property
     def divisor(self) -> int | None:
@@ -62,9 +68,12 @@ class Attention(Work):
         A sum that the program keeps in f32 cannot be so coarse, nor one that is saved alone,
         nor one whose terms may cancel.
         """
-        folds, contractions = self.expression.of_type(Fold), self.expression.of_type(Contraction)
+        folds, contractions = (
+            self.expression.of_type(Reduction),
+            self.expression.of_type(ChainedDot),
+        )
         harmless = self.expression.downstream(contractions).union(folds if self.saves_mean else ())
-        if any(y.step not in harmless and y.dtype not in dtypes.HALVES for y in self.results):
+        if any(y.id not in harmless and y.dtype not in dtypes.HALVES for y in self.results):
             return None
         tiles = (x.args for x in contractions.values())
         weights = [args for args in tiles if cannot_cancel(self.expression, args[0])]
@@ -76,7 +85,7 @@ class Attention(Work):
 
         All that the values share must cancel in that mean, so the two must see the same weights.
         """
-        contractions = self.expression.of_type(Contraction)
+        contractions = self.expression.of_type(ChainedDot)
         return not self.parts and not contractions.keys().isdisjoint(self.expression.results)
 
     @property
@@ -106,8 +115,8 @@ def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusi
     stages = Stages(whole, scores.first, operand_type, exact)
 
     folds = _one_sweep(whole)
-    expression, (_, *gradient) = whole.expression, whole.expression.of_type(Product)
-    others = set(expression.of_type(Fold)).difference(folds).union(gradient)
+    expression, (_, *gradient) = whole.expression, whole.expression.of_type(Dot)
+    others = set(expression.of_type(Reduction)).difference(folds).union(gradient)
     beyond = expression.downstream(others)
     results = list(zip(expression.results, whole.exits, strict=True))
     if whole.has_output and results[0][0] in beyond:
@@ -153,20 +162,20 @@ def _wide_contractions(scores: Scores, whole: live_outs.Whole) -> list[int]:
     return [
         n
         for n, dot in enumerate(exit.source for exit in whole.exits)
-        if n >= whole.has_output and dot in scores.contractions and dot_nodes.is_wide(dot)
+        if n >= whole.has_output and dot in scores.chained_dots and dot_nodes.is_wide(dot)
     ]
 
 
 def _one_sweep(whole: live_outs.Whole) -> list[int]:
     """The folds that need no other's final value, and no gradient. At most one is a contraction."""
-    expression, folds = whole.expression, whole.expression.of_type(Fold)
-    weights = list(expression.folds("weight"))
+    expression, folds = whole.expression, whole.expression.of_type(Reduction)
+    weights = list(expression.of_type(Probability))
     if len(weights) > 1:
         raise Refusal("it takes the exponential of two different scores")
-    _, *gradient = expression.of_type(Product)
+    _, *gradient = expression.of_type(Dot)
     late = expression.downstream({*folds, *gradient}.difference(weights), stop=weights)
     ready = [i for i, x in folds.items() if x.over == whole.keys and x.args[0] not in late]
-    contractions = [i for i in ready if isinstance(folds[i], Contraction)]
+    contractions = [i for i in ready if isinstance(folds[i], ChainedDot)]
     return [i for i in (*weights, *ready) if i not in contractions[1:]]
 
 
@@ -174,8 +183,8 @@ def _forward(
     scores: Scores, stages: Stages, folds: list[int], now: Results, later: Results
 ) -> Fusion:
     whole, expression = stages.whole, stages.expression
-    first, *gradient = expression.of_type(Product).values()
-    contractions = {i: x for i, x in expression.of_type(Contraction).items() if i in folds}
+    first, *gradient = expression.of_type(Dot).values()
+    contractions = {i: x for i, x in expression.of_type(ChainedDot).items() if i in folds}
     outer = tuple(axis for axis in whole.axes if axis not in whole.keys)
 
     # The sum over features reads the saved output beside its gradient, so they lie alike.
@@ -183,7 +192,7 @@ def _forward(
     if whole.has_output and not gradient:
         like = whole.exits[0].index
     outer_as_output = like.nested(outer)
-    raw = [i for i in folds if expression.of_type(Fold)[i].op != "weight"]
+    raw = [i for i in folds if expression.of_type(Reduction)[i].op != "weight"]
     needed = expression.upstream([step for step, _ in later], stop=raw)
     saved = [
         stages.save(i, outer_as_output + contractions[i].along if i in contractions else outer)
@@ -197,46 +206,46 @@ def _forward(
     shared = {axis for load in on_keys for axis in load.index.axes}
     rows = tuple(a for a in outer_as_output if a in first.lhs.index.axes and a not in shared)
     batch = tuple(axis for axis in outer_as_output if axis not in rows)
-    work = Attention(batch=batch, rows=rows, columns=whole.keys, **fields)
+    spec = AttentionSpec(batch=batch, rows=rows, columns=whole.keys, **fields)
     fused = scores.first, *(exit.source for exit in whole.exits[: whole.has_output])
-    if work.operand_type == dtypes.F16:
-        _check_range(work, scores, fused[-1])
-    if not scores.has_softmax and not _has_heads(work):
+    if spec.operand_type == dtypes.F16:
+        _check_range(spec, scores, fused[-1])
+    if not scores.has_softmax and not _has_heads(spec):
         raise Refusal("it is an MLP")
 
     traffic = (_XLA_PASSES if scores.has_softmax else 2) * scores.first.bytes
-    baseline = Unfused(tuple(map(Gemm.of, fused)), traffic, epilogue_is_a_kernel=True)
-    return Fusion(work, fused, inputs, tuple(exit.node for _, exit in results), baseline)
+    baseline = XlaBaseline(tuple(map(Gemm.of, fused)), traffic, epilogue_is_a_kernel=True)
+    return Fusion(spec, fused, inputs, tuple(exit.node for _, exit in results), baseline)
 
 
-def _check_range(work: Attention, scores: Scores, second: Node) -> None:
+def _check_range(spec: AttentionSpec, scores: Scores, second: Node) -> None:
     """Refuses what no scaling in the backward pass would keep within f16."""
-    if not _fits_f16(work.expression, scores, second):
+    if not _fits_f16(spec.expression, scores, second):
         raise Refusal("before they are normalized, its weights could leave the range of f16")
-    contraction = work.contraction
+    contraction = spec.chained_dot
     if (
         contraction
         and contraction.is_wide
-        and not cannot_cancel(work.expression, contraction.args[0])
+        and not cannot_cancel(spec.expression, contraction.args[0])
     ):
         raise Refusal("it multiplies in f16, and its f32 weights need more range")
     # With no softmax, any two dots in a row may pass for attention, and any operand be a gradient.
-    if not scores.has_softmax and any(x.dtype == dtypes.F32 for x in work.expression.operands):
+    if not scores.has_softmax and any(x.dtype == dtypes.F32 for x in spec.expression.operands):
         raise Refusal("it has no softmax, and an f32 operand could leave the range of f16")
 
 
 def _fits_f16(expression: Expression, scores: Scores, second: Node) -> bool:
     """With no maximum subtracted, the weights must be those that the program itself rounds."""
-    if (contraction := next(iter(expression.of_type(Contraction)), None)) is None:
+    if (contraction := next(iter(expression.of_type(ChainedDot)), None)) is None:
         return True
-    for weight in expression.upstream([contraction]).intersection(expression.folds("weight")):
+    for weight in expression.upstream([contraction]).intersection(expression.of_type(Probability)):
         return fit_f16(expression, weight, contraction)
-    weights = second.operands[scores.contractions.get(second, 0)]
-    return len(expression.of_type(Fold)) == 1 and dot_nodes.origin(weights).dtype == dtypes.F16
+    weights = second.operands[scores.chained_dots.get(second, 0)]
+    return len(expression.of_type(Reduction)) == 1 and dot_nodes.origin(weights).dtype == dtypes.F16
 
 
-def _has_heads(work: Attention) -> bool:
+def _has_heads(spec: AttentionSpec) -> bool:
     """Without a softmax, only layout tells attention from an MLP, whose weights lie crosswise."""
-    _, keys, *values = (load.index for load in work.expression.operands)
-    crosswise = any(index.stride(axis) == 1 for index in (keys, *values) for axis in work.columns)
-    return bool(set(work.batch) & set(keys.axes)) and not crosswise
+    _, keys, *values = (load.index for load in spec.expression.operands)
+    crosswise = any(index.stride(axis) == 1 for index in (keys, *values) for axis in spec.columns)
+    return bool(set(spec.batch) & set(keys.axes)) and not crosswise

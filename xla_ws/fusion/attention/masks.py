@@ -17,18 +17,18 @@ from typing import TypeGuard
 from xla_ws import dtypes
 from xla_ws.dtypes import F32_MAX
 from xla_ws.fusion.attention import reach
-from xla_ws.fusion.ir.expression import (
-    Apply,
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.indexing import Axis, extent
+from xla_ws.fusion.ir.instructions import (
     Constant,
-    Expression,
-    Fold,
+    Dot,
+    Instruction,
     Iota,
     Load,
-    Product,
-    Step,
+    Operation,
+    Reduction,
     is_evaluable,
 )
-from xla_ws.fusion.ir.indexing import Axis, extent
 from xla_ws.fusion.ir.multiples import multiples
 
 FAR = 1e8
@@ -76,12 +76,12 @@ class Mask:
 
 def find(expression: Expression) -> Mask | None:
     """None if no block can be shown to be dead."""
-    folds = expression.of_type(Fold)
-    weight = expression.weight
+    folds = expression.of_type(Reduction)
+    weight = expression.probability
     sums = {i: fold for i, fold in folds.items() if i != weight}
     top = None if weight is None else folds[weight].args[1]
     leaving = {fold.args[0] for i, fold in sums.items() if i != top and fold.op != "any"}
-    moving = expression.downstream(expression.of_type(Product), stop=sums)
+    moving = expression.downstream(expression.of_type(Dot), stop=sums)
     leaving = moving & leaving.union(expression.results)
     if weight is None:
         is_summed = all(fold.op != "maximum" for fold in sums.values())
@@ -89,7 +89,7 @@ def find(expression: Expression) -> Mask | None:
     if leaving - _vanishing(expression, [weight]):
         return None
 
-    score, steps, conditions = folds[weight].args[0], expression.steps, []
+    score, steps, conditions = folds[weight].args[0], expression.instructions, []
     far = FAR / folds[weight].scale
     constants = {i: x for i in expression.upstream([score]) if _is_far(x := steps[i], far)}
     fills = expression.downstream(constants)
@@ -98,7 +98,7 @@ def find(expression: Expression) -> Mask | None:
     is_loaded = not fills.issuperset(penalties)
     fills |= expression.downstream(penalties)
     for i in sorted(expression.upstream([score])):
-        if not isinstance(step := steps[i], Apply):
+        if not isinstance(step := steps[i], Operation):
             continue
         if not is_evaluable(step) or (i in moving and step.op not in _TAME):
             return None
@@ -124,20 +124,23 @@ def _only_replaces(expression: Expression, score: int) -> bool:
     *_, (number, _) = multiples(expression, score)
     for _, _, kept, _ in choices(expression, number):
         return _only_replaces(expression, kept)
-    return isinstance(expression.steps[number], Product)
+    return isinstance(expression.instructions[number], Dot)
 
 
 def _added(expression: Expression, score: int) -> Iterator[int]:
     """The terms that join the product on its way to the score."""
-    moving = expression.downstream(expression.of_type(Product))
+    moving = expression.downstream(expression.of_type(Dot))
     for i in moving & expression.upstream([score]):
-        if isinstance(step := expression.steps[i], Apply) and step.op in ("add", "subtract"):
+        if isinstance(step := expression.instructions[i], Operation) and step.op in (
+            "add",
+            "subtract",
+        ):
             yield from (arg for arg in step.args if arg not in moving)
 
 
 def _is_shared(expression: Expression, term: int, score: int) -> bool:
     """Whether a term is a plain operand, and the scores far outnumber all that they read."""
-    while isinstance(step := expression.steps[term], Apply) and step.op == "convert":
+    while isinstance(step := expression.instructions[term], Operation) and step.op == "convert":
         (term,) = step.args
     read, scores = extent(_axes(expression, score)), extent(expression.axes[score])
     return isinstance(step, Load) and read * _SHARED_BY <= scores
@@ -145,14 +148,14 @@ def _is_shared(expression: Expression, term: int, score: int) -> bool:
 
 def _clearing(expression: Expression, leaving: set[int]) -> Mask | None:
     """The first condition under which all that leaves the tile is zero."""
-    moving = expression.downstream(expression.of_type(Product))
+    moving = expression.downstream(expression.of_type(Dot))
     selects = collections.defaultdict(list)
-    for i in expression.of_type(Apply):
+    for i in expression.of_type(Operation):
         for condition, keeps, _, other in choices(expression, i):
             if condition not in moving and other.value == 0:
                 selects[condition, keeps].append(i)
     for (condition, keeps), zeros in selects.items():
-        needed = (expression.steps[i] for i in expression.upstream([condition]))
+        needed = (expression.instructions[i] for i in expression.upstream([condition]))
         if all(map(is_evaluable, needed)) and leaving <= _vanishing(expression, zeros):
             return Mask(None, ((condition, keeps),), _axes(expression, condition))
     return None
@@ -160,22 +163,22 @@ def _clearing(expression: Expression, leaving: set[int]) -> Mask | None:
 
 def choices(expression: Expression, number: int) -> Iterator[tuple[int, bool, int, Constant]]:
     """Each way to read a step as `kept` where `condition == keeps`, and a constant elsewhere."""
-    if isinstance(step := expression.steps[number], Apply) and step.op == "select":
+    if isinstance(step := expression.instructions[number], Operation) and step.op == "select":
         condition, first, second = step.args
         for keeps, kept, other in ((True, first, second), (False, second, first)):
-            if isinstance(constant := expression.steps[other], Constant):
+            if isinstance(constant := expression.instructions[other], Constant):
                 yield condition, keeps, kept, constant
 
 
 def _axes(expression: Expression, root: int) -> frozenset[Axis]:
-    leaves = (expression.steps[i] for i in expression.upstream([root]))
+    leaves = (expression.instructions[i] for i in expression.upstream([root]))
     return frozenset(a for x in leaves if isinstance(x, Load | Iota) for a in x.index.axes)
 
 
 def _vanishing(expression: Expression, zeros: Iterable[int]) -> set[int]:
     """The steps that are zero wherever some are."""
     zero = {*zeros, *(i for i, x in expression.of_type(Constant).items() if x.value == 0)}
-    for i, step in expression.of_type(Apply).items():
+    for i, step in expression.of_type(Operation).items():
         known = [arg in zero for arg in step.args]
         rules = {
             "multiply": any(known),
@@ -190,7 +193,7 @@ def _vanishing(expression: Expression, zeros: Iterable[int]) -> set[int]:
     return zero
 
 
-def _is_far(step: Step, far: float) -> TypeGuard[Constant]:
+def _is_far(step: Instruction, far: float) -> TypeGuard[Constant]:
     return isinstance(step, Constant) and dtypes.is_float(step.dtype) and abs(step.value) > far
 
 
@@ -198,8 +201,8 @@ def unmasked(expression: Expression, mask: Mask) -> Expression:
     """For a block where every condition keeps the score. Steps keep their numbers."""
     known = dict(mask.conditions)
     same_as: dict[int, int] = {}
-    steps = list(expression.steps)
-    for i, step in expression.of_type(Apply).items():
+    steps = list(expression.instructions)
+    for i, step in expression.of_type(Operation).items():
         args = tuple(same_as.get(arg, arg) for arg in step.args)
         steps[i] = dataclasses.replace(step, args=args)
         if step.op == "select" and args[0] in known:

@@ -10,7 +10,13 @@ import dataclasses
 from xla_ws.dtypes import BF16, F16, F32, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes
-from xla_ws.fusion.ir.expression import Contraction, Expression, Load, Product, Step
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+    Dot,
+    Instruction,
+    Load,
+)
 from xla_ws.fusion.softmax.live_outs import Whole
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
@@ -23,7 +29,7 @@ def with_wide_operands(scores: Scores, whole: Whole, dtype: DType, exact: bool) 
     """
     expression = whole.expression
     leading = [scores.first, *filter(None, [scores.gradient])]
-    contractions = [exit.source for exit in whole.exits if exit.source in scores.contractions]
+    contractions = [exit.source for exit in whole.exits if exit.source in scores.chained_dots]
     if not any(map(dot_nodes.is_wide, (*leading, *contractions))):
         return expression
     if dtype == F16:
@@ -31,17 +37,19 @@ def with_wide_operands(scores: Scores, whole: Whole, dtype: DType, exact: bool) 
 
     wide = _wide_tiles(scores, whole, counts_row_term=dtype == BF16 and not exact)
 
-    def marked(number: int, step: Step) -> Step:
-        if isinstance(step, Product):
+    def marked(number: int, step: Instruction) -> Instruction:
+        if isinstance(step, Dot):
             return dataclasses.replace(step, lhs=split(step.lhs), rhs=split(step.rhs))
-        if isinstance(step, Contraction):
+        if isinstance(step, ChainedDot):
             return dataclasses.replace(step, values=split(step.values), is_wide=number in wide)
         return step
 
     def split(load: Load) -> Load:
         return dataclasses.replace(load, is_split=(load.dtype, dtype) == (F32, BF16))
 
-    return expression.with_steps({i: marked(i, step) for i, step in enumerate(expression.steps)})
+    return expression.with_instructions(
+        {i: marked(i, step) for i, step in enumerate(expression.instructions)}
+    )
 
 
 def _wide_tiles(scores: Scores, whole: Whole, counts_row_term: bool) -> set[int]:
@@ -53,14 +61,14 @@ def _wide_tiles(scores: Scores, whole: Whole, counts_row_term: bool) -> set[int]
     to zero, the saved output that gives its row term needs wide probabilities as well.
     """
     expression = whole.expression
-    contractions = expression.of_type(Contraction)
+    contractions = expression.of_type(ChainedDot)
     has_coarse_gradient = scores.gradient is not None and scores.gradient.dtype != F32
     backward = {
         step: exit.source
         for step, exit in list(zip(expression.results, whole.exits, strict=True))[
             whole.has_output :
         ]
-        if exit.source in scores.contractions
+        if exit.source in scores.chained_dots
     }
     wide = set()
     for step, dot in backward.items():
@@ -77,13 +85,13 @@ def _wide_tiles(scores: Scores, whole: Whole, counts_row_term: bool) -> set[int]
 
 
 def _has_f32_tile(scores: Scores, dot: Node) -> bool:
-    tile = dot.operands[scores.contractions[dot]]
+    tile = dot.operands[scores.chained_dots[dot]]
     return dot_nodes.is_wide(dot) and dot_nodes.origin(tile).dtype == F32
 
 
 def _check_range(scores: Scores, forward: list[Node]) -> None:
     """Only tiles and gradients are scaled into the range of f16."""
     arrays = [(scores.first, x) for x in scores.first.operands]
-    arrays += [(dot, dot.operands[1 - scores.contractions[dot]]) for dot in forward]
+    arrays += [(dot, dot.operands[1 - scores.chained_dots[dot]]) for dot in forward]
     if any(dot_nodes.is_wide(dot) and dot_nodes.origin(x).dtype == F32 for dot, x in arrays):
         raise Refusal("it multiplies in f16, and its f32 queries, keys or values need more range")

@@ -12,31 +12,33 @@ from collections.abc import Collection, Container
 from dataclasses import dataclass
 
 from xla_ws.dtypes import F16, F32
-from xla_ws.fusion.attention.backward import AttentionBackward
+from xla_ws.fusion.attention.backward import AttentionBackwardSpec
 from xla_ws.fusion.attention.masks import choices
 from xla_ws.fusion.attention.probabilities import Condition, weighted
-from xla_ws.fusion.ir.expression import (
-    Apply,
-    Contraction,
-    Expression,
-    Fold,
-    Load,
-    Product,
-    Steps,
-    is_evaluable,
-    renumbered,
-)
+from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
 from xla_ws.fusion.ir.indexing import Axes, Axis, row_major
+from xla_ws.fusion.ir.instructions import (
+    AnyTrue,
+    ChainedDot,
+    Dot,
+    Load,
+    Max,
+    Operation,
+    Pointwise,
+    Reduction,
+    Sum,
+    is_evaluable,
+)
 
 
 def bounded(expression: Expression, keys: Axes, contractions: Collection[int]) -> Expression:
     """Gives each of `contractions` a second argument: a bound on each row's finite elements."""
-    steps = Steps()
+    steps = Builder()
     number: list[int] = []
     bounds = _Bounds(expression, keys, steps, number)
-    for i, step in enumerate(expression.steps):
+    for i, step in enumerate(expression.instructions):
         copy = renumbered(step, number.__getitem__)
-        if isinstance(step, Contraction) and i in contractions:
+        if isinstance(step, ChainedDot) and i in contractions:
             args = number[step.args[0]], bounds.of_tile(step.args[0])
             copy = dataclasses.replace(step, args=args)
         number.append(steps.add(copy))
@@ -49,17 +51,17 @@ class _Bounds:
     Any other tile is measured, which takes a kernel.
     """
 
-    def __init__(self, source: Expression, keys: Axes, steps: Steps, number: list[int]) -> None:
+    def __init__(self, source: Expression, keys: Axes, steps: Builder, number: list[int]) -> None:
         self._source, self._keys, self._steps, self._number = source, keys, steps, number
-        self._gradient = list(source.of_type(Product))[1:]
-        self._sums = {i for i, fold in source.of_type(Fold).items() if fold.over == keys}
+        self._gradient = list(source.of_type(Dot))[1:]
+        self._sums = {i for i, fold in source.of_type(Reduction).items() if fold.over == keys}
 
     def of_tile(self, tile: int) -> int:
-        reasoned = None if self._source.weight is None else self._reasoned(tile)
+        reasoned = None if self._source.probability is None else self._reasoned(tile)
         if reasoned is not None:
             return reasoned
         sizes = self._steps.apply("finite_abs", self._number[tile])
-        return self._steps.add(Fold("add", (sizes,), F32, over=self._keys))
+        return self._steps.add(Sum((sizes,), F32, over=self._keys))
 
     def _reasoned(self, tile: int) -> int | None:
         source, apply = self._source, self._steps.apply
@@ -67,12 +69,12 @@ class _Bounds:
         @functools.cache
         def bound(i: int, holding: frozenset[Condition]) -> int | None:
             """Of the elements where those conditions hold."""
-            step = source.steps[i]
+            step = source.instructions[i]
             if source.axes[i].isdisjoint(self._keys):
                 return apply("abs", self._widened(self._number[i])) if self._is_known(i) else None
-            if isinstance(step, Product):
+            if isinstance(step, Dot):
                 return self._of_gradient(step) if i in self._gradient and step.over else None
-            if not isinstance(step, Apply):
+            if not isinstance(step, Operation):
                 return None
             if step.op == "weight":
                 return self._of_weight(i, tile, holding)
@@ -105,21 +107,21 @@ class _Bounds:
         if source.axes[condition].isdisjoint(self._keys):
             return where(bound) if self._is_known(condition) else None
         inside = source.upstream([kept], stop=self._sums)
-        if source.weight in inside and not inside.isdisjoint(self._gradient):
+        if source.probability in inside and not inside.isdisjoint(self._gradient):
             return bound  # It masks the scores.
-        has_any = steps.add(Fold("any", (where(steps.constant(1)),), F32, over=self._keys))
+        has_any = steps.add(AnyTrue((where(steps.constant(1)),), F32, over=self._keys))
         return steps.apply("multiply", bound, has_any)
 
     def _is_known(self, row: int) -> bool:
         """Whether XLA can compute it from what kernels save."""
         needed = self._source.upstream([row], stop=self._sums).difference(self._sums)
-        return all(is_evaluable(self._source.steps[i]) for i in needed)
+        return all(is_evaluable(self._source.instructions[i]) for i in needed)
 
     def _of_weight(self, weight: int, tile: int, holding: frozenset[Condition]) -> int | None:
         """A sum that divides the tile may be tiny, as an empty row's is. Then so is each term."""
         source, result = self._source, self._steps.constant(1)
         forward = source.upstream([tile]) - source.downstream(self._gradient)
-        for i, fold in source.folds("add").items():
+        for i, fold in source.of_type(Sum).items():
             if i in forward and fold.over == self._keys:
                 terms = weighted(source, fold.args[0], weight)
                 if terms.factors or not terms.conditions <= holding:
@@ -127,12 +129,12 @@ class _Bounds:
                 result = self._steps.apply("minimum", result, self._number[i])
         return result
 
-    def _of_gradient(self, gradient: Product) -> int:
+    def _of_gradient(self, gradient: Dot) -> int:
         """`sum(|dO|) * max(|v|)`."""
         steps = self._steps
         lhs, rhs = (steps.apply("finite_abs", steps.add(x)) for x in (gradient.lhs, gradient.rhs))
-        total = steps.add(Fold("add", (lhs,), F32, over=gradient.over))
-        top = steps.add(Fold("maximum", (rhs,), F32, over=self._keys + gradient.over))
+        total = steps.add(Sum((lhs,), F32, over=gradient.over))
+        top = steps.add(Max((rhs,), F32, over=self._keys + gradient.over))
         return steps.apply("multiply", total, top)
 
     def _widened(self, number: int) -> int:
@@ -158,55 +160,55 @@ class Scaling:
     """The work's, and all of these."""
 
     @classmethod
-    def of(cls, work: AttentionBackward) -> "Scaling":
+    def of(cls, spec: AttentionBackwardSpec) -> "Scaling":
         """The operands that the forward pass has too stay as they were there."""
-        expression, numbers = work.expression, itertools.count(len(work.inputs))
+        expression, numbers = spec.expression, itertools.count(len(spec.inputs))
 
         def new(axes: Container[Axis], among: Axes) -> Load:
             return Load(next(numbers), row_major(tuple(x for x in among if x in axes)), F32)
 
         @functools.cache
         def of_tile(bound: int, undone: Axes) -> Load:
-            return new(expression.axes[bound].union(undone), work.batch)
+            return new(expression.axes[bound].union(undone), spec.batch)
 
-        first, outer = work.products[0], work.batch + work.queries
+        first, outer = spec.dots[0], spec.batch + spec.queries
         operands = {
             x: Scaled(new(x.index.axes, x.index.nesting), new(x.index.axes, outer))
             for x in expression.operands
-            if (x.dtype, work.operand_type) == (F32, F16)
+            if (x.dtype, spec.operand_type) == (F32, F16)
             and x.input not in (first.lhs.input, first.rhs.input)
-            and set(work.keys).isdisjoint(x.index.axes)
+            and set(spec.keys).isdisjoint(x.index.axes)
         }
         tiles = {
             i: of_tile(x.args[1], x.values.index.axes if x.values in operands else ())
-            for i, x in expression.of_type(Contraction).items()
+            for i, x in expression.of_type(ChainedDot).items()
             if x.args[1:]
         }
         return cls(operands, tiles, next(numbers))
 
     def applied(self, expression: Expression) -> Expression:
         """A contraction's second argument becomes the scale by which to divide its result."""
-        steps = Steps()
+        steps = Builder()
         number: list[int] = []
-        for i, step in enumerate(expression.steps):
-            if isinstance(step, Product):
+        for i, step in enumerate(expression.instructions):
+            if isinstance(step, Dot):
                 number.append(self._product(steps, step, i in expression.rounded))
-            elif isinstance(step, Contraction) and i in self.tiles:
+            elif isinstance(step, ChainedDot) and i in self.tiles:
                 number.append(self._contraction(steps, step, number[step.args[0]], self.tiles[i]))
             else:
                 number.append(steps.add(renumbered(step, number.__getitem__)))
         return steps.expression(number[i] for i in expression.results).pruned()
 
-    def _product(self, steps: Steps, product: Product, is_rounded: bool) -> int:
+    def _product(self, steps: Builder, product: Dot, is_rounded: bool) -> int:
         sides = product.lhs, product.rhs
         if not (scaled := next(filter(None, map(self.operands.get, sides)), None)):
             return steps.add(product)
         lhs, rhs = (scaled.copy if x in self.operands else x for x in sides)
         value = steps.add(dataclasses.replace(product, lhs=lhs, rhs=rhs, dtype=F32))
         value = steps.apply("divide", value, steps.add(scaled.scales))
-        return steps.add(Apply("convert", (value,), product.dtype)) if is_rounded else value
+        return steps.add(Pointwise("convert", (value,), product.dtype)) if is_rounded else value
 
-    def _contraction(self, steps: Steps, contraction: Contraction, tile: int, scale: Load) -> int:
+    def _contraction(self, steps: Builder, contraction: ChainedDot, tile: int, scale: Load) -> int:
         values, factor = contraction.values, steps.add(scale)
         if scaled := self.operands.get(values):
             values, factor = scaled.copy, steps.apply("divide", factor, steps.add(scaled.scales))

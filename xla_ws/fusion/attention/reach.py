@@ -8,7 +8,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from xla_ws.fusion.ir.expression import Apply, Constant, Expression, Product
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Dot,
+    Operation,
+)
 
 LARGEST_PRODUCT = 1e37
 """Beyond this, a softmax's own differences are about to overflow f32."""
@@ -19,7 +24,7 @@ type Number = Any
 
 def of_any_product(expression: Expression, score: int) -> float:
     def magnitude(number: int) -> float:
-        step = expression.steps[number]
+        step = expression.instructions[number]
         return abs(step.value) if isinstance(step, Constant) else math.inf
 
     bound = reach(expression, score, LARGEST_PRODUCT, magnitude)
@@ -33,11 +38,11 @@ def reach(
 
     The score may use the dot only in the operations that `masks` follows.
     """
-    moving = expression.downstream(expression.of_type(Product)) & expression.upstream([score])
+    moving = expression.downstream(expression.of_type(Dot)) & expression.upstream([score])
     bounds: dict[int, Number] = {}
     for i in sorted(moving):
-        step = expression.steps[i]
-        if not isinstance(step, Apply):
+        step = expression.instructions[i]
+        if not isinstance(step, Operation):
             bounds[i] = product
         elif step.op == "tanh":
             bounds[i] = 2.0

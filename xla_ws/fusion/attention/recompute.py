@@ -14,18 +14,18 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.dtypes import F32
-from xla_ws.fusion.ir.expression import (
-    Apply,
-    Constant,
-    Expression,
-    Fold,
-    Load,
-    Product,
-    Steps,
-    is_evaluable,
-    renumbered,
-)
+from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, in_order, row_major
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Dot,
+    Load,
+    Max,
+    Operation,
+    Probability,
+    Reduction,
+    is_evaluable,
+)
 from xla_ws.fusion.softmax import softmax_scale
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.utils.integers import round_up
@@ -60,12 +60,12 @@ def shortened(masked: Expression, unmasked: Expression, keys: Axes, queries: Axe
     The masked one is right for scores of any size. If the other is not, one more result follows:
     whether a head has a maximum that is too large for it.
     """
-    steps = Steps()
+    steps = Builder()
     careful = _Algebra(masked, keys, steps, subtracts_first=True)
     results = [*careful.results, *_Algebra(unmasked, keys, steps, subtracts_first=False).results]
-    scores = [weight.args[0] for weight in unmasked.folds("weight").values()]
+    scores = [weight.args[0] for weight in unmasked.of_type(Probability).values()]
     left = {fill for score in scores for fill in softmax_scale.fills(unmasked, score)}
-    for weight in masked.folds("weight").values():
+    for weight in masked.of_type(Probability).values():
         if weight.is_moderate:
             fills = [x for x in softmax_scale.fills(masked, weight.args[0]) if x not in left]
             top = careful.copy_of(weight.args[1])
@@ -74,7 +74,7 @@ def shortened(masked: Expression, unmasked: Expression, keys: Axes, queries: Axe
 
 
 def _has_a_large_maximum(
-    steps: Steps, top: int, scale: float, fills: Sequence[float], queries: Axes
+    steps: Builder, top: int, scale: float, fills: Sequence[float], queries: Axes
 ) -> int:
     """1 or 0. The `fills` are in no block without the mask, so they do not count as a maximum."""
     for fill in (-math.inf, *fills):
@@ -83,28 +83,30 @@ def _has_a_large_maximum(
     limit = steps.constant(_LARGEST_OFFSET / (scale * LOG2_E))
     is_large = steps.compare(steps.apply("abs", top), ">", limit)
     flags = steps.apply("select", is_large, steps.constant(1), steps.constant(0))
-    return steps.add(Fold("maximum", (flags,), F32, over=queries))
+    return steps.add(Max((flags,), F32, over=queries))
 
 
 class _Algebra:
     """Scores are copied as they are, so that they are the forward pass's."""
 
-    def __init__(self, source: Expression, keys: Axes, steps: Steps, subtracts_first: bool) -> None:
+    def __init__(
+        self, source: Expression, keys: Axes, steps: Builder, subtracts_first: bool
+    ) -> None:
         self._source, self._steps, self._subtracts_first = source, steps, subtracts_first
         self._plain: list[int] = []
         self._forms: list[_Scaled] = []
         self._affine: set[int] = set()
-        weights = source.folds("weight")
-        late = source.downstream([*weights, *list(source.of_type(Product))[1:]])
-        for i, step in enumerate(source.steps):
+        weights = source.of_type(Probability)
+        late = source.downstream([*weights, *list(source.of_type(Dot))[1:]])
+        for i, step in enumerate(source.instructions):
             copy = steps.add(renumbered(step, self._plain.__getitem__))
             is_row = source.axes[i].isdisjoint(keys)
             form = _Scaled(None, powers=((copy, 1),)) if is_row else _Scaled(copy)
             if isinstance(step, Constant) and dtypes.is_float(step.dtype):
                 form = _Scaled(None, step.value) if 1e-10 < abs(step.value) < 1e10 else form
-            elif isinstance(step, Fold) and i in weights:
+            elif isinstance(step, Reduction) and i in weights:
                 form = _Scaled(copy := self._weight(step))
-            elif isinstance(step, Apply) and step.dtype == F32 and (i in late or is_row):
+            elif isinstance(step, Operation) and step.dtype == F32 and (i in late or is_row):
                 form = self._form(step) or form
                 copy = copy if is_row else self._value(form)
             self._plain.append(copy)
@@ -114,7 +116,7 @@ class _Algebra:
     def copy_of(self, step: int) -> int:
         return self._plain[step]
 
-    def _weight(self, weight: Fold) -> int:
+    def _weight(self, weight: Reduction) -> int:
         """One FMA and one exp2, after a subtraction if the scores may be large."""
         apply, constant = self._steps.apply, self._steps.constant
         tile, top, *totals = (self._plain[arg] for arg in weight.args)
@@ -129,8 +131,8 @@ class _Algebra:
             power = apply("add", power, functools.reduce(functools.partial(apply, "add"), terms))
         return apply("fast_exp2", power)
 
-    def _form(self, step: Apply) -> _Scaled | None:
-        if isinstance(step, Fold):
+    def _form(self, step: Operation) -> _Scaled | None:
+        if isinstance(step, Reduction):
             return None
         a, b, *_ = (self._forms[arg] for arg in step.args * 2)
         if step.op == "negate":
@@ -160,14 +162,18 @@ class _Algebra:
         if a.tile is None or not is_safe:
             return None
         total = self._steps.apply("add", a.tile, self._value(b.times(a, -1)))
-        if b.tile is None and isinstance(self._steps[a.tile], Product):
+        if b.tile is None and isinstance(self._steps[a.tile], Dot):
             self._affine.add(total)
         return dataclasses.replace(a, tile=total)
 
     def _factored(self, a: _Scaled, b: _Scaled) -> _Scaled | None:
         """`E * dP + E * t` as `E * (dP + t)`. JAX 0.12 writes the former."""
         product = None if a.tile is None else self._steps[a.tile]
-        if not isinstance(product, Apply) or product.op != "multiply" or b.tile not in product.args:
+        if (
+            not isinstance(product, Operation)
+            or product.op != "multiply"
+            or b.tile not in product.args
+        ):
             return None
         other = product.args[1 - product.args.index(b.tile)]
         offset = dataclasses.replace(b.times(a, -1), tile=None)
@@ -178,7 +184,7 @@ class _Algebra:
         assert inner and inner.tile is not None and b.tile is not None
         return dataclasses.replace(a, tile=self._steps.apply("multiply", inner.tile, b.tile))
 
-    def _cleared(self, step: Apply) -> _Scaled | None:
+    def _cleared(self, step: Operation) -> _Scaled | None:
         """A constant passes through a select whose other branch is zero."""
         args = [self._plain[arg] for arg in step.args]
         for kept, cleared in ((1, 2), (2, 1)):
@@ -197,12 +203,13 @@ class _Algebra:
                 factor = self._steps.apply("multiply" if power > 0 else "divide", factor, step)
         if form.tile is None:
             return factor
-        return self._sunk(form.tile, factor) or self._steps.apply("multiply", form.tile, factor)
+        sunk = self._sunk(form.tile, factor)
+        return self._steps.apply("multiply", form.tile, factor) if sunk is None else sunk
 
     def _sunk(self, tile: int, factor: int) -> int | None:
         """`tile * factor`, if an addition in it can take the factor and become an FMA."""
         step, apply = self._steps[tile], self._steps.apply
-        if not isinstance(step, Apply):
+        if not isinstance(step, Operation):
             return None
         if tile in self._affine:
             return apply("add", *(apply("multiply", arg, factor) for arg in step.args))
@@ -223,13 +230,13 @@ def prepared(
 
     The loads read new inputs, numbered from `first_input`, in which `queries` are contiguous.
     """
-    steps, on_tile = expression.steps, expression.downstream(expression.of_type(Product))
+    steps, on_tile = expression.instructions, expression.downstream(expression.of_type(Dot))
     beyond_xla = expression.downstream(i for i, x in enumerate(steps) if not is_evaluable(x))
     loaded = expression.downstream(expression.of_type(Load))
     ready = {
         i
         for i in loaded - on_tile - beyond_xla
-        if isinstance(steps[i], Apply)
+        if isinstance(steps[i], Operation)
         and steps[i].dtype == F32
         and expression.axes[i].isdisjoint(keys)
     }

@@ -17,7 +17,7 @@ from xla_ws.fusion.ir.indexing import Axes, Index, Space
 from xla_ws.fusion.softmax.live_outs import ELSEWHERE
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
-from xla_ws.pointwise import is_fragile
+from xla_ws.pointwise import is_rounding_sensitive
 from xla_ws.utils.closure import closure
 
 _SUMMARIES = {"reduce", "stablehlo.reduce", "stablehlo.gather"}
@@ -25,10 +25,10 @@ _SUMMARIES = {"reduce", "stablehlo.reduce", "stablehlo.gather"}
 
 def is_a_loss(scores: Scores) -> bool:
     """A softmax, whose values meet in dots only with the operands that they came from."""
-    if not any(node.attributes["fold"] == "maximum" for node in scores.reductions):
+    if not any(node.attributes["reducer"] == "maximum" for node in scores.reductions):
         return False
     own = {dot_nodes.origin(x) for x in scores.first.operands}
-    values = (dot.operands[1 - side] for dot, side in scores.contractions.items())
+    values = (dot.operands[1 - side] for dot, side in scores.chained_dots.items())
     return scores.has_softmax and all(dot_nodes.origin(x) in own for x in values)
 
 
@@ -37,7 +37,7 @@ class Logits:
         self.scores, self.space, self.dependence = scores, space, dependence
         self.at = scores.positions(space)
         self._reductions = [node for node in scores.reductions if is_used(node)]
-        maxima = (node for node in scores.reductions if node.attributes["fold"] == "maximum")
+        maxima = (node for node in scores.reductions if node.attributes["reducer"] == "maximum")
         self.vocabulary = self.reduced(next(maxima))[1]
 
     def reduced(self, reduction: Node) -> tuple[Index, Axes]:
@@ -57,12 +57,12 @@ class Logits:
 
     def gradients(self, statistics: Collection[Node]) -> list[Node]:
         """The dots, then the sums over the tokens, such as a bias's gradient."""
-        contractions = [dot for dot in self.scores.contractions if is_used(dot)]
+        contractions = [dot for dot in self.scores.chained_dots if is_used(dot)]
         tokens = set(self.space.axes("scores")).difference(self.vocabulary)
         others = (
             x for x in self._reductions if x not in statistics and x not in self.scores.between
         )
-        sums = (x for x in others if x.attributes["fold"] == "add")
+        sums = (x for x in others if x.attributes["reducer"] == "add")
         return [*contractions, *(x for x in sums if tokens <= set(self.reduced(x)[1]))]
 
     def needed(self, taken: Collection[Node]) -> Node | None:
@@ -94,7 +94,7 @@ class Logits:
     def coarse(self) -> list[Node]:
         """The 16-bit values that are rounded as written. A loss shows its logsumexp to all."""
         tile = self.scores.tile
-        jumps = (n for n in tile if n.is_pointwise and is_fragile(n.op, n.dtype))
+        jumps = (n for n in tile if n.is_pointwise and is_rounding_sensitive(n.op, n.dtype))
         before = self.upstream(x for n in (*jumps, *self._maxima) for x in n.operands if x in tile)
         return [node for node in before if node not in self._late and node.dtype in dtypes.HALVES]
 
@@ -111,7 +111,7 @@ class Logits:
 
     @property
     def _maxima(self) -> list[Node]:
-        return [node for node in self._reductions if node.attributes["fold"] == "maximum"]
+        return [node for node in self._reductions if node.attributes["reducer"] == "maximum"]
 
     @functools.cached_property
     def _late(self) -> dict[Node, None]:
@@ -120,7 +120,7 @@ class Logits:
 
     def _is_along_rows(self, reduction: Node) -> bool:
         over = self.reduced(reduction)[1]
-        is_total = reduction.attributes["fold"] == "add" and reduction not in self.scores.between
+        is_total = reduction.attributes["reducer"] == "add" and reduction not in self.scores.between
         return set(self.vocabulary) <= set(over) if is_total else over == self.vocabulary
 
 

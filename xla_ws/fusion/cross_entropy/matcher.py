@@ -16,29 +16,30 @@ from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.extract import Extractor
-from xla_ws.fusion.analysis.xla_baseline import Gemm, Unfused
+from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
 from xla_ws.fusion.cross_entropy import saving
 from xla_ws.fusion.cross_entropy.logits import Logits
 from xla_ws.fusion.cross_entropy.saving import Saved, row_pitch
-from xla_ws.fusion.ir.expression import (
-    Expression,
-    Fold,
-    Load,
-    Product,
-    Steps,
-    is_evaluable,
-    renumbered,
-)
+from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
 from xla_ws.fusion.ir.indexing import Axes, Axis, Inexpressible, Space, row_major
+from xla_ws.fusion.ir.instructions import (
+    Dot,
+    Load,
+    Probability,
+    Reduction,
+    ShiftedScore,
+    Sum,
+    is_evaluable,
+)
 from xla_ws.fusion.ir.simplify import simplified
-from xla_ws.fusion.matmul.matcher import GROUP, Matmul, tile_space
+from xla_ws.fusion.matmul.matcher import GROUP, MatmulSpec, tile_space
 from xla_ws.fusion.numerics import roundings
 from xla_ws.fusion.softmax import shards
-from xla_ws.fusion.softmax.live_outs import Contracted, Exit
+from xla_ws.fusion.softmax.live_outs import Contracted, LiveOut
 from xla_ws.fusion.softmax.online import online
 from xla_ws.fusion.softmax.scores import Scores
-from xla_ws.fusion.spec import Array, Fusion
-from xla_ws.fusion.wrappers import Chunks, Finish
+from xla_ws.fusion.spec import ArrayType, Fusion
+from xla_ws.fusion.wrappers import ChunkLoop, HostEpilogue
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import MeshAxes
 from xla_ws.options import Options
@@ -54,7 +55,7 @@ _XLA_FORWARD_PASSES, _XLA_BACKWARD_PASSES = 2, 4
 
 
 @dataclass(frozen=True)
-class CrossEntropy(Matmul):
+class CrossEntropySpec(MatmulSpec):
     kind: ClassVar[str] = "cross_entropy"
 
 
@@ -137,7 +138,7 @@ def _extractor(logits: Logits, region: Collection[Node], plan: _Plan) -> Extract
 
 
 def _expression(found: Extractor, results: Sequence[int], plan: _Plan) -> Expression:
-    expression = simplified(found.steps.expression(results))
+    expression = simplified(found.builder.expression(results))
     return roundings.with_xlas_reciprocals(expression, plan.options)
 
 
@@ -150,17 +151,17 @@ def _statistics(
     found = _extractor(logits, region, plan)
     results = [found.evaluate(node, logits.reduced(node)[0]) for node in statistics]
     expression = _rows_first(_expression(found, results, plan), logits.vocabulary)
-    if len(expression.of_type(Product)) != 1:
+    if len(expression.of_type(Dot)) != 1:
         raise Inexpressible
     return tuple(found.inputs), online(expression, logits.vocabulary, linear=True)
 
 
 def _rows_first(expression: Expression, vocabulary: Axes) -> Expression:
     """Writes a sum over more than the vocabulary as a sum of the rows' sums."""
-    steps, number = Steps(), list[int]()
-    for step in expression.steps:
+    steps, number = Builder(), list[int]()
+    for step in expression.instructions:
         step = renumbered(step, number.__getitem__)
-        if isinstance(step, Fold) and step.over != vocabulary:
+        if isinstance(step, Reduction) and step.over != vocabulary:
             rows = steps.add(dataclasses.replace(step, over=vocabulary))
             rest = tuple(axis for axis in step.over if axis not in vocabulary)
             step = dataclasses.replace(step, args=(rows,), over=rest)
@@ -170,12 +171,15 @@ def _rows_first(expression: Expression, vocabulary: Axes) -> Expression:
 
 def _one_sweep(expression: Expression, vocabulary: Axes) -> list[int]:
     """The folds along the vocabulary that need no other's final value."""
-    folds = expression.of_type(Fold)
-    weights = list(expression.folds("weight"))[:1]
+    folds = expression.of_type(Reduction)
+    weights = list(expression.of_type(Probability))[:1]
     if not weights:
         raise Refusal("it subtracts no maximum of its logits before the exponential")
     top = folds[weights[0]].args[1]
-    running = [*weights, *(i for i, x in expression.folds("distance").items() if x.args[1] == top)]
+    running = [
+        *weights,
+        *(i for i, x in expression.of_type(ShiftedScore).items() if x.args[1] == top),
+    ]
     late = expression.downstream(set(folds).difference(running), stop=running)
     early = {i for i, axes in enumerate(expression.axes) if axes.issuperset(vocabulary)} - late
     ready = [i for i, x in folds.items() if x.over == vocabulary and x.args[0] in early]
@@ -184,10 +188,8 @@ def _one_sweep(expression: Expression, vocabulary: Axes) -> list[int]:
 
 def _beyond(expression: Expression, given: Collection[int]) -> set[int]:
     """The steps that XLA cannot evaluate from those given."""
-    steps = enumerate(expression.steps)
-    hard = (
-        i for i, x in steps if i not in given and (isinstance(x, Product) or not is_evaluable(x))
-    )
+    steps = enumerate(expression.instructions)
+    hard = (i for i, x in steps if i not in given and (isinstance(x, Dot) or not is_evaluable(x)))
     return expression.downstream(hard, stop=given)
 
 
@@ -205,11 +207,11 @@ def _forward(
     folds = _one_sweep(whole, logits.vocabulary)
     whole, kept = saved.written(whole) if saved else (whole, [])
     arrays = saved.arrays(vocabulary) if saved else []
-    given = arrays + [(Array.over(tokens, F32), row_major(tokens))] * len(folds)
-    work = CrossEntropy(
+    given = arrays + [(ArrayType.over(tokens, F32), row_major(tokens))] * len(folds)
+    spec = CrossEntropySpec(
         **tile_space(whole.giving((*kept, *folds)), logits.space.axes("scores")),
         operand_type=plan.dtype,
-        inputs=Array.each(inputs),
+        inputs=ArrayType.each(inputs),
         outputs=tuple(array for array, _ in given),
         output_indices=tuple(index for _, index in given),
         grouped=vocabulary if saved and saved.is_relative else None,
@@ -222,18 +224,18 @@ def _forward(
         results.append(kept[0])
     outputs += [(dot.sibling(array.shape, array.dtype), index) for array, index in arrays]
     nodes, indices = zip(*outputs, strict=True)
-    steps = zip(work.results, (*kept, *folds), strict=True)
-    frame = Finish(
-        Expression(whole.steps, (*results, *kept)),
-        work.inputs,
-        Array.each(nodes),
+    steps = zip(spec.results, (*kept, *folds), strict=True)
+    wrapper = HostEpilogue(
+        Expression(whole.instructions, (*results, *kept)),
+        spec.inputs,
+        ArrayType.each(nodes),
         indices,
-        tuple(dataclasses.replace(y, step=step) for y, step in steps),
+        tuple(dataclasses.replace(y, id=step) for y, step in steps),
         logits.vocabulary,
         across,
     )
-    baseline = Unfused((Gemm.of(dot),), _XLA_FORWARD_PASSES * dot.bytes, True)
-    return Fusion(work, (dot,), inputs, nodes, baseline, frame, across)
+    baseline = XlaBaseline((Gemm.of(dot),), _XLA_FORWARD_PASSES * dot.bytes, True)
+    return Fusion(spec, (dot,), inputs, nodes, baseline, wrapper, across)
 
 
 def _backward(
@@ -247,60 +249,62 @@ def _backward(
     dot, (vocabulary,), saved = logits.scores.first, logits.vocabulary, plan.saved
     contractions = tuple(node for node in gradients if node.op == "dot")
     inputs, expression, leaving = _gradients(logits, gradients, plan)
-    frame = Chunks(
+    wrapper = ChunkLoop(
         expression,
-        Array.each(inputs),
-        Array.each(y.node for y in leaving),
+        ArrayType.each(inputs),
+        ArrayType.each(y.node for y in leaving),
         tuple(y.index for y in leaving),
         axes=(*plan.tokens, vocabulary),
         cut=vocabulary,
         width=row_pitch(vocabulary.size) if saved else _chunk(dot.size, vocabulary, tile_type),
         operand_type=tile_type,
     )
-    fields, overwrites = tile_space(frame.kernel_expression, frame.narrowed(frame.axes)), None
+    fields, overwrites = tile_space(wrapper.kernel_expression, wrapper.narrowed(wrapper.axes)), None
     if saved and not (fields["rows"] and fields["columns"]):
         raise Refusal("no two tokens share a head, so its gradient would fill one row of a tile")
     if saved:
-        arrays = saved.arrays(frame.chunk)
-        expression = saved.read(expression, len(inputs), frame.chunk)
+        arrays = saved.arrays(wrapper.chunk)
+        expression = saved.read(expression, len(inputs), wrapper.chunk)
         if saved.dtype == tile_type:
             overwrites = Load(len(inputs), arrays[0][1], tile_type)
         inputs += tuple(left[-len(arrays) :])
-        frame = dataclasses.replace(frame, expression=expression, inputs=Array.each(inputs))
-        fields["expression"] = frame.kernel_expression
-    work = CrossEntropy(
+        wrapper = dataclasses.replace(wrapper, expression=expression, inputs=ArrayType.each(inputs))
+        fields["expression"] = wrapper.kernel_expression
+    spec = CrossEntropySpec(
         **fields,
         operand_type=plan.dtype,
-        inputs=frame.kernel_inputs,
-        outputs=frame.kernel_outputs,
-        output_indices=tuple(map(row_major, frame.kernel_steps.values())),
+        inputs=wrapper.kernel_inputs,
+        outputs=wrapper.kernel_outputs,
+        output_indices=tuple(map(row_major, wrapper.kernel_results.values())),
         overwrites=overwrites,
-        grouped=frame.chunk if saved and saved.is_relative else None,
+        grouped=wrapper.chunk if saved and saved.is_relative else None,
     )
-    baseline = Unfused(tuple(map(Gemm.of, contractions)), _XLA_BACKWARD_PASSES * dot.bytes, True)
+    baseline = XlaBaseline(
+        tuple(map(Gemm.of, contractions)), _XLA_BACKWARD_PASSES * dot.bytes, True
+    )
     return Fusion(
-        work, contractions or (dot,), inputs, tuple(y.node for y in leaving), baseline, frame
+        spec, contractions or (dot,), inputs, tuple(y.node for y in leaving), baseline, wrapper
     )
 
 
 def _gradients(
     logits: Logits, gradients: Sequence[Node], plan: _Plan
-) -> tuple[tuple[Node, ...], Expression, list[Exit]]:
+) -> tuple[tuple[Node, ...], Expression, list[LiveOut]]:
     """The inputs, among them the rows' statistics; the expression; and where its results go."""
-    sides = logits.scores.contractions
+    sides = logits.scores.chained_dots
     region = logits.upstream(x.operands[sides.get(x, 0)] for x in gradients)
     found = _extractor(logits, region, plan)
     results, leaving = [], []
     for node in gradients:
         if node in sides:
             use = Contracted.of(node, sides[node], logits.at, logits.space)
-            index, result = use.result_at, found.steps.add(use.step(found))
+            index, result = use.result_at, found.builder.add(use.step(found))
         else:
             (index, over), (tile, _) = logits.reduced(node), node.operands
             terms = found.evaluate(tile, logits.at[tile])
-            result = found.steps.add(Fold("add", (terms,), F32, over=over))
+            result = found.builder.add(Sum((terms,), F32, over=over))
         results.append(result)
-        leaving.append(Exit.after(node, index, region))
+        leaving.append(LiveOut.after(node, index, region))
     return tuple(found.inputs), _expression(found, results, plan), leaving
 
 

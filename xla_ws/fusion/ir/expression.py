@@ -1,292 +1,227 @@
-"""An expression over a tile space, as a list of steps that refer to earlier ones by number.
+"""An expression over a tile space: a list of instructions, each of which refers to earlier ones.
 
 Expressions are compared by structure, so that equal fusions share a kernel.
 """
 
-import ast
 import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.dtypes import DType
-from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent
-from xla_ws.hlo.locations import UNKNOWN, Source
-from xla_ws.pointwise import ALL_OPS, is_fragile
+from xla_ws.fusion.ir.indexing import Axis
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+    Constant,
+    Dot,
+    Id,
+    Instruction,
+    Iota,
+    Load,
+    Operation,
+    Pointwise,
+    Probability,
+    Reduction,
+)
+from xla_ws.pointwise import ALL_OPS, is_rounding_sensitive
 
+type Rule = Callable[["Rewriter", Id, Instruction], Id | None]
+"""Takes an instruction's old id, and a copy of it whose arguments are already rewritten.
 
-@dataclass(frozen=True)
-class Load:
-    """An element of one of the fusion's inputs."""
-
-    input: int
-    index: Index
-    dtype: DType
-    is_split: bool = False
-    """It is a dot's f32 operand, which MMAs read as a high and a low part in bf16."""
-
-    @property
-    def bytes(self) -> int:
-        return extent(self.index.axes) * self.dtype.itemsize
-
-
-@dataclass(frozen=True)
-class Product:
-    """A dot: `lhs * rhs`, summed over some axes."""
-
-    lhs: Load
-    rhs: Load
-    dtype: DType
-    over: Axes
-    source: Source = field(default=UNKNOWN, compare=False)
-
-    @property
-    def swapped(self) -> "Product":
-        return dataclasses.replace(self, lhs=self.rhs, rhs=self.lhs)
-
-
-@dataclass(frozen=True)
-class Iota:
-    index: Index
-    dtype: DType
-
-
-@dataclass(frozen=True)
-class Constant:
-    literal: str
-    """Text, under which 0.0 and -0.0 differ and NaN equals itself."""
-    dtype: DType
-
-    @property
-    def value(self) -> float | int:
-        return (
-            float(self.literal) if dtypes.is_float(self.dtype) else ast.literal_eval(self.literal)
-        )
-
-
-@dataclass(frozen=True)
-class Apply:
-    op: str
-    args: tuple[int, ...]
-    dtype: DType
-    attributes: tuple[tuple[str, Any], ...] = ()
-    source: Source = field(default=UNKNOWN, compare=False)
-
-
-@dataclass(frozen=True)
-class Fold(Apply):
-    """A step that looks along the axes `over`, which go.
-
-    `op` is `add`, `maximum` or `any`. Or it is `weight`, which keeps its axes: `exp(score - top)`,
-    where `top` is the greatest score so far, divided by a third argument if there is one.
-    So does `distance`: `score - top`. A sum with that as a factor has a second argument, the same
-    sum without it, by which it is corrected as `top` grows. A `peak` is the greatest within a group
-    of columns, or zero if that is infinity: see `Matmul.grouped`.
-    """
-
-    over: Axes = ()
-
-    @property
-    def scale(self) -> float:
-        """What a `weight` multiplies its exponent by: see `softmax_scale`."""
-        return float(dict(self.attributes).get("scale", 1.0))
-
-    @property
-    def is_moderate(self) -> bool:
-        """Whether a `weight`'s scores hold no penalty that would overflow when it is scaled."""
-        return bool(dict(self.attributes).get("is_moderate"))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Contraction(Fold):
-    """A dot of a tile with `values`, whose axes `along` take the place of those summed.
-
-    A second argument keeps its operands within the range of f16: see `ranges`.
-    """
-
-    values: Load
-    along: Axes
-    is_wide: bool = False
-    """The tile must keep the accuracy and the range of TF32: see `precision`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stack(Apply):
-    """A result that has each argument at its own position `along` one more axis."""
-
-    along: Axis
-
-
-type Step = Load | Product | Iota | Constant | Apply
-
-
-def _axes(step: Step, earlier: Sequence[frozenset[Axis]]) -> frozenset[Axis]:
-    match step:
-        case Contraction():
-            return earlier[step.args[0]].union(step.values.index.axes).difference(step.over)
-        case Fold():
-            return frozenset().union(*(earlier[arg] for arg in step.args)).difference(step.over)
-        case Apply():
-            return frozenset().union(*(earlier[arg] for arg in step.args))
-        case Product():
-            return frozenset(step.lhs.index.axes + step.rhs.index.axes).difference(step.over)
-        case Constant():
-            return frozenset()
-    return frozenset(step.index.axes)
-
-
-def is_evaluable(step: Step) -> bool:
-    """Whether it can be handed back to XLA."""
-    if not isinstance(step, Apply) or step.op in ("convert", "compare", "finite_abs", "as_written"):
-        return True
-    return step.op in ALL_OPS and ALL_OPS[step.op].lax is not None
-
-
-def renumbered[T: Step](step: T, number: Callable[[int], int]) -> T:
-    """`step`, with new numbers for its arguments."""
-    if isinstance(step, Apply):
-        return dataclasses.replace(step, args=tuple(map(number, step.args)))
-    return step
+It adds what should replace the instruction and returns that id. With None, the copy is added.
+"""
 
 
 @dataclass(frozen=True)
 class Expression:
-    steps: tuple[Step, ...]
-    results: tuple[int, ...]
+    instructions: tuple[Instruction, ...]
+    results: tuple[Id, ...]
 
-    def of_type[T](self, kind: type[T]) -> dict[int, T]:
-        return {i: step for i, step in enumerate(self.steps) if isinstance(step, kind)}
+    def __getitem__(self, i: Id) -> Instruction:
+        return self.instructions[i]
 
-    def folds(self, op: str) -> dict[int, Fold]:
-        return {i: fold for i, fold in self.of_type(Fold).items() if fold.op == op}
+    def items(self) -> Iterator[tuple[Id, Instruction]]:
+        return ((Id(n), instruction) for n, instruction in enumerate(self.instructions))
+
+    def of_type[T](self, kind: type[T]) -> dict[Id, T]:
+        return {Id(n): x for n, x in enumerate(self.instructions) if isinstance(x, kind)}
 
     @property
     def operands(self) -> list[Load]:
-        """Those of the products, then the values of the contractions."""
-        sides = (x for step in self.of_type(Product).values() for x in (step.lhs, step.rhs))
-        values = (step.values for step in self.of_type(Contraction).values())
+        """The loads that MMAs read: first those of the dots, then those of the chained dots."""
+        sides = (x for dot in self.of_type(Dot).values() for x in (dot.lhs, dot.rhs))
+        values = (dot.values for dot in self.of_type(ChainedDot).values())
         return list(dict.fromkeys((*sides, *values)))
 
     @property
     def loads(self) -> list[Load]:
-        """The `operands`, then the steps that are loads."""
+        """The `operands`, and then the instructions that are loads."""
         return [*self.operands, *self.of_type(Load).values()]
 
     @property
-    def weight(self) -> int | None:
-        """The first fold that is a `weight`. With no softmax there is none."""
-        return next(iter(self.folds("weight")), None)
+    def probability(self) -> Id | None:
+        """The first `Probability`. With no softmax there is none."""
+        return next(iter(self.of_type(Probability)), None)
 
-    def uses(self) -> collections.Counter[int]:
-        """How often each step is an argument or a result."""
-        args = (arg for step in self.of_type(Apply).values() for arg in step.args)
+    def uses(self) -> collections.Counter[Id]:
+        """How often each instruction is an argument or a result."""
+        args = (arg for x in self.of_type(Operation).values() for arg in x.args)
         return collections.Counter((*args, *self.results))
 
     @functools.cached_property
     def axes(self) -> list[frozenset[Axis]]:
-        """The axes that each step depends on."""
+        """The axes that each instruction depends on."""
         axes: list[frozenset[Axis]] = []
-        for step in self.steps:
-            axes.append(_axes(step, axes))
+        for instruction in self.instructions:
+            axes.append(_axes(instruction, axes))
         return axes
 
     @functools.cached_property
-    def rounded(self) -> frozenset[int]:
-        """The steps that must be rounded to their written type, because a fragile one follows.
+    def rounded(self) -> frozenset[Id]:
+        """The instructions that must be rounded as written, since a sensitive one follows.
 
         `floor(x @ w)` in f32 would differ by whole units from the program's, and
         `sqrt(1 - x @ w)` could be NaN where the program's is zero.
         """
-        folds = self.of_type(Fold)
-        applied = (step for i, step in self.of_type(Apply).items() if i not in folds)
-        operands = (arg for x in applied if is_fragile(x.op, x.dtype) for arg in x.args)
-        return frozenset(self.upstream(operands, stop=folds).difference(folds))
+        reductions, pointwise = self.of_type(Reduction), self.of_type(Pointwise).values()
+        args = (arg for x in pointwise if is_rounding_sensitive(x.op, x.dtype) for arg in x.args)
+        return frozenset(self.upstream(args, stop=reductions).difference(reductions))
 
-    def form(self, number: int) -> tuple[str, int]:
-        """The template that evaluates an `Apply` step, and its cost."""
-        step = self.steps[number]
-        assert isinstance(step, Apply)
-        op = ALL_OPS[step.op]
-        if op.bfloat16 and step.dtype == dtypes.BF16 and number not in self.rounded:
+    def form(self, i: Id) -> tuple[str, int]:
+        """The template that evaluates an operation, and its cost."""
+        instruction = self[i]
+        assert isinstance(instruction, Operation)
+        op = ALL_OPS[instruction.op]
+        if op.bfloat16 and instruction.dtype == dtypes.BF16 and i not in self.rounded:
             return op.bfloat16
-        return op.template(self.steps[step.args[0]].dtype) or "", op.cost
+        return op.template(self[instruction.args[0]].dtype) or "", op.cost
 
-    def upstream(self, roots: Iterable[int], stop: Container[int] = ()) -> set[int]:
-        """`roots`, and all the steps that they are computed from, going no further than `stop`."""
+    def upstream(self, roots: Iterable[Id], stop: Container[Id] = ()) -> set[Id]:
+        """`roots`, and all that they are computed from, going no further than `stop`."""
         needed = set(roots)
-        for i, step in reversed(self.of_type(Apply).items()):
+        for i, operation in reversed(self.of_type(Operation).items()):
             if i in needed and i not in stop:
-                needed.update(step.args)
+                needed.update(operation.args)
         return needed
 
-    def downstream(self, roots: Iterable[int], stop: Container[int] = ()) -> set[int]:
-        """`roots`, and all the steps that are computed from them, short of `stop`."""
+    def downstream(self, roots: Iterable[Id], stop: Container[Id] = ()) -> set[Id]:
+        """`roots`, and all that is computed from them, short of `stop`."""
         reached = set(roots)
-        for i, step in self.of_type(Apply).items():
-            if i not in stop and not reached.isdisjoint(step.args):
+        for i, operation in self.of_type(Operation).items():
+            if i not in stop and not reached.isdisjoint(operation.args):
                 reached.add(i)
         return reached
 
+    def rewrite(self, rule: Rule) -> "Expression":
+        """Applies `rule` to each instruction in turn. What no result needs stays until `pruned`.
+
+        This rule turns `a - b` into `a + -b`:
+
+            def rule(new, _, x):
+                if isinstance(x, Pointwise) and x.op == "subtract":
+                    return new.apply("add", x.args[0], new.apply("negate", x.args[1]))
+                return None
+        """
+        return Rewriter(self).run(rule)
+
     def pruned(self) -> "Expression":
-        number = {old: new for new, old in enumerate(sorted(self.upstream(self.results)))}
-        steps = tuple(renumbered(self.steps[old], number.__getitem__) for old in number)
-        return Expression(steps, tuple(number[result] for result in self.results))
+        """Drops the instructions that no result needs."""
+        new_ids = {old: Id(n) for n, old in enumerate(sorted(self.upstream(self.results)))}
+        instructions = tuple(renumbered(self[old], new_ids.__getitem__) for old in new_ids)
+        return Expression(instructions, tuple(new_ids[result] for result in self.results))
 
-    def giving(self, results: Iterable[int]) -> "Expression":
-        return Expression(self.steps, tuple(results)).pruned()
+    def giving(self, results: Iterable[Id]) -> "Expression":
+        return Expression(self.instructions, tuple(results)).pruned()
 
-    def with_steps(self, changes: Mapping[int, Step]) -> "Expression":
-        return Expression(tuple(changes.get(i, x) for i, x in enumerate(self.steps)), self.results)
+    def with_instructions(self, changes: Mapping[Id, Instruction]) -> "Expression":
+        """Replaces some instructions, and keeps every id."""
+        return Expression(tuple(changes.get(i, x) for i, x in self.items()), self.results)
 
     def with_loads(self, change: Callable[[Load], Load]) -> "Expression":
         """Changes every load, the operands of dots among them."""
 
-        def changed(step: Step) -> Step:
-            match step:
-                case Product():
-                    return dataclasses.replace(step, lhs=change(step.lhs), rhs=change(step.rhs))
-                case Contraction():
-                    return dataclasses.replace(step, values=change(step.values))
-            return change(step) if isinstance(step, Load) else step
+        def changed(x: Instruction) -> Instruction:
+            match x:
+                case Dot():
+                    return dataclasses.replace(x, lhs=change(x.lhs), rhs=change(x.rhs))
+                case ChainedDot():
+                    return dataclasses.replace(x, values=change(x.values))
+            return change(x) if isinstance(x, Load) else x
 
-        return Expression(tuple(map(changed, self.steps)), self.results)
+        return Expression(tuple(map(changed, self.instructions)), self.results)
 
 
-class Steps:
-    """An expression in the making. Equal steps get one number."""
+class Builder:
+    """An expression in the making. Equal instructions get one id."""
 
     def __init__(self) -> None:
         self.axes: list[frozenset[Axis]] = []
-        self._steps: list[Step] = []
-        self._numbers: dict[Step, int] = {}
+        self._instructions: list[Instruction] = []
+        self._ids: dict[Instruction, Id] = {}
 
-    def __getitem__(self, number: int) -> Step:
-        return self._steps[number]
+    def __getitem__(self, i: Id) -> Instruction:
+        return self._instructions[i]
 
-    def add(self, step: Step) -> int:
-        if step not in self._numbers:
-            self._numbers[step] = len(self._steps)
-            self._steps.append(step)
-            self.axes.append(_axes(step, self.axes))
-        return self._numbers[step]
+    def add(self, instruction: Instruction) -> Id:
+        if instruction not in self._ids:
+            self._ids[instruction] = Id(len(self._instructions))
+            self._instructions.append(instruction)
+            self.axes.append(_axes(instruction, self.axes))
+        return self._ids[instruction]
 
-    def apply(self, op: str, *args: int) -> int:
-        return self.add(Apply(op, args, dtypes.F32))
+    def apply(self, op: str, *args: Id) -> Id:
+        return self.add(Pointwise(op, args, dtypes.F32))
 
-    def constant(self, value: float) -> int:
+    def constant(self, value: float) -> Id:
         return self.add(Constant(repr(float(value)), dtypes.F32))
 
-    def compare(self, a: int, relation: str, b: int) -> int:
-        return self.add(Apply("compare", (a, b), dtypes.BOOL, (("relation", relation),)))
+    def compare(self, a: Id, relation: str, b: Id) -> Id:
+        return self.add(Pointwise("compare", (a, b), dtypes.BOOL, (("relation", relation),)))
 
-    def base(self, top: int) -> int:
-        """What a softmax subtracts: a row's maximum, or zero where that is minus infinity."""
-        is_empty = self.compare(top, "==", self.constant(-math.inf))
-        return self.apply("select", is_empty, self.constant(0), top)
+    def base(self, row_max: Id) -> Id:
+        """What a softmax subtracts: the row max, or zero where that is minus infinity."""
+        is_empty = self.compare(row_max, "==", self.constant(-math.inf))
+        return self.apply("select", is_empty, self.constant(0), row_max)
 
-    def expression(self, results: Iterable[int] = ()) -> Expression:
-        return Expression(tuple(self._steps), tuple(results))
+    def expression(self, results: Iterable[Id] = ()) -> Expression:
+        return Expression(tuple(self._instructions), tuple(results))
+
+
+class Rewriter(Builder):
+    """Builds a new expression from `source`. Use one directly to keep its `new_ids`."""
+
+    def __init__(self, source: Expression) -> None:
+        super().__init__()
+        self.source = source
+        self.new_ids: dict[Id, Id] = {}
+        """What has replaced each instruction of the source so far."""
+
+    def run(self, rule: Rule) -> Expression:
+        for i, instruction in self.source.items():
+            copy = renumbered(instruction, self.new_ids.__getitem__)
+            replacement = rule(self, i, copy)
+            self.new_ids[i] = self.add(copy) if replacement is None else replacement
+        return self.expression(self.new_ids[i] for i in self.source.results)
+
+
+def renumbered[T: Instruction](instruction: T, new_id: Callable[[Id], Id]) -> T:
+    if isinstance(instruction, Operation):
+        return instruction.with_args(map(new_id, instruction.args))
+    return instruction
+
+
+def _axes(instruction: Instruction, earlier: Sequence[frozenset[Axis]]) -> frozenset[Axis]:
+    match instruction:
+        case ChainedDot(args=(tile, *_), values=values, over=over):
+            return earlier[tile].union(values.index.axes).difference(over)
+        case Reduction(args=args, over=over):
+            return frozenset().union(*(earlier[arg] for arg in args)).difference(over)
+        case Operation(args=args):
+            return frozenset().union(*(earlier[arg] for arg in args))
+        case Dot(lhs=lhs, rhs=rhs, over=over):
+            return frozenset(lhs.index.axes + rhs.index.axes).difference(over)
+        case Load(index=index) | Iota(index=index):
+            return frozenset(index.axes)
+    return frozenset()

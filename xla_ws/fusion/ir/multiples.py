@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 
 from xla_ws import dtypes
-from xla_ws.fusion.ir.expression import Apply, Constant, Expression
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Operation,
+)
 
 _WIDENING: tuple[object, ...] = "convert", dtypes.F32, []
 
@@ -18,13 +22,18 @@ def multiples(expression: Expression, number: int) -> Iterator[tuple[int, float]
     scale = 1.0
     while True:
         yield number, scale
-        if not isinstance(step := expression.steps[number], Apply) or number in expression.rounded:
+        if (
+            not isinstance(step := expression.instructions[number], Operation)
+            or number in expression.rounded
+        ):
             return
-        constants = [x for arg in step.args if isinstance(x := expression.steps[arg], Constant)]
+        constants = [
+            x for arg in step.args if isinstance(x := expression.instructions[arg], Constant)
+        ]
         values = [constant.value for constant in constants]
         is_same = step.op == "kept" or (step.op, values) == ("add", [0])
         if step.op == "multiply" and len(values) == 1 and values[0] > 0:
             scale *= values[0]
         elif not is_same and (step.op, step.dtype, values) != _WIDENING:
             return
-        (number,) = (arg for arg in step.args if expression.steps[arg] not in constants)
+        (number,) = (arg for arg in step.args if expression.instructions[arg] not in constants)

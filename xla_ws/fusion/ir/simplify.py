@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 from xla_ws import dtypes
-from xla_ws.fusion.ir.expression import Apply, Constant, Expression, Fold, Step
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Instruction,
+    Operation,
+    Reduction,
+)
 
 type Pattern = str | float | tuple[Pattern, ...]
 
@@ -27,28 +33,28 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 
 
 def simplified(expression: Expression) -> Expression:
-    steps: list[Step] = []
+    steps: list[Instruction] = []
     number: dict[int, int] = {}
-    for i, step in enumerate(expression.steps):
-        if isinstance(step, Apply):
-            if not isinstance(step, Fold) and i not in expression.rounded:
+    for i, step in enumerate(expression.instructions):
+        if isinstance(step, Operation):
+            if not isinstance(step, Reduction) and i not in expression.rounded:
                 step = _rewritten(expression, i, step)
             step = dataclasses.replace(step, args=tuple(number[arg] for arg in step.args))
-            if not isinstance(step, Fold) and dtypes.is_float(step.dtype):
+            if not isinstance(step, Reduction) and dtypes.is_float(step.dtype):
                 step = _with_constants(step, steps, is_exact=i in expression.rounded)
         number[i] = len(steps)
         steps.append(step)
     return Expression(tuple(steps), tuple(number[i] for i in expression.results)).pruned()
 
 
-def _rewritten(expression: Expression, at: int, step: Apply) -> Apply:
+def _rewritten(expression: Expression, at: int, step: Operation) -> Operation:
     for pattern, (op, *names) in RULES:
         if (bound := _match(expression, pattern, at, {})) is not None:
             return dataclasses.replace(step, op=op, args=tuple(bound[name] for name in names))
     return step
 
 
-def _with_constants(step: Apply, steps: list[Step], is_exact: bool) -> Step:
+def _with_constants(step: Operation, steps: list[Instruction], is_exact: bool) -> Instruction:
     """Folds float constants, and multiplies by a constant divisor's reciprocal as XLA does."""
     known = [x.value if isinstance(x := steps[arg], Constant) else None for arg in step.args]
     if None not in known and step.op in _FOLDED:
@@ -65,12 +71,12 @@ def _match(
     expression: Expression, pattern: Pattern, at: int, bound: dict[str, int]
 ) -> dict[str, int] | None:
     """`bound`, with the steps that the pattern's variables stand for; None if it does not match."""
-    step = expression.steps[at]
+    step = expression.instructions[at]
     if isinstance(pattern, str):
         return {**bound, pattern: at} if bound.get(pattern, at) == at else None
     if not isinstance(pattern, tuple):
         return bound if isinstance(step, Constant) and step.literal == repr(pattern) else None
-    if not isinstance(step, Apply) or isinstance(step, Fold) or step.op != pattern[0]:
+    if not isinstance(step, Operation) or isinstance(step, Reduction) or step.op != pattern[0]:
         return None
     for args in (step.args, step.args[::-1]) if step.op in _COMMUTATIVE else (step.args,):
         found: dict[str, int] | None = bound

@@ -11,19 +11,27 @@ from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes, region
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.extract import Extractor
-from xla_ws.fusion.analysis.xla_baseline import unfused
+from xla_ws.fusion.analysis.xla_baseline import baseline_of
 from xla_ws.fusion.ir import indexing
-from xla_ws.fusion.ir.expression import Apply, Expression, Fold, Load, Product, Stack
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, Inexpressible, Space, extent, row_major
+from xla_ws.fusion.ir.instructions import (
+    Dot,
+    Load,
+    Operation,
+    Reduction,
+    Stack,
+    Sum,
+)
 from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.fusion.numerics import roundings
-from xla_ws.fusion.spec import Array, Fusion, Result, Work
+from xla_ws.fusion.spec import ArrayType, Fusion, KernelSpec, Result
 from xla_ws.hlo.graph import JOINS, Node
 from xla_ws.options import Options
 from xla_ws.utils.closure import closure
 from xla_ws.utils.integers import ceil_div
 
-MAX_PRODUCTS = 4
+MAX_DOTS = 4
 GROUP = 256
 
 _VIEWS_BY_AMBITION = (
@@ -36,7 +44,7 @@ _VIEWS_BY_AMBITION = (
 
 
 @dataclass(frozen=True)
-class Matmul(Work):
+class MatmulSpec(KernelSpec):
     """A result is a tile, a `Stack` of tiles, or a fold over all the columns and perhaps more."""
 
     kind: ClassVar[str] = "matmul"
@@ -47,18 +55,20 @@ class Matmul(Work):
     """A row or a column axis. An index may also run along `groups_of` it."""
 
     @functools.cached_property
-    def phases(self) -> list[dict[int, Product]]:
+    def phases(self) -> list[dict[int, Dot]]:
         """The products of each main loop. Those that are only added take turns at one sum."""
-        products = self.expression.of_type(Product)
+        products = self.expression.of_type(Dot)
         takes_turns = not products or _is_sum(self.expression)
         return [{i: x} for i, x in products.items()] if takes_turns else [products]
 
     @property
     def stored(self) -> list[Result]:
-        return [y for y in self.results if not isinstance(self.expression.steps[y.step], Fold)]
+        return [
+            y for y in self.results if not isinstance(self.expression.instructions[y.id], Reduction)
+        ]
 
     @property
-    def folded(self) -> list[Result]:
+    def reduced(self) -> list[Result]:
         return [y for y in self.results if y not in self.stored]
 
     @property
@@ -84,7 +94,7 @@ def candidates(
     siblings = (
         d for d in readers if dot_nodes.contracted_size(d) == dot_nodes.contracted_size(dot)
     )
-    addends = _beside(dot, region.addends(dot), dependence, operand_type)[:MAX_PRODUCTS]
+    addends = _beside(dot, region.addends(dot), dependence, operand_type)[:MAX_DOTS]
     groups = [addends] * (len(addends) > 1) + [_beside(dot, siblings, dependence, operand_type)]
     tried = []
     for group, views in itertools.product((*groups, [dot]), _VIEWS_BY_AMBITION):
@@ -109,7 +119,7 @@ def _beside(
     """`dot`, and the next few of the `others` that can run in one kernel with it."""
     later = sorted((d for d in others if d.position > dot.position), key=lambda d: d.position)
     group = [dot]
-    for other in later[: 4 * MAX_PRODUCTS]:
+    for other in later[: 4 * MAX_DOTS]:
         try:
             if operand_type(other) != operand_type(dot):
                 continue
@@ -132,23 +142,23 @@ def _fusion(grown: region.Region, summed: Sequence[Node], dtype: DType, options:
     found, expression, indices = space.refined_for(
         lambda: _extract(grown, outputs, space, first, join)
     )
-    if len(expression.of_type(Product)) > MAX_PRODUCTS:
+    if len(expression.of_type(Dot)) > MAX_DOTS:
         raise Inexpressible
 
     rounded = roundings.in_a_matmul(expression, outputs, options)
-    work = Matmul(
+    spec = MatmulSpec(
         **tile_space(rounded, space.axes("result")),
         operand_type=dtype,
-        inputs=Array.each(found.inputs),
-        outputs=Array.each(outputs),
+        inputs=ArrayType.each(found.inputs),
+        outputs=ArrayType.each(outputs),
         output_indices=indices,
     )
-    if len(work.phases) == 1 and len({x.over for x in work.products}) > 1:
+    if len(spec.phases) == 1 and len({x.over for x in spec.dots}) > 1:
         raise Inexpressible
     fused = tuple(sorted(found.dots, key=lambda node: node.position))
     inputs = tuple(found.inputs)
-    baseline = unfused(simplified(expression), grown, fused, inputs, outputs)
-    return Fusion(work, fused, inputs, tuple(outputs), baseline)
+    baseline = baseline_of(simplified(expression), grown, fused, inputs, outputs)
+    return Fusion(spec, fused, inputs, tuple(outputs), baseline)
 
 
 def _tile_of(output: Node) -> Node:
@@ -169,11 +179,11 @@ def _extract(
     for node, at in _parts(grown, join, indices[first]).items() if join else ():
         if node in outputs:
             axis, args = Axis("part", 1, len(at)), tuple(found.evaluate(node, x) for x in at)
-            stride, so_far = at[1].offset - at[0].offset, found.steps.expression()
+            stride, so_far = at[1].offset - at[0].offset, found.builder.expression()
             is_even = at == [at[0] + Index(n * stride) for n in range(len(at))]
-            if not is_even or not so_far.downstream(so_far.of_type(Product)).issuperset(args):
+            if not is_even or not so_far.downstream(so_far.of_type(Dot)).issuperset(args):
                 raise Inexpressible
-            results[node] = found.steps.add(Stack("stack", args, node.dtype, along=axis))
+            results[node] = found.builder.add(Stack(args, node.dtype, along=axis))
             indices[node] = at[0] + row_major((axis,)) * stride
     indices = found.full_indices() | indices
     while ready := [node for node in tiles if node in indices and node not in results]:
@@ -185,10 +195,10 @@ def _extract(
         if (tile := _tile_of(total)).size != first.size:
             raise Inexpressible
         indices[total], over = indexing.reduced(total, indices[tile])
-        results[total] = found.steps.add(Fold("add", (results[tile],), F32, over=over))
+        results[total] = found.builder.add(Sum((results[tile],), F32, over=over))
     return (
         found,
-        found.steps.expression(map(results.__getitem__, outputs)),
+        found.builder.expression(map(results.__getitem__, outputs)),
         tuple(indices[y] for y in outputs),
     )
 
@@ -204,22 +214,22 @@ def _parts(grown: region.Region, join: Node, index: Index) -> dict[Node, list[In
 
 
 def tile_space(expression: Expression, axes: Axes) -> dict[str, Any]:
-    """The fields of a `Work` that say which of `axes` are its rows and which its columns.
+    """The fields of a `KernelSpec` that say which of `axes` are its rows and which its columns.
 
     Operands are swapped so that the products agree on that. The columns are the side that is
     folded, since a thread holds many of one row; or else the side along which the output runs.
     """
-    products = expression.of_type(Product)
-    folds = [set(fold.over) for fold in expression.of_type(Fold).values() if fold.over]
+    products = expression.of_type(Dot)
+    folds = [set(fold.over) for fold in expression.of_type(Reduction).values() if fold.over]
     folded = set(axes).intersection(*folds)
 
-    def sides(choice: Sequence[Product]) -> tuple[Axes, Axes]:
+    def sides(choice: Sequence[Dot]) -> tuple[Axes, Axes]:
         left = {axis for product in choice for axis in product.lhs.index.axes}
         right = {axis for product in choice for axis in product.rhs.index.axes}
         rows, columns = left - right, (right - left) & folded
         return tuple(a for a in axes if a in rows), tuple(a for a in axes if a in columns)
 
-    def merit(choice: Sequence[Product]) -> tuple[int, Sequence[bool]]:
+    def merit(choice: Sequence[Dot]) -> tuple[int, Sequence[bool]]:
         rows, columns = sides(choice)
         return extent(rows + columns), [axis in columns for axis in reversed(axes)]
 
@@ -232,7 +242,7 @@ def tile_space(expression: Expression, axes: Axes) -> dict[str, Any]:
         "rows": rows,
         "columns": columns,
         "contracted": best[0].over,
-        "expression": expression.with_steps(dict(zip(products, best, strict=True))),
+        "expression": expression.with_instructions(dict(zip(products, best, strict=True))),
     }
 
 
@@ -241,14 +251,14 @@ def _is_sum(expression: Expression) -> bool:
 
     Then they can share an accumulator, and a ring of buffers.
     """
-    products, applied = expression.of_type(Product), expression.of_type(Apply)
+    products, applied = expression.of_type(Dot), expression.of_type(Operation)
     uses = expression.uses()
     partial = dict.fromkeys(products, 1)
     for i, step in applied.items():
         is_linear = step.op == "add" or (step.op, step.dtype) == ("convert", F32)
         terms = [arg for arg in step.args if arg in partial]
         is_private = all(uses[arg] == 1 and arg not in expression.rounded for arg in terms)
-        if terms and is_linear and is_private and not isinstance(step, Fold):
+        if terms and is_linear and is_private and not isinstance(step, Reduction):
             partial[i] = sum(partial[arg] for arg in terms)
     layouts = {
         tuple(any(x.index.stride(axis) == 1 for axis in p.over) for x in (p.lhs, p.rhs))

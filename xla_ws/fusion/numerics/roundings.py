@@ -13,14 +13,14 @@ import numpy as np
 
 from xla_ws import dtypes
 from xla_ws.fusion.analysis.region import following
-from xla_ws.fusion.ir.expression import (
-    Apply,
+from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
+from xla_ws.fusion.ir.instructions import (
     Constant,
-    Expression,
-    Fold,
-    Product,
-    Steps,
-    renumbered,
+    Dot,
+    Max,
+    Operation,
+    Pointwise,
+    Reduction,
 )
 from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.hlo.graph import Node
@@ -39,7 +39,7 @@ def in_a_matmul(expression: Expression, outputs: Iterable[Node], options: Option
     if not options.allows_excess_precision:
         return simplified(_as_written(expression, expression.results, options))
     expression = simplified(expression)
-    products, applied = expression.of_type(Product), expression.of_type(Apply)
+    products, applied = expression.of_type(Dot), expression.of_type(Operation)
     not_added = {arg for step in applied.values() if step.op != "add" for arg in step.args}
     uses = expression.uses()
     shared = {i for i in products if i in not_added or uses[i] > 1}
@@ -51,12 +51,12 @@ def in_a_matmul(expression: Expression, outputs: Iterable[Node], options: Option
 
 def in_attention(expression: Expression, options: Options) -> Expression:
     """Rounds the scores, unless their maximum is taken here and no one else sees it."""
-    maxima = expression.folds("maximum").keys()
+    maxima = expression.of_type(Max).keys()
     is_private = bool(maxima) and maxima.isdisjoint(expression.results)
     if options.allows_excess_precision and (is_private or not _exponents(expression)):
         return expression
-    first, *gradient = expression.of_type(Product)
-    late = expression.downstream([*expression.of_type(Fold), *gradient])
+    first, *gradient = expression.of_type(Dot)
+    late = expression.downstream([*expression.of_type(Reduction), *gradient])
     early = expression.downstream([first]) - late
     scores = early & expression.upstream(_exponents(expression) or early)
     return _as_written(expression, scores, options)
@@ -64,12 +64,12 @@ def in_attention(expression: Expression, options: Options) -> Expression:
 
 def _as_written(expression: Expression, roots: Iterable[int], options: Options) -> Expression:
     """Has all that leads to `roots` rounded, by marking the last 16-bit step on each way there."""
-    steps, moving = expression.steps, expression.downstream(expression.of_type(Product))
+    steps, moving = expression.instructions, expression.downstream(expression.of_type(Dot))
     wanted = expression.upstream(roots) & moving
     halves = {i for i in wanted if steps[i].dtype in dtypes.HALVES}
-    halves -= expression.downstream(expression.of_type(Fold))
-    halves -= {i for i, step in expression.of_type(Apply).items() if step.op == "stack"}
-    earlier = (arg for i in halves if isinstance(x := steps[i], Apply) for arg in x.args)
+    halves -= expression.downstream(expression.of_type(Reduction))
+    halves -= {i for i, step in expression.of_type(Operation).items() if step.op == "stack"}
+    earlier = (arg for i in halves if isinstance(x := steps[i], Operation) for arg in x.args)
     last = halves - expression.upstream(earlier)
     return with_xlas_reciprocals(_followed_by("as_written", expression, last), options)
 
@@ -81,17 +81,17 @@ def with_xlas_reciprocals(expression: Expression, options: Options) -> Expressio
     """
     if options.simulate:
         return expression
-    steps, number = Steps(), list[int]()
-    for i, step in enumerate(expression.steps):
+    steps, number = Builder(), list[int]()
+    for i, step in enumerate(expression.instructions):
         step = renumbered(step, number.__getitem__)
         is_rounded = i in expression.rounded and step.dtype in dtypes.HALVES
-        if is_rounded and isinstance(step, Apply) and step.op in ("multiply", "divide"):
+        if is_rounded and isinstance(step, Operation) and step.op in ("multiply", "divide"):
             step = _by_a_rounded_factor(step, steps)
         number.append(steps.add(step))
     return steps.expression(number[i] for i in expression.results).pruned()
 
 
-def _by_a_rounded_factor(step: Apply, steps: Steps) -> Apply:
+def _by_a_rounded_factor(step: Operation, steps: Builder) -> Operation:
     value, constant = step.args[0], steps[step.args[1]]
     if not isinstance(constant, Constant):
         return step
@@ -104,8 +104,8 @@ def _by_a_rounded_factor(step: Apply, steps: Steps) -> Apply:
 
 def _exponents(expression: Expression) -> list[int]:
     """The arguments of exponentials that follow from a dot."""
-    moving = expression.downstream(expression.of_type(Product))
-    applied = expression.of_type(Apply).items()
+    moving = expression.downstream(expression.of_type(Dot))
+    applied = expression.of_type(Operation).items()
     return [step.args[0] for i, step in applied if i in moving and step.op in EXPONENTIALS]
 
 
@@ -119,12 +119,12 @@ def _rounded_at_forks(expression: Expression) -> Expression:
     The wider one would otherwise disagree with the other, and terms that the program cancels would
     leave a 16-bit error in f32.
     """
-    steps, uses = expression.steps, expression.uses()
-    stored = [i for i in expression.results if not isinstance(steps[i], Fold)]
+    steps, uses = expression.instructions, expression.uses()
+    stored = [i for i in expression.results if not isinstance(steps[i], Reduction)]
     floats = {i for i in stored if dtypes.is_float(steps[i].dtype)}
     halves = {i for i, step in enumerate(steps) if step.dtype in dtypes.HALVES}
     shared = expression.upstream(floats & halves) & expression.upstream(floats - halves)
-    applied = expression.of_type(Apply).items()
+    applied = expression.of_type(Operation).items()
     computed = {i for i, step in applied if step.op not in ("convert", "as_written")}
     forks = {i for i in (shared & halves & computed) - expression.rounded if uses[i] > 1}
     return _followed_by("convert", expression, forks)
@@ -132,8 +132,8 @@ def _rounded_at_forks(expression: Expression) -> Expression:
 
 def _followed_by(op: str, expression: Expression, chosen: Collection[int]) -> Expression:
     """Puts `op` between each of the `chosen` steps and its uses."""
-    steps, number = Steps(), list[int]()
-    for i, step in enumerate(expression.steps):
+    steps, number = Builder(), list[int]()
+    for i, step in enumerate(expression.instructions):
         added = steps.add(renumbered(step, number.__getitem__))
-        number.append(steps.add(Apply(op, (added,), step.dtype)) if i in chosen else added)
+        number.append(steps.add(Pointwise(op, (added,), step.dtype)) if i in chosen else added)
     return steps.expression(number[i] for i in expression.results)

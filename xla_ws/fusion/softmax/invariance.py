@@ -84,7 +84,7 @@ class _Trial:
         self._random = random.Random(0)
         self._values: dict[tuple[Node, Index], np.ndarray] = {}
         self._near = closure(
-            (*scores.nodes, *scores.contractions), lambda n: filter(passes, n.users)
+            (*scores.nodes, *scores.chained_dots), lambda n: filter(passes, n.users)
         )
 
     def at(self, node: Node, index: Index) -> np.ndarray:
@@ -112,13 +112,13 @@ class _Trial:
             return _RATIONAL[node.op](*(self.at(x, index) for x in node.operands))
         if node.op == "dot" and (node is self._scores.gradient or node in self._near):
             return self._dot(node, index)
-        if node.op == "reduce" and node.attributes["fold"] == "add" and node in self._near:
+        if node.op == "reduce" and node.attributes["reducer"] == "add" and node in self._near:
             return self._reduction(node, index)
         raise Inexpressible
 
     def _dot(self, dot: Node, index: Index) -> np.ndarray:
         size = dot_nodes.sizes(dot).k
-        over = self._keys if dot in self._scores.contractions else self._space.inner(size)
+        over = self._keys if dot in self._scores.chained_dots else self._space.inner(size)
         if extent(over) != size:
             raise Inexpressible
         self._check_free(over, index)

@@ -9,8 +9,12 @@ from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.extract import Element, Extractor
 from xla_ws.fusion.analysis.region import is_used, passes
 from xla_ws.fusion.ir import indexing
-from xla_ws.fusion.ir.expression import Contraction, Expression, Product
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Index, Inexpressible, Space, in_order, row_major
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+    Dot,
+)
 from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.fusion.softmax.invariance import stand_ins
 from xla_ws.fusion.softmax.scores import Scores
@@ -29,7 +33,7 @@ _OTHER_AXIS = "its scores are reduced along another axis than the keys"
 
 
 @dataclass(frozen=True)
-class Exit:
+class LiveOut:
     """`node` takes a result. `source` is the dot, the reduction or the tile that gives it."""
 
     source: Node
@@ -39,7 +43,7 @@ class Exit:
     @classmethod
     def after(
         cls, source: Node, index: Index, region: Collection[Node], read: Collection[Node] = ()
-    ) -> "Exit":
+    ) -> "LiveOut":
         """Past all that a store does for nothing: rearranging, and narrowing.
 
         But not past what a later kernel will `read`, which XLA would then have to compute.
@@ -68,13 +72,13 @@ class Whole:
     keys: Axes
     expression: Expression
     inputs: tuple[Node, ...]
-    exits: tuple[Exit, ...]
+    exits: tuple[LiveOut, ...]
     has_output: bool
 
 
 def whole(scores: Scores) -> Whole:
     """Raises `Refusal` if some value cannot stay in the tile."""
-    dot, side = next(iter(scores.contractions.items()))
+    dot, side = next(iter(scores.chained_dots.items()))
     if max(dot_nodes.sizes(scores.first).k, _width(dot, side)) > MAX_HEAD_DIMENSION or (
         scores.gradient and dot_nodes.sizes(scores.gradient).k > MAX_HEAD_DIMENSION
     ):
@@ -106,10 +110,10 @@ class Contracted:
         values = dot.operands[1 - side]
         return cls(dot, (weights, at[weights]), values, values_at, result_at, over, along)
 
-    def step(self, found: Extractor) -> Contraction:
-        head = "contract", (found.evaluate(*self.weights),), self.dot.dtype, (), self.dot.locate()
+    def step(self, found: Extractor) -> ChainedDot:
+        head = (found.evaluate(*self.weights),), self.dot.dtype, self.over, self.dot.locate()
         values = found.dot_operand(self.values, self.values_at)
-        return Contraction(*head, self.over, values=values, along=self.along)
+        return ChainedDot(*head, values=values, along=self.along)
 
 
 class _Search:
@@ -118,7 +122,7 @@ class _Search:
         self._at = scores.positions(space)
         self._dots = {
             dot: Contracted.of(dot, side, self._at, space)
-            for dot, side in scores.contractions.items()
+            for dot, side in scores.chained_dots.items()
             if _width(dot, side) <= MAX_HEAD_DIMENSION
         }
         self._keys = self._find_keys()
@@ -143,20 +147,20 @@ class _Search:
         for node in (*contractions, *leaving):
             if dot := self._dots.get(node):
                 index = dot.result_at
-                results.append(found.steps.add(dot.step(found)))
+                results.append(found.builder.add(dot.step(found)))
             else:
                 index = self._at[node] if node in scores.tile else self._reduced(node)[0]
                 results.append(found.evaluate(node, index))
             indices[node] = index
         exits = [
-            Exit(x, x, at) if x in scores.between else Exit.after(x, at, region, found.inputs)
+            LiveOut(x, x, at) if x in scores.between else LiveOut.after(x, at, region, found.inputs)
             for x, at in indices.items()
         ]
 
-        expression = simplified(found.steps.expression(results))
-        if len(expression.of_type(Product)) != len(found.dots):
+        expression = simplified(found.builder.expression(results))
+        if len(expression.of_type(Dot)) != len(found.dots):
             raise Inexpressible
-        steps = (self._oriented(x) if isinstance(x, Product) else x for x in expression.steps)
+        steps = (self._oriented(x) if isinstance(x, Dot) else x for x in expression.instructions)
         expression = Expression(tuple(steps), expression.results)
         axes = self._space.axes("scores")
         return Whole(axes, self._keys, expression, tuple(found.inputs), tuple(exits), bool(forward))
@@ -228,7 +232,7 @@ class _Search:
         suspects = self._scores.after_comparing
         return (n for n in region if n in suspects and suspects.isdisjoint(n.operands))
 
-    def _oriented(self, product: Product) -> Product:
+    def _oriented(self, product: Dot) -> Dot:
         keys = set(self._keys)
         for way in (product, product.swapped):
             if keys <= set(way.rhs.index.axes) and keys.isdisjoint(way.lhs.index.axes):

@@ -22,17 +22,20 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.dtypes import F32
-from xla_ws.fusion.ir.expression import (
-    Apply,
-    Constant,
-    Contraction,
-    Expression,
-    Fold,
-    Product,
-    Steps,
-    renumbered,
-)
+from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
 from xla_ws.fusion.ir.indexing import Axes
+from xla_ws.fusion.ir.instructions import (
+    AnyTrue,
+    ChainedDot,
+    Constant,
+    Dot,
+    Operation,
+    Pointwise,
+    Probability,
+    Reduction,
+    ShiftedScore,
+    Sum,
+)
 
 type _Guard = tuple[int, bool]
 """A condition, and the value under which it keeps an element. Otherwise the element is zero."""
@@ -94,33 +97,33 @@ class _Rewrite:
     ) -> None:
         self._linear = linear
         self._source, self._keys, self._output, self._exact = source, keys, output, exact
-        self._steps = Steps()
+        self._steps = Builder()
         self._plain: list[int] = []
         self._forms: dict[int, _Shifted | _Sum] = {}
         self._sums: dict[int, _Term] = {}
         self._contraction: int | None = None
         self._gradient: int | None = None
-        first, *gradient = source.of_type(Product)
-        self._late = source.downstream([*source.of_type(Fold), *gradient])
+        first, *gradient = source.of_type(Dot)
+        self._late = source.downstream([*source.of_type(Reduction), *gradient])
         moving = source.downstream([first])
 
-        for i, step in enumerate(source.steps):
-            if isinstance(step, Fold):
+        for i, step in enumerate(source.instructions):
+            if isinstance(step, Reduction):
                 number = self._fold(i, step)
             elif i in gradient:
                 number = self._gradient = self._steps.add(step)
                 self._forms[i] = (_Term((number,)),)
-            elif isinstance(step, Apply) and i in self._late:
+            elif isinstance(step, Operation) and i in self._late:
                 number = self._late_step(i, step)
             else:
                 number = self._steps.add(renumbered(step, self._plain.__getitem__))
                 # Every kernel must round a score alike, whichever of them has the reason to.
                 if gradient and i in moving & source.rounded and step.dtype in dtypes.HALVES:
-                    number = self._steps.add(Apply("convert", (number,), step.dtype))
+                    number = self._steps.add(Pointwise("convert", (number,), step.dtype))
             self._plain.append(number)
         self.result = self._steps.expression(self._plain[i] for i in source.results).pruned()
 
-    def _late_step(self, i: int, step: Apply) -> int:
+    def _late_step(self, i: int, step: Operation) -> int:
         args = tuple(map(self._operand, step.args))
         if step.op == "convert" and all(
             map(dtypes.is_float, (step.dtype, self._steps[args[0]].dtype))
@@ -139,7 +142,7 @@ class _Rewrite:
             return number
         return self._steps.apply("convert", number)
 
-    def _form(self, step: Apply) -> _Shifted | _Sum:
+    def _form(self, step: Operation) -> _Shifted | _Sum:
         first = self._forms.get(step.args[0])
         if step.op == "subtract" and self._is_row(step.args[1]):
             shift = self._plain[step.args[1]]
@@ -160,7 +163,7 @@ class _Rewrite:
             return self._product(terms[0], self._reciprocal(step.args[1]))
         if step.op == "select" and (step.args[0] not in self._late or self._is_row(step.args[0])):
             for kept, cleared in ((1, 2), (2, 1)):
-                if self._source.steps[step.args[cleared]] == Constant("0.0", step.dtype):
+                if self._source.instructions[step.args[cleared]] == Constant("0.0", step.dtype):
                     return tuple(self._guarded(x, step.args[0], kept == 1) for x in terms[kept])
         return ()
 
@@ -171,16 +174,25 @@ class _Rewrite:
         """
         score, steps = self._narrowest(shifted.score), self._steps
         for top in sorted(steps.expression().upstream(shifted.shifts)):
-            if not isinstance(fold := steps[top], Fold) or fold.op != "maximum":
+            if not isinstance(fold := steps[top], Reduction) or fold.op != "maximum":
                 continue
             ways: dict[int, frozenset[_Guard]] = {fold.args[0]: frozenset()}
-            if isinstance(masked := steps[fold.args[0]], Apply) and masked.op == "select":
+            if isinstance(masked := steps[fold.args[0]], Operation) and masked.op == "select":
                 for branch, value in ((1, True), (2, False)):
                     ways[self._narrowest(masked.args[branch])] = frozenset(
                         {(masked.args[0], value)}
                     )
             if score in ways:
-                tile = _Term((steps.add(Fold(op, (fold.args[0], top), F32)),), assumes=ways[score])
+                tile = _Term(
+                    (
+                        steps.add(
+                            {"weight": Probability, "distance": ShiftedScore}[op](
+                                (fold.args[0], top), F32
+                            )
+                        ),
+                    ),
+                    assumes=ways[score],
+                )
                 rest = self._less(top, shifted.shifts)
                 if op == "distance":
                     return tile, _Term(finish=(("multiply", rest),))
@@ -212,7 +224,9 @@ class _Rewrite:
         return terms if len(terms) <= _MOST_TERMS and max(counts, default=0) < 2 else ()
 
     def _factors(self, term: _Term, op: str) -> list[int]:
-        return [i for i in term.factors if isinstance(x := self._steps[i], Fold) and x.op == op]
+        return [
+            i for i in term.factors if isinstance(x := self._steps[i], Reduction) and x.op == op
+        ]
 
     def _guarded(self, term: _Term, condition: int, value: bool) -> _Term:
         """A row with no element kept sums to zero, even if what multiplies it is NaN."""
@@ -224,13 +238,11 @@ class _Rewrite:
         if all(isinstance(self._steps[row], Constant) for _, row in term.finish):
             return _Term(term.factors, guards, term.finish, term.assumes - guards)
         kept = self._cleared(self._steps.constant(1), guards)
-        count = self._steps.add(
-            Fold("add" if self._linear else "any", (kept,), F32, over=self._keys)
-        )
+        count = self._steps.add((Sum if self._linear else AnyTrue)((kept,), F32, over=self._keys))
         finish = ("keep", self._steps.compare(count, ">", self._steps.constant(0)))
         return _Term(term.factors, guards, (*term.finish, finish), term.assumes - guards)
 
-    def _fold(self, i: int, step: Fold) -> int:
+    def _fold(self, i: int, step: Reduction) -> int:
         (arg,) = step.args
         step = dataclasses.replace(step, dtype=F32)
         if step.op == "maximum" and isinstance(shifted := self._forms.get(arg), _Shifted):
@@ -264,7 +276,7 @@ class _Rewrite:
     def _has_its_own_mask(self, row: int, weights: _Term) -> bool:
         """Whether a sum may be masked where the weights are not: in its terms, or once summed."""
         expression = self._steps.expression()
-        folds = expression.of_type(Fold)
+        folds = expression.of_type(Reduction)
         made_of = expression.upstream([row], stop=folds)
         outside = made_of - expression.downstream(folds)
         has_a_mask = any(self._steps[i].dtype == dtypes.BOOL for i in outside)
@@ -274,7 +286,7 @@ class _Rewrite:
     def _parts(self, term: _Term) -> set[int | _Guard]:
         return {*map(self._narrowest, term.factors), *term.guards}
 
-    def _total(self, fold: Fold, term: _Term) -> int | None:
+    def _total(self, fold: Reduction, term: _Term) -> int | None:
         if not term.factors and self._linear:
             term = dataclasses.replace(term, factors=(self._steps.constant(1),))
         if not term.factors or term.assumes:
@@ -283,7 +295,9 @@ class _Rewrite:
             args = [self._tile(term)]
             for distance in self._factors(term, "distance"):
                 others = tuple(i for i in term.factors if i != distance)
-                args += filter(None, [self._total(fold, dataclasses.replace(term, factors=others))])
+                total = self._total(fold, dataclasses.replace(term, factors=others))
+                if total is not None:
+                    args.append(total)
             return self._steps.add(dataclasses.replace(fold, args=tuple(args)))
         return None if self._exact else self._by_identity(term)
 
@@ -294,15 +308,15 @@ class _Rewrite:
             return None
         assert self._gradient is not None
         gradient = self._steps[self._gradient]
-        assert isinstance(gradient, Product)
+        assert isinstance(gradient, Dot)
         weights = self._tile(dataclasses.replace(term, factors=others))
-        head = "contract", (weights,), F32, (), gradient.source, self._keys
-        output = self._steps.add(Contraction(*head, values=gradient.rhs, along=gradient.over))
+        head = (weights,), F32, self._keys, gradient.source
+        output = self._steps.add(ChainedDot(*head, values=gradient.rhs, along=gradient.over))
         if self._contraction not in (None, output):
             return None
         self._contraction = output
         terms = self._steps.apply("multiply", output, self._steps.add(gradient.lhs))
-        return self._steps.add(Fold("add", (terms,), F32, over=gradient.over))
+        return self._steps.add(Sum((terms,), F32, over=gradient.over))
 
     def _tile(self, term: _Term) -> int:
         product = functools.reduce(functools.partial(self._steps.apply, "multiply"), term.factors)
@@ -327,7 +341,7 @@ class _Rewrite:
 
     def _narrowest(self, number: int) -> int:
         """The value before any widening, so that equal maxima are found equal."""
-        while isinstance(step := self._steps[number], Apply) and step.op == "convert":
+        while isinstance(step := self._steps[number], Operation) and step.op == "convert":
             if step.dtype != F32 or self._steps[step.args[0]].dtype not in dtypes.HALVES:
                 break
             number = step.args[0]

@@ -11,7 +11,7 @@ from xla_ws.fusion.analysis.dot_nodes import is_empty
 from xla_ws.fusion.analysis.region import passes
 from xla_ws.fusion.ir.indexing import Index, Space, after
 from xla_ws.hlo.graph import Node
-from xla_ws.pointwise import is_fragile
+from xla_ws.pointwise import is_rounding_sensitive
 from xla_ws.utils.closure import closure
 
 
@@ -27,7 +27,7 @@ class Scores:
         users = _in_order(u for node in self.tile for u in node.users if u not in self.tile)
         users = {} if is_empty(first) else {u: None for u in users if not is_empty(u)}
         self.reductions = [node for node in users if node.op == "reduce"]
-        self.contractions = {
+        self.chained_dots = {
             dot: int(dot.operands[1] in self.tile)
             for dot in users
             if dot.op == "dot" and sum(x in self.tile for x in dot.operands) == 1
@@ -62,7 +62,7 @@ class Scores:
     @functools.cached_property
     def gradient(self) -> Node | None:
         """A dot as large as the first, which joins the tile after some value has left it."""
-        exits = [*self.contractions, *self.reductions]
+        exits = [*self.chained_dots, *self.reductions]
         upstream = closure(
             self.tile,
             lambda n: (x for x in n.operands if x.size == n.size) if passes(n) else (),
@@ -92,7 +92,11 @@ class Scores:
     def after_comparing(self) -> set[Node]:
         """What follows from comparing the tile with its own reductions, as `s == s.max()` does."""
         late = closure(self.reductions, lambda n: (u for u in n.users if u in self.nodes))
-        jumps = (n for n in late if n in self.tile and n.is_pointwise and is_fragile(n.op, n.dtype))
+        jumps = (
+            n
+            for n in late
+            if n in self.tile and n.is_pointwise and is_rounding_sensitive(n.op, n.dtype)
+        )
         return set(closure(jumps, lambda n: (u for u in n.users if u in self.nodes)))
 
     def _on_the_way(self, sources: Collection[Node]) -> dict[Node, None]:
@@ -112,7 +116,7 @@ class Scores:
         inside = closure([dot], lambda n: (u for u in n.users if u in nodes))
         return {
             *inside,
-            *(c for c, side in self.contractions.items() if c.operands[side] in inside),
+            *(c for c, side in self.chained_dots.items() if c.operands[side] in inside),
         }
 
 

@@ -18,7 +18,7 @@ def whole_rows(scores: Scores) -> Iterator[tuple[Scores, MeshAxes]]:
 
     It hides the all-reduces, so a fusion that computes such a reduction must do its own.
     """
-    top = next(node for node in scores.reductions if node.attributes["fold"] == "maximum")
+    top = next(node for node in scores.reductions if node.attributes["reducer"] == "maximum")
     across = partial(top)
     rows = (x for x in scores.reductions if (partial(x), x.size) == (across, top.size))
     hidden = [user for x in rows for user in x.users if user.op == "all_reduce"]

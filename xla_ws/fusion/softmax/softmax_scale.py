@@ -14,7 +14,13 @@ import numpy as np
 
 from xla_ws.dtypes import F32, F32_MAX
 from xla_ws.fusion.attention.masks import choices
-from xla_ws.fusion.ir.expression import Apply, Expression, Fold, Product, Steps, renumbered
+from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
+from xla_ws.fusion.ir.instructions import (
+    Dot,
+    Operation,
+    Probability,
+    Reduction,
+)
 from xla_ws.fusion.ir.multiples import multiples
 
 _SCALES = 1e-10, 1e4
@@ -29,9 +35,9 @@ class _Mask:
 
 def factored(expression: Expression) -> Expression:
     """Gives the `weight` a `scale`, and has it read the scores from before that."""
-    if (number := expression.weight) is None:
+    if (number := expression.probability) is None:
         return expression
-    weight = expression.of_type(Fold)[number]
+    weight = expression.of_type(Reduction)[number]
     score, top = weight.args
     unscaled, scale, masks = _taken_apart(expression, score)
     is_moderate = _is_moderate(expression, unscaled)
@@ -42,15 +48,16 @@ def factored(expression: Expression) -> Expression:
     if len({_unscaled(fill, scale) for fill in distinct}) < len(distinct):
         return expression
 
-    steps, new = Steps(), list[int]()
-    for i, step in enumerate(expression.steps):
+    steps, new = Builder(), list[int]()
+    for i, step in enumerate(expression.instructions):
         if i == top:
             tile = _masked(steps, new[unscaled], masks, scale, new)
-            peak = steps.add(dataclasses.replace(expression.of_type(Fold)[top], args=(tile,)))
+            peak = steps.add(dataclasses.replace(expression.of_type(Reduction)[top], args=(tile,)))
             new.append(_scaled_back(steps, peak, scale, distinct))
         elif i == number:
-            attributes = ("scale", scale), ("is_moderate", is_moderate)
-            new.append(steps.add(Fold("weight", (tile, peak), F32, attributes)))
+            new.append(
+                steps.add(Probability((tile, peak), F32, scale=scale, is_moderate=is_moderate))
+            )
         else:
             new.append(steps.add(renumbered(step, new.__getitem__)))
     return steps.expression(new[i] for i in expression.results).pruned()
@@ -72,10 +79,10 @@ def fills(expression: Expression, score: int) -> list[float]:
 
 def _is_moderate(expression: Expression, number: int) -> bool:
     """Whether a step is a dot or a tanh, rounded or not."""
-    step = expression.steps[number]
-    if isinstance(step, Apply) and step.op in ("as_written", "convert"):
+    step = expression.instructions[number]
+    if isinstance(step, Operation) and step.op in ("as_written", "convert"):
         return _is_moderate(expression, step.args[0])
-    return isinstance(step, Product) or (isinstance(step, Apply) and step.op == "tanh")
+    return isinstance(step, Dot) or (isinstance(step, Operation) and step.op == "tanh")
 
 
 def _taken_apart(expression: Expression, score: int) -> tuple[int, float, list[_Mask]]:
@@ -91,7 +98,7 @@ def _taken_apart(expression: Expression, score: int) -> tuple[int, float, list[_
     return step, scale, []
 
 
-def _masked(steps: Steps, tile: int, masks: list[_Mask], scale: float, new: list[int]) -> int:
+def _masked(steps: Builder, tile: int, masks: list[_Mask], scale: float, new: list[int]) -> int:
     if steps[tile].dtype != F32:
         tile = steps.apply("convert", tile)
     for mask in masks:
@@ -108,7 +115,7 @@ def _unscaled(fill: float, scale: float) -> float:
     return float(np.float32(np.clip(fill / scale, -largest_score(scale), largest_score(scale))))
 
 
-def _scaled_back(steps: Steps, peak: int, scale: float, fills: set[float]) -> int:
+def _scaled_back(steps: Builder, peak: int, scale: float, fills: set[float]) -> int:
     """The program's own maximum, to the bit.
 
     The `minimum` keeps a compiler from making an FMA of the product and a later subtraction, which

@@ -20,7 +20,7 @@ _DEPTH = 10
 def close_sums(block: ir.Block) -> None:
     for op in walk.operations(block):
         _, given = decode.meaning_of(op if op.name == "stablehlo.reduce" else None)
-        if given.get("fold") == "add" and len(given["dimensions"]) == 1:
+        if given.get("reducer") == "add" and len(given["dimensions"]) == 1:
             row = _Row(op.operands[0], given["dimensions"][0])
             if row.length > 1 and row.is_two_valued(op.operands[0]) and len(row.labels) <= 1:
                 with ir.InsertionPoint(op), op.location:

@@ -87,7 +87,7 @@ def _all_reduce(fold: str, value: ir.Value, mesh: Mesh, across: MeshAxes) -> ir.
 def _total(parts: ir.Value, node: Node, partial: MeshAxes) -> ir.Value:
     if not partial:
         return parts
-    fold = node.attributes.get("fold", "add")
+    fold = node.attributes.get("reducer", "add")
     return build.reduce(fold, parts, build.full(_STARTS[fold], parts, ()), [0])
 
 

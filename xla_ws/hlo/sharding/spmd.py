@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_ws.errors import Refusal
-from xla_ws.hlo.graph import JOINS, Dot
+from xla_ws.hlo.graph import JOINS, DotAttributes
 from xla_ws.hlo.sharding.mesh import MeshAxes, Sharding, count, spelled, without
 
 type Shape = tuple[int, ...]
@@ -63,7 +63,7 @@ class Operation:
 
     def _dot(self, given: Sequence[Sharding], wanted: Sharding) -> tuple[list[Sharding], Sharding]:
         """A sum that both operands cut alike stays cut. Any other axis must be the result's."""
-        spec: Dot = self.attributes["dot"]
+        spec: DotAttributes = self.attributes["dot"]
         sides = (
             [x.dimensions[d] for d in ds] for x, ds in zip(given, spec.contracted, strict=True)
         )
@@ -118,7 +118,7 @@ class Operation:
             ]
         return [first, *(() for _ in self.operands[1:])]
 
-    def _dot_links(self, spec: Dot) -> list[_Links]:
+    def _dot_links(self, spec: DotAttributes) -> list[_Links]:
         free = iter(range(len(spec.batch[0]), len(self.shape)))
         return [
             [

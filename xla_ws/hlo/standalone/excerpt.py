@@ -55,7 +55,7 @@ def _made(node: Node, operands: list[ir.Value], values: Mapping[Node, ir.Value])
             limits = [start + stride * (size - 1) + 1 for start, stride, size in spans]
             return stablehlo.slice(operands[0], given["starts"], limits, given["strides"])
         case "reduce":
-            return build.reduce(given["fold"], operands[0], operands[1], given["dimensions"])
+            return build.reduce(given["reducer"], operands[0], operands[1], given["dimensions"])
     op = walk.owner(values[node])
     assert op
     if node.op == "constant":

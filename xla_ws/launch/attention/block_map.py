@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xla_ws.emitters.attention.kv_loop import Layout
+from xla_ws.emitters.attention.kv_loop import AttentionTiling
 from xla_ws.emitters.kernel import layout
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.fusion.attention.backward import AttentionBackward
-from xla_ws.fusion.attention.forward import Attention
+from xla_ws.fusion.attention.backward import AttentionBackwardSpec
+from xla_ws.fusion.attention.forward import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import extent
-from xla_ws.fusion.spec import Work
+from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.attention import score_bound
 from xla_ws.launch.host.evaluate import evaluate
 from xla_ws.utils.integers import ceil_div
@@ -30,22 +30,22 @@ _AT_ONCE = 2**30
 """Elements of a mask that XLA is given at a time. A larger one it may write to memory, whole."""
 
 
-def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> Array:
+def block_map(spec: KernelSpec, p: BlockLevelParameters, inputs: Sequence[Array]) -> Array:
     """i32[map, tile, 4]: `low`, `full_low`, `full_high` and `high`."""
-    assert isinstance(work, Attention | AttentionBackward)
-    is_forward = isinstance(work, Attention)
-    plan = layout(work)
+    assert isinstance(spec, AttentionSpec | AttentionBackwardSpec)
+    is_forward = isinstance(spec, AttentionSpec)
+    plan = layout(spec)
     assert plan.mask
-    tile_q, tile_k = (p.tile_n, p.tile_m) if plan.keeps_keys else (p.tile_m, p.tile_n)
+    tile_q, tile_k = (p.tile_n, p.tile_m) if plan.keys_are_stationary else (p.tile_m, p.tile_n)
     queries = extent(plan.queries)
     tiles = ceil_div(queries, tile_q)
 
     def classified(arrays: Sequence[Array], margin: Array, at: Array | None = None) -> Array:
-        return _classified(work.expression, plan, tile_q, tile_k, arrays, margin, at)
+        return _classified(spec.expression, plan, tile_q, tile_k, arrays, margin, at)
 
     def bounds(kinds: Array) -> Array:
         live, full = kinds
-        if plan.keeps_keys:
+        if plan.keys_are_stationary:
             full = full.at[:, -1].set(False) if queries % tile_q else full
             live, full = live.swapaxes(1, 2), full.swapaxes(1, 2)
         return _bounds(live, full, starts_masked=is_forward)
@@ -59,22 +59,22 @@ def block_map(work: Work, p: BlockLevelParameters, inputs: Sequence[Array]) -> A
         return bounds(jnp.moveaxis(kinds, 0, 2))
 
     margins = np.array([plan.mask.margin, plan.mask.safe_margin], np.float32)
-    is_checked = bool(score_bound.operands_read(work, plan))
+    is_checked = bool(score_bound.operands_read(spec, plan))
 
     def for_these_inputs(moderate: Any, safe: Any) -> Array:
         if not is_checked:
             return jnp.asarray(safe)
-        return jnp.where(score_bound.holds(work, plan, inputs), moderate, safe)
+        return jnp.where(score_bound.holds(spec, plan, inputs), moderate, safe)
 
-    read = {load.input for load in plan.mask.loads(work.expression)}
-    if any(work.inputs[n].elements is None for n in read):
+    read = {load.input for load in plan.mask.loads(spec.expression)}
+    if any(spec.inputs[n].elements is None for n in read):
         margin, parts = for_these_inputs(*margins), ceil_div(extent(plan.mask.axes), _AT_ONCE)
         if parts == 1:
             return bounds(classified(inputs, margin))
         return in_turn(inputs, margin, ceil_div(tiles, parts))
     constants = [
         np.frombuffer(x.elements, x.dtype).reshape(x.shape) if x.elements and n in read else None
-        for n, x in enumerate(work.inputs)
+        for n, x in enumerate(spec.inputs)
     ]
     with jax.core.eval_context(), jax.default_device(_host()):
         table = jax.jit(in_turn)
@@ -92,7 +92,7 @@ def _host() -> jax.Device:
 
 def _classified(
     expression: Expression,
-    plan: Layout,
+    plan: AttentionTiling,
     tile_q: int,
     tile_k: int,
     inputs: Sequence[Array],

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 from xla_ws.emitters.attention import backward
 from xla_ws.emitters.kernel import BoundKernel, layout
 from xla_ws.fusion.analysis.region import following
-from xla_ws.fusion.attention.backward import AttentionBackward
-from xla_ws.fusion.attention.forward import Attention
-from xla_ws.fusion.ir.expression import Fold, Load
+from xla_ws.fusion.attention.backward import AttentionBackwardSpec
+from xla_ws.fusion.attention.forward import AttentionSpec
 from xla_ws.fusion.ir.indexing import extent
-from xla_ws.fusion.spec import Work
+from xla_ws.fusion.ir.instructions import (
+    Load,
+    Reduction,
+)
+from xla_ws.fusion.spec import KernelSpec
 from xla_ws.hlo.graph import Node
 from xla_ws.launch.attention import score_bound
 
@@ -20,65 +23,67 @@ _BLOCK_MAP_KERNELS = 6
 
 def kernels(bound: BoundKernel) -> list[int]:
     """The bytes that each one moves. Packing and merging are part of the kernel's own time."""
-    if not isinstance(bound.work, Attention | AttentionBackward):
+    if not isinstance(bound.spec, AttentionSpec | AttentionBackwardSpec):
         return []
-    vectors = _vectors(bound.work) if isinstance(bound.work, AttentionBackward) else ()
-    return [*_score_check(bound.work), *vectors, *_outputs(bound)]
+    vectors = _vectors(bound.spec) if isinstance(bound.spec, AttentionBackwardSpec) else ()
+    return [*_score_check(bound.spec), *vectors, *_outputs(bound)]
 
 
 def block_map_kernels(bound: BoundKernel) -> list[int]:
     """Likewise. The block map of a constant mask is worked out when the kernel is built."""
     loads = _block_map_loads(bound)
-    if _are_constants(loads, bound.work):
+    if _are_constants(loads, bound.spec):
         return []
     return [sum(load.bytes for load in loads), *[0] * (_BLOCK_MAP_KERNELS - 1)]
 
 
-def has_run_time_mask(work: Attention) -> bool:
-    return not _are_constants(_mask_loads(work), work)
+def has_run_time_mask(spec: AttentionSpec) -> bool:
+    return not _are_constants(_mask_loads(spec), spec)
 
 
 def block_map_readers(bound: BoundKernel, inputs: Sequence[Node]) -> int:
     """How many attentions have this mask, as layers do. XLA makes their block map once."""
-    if isinstance(bound.work, Attention | AttentionBackward) and _score_check(bound.work):
+    if isinstance(bound.spec, AttentionSpec | AttentionBackwardSpec) and _score_check(bound.spec):
         return 1  # The map then depends on the layer's own queries and keys.
     counts = (_softmaxes_after(inputs[load.input]) for load in _block_map_loads(bound))
     return max(min(counts, default=1), 1)
 
 
-def _are_constants(loads: Sequence[Load], work: Work) -> bool:
-    return all(work.inputs[load.input].elements is not None for load in loads)
+def _are_constants(loads: Sequence[Load], spec: KernelSpec) -> bool:
+    return all(spec.inputs[load.input].elements is not None for load in loads)
 
 
 def _block_map_loads(bound: BoundKernel) -> list[Load]:
     has_block_map = any(binding.array is None for binding in bound.inputs)
-    return _mask_loads(bound.work) if has_block_map else []
+    return _mask_loads(bound.spec) if has_block_map else []
 
 
-def _mask_loads(work: Work) -> list[Load]:
-    if not isinstance(work, Attention | AttentionBackward) or not (mask := layout(work).mask):
+def _mask_loads(spec: KernelSpec) -> list[Load]:
+    if not isinstance(spec, AttentionSpec | AttentionBackwardSpec) or not (
+        mask := layout(spec).mask
+    ):
         return []
-    return mask.loads(work.expression)
+    return mask.loads(spec.expression)
 
 
 def _softmaxes_after(node: Node) -> int:
     """Each takes a maximum of what follows from `node`, or has become a call that reads it."""
     reached = node, *following(node, _MOST_NODES)
-    maxima = [x for x in reached if x.op == "reduce" and x.attributes["fold"] == "maximum"]
+    maxima = [x for x in reached if x.op == "reduce" and x.attributes["reducer"] == "maximum"]
     return len(maxima) + sum(x.op == "func.call" for x in node.users)
 
 
-def _score_check(work: Attention | AttentionBackward) -> list[int]:
+def _score_check(spec: AttentionSpec | AttentionBackwardSpec) -> list[int]:
     """A pass over each operand that `score_bound` reads, and the kernel that draws the verdict."""
-    passes = [load.bytes for load in score_bound.operands_read(work, layout(work))]
+    passes = [load.bytes for load in score_bound.operands_read(spec, layout(spec))]
     return [*passes, 0] if passes else []
 
 
-def _vectors(work: AttentionBackward) -> Iterator[int]:
+def _vectors(spec: AttentionBackwardSpec) -> Iterator[int]:
     """One kernel for each reduction, one for all the vectors, and two for each scaled operand."""
-    plan = backward.arithmetic(work)
+    plan = backward.arithmetic(spec)
     source, loads = plan.source, plan.source.of_type(Load)
-    for fold in source.upstream(plan.vectors.values()).intersection(source.of_type(Fold)):
+    for fold in source.upstream(plan.vectors.values()).intersection(source.of_type(Reduction)):
         yield sum(loads[i].bytes for i in source.upstream([fold]).intersection(loads))
     if plan.vectors:
         yield 2 * sum(load.bytes for load in plan.vectors)
@@ -90,7 +95,7 @@ def _vectors(work: AttentionBackward) -> Iterator[int]:
 def _outputs(bound: BoundKernel) -> Iterator[int]:
     """An output that blocks add to is zeroed first, and converted from f32 afterwards."""
     for binding in bound.outputs:
-        dtype, elements = bound.work.outputs[binding.array or 0].dtype, extent(binding.index.axes)
+        dtype, elements = bound.spec.outputs[binding.array or 0].dtype, extent(binding.index.axes)
         stored = binding.argument.dtype.itemsize
         if binding.zeroed:
             yield elements * stored

@@ -14,8 +14,8 @@ from xla_ws import dtypes
 from xla_ws.emitters.kernel import BoundKernel, Descriptor, Kernel
 from xla_ws.emitters.parts.arguments import Binding
 from xla_ws.errors import BuildError
-from xla_ws.fusion.matmul.matcher import Matmul
-from xla_ws.fusion.spec import Array as ArrayType
+from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.spec import ArrayType
 from xla_ws.launch.attention.block_map import block_map
 from xla_ws.launch.attention.vectors import prepare
 from xla_ws.launch.config import WARP
@@ -34,13 +34,13 @@ type Launcher = Callable[
 
 def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Array]]:
     """A function from the fusion's inputs to its outputs."""
-    work = bound.work
-    types = [_raw_type(b, work.outputs[b.array or 0]) for b in bound.outputs]
+    spec = bound.spec
+    types = [_raw_type(b, spec.outputs[b.array or 0]) for b in bound.outputs]
 
     def fusion(*inputs: Array) -> list[Array]:
-        vectors, results = prepare(work, inputs)
+        vectors, results = prepare(spec, inputs)
         arguments = [
-            block_map(work, bound.parameters, inputs)
+            block_map(spec, bound.parameters, inputs)
             if b.array is None
             else packing.pack((*inputs, *vectors)[b.array], b)
             for b in bound.inputs
@@ -52,10 +52,10 @@ def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Ar
         ]
         raw = launcher(arguments, initial, types[len(initial) :])
         outputs = {b.array or 0: (y, b) for y, b in zip(raw, bound.outputs, strict=True)}
-        results |= merging.merged(work, outputs) if isinstance(work, Matmul) else {}
+        results |= merging.merged(spec, outputs) if isinstance(spec, MatmulSpec) else {}
         for n in outputs.keys() - results:
-            results[n] = packing.unpack(*outputs[n], work.outputs[n].shape)
-        return [results[n].astype(array.dtype) for n, array in enumerate(work.outputs)]
+            results[n] = packing.unpack(*outputs[n], spec.outputs[n].shape)
+        return [results[n].astype(array.dtype) for n, array in enumerate(spec.outputs)]
 
     return fusion
 

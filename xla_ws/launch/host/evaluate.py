@@ -6,8 +6,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xla_ws import dtypes
-from xla_ws.fusion.ir.expression import Apply, Constant, Expression, Fold, Iota, Load
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, in_order, row_major
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Iota,
+    Load,
+    Operation,
+    Reduction,
+)
 from xla_ws.launch.host.packing import laid_out, strided
 from xla_ws.pointwise import ALL_OPS
 
@@ -28,7 +35,7 @@ def evaluate(
     """
     values: dict[int, Array] = {}
     for i in sorted(expression.upstream(roots)):
-        step = expression.steps[i]
+        step = expression.instructions[i]
         if isinstance(step, Load):
             used = [axes if set(axes) & set(step.index.axes) else () for axes in groups]
             value = strided(inputs[step.input], step.index, sum(used, ()))
@@ -37,19 +44,19 @@ def evaluate(
                 value = value.take(at, d, mode="clip") if used[d] else value
         elif isinstance(step, Iota):
             value = _iota(step.index, groups, positions)
-        elif isinstance(step, Fold):
+        elif isinstance(step, Reduction):
             summed = [d for d, axes in enumerate(groups) if set(axes) & set(step.over)]
             value = values[step.args[0]]
             shape = [extent(groups[d]) if d in summed else n for d, n in enumerate(value.shape)]
             fold = jnp.sum if step.op == "add" else jnp.max
             value = fold(jnp.broadcast_to(value, shape), summed, keepdims=True)
-        elif isinstance(step, Apply):
+        elif isinstance(step, Operation):
             value = _applied(step, jnp.broadcast_arrays(*(values[arg] for arg in step.args)))
         else:
             value = jnp.full(
                 [1] * len(groups), step.value if isinstance(step, Constant) else 0, step.dtype
             )
-        if i in expression.rounded or not isinstance(step, Apply) or step.op == "convert":
+        if i in expression.rounded or not isinstance(step, Operation) or step.op == "convert":
             value = _rounded(value, step.dtype)
         values[i] = value.astype(dtypes.in_registers(step.dtype))
     return values
@@ -60,7 +67,7 @@ def evaluated(
 ) -> list[Array]:
     """Flat, with the axes in the order of each index's strides."""
     needed = expression.upstream(wanted)
-    summed = (fold.over for i, fold in expression.of_type(Fold).items() if i in needed)
+    summed = (fold.over for i, fold in expression.of_type(Reduction).items() if i in needed)
     used = (*(expression.axes[i] for i in needed), *(x.axes for x in wanted.values()), *summed)
     axes = in_order(set().union(*used))
     values = evaluate(expression, wanted, inputs, [(axis,) for axis in axes])
@@ -92,7 +99,7 @@ def _iota(index: Index, groups: Sequence[Axes], positions: Mapping[int, Array]) 
     return value
 
 
-def _applied(step: Apply, args: Sequence[Array]) -> Array:
+def _applied(step: Operation, args: Sequence[Array]) -> Array:
     if step.op == "compare":
         return _RELATIONS[dict(step.attributes)["relation"]](*args)
     if step.op in ("convert", "as_written"):

@@ -7,33 +7,37 @@ import jax.numpy as jnp
 from jax import Array
 
 from xla_ws.emitters.parts.arguments import Binding
-from xla_ws.fusion.ir.expression import Expression, Fold
-from xla_ws.fusion.matmul.matcher import Matmul
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import (
+    Max,
+    Reduction,
+)
+from xla_ws.fusion.matmul.matcher import MatmulSpec
 from xla_ws.hlo.sharding.manual import ALL_REDUCE
 from xla_ws.launch.host import packing
 
 
-def merged(work: Matmul, raw: Mapping[int, tuple[Array, Binding]]) -> dict[int, Array]:
+def merged(spec: MatmulSpec, raw: Mapping[int, tuple[Array, Binding]]) -> dict[int, Array]:
     """The folded outputs, from the kernel's own. Both are by number."""
-    folds = work.expression.of_type(Fold)
-    unpacked = {y.step: packing.parts(*raw[y.output]) for y in work.folded}
+    folds = spec.expression.of_type(Reduction)
+    unpacked = {y.id: packing.parts(*raw[y.output]) for y in spec.reduced}
     parts = {step: values for step, (values, _, _) in unpacked.items()}
 
     def greatest(step: int) -> Array:
         return parts[step].max(unpacked[step][2], keepdims=True)
 
     results = {}
-    for y in work.folded:
-        _, axes, partial = unpacked[y.step]
-        values = _moved(work.expression, y.step, parts, greatest)
-        whole = values.max(partial) if folds[y.step].op == "maximum" else values.sum(partial)
-        results[y.output] = packing.laid_out(whole, axes, y.index, work.outputs[y.output].shape)
+    for y in spec.reduced:
+        _, axes, partial = unpacked[y.id]
+        values = _moved(spec.expression, y.id, parts, greatest)
+        whole = values.max(partial) if folds[y.id].op == "maximum" else values.sum(partial)
+        results[y.output] = packing.laid_out(whole, axes, y.index, spec.outputs[y.output].shape)
     return results
 
 
 def across_devices(expression: Expression, parts: Mapping[int, Array]) -> dict[int, Array]:
     """Folds of one shape, by step. It takes one all-reduce for the maxima and one for the sums."""
-    maxima = expression.folds("maximum")
+    maxima = expression.of_type(Max)
     tops = all_reduced("maximum", {i: x for i, x in parts.items() if i in maxima})
     sums = {i: _moved(expression, i, parts, tops.__getitem__) for i in parts if i not in maxima}
     return tops | all_reduced("add", sums)
@@ -51,7 +55,7 @@ def _moved(
     expression: Expression, step: int, parts: Mapping[int, Array], greatest: Callable[[int], Array]
 ) -> Array:
     """A part measures its elements against its own maximum, so its sums are moved to the row's."""
-    folds, values = expression.of_type(Fold), parts[step]
+    folds, values = expression.of_type(Reduction), parts[step]
     running = expression.upstream([step]).intersection(folds).difference(parts)
     for fold in sorted((folds[i] for i in running), key=lambda fold: fold.op):
         tops, top = parts[fold.args[1]], greatest(fold.args[1])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from xla_ws.fusion.ir.expression import Apply, Product
+from xla_ws.fusion.ir.instructions import Dot, Operation
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.locations import Source
 from xla_ws.hlo.outline import Site
@@ -63,7 +63,7 @@ def skipped(report: Report, entries: list[Entry]) -> list[Item]:
 
 
 def _lines(fusion: Fusion) -> tuple[Source, ...]:
-    steps = *fusion.work.expression.steps, *fusion.whole.expression.steps
+    steps = *fusion.spec.expression.instructions, *fusion.whole.expression.instructions
     sources = [dot.locate() for dot in fusion.dots]
-    sources += [step.source for step in steps if isinstance(step, Apply | Product)]
+    sources += [step.source for step in steps if isinstance(step, Operation | Dot)]
     return tuple(dict.fromkeys(sources))

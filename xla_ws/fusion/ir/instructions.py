@@ -1,0 +1,194 @@
+"""The instructions of an expression. Each gives one value for each point of a tile space."""
+
+import ast
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NoReturn, Self
+
+from xla_ws import dtypes
+from xla_ws.dtypes import DType
+from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent
+from xla_ws.hlo.locations import UNKNOWN, Source
+from xla_ws.pointwise import ALL_OPS
+
+
+class Id(int):
+    """An instruction's position in its expression, by which later instructions refer to it."""
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("the first instruction's id is zero, so compare an id with None")
+
+
+@dataclass(frozen=True)
+class Load:
+    """An element of one of the fusion's inputs."""
+
+    input: int
+    index: Index
+    dtype: DType
+    is_split: bool = False
+    """Whether it is a dot's f32 operand, which MMAs read as a high and a low part in bf16."""
+
+    @property
+    def bytes(self) -> int:
+        return extent(self.index.axes) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Dot:
+    """The product of two operands in memory, summed over some axes."""
+
+    lhs: Load
+    rhs: Load
+    dtype: DType
+    over: Axes
+    source: Source = field(default=UNKNOWN, compare=False)
+
+    @property
+    def swapped(self) -> "Dot":
+        return dataclasses.replace(self, lhs=self.rhs, rhs=self.lhs)
+
+
+@dataclass(frozen=True)
+class Iota:
+    """The position that an index map gives, as a number."""
+
+    index: Index
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Constant:
+    literal: str
+    """The value is kept as text, under which 0.0 and -0.0 differ and NaN equals itself."""
+    dtype: DType
+
+    @property
+    def value(self) -> float | int:
+        return (
+            float(self.literal) if dtypes.is_float(self.dtype) else ast.literal_eval(self.literal)
+        )
+
+
+class Operation:
+    """An instruction whose arguments are earlier instructions."""
+
+    op: Any  # STAGED: goes once nothing reads the `op` of a reduction or a stack.
+    args: tuple[Id, ...]
+    dtype: DType
+    source: Source
+
+    def with_args(self, args: Iterable[Id]) -> Self:
+        return dataclasses.replace(self, args=tuple(args))  # type: ignore[type-var]
+
+
+@dataclass(frozen=True)
+class Pointwise(Operation):
+    """`op` names a row of the table in `xla_ws.pointwise`."""
+
+    op: str
+    args: tuple[Id, ...]
+    dtype: DType
+    attributes: tuple[tuple[str, Any], ...] = ()
+    source: Source = field(default=UNKNOWN, compare=False)
+
+
+@dataclass(frozen=True)
+class Stack(Operation):
+    """A result that has each argument at its own position `along` one more axis."""
+
+    op: ClassVar[str] = "stack"  # type: ignore[misc]  # STAGED
+    args: tuple[Id, ...]
+    dtype: DType
+    along: Axis
+    source: Source = field(default=UNKNOWN, compare=False)
+
+
+@dataclass(frozen=True)
+class Reduction(Operation):
+    """An operation that needs more than one point of the tile. Its result lacks the axes `over`."""
+
+    args: tuple[Id, ...]
+    dtype: DType
+    over: Axes = ()
+    source: Source = field(default=UNKNOWN, compare=False)
+
+
+@dataclass(frozen=True)
+class Sum(Reduction):
+    """The sum of its first argument.
+
+    If a `ShiftedScore` is a factor of that, a second argument is the same sum without the factor.
+    The sum is corrected by it whenever the row max grows.
+    """
+
+    op: ClassVar[str] = "add"  # type: ignore[misc]  # STAGED
+
+
+@dataclass(frozen=True)
+class Max(Reduction):
+    op: ClassVar[str] = "maximum"  # type: ignore[misc]  # STAGED
+
+
+@dataclass(frozen=True)
+class AnyTrue(Reduction):
+    """One if its argument, which is one or zero, is one anywhere. Otherwise it is zero."""
+
+    op: ClassVar[str] = "any"  # type: ignore[misc]  # STAGED
+
+
+@dataclass(frozen=True)
+class BlockMax(Reduction):
+    """The greatest value within one block of columns, or zero if that is infinity."""
+
+    op: ClassVar[str] = "peak"  # type: ignore[misc]  # STAGED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probability(Reduction):
+    """`exp((score - row_max) * scale)`, which is not yet normalized.
+
+    Its arguments are the score and the row max. In an online softmax the latter is the running
+    maximum, so that this depends on the blocks before it, although it loses no axis. If there is a
+    third argument, the row sum, the result is divided by it.
+    """
+
+    op: ClassVar[str] = "weight"  # type: ignore[misc]  # STAGED
+    scale: float = 1.0
+    is_moderate: bool = False
+    """Whether the scores hold no penalty that would overflow when it is scaled."""
+
+
+@dataclass(frozen=True)
+class ShiftedScore(Reduction):
+    """`score - row_max`, with the same arguments as the `Probability` whose logarithm it is."""
+
+    op: ClassVar[str] = "distance"  # type: ignore[misc]  # STAGED
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainedDot(Reduction):
+    """A dot of a computed tile with `values`, whose axes `along` take the place of those summed.
+
+    A second argument is a bound on the tile, by which it is scaled into the range of f16.
+    """
+
+    op: ClassVar[str] = "contract"  # type: ignore[misc]  # STAGED
+    values: Load
+    along: Axes
+    is_wide: bool = False
+    """Whether the tile must keep the accuracy and the range of TF32."""
+
+
+type Instruction = Load | Dot | Iota | Constant | Operation
+
+
+def is_evaluable(instruction: Instruction) -> bool:
+    """Whether it can be handed back to XLA."""
+    if isinstance(instruction, Pointwise):
+        is_built_in = instruction.op in ("convert", "compare", "finite_abs", "as_written")
+        return is_built_in or (
+            instruction.op in ALL_OPS and ALL_OPS[instruction.op].lax is not None
+        )
+    return not isinstance(instruction, Operation) or isinstance(instruction, Sum | Max)
