@@ -6,11 +6,11 @@ Expressions are compared by structure, so that equal fusions share a kernel.
 import collections
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from xla_ws import dtypes
+from xla_ws.fusion.ir.arithmetic import Arithmetic
 from xla_ws.fusion.ir.indexing import Axis
 from xla_ws.fusion.ir.instructions import (
     ChainedDot,
@@ -153,7 +153,7 @@ class Expression:
         return Expression(tuple(map(changed, self.instructions)), self.results)
 
 
-class Builder:
+class Builder(Arithmetic[Id]):
     """An expression in the making. Equal instructions get one id."""
 
     def __init__(self) -> None:
@@ -179,11 +179,6 @@ class Builder:
 
     def compare(self, a: Id, relation: str, b: Id) -> Id:
         return self.add(Pointwise("compare", (a, b), dtypes.BOOL, (("relation", relation),)))
-
-    def base(self, row_max: Id) -> Id:
-        """What a softmax subtracts: the row max, or zero where that is minus infinity."""
-        is_empty = self.compare(row_max, "==", self.constant(-math.inf))
-        return self.apply("select", is_empty, self.constant(0), row_max)
 
     def expression(self, results: Iterable[Id] = ()) -> Expression:
         return Expression(tuple(self._instructions), tuple(results))
