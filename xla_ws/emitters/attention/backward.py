@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from xla_ws.emitters.attention import split_operands
 from xla_ws.emitters.attention.gradient_stores import Outlets
 from xla_ws.emitters.attention.kv_loop import COLUMN, AttentionTiling, Sweep, along_features, padded
-from xla_ws.emitters.hopper.registers import as_operand, column_of, row_sum
+from xla_ws.emitters.hopper.register_tiles import as_operand, column_of, row_sum
 from xla_ws.emitters.ir.program import Block, Let, Mma, MmaWait, Program, Statement, Write
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Value, Var, Window, Zeros, all_of, call
 from xla_ws.emitters.parameters import MMA_ROWS, BlockLevelParameters

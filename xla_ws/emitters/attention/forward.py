@@ -18,7 +18,7 @@ from xla_ws.emitters.attention.kv_loop import (
     along_features,
     padded,
 )
-from xla_ws.emitters.hopper.registers import (
+from xla_ws.emitters.hopper.register_tiles import (
     as_operand,
     converted,
     piece_of,

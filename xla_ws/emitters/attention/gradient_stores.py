@@ -6,7 +6,7 @@ place of its own, and XLA adds them up.
 
 from xla_ws.dtypes import F32
 from xla_ws.emitters.attention.kv_loop import AttentionTiling, Sweep
-from xla_ws.emitters.hopper.registers import piece_of, split_columns
+from xla_ws.emitters.hopper.register_tiles import piece_of, split_columns
 from xla_ws.emitters.ir.program import Block, Let, Loop, Store
 from xla_ws.emitters.ir.terms import Fragment, Tensor, Value, Var
 from xla_ws.emitters.parts import placement, pointwise

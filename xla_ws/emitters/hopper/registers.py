@@ -1,39 +1,59 @@
-"""Gluon for whole tiles in registers: their layouts, their pieces and their rows."""
+"""Register budgets: how an SM's registers are shared out, and how many of them a tile takes.
 
-from xla_ws.emitters.ir.terms import Fragment, Lanes, Value, call
+Every count is for one thread. With two consumers, a CTA has three warpgroups and starts with 168
+registers. The producer then keeps 24, and each consumer grows to 240. A consumer's half of a
+128 x 256 accumulator takes 128 of those.
+"""
 
+from xla_ws.emitters.parameters import WARPGROUP, BlockLevelParameters
 
-def as_operand(value: Value, result: Fragment) -> Value:
-    """A tile in registers, as the left operand of an MMA."""
-    return call("gl.convert_layout({0}, gl.DotOperandLayout(0, {1}, 2))", value, result)
+WARP = 32
+"""The threads in a warp."""
+WARPGROUP_THREADS = WARPGROUP * WARP
 
+PRODUCER_REGISTERS = 24
+"""The fewest that `setmaxnreg` allows. The producer computes only scalars."""
 
-def converted(value: Value, fragment: Fragment) -> Value:
-    return call("gl.convert_layout({0}, {1})", value, fragment)
+# What a consumer can spend on tiles without spilling, by the arithmetic that needs the rest.
+TILES_BESIDE_LIGHT_ARITHMETIC = 224
+TILES_BESIDE_MODERATE_ARITHMETIC = 192
+TILES_BESIDE_ANY_ARITHMETIC = 128
 
-
-def relabelled(value: Value, fragment: Fragment) -> Value:
-    """In a layout under which no value changes its thread. The compiler checks that."""
-    return call("gl.convert_layout({0}, {1}, assert_trivial=True)", value, fragment)
-
-
-def split_columns(tile: Value, count: int) -> Value:
-    return call("split_columns({0}, {1})", tile, count)
-
-
-def piece_of(pieces: Value, number: Value, fragment: Fragment) -> Value:
-    """One of those that `split_columns` gives."""
-    return relabelled(call("{0}[{1}]", pieces, number), fragment)
-
-
-def column_of(literal: str, fragment: Fragment) -> Value:
-    """One f32 for each row."""
-    return call(f"gl.full_like({{0}}, {literal}, dtype=gl.float32)", Lanes(fragment, 0))
+_REGISTER_FILE = 65536 // WARPGROUP_THREADS
+"""What a thread would have if its warpgroup had the SM to itself."""
+_GRANULE = 8
+"""Registers are handed out in multiples of this."""
+_MOST_AT_LAUNCH = 255
+_MOST_AFTER_SETMAXNREG = 256
+_FOR_SCALARS = 24
+"""A consumer's addresses and counters."""
 
 
-def row_sum(tile: Value) -> Value:
-    return call("gl.sum({0}, 1, keep_dims=True)", tile)
+def at_launch(warpgroups: int) -> int:
+    """What every thread of a CTA starts with, before the partitions trade."""
+    return _whole_granules(min(_REGISTER_FILE // warpgroups, _MOST_AT_LAUNCH))
 
 
-def row_maximum(tile: Value) -> Value:
-    return call("row_maximum({0})", tile)
+def consumer_registers(p: BlockLevelParameters) -> int:
+    """A consumer's even share of what the producer leaves."""
+    share = (_REGISTER_FILE - PRODUCER_REGISTERS) // p.warpgroups
+    return _whole_granules(min(share, _MOST_AFTER_SETMAXNREG))
+
+
+def accumulator_limit(p: BlockLevelParameters) -> int:
+    """The most that a consumer's accumulators may take. Unlike other values, they cannot spill."""
+    return consumer_registers(p) - _FOR_SCALARS
+
+
+def for_tile(rows: int, columns: int, warpgroups: int) -> int:
+    """What an f32 tile takes when `warpgroups` share its rows."""
+    return rows * columns // (warpgroups * WARPGROUP_THREADS)
+
+
+def columns_within(budget: int, rows: int, warpgroups: int) -> int:
+    """The width of the widest f32 tile that fits a budget. It is the inverse of `for_tile`."""
+    return budget * warpgroups * WARPGROUP_THREADS // rows
+
+
+def _whole_granules(count: int) -> int:
+    return count // _GRANULE * _GRANULE

@@ -7,7 +7,7 @@ With no product there is no main loop, and the epilogue is a pass over memory.
 """
 
 from xla_ws.dtypes import F32
-from xla_ws.emitters.hopper.registers import piece_of, row_maximum, split_columns
+from xla_ws.emitters.hopper.register_tiles import piece_of, row_maximum, split_columns
 from xla_ws.emitters.ir.program import Block, If, Let, Loop, MmaWait, Program, substitute
 from xla_ws.emitters.ir.terms import Fragment, Lanes, Value, Var, Zeros, call
 from xla_ws.emitters.matmul import main_loop

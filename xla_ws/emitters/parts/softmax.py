@@ -1,6 +1,6 @@
 """Statements that fold one more tile into a row's running maxima and sums."""
 
-from xla_ws.emitters.hopper.registers import column_of, converted, row_maximum, row_sum
+from xla_ws.emitters.hopper.register_tiles import column_of, converted, row_maximum, row_sum
 from xla_ws.emitters.ir.program import Block, Let
 from xla_ws.emitters.ir.terms import Fragment, Value, Var, call
 from xla_ws.emitters.parts.evaluator import Evaluator

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from xla_ws.emitters.hopper.registers import PRODUCER_REGISTERS, consumer_registers
 from xla_ws.emitters.ir.program import (
     Block,
     If,
@@ -23,13 +24,10 @@ from xla_ws.emitters.ir.program import (
 )
 from xla_ws.emitters.ir.synchronized import Partition
 from xla_ws.emitters.ir.terms import Fragment, Lanes, Read, Var, Window
-from xla_ws.emitters.parameters import REGISTERS_PER_LANE, BlockLevelParameters
+from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
 
 PART = Var("PART")
-
-_PRODUCER_REGISTERS = 24
-_MOST_REGISTERS = 256
 
 
 def partition(body: Block, parameters: BlockLevelParameters) -> tuple[Partition, ...]:
@@ -42,13 +40,8 @@ def partition(body: Block, parameters: BlockLevelParameters) -> tuple[Partition,
     registers, copies = consumer_registers(parameters), parameters.consumers
     return (
         Partition("consumer", consumer, parameters.warps, registers, copies, by_warp=True),
-        Partition("producer", producer, 1, _PRODUCER_REGISTERS),
+        Partition("producer", producer, 1, PRODUCER_REGISTERS),
     )
-
-
-def consumer_registers(parameters: BlockLevelParameters) -> int:
-    share = (REGISTERS_PER_LANE - _PRODUCER_REGISTERS) // parameters.warpgroups // 8 * 8
-    return min(share, _MOST_REGISTERS)
 
 
 def _only(body: Block, role: Role) -> Block:
