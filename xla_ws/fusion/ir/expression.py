@@ -180,6 +180,11 @@ class Builder(Arithmetic[Id]):
     def compare(self, a: Id, relation: str, b: Id) -> Id:
         return self.add(Pointwise("compare", (a, b), dtypes.BOOL, (("relation", relation),)))
 
+    def masked(self, kept: Id, condition: Id, keeps: bool, fill: Id) -> Id:
+        """`kept` where `condition == keeps`, and `fill` elsewhere."""
+        if_true, if_false = (kept, fill) if keeps else (fill, kept)
+        return self.apply("select", condition, if_true, if_false)
+
     def expression(self, results: Iterable[Id] = ()) -> Expression:
         return Expression(tuple(self._instructions), tuple(results))
 

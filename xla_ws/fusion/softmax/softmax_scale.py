@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from xla_ws.dtypes import F32, F32_MAX
-from xla_ws.fusion.attention.masks import choices
 from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
 from xla_ws.fusion.ir.instructions import (
     Dot,
@@ -22,6 +21,7 @@ from xla_ws.fusion.ir.instructions import (
     Reduction,
 )
 from xla_ws.fusion.ir.multiples import multiples
+from xla_ws.fusion.ir.selects import choices
 
 _SCALES = 1e-10, 1e4
 
