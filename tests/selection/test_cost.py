@@ -18,7 +18,7 @@ from xla_ws.configs import store
 from xla_ws.configs.entry import Entry
 from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
-from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.launch import cost
 from xla_ws.launch.attention import host_kernels
 from xla_ws.launch.choice import Choice
@@ -261,7 +261,7 @@ def test_half_of_a_gate_is_not_credited_with_a_launch_that_xla_would_not_make():
 def test_the_time_is_that_of_the_tile_that_fits():
     (choice,) = choices(layer, spec(4096, 4096), spec(4096, 4096), force=True)
     card = dataclasses.replace(DEFAULT_CARD, shared_memory=64 * 1024)
-    cramped = Choice(choice.fusion, BlockLevelParameters(128, 256), card)
+    cramped = Choice(choice.fusion, MatmulParameters(128, 256), card)
     assert cramped.bound.parameters.tile_n < 256
     assert cramped.time == cost.fusion_time(choice.fusion, cramped.bound.parameters, card)
     assert cramped.time > cramped.unfitted_time
@@ -379,7 +379,7 @@ def test_kernels_that_win_on_an_h200_are_fused(case):
 def test_a_large_tile_with_a_long_epilogue_waits_for_its_code():
     def stalls(epilogue, *tile):
         (choice,) = on_h200(sweep.matmul(epilogue, (960, 3264, 384)), force=True)
-        return cost.stall_time(choice.fusion.spec, BlockLevelParameters(*tile), choice.card)
+        return cost.stall_time(choice.fusion.spec, MatmulParameters(*tile), choice.card)
 
     assert stalls("gelu", 128, 256) > stalls("squared relu", 128, 256) > 0
     assert stalls("gelu", 128, 64) == 0

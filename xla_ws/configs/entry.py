@@ -14,7 +14,7 @@ from xla_ws.errors import ConfigError, ParameterError, advice
 from xla_ws.targets.cards import CARDS
 
 VERSION = 2
-PARAMETERS = tuple(x.name for x in dataclasses.fields(parameters.BlockLevelParameters))
+PARAMETERS = tuple(parameters.STORED)
 
 _KEYS: dict[int, type[Key] | type[OldKey]] = {1: OldKey, 2: Key}
 _TIMES = "seconds", "xla_seconds"

@@ -1,39 +1,79 @@
-"""The choices that shape a kernel without changing what it computes."""
+"""The choices that shape a kernel without changing what it computes.
+
+Each kernel family has a parameter type of its own, derived from `BlockLevelParameters`. Config
+files and reports use one stored form for all of them, which has every name in `STORED`.
+"""
 
 import dataclasses
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from xla_ws.errors import ParameterError
+from xla_ws.targets.mma import MMA_MAX_COLUMNS, MMA_ROWS, WARPGROUP
 
-WARPGROUP = 4
-"""Warps that issue one MMA together."""
-MMA_ROWS = 64
-"""Rows of a warpgroup's MMA."""
-MMA_MAX_COLUMNS = 256
-MOST_BAND = 1024
-REGISTERS_PER_LANE = 512
-"""A multiprocessor's 65536 registers, over the 128 threads of a warpgroup."""
+REGISTERS_PER_LANE = 512  # STAGED: emitters/hopper/registers.py takes it from the architecture.
 
-_SIZES = "tile_m", "tile_n", "tile_k", "piece"
-_SWITCHES = "persistent", "alternate", "resident", "warp_specialize"
-_RANGES = {
-    **dict.fromkeys(_SIZES, (16, 256)),
-    "stages": (2, 16),
-    "operand_stages": (2, 16),
-    "exchange_stages": (1, 2),
-    "consumers": (1, 4),
-    "warps": (1, 16),
-    "deferred": (0, 256),
-    "band": (1, MOST_BAND),
-    "split_k": (1, 256),
+MAX_BAND = 1024
+
+type StoredParameters = Mapping[str, Any]
+"""Some or all of the parameters in `STORED`, by name."""
+
+
+@dataclass(frozen=True)
+class _Switch:
+    default: bool
+
+    def fault(self, name: str, value: object) -> str | None:
+        return None if isinstance(value, bool) else f"{name} must be true or false"
+
+
+@dataclass(frozen=True)
+class _Integer:
+    default: int
+    least: int
+    most: int
+    is_power_of_two: bool = False
+    when_too_small: str | None = None
+    """A message that says more than the range does."""
+
+    def fault(self, name: str, value: object) -> str | None:
+        if type(value) is not int:
+            return f"{name} must be an integer"
+        is_in_range = self.least <= value <= self.most
+        if self.is_power_of_two and not (is_in_range and value.bit_count() == 1):
+            return f"{name} must be a power of two from {self.least} to {self.most}"
+        if value < self.least and self.when_too_small:
+            return self.when_too_small
+        return None if is_in_range else f"{name} must be from {self.least} to {self.most}"
+
+
+STORED: dict[str, _Integer | _Switch] = {
+    "tile_m": _Integer(256, 16, 256, is_power_of_two=True),
+    "tile_n": _Integer(MMA_MAX_COLUMNS, 16, MMA_MAX_COLUMNS, is_power_of_two=True),
+    "tile_k": _Integer(64, 16, 256, is_power_of_two=True),
+    "stages": _Integer(4, 2, 16, when_too_small="the main loop needs at least 2 stages"),
+    "consumers": _Integer(1, 1, 4),
+    "warps": _Integer(WARPGROUP, 1, 16),
+    "piece": _Integer(64, 16, 256, is_power_of_two=True),
+    "deferred": _Integer(0, 0, 256),
+    "band": _Integer(16, 1, MAX_BAND),
+    "persistent": _Switch(True),
+    "alternate": _Switch(False),
+    "warp_specialize": _Switch(True),
+    "operand_stages": _Integer(2, 2, 16),
+    "split_k": _Integer(1, 1, 256),
+    "resident": _Switch(False),
+    "exchange_stages": _Integer(2, 1, 2),
 }
+"""In the order of files and reports. A family that lacks a parameter stores its default."""
 
 
 @dataclass(frozen=True)
 class BlockLevelParameters:
+    """The parameters that every family has: those that the passes and the shared parts read."""
+
     tile_m: int
     tile_n: int
     tile_k: int = 64
@@ -44,27 +84,40 @@ class BlockLevelParameters:
     warps: int = WARPGROUP
     """Warps in each consumer."""
     piece: int = 64
-    """Columns that the epilogue handles at a time."""
-    deferred: int = 0
-    """Columns whose epilogue waits in registers, to run under the next tile's MMAs."""
+    """The epilogue subtile: the columns that the epilogue handles at a time."""
     band: int = 16
-    """Tile order: a matmul's rows of tiles, or attention's heads, that are finished together."""
-    persistent: bool = True
-    """One block to a multiprocessor, which loops over tiles. A matmul always is."""
+    """The swizzle group: how many rows of tiles, or heads, are finished together."""
     alternate: bool = False
-    """The consumers take turns to start their MMAs."""
+    """Ping-pong: the consumers take turns to start their MMAs."""
     warp_specialize: bool = True
+    """The copies have a partition of their own."""
     operand_stages: int = 2
-    """Slots in the rings of the expression's operands."""
+    """Slots in the ring of each matrix that the expression reads."""
     split_k: int = 1
-    """Blocks that share a tile's sum. XLA adds their parts, and applies the epilogue."""
-    resident: bool = False
-    """Attention's queries stay in registers, so that each step reads less shared memory."""
+    """CTAs that share a tile's sum. XLA adds their parts, and applies the epilogue."""
     exchange_stages: int = 2
-    """Slots for what consumers write for each other's next step. With one, they keep in step."""
+    """Slots for what consumers write for each other's next step. With one, they run in lockstep."""
+
+    UNSUPPORTED: ClassVar[Mapping[str, str]] = {}
+    """Stored parameters that must keep their defaults, each with what a user is told otherwise."""
 
     def __post_init__(self) -> None:
         check(vars(self))
+
+    @classmethod
+    def from_dict(cls, stored: StoredParameters) -> Self:
+        """Raises `ParameterError` if it sets a parameter that this family does not have."""
+        check(stored)
+        own = {field.name for field in dataclasses.fields(cls)}
+        changed = [name for name, value in stored.items() if value != STORED[name].default]
+        for name in (*cls.UNSUPPORTED, *(name for name in STORED if name not in own)):
+            if name in changed:
+                reason = cls.UNSUPPORTED.get(name, f"this kind of kernel has no {name}")
+                raise ParameterError(name, reason)
+        return cls(**{name: value for name, value in stored.items() if name in own})
+
+    def to_dict(self) -> dict[str, Any]:
+        return with_defaults(vars(self))
 
     @property
     def warpgroups(self) -> int:
@@ -72,42 +125,42 @@ class BlockLevelParameters:
 
     @property
     def arrivals(self) -> int:
-        """Of one consumer at a barrier. See `Partition.by_warp`."""
+        """How often one consumer arrives at a barrier. See `Partition.by_warp`."""
         return self.warps if self.warp_specialize else 1
 
-    def unspecialized(self) -> "BlockLevelParameters":
+    def unspecialized(self) -> Self:
+        """The same tile and the same warps, in one partition that also issues the copies."""
         warps = self.consumers * self.warps
         return dataclasses.replace(self, consumers=1, warps=warps, warp_specialize=False)
 
+    def with_fewer_registers(self) -> Self | None:
+        """What to compile instead if the kernel spills or ptxas mishandles it, if anything."""
+        return None
 
-def check(given: Mapping[str, Any]) -> None:
-    """Raises if no kernel could have these fields, whatever the others are."""
+
+def with_defaults(given: StoredParameters) -> dict[str, Any]:
+    """All the stored parameters, in order."""
+    return {name: given.get(name, knob.default) for name, knob in STORED.items()}
+
+
+def check(given: StoredParameters) -> None:
+    """Raises `ParameterError` if no kernel could have these values, whatever the others are."""
     for name, value in given.items():
-        if fault := _fault(name, value):
+        if fault := STORED[name].fault(name, value):
             raise ParameterError(name, f"{fault}, not {reprlib.repr(value)}")
-    consumers, warps = given.get("consumers", 1), given.get("warps", WARPGROUP)
-    warpgroups, tile_m = consumers * warps // WARPGROUP, given.get("tile_m", 256)
-    if (piece := given.get("piece", 0)) > (tile_n := given.get("tile_n", 256)):
+    # The default tile is the largest, and the default consumer the smallest, so they fit with any.
+    whole = with_defaults(given)
+    tile_m, tile_n = whole["tile_m"], whole["tile_n"]
+    consumers, warps = whole["consumers"], whole["warps"]
+    if (piece := given.get("piece", 0)) > tile_n:
         raise ParameterError("piece", f"a piece of {piece} is wider than tile_n={tile_n}")
     if warps % WARPGROUP:
         raise ParameterError("warps", f"{consumers} consumers of {warps} warps are not warpgroups")
     if tile_m < MMA_ROWS:
         raise ParameterError("tile_m", f"an MMA has {MMA_ROWS} rows, more than tile_m={tile_m}")
+    warpgroups = consumers * warps // WARPGROUP
     if tile_m % (MMA_ROWS * warpgroups):
         name = "consumers" if consumers > 1 else "warps"
         raise ParameterError(name, f"{warpgroups} warpgroups cannot share tile_m={tile_m}")
-    if consumers > 1 and not given.get("warp_specialize", True):
+    if consumers > 1 and not whole["warp_specialize"]:
         raise ParameterError("consumers", f"{consumers} consumers need warp specialization")
-
-
-def _fault(name: str, value: Any) -> str | None:
-    if name in _SWITCHES:
-        return None if isinstance(value, bool) else f"{name} must be true or false"
-    least, most = _RANGES[name]
-    if type(value) is not int:
-        return f"{name} must be an integer"
-    if name in _SIZES and not (least <= value <= most and value.bit_count() == 1):
-        return f"{name} must be a power of two from {least} to {most}"
-    if name == "stages" and value < least:
-        return f"the main loop needs at least {least} stages"
-    return None if least <= value <= most else f"{name} must be from {least} to {most}"

@@ -1,7 +1,6 @@
 """Builds distinct kernels in parallel, each into a function that can be spliced into a module."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Iterable
@@ -58,8 +57,9 @@ def compiled(
     """Gives up the deferred epilogue if registers turn out to be short, or ptxas leaves a race."""
     bound = emit(spec, parameters, card)
     binary = compiler.compile_kernel(bound.kernel)
-    if parameters.deferred and (binary.spilled_bytes or binary.warnings or binary.hazard):
-        return compiled(spec, dataclasses.replace(parameters, deferred=0), card)
+    leaner = parameters.with_fewer_registers()
+    if leaner and (binary.spilled_bytes or binary.warnings or binary.hazard):
+        return compiled(spec, leaner, card)
     if binary.hazard:
         raise BuildError(f"ptxas lets `{binary.hazard}` run before the MMA that it needs is done")
     return bound, binary

@@ -18,8 +18,8 @@ from xla_ws.fusion.matmul.matcher import MatmulSpec
 from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.fusion.split import split
 from xla_ws.launch import cost, space
-from xla_ws.launch.config import WARP
 from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import WARP
 
 _SPARE_REGISTERS = 24
 """For addresses and counters."""
@@ -39,7 +39,7 @@ def completed(fusion: Fusion, given: Mapping[str, Any], card: Card) -> BlockLeve
     for base in sorted(space.legal_parameters(spec, card), key=distance):
         for fields in _overlaid(base, given):
             try:
-                return _fitted(spec, BlockLevelParameters(**fields), given, card)
+                return _fitted(spec, type(base).from_dict(fields), given, card)
             except ParameterError as fault:
                 faults.append(fault)
     raise min(faults, key=lambda fault: fault.field not in given)
@@ -50,10 +50,10 @@ def _overlaid(base: BlockLevelParameters, given: Mapping[str, Any]) -> Iterator[
     base = base if given.get("warp_specialize", True) else base.unspecialized()
     piece = min(base.piece, given.get("tile_n", base.piece))
     depths = [base.stages] if "stages" in given else range(base.stages, 1, -1)
-    holds = (True, False) if base.resident and "resident" not in given else (False,)
+    holds = (True, False) if base.to_dict()["resident"] and "resident" not in given else (False,)
     for stages, resident, exchanges in itertools.product(depths, holds, (2, 1)):
         leaner = {"stages": stages, "resident": resident, "exchange_stages": exchanges}
-        yield {**vars(base), "piece": piece, **leaner, **given}
+        yield {**base.to_dict(), "piece": piece, **leaner, **given}
 
 
 def _fitted(
@@ -67,7 +67,7 @@ def _fitted(
         raise
     except BuildError as error:
         raise ParameterError(_blamed(given), str(error)) from error
-    if cut := {name: value for name, value in given.items() if getattr(fitted, name) != value}:
+    if cut := {name: value for name, value in given.items() if fitted.to_dict()[name] != value}:
         name = _blamed(cut)
         limit = f"{card.shared_memory // 1024} KiB of shared memory"
         raise ParameterError(name, f"with {name}={cut[name]} the kernel needs more than {limit}")
@@ -79,19 +79,12 @@ def _blamed(given: Mapping[str, Any]) -> str:
 
 
 def _check_kind(spec: KernelSpec, p: BlockLevelParameters) -> None:
-    if p.resident and not isinstance(spec, AttentionSpec):
-        raise ParameterError("resident", "only attention's forward pass has resident queries")
     if isinstance(spec, MatmulSpec):
-        if not p.persistent:
-            raise ParameterError("persistent", "a matmul is always persistent")
-        if p.alternate:
-            raise ParameterError("alternate", "only the consumers of attention take turns")
-    elif p.tile_k != (depth := padded(spec.contracted)):
+        return
+    if p.tile_k != (depth := padded(spec.contracted)):
         message = f"attention takes a whole head in one step, so tile_k is {depth}, not {p.tile_k}"
         raise ParameterError("tile_k", message)
-    elif p.deferred:
-        raise ParameterError("deferred", "only a matmul defers its epilogue")
-    elif isinstance(spec, AttentionSpec) and p.piece > (width := padded(spec.features)):
+    if isinstance(spec, AttentionSpec) and p.piece > (width := padded(spec.features)):
         raise ParameterError("piece", f"a piece of {p.piece} is wider than its {width} features")
 
 
@@ -102,10 +95,15 @@ def _check_registers(spec: KernelSpec, p: BlockLevelParameters, given: Mapping[s
     else:
         kept = spec.expression.of_type(ChainedDot).values()
         widest = max((padded(x.along) for x in kept), default=0)
-        columns = widest + len(spec.dots) * p.tile_n + p.resident * p.tile_k // 2
+        columns = widest + len(spec.dots) * p.tile_n + p.to_dict()["resident"] * p.tile_k // 2
     needed = p.tile_m * columns // (p.warpgroups * WARPGROUP * WARP)
     if needed > (most := consumer_registers(p) - _SPARE_REGISTERS):
-        suspects = ("resident",) * p.resident + ("tile_n", "tile_m", "consumers", "warps")
+        suspects = ("resident",) * p.to_dict()["resident"] + (
+            "tile_n",
+            "tile_m",
+            "consumers",
+            "warps",
+        )
         name = next((x for x in suspects if x in given), "tile_n")
         raise ParameterError(
             name,

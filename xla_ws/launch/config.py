@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from xla_ws.emitters.kernel import Kernel
-from xla_ws.emitters.parameters import REGISTERS_PER_LANE, WARPGROUP
+from xla_ws.targets.cards import HOPPER
+from xla_ws.targets.mma import WARPGROUP, WARPGROUP_THREADS
 from xla_ws.utils.integers import ceil_div
-
-WARP = 32
 
 
 @dataclass(frozen=True)
@@ -22,5 +21,8 @@ class LaunchConfig:
         """Computed without compiling. The shared memory is an upper bound."""
         # Registers are traded a warpgroup at a time, so a lone producer warp brings three more.
         groups = sum(p.copies * ceil_div(p.warps, WARPGROUP) for p in kernel.partitions)
-        registers = min(REGISTERS_PER_LANE // groups, 255) // 8 * 8
-        return cls(kernel.program.grid, groups * WARPGROUP * WARP, kernel.shared_memory, registers)
+        threads = groups * WARPGROUP_THREADS
+        registers = (
+            min(HOPPER.registers_per_sm // threads, HOPPER.max_registers_per_thread) // 8 * 8
+        )
+        return cls(kernel.program.grid, threads, kernel.shared_memory, registers)

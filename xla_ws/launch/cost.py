@@ -31,7 +31,6 @@ from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.fusion.split import split
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch.attention import host_kernels
-from xla_ws.launch.config import WARP
 from xla_ws.launch.roofline import (
     ISSUE_SLOTS,
     LAUNCH,
@@ -44,6 +43,7 @@ from xla_ws.launch.roofline import (
 )
 from xla_ws.launch.xla_cost import from_sources, gemm_time
 from xla_ws.targets.cards import DEFAULT_CARD, Card
+from xla_ws.targets.mma import WARP
 from xla_ws.utils.integers import ceil_div
 
 type _Estimate = tuple[float, list[tuple[int, Placement]]]

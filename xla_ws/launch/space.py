@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from xla_ws.emitters.attention import backward, split_operands
 from xla_ws.emitters.attention import forward as attention
 from xla_ws.emitters.attention.kv_loop import AttentionTiling, padded
+from xla_ws.emitters.attention.parameters import AttentionParameters, ForwardParameters
+from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tiling import Counts, tile
-from xla_ws.emitters.parameters import MMA_ROWS, MOST_BAND, WARPGROUP, BlockLevelParameters
+from xla_ws.emitters.parameters import MAX_BAND, MMA_ROWS, WARPGROUP, BlockLevelParameters
 from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
 from xla_ws.fusion import split
 from xla_ws.fusion.attention.backward import AttentionBackwardSpec
@@ -21,8 +23,8 @@ from xla_ws.fusion.ir.instructions import (
 from xla_ws.fusion.matmul.matcher import GROUP, MatmulSpec
 from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.launch import cost, roofline
-from xla_ws.launch.config import WARP
 from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import WARP
 from xla_ws.utils.integers import ceil_div
 
 _ACCUMULATOR_REGISTERS = 128
@@ -94,7 +96,7 @@ def _attention_parameters(spec: AttentionSpec, card: Card) -> Iterator[BlockLeve
     takes_wide_tiles = is_light and not (splits_tile and width > 64)
     held = depth * (2 if spec.dots[0].lhs.is_split else 1)
     for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)[not takes_wide_tiles :]):
-        yield BlockLevelParameters(
+        yield ForwardParameters(
             consumers * MMA_ROWS,
             tile_n,
             depth,
@@ -122,19 +124,19 @@ def _backward_parameters(spec: AttentionBackwardSpec, card: Card) -> Iterator[Bl
         is_last_resort = consumers * tile_n <= 64
         if (fits or is_last_resort) and all(max(tile_n, width) >= tile_m for width in across):
             piece, band = min(tile_n, 64), _band_of_heads(backward.layout(spec), tile_m, card)
-            yield BlockLevelParameters(
+            yield AttentionParameters(
                 tile_m, tile_n, depth, 2, consumers, piece=piece, band=band, persistent=False
             )
 
 
 def _band_of_heads(plan: AttentionTiling, tile_m: int, card: Card) -> int:
     bands = max(int(plan.tiles(tile_m) / (_BAND_WAVES * card.sms)), 1)
-    return min(ceil_div(extent(plan.outer), bands), MOST_BAND)
+    return min(ceil_div(extent(plan.outer), bands), MAX_BAND)
 
 
 def _pass_parameters() -> Iterator[BlockLevelParameters]:
     """With no product, only wide pieces keep enough bytes in flight."""
-    yield BlockLevelParameters(2 * MMA_ROWS, 256, stages=2, warps=2 * WARPGROUP, piece=128, band=1)
+    yield MatmulParameters(2 * MMA_ROWS, 256, stages=2, warps=2 * WARPGROUP, piece=128, band=1)
 
 
 def _matmul_parameters(spec: MatmulSpec, card: Card) -> Iterator[BlockLevelParameters]:
@@ -155,8 +157,8 @@ def _matmul_parameters(spec: MatmulSpec, card: Card) -> Iterator[BlockLevelParam
         if not spec.stored:  # Each piece ends in shuffles, and none needs staging.
             piece, deferred = min(tile_n, 4 * piece), 0
         band = 32 if 32 * tile_m * depth * 2 <= _BAND_BYTES else 16
-        p = BlockLevelParameters(
-            tile_m, tile_n, _TILE_K, stages, consumers, WARPGROUP, piece, deferred, band
+        p = MatmulParameters(
+            tile_m, tile_n, _TILE_K, stages, consumers, WARPGROUP, piece, band, deferred=deferred
         )
         yield _with_room_for_matrices(spec, p, stage, card)
 

@@ -95,7 +95,7 @@ def _fused(fused: Fused, name: str) -> dict[str, Any]:
         "outputs": _arrays(whole.outputs),
         "sharding": choice.fusion.mesh and _sharding(choice.fusion, choice.fusion.mesh),
         "packed": [b.argument.name for b in fused.bound.inputs + fused.bound.outputs if b.packing],
-        "parameters": dataclasses.asdict(fused.bound.parameters),
+        "parameters": fused.bound.parameters.to_dict(),
         "origin": choice.origin,
         "launch": {**dataclasses.asdict(launch), "partitions": partitions},
         "bytes_saved": max(choice.fusion.baseline.bytes - cost.traffic(choice.launched), 0),

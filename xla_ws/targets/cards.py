@@ -1,11 +1,13 @@
-"""What planning needs to know of each supported GPU."""
+"""The supported GPUs: their architecture, their limits and their measured rates."""
 
 import dataclasses
 import re
 from dataclasses import dataclass
 
+from xla_ws.dtypes import DType
 from xla_ws.targets import cuda_driver
 from xla_ws.targets.cuda_driver import Peaks
+from xla_ws.targets.mma import WGMMA, MmaAtom
 
 ALIGNMENT = 16
 """Bytes that divide each of TMA's strides and starting addresses."""
@@ -13,20 +15,38 @@ CACHE_LINE = 128
 
 
 @dataclass(frozen=True)
+class Architecture:
+    """What all the cards of one generation share."""
+
+    capability: int
+    """The compute capability, as in `sm_90`."""
+    mmas: tuple[MmaAtom, ...]
+    registers_per_sm: int
+    max_registers_per_thread: int
+
+    def mma(self, operand_type: DType) -> MmaAtom | None:
+        return next((atom for atom in self.mmas if atom.operand_type == operand_type), None)
+
+
+HOPPER = Architecture(90, WGMMA, registers_per_sm=65536, max_registers_per_thread=255)
+
+
+@dataclass(frozen=True)
 class Card:
     name: str
-    """The family, which is what config entries and `target` name."""
+    """The product line, which is what config entries and `target` name."""
     bandwidth: float
     """Bytes a second that a large copy moves, reads and writes together."""
     sms: int = 132
     shared_memory: int = 227 * 1024
-    """Bytes that one block may use."""
+    """Bytes that one CTA may use."""
     clock: float = 1.35e9
     """Cycles a second under sustained matrix work, which the power limit holds below the boost."""
     fmas: int = 2048
     """The 16-bit multiplications that an SM's tensor cores do in a cycle."""
     is_reference: bool = True
-    """Whether it is its family's whole SXM card. Only there do the shipped configs apply."""
+    """Whether it is its line's whole SXM card. Only there do the shipped configs apply."""
+    architecture: Architecture = HOPPER
 
 
 CARDS = {card.name: card for card in (Card("h100", 3.0e12), Card("h200", 4.3e12))}

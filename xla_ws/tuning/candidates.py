@@ -36,7 +36,9 @@ def neighbours(winner: Choice) -> list[Choice]:
     p = winner.parameters
     changes = _of_a_matmul(p) if isinstance(winner.fusion.spec, MatmulSpec) else _of_attention(p)
     splits = ({"split_k": parts} for parts in (p.split_k // 2, 2 * p.split_k) if p.split_k > 1)
-    return _distinct(winner, (vars(p) | x for x in (*changes, *splits, vars(p.unspecialized()))))
+    return _distinct(
+        winner, (p.to_dict() | x for x in (*changes, *splits, p.unspecialized().to_dict()))
+    )
 
 
 def _of_a_matmul(p: BlockLevelParameters) -> Iterator[dict[str, Any]]:
@@ -50,7 +52,7 @@ def _of_a_matmul(p: BlockLevelParameters) -> Iterator[dict[str, Any]]:
 
 def _of_attention(p: BlockLevelParameters) -> Iterator[dict[str, Any]]:
     yield {"stages": 2 if p.stages > 2 else 3}
-    yield {"resident": not p.resident}
+    yield {"resident": not p.to_dict()["resident"]}
     yield {"band": 1}
     yield {"persistent": not p.persistent}
     yield {"alternate": not p.alternate}

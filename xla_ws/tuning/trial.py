@@ -104,7 +104,7 @@ class Trial:
         basis = "measured" if self.is_done else "partial"
         copies = names_of(self._specimen.copies)
         return [
-            Entry(run, dataclasses.asdict(x.choice.parameters), basis, ours, theirs, copies=copies)
+            Entry(run, x.choice.parameters.to_dict(), basis, ours, theirs, copies=copies)
             for x in self._leaders
         ]
 

@@ -16,8 +16,9 @@ from pathlib import Path
 from xla_ws.errors import BuildError
 from xla_ws.launch.cuda import cache, fences, hazards, toolkit
 from xla_ws.launch.cuda.toolkit import Tool
+from xla_ws.targets.cards import HOPPER
 
-CAPABILITY = 90
+CAPABILITY = HOPPER.capability
 _FLAGS = "-v", f"-arch=sm_{CAPABILITY}a"
 _SCRATCH_FOLDERS = None, "/dev/shm"
 """The usual temporary folder, and one in memory for when that is full."""
@@ -59,7 +60,7 @@ def assemble(ptx: str) -> Assembly:
 @functools.cache
 def _checker_source() -> str:
     """A cached verdict is only as good as the code that reached it."""
-    return Path(hazards.__file__).read_text() + Path(__file__).read_text()
+    return Path(hazards.__file__).read_text() + Path(__file__).read_text() + repr(HOPPER.mmas)
 
 
 def _in_a_scratch_folder(

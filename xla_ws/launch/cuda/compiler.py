@@ -11,10 +11,11 @@ import jax
 
 from xla_ws.emitters.ir.terms import Pointer
 from xla_ws.emitters.kernel import Descriptor, Kernel
-from xla_ws.launch.config import WARP, LaunchConfig
+from xla_ws.launch.config import LaunchConfig
 from xla_ws.launch.cuda import cache, libraries
 from xla_ws.launch.cuda.assembler import CAPABILITY, Assembly, assemble
 from xla_ws.targets.cards import ALIGNMENT
+from xla_ws.targets.mma import WARP
 
 OPTIONS = {
     "enable_fp_fusion": True,

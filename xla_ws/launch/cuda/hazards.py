@@ -5,10 +5,13 @@ wrong numbers, on some runs, and neither the simulator nor ptxas has anything to
 this check does not understand is a `BuildError`, and never a pass.
 """
 
+import functools
 import re
 from dataclasses import dataclass
 
 from xla_ws.errors import BuildError
+from xla_ws.targets.cards import HOPPER
+from xla_ws.targets.mma import WARPGROUP_THREADS, MmaAtom
 
 type _Groups = tuple[frozenset[int], ...]
 """The registers that MMAs in flight will write, by group. The last group is still open."""
@@ -17,10 +20,7 @@ _LABEL = re.compile(r"(\S+):")
 _ADDRESS = re.compile(r"\s*/\*[0-9a-f]+\*/")
 _INSTRUCTION = re.compile(_ADDRESS.pattern + r"\s+(@!?\w+\s+)?([A-Z][^;]*);.*")
 _TARGET = re.compile(r"\.L\w+|(?<=`\()[^)]+")
-_MMA = re.compile(
-    r"HGMMA\.64x(?P<columns>\d+)x(?:16\.F32(?:\.BF16)?|8\.F32\.TF32) R(?P<accumulator>\d+), "
-    r"(?:R(?P<operand>\d+), )?gdesc\["
-)
+_MMA_OPERANDS = r" R(?P<accumulator>\d+), (?:R(?P<operand>\d+), )?gdesc\["
 _EMPTY_MMA = re.compile(r"HGMMA\.\S+ RZ, gdesc\[URZ\], RZ, !UPT")
 """It writes nothing. ptxas closes a group with it, if no real MMA is at hand."""
 _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, (0x[0-9a-f]+)")
@@ -28,6 +28,14 @@ _FILLER = re.compile(r"(?<=, 0x7610, )R\d+")
 """A `PRMT` that moves a 16-bit value takes the unused half of its result from any register."""
 _JUMPS = "BRA", "BRX", "BRXU", "JMP", "JMX", "JMXU"
 _MOST_GROUPS = 8
+
+
+@dataclass(frozen=True)
+class _Mma:
+    accumulator: range
+    """The registers that it writes."""
+    operand: int | None
+    """The first register of its left operand, unless that is in shared memory."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,17 @@ class _Instruction:
     @property
     def is_mma(self) -> bool:
         return "MMA" in self.opcode
+
+    @functools.cached_property
+    def mma(self) -> _Mma | None:
+        """Its registers, if it is one of the architecture's MMA instructions."""
+        for atom in HOPPER.mmas:
+            if found := _pattern(atom).match(self.text):
+                first = int(found["accumulator"])
+                count = atom.rows * int(found["columns"]) // WARPGROUP_THREADS
+                operand = int(found["operand"]) if found["operand"] else None
+                return _Mma(range(first, first + count), operand)
+        return None
 
 
 @dataclass(frozen=True)
@@ -100,15 +119,20 @@ def _parse(sass: str) -> _Listing:
     return listing
 
 
-def _is_known(mma: _Instruction) -> bool:
-    return bool(_MMA.match(mma.text) or _EMPTY_MMA.match(mma.text))
+@functools.cache
+def _pattern(atom: MmaAtom) -> re.Pattern[str]:
+    before, after = map(re.escape, atom.sass.split("{shape}"))
+    return re.compile(rf"{before}{atom.rows}x(?P<columns>\d+)x{atom.depth}{after}{_MMA_OPERANDS}")
+
+
+def _is_known(instruction: _Instruction) -> bool:
+    return bool(instruction.mma or _EMPTY_MMA.match(instruction.text))
 
 
 def _after(instruction: _Instruction, groups: _Groups) -> _Groups:
     *closed, current = groups
-    if mma := _MMA.match(instruction.text):
-        first = int(mma["accumulator"])
-        current = current.union(range(first, first + int(mma["columns"]) // 2))
+    if instruction.mma:
+        current = current.union(instruction.mma.accumulator)
     if instruction.is_mma and instruction.text.endswith("gsb0"):
         closed, current = [*closed, current], frozenset()
     if len(closed) > _MOST_GROUPS:
@@ -141,6 +165,6 @@ def _registers(instruction: _Instruction) -> set[int]:
     MMAs on one accumulator run in order, so of an MMA only the left operand counts.
     """
     if instruction.is_mma:
-        mma = _MMA.match(instruction.text)
-        return {int(mma["operand"])} if mma and mma["operand"] else set()
+        mma = instruction.mma
+        return set() if mma is None or mma.operand is None else {mma.operand}
     return set(map(int, re.findall(r"\bR(\d+)", _FILLER.sub("", instruction.text))))

@@ -18,13 +18,13 @@ from xla_ws.fusion.matmul.matcher import MatmulSpec
 from xla_ws.fusion.spec import ArrayType
 from xla_ws.launch.attention.block_map import block_map
 from xla_ws.launch.attention.vectors import prepare
-from xla_ws.launch.config import WARP
 from xla_ws.launch.cuda import libraries
 from xla_ws.launch.cuda.assembler import CAPABILITY
 from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.launch.host import merging, packing
 from xla_ws.simulator.run import simulate
 from xla_ws.targets.cards import ALIGNMENT
+from xla_ws.targets.mma import WARP
 
 type Launcher = Callable[
     [Sequence[Array], Sequence[Array], Sequence[ShapeDtypeStruct]], list[Array]

@@ -1,0 +1,37 @@
+"""The tensor cores' MMA instructions. An instruction is a row, and an architecture lists rows."""
+
+from dataclasses import dataclass
+
+from xla_ws.dtypes import BF16, F16, F32, DType
+
+WARP = 32
+"""Threads in a warp."""
+WARPGROUP = 4
+"""Warps that issue one MMA together."""
+WARPGROUP_THREADS = WARPGROUP * WARP
+
+MMA_ROWS = 64
+"""Rows of a warpgroup's MMA, whatever its operands' type."""
+MMA_MAX_COLUMNS = 256
+
+
+@dataclass(frozen=True)
+class MmaAtom:
+    """One instruction, which adds `[rows, depth] @ [depth, columns]` to an f32 accumulator."""
+
+    operand_type: DType
+    rows: int
+    max_columns: int
+    depth: int
+    needs_k_major: bool
+    """Whether an operand in shared memory must be contiguous along the contracted dimension."""
+    sass: str
+    """Its name in a disassembly, with `{shape}` for a shape such as `64x128x16`."""
+
+
+WGMMA = (
+    MmaAtom(BF16, MMA_ROWS, MMA_MAX_COLUMNS, 16, False, "HGMMA.{shape}.F32.BF16"),
+    MmaAtom(F16, MMA_ROWS, MMA_MAX_COLUMNS, 16, False, "HGMMA.{shape}.F32"),
+    MmaAtom(F32, MMA_ROWS, MMA_MAX_COLUMNS, 8, True, "HGMMA.{shape}.F32.TF32"),
+)
+"""Hopper's dense warpgroup MMAs. No emitter uses TF32, but the hazard check can follow it."""
