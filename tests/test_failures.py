@@ -13,7 +13,7 @@ import xla_ws
 from tests.support.harness import ON_GPU, assert_contract, fused, normal
 from xla_ws import backend, rewriter
 from xla_ws.errors import BuildError, XlaWsWarning
-from xla_ws.fusion import plan
+from xla_ws.fusion.attention.matcher import AttentionMatcher
 from xla_ws.fusion.matmul import matcher as matmul
 from xla_ws.launch import build
 from xla_ws.launch.host import dispatch
@@ -61,7 +61,7 @@ def test_an_error_in_attentions_matcher_leaves_the_other_fusions(monkeypatch):
             x = jax.nn.dot_product_attention(x, x, x)[0, :, 0]
         return x
 
-    monkeypatch.setitem(plan._SOFTMAXES, "attention", (plan._SOFTMAXES["attention"][0], fail))
+    monkeypatch.setattr(AttentionMatcher, "fuse", fail)
     with pytest.warns(XlaWsWarning, match="out of luck") as caught:
         result, report = fused(layers, X, NARROW, strict=False)
     assert len(caught) == len({warning.lineno for warning in caught})

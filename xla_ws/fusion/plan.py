@@ -1,4 +1,7 @@
-"""Decides the fate of every dot in a graph."""
+"""Decides the fate of every anchor in a graph: it joins a fusion, or stays with XLA for a reason.
+
+An anchor is an operation at which some matcher starts, such as a dot.
+"""
 
 import contextlib
 import dataclasses
@@ -6,33 +9,22 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from xla_ws import dtypes
 from xla_ws.errors import FinalRefusal, Refusal, XlaWsError, XlaWsWarning
-from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.dependence import Dependence
-from xla_ws.fusion.attention import forward as attention
-from xla_ws.fusion.cross_entropy import logits
-from xla_ws.fusion.cross_entropy import matcher as cross_entropy
-from xla_ws.fusion.matmul import matcher as matmul
-from xla_ws.fusion.softmax import shards
-from xla_ws.fusion.softmax.scores import Scores
+from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.spec import ArrayType, Fusion
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.locations import Source
 from xla_ws.options import Options
-from xla_ws.utils.closure import closure
 
-_SOFTMAXES = {
-    "attention": (lambda scores: bool(scores.chained_dots), attention.fuse),
-    "cross_entropy": (logits.is_a_loss, cross_entropy.fuse),
-}
-"""The kinds that reach from one dot to others, and so are planned before any matmul."""
-
-_SCALINGS = "convert", "multiply", "divide", "negate", "select"
+type Accept = Callable[[Sequence[Fusion]], None]
+"""Takes a fusion group, or raises `Refusal` if the group does not pay."""
 
 
 @dataclass(frozen=True)
 class Skipped:
+    """An anchor that is left to XLA."""
+
     source: Source
     operands: tuple[ArrayType, ...]
     reason: str
@@ -44,150 +36,136 @@ class Skipped:
 
 
 def plan(
-    graph: Graph, options: Options, accept: Callable[[Sequence[Fusion]], None]
+    graph: Graph, matchers: Sequence[Matcher], options: Options, accept: Accept
 ) -> list[Skipped]:
-    """Offers each dot's fusions to `accept`, which raises `Refusal` if they do not pay.
-
-    Those in one offer stand or fall together. Accepted fusions are contracted in `graph`.
-    """
+    """Proposes the matchers' fusion groups to `accept`, and returns the anchors that are left."""
     if graph.off_limits:
-        return [Skipped.of(dot, graph.off_limits) for dot in _dots(graph)]
-    planner = _Planner(graph, options, accept)
-    for dot in _dots(graph):
-        planner.fuse_softmax(dot)
-    return [skipped for dot in _dots(graph) if (skipped := planner.fuse_matmul(dot))]
+        return [Skipped.of(anchor, graph.off_limits) for anchor in _anchors(graph, matchers)]
+    return _Planner(graph, matchers, options, accept).run()
 
 
 class _Planner:
     def __init__(
-        self, graph: Graph, options: Options, accept: Callable[[Sequence[Fusion]], None]
+        self, graph: Graph, matchers: Sequence[Matcher], options: Options, accept: Accept
     ) -> None:
-        self._graph, self._options, self._accept = graph, options, accept
-        self._dependence = Dependence(graph)
-        self._has_f64 = any(node.dtype == dtypes.F64 for node in graph.nodes)
-        self._near_misses: dict[Node, str] = {}
-        self._settled: dict[Node, str] = {}  # The dots that are not to be offered as matmuls.
+        self._graph, self._matchers, self._options, self._accept = graph, matchers, options, accept
+        self._context = Context(self._graph, Dependence(self._graph), options)
+        self._reasons: dict[Node, str] = {}
+        """The first reason that each anchor was given, which is that of the largest pattern."""
+        self._final_reasons: dict[Node, str] = {}
+        """The anchors that no fusion may take any more."""
         self._warned: set[str] = set()
 
-    def fuse_softmax(self, dot: Node) -> None:
-        if dot in self._near_misses or dot in self._settled:
-            return
+    def run(self) -> list[Skipped]:
+        enabled = [matcher for matcher in self._matchers if matcher.name in self._options.kinds]
+        patterns = [matcher for matcher in enabled if not matcher.is_fallback]
+        fallbacks = [matcher for matcher in enabled if matcher.is_fallback]
+
+        # An anchor that has a reason already belongs to a pattern which was refused as a whole.
+        for anchor in _anchors(self._graph, patterns):
+            if anchor not in self._reasons:
+                self._fuse(anchor, patterns)
+
+        skipped = []
+        for anchor in _anchors(self._graph, self._matchers):
+            if not self._fuse(anchor, fallbacks):
+                skipped.append(Skipped.of(anchor, self._reason(anchor)))
+        return skipped
+
+    def _fuse(self, anchor: Node, matchers: Sequence[Matcher]) -> bool:
+        """Fuses `anchor` if it can, and says whether it did."""
+        if anchor in self._final_reasons:
+            return False
         try:
-            with self._errors_as_refusals(dot):
-                fusions = self._accepted_softmax(dot)
+            with self._errors_as_refusals(anchor):
+                group = self._accepted_group(anchor, matchers)
         except Refusal as refusal:
-            self._near_misses[dot] = str(refusal)
-            return
-        if fusions:
-            self._contract(fusions)
+            self._note(Miss([anchor], str(refusal)))
+            return False
+        if group is None:
+            return False
+        self._contract(group)
+        return True
 
-    def fuse_matmul(self, dot: Node) -> Skipped | None:
-        try:
-            with self._errors_as_refusals(dot):
-                fusion = self._accepted_matmul(dot)
-        except Refusal as refusal:
-            reason = self._settled.get(dot) or self._near_misses.get(dot, str(refusal))
-            return Skipped.of(dot, reason)
-        self._contract([fusion])
-        return None
-
-    def _accepted_softmax(self, dot: Node) -> Sequence[Fusion] | None:
-        scores, reason = Scores(dot), None
-        for kind, (applies, fuse) in _SOFTMAXES.items():
-            if kind in self._options.kinds and applies(scores):
-                try:
-                    if self._has_f64:
-                        _check_precision(scores)
-                    fusions = fuse(scores, self._dependence, self._options)
-                    self._offer(fusions)
-                    return fusions
-                except Refusal as refusal:
-                    reason = f"not fused as {kind}: {refusal}"
-        if reason and scores.has_softmax:
-            missed = list(filter(None, (dot, scores.gradient, *scores.chained_dots)))
-            if obstacle := self._graph.mesh and _obstacle(scores):
-                self._settled.update(dict.fromkeys(missed, obstacle))
-            for node in missed:
-                self._near_misses.setdefault(node, reason)
-        return None
-
-    def _accepted_matmul(self, dot: Node) -> Fusion:
-        if dot in self._settled:
-            raise Refusal(self._settled[dot])
-        if "matmul" not in self._options.kinds:
-            raise Refusal('"matmul" is not among the kinds asked for')
-        narrowed = dtypes.BF16 if self._options.narrow_float32 else None
-        refusals = []
-        for fusion in matmul.candidates(
-            dot,
-            self._dependence,
-            lambda d: dot_nodes.operand_type(d, narrowed),
-            self._options,
-        ):
+    def _accepted_group(self, anchor: Node, matchers: Sequence[Matcher]) -> Sequence[Fusion] | None:
+        """The first group that is accepted. If there is none, the last matcher to miss says why."""
+        miss = None
+        for matcher in matchers:
+            if anchor.op not in matcher.anchors:
+                continue
+            refusals = []
             try:
-                self._offer([fusion])
-                return fusion
-            except FinalRefusal:
-                raise
-            except Refusal as refusal:
-                refusals.append(refusal)
-        if refusals and dot.sharding and (interruption := shards.interruption(Scores(dot))):
-            raise Refusal(f"{interruption}, and {refusals[0]}")
-        raise refusals[0] if refusals else Refusal("nothing uses its result")
+                for group in matcher.match(anchor, self._context):
+                    refusal = self._propose(group)
+                    if refusal is None:
+                        return group
+                    refusals.append(refusal)
+                    if isinstance(refusal, FinalRefusal):
+                        break
+            except Refusal as illegal:
+                miss = matcher.explain(anchor, self._context, str(illegal), was_legal=False)
+            else:
+                if refusals:
+                    miss = matcher.explain(anchor, self._context, str(refusals[0]), was_legal=True)
+        if miss:
+            self._note(miss)
+        return None
 
-    def _offer(self, fusions: Sequence[Fusion]) -> None:
-        offered = [dot for fusion in fusions for dot in fusion.dots]
-        if reason := next(filter(None, map(self._settled.get, offered)), None):
-            raise Refusal(reason)
+    def _propose(self, group: Sequence[Fusion]) -> Refusal | None:
+        """Why the group is refused, or None if it is accepted."""
+        anchors = [dot for fusion in group for dot in fusion.dots]
+        for anchor in anchors:
+            if anchor in self._final_reasons:
+                return Refusal(self._final_reasons[anchor])
         try:
-            self._accept([dataclasses.replace(x, mesh=self._graph.mesh) for x in fusions])
-        except FinalRefusal as refusal:
-            self._settled.update(dict.fromkeys(offered, str(refusal)))
-            raise
+            self._accept([dataclasses.replace(x, mesh=self._graph.mesh) for x in group])
+        except Refusal as refusal:
+            if isinstance(refusal, FinalRefusal):
+                self._note(Miss(anchors, str(refusal), is_final=True))
+            return refusal
+        return None
 
-    def _contract(self, fusions: Sequence[Fusion]) -> None:
-        """The only step that changes the graph. An error in it leaves nothing to carry on with."""
-        for fusion in fusions:
-            self._dependence.contract((*fusion.dots, *fusion.outputs), fusion.inputs)
-        self._graph.contract([(fusion.inputs, fusion.outputs) for fusion in fusions])
+    def _contract(self, group: Sequence[Fusion]) -> None:
+        """An error here leaves no graph to carry on with, so it is never made a refusal."""
+        for fusion in group:
+            self._context.dependence.contract((*fusion.dots, *fusion.outputs), fusion.inputs)
+        self._graph.contract([(fusion.inputs, fusion.outputs) for fusion in group])
+
+    def _note(self, miss: Miss) -> None:
+        for anchor in miss.anchors:
+            self._reasons.setdefault(anchor, miss.reason)
+            if miss.is_final:
+                self._final_reasons[anchor] = miss.reason
+
+    def _reason(self, anchor: Node) -> str:
+        if reason := self._final_reasons.get(anchor, self._reasons.get(anchor)):
+            return reason
+        last_resort = [matcher for matcher in self._matchers if anchor.op in matcher.anchors][-1]
+        if last_resort.name not in self._options.kinds:
+            return f'"{last_resort.name}" is not among the kinds asked for'
+        return "it fits no kind of fusion"
 
     @contextlib.contextmanager
-    def _errors_as_refusals(self, dot: Node) -> Iterator[None]:
-        """Makes a fault of ours cost one fusion, with one warning for the copies on a line."""
+    def _errors_as_refusals(self, anchor: Node) -> Iterator[None]:
+        """Makes a fault of ours cost one fusion, with one warning for all anchors on a line."""
         try:
             yield
         except (Refusal, XlaWsError, Warning):
             raise
         except Exception as error:
-            source = dot.locate()
+            source = anchor.locate()
             if self._options.strict:
-                error.add_note(f"xla_ws was planning the dot at {source}.")
+                error.add_note(f"xla_ws was planning the {anchor.op} at {source}.")
                 raise
             reason = f"planning its fusion met an internal error: {error!r}"
-            message = f"xla_ws gives up a fusion of the dot at {source}, because {reason}"
+            message = f"xla_ws gives up a fusion of the {anchor.op} at {source}, because {reason}"
             if message not in self._warned:
                 self._warned.add(message)
                 warnings.warn_explicit(message, XlaWsWarning, source.file, source.line)
             raise Refusal(reason) from error
 
 
-def _check_precision(scores: Scores) -> None:
-    """A kernel may work in f32 on what is only scaled in f64, as by labels or a NumPy scalar."""
-    wide = [x for x in scores.nodes if x.dtype == dtypes.F64 and not x.is_view]
-    sums = [x for x in wide if x.attributes.get("reducer") == "add"]
-    if any(x.op not in _SCALINGS and x not in sums for x in wide):
-        raise Refusal("it works on its scores in f64, where a kernel would use f32")
-    terms = closure(sums, lambda x: x.operands if x.dtype == dtypes.F64 else ())
-    if any(x.dtype == dtypes.F64 and not x.is_known for x in terms):
-        raise Refusal("it sums its scores times an array in f64, which could leave f32's range")
-
-
-def _obstacle(scores: Scores) -> str | None:
-    """Why its sharding keeps a softmax out of a kernel, if it does."""
-    split = None if logits.is_a_loss(scores) else shards.split_softmax(scores)
-    return split or shards.interruption(scores)
-
-
-def _dots(graph: Graph) -> Iterator[Node]:
-    """Lazily, so that it passes over those that a fusion has taken meanwhile."""
-    return (node for node in graph.nodes if node.op == "dot")
+def _anchors(graph: Graph, matchers: Sequence[Matcher]) -> Iterator[Node]:
+    """They are found lazily, so as to pass over those that a fusion has taken meanwhile."""
+    ops = {op for matcher in matchers for op in matcher.anchors}
+    return (node for node in graph.nodes if node.op in ops)

@@ -1,11 +1,12 @@
 """The dataflow graph of one block, in the few kinds of node that fusion tells apart."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from xla_ws.dtypes import DType
+from xla_ws.dtypes import F64, DType
 from xla_ws.hlo.locations import Source
 from xla_ws.hlo.sharding.mesh import Mesh, Sharding
 from xla_ws.pointwise import OPS
@@ -102,6 +103,10 @@ class Graph:
     """Why nothing in this block may be rewritten."""
     mesh: Mesh | None = None
     """If the module is partitioned. Shapes are then those on one device."""
+
+    @functools.cached_property
+    def has_f64(self) -> bool:
+        return any(node.dtype == F64 for node in self.nodes)
 
     def contract(self, calls: Sequence[tuple[Sequence[Node], Sequence[Node]]]) -> None:
         """Makes opaque calls of these inputs and outputs, and unlinks what only they needed."""

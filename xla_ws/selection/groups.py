@@ -23,6 +23,7 @@ from xla_ws.hlo.module import Module
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.completion import completed
 from xla_ws.launch.cuda import cache
+from xla_ws.launch.matchers import MATCHERS
 from xla_ws.options import Options
 from xla_ws.selection.choose import choose
 from xla_ws.targets.cards import Card
@@ -97,7 +98,7 @@ def survey(
             offer.entries = [x and _adapted(x, fusion, lookup.card) for x, fusion in pairs]
             offer.choices = choose(fusions, offer.entries, options, lookup.card)
 
-    return offers, plan(graph, options, accept)
+    return offers, plan(graph, MATCHERS, options, accept)
 
 
 def _adapted(entry: Entry, fusion: Fusion, card: Card) -> Entry:

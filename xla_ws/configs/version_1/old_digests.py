@@ -18,6 +18,7 @@ from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.annotations import CONFIG
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.module import Module
+from xla_ws.launch.matchers import MATCHERS
 from xla_ws.options import Options
 
 type _Stored = tuple[str, ...]
@@ -76,5 +77,5 @@ def _candidates(graph: Graph, options: Options) -> list[list[Fusion]]:
                 matmuls.setdefault(fusion.dots[0], []).append(fusion)
         raise Refusal("it is only listed")
 
-    plan(graph, options, refuse)
+    plan(graph, MATCHERS, options, refuse)
     return [*found, *matmuls.values()]

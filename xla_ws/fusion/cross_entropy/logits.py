@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable
 
 from xla_ws import dtypes
 from xla_ws.errors import Refusal
-from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.region import is_used
 from xla_ws.fusion.ir import indexing
@@ -21,15 +20,6 @@ from xla_ws.pointwise import is_rounding_sensitive
 from xla_ws.utils.closure import closure
 
 _SUMMARIES = {"reduce", "stablehlo.reduce", "stablehlo.gather"}
-
-
-def is_a_loss(scores: Scores) -> bool:
-    """A softmax, whose values meet in dots only with the operands that they came from."""
-    if not any(node.attributes["reducer"] == "maximum" for node in scores.reductions):
-        return False
-    own = {dot_nodes.origin(x) for x in scores.first.operands}
-    values = (dot.operands[1 - side] for dot, side in scores.chained_dots.items())
-    return scores.has_softmax and all(dot_nodes.origin(x) in own for x in values)
 
 
 class Logits:

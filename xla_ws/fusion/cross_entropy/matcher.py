@@ -14,7 +14,6 @@ from xla_ws import dtypes
 from xla_ws.dtypes import F32, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes
-from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.extract import Extractor
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
 from xla_ws.fusion.cross_entropy import saving
@@ -32,10 +31,12 @@ from xla_ws.fusion.ir.instructions import (
     is_evaluable,
 )
 from xla_ws.fusion.ir.simplify import simplified
+from xla_ws.fusion.matcher import Context
 from xla_ws.fusion.matmul.matcher import GROUP, MatmulSpec, tile_space
 from xla_ws.fusion.numerics import roundings
 from xla_ws.fusion.softmax import shards
 from xla_ws.fusion.softmax.live_outs import Contracted, LiveOut
+from xla_ws.fusion.softmax.matcher import SoftmaxMatcher, is_a_loss
 from xla_ws.fusion.softmax.online import online
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import ArrayType, Fusion
@@ -71,16 +72,21 @@ class _Plan:
     saved: Saved | None = None
 
 
-def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusion, ...]:
-    """The forward kernel, then any for the gradient. Raises `Refusal` if there are none."""
-    space = Space(scores=scores.first.shape)
-    try:
-        with shards.whole_rows(scores) as (rows, across):
-            return space.refined_for(
-                lambda: _fuse(Logits(rows, space, dependence), options, across)
-            )
-    except Inexpressible:
-        raise Refusal("its logits are rearranged in a way that tiles cannot follow") from None
+class CrossEntropyMatcher(SoftmaxMatcher):
+    name = "cross_entropy"
+
+    def applies(self, scores: Scores) -> bool:
+        return is_a_loss(scores)
+
+    def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
+        space = Space(scores=scores.first.shape)
+        try:
+            with shards.whole_rows(scores) as (rows, across):
+                return space.refined_for(
+                    lambda: _fuse(Logits(rows, space, context.dependence), context.options, across)
+                )
+        except Inexpressible:
+            raise Refusal("its logits are rearranged in a way that tiles cannot follow") from None
 
 
 def _fuse(logits: Logits, options: Options, across: MeshAxes) -> tuple[Fusion, ...]:

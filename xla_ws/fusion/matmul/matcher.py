@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from xla_ws.dtypes import F32, DType
+from xla_ws.dtypes import BF16, F32, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes, region
 from xla_ws.fusion.analysis.dependence import Dependence
@@ -24,7 +24,10 @@ from xla_ws.fusion.ir.instructions import (
     Sum,
 )
 from xla_ws.fusion.ir.simplify import simplified
+from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.numerics import roundings
+from xla_ws.fusion.softmax import shards
+from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import ArrayType, Fusion, KernelSpec, Result
 from xla_ws.hlo.graph import JOINS, Node
 from xla_ws.options import Options
@@ -80,6 +83,28 @@ class MatmulSpec(KernelSpec):
 def groups_of(axes: Axes, size: int = GROUP) -> Axis:
     """Counts off positions by `size`. The last group may be short."""
     return Axis("group", 1, ceil_div(extent(axes), size))
+
+
+class MatmulMatcher(Matcher):
+    name = "matmul"
+    anchors = frozenset({"dot"})
+    is_fallback = True
+
+    def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:
+        narrowed = BF16 if context.options.narrow_float32 else None
+        operand_type = functools.partial(dot_nodes.operand_type, narrowed=narrowed)
+        has_matched = False
+        for fusion in candidates(anchor, context.dependence, operand_type, context.options):
+            has_matched = True
+            yield [fusion]
+        if not has_matched:
+            raise Refusal("nothing uses its result")
+
+    def explain(self, anchor: Node, context: Context, reason: str, was_legal: bool) -> Miss:
+        """If communication has cut the epilogue short, that is why the fusion does not pay."""
+        if was_legal and anchor.sharding and (interruption := shards.interruption(Scores(anchor))):
+            reason = f"{interruption}, and {reason}"
+        return Miss([anchor], reason)
 
 
 def candidates(

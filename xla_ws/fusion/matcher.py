@@ -1,0 +1,60 @@
+"""What the planner needs to know of a kind of fusion."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xla_ws.fusion.analysis.dependence import Dependence
+from xla_ws.fusion.spec import Fusion
+from xla_ws.hlo.graph import Graph, Node
+from xla_ws.options import Options
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a matcher may consult. In the graph, each fusion accepted so far is an opaque call."""
+
+    graph: Graph
+    dependence: Dependence
+    options: Options
+
+
+@dataclass(frozen=True)
+class Miss:
+    """Why some anchors were not fused. The report shows the reason if no fallback takes them."""
+
+    anchors: Sequence[Node]
+    reason: str
+    is_final: bool = False
+    """Whether they stay with XLA, whatever else might match them."""
+
+
+class Matcher(abc.ABC):
+    """Finds one kind of fusion in a graph, which it does not change."""
+
+    name: ClassVar[str]
+    """The kind, as the option `kinds` spells it."""
+    anchors: ClassVar[frozenset[str]]
+    """The operations at which a match can start. Each one that is left to XLA gets a reason."""
+    is_fallback: ClassVar[bool] = False
+    """Whether it waits until the other matchers have seen every anchor.
+
+    A fallback would otherwise take an anchor that a larger pattern needs.
+    """
+
+    @abc.abstractmethod
+    def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:
+        """The legal fusion groups that start at `anchor`, best first.
+
+        The fusions of a group stand or fall together, and the planner stops at the first group
+        that is accepted. If the pattern is not there, this yields nothing. If it is there and no
+        kernel can compute it, this raises `Refusal`.
+        """
+
+    def explain(self, anchor: Node, context: Context, reason: str, was_legal: bool) -> Miss | None:
+        """What to tell the user of a refusal, or None if it is not worth telling.
+
+        If `was_legal`, the reason is why the best group did not pay. Otherwise `match` raised it.
+        """
+        return Miss([anchor], reason)

@@ -1,0 +1,73 @@
+"""What the matchers share whose pattern is a softmax of a dot's result."""
+
+import abc
+from collections.abc import Iterator, Sequence
+
+from xla_ws import dtypes
+from xla_ws.errors import Refusal
+from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.matcher import Context, Matcher, Miss
+from xla_ws.fusion.softmax import shards
+from xla_ws.fusion.softmax.scores import Scores
+from xla_ws.fusion.spec import Fusion
+from xla_ws.hlo.graph import Node
+from xla_ws.utils.closure import closure
+
+_SCALINGS = "convert", "multiply", "divide", "negate", "select"
+
+
+class SoftmaxMatcher(Matcher):
+    """It finds at most one group at a dot: the forward pass, with the backward pass if any."""
+
+    anchors = frozenset({"dot"})
+
+    @abc.abstractmethod
+    def applies(self, scores: Scores) -> bool:
+        """A quick test of whether the pattern may be there."""
+
+    @abc.abstractmethod
+    def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
+        """The forward fusion, then any for the gradient. Raises `Refusal` if there are none."""
+
+    def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:
+        scores = Scores(anchor)
+        if self.applies(scores):
+            if context.graph.has_f64:
+                _check_precision(scores)
+            yield self.fuse(scores, context)
+
+    def explain(self, anchor: Node, context: Context, reason: str, was_legal: bool) -> Miss | None:
+        """The reason goes to every dot around the softmax. With no softmax, nobody expects one."""
+        scores = Scores(anchor)
+        if not scores.has_softmax:
+            return None
+        dots = [dot for dot in (anchor, scores.gradient, *scores.chained_dots) if dot]
+        if context.graph.mesh and (obstacle := _sharding_obstacle(scores)):
+            return Miss(dots, obstacle, is_final=True)
+        return Miss(dots, f"not fused as {self.name}: {reason}")
+
+
+def is_a_loss(scores: Scores) -> bool:
+    """Whether it is a softmax whose values meet in dots only with the operands they came from."""
+    if not any(node.attributes["reducer"] == "maximum" for node in scores.reductions):
+        return False
+    own = {dot_nodes.origin(x) for x in scores.first.operands}
+    values = (dot.operands[1 - side] for dot, side in scores.chained_dots.items())
+    return scores.has_softmax and all(dot_nodes.origin(x) in own for x in values)
+
+
+def _check_precision(scores: Scores) -> None:
+    """A kernel may work in f32 on what is only scaled in f64, as by labels or a NumPy scalar."""
+    wide = [x for x in scores.nodes if x.dtype == dtypes.F64 and not x.is_view]
+    sums = [x for x in wide if x.attributes.get("reducer") == "add"]
+    if any(x.op not in _SCALINGS and x not in sums for x in wide):
+        raise Refusal("it works on its scores in f64, where a kernel would use f32")
+    terms = closure(sums, lambda x: x.operands if x.dtype == dtypes.F64 else ())
+    if any(x.dtype == dtypes.F64 and not x.is_known for x in terms):
+        raise Refusal("it sums its scores times an array in f64, which could leave f32's range")
+
+
+def _sharding_obstacle(scores: Scores) -> str | None:
+    """Why its sharding keeps a softmax out of a kernel. A loss may have its rows split up."""
+    split = None if is_a_loss(scores) else shards.split_softmax(scores)
+    return split or shards.interruption(scores)
