@@ -1,10 +1,12 @@
-"""The examples in the README, the manual and `examples/` run, and show what they say."""
+"""The examples in the docs and in `examples/` show what they say, and the docs' links resolve."""
 
 import json
 import re
 import runpy
 import sys
+from collections import Counter
 from pathlib import Path
+from urllib.parse import urlparse
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +17,45 @@ from tests.support.harness import ON_GPU, spec
 from xla_ws.cli.main import main
 
 ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 LAYER = spec(8192, 512), spec(512, 2048)
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
 def block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)[1]
+    return blocks(page, language)[0]
+
+
+def prose(page):
+    """The text of a page without its fenced code."""
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.S | re.M)
+
+
+def anchors(page):
+    """The anchors that GitHub gives to a page's headings. It numbers those that repeat."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    counts = Counter(re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings)
+    repeats = {f"{name}-{n}" for name, count in counts.items() for n in range(1, count)}
+    return set(counts) | repeats
+
+
+def resolves(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if anchor and target.suffix == ".md":
+        return target.exists() and anchor in anchors(target)
+    return target.exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_relative_link_resolves(page):
+    without_code = re.sub(r"`[^`\n]*`", "", prose(page))
+    links = re.findall(r"\]\(([^)\s]+)\)", without_code)
+    relative = [link for link in links if not urlparse(link).scheme]
+    assert [link for link in relative if not resolves(link, page)] == []
 
 
 def test_the_readmes_example(capsys):
@@ -37,6 +73,34 @@ def layer(x, w):
 def test_the_manuals_python(capsys):
     exec(block("docs/usage.md", "python"), {"fn": layer, "args": LAYER})
     assert "1 fusion in 1 kernel" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "kind"),
+    [
+        ("swiglu", (*LAYER, LAYER[1]), "matmul"),
+        ("attention", (spec(4, 16, 2048, 128),) * 3, "attention"),
+        ("loss", (*LAYER, jax.ShapeDtypeStruct((8192,), jnp.int32)), "cross_entropy"),
+    ],
+)
+def test_the_manuals_example_of_each_kind_is_one_fusion(name, args, kind):
+    defined = {"jax": jax, "jnp": jnp}
+    exec("\n".join(blocks("docs/fusion.md", "python")), defined)
+    report = xla_ws.inspect(defined[name], *args, target="h100").to_dict()
+    assert [fusion["kind"] for fusion in report["fusions"]] == [kind]
+    assert not report["skipped"]
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="its mesh has four devices")
+def test_the_manuals_sharded_report_is_what_inspect_prints(capsys):
+    exec(block("docs/sharding.md", "python"), {})
+    assert block("docs/sharding.md", "text") in capsys.readouterr().out
+
+
+def test_the_manual_explains_every_parameter():
+    (fusion,) = xla_ws.inspect(layer, *LAYER, target="h100").to_dict()["fusions"]
+    section = re.search(r"## Parameters\n(.*?)\n#", prose(ROOT / "docs/tuning.md"), re.S)[1]
+    assert set(re.findall(r"^\| `(\w+)`", section, re.M)) == set(fusion["parameters"])
 
 
 def test_the_manuals_entry_applies(tmp_path):
