@@ -1,166 +1,218 @@
-"""Kernels that compute an attention's tile again, from the folds that the forward kernel saved.
+"""Shares attention's backward pass out among kernels, each of which computes P again from m and l.
 
-A block keeps a tile of keys and sums over the queries, which gives dK and dV. It adds its share
-of dQ to memory. Where that would not do, another kernel keeps the queries and sums over the keys.
+Usually one kernel does it all, as in FlashAttention. Its keys are stationary: a CTA holds a tile of
+them, sums dK and dV over the queries in registers, and adds its share of dQ to memory. It takes
+more kernels if
+
+- a sum over the keys is needed inside the tile, as an exact row term is. That one runs first.
+- the accumulators do not fit in the registers together, as at a head dimension of 256.
+- dQ may not be added to memory, since the result must be deterministic. A kernel whose queries are
+  stationary then sums it in registers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
-from xla_ws.fusion.attention.cutting import Results, Stages
+from xla_ws.fusion.attention.cutting import Cutter, Output, row_axes
+from xla_ws.fusion.attention.spec import AttentionBackwardSpec
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import (
     ChainedDot,
     Dot,
+    Id,
+    Max,
     Operation,
+    Probability,
     Reduction,
+    Sum,
     is_evaluable,
 )
 from xla_ws.fusion.softmax import live_outs
-from xla_ws.fusion.softmax.live_outs import LiveOut
+from xla_ws.fusion.softmax.live_outs import Whole
 from xla_ws.fusion.softmax.scores import Scores
-from xla_ws.fusion.spec import Fusion, KernelSpec
+from xla_ws.fusion.spec import Fusion
 
-_WIDEST_WITH_COMPANY = 128
-"""A wider accumulator takes all the registers that a thread has for those."""
+_MOST_ACCUMULATORS = 2
+"""How many chained dots a kernel's registers can sum at once, beside the tiles of S and dP."""
+_WIDEST_PAIRED_ACCUMULATOR = 128
+"""One with more features takes all the registers that a thread has for accumulators."""
+
 _XLA_PASSES = 5
+"""How often XLA's backward pass reads or writes an array as large as S, apart from its dots."""
 _NO_SUCH_REDUCTION = "its backward pass has a reduction that tiles cannot do"
 
 
 @dataclass(frozen=True)
-class AttentionBackwardSpec(KernelSpec):
-    """A result is a tile, or one fold of a tile. The last few may follow from no product."""
-
-    kind: ClassVar[str] = "attention_backward"
-
+class _Kernel:
+    outputs: list[Output]
     keys_are_stationary: bool
-    """The keys are the rows. Otherwise the queries are."""
-    deterministic: bool
-
-    @property
-    def keys(self) -> Axes:
-        return self.rows if self.keys_are_stationary else self.columns
-
-    @property
-    def queries(self) -> Axes:
-        return self.columns if self.keys_are_stationary else self.rows
 
 
 def fuse(
-    scores: Scores, stages: Stages, results: Results, dependence: Dependence, deterministic: bool
+    scores: Scores,
+    cutter: Cutter,
+    outputs: Sequence[Output],
+    dependence: Dependence,
+    deterministic: bool,
 ) -> list[Fusion]:
-    if not results:
+    """The kernels that give `outputs`, in the order in which they run."""
+    if not outputs:
         return []
-    if any(e.source.op != "dot" and e.source not in scores.after_gradient for _, e in results):
+    sources = [y.live_out.source for y in outputs]
+    if any(x.op != "dot" and x not in scores.after_gradient for x in sources):
         raise Refusal(live_outs.ELSEWHERE)
-    dots = [
-        *filter(None, [scores.gradient]),
-        *(e.source for _, e in results if e.source.op == "dot"),
-    ]
-    available, planner = dependence.available_to(dots), _Planner(stages, results, deterministic)
+    dots = [x for x in (scores.gradient, *sources) if x is not None and x.op == "dot"]
+    is_available = dependence.available_to(dots)
 
+    whole = cutter.whole
+    reductions = _reductions_of_tiles(cutter, outputs)
+    queries = _query_axes(whole.expression, whole.keys, reductions.values())
     fusions: list[Fusion] = []
-    for keeps_keys, group in planner.kernels():
-        fields, inputs = stages.cut(group, swap=keeps_keys)
-        if not all(map(available, inputs)):
+
+    def add(kernel: _Kernel) -> None:
+        fields, inputs = cutter.cut(kernel.outputs, transposed=kernel.keys_are_stationary)
+        if not all(map(is_available, inputs)):
             raise Refusal("an operand of its backward pass depends on that pass")
-        rows, columns = (stages.whole.keys, planner.queries)[:: 1 if keeps_keys else -1]
-        batch = tuple(axis for axis in stages.whole.axes if axis not in rows + columns)
         spec = AttentionBackwardSpec(
-            batch=batch,
-            rows=rows,
-            columns=columns,
-            keys_are_stationary=keeps_keys,
+            batch=tuple(axis for axis in whole.axes if axis not in whole.keys + queries),
+            rows=whole.keys if kernel.keys_are_stationary else queries,
+            columns=queries if kernel.keys_are_stationary else whole.keys,
+            keys_are_stationary=kernel.keys_are_stationary,
             deterministic=deterministic,
             **fields,
         )
-        own = [exit.source for _, exit in group if exit.source in scores.chained_dots]
+        own = [y.live_out.source for y in kernel.outputs]
+        own = [x for x in own if x in scores.chained_dots]
         fused = tuple(dict.fromkeys([dots[0], *own]))
-        gemms = tuple(map(Gemm.of, own if fusions else fused))
-        baseline = XlaBaseline(gemms, 0 if fusions else _XLA_PASSES * scores.first.bytes, True)
-        fusions.append(Fusion(spec, fused, inputs, tuple(e.node for _, e in group), baseline))
+        # XLA computes dP and passes over the tiles only once, so only the first kernel saves that.
+        replaced, traffic = (own, 0) if fusions else (list(fused), _XLA_PASSES * scores.first.bytes)
+        baseline = XlaBaseline(tuple(map(Gemm.of, replaced)), traffic, epilogue_is_a_kernel=True)
+        nodes = tuple(y.live_out.node for y in kernel.outputs)
+        fusions.append(Fusion(spec, fused, inputs, nodes, baseline))
+
+    # What is left to compute depends on what has been saved, so the row sums are cut out first.
+    for i in _read_again(whole.expression, reductions):
+        add(_row_sum_kernel(cutter, i))
+    for kernel in _gradient_kernels(cutter, outputs, reductions, queries, deterministic):
+        add(kernel)
     return fusions
 
 
-class _Planner:
-    def __init__(self, stages: Stages, results: Results, deterministic: bool) -> None:
-        self._stages, self._results, self._deterministic = stages, results, deterministic
-        self._steps, self._keys = stages.expression.instructions, set(stages.whole.keys)
-        needed = stages.still_needed([step for step, _ in results])
-        self._folds = {
-            i: fold
-            for i, fold in stages.expression.of_type(Reduction).items()
-            if i in needed and fold.op != "weight" and self._needs_a_kernel(i)
-        }
-        for fold in self._folds.values():
-            cuts_keys = self._keys.intersection(fold.over) not in (set(), self._keys)
-            if fold.op == "maximum" or cuts_keys:
-                raise Refusal(_NO_SUCH_REDUCTION)
-        self.queries = self._queries()
-
-    def kernels(self) -> Iterator[tuple[bool, Results]]:
-        """For each kernel, whether it keeps the keys, and its results. Cut each before the next."""
-        stages = self._stages
-        outer = tuple(axis for axis in stages.whole.axes if axis not in self._keys)
-        read = {arg for step in stages.expression.of_type(Operation).values() for arg in step.args}
-        for i in sorted(read.intersection(self._folds)):
-            if (self._folds[i].op, self._folds[i].over) != ("add", stages.whole.keys):
-                raise Refusal(_NO_SUCH_REDUCTION)
-            yield False, [stages.save(i, outer)]
-
-        rest = [result for result in self._results if self._needs_a_kernel(result[0])]
-        by_xla = [result for result in self._results if result not in rest]
-        for_xla = stages.still_needed([step for step, _ in by_xla])
-        if not rest or not all(is_evaluable(self._steps[i]) for i in for_xla):
+def _reductions_of_tiles(cutter: Cutter, outputs: Sequence[Output]) -> dict[Id, Reduction]:
+    """The reductions that backward kernels must do. Each sums over all of the keys, or none."""
+    keys = set(cutter.whole.keys)
+    needed = cutter.still_needed(y.id for y in outputs)
+    reductions = {
+        i: x
+        for i, x in cutter.whole.expression.of_type(Reduction).items()
+        if i in needed and not isinstance(x, Probability) and _needs_a_kernel(cutter, i)
+    }
+    for x in reductions.values():
+        splits_the_keys = not keys.isdisjoint(x.over) and not keys.issubset(x.over)
+        if isinstance(x, Max) or splits_the_keys:
             raise Refusal(_NO_SUCH_REDUCTION)
-        by_keys = self._grouped([r for r in rest if not self._sums_keys_alone(r[0])])
-        by_queries = [r for r in rest if self._sums_keys_alone(r[0])]
-        if by_keys and len(by_queries) == 1 and self._can_be_added(by_queries[0][0]):
-            by_keys[-1].append(by_queries.pop())
-        kernels = [(True, g) for g in by_keys] + [(False, g) for g in self._grouped(by_queries)]
-        kernels[-1][1].extend(by_xla)
-        yield from kernels
+    return reductions
 
-    def _needs_a_kernel(self, step: int) -> bool:
-        return any(isinstance(self._steps[i], Dot) for i in self._stages.still_needed([step]))
 
-    def _queries(self) -> Axes:
-        """The axes that only the queries have, and that every fold takes or leaves together."""
-        first, *others = self._stages.expression.of_type(Dot).values()
-        own = set(first.lhs.index.axes).difference(*(x.rhs.index.axes for x in (first, *others)))
-        for fold in self._folds.values():
-            if isinstance(fold, ChainedDot):
-                is_by_keys = self._keys.isdisjoint(fold.over)
-                own = own & set(fold.over) if is_by_keys else own - set(fold.values.index.axes)
-        own -= set(first.over)
-        longest = max(sorted(own), key=lambda axis: axis.size, default=None)
-        for fold in self._folds.values():
-            own = own & set(fold.over) if longest in fold.over else own - set(fold.over)
-        return first.lhs.index.nested(sorted(own))
+def _needs_a_kernel(cutter: Cutter, i: Id) -> bool:
+    """Whether it needs S or dP, and does not just follow from what earlier kernels have saved."""
+    return not cutter.still_needed([i]).isdisjoint(cutter.whole.expression.of_type(Dot))
 
-    def _sums_keys_alone(self, step: int) -> bool:
-        over = set(self._folds[step].over) if step in self._folds else set()
-        return self._keys <= over and over.isdisjoint(self.queries)
 
-    def _width(self, step: int) -> int:
-        return extent(x.along) if isinstance(x := self._steps[step], ChainedDot) else 0
+def _query_axes(expression: Expression, keys: Axes, reductions: Collection[Reduction]) -> Axes:
+    """The axes that only the queries have, and that each reduction sums over all or none of.
 
-    def _can_be_added(self, step: int) -> bool:
-        has_room = max(map(self._width, self._folds)) <= _WIDEST_WITH_COMPANY
-        return has_room and self._width(step) > 0 and not self._deterministic
+    In grouped-query attention, dK sums over the positions and over the heads of a group, so both
+    count. If the gradient of a bias sums over the positions alone, the heads become a batch axis.
+    """
+    s, *dp = expression.of_type(Dot).values()
+    axes = set(s.lhs.index.axes).difference(s.over, *(x.rhs.index.axes for x in (s, *dp)))
+    for x in reductions:
+        if isinstance(x, ChainedDot) and set(keys).isdisjoint(x.over):
+            axes.intersection_update(x.over)
+        elif isinstance(x, ChainedDot):
+            axes.difference_update(x.values.index.axes)
 
-    def _grouped(self, results: Sequence[tuple[int, LiveOut]]) -> list[list[tuple[int, LiveOut]]]:
-        """At most two accumulators to a kernel."""
-        groups: list[list[tuple[int, LiveOut]]] = []
-        for result in results:
-            widths = [w for r in (*(groups or [[]])[-1], result) if (w := self._width(r[0]))]
-            has_room = len(widths) < 2 or (len(widths) == 2 and max(widths) <= _WIDEST_WITH_COMPANY)
-            if groups and has_room:
-                groups[-1].append(result)
-            else:
-                groups.append([result])
-        return groups
+    longest = max(sorted(axes), key=lambda axis: axis.size, default=None)
+    for x in reductions:
+        if longest in x.over:
+            axes.intersection_update(x.over)
+        else:
+            axes.difference_update(x.over)
+    return s.lhs.index.nested(sorted(axes))
+
+
+def _read_again(expression: Expression, reductions: Collection[Id]) -> list[Id]:
+    """The reductions that other instructions use, and so must be finished before those start."""
+    args = {arg for x in expression.of_type(Operation).values() for arg in x.args}
+    return sorted(args.intersection(reductions))
+
+
+def _row_sum_kernel(cutter: Cutter, i: Id) -> _Kernel:
+    whole = cutter.whole
+    reduction = whole.expression[i]
+    if not isinstance(reduction, Sum) or reduction.over != whole.keys:
+        raise Refusal(_NO_SUCH_REDUCTION)
+    return _Kernel([cutter.save(i, row_axes(whole))], keys_are_stationary=False)
+
+
+def _gradient_kernels(
+    cutter: Cutter,
+    outputs: Sequence[Output],
+    reductions: Mapping[Id, Reduction],
+    queries: Axes,
+    deterministic: bool,
+) -> list[_Kernel]:
+    whole = cutter.whole
+    for_kernels = [y for y in outputs if _needs_a_kernel(cutter, y.id)]
+    for_xla = [y for y in outputs if y not in for_kernels]
+    xla_computes = cutter.still_needed(y.id for y in for_xla)
+    if not for_kernels or not all(is_evaluable(whole.expression[i]) for i in xla_computes):
+        raise Refusal(_NO_SUCH_REDUCTION)
+
+    like_dq = [y for y in for_kernels if _sums_over_keys_alone(whole, y.id, queries)]
+    like_dk = [y for y in for_kernels if y not in like_dq]
+    kernels = [_Kernel(group, keys_are_stationary=True) for group in _grouped(whole, like_dk)]
+
+    is_only_dq = len(like_dq) == 1 and isinstance(whole.expression[like_dq[0].id], ChainedDot)
+    has_room = all(x <= _WIDEST_PAIRED_ACCUMULATOR for x in _accumulator_widths(whole, reductions))
+    if kernels and is_only_dq and has_room and not deterministic:
+        kernels[-1].outputs.extend(like_dq)  # Each CTA adds its share to memory.
+    else:
+        kernels += [_Kernel(group, keys_are_stationary=False) for group in _grouped(whole, like_dq)]
+    kernels[-1].outputs.extend(for_xla)
+    return kernels
+
+
+def _sums_over_keys_alone(whole: Whole, i: Id, queries: Axes) -> bool:
+    x = whole.expression[i]
+    over = set(x.over) if isinstance(x, Reduction) else set()
+    return over.issuperset(whole.keys) and over.isdisjoint(queries)
+
+
+def _grouped(whole: Whole, outputs: Sequence[Output]) -> list[list[Output]]:
+    """Fills one kernel after another, each with as many outputs as its registers can sum."""
+    groups: list[list[Output]] = []
+    for output in outputs:
+        if groups and _fit_in_registers(whole, [*groups[-1], output]):
+            groups[-1].append(output)
+        else:
+            groups.append([output])
+    return groups
+
+
+def _fit_in_registers(whole: Whole, outputs: Sequence[Output]) -> bool:
+    widths = _accumulator_widths(whole, (y.id for y in outputs))
+    if len(widths) <= 1:
+        return True
+    return len(widths) <= _MOST_ACCUMULATORS and max(widths) <= _WIDEST_PAIRED_ACCUMULATOR
+
+
+def _accumulator_widths(whole: Whole, ids: Iterable[Id]) -> list[int]:
+    """The number of features of each chained dot among `ids`."""
+    chained_dots = whole.expression.of_type(ChainedDot)
+    return [extent(chained_dots[i].along) for i in ids if i in chained_dots]

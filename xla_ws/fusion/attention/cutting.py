@@ -1,101 +1,143 @@
-"""Cuts one expression into kernels that run in turn, and pass folds on through memory."""
+"""Cuts one expression into kernels that run in turn, and pass reductions on through memory.
+
+The forward and backward passes start as one expression, in which dV follows from the row max:
+
+    m = max(S);  P = exp(S - m);  l = sum(P);  O = P @ V / l;  dV = (P / l).T @ dO
+
+To `save` m and l and then `cut` O gives the forward kernel, with three outputs. To `cut` dV after
+that gives a kernel that loads m and l, and computes S and P again.
+"""
 
 import dataclasses
-import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypedDict
 
 from xla_ws.dtypes import F32, DType
-from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
-from xla_ws.fusion.ir.indexing import Axes, row_major
-from xla_ws.fusion.ir.instructions import (
-    Dot,
-    Load,
-    Operation,
-    Pointwise,
-    Reduction,
-)
+from xla_ws.fusion.ir.expression import Expression, Rewriter
+from xla_ws.fusion.ir.indexing import Axes, Index, row_major
+from xla_ws.fusion.ir.instructions import Dot, Id, Instruction, Load, Pointwise, Probability, Sum
 from xla_ws.fusion.softmax.live_outs import LiveOut, Whole
 from xla_ws.fusion.spec import ArrayType
 from xla_ws.hlo.graph import Node
 
-type Results = Sequence[tuple[int, LiveOut]]
+
+@dataclass(frozen=True)
+class Output:
+    """An instruction of the whole expression, and where a kernel stores it."""
+
+    id: Id
+    live_out: LiveOut
 
 
-class Stages:
+class SpecFields(TypedDict):
+    """The fields that every `KernelSpec` has, but for its batch, rows and columns."""
+
+    expression: Expression
+    inputs: tuple[ArrayType, ...]
+    outputs: tuple[ArrayType, ...]
+    output_indices: tuple[Index, ...]
+    contracted: Axes
+    operand_type: DType
+
+
+def row_axes(whole: Whole) -> Axes:
+    """The axes of a row value, such as the row max: all but the keys."""
+    return tuple(axis for axis in whole.axes if axis not in whole.keys)
+
+
+class Cutter:
+    """Remembers what the kernels so far have saved, so cut them in the order in which they run."""
+
     def __init__(self, whole: Whole, first: Node, operand_type: DType, exact: bool) -> None:
-        """`exact` keeps a row's sum out of the exponent, whose rounding the whole row shares."""
-        self.whole, self.expression = whole, whole.expression
+        """`exact` keeps the row sum out of the exponent, where a whole row shares its rounding."""
+        self.whole = whole
         self._first, self._operand_type, self._exact = first, operand_type, exact
         self._inputs = list(whole.inputs)
-        self._stored: dict[int, Load] = {}
-        self._promised: dict[int, Load] = {}
+        self._saved: dict[Id, Load] = {}
+        self._saved_by_next_kernel: dict[Id, Load] = {}
 
-    def save(self, fold: int, axes: Axes) -> tuple[int, LiveOut]:
-        """A result for the next kernel to be cut. Those after it load the fold in f32."""
+    def save(self, reduction: Id, axes: Axes) -> Output:
+        """An output for the next kernel to be cut. The kernels after that one load it, in f32."""
         node = self._first.sibling(tuple(axis.size for axis in axes), F32)
-        self._promised[fold] = Load(len(self._inputs), row_major(axes), F32)
+        self._saved_by_next_kernel[reduction] = Load(len(self._inputs), row_major(axes), F32)
         self._inputs.append(node)
-        return fold, LiveOut(self._first, node, row_major(axes))
+        return Output(reduction, LiveOut(self._first, node, row_major(axes)))
 
-    def still_needed(self, roots: Sequence[int]) -> set[int]:
-        return self.expression.upstream(roots, stop=self._stored).difference(self._stored)
+    def still_needed(self, roots: Iterable[Id]) -> set[Id]:
+        """The instructions that the next kernel would have to compute, to give `roots`."""
+        return self.whole.expression.upstream(roots, stop=self._saved).difference(self._saved)
 
-    def cut(self, results: Results, swap: bool = False) -> tuple[dict[str, Any], tuple[Node, ...]]:
-        """The fields that every `KernelSpec` has but for its axes, and its inputs."""
-        expression = self._copy([step for step, _ in results], swap)
-        self._stored |= self._promised
-        numbers: dict[int, int] = {}
-        expression = expression.with_loads(
-            lambda x: dataclasses.replace(x, input=numbers.setdefault(x.input, len(numbers)))
+    def cut(
+        self, outputs: Sequence[Output], transposed: bool = False
+    ) -> tuple[SpecFields, tuple[Node, ...]]:
+        """The next kernel, and its inputs. A `transposed` one has the keys as its rows."""
+        expression = self._expression_for([y.id for y in outputs], transposed)
+        expression, inputs = self._with_own_inputs(expression)
+        self._saved |= self._saved_by_next_kernel
+
+        # A constant's elements are of use where it may be a mask, which no MMA's operand is.
+        may_be_masks = {load.input for load in expression.of_type(Load).values()}
+        fields = SpecFields(
+            expression=expression,
+            inputs=tuple(_array_type(x, n in may_be_masks) for n, x in enumerate(inputs)),
+            outputs=ArrayType.each(y.live_out.node for y in outputs),
+            output_indices=tuple(y.live_out.index for y in outputs),
+            contracted=next(iter(expression.of_type(Dot).values())).over,
+            operand_type=self._operand_type,
         )
-        inputs = tuple(self._inputs[number] for number in numbers)
-        loaded = {load.input for load in expression.of_type(Load).values()}
-        return {
-            "contracted": next(iter(expression.of_type(Dot).values())).over,
-            "operand_type": self._operand_type,
-            "expression": expression,
-            "inputs": tuple(_array(node, n in loaded) for n, node in enumerate(inputs)),
-            "outputs": ArrayType.each(exit.node for _, exit in results),
-            "output_indices": tuple(exit.index for _, exit in results),
-        }, inputs
+        return fields, inputs
 
-    def _copy(self, results: Sequence[int], swap: bool) -> Expression:
-        steps = Builder()
-        number = {i: steps.add(load) for i, load in self._stored.items()}
-        known = {} if self._exact else self._stored
-        for i in sorted(self.still_needed(results)):
-            step = renumbered(self.expression.instructions[i], number.__getitem__)
-            if swap and isinstance(step, Dot):
-                step = step.swapped
-            if (
-                isinstance(step, Reduction)
-                and (total := _total(self.expression, i, known)) is not None
-            ):
-                step = dataclasses.replace(step, args=(*step.args, number[total]))
-                step = Pointwise("multiply", (steps.add(step), number[total]), F32)
-            number[i] = steps.add(step)
-        return steps.expression(number[i] for i in results).pruned()
+    def _expression_for(self, results: Sequence[Id], transposed: bool) -> Expression:
+        rewriter = Rewriter(Expression(self.whole.expression.instructions, tuple(results)))
+        loads = {i: rewriter.add(load) for i, load in self._saved.items()}
 
+        def rule(new: Rewriter, i: Id, x: Instruction) -> Id | None:
+            if i in loads:
+                return loads[i]
+            if isinstance(x, Dot) and transposed:
+                return new.add(x.swapped)
+            if isinstance(x, Probability) and not self._exact:
+                row_sum = self._saved_divisor(i)
+                return None if row_sum is None else _normalized(new, x, loads[row_sum])
+            return None
 
-def _array(node: Node, with_elements: bool) -> ArrayType:
-    read = node.attributes.get("elements") if with_elements else None
-    return ArrayType(node.shape, node.dtype, read and read())
+        return rewriter.run(rule).pruned()
 
-
-def _total(expression: Expression, weight: int, stored: Mapping[int, Load]) -> int | None:
-    """The sum of a weight, if it is known and the program divides by it.
-
-    The weight then becomes `(weight / sum) * sum`. The division is free, since it goes into the
-    exponent, and the product cancels the program's own division.
-    """
-    applied = expression.of_type(Operation)
-    if applied[weight].op != "weight":
+    def _saved_divisor(self, probability: Id) -> Id | None:
+        """The row sum of `probability`, if that is saved and the program divides a tile by it."""
+        expression = self.whole.expression
+        pointwise, sums = expression.of_type(Pointwise), expression.of_type(Sum)
+        tiles = expression.downstream([probability], stop=self._saved)
+        divisors = {x.args[1] for i, x in pointwise.items() if i in tiles and x.op == "divide"}
+        # `online` has written the program's sum as `l * exp(m - r)`, for the program's shift `r`.
+        products = [x for i, x in pointwise.items() if i in divisors and x.op == "multiply"]
+        for i in self._saved:
+            if i in sums and sums[i].args == (probability,) and any(i in x.args for x in products):
+                return i
         return None
-    sums = [i for i in stored if (applied[i].op, applied[i].args) == ("add", (weight,))]
-    tile = expression.downstream([weight], stop=stored)
-    divisors = (applied.get(x.args[1]) for i in tile if (x := applied[i]).op == "divide")
-    for total, divisor in itertools.product(sums, divisors):
-        if divisor and divisor.op == "multiply" and total in divisor.args:
-            return total
-    return None
+
+    def _with_own_inputs(self, expression: Expression) -> tuple[Expression, tuple[Node, ...]]:
+        """Numbers the inputs that one kernel reads from zero, and lists them."""
+        numbers: dict[int, int] = {}
+
+        def renumbered(load: Load) -> Load:
+            return dataclasses.replace(load, input=numbers.setdefault(load.input, len(numbers)))
+
+        expression = expression.with_loads(renumbered)
+        return expression, tuple(self._inputs[n] for n in numbers)
+
+
+def _normalized(new: Rewriter, probability: Probability, row_sum: Id) -> Id:
+    """Writes P as `(P / l) * l`.
+
+    The division is free, since `log(l)` joins the row max in the exponent. The product cancels the
+    program's own division, which `recompute` sees to.
+    """
+    divided = new.add(probability.with_args((*probability.args, row_sum)))
+    return new.apply("multiply", divided, row_sum)
+
+
+def _array_type(node: Node, with_elements: bool) -> ArrayType:
+    read_elements = node.attributes.get("elements") if with_elements else None
+    return ArrayType(node.shape, node.dtype, read_elements() if read_elements else None)

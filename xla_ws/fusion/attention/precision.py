@@ -1,97 +1,163 @@
-"""Keeps TF32's accuracy and range in the dots of an attention that have an operand in f32.
+"""Chooses the type of attention's MMAs, and keeps the accuracy and range that the program has.
 
-In bf16 such an operand is split into a high and a low part, which take an MMA each. Together they
-have 16 bits of mantissa and the range of f32. f16 has TF32's mantissa already, and lacks its range:
-see `ranges`.
+XLA runs a dot with an f32 operand in TF32, so a kernel must do as well. In bf16 such an operand is
+split into a high and a low part, which take an MMA each. Together they have 16 bits of mantissa
+and the range of f32. f16 has TF32's mantissa already, and lacks its range. Gradients are scaled
+into that range (see `ranges`), and whatever else could leave it is refused.
 """
 
 import dataclasses
 
-from xla_ws.dtypes import BF16, F16, F32, DType
+from xla_ws.dtypes import BF16, F16, F32, HALVES, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes
-from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import (
-    ChainedDot,
-    Dot,
-    Instruction,
-    Load,
-)
+from xla_ws.fusion.attention import bounds
+from xla_ws.fusion.attention.probabilities import cannot_cancel, fit_f16
+from xla_ws.fusion.attention.spec import AttentionSpec
+from xla_ws.fusion.ir.expression import Expression, Rewriter
+from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Instruction, Load, Reduction
 from xla_ws.fusion.softmax.live_outs import Whole
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
 
 
-def with_wide_operands(scores: Scores, whole: Whole, dtype: DType, exact: bool) -> Expression:
-    """Marks the operands that need more than one rounding to `dtype` leaves of them.
+def operand_type(scores: Scores, whole: Whole, narrow_float32: bool) -> DType:
+    """The one type in which all the dots multiply.
 
-    `exact` says that the backward pass sums its row term itself, and reads no saved output.
+    f32 leaks into attention, as when P is not cast before `P @ V`. So here one 16-bit operand
+    decides the type of a dot. The dots for dQ, dK and dV read the same arrays as those for S, O
+    and dP, and follow them.
     """
-    expression = whole.expression
-    leading = [scores.first, *filter(None, [scores.gradient])]
-    contractions = [exit.source for exit in whole.exits if exit.source in scores.chained_dots]
-    if not any(map(dot_nodes.is_wide, (*leading, *contractions))):
-        return expression
+    deciding = [scores.first, *_output_dots(whole), *filter(None, [scores.gradient])]
+    halves = {dtype for dot in deciding for dtype in _stored_types(dot)}.intersection(HALVES)
+    half: DType | None = None
+    if len(halves) == 1:
+        (half,) = halves
+    elif narrow_float32:
+        half = BF16
+
+    def type_of(dot: Node) -> DType:
+        must_stay_f32 = dot in deciding and _stored_types(dot) == {F32} and not narrow_float32
+        return dot_nodes.operand_type(dot, narrowed=None if must_stay_f32 else half)
+
+    chained_dots = [x.source for x in whole.exits if x.source.op == "dot"]
+    types = {type_of(dot) for dot in (*deciding, *chained_dots)}
+    if len(types) > 1:
+        raise Refusal("one of its dots is in bf16 and another in f16")
+    return types.pop()
+
+
+def with_bounded_tiles(scores: Scores, whole: Whole) -> Whole:
+    """For f16: bounds the tile of each backward chained dot that has an operand in f32."""
+    wide = [i for i, dot in _backward_dots(scores, whole) if dot_nodes.is_wide(dot)]
+    if not wide:
+        return whole
+    return dataclasses.replace(whole, expression=bounds.bounded(whole.expression, whole.keys, wide))
+
+
+def with_wide_operands(scores: Scores, whole: Whole, dtype: DType, exact_row_term: bool) -> Whole:
+    """Marks the operands of which one rounding to `dtype` would lose too much.
+
+    With `exact_row_term` the backward pass sums D itself, and reads no saved output.
+    """
+    chained_dots = [x.source for x in whole.exits if x.source in scores.chained_dots]
+    dots = [scores.first, *filter(None, [scores.gradient]), *chained_dots]
+    if not any(map(dot_nodes.is_wide, dots)):
+        return whole
     if dtype == F16:
-        _check_range(scores, contractions[: whole.has_output])
-
-    wide = _wide_tiles(scores, whole, counts_row_term=dtype == BF16 and not exact)
-
-    def marked(number: int, step: Instruction) -> Instruction:
-        if isinstance(step, Dot):
-            return dataclasses.replace(step, lhs=split(step.lhs), rhs=split(step.rhs))
-        if isinstance(step, ChainedDot):
-            return dataclasses.replace(step, values=split(step.values), is_wide=number in wide)
-        return step
+        _check_f16_arrays(scores, whole)
+    wide_tiles = _wide_tiles(scores, whole, counts_row_term=dtype == BF16 and not exact_row_term)
 
     def split(load: Load) -> Load:
-        return dataclasses.replace(load, is_split=(load.dtype, dtype) == (F32, BF16))
+        return dataclasses.replace(load, is_split=load.dtype == F32 and dtype == BF16)
 
-    return expression.with_instructions(
-        {i: marked(i, step) for i, step in enumerate(expression.instructions)}
-    )
+    def rule(new: Rewriter, i: Id, x: Instruction) -> Id | None:
+        if isinstance(x, Dot):
+            return new.add(dataclasses.replace(x, lhs=split(x.lhs), rhs=split(x.rhs)))
+        if isinstance(x, ChainedDot):
+            return new.add(dataclasses.replace(x, values=split(x.values), is_wide=i in wide_tiles))
+        return None
+
+    return dataclasses.replace(whole, expression=whole.expression.rewrite(rule))
 
 
-def _wide_tiles(scores: Scores, whole: Whole, counts_row_term: bool) -> set[int]:
-    """The contractions whose tile must keep more than 8 bits.
+def _wide_tiles(scores: Scores, whole: Whole, counts_row_term: bool) -> set[Id]:
+    """The chained dots whose tile must keep more than 8 bits.
 
     Where the program rounds dP to 16 bits, each element of dS has an error of that size already.
     Only along the keys does it cancel, since the row term is summed from the same dP. So dQ, in
     which all that the keys share must cancel, needs a wide dS, and dK does not. For that dS to sum
-    to zero, the saved output that gives its row term needs wide probabilities as well.
+    to zero, the saved output that gives its row term needs a wide P as well.
     """
-    expression = whole.expression
-    contractions = expression.of_type(ChainedDot)
-    has_coarse_gradient = scores.gradient is not None and scores.gradient.dtype != F32
-    backward = {
-        step: exit.source
-        for step, exit in list(zip(expression.results, whole.exits, strict=True))[
-            whole.has_output :
-        ]
-        if exit.source in scores.chained_dots
-    }
+    chained_dots = whole.expression.of_type(ChainedDot)
+    backward = dict(_backward_dots(scores, whole))
+    dp_is_rounded = scores.gradient is not None and scores.gradient.dtype != F32
     wide = set()
-    for step, dot in backward.items():
-        sums_queries = set(whole.keys).isdisjoint(contractions[step].over)
-        is_coarse = has_coarse_gradient and sums_queries and dot in scores.after_gradient
-        if _has_f32_tile(scores, dot) and not is_coarse:
-            wide.add(step)
+    for i, dot in backward.items():
+        sums_over_queries = set(whole.keys).isdisjoint(chained_dots[i].over)
+        is_coarse_anyway = dp_is_rounded and sums_over_queries and dot in scores.after_gradient
+        if _has_f32_tile(scores, dot) and not is_coarse_anyway:
+            wide.add(i)
 
-    has_wide_output = whole.has_output and _has_f32_tile(scores, whole.exits[0].source)
-    has_wide_row_term = counts_row_term and any(contractions[i].over == whole.keys for i in wide)
+    has_wide_output = any(_has_f32_tile(scores, dot) for dot in _output_dots(whole))
+    has_wide_row_term = counts_row_term and any(chained_dots[i].over == whole.keys for i in wide)
     if has_wide_output or has_wide_row_term:
-        wide |= contractions.keys() - backward.keys()
+        wide |= chained_dots.keys() - backward.keys()
     return wide
+
+
+def _check_f16_arrays(scores: Scores, whole: Whole) -> None:
+    """Only tiles and gradients are scaled into the range of f16. Q, K and V are not."""
+    arrays = [(scores.first, x) for x in scores.first.operands]
+    arrays += [(dot, dot.operands[1 - scores.chained_dots[dot]]) for dot in _output_dots(whole)]
+    if any(dot_nodes.is_wide(dot) and dot_nodes.origin(x).dtype == F32 for dot, x in arrays):
+        raise Refusal("it multiplies in f16, and its f32 queries, keys or values need more range")
+
+
+def check_f16_forward(spec: AttentionSpec, scores: Scores, last_dot: Node) -> None:
+    """Refuses a forward kernel that could leave the range of f16, since it scales nothing."""
+    expression, chained_dot = spec.expression, spec.chained_dot
+    if not _tile_fits_f16(expression, scores, last_dot):
+        raise Refusal("before they are normalized, its weights could leave the range of f16")
+    if chained_dot and chained_dot.is_wide and not cannot_cancel(expression, chained_dot.args[0]):
+        raise Refusal("it multiplies in f16, and its f32 weights need more range")
+    # With no softmax, any two dots in a row may pass for attention, and any operand be a gradient.
+    if not scores.has_softmax and any(x.dtype == F32 for x in expression.operands):
+        raise Refusal("it has no softmax, and an f32 operand could leave the range of f16")
+
+
+def _tile_fits_f16(expression: Expression, scores: Scores, last_dot: Node) -> bool:
+    """Whether the tile that multiplies V can be rounded to f16."""
+    chained_dot = next(iter(expression.of_type(ChainedDot)), None)
+    if chained_dot is None:
+        return True
+    probability = expression.probability
+    if probability is not None and probability in expression.upstream([chained_dot]):
+        return fit_f16(expression, probability, chained_dot)
+    # With no maximum subtracted, the tile must be the very one that the program rounds.
+    tile = last_dot.operands[scores.chained_dots.get(last_dot, 0)]
+    return len(expression.of_type(Reduction)) == 1 and dot_nodes.origin(tile).dtype == F16
+
+
+def _output_dots(whole: Whole) -> list[Node]:
+    """The dot `P @ V`, if anything needs it."""
+    return [whole.exits[0].source] if whole.has_output else []
+
+
+def _backward_dots(scores: Scores, whole: Whole) -> list[tuple[Id, Node]]:
+    """The results such as dQ, dK and dV, each with the dot that gives it in the program."""
+    sources = (x.source for x in whole.exits)
+    return [
+        (i, dot)
+        for i, dot in zip(whole.expression.results, sources, strict=True)
+        if dot in scores.chained_dots and dot not in _output_dots(whole)
+    ]
+
+
+def _stored_types(dot: Node) -> set[DType]:
+    return {dot_nodes.origin(x).dtype for x in dot.operands}
 
 
 def _has_f32_tile(scores: Scores, dot: Node) -> bool:
     tile = dot.operands[scores.chained_dots[dot]]
     return dot_nodes.is_wide(dot) and dot_nodes.origin(tile).dtype == F32
-
-
-def _check_range(scores: Scores, forward: list[Node]) -> None:
-    """Only tiles and gradients are scaled into the range of f16."""
-    arrays = [(scores.first, x) for x in scores.first.operands]
-    arrays += [(dot, dot.operands[1 - scores.chained_dots[dot]]) for dot in forward]
-    if any(dot_nodes.is_wide(dot) and dot_nodes.origin(x).dtype == F32 for dot, x in arrays):
-        raise Refusal("it multiplies in f16, and its f32 queries, keys or values need more range")

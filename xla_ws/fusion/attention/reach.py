@@ -1,7 +1,12 @@
 """How far the dot can move a score from the value that it has with the dot set to zero.
 
 A finite penalty such as -1e9 hides a key only if no score can outweigh it. That holds for every
-input if the penalty is beyond the reach of any product. Otherwise it is checked at run time.
+input if the penalty is beyond the reach of any dot. Otherwise it is checked at run time.
+
+If `|q @ k.T|` is at most 1000, then
+
+    q @ k.T * 0.125 + bias          moves by at most 125, whatever the bias
+    30 * tanh(q @ k.T)              moves by at most 60, whatever the dot
 """
 
 import math
@@ -9,48 +14,51 @@ from collections.abc import Callable
 from typing import Any
 
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import (
-    Constant,
-    Dot,
-    Operation,
-)
+from xla_ws.fusion.ir.instructions import Constant, Dot, Id, Operation, Pointwise
 
-LARGEST_PRODUCT = 1e37
+_PASS_IT_ON = "add", "subtract", "maximum", "minimum", "select", "convert", "as_written"
+"""These move by no more than their arguments do together."""
+OPS = frozenset({"multiply", "tanh", *_PASS_IT_ON})
+"""The operations through which the dot can be followed."""
+
+_LARGEST_DOT = 1e37
 """Beyond this, a softmax's own differences are about to overflow f32."""
 
 type Number = Any
 """A float, or a JAX scalar."""
 
 
-def of_any_product(expression: Expression, score: int) -> float:
-    def magnitude(number: int) -> float:
-        step = expression.instructions[number]
-        return abs(step.value) if isinstance(step, Constant) else math.inf
+def of_any_dot(expression: Expression, score: Id) -> float:
+    """The reach when nothing is known of the inputs. It may be infinite."""
 
-    bound = reach(expression, score, LARGEST_PRODUCT, magnitude)
+    def magnitude(i: Id) -> float:
+        x = expression[i]
+        return abs(x.value) if isinstance(x, Constant) else math.inf
+
+    bound = reach(expression, score, _LARGEST_DOT, magnitude)
     return math.inf if math.isnan(bound) else bound
 
 
 def reach(
-    expression: Expression, score: int, product: Number, magnitude: Callable[[int], Number]
+    expression: Expression, score: Id, largest_dot: Number, magnitude: Callable[[Id], Number]
 ) -> Number:
-    """`product` bounds the dot. `magnitude` bounds a step with the dot set to zero.
+    """`magnitude` bounds an instruction's absolute value with the dot set to zero.
 
-    The score may use the dot only in the operations that `masks` follows.
+    Only `OPS` may lie between the dot and the score, and no select's condition may depend on it.
     """
-    moving = expression.downstream(expression.of_type(Dot)) & expression.upstream([score])
-    bounds: dict[int, Number] = {}
-    for i in sorted(moving):
-        step = expression.instructions[i]
-        if not isinstance(step, Operation):
-            bounds[i] = product
-        elif step.op == "tanh":
-            bounds[i] = 2.0
-        elif step.op == "multiply":
-            a, b = step.args
-            terms = [bounds[x] * magnitude(y) for x, y in ((a, b), (b, a)) if x in moving]
-            both = bounds[a] * bounds[b] if {a, b} <= moving else 0.0
-            bounds[i] = sum(terms) + both
-        else:
-            bounds[i] = sum(bounds[arg] for arg in step.args if arg in moving)
-    return bounds.get(score, 0.0)
+    from_dot = expression.downstream(expression.of_type(Dot)) & expression.upstream([score])
+    moves: dict[Id, Number] = {}
+    for i in sorted(from_dot):
+        match expression[i]:
+            case Dot():
+                moves[i] = largest_dot
+            case Pointwise(op="tanh"):
+                moves[i] = 2.0
+            case Pointwise(op="multiply", args=(a, b)):
+                # (a + da) * (b + db) - a * b  =  da * b + db * a + da * db
+                linear = [moves[x] * magnitude(y) for x, y in ((a, b), (b, a)) if x in from_dot]
+                quadratic = moves[a] * moves[b] if a in from_dot and b in from_dot else 0.0
+                moves[i] = sum(linear) + quadratic
+            case Operation(args=args):
+                moves[i] = sum(moves[arg] for arg in args if arg in from_dot)
+    return moves.get(score, 0.0)

@@ -1,0 +1,85 @@
+"""What attention's kernels must compute."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xla_ws import dtypes
+from xla_ws.fusion.attention.probabilities import cannot_cancel
+from xla_ws.fusion.ir.indexing import Axes, extent
+from xla_ws.fusion.ir.instructions import ChainedDot, Id, Reduction, Sum
+from xla_ws.fusion.spec import KernelSpec
+
+
+@dataclass(frozen=True)
+class AttentionSpec(KernelSpec):
+    """The forward kernel. Its rows are the queries, and its columns are the keys.
+
+    A result that does not follow from the chained dot `P @ V` has one value for each query. Under
+    `grad` there may be no chained dot, if nothing needs the output.
+    """
+
+    kind: ClassVar[str] = "attention"
+
+    parts: Axes = ()
+    """A batch axis along which several CTAs share out a row's keys. See `fusion.split`."""
+
+    @property
+    def chained_dot(self) -> ChainedDot | None:
+        return next(iter(self.expression.of_type(ChainedDot).values()), None)
+
+    @property
+    def features(self) -> Axes:
+        """The head dimension of the values."""
+        return self.chained_dot.along if self.chained_dot else ()
+
+    @property
+    def divisor(self) -> Id | None:
+        """The row sum of P, if it may add up the same 16-bit P that `P @ V` multiplies.
+
+        A sum that the program keeps in f32 cannot be so coarse, nor one that is saved without the
+        output, nor one whose terms may cancel.
+        """
+        expression = self.expression
+        chained_dots = expression.of_type(ChainedDot)
+        may_be_coarse = expression.downstream(chained_dots)
+        if self.saves_mean:
+            may_be_coarse.update(expression.of_type(Reduction))
+        if any(y.id not in may_be_coarse and y.dtype not in dtypes.HALVES for y in self.results):
+            return None
+        summable = [x.args for x in chained_dots.values() if cannot_cancel(expression, x.args[0])]
+        return next((i for i, x in expression.of_type(Sum).items() if x.args in summable), None)
+
+    @property
+    def saves_mean(self) -> bool:
+        """Whether `P @ V` is saved as it is, for the backward pass to divide by the row sum.
+
+        All that the values share must cancel in that mean, so both must be sums of the same P.
+        """
+        chained_dots = self.expression.of_type(ChainedDot)
+        return not self.parts and any(i in chained_dots for i in self.expression.results)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {**super().sizes, "v": extent(self.features)}
+
+
+@dataclass(frozen=True)
+class AttentionBackwardSpec(KernelSpec):
+    """A backward kernel. Each result is a tile, such as a bias's gradient, or a reduction of one.
+
+    The last few results may follow from no dot. XLA computes those beside the kernel.
+    """
+
+    kind: ClassVar[str] = "attention_backward"
+
+    keys_are_stationary: bool
+    """Whether the rows are the keys, and the queries stream past. Otherwise it is the reverse."""
+    deterministic: bool
+
+    @property
+    def keys(self) -> Axes:
+        return self.rows if self.keys_are_stationary else self.columns
+
+    @property
+    def queries(self) -> Axes:
+        return self.columns if self.keys_are_stationary else self.rows
