@@ -29,3 +29,40 @@ def kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XLA_WS_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+@pytest.fixture(scope="session")
+def malformed_expressions():
+    """Has every rewrite verify its source and its result, and lists the faults that they find."""
+    from xla_ws.fusion.ir.expression import Rewriter
+    from xla_ws.fusion.ir.verify import MalformedExpression, verify
+
+    faults, run = [], Rewriter.run
+
+    def check(expression, when):
+        try:
+            verify(expression)
+        except MalformedExpression as fault:
+            faults.append(f"{when}: {fault}")
+            raise MalformedExpression(faults[-1]) from None
+
+    def verified_run(rewriter, rule):
+        name = getattr(rule, "__qualname__", rule)
+        check(rewriter.source, f"before {name}")
+        result = run(rewriter, rule)
+        check(result, f"after {name}")
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Rewriter, "run", verified_run)
+        yield faults
+
+
+@pytest.fixture(autouse=True)
+def verified_rewrites(malformed_expressions):
+    """Fails the test even if the backend caught the error, and left the program to XLA."""
+    yield
+    faults = list(malformed_expressions)
+    malformed_expressions.clear()
+    if faults:
+        pytest.fail(faults[0], pytrace=False)

@@ -8,6 +8,7 @@ and any other field is an attribute of the operation. A bare function name is a 
 A CHLO operation with no row is expanded into these by StableHLO's own decomposition, as XLA does.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from xla_ws import dtypes
 
 @dataclass(frozen=True)
 class Op:
+    """An operation's template for each kind of operand that it takes, and what is known of it."""
+
     floats: str | None = None
     integers: str | None = None
     booleans: str | None = None
@@ -30,6 +33,11 @@ class Op:
     """A float operand may be a Python literal."""
     lax: str | None = None
     """Its name in `jax.lax`. With one it can be handed back to XLA, for a block map or a vector."""
+
+    @property
+    def arity(self) -> int:
+        template = self.floats or self.integers or ""
+        return len(set(re.findall(r"\{\d\}", template)))
 
     def template(self, dtype: dtypes.DType) -> str | None:
         if dtypes.is_float(dtype):
@@ -46,7 +54,7 @@ def _libdevice(function: str, cost: int, arity: int = 1, **fields: Any) -> Op:
     return Op(f"libdevice.{function}({operands})", cost=cost, **fields)
 
 
-_WIDE = "{0}.to({unsigned}).to(gl.int64)"
+_ZERO_EXTENDED = "{0}.to({unsigned}).to(gl.int64)"
 
 OPS: dict[str, Op] = {
     # Arithmetic
@@ -155,9 +163,9 @@ OPS: dict[str, Op] = {
         "({0}.to({signed}) >> gl.minimum({1}.to({unsigned}), {bits} - 1).to({signed})).to({type})",
         cost=2,
     ),
-    "popcnt": Op(None, f"libdevice.popc({_WIDE}).to({{type}})", cost=8),
+    "popcnt": Op(None, f"libdevice.popc({_ZERO_EXTENDED}).to({{type}})", cost=8),
     "count_leading_zeros": Op(
-        None, f"(libdevice.clz({_WIDE}) - (64 - {{bits}})).to({{type}})", cost=8
+        None, f"(libdevice.clz({_ZERO_EXTENDED}) - (64 - {{bits}})).to({{type}})", cost=8
     ),
 }
 
@@ -166,15 +174,20 @@ ALL_OPS: dict[str, Op] = {
     **OPS,
     # Only the rewrites of an expression bring these in.
     "fast_exp2": Op("fast_exp2({0})", cost=4),
+    # The identity. It marks the logits that are saved for a loss's gradient.
     "kept": Op("{0}", cost=0),
     "stack": Op(cost=0),
+    # The identity. It has all that leads to it rounded as the program writes.
     "as_written": Op("{0}", cost=2, rounding_sensitive=True),
+    # These two keep an f16's bits in an array of bf16.
     "f16_as_bf16": Op("{0}.to(gl.float16).to(gl.bfloat16, bitcast=True)", cost=0),
     "bf16_as_f16": Op("{0}.to(gl.bfloat16).to(gl.float16, bitcast=True).to(gl.float32)"),
+    # A subtraction that is never made part of an FMA.
     "difference": Op("difference({0}, {1})"),
     "finite_abs": Op("gl.where(gl.abs({0}) < float('inf'), gl.abs({0}), 0.0)", cost=2),
 }
 
 
 def is_rounding_sensitive(op: str, result: dtypes.DType) -> bool:
+    """A conversion is so if its result is an integer or a boolean."""
     return ALL_OPS[op].rounding_sensitive or (op == "convert" and not dtypes.is_float(result))
