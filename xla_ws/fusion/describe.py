@@ -1,19 +1,25 @@
-"""A fusion's expression, in words that its author will recognize."""
+"""Writes a fusion's expression as Python, in words that the program's author will recognize."""
 
 import ast
 import collections
 
 from xla_ws import dtypes
 from xla_ws.fusion.ir.instructions import (
+    AnyTrue,
+    BlockMax,
     ChainedDot,
     Constant,
     Dot,
+    Instruction,
     Iota,
     Load,
+    Max,
     Operation,
+    Pointwise,
     Probability,
-    Reduction,
     ShiftedScore,
+    Stack,
+    Sum,
 )
 from xla_ws.fusion.spec import Computation
 
@@ -28,61 +34,87 @@ _NAMES = {
     "select": "where",
     "not": "invert",
 }
-_FOLDS = {"add": "sum", "maximum": "amax", "any": "any", "peak": "peak"}
+_REDUCTIONS: dict[type[Operation], str] = {
+    Sum: "sum",
+    Max: "amax",
+    AnyTrue: "any",
+    BlockMax: "peak",
+}
 _LONGEST_TERM = 120
 
 
 def describe(spec: Computation) -> list[str]:
-    """An assignment for each value used twice, and for each output. Inputs are `x0`, ..."""
-    expression = spec.expression
+    """An assignment for each value that is long or used twice, and for each output.
+
+    The inputs are `x0`, `x1` and so on. A gated matmul reads:
+
+        t0 = x0 @ x1
+        y0 = t0 * sigmoid(t0) * (x0 @ x2)
+    """
+    expression, inputs = spec.expression, _InputNames()
     uses = expression.uses()
-    views: dict[int, list[Load]] = collections.defaultdict(list)
-
-    def load(step: Load) -> str:
-        """A second view of an input is `x1_b`."""
-        if step not in (seen := views[step.input]):
-            seen.append(step)
-        return f"x{step.input}" + (f"_{chr(ord('a') + n % 26)}" if (n := seen.index(step)) else "")
-
     lines: list[str] = []
     terms: list[str] = []
-    for i, step in enumerate(expression.instructions):
-        match step:
-            case Load():
-                term = load(step)
-            case Dot():
-                term = f"({load(step.lhs)} @ {load(step.rhs)})"
-            case Iota():
-                term = "iota"
-            case Constant():
-                term = f"{float(step.literal):.6g}" if dtypes.is_float(step.dtype) else step.literal
-            case ChainedDot():
-                tile = ", ".join(terms[arg] for arg in step.args)
-                tile = f"within({tile})" if step.args[1:] else tile
-                term = f"({tile} @ {load(step.values)})"
-            case Probability():
-                score, top, *total = (terms[arg] for arg in step.args)
-                term = f"({' / '.join([f'exp({score} - {top})', *total])})"
-            case ShiftedScore():
-                term = f"({terms[step.args[0]]} - {terms[step.args[1]]})"
-            case Reduction():
-                term = f"{_FOLDS[step.op]}({terms[step.args[0]]})"
-            case Operation():
-                term = _applied(step, [terms[arg] for arg in step.args])
-        if isinstance(step, Dot | Operation) and (uses[i] > 1 or len(term) > _LONGEST_TERM):
-            lines.append(f"t{len(lines)} = {term}")
-            term = f"t{len(lines) - 1}"
+    for i, instruction in expression.items():
+        args = instruction.args if isinstance(instruction, Operation) else ()
+        term = _term(instruction, [terms[arg] for arg in args], inputs)
+        is_computed = isinstance(instruction, Dot | Operation)
+        if is_computed and (uses[i] > 1 or len(term) > _LONGEST_TERM):
+            variable = f"t{len(lines)}"
+            lines.append(f"{variable} = {term}")
+            term = variable
         terms.append(term)
     lines += [f"y{n} = {terms[result]}" for n, result in enumerate(expression.results)]
+    # Parsing each line and writing it again drops the parentheses that it does not need.
     return [ast.unparse(ast.parse(line)) for line in lines]
 
 
-def _applied(step: Operation, args: list[str]) -> str:
-    if symbol := _INFIX.get(step.op) or dict(getattr(step, "attributes", ())).get("relation"):
+class _InputNames:
+    """The first view of an input is `x1`, and a second is `x1_b`."""
+
+    def __init__(self) -> None:
+        self._views: dict[int, list[Load]] = collections.defaultdict(list)
+
+    def __getitem__(self, load: Load) -> str:
+        views = self._views[load.input]
+        if load not in views:
+            views.append(load)
+        n = views.index(load)
+        return f"x{load.input}" if n == 0 else f"x{load.input}_{chr(ord('a') + n % 26)}"
+
+
+def _term(instruction: Instruction, args: list[str], inputs: _InputNames) -> str:
+    match instruction:
+        case Load():
+            return inputs[instruction]
+        case Iota():
+            return "iota"
+        case Constant(literal=literal, dtype=dtype):
+            return f"{float(literal):.6g}" if dtypes.is_float(dtype) else literal
+        case Dot(lhs=lhs, rhs=rhs):
+            return f"({inputs[lhs]} @ {inputs[rhs]})"
+        case ChainedDot(values=values):
+            tile = args[0] if len(args) == 1 else f"within({', '.join(args)})"
+            return f"({tile} @ {inputs[values]})"
+        case Probability():
+            score, row_max, *row_sum = args
+            return f"({' / '.join([f'exp({score} - {row_max})', *row_sum])})"
+        case ShiftedScore():
+            return f"({args[0]} - {args[1]})"
+        case Stack():
+            return f"stack({', '.join(args)})"
+        case Pointwise():
+            return _pointwise(instruction, args)
+    return f"{_REDUCTIONS[type(instruction)]}({args[0]})"
+
+
+def _pointwise(instruction: Pointwise, args: list[str]) -> str:
+    op = instruction.op
+    if symbol := _INFIX.get(op) or dict(instruction.attributes).get("relation"):
         return f"({args[0]} {symbol} {args[1]})"
-    if step.op == "negate":
+    if op == "negate":
         return f"(-{args[0]})"
-    if step.op in ("as_written", "kept"):
+    if op in ("as_written", "kept"):
         return args[0]
-    name = dtypes.short_name(step.dtype) if step.op == "convert" else _NAMES.get(step.op, step.op)
+    name = dtypes.short_name(instruction.dtype) if op == "convert" else _NAMES.get(op, op)
     return f"{name}({', '.join(args)})"

@@ -3,6 +3,10 @@
 An `Index` is a position in a tensor's row-major order, affine in the space's axes. So a reshape
 leaves it as it is, and a transpose, a slice or a broadcast is arithmetic on its strides. A space
 starts with as few axes as it can, and an axis is cut in two when some tensor needs that.
+
+For a 4 x 6 tile with the axes `i` and `j`, an array of that shape is read at `6 * i + j`, its
+transpose at `i + 4 * j`, and a bias at `j`. If the tile is reshaped to 4 x 2 x 3 and then
+transposed, `j` is cut into an axis of size 2 and one of size 3, each with a stride of its own.
 """
 
 import itertools
@@ -36,6 +40,8 @@ def in_order(axes: Iterable[Axis]) -> Axes:
 
 @dataclass(frozen=True)
 class Index:
+    """The position `offset + sum(stride * axis)`."""
+
     offset: int = 0
     terms: tuple[tuple[Axis, int], ...] = ()
     """Each axis that the position depends on, with its stride."""
@@ -64,6 +70,7 @@ class Index:
 
 
 def row_major(axes: Axes) -> Index:
+    """The position in a dense array that has one dimension for each of `axes`."""
     return Index(0, tuple(sorted((axis, extent(axes[i + 1 :])) for i, axis in enumerate(axes))))
 
 
@@ -72,12 +79,14 @@ class Inexpressible(Exception):
 
 
 class _Cut(Exception):
+    """An index would be affine if `axis` were two axes, of which the inner has the size `inner`."""
+
     def __init__(self, axis: Axis, inner: int) -> None:
         self.range, self.unit = axis.range, axis.unit * inner
 
 
 class Space:
-    """Named flat ranges, each cut into axes."""
+    """Named flat ranges, each cut into axes. At first there is one for each dimension."""
 
     def __init__(self, **shapes: Sequence[int]) -> None:
         self._cuts = {
@@ -95,7 +104,8 @@ class Space:
 
     def inner(self, size: int) -> Axes:
         """The range of a dot's sum, or of its features. Dots share it, and so share operands."""
-        self._cuts.setdefault(name := f"inner{size}", {1, size})
+        name = f"inner{size}"
+        self._cuts.setdefault(name, {1, size})
         return self.axes(name)
 
     def refined_for[T](self, build: Callable[[], T]) -> T:
@@ -112,41 +122,49 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
 
 
 def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
-    parts = zip(coordinates, row_major_strides(shape), strict=True)
-    return sum((coordinate * stride for coordinate, stride in parts), Index())
+    """The flat position of the element that has these coordinates."""
+    pairs = zip(coordinates, row_major_strides(shape), strict=True)
+    return sum((coordinate * stride for coordinate, stride in pairs), Index())
 
 
 def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
-    coordinates = []
-    for size, unit in zip(shape, row_major_strides(shape), strict=True):
-        span = size * unit
-        terms = [(axis, stride) for axis, stride in index.terms if unit <= stride < span]
-        for axis, stride in terms:
-            if stride % unit:
-                raise Inexpressible
-            if stride * (axis.size - 1) >= span and span % stride == 0:
-                if axis.size % (span // stride):
-                    raise Inexpressible
-                raise _Cut(axis, span // stride)
-        coordinate = Index(index.offset // unit % size, tuple((a, s // unit) for a, s in terms))
-        if coordinate.offset + sum(s * (a.size - 1) for a, s in coordinate.terms) >= size:
+    """The coordinates of a flat position. Call it within `Space.refined_for`: it may need a cut."""
+    dimensions = zip(shape, row_major_strides(shape), strict=True)
+    return [_coordinate(index, size, unit) for size, unit in dimensions]
+
+
+def _coordinate(index: Index, size: int, unit: int) -> Index:
+    """`index // unit % size`, which is affine only if nothing carries between dimensions."""
+    span = size * unit
+    terms = [(axis, stride) for axis, stride in index.terms if unit <= stride < span]
+    for axis, stride in terms:
+        if stride % unit:
             raise Inexpressible
-        coordinates.append(coordinate)
-    return coordinates
+        reaches_the_next_dimension = stride * (axis.size - 1) >= span
+        if reaches_the_next_dimension and span % stride == 0:
+            inner = span // stride
+            if axis.size % inner:
+                raise Inexpressible
+            raise _Cut(axis, inner)
+    coordinate = Index(index.offset // unit % size, tuple((a, s // unit) for a, s in terms))
+    last = coordinate.offset + sum(stride * (axis.size - 1) for axis, stride in coordinate.terms)
+    if last >= size:
+        raise Inexpressible
+    return coordinate
 
 
 def before(view: Node, index: Index) -> Index:
     """The position in a view's operand that holds the view's element at `index`."""
     if view.op == "reshape":
         return index
-    shape, given = view.operands[0].shape, view.attributes
+    shape, attributes = view.operands[0].shape, view.attributes
     at = unravel(index, view.shape)
     if view.op == "transpose":
-        return ravel([at[given["permutation"].index(d)] for d in range(len(shape))], shape)
+        return ravel([at[attributes["permutation"].index(d)] for d in range(len(shape))], shape)
     if view.op == "slice":
-        parts = zip(at, given["starts"], given["strides"], strict=True)
-        return ravel([i * stride + Index(start) for i, start, stride in parts], shape)
-    kept = zip(given["dimensions"], shape, strict=True)
+        slices = zip(at, attributes["starts"], attributes["strides"], strict=True)
+        return ravel([i * stride + Index(start) for i, start, stride in slices], shape)
+    kept = zip(attributes["dimensions"], shape, strict=True)
     return ravel([at[d] if size > 1 else Index() for d, size in kept], shape)
 
 
@@ -164,13 +182,15 @@ def after(node: Node, index: Index) -> Index:
 
 
 def parts(join: Node) -> int:
+    """How many equal parts a concatenation or a pad is made of."""
     d = join.attributes["dimension"]
     return join.shape[d] // join.operands[0].shape[d]
 
 
 def joined(join: Node, index: Index, part: int) -> Index:
     """Where a join has the element at `index` of one of its parts."""
-    at, d = unravel(index, shape := join.operands[0].shape), join.attributes["dimension"]
+    shape, d = join.operands[0].shape, join.attributes["dimension"]
+    at = unravel(index, shape)
     at[d] += Index(part * shape[d])
     return ravel(at, join.shape)
 
@@ -179,25 +199,30 @@ def unjoined(join: Node, index: Index) -> tuple[Node, Index]:
     """The operand that a join's elements at `index` all come from, and their place in it."""
     shape, d = join.operands[0].shape, join.attributes["dimension"]
     at = unravel(index, (*shape[:d], parts(join), *shape[d:]))
-    if (part := at.pop(d)).terms:
+    part = at.pop(d)
+    if part.terms:
         raise Inexpressible
-    if join.op == "pad" and part.offset * shape[d] != join.attributes["start"]:
-        return join.operands[1], Index()
-    return join.operands[0 if join.op == "pad" else part.offset], ravel(at, shape)
+    if join.op != "pad":
+        return join.operands[part.offset], ravel(at, shape)
+    padded, fill = join.operands
+    if part.offset * shape[d] == join.attributes["start"]:
+        return padded, ravel(at, shape)
+    return fill, Index()
 
 
 def reduced(reduction: Node, operand: Index) -> tuple[Index, Axes]:
     """Where the element at `operand` goes in a reduction's result, and the axes that it loses."""
-    at, dimensions = (
-        unravel(operand, reduction.operands[0].shape),
-        reduction.attributes["dimensions"],
-    )
+    dimensions = reduction.attributes["dimensions"]
+    at = unravel(operand, reduction.operands[0].shape)
     kept = ravel([x for d, x in enumerate(at) if d not in dimensions], reduction.shape)
     return kept, in_order(set(operand.axes) - set(kept.axes))
 
 
 def unreduced(reduction: Node, index: Index, operand: Index) -> Index:
-    """The position in the operand that goes to `index`, and is `operand`'s along the rest."""
+    """The position in a reduction's operand that goes to `index` in its result.
+
+    Along the reduced dimensions it has the coordinates of `operand`.
+    """
     shape, dimensions = reduction.operands[0].shape, reduction.attributes["dimensions"]
     kept, summed = iter(unravel(index, reduction.shape)), unravel(operand, shape)
     if set(index.axes) & {axis for d in dimensions for axis in summed[d].axes}:

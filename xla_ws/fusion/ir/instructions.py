@@ -66,9 +66,9 @@ class Constant:
 
     @property
     def value(self) -> float | int:
-        return (
-            float(self.literal) if dtypes.is_float(self.dtype) else ast.literal_eval(self.literal)
-        )
+        if dtypes.is_float(self.dtype):
+            return float(self.literal)
+        return ast.literal_eval(self.literal)
 
 
 class Operation:

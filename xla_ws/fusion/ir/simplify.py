@@ -1,4 +1,8 @@
-"""Algebra on expressions. A rule holds for every value, NaN and the infinities among them."""
+"""Algebra on expressions. A rule holds for every value, NaN and the infinities among them.
+
+For example, `1 / (1 + exp(-x)) / sqrt(64)` becomes `logistic(x) * 0.125`. What must be rounded as
+the program writes it keeps its operations, and only has its constants folded.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from xla_ws import dtypes
-from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import (
-    Constant,
-    Instruction,
-    Operation,
-    Reduction,
-)
+from xla_ws.fusion.ir.expression import Builder, Expression, Rewriter
+from xla_ws.fusion.ir.instructions import Constant, Id, Instruction, Pointwise
 
 type Pattern = str | float | tuple[Pattern, ...]
+"""A variable, a constant, or an operation's name followed by a pattern for each argument."""
+
+type _Bindings = dict[str, Id]
 
 RULES: list[tuple[Pattern, tuple[str, ...]]] = [
     (("divide", 1.0, ("add", 1.0, ("exponential", ("negate", "x")))), ("logistic", "x")),
 ]
+"""Each pattern, with the operation on its variables that replaces it."""
+
 _COMMUTATIVE = {"add", "multiply"}
 _FOLDED: dict[str, Callable[..., Any]] = {
     "convert": np.positive,
@@ -33,55 +37,69 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 
 
 def simplified(expression: Expression) -> Expression:
-    steps: list[Instruction] = []
-    number: dict[int, int] = {}
-    for i, step in enumerate(expression.instructions):
-        if isinstance(step, Operation):
-            if not isinstance(step, Reduction) and i not in expression.rounded:
-                step = _rewritten(expression, i, step)
-            step = dataclasses.replace(step, args=tuple(number[arg] for arg in step.args))
-            if not isinstance(step, Reduction) and dtypes.is_float(step.dtype):
-                step = _with_constants(step, steps, is_exact=i in expression.rounded)
-        number[i] = len(steps)
-        steps.append(step)
-    return Expression(tuple(steps), tuple(number[i] for i in expression.results)).pruned()
+    return expression.rewrite(_simplify).pruned()
 
 
-def _rewritten(expression: Expression, at: int, step: Operation) -> Operation:
-    for pattern, (op, *names) in RULES:
-        if (bound := _match(expression, pattern, at, {})) is not None:
-            return dataclasses.replace(step, op=op, args=tuple(bound[name] for name in names))
-    return step
-
-
-def _with_constants(step: Operation, steps: list[Instruction], is_exact: bool) -> Instruction:
-    """Folds float constants, and multiplies by a constant divisor's reciprocal as XLA does."""
-    known = [x.value if isinstance(x := steps[arg], Constant) else None for arg in step.args]
-    if None not in known and step.op in _FOLDED:
-        with np.errstate(all="ignore"):
-            value = np.asarray(_FOLDED[step.op](*np.array(known, np.float64))).astype(step.dtype)
-        return Constant(repr(float(value)), step.dtype)
-    if step.op == "divide" and not is_exact and known[1] and 1e-30 < abs(known[1]) < 1e30:
-        steps.append(Constant(repr(1 / known[1]), dtypes.in_registers(step.dtype)))
-        return dataclasses.replace(step, op="multiply", args=(step.args[0], len(steps) - 1))
-    return step
-
-
-def _match(
-    expression: Expression, pattern: Pattern, at: int, bound: dict[str, int]
-) -> dict[str, int] | None:
-    """`bound`, with the steps that the pattern's variables stand for; None if it does not match."""
-    step = expression.instructions[at]
-    if isinstance(pattern, str):
-        return {**bound, pattern: at} if bound.get(pattern, at) == at else None
-    if not isinstance(pattern, tuple):
-        return bound if isinstance(step, Constant) and step.literal == repr(pattern) else None
-    if not isinstance(step, Operation) or isinstance(step, Reduction) or step.op != pattern[0]:
+def _simplify(new: Rewriter, i: Id, instruction: Instruction) -> Id | None:
+    if not isinstance(instruction, Pointwise) or not dtypes.is_float(instruction.dtype):
         return None
-    for args in (step.args, step.args[::-1]) if step.op in _COMMUTATIVE else (step.args,):
-        found: dict[str, int] | None = bound
-        for part, arg in zip(pattern[1:], args, strict=True):
-            found = None if found is None else _match(expression, part, arg, found)
-        if found is not None:
+    if constant := _folded(new, instruction):
+        return new.add(constant)
+    if i in new.source.rounded:
+        return None
+    replacement = _by_a_rule(new, i, instruction) or _by_the_reciprocal(new, instruction)
+    return None if replacement is None else new.add(replacement)
+
+
+def _folded(new: Builder, instruction: Pointwise) -> Constant | None:
+    values = [x.value for arg in instruction.args if isinstance(x := new[arg], Constant)]
+    if instruction.op not in _FOLDED or len(values) < len(instruction.args):
+        return None
+    with np.errstate(all="ignore"):
+        exact = _FOLDED[instruction.op](*np.array(values, np.float64))
+        rounded = np.asarray(exact).astype(instruction.dtype)
+    return Constant(repr(float(rounded)), instruction.dtype)
+
+
+def _by_the_reciprocal(new: Builder, instruction: Pointwise) -> Pointwise | None:
+    """Multiplies by a constant divisor's reciprocal, as XLA does."""
+    if instruction.op != "divide":
+        return None
+    dividend, divisor = instruction.args[0], new[instruction.args[1]]
+    if not isinstance(divisor, Constant) or not 1e-30 < abs(divisor.value) < 1e30:
+        return None
+    reciprocal = Constant(repr(1 / divisor.value), dtypes.in_registers(instruction.dtype))
+    return dataclasses.replace(instruction, op="multiply", args=(dividend, new.add(reciprocal)))
+
+
+def _by_a_rule(new: Rewriter, i: Id, instruction: Pointwise) -> Pointwise | None:
+    for pattern, (op, *variables) in RULES:
+        if (bound := _match(new.source, pattern, i, {})) is not None:
+            args = tuple(new.new_ids[bound[name]] for name in variables)
+            return dataclasses.replace(instruction, op=op, args=args)
+    return None
+
+
+def _match(expression: Expression, pattern: Pattern, i: Id, bound: _Bindings) -> _Bindings | None:
+    """`bound`, with what the pattern's variables stand for, if the pattern matches."""
+    match pattern, expression[i]:
+        case str(variable), _ if bound.get(variable, i) == i:
+            return {**bound, variable: i}
+        case float(value), Constant(literal=literal) if literal == repr(value):
+            return bound
+        case (name, *parts), Pointwise(op=op, args=args) if name == op:
+            found = _match_each(expression, parts, args, bound)
+            if found is None and op in _COMMUTATIVE:
+                return _match_each(expression, parts, args[::-1], bound)
             return found
     return None
+
+
+def _match_each(
+    expression: Expression, patterns: list[Pattern], args: tuple[Id, ...], bound: _Bindings
+) -> _Bindings | None:
+    for pattern, arg in zip(patterns, args, strict=True):
+        if (found := _match(expression, pattern, arg, bound)) is None:
+            return None
+        bound = found
+    return bound

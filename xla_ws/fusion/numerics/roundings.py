@@ -4,23 +4,34 @@ A kernel computes 16-bit values in f32, and is more accurate for it. That does h
 meets a copy of itself that was rounded: `exp(s - logsumexp(s))` is off by 6% if one `s` of 17 was
 rounded to bf16 and the other was not. The copy can be XLA's, another loop's or another program's.
 So a value that could be met again is rounded as the program writes it.
+
+One mark does that for a whole chain. `as_written` is the identity, but is rounding-sensitive, so
+`Expression.rounded` takes in all that leads to it. With `x @ w` and `b` in bf16,
+
+    exp(f32((x @ w) * 2 + b))    becomes    exp(f32(as_written((x @ w) * 2 + b)))
+
+and the kernel rounds the dot, the product and the sum.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
 from xla_ws import dtypes
 from xla_ws.fusion.analysis.region import following
-from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
+from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.instructions import (
     Constant,
     Dot,
+    Id,
+    Instruction,
     Max,
     Operation,
     Pointwise,
     Reduction,
+    Stack,
+    Sum,
 )
 from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.hlo.graph import Node
@@ -28,6 +39,7 @@ from xla_ws.options import Options
 from xla_ws.pointwise import EXPONENTIALS
 
 _NEARBY = 60
+"""The nodes after an output among which an exponential is looked for."""
 
 
 def in_a_matmul(expression: Expression, outputs: Iterable[Node], options: Options) -> Expression:
@@ -39,101 +51,115 @@ def in_a_matmul(expression: Expression, outputs: Iterable[Node], options: Option
     if not options.allows_excess_precision:
         return simplified(_as_written(expression, expression.results, options))
     expression = simplified(expression)
-    products, applied = expression.of_type(Dot), expression.of_type(Operation)
-    not_added = {arg for step in applied.values() if step.op != "add" for arg in step.args}
-    uses = expression.uses()
-    shared = {i for i in products if i in not_added or uses[i] > 1}
-    results = zip(expression.results, outputs, strict=True)
-    logits = [i for i, node in results if i in applied and _leads_to_an_exponential(node)]
-    roots = *shared, *_exponents(expression), *logits
-    return _rounded_at_forks(_as_written(expression, roots, options))
+    logits = [
+        i
+        for i, output in zip(expression.results, outputs, strict=True)
+        if isinstance(expression[i], Operation) and _leads_to_an_exponential(output)
+    ]
+    roots = *_dots_not_only_added(expression), *_exponents(expression), *logits
+    return _rounded_at_fan_outs(_as_written(expression, roots, options))
 
 
 def in_attention(expression: Expression, options: Options) -> Expression:
     """Rounds the scores, unless their maximum is taken here and no one else sees it."""
-    maxima = expression.of_type(Max).keys()
-    is_private = bool(maxima) and maxima.isdisjoint(expression.results)
-    if options.allows_excess_precision and (is_private or not _exponents(expression)):
+    maxima, exponents = expression.of_type(Max).keys(), _exponents(expression)
+    has_a_private_max = bool(maxima) and maxima.isdisjoint(expression.results)
+    if options.allows_excess_precision and (has_a_private_max or not exponents):
         return expression
-    first, *gradient = expression.of_type(Dot)
-    late = expression.downstream([*expression.of_type(Reduction), *gradient])
-    early = expression.downstream([first]) - late
-    scores = early & expression.upstream(_exponents(expression) or early)
+    first, *gradients = expression.of_type(Dot)
+    late = expression.downstream([*expression.of_type(Reduction), *gradients])
+    scores = expression.downstream([first]) - late
+    if exponents:
+        scores &= expression.upstream(exponents)
     return _as_written(expression, scores, options)
-
-
-def _as_written(expression: Expression, roots: Iterable[int], options: Options) -> Expression:
-    """Has all that leads to `roots` rounded, by marking the last 16-bit step on each way there."""
-    steps, moving = expression.instructions, expression.downstream(expression.of_type(Dot))
-    wanted = expression.upstream(roots) & moving
-    halves = {i for i in wanted if steps[i].dtype in dtypes.HALVES}
-    halves -= expression.downstream(expression.of_type(Reduction))
-    halves -= {i for i, step in expression.of_type(Operation).items() if step.op == "stack"}
-    earlier = (arg for i in halves if isinstance(x := steps[i], Operation) for arg in x.args)
-    last = halves - expression.upstream(earlier)
-    return with_xlas_reciprocals(_followed_by("as_written", expression, last), options)
 
 
 def with_xlas_reciprocals(expression: Expression, options: Options) -> Expression:
     """On a GPU, XLA divides by a constant as a product with its reciprocal, rounded to 16 bits.
 
-    On the CPU, where the simulator runs beside it, it does not round the reciprocal.
+    So in bf16, `x / 3` is `x * 0.333984375`. On the CPU, where the simulator runs beside it, XLA
+    does not round the reciprocal.
     """
     if options.simulate:
         return expression
-    steps, number = Builder(), list[int]()
-    for i, step in enumerate(expression.instructions):
-        step = renumbered(step, number.__getitem__)
-        is_rounded = i in expression.rounded and step.dtype in dtypes.HALVES
-        if is_rounded and isinstance(step, Operation) and step.op in ("multiply", "divide"):
-            step = _by_a_rounded_factor(step, steps)
-        number.append(steps.add(step))
-    return steps.expression(number[i] for i in expression.results).pruned()
+    return expression.rewrite(_round_a_constant_factor).pruned()
 
 
-def _by_a_rounded_factor(step: Operation, steps: Builder) -> Operation:
-    value, constant = step.args[0], steps[step.args[1]]
-    if not isinstance(constant, Constant):
-        return step
+def _round_a_constant_factor(new: Rewriter, i: Id, instruction: Instruction) -> Id | None:
+    if not isinstance(instruction, Pointwise) or instruction.op not in ("multiply", "divide"):
+        return None
+    is_rounded = i in new.source.rounded and instruction.dtype in dtypes.HALVES
+    value, constant = instruction.args[0], new[instruction.args[1]]
+    if not is_rounded or not isinstance(constant, Constant):
+        return None
     with np.errstate(all="ignore"):
-        factor = np.float32(constant.value) ** (-1 if step.op == "divide" else 1)
-        literal = repr(float(factor.astype(step.dtype)))
-    args = value, steps.add(Constant(literal, step.dtype))
-    return dataclasses.replace(step, op="multiply", args=args)
+        factor = np.float32(constant.value) ** (-1 if instruction.op == "divide" else 1)
+        rounded = Constant(repr(float(factor.astype(instruction.dtype))), instruction.dtype)
+    return new.add(dataclasses.replace(instruction, op="multiply", args=(value, new.add(rounded))))
 
 
-def _exponents(expression: Expression) -> list[int]:
-    """The arguments of exponentials that follow from a dot."""
-    moving = expression.downstream(expression.of_type(Dot))
-    applied = expression.of_type(Operation).items()
-    return [step.args[0] for i, step in applied if i in moving and step.op in EXPONENTIALS]
+def _as_written(expression: Expression, roots: Iterable[Id], options: Options) -> Expression:
+    """Has all that leads to `roots` rounded, by marking the last 16-bit value on each way there."""
+    after_a_dot = expression.downstream(expression.of_type(Dot))
+    after_a_reduction = expression.downstream(expression.of_type(Reduction))
+    on_the_way = (expression.upstream(roots) & after_a_dot) - after_a_reduction
+    halves = (on_the_way & _halves(expression)).difference(expression.of_type(Stack))
+    operations = expression.of_type(Operation)
+    read = (arg for i, operation in operations.items() if i in halves for arg in operation.args)
+    last = halves - expression.upstream(read)
+    return with_xlas_reciprocals(_followed_by("as_written", expression, last), options)
+
+
+def _dots_not_only_added(expression: Expression) -> list[Id]:
+    """The dots that have several uses, or one that is neither an addition nor a store."""
+    others = (x for x in expression.of_type(Operation).values() if not _adds(x))
+    read_otherwise = {arg for operation in others for arg in operation.args}
+    uses = expression.uses()
+    return [i for i in expression.of_type(Dot) if i in read_otherwise or uses[i] > 1]
+
+
+def _adds(operation: Operation) -> bool:
+    return operation.op == "add" if isinstance(operation, Pointwise) else isinstance(operation, Sum)
+
+
+def _exponents(expression: Expression) -> list[Id]:
+    """The arguments of the exponentials that follow from a dot."""
+    after_a_dot = expression.downstream(expression.of_type(Dot))
+    pointwise = expression.of_type(Pointwise).items()
+    return [x.args[0] for i, x in pointwise if i in after_a_dot and x.op in EXPONENTIALS]
 
 
 def _leads_to_an_exponential(value: Node) -> bool:
     return any(node.op in EXPONENTIALS for node in following(value, _NEARBY))
 
 
-def _rounded_at_forks(expression: Expression) -> Expression:
+def _rounded_at_fan_outs(expression: Expression) -> Expression:
     """Rounds a 16-bit value with several uses, if both a 16-bit and a wider result follow from it.
 
     The wider one would otherwise disagree with the other, and terms that the program cancels would
-    leave a 16-bit error in f32.
+    leave a 16-bit error in f32. An example is `y = gelu(x @ w)`, returned as `y` and as `f32(y)`.
     """
-    steps, uses = expression.instructions, expression.uses()
-    stored = [i for i in expression.results if not isinstance(steps[i], Reduction)]
-    floats = {i for i in stored if dtypes.is_float(steps[i].dtype)}
-    halves = {i for i, step in enumerate(steps) if step.dtype in dtypes.HALVES}
+    halves, uses = _halves(expression), expression.uses()
+    stored = set(expression.results).difference(expression.of_type(Reduction))
+    floats = {i for i in stored if dtypes.is_float(expression[i].dtype)}
     shared = expression.upstream(floats & halves) & expression.upstream(floats - halves)
-    applied = expression.of_type(Operation).items()
-    computed = {i for i, step in applied if step.op not in ("convert", "as_written")}
-    forks = {i for i in (shared & halves & computed) - expression.rounded if uses[i] > 1}
-    return _followed_by("convert", expression, forks)
+    pointwise = expression.of_type(Pointwise).items()
+    conversions = {i for i, x in pointwise if x.op in ("convert", "as_written")}
+    unrounded = expression.of_type(Operation).keys() - conversions - expression.rounded
+    fan_outs = {i for i in shared & halves & unrounded if uses[i] > 1}
+    return _followed_by("convert", expression, fan_outs)
 
 
-def _followed_by(op: str, expression: Expression, chosen: Collection[int]) -> Expression:
-    """Puts `op` between each of the `chosen` steps and its uses."""
-    steps, number = Builder(), list[int]()
-    for i, step in enumerate(expression.instructions):
-        added = steps.add(renumbered(step, number.__getitem__))
-        number.append(steps.add(Pointwise(op, (added,), step.dtype)) if i in chosen else added)
-    return steps.expression(number[i] for i in expression.results)
+def _halves(expression: Expression) -> set[Id]:
+    return {i for i, instruction in expression.items() if instruction.dtype in dtypes.HALVES}
+
+
+def _followed_by(op: str, expression: Expression, chosen: Container[Id]) -> Expression:
+    """Puts `op` between each of the `chosen` instructions and its uses."""
+
+    def rule(new: Rewriter, i: Id, instruction: Instruction) -> Id | None:
+        if i not in chosen:
+            return None
+        return new.add(Pointwise(op, (new.add(instruction),), instruction.dtype))
+
+    return expression.rewrite(rule)

@@ -5,11 +5,18 @@ reliably equals a saved maximum. But if shifting a row leaves the result as it i
 but for rounding, and any weights may stand for `(s == m)`. The softmax's own are best: then the
 term takes that rounding out of the gradient again.
 
+For `e = exp(s - m)`, `l = sum(e)` and `p = e / l`, the gradient that reaches `m` is
+
+    g = -sum(e * (dP / l - sum(dP * e) / l**2))
+      = -sum(dP * e) / l + sum(e) * sum(dP * e) / l**2
+
+which is zero whatever `e` and `dP` are, since `sum(e)` is `l`. For `p = e / (l + 1)` it is not.
+
 The proof that `g` is zero is an identity test: evaluate the graph in exact arithmetic, with random
 numbers for all but sums, products and quotients, and three points for each range that is summed.
+A rational function that is zero at a random point is, all but certainly, zero everywhere.
 """
 
-import contextlib
 import math
 import operator
 import random
@@ -23,13 +30,15 @@ from xla_ws import dtypes
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.region import passes
 from xla_ws.fusion.ir import indexing
-from xla_ws.fusion.ir.indexing import Axes, Index, Inexpressible, Space, extent, row_major
+from xla_ws.fusion.ir.indexing import Axes, Axis, Index, Inexpressible, Space, extent, row_major
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
 from xla_ws.utils.closure import closure
 
 _POINTS = 3
 _NEARBY = 50
+"""The nodes that may follow from a comparison before it meets its zero."""
+
 _RATIONAL: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -45,37 +54,39 @@ def stand_ins(
     scores: Scores, space: Space, positions: Mapping[Node, Index], keys: Axes
 ) -> dict[Node, Node]:
     """For each such `(s == m)`, as a float, the exponential that may take its place."""
+    rows = tuple(axis for axis in space.axes("scores") if axis not in keys)
 
-    def vanishes(node: Node, index: Index) -> bool:
-        with contextlib.suppress(ZeroDivisionError, RecursionError):
-            return not _Trial(scores, space, positions, keys).at(node, index).any()
-        return False
+    def is_zero(node: Node, index: Index) -> bool:
+        return _IdentityTest(scores, space, positions, keys).is_zero(node, index)
 
     def ignores(user: Node, value: Node) -> bool:
         """Whether `user` adds a zero that follows from `value`, or divides a zero by it."""
         if user.op == "add" and user in scores.tile:
-            return vanishes(value, positions[user])
-        rows = tuple(axis for axis in space.axes("scores") if axis not in keys)
-        is_quotient = user.op == "divide" and user.operands[0] is not value
-        return (
-            is_quotient
-            and user.size == extent(rows)
-            and vanishes(user.operands[0], row_major(rows))
-        )
+            return is_zero(value, positions[user])
+        if user.op == "divide" and user.operands[0] is not value and user.size == extent(rows):
+            return is_zero(user.operands[0], row_major(rows))
+        return False
+
+    def affects_nothing(flags: Node) -> bool:
+        affected = closure([flags], lambda x: (y for y in x.users if not ignores(y, x)), _NEARBY)
+        return len(affected) < _NEARBY and all(node in scores.nodes for node in affected)
 
     found = {}
-    for node in filter(scores.after_comparing.__contains__, scores.tile):
-        if node.op == "convert" and node.operands[0].dtype == dtypes.BOOL:
-            reached = closure([node], lambda n: (u for u in n.users if not ignores(u, n)), _NEARBY)
-            alike = (e for e in scores.exponentials if positions[e] == positions[node])
-            is_harmless = len(reached) < _NEARBY and all(n in scores.nodes for n in reached)
-            if is_harmless and (exponential := next(alike, None)):
-                found[node] = exponential
+    for node in scores.tile:
+        is_flags = node.op == "convert" and node.operands[0].dtype == dtypes.BOOL
+        if is_flags and node in scores.after_comparing and affects_nothing(node):
+            alike = [x for x in scores.exponentials if positions[x] == positions[node]]
+            if alike:
+                found[node] = alike[0]
     return found
 
 
-class _Trial:
-    """A value is an array of fractions, over the keys and over the features."""
+class _IdentityTest:
+    """Evaluates one row of the graph at a random point.
+
+    A value is an array of fractions, with one dimension for the keys and one for the features. Each
+    has `_POINTS` elements, or one if the value does not vary along it.
+    """
 
     def __init__(
         self, scores: Scores, space: Space, positions: Mapping[Node, Index], keys: Axes
@@ -84,35 +95,44 @@ class _Trial:
         self._random = random.Random(0)
         self._values: dict[tuple[Node, Index], np.ndarray] = {}
         self._near = closure(
-            (*scores.nodes, *scores.chained_dots), lambda n: filter(passes, n.users)
+            (*scores.nodes, *scores.chained_dots), lambda node: filter(passes, node.users)
         )
+        """The nodes that are worth evaluating. Any other is as good as an input."""
 
-    def at(self, node: Node, index: Index) -> np.ndarray:
+    def is_zero(self, node: Node, index: Index) -> bool:
+        try:
+            return not self._value(node, index).any()
+        except (ZeroDivisionError, RecursionError):
+            return False
+
+    def _value(self, node: Node, index: Index) -> np.ndarray:
         if (node, index) not in self._values:
             try:
-                value = self._computed(node, index)
+                self._values[node, index] = self._computed(node, index)
             except Inexpressible:
-                varies = [set(index.axes) & set(self._keys), self._features(index)]
-                shape = [_POINTS if axes else 1 for axes in varies]
-                draws = [
-                    Fraction(self._random.getrandbits(40) + 1) for _ in range(math.prod(shape))
-                ]
-                value = np.array(draws).reshape(shape)
-            self._values[node, index] = value
+                self._values[node, index] = self._drawn(index)
         return self._values[node, index]
 
+    def _drawn(self, index: Index) -> np.ndarray:
+        keys = _POINTS if self._has_keys(index) else 1
+        features = _POINTS if self._features(index) else 1
+        draws = [Fraction(self._random.getrandbits(40) + 1) for _ in range(keys * features)]
+        return np.array(draws).reshape(keys, features)
+
     def _computed(self, node: Node, index: Index) -> np.ndarray:
+        """Raises `Inexpressible` for a node that is to be taken as an unknown."""
         if node.is_view:
-            return self.at(node.operands[0], indexing.before(node, index))
+            return self._value(node.operands[0], indexing.before(node, index))
         if node.op == "constant" and math.isfinite(value := float(node.attributes["value"])):
             return np.array([[Fraction(value)]])
         if not all(dtypes.is_float(x.dtype) for x in (node, *node.operands)):
             raise Inexpressible
-        if node.op == "convert" or (node.op in _RATIONAL and node in self._near):
-            return _RATIONAL[node.op](*(self.at(x, index) for x in node.operands))
-        if node.op == "dot" and (node is self._scores.gradient or node in self._near):
+        is_near = node in self._near
+        if node.op == "convert" or (node.op in _RATIONAL and is_near):
+            return _RATIONAL[node.op](*(self._value(x, index) for x in node.operands))
+        if node.op == "dot" and (node is self._scores.gradient or is_near):
             return self._dot(node, index)
-        if node.op == "reduce" and node.attributes["reducer"] == "add" and node in self._near:
+        if node.op == "reduce" and node.attributes["reducer"] == "add" and is_near:
             return self._reduction(node, index)
         raise Inexpressible
 
@@ -122,38 +142,46 @@ class _Trial:
         if extent(over) != size:
             raise Inexpressible
         self._check_free(over, index)
-        lhs, rhs = map(
-            self.at, dot.operands, dot_nodes.operand_indices(dot, index, row_major(over))
-        )
+        indices = dot_nodes.operand_indices(dot, index, row_major(over))
+        lhs, rhs = map(self._value, dot.operands, indices)
         return self._sum(lhs * rhs, over)
 
     def _reduction(self, node: Node, index: Index) -> np.ndarray:
         operand = node.operands[0]
         if node.reduces_nothing:
-            return self.at(operand, index)
+            return self._value(operand, index)
         if operand in self._positions:
             along = self._positions[operand]
-            if (over := indexing.reduced(node, along)[1]) != self._keys:
+            _, over = indexing.reduced(node, along)
+            if over != self._keys:
                 raise Inexpressible
         else:
-            over, summed = (
-                self._space.inner(operand.size // node.size),
-                node.attributes["dimensions"],
-            )
-            parts = iter(indexing.unravel(row_major(over), [operand.shape[d] for d in summed]))
-            at = [next(parts) if d in summed else Index() for d in range(len(operand.shape))]
-            along = indexing.ravel(at, operand.shape)
+            over = self._space.inner(operand.size // node.size)
+            along = _along_reduced_dimensions(node, over)
         self._check_free(over, index)
-        return self._sum(self.at(operand, indexing.unreduced(node, index, along)), over)
+        return self._sum(self._value(operand, indexing.unreduced(node, index, along)), over)
 
     def _sum(self, terms: np.ndarray, over: Axes) -> np.ndarray:
-        dimension = int(over != self._keys)
+        """Each point stands for an equal share of the range, so that a sum of ones is its size."""
+        dimension = 0 if over == self._keys else 1
         return terms.sum(dimension, keepdims=True) * Fraction(extent(over), terms.shape[dimension])
 
     def _check_free(self, over: Axes, index: Index) -> None:
         """A sum cannot take a dimension of the arrays that an outer sum is using."""
-        if set(index.axes) & set(over) if over == self._keys else self._features(index):
+        is_taken = self._has_keys(index) if over == self._keys else bool(self._features(index))
+        if is_taken:
             raise Inexpressible
 
-    def _features(self, index: Index) -> set[indexing.Axis]:
-        return set(index.axes) - set(self._space.axes("scores"))
+    def _has_keys(self, index: Index) -> bool:
+        return not set(index.axes).isdisjoint(self._keys)
+
+    def _features(self, index: Index) -> set[Axis]:
+        return set(index.axes).difference(self._space.axes("scores"))
+
+
+def _along_reduced_dimensions(reduction: Node, over: Axes) -> Index:
+    """The position in a reduction's operand at which `over` runs through all that is reduced."""
+    shape, reduced = reduction.operands[0].shape, reduction.attributes["dimensions"]
+    coordinates = iter(indexing.unravel(row_major(over), [shape[d] for d in reduced]))
+    at = [next(coordinates) if d in reduced else Index() for d in range(len(shape))]
+    return indexing.ravel(at, shape)

@@ -1,4 +1,8 @@
-"""Finds the ways out of a dot's tile, and copies all that leads to them into one expression."""
+"""Finds the live-outs of a dot's tile, and copies all that leads to them into one expression.
+
+A live-out is a value that the rest of the program needs: a chained dot, a reduction or, in a
+backward pass, a whole tile such as the gradient of a bias.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,11 +14,8 @@ from xla_ws.fusion.analysis.extract import Element, Extractor
 from xla_ws.fusion.analysis.region import is_used, passes
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.indexing import Axes, Index, Inexpressible, Space, in_order, row_major
-from xla_ws.fusion.ir.instructions import (
-    ChainedDot,
-    Dot,
-)
+from xla_ws.fusion.ir.indexing import Axes, Axis, Index, Inexpressible, Space, in_order, row_major
+from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id
 from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.fusion.softmax.invariance import stand_ins
 from xla_ws.fusion.softmax.scores import Scores
@@ -22,6 +23,7 @@ from xla_ws.hlo.graph import Node
 from xla_ws.utils.closure import closure
 
 MAX_HEAD_DIMENSION = 256
+"""No MMA has more columns."""
 
 _NARROWINGS = [(dtypes.F32, half) for half in dtypes.HALVES]
 
@@ -30,6 +32,7 @@ ELSEWHERE = (
     " in a `cond`, or a `scan` that `unroll` does not divide, use `jax.checkpoint`)"
 )
 _OTHER_AXIS = "its scores are reduced along another axis than the keys"
+_NO_SUM = "nothing sums over its keys"
 
 
 @dataclass(frozen=True)
@@ -44,28 +47,31 @@ class LiveOut:
     def after(
         cls, source: Node, index: Index, region: Collection[Node], read: Collection[Node] = ()
     ) -> "LiveOut":
-        """Past all that a store does for nothing: rearranging, and narrowing.
+        """Follows `source` past all that a store does for nothing: rearranging, and narrowing.
 
-        But not past what a later kernel will `read`, which XLA would then have to compute.
+        It stops at what a later kernel will `read`, which XLA would otherwise have to compute.
         """
         node = source
-        while node not in read and len(node.users) == 1 and (user := node.users[0]) not in region:
-            narrows = user.op == "convert" and (node.dtype, user.dtype) in _NARROWINGS
-            moves = (
-                passes(user) and user.size == node.size and (user.is_view or user.reduces_nothing)
-            )
-            if not (narrows or moves):
+        while node not in read and len(node.users) == 1:
+            (user,) = node.users
+            if user in region or not _is_free_in_a_store(node, user):
                 break
             node, index = user, indexing.after(user, index)
         return cls(source, node, index)
 
 
+def _is_free_in_a_store(node: Node, user: Node) -> bool:
+    if user.op == "convert":
+        return (node.dtype, user.dtype) in _NARROWINGS
+    return passes(user) and user.size == node.size and (user.is_view or user.reduces_nothing)
+
+
 @dataclass(frozen=True)
 class Whole:
-    """Forward and backward as one expression, with a result for each exit.
+    """The forward and backward passes as one expression, with a result for each live-out.
 
-    Its products are the scores and, if there is one, the gradient of the probabilities. Each has
-    the keys on its right. The forward pass's contraction is the first result, if there is one.
+    Its dots are the scores and, if there is one, the gradient of the probabilities. Each has the
+    keys on its right. With `has_output`, the first result is the forward pass's chained dot.
     """
 
     axes: Axes
@@ -79,9 +85,8 @@ class Whole:
 def whole(scores: Scores) -> Whole:
     """Raises `Refusal` if some value cannot stay in the tile."""
     dot, side = next(iter(scores.chained_dots.items()))
-    if max(dot_nodes.sizes(scores.first).k, _width(dot, side)) > MAX_HEAD_DIMENSION or (
-        scores.gradient and dot_nodes.sizes(scores.gradient).k > MAX_HEAD_DIMENSION
-    ):
+    depths = [dot_nodes.sizes(x).k for x in (scores.first, scores.gradient) if x is not None]
+    if max(_width(dot, side), *depths) > MAX_HEAD_DIMENSION:
         raise Refusal(f"its head dimension is over {MAX_HEAD_DIMENSION}")
     space = Space(scores=scores.first.shape)
     try:
@@ -92,10 +97,13 @@ def whole(scores: Scores) -> Whole:
 
 @dataclass(frozen=True)
 class Contracted:
-    """A dot with one operand in the tile, seen from the tile's space."""
+    """A chained dot of the graph, seen from the tile's space.
+
+    It sums its operand in the tile over the axes `over`, and its result gains the axes `along`.
+    """
 
     dot: Node
-    weights: Element
+    tile: Element
     values: Node
     values_at: Index
     result_at: Index
@@ -104,92 +112,164 @@ class Contracted:
 
     @classmethod
     def of(cls, dot: Node, side: int, at: Mapping[Node, Index], space: Space) -> "Contracted":
-        weights, along = dot.operands[side], space.inner(_width(dot, side))
-        values_at, result_at = dot_nodes.other_indices(dot, side, at[weights], row_major(along))
-        over = in_order(set(at[weights].axes) - set(result_at.axes))
-        values = dot.operands[1 - side]
-        return cls(dot, (weights, at[weights]), values, values_at, result_at, over, along)
+        tile, values = dot.operands[side], dot.operands[1 - side]
+        along = space.inner(_width(dot, side))
+        values_at, result_at = dot_nodes.other_indices(dot, side, at[tile], row_major(along))
+        over = in_order(set(at[tile].axes) - set(result_at.axes))
+        return cls(dot, (tile, at[tile]), values, values_at, result_at, over, along)
 
-    def step(self, found: Extractor) -> ChainedDot:
-        head = (found.evaluate(*self.weights),), self.dot.dtype, self.over, self.dot.locate()
-        values = found.dot_operand(self.values, self.values_at)
-        return ChainedDot(*head, values=values, along=self.along)
+    def step(self, extractor: Extractor) -> ChainedDot:
+        args = (extractor.evaluate(*self.tile),)
+        values = extractor.dot_operand(self.values, self.values_at)
+        dtype, source = self.dot.dtype, self.dot.locate()
+        return ChainedDot(args, dtype, self.over, source, values=values, along=self.along)
 
 
 class _Search:
+    """One attempt in `space` as it is now cut. `Space.refined_for` may make another."""
+
     def __init__(self, scores: Scores, space: Space) -> None:
         self._scores, self._space = scores, space
-        self._at = scores.positions(space)
+        self._positions = scores.positions(space)
         self._dots = {
-            dot: Contracted.of(dot, side, self._at, space)
+            dot: Contracted.of(dot, side, self._positions, space)
             for dot, side in scores.chained_dots.items()
             if _width(dot, side) <= MAX_HEAD_DIMENSION
         }
         self._keys = self._find_keys()
-        self._stand_ins = stand_ins(scores, space, self._at, self._keys)
+        self._stand_ins = stand_ins(scores, space, self._positions, self._keys)
 
     def whole(self) -> Whole:
         scores = self._scores
-        contractions = [dot for dot in self._dots if self._fits(dot) and self._is_used(dot)]
-        forward = [dot for dot in contractions if self._is_forward(dot)][:1]
-        if not forward and not scores.gradient:
-            raise Refusal(_OTHER_AXIS if scores.has_softmax else "nothing sums over its keys")
-        contractions.sort(key=lambda dot: dot not in forward)
-        region, leaving = self._region(contractions)
-        if not region:
-            raise Refusal("nothing sums over its keys")
-        if not scores.after_comparing.isdisjoint(self._late_jumps(region)):
+        dots = [dot for dot in self._dots if self._fits(dot) and self._is_used(dot)]
+        output = next(filter(self._is_forward, dots), None)
+        if output is None and scores.gradient is None:
+            raise Refusal(_OTHER_AXIS if scores.has_softmax else _NO_SUM)
+        dots.sort(key=lambda dot: dot is not output)
+        region = self._region(dots)
+        sources = [*dots, *self._needed_by_xla(region, dots)]
+        if any(map(self._is_a_late_comparison, region)):
             raise Refusal("it compares or rounds its scores after normalizing them")
 
-        found = Extractor(region, self._space, scores.first.size, self._at, self._stand_ins)
-        found.evaluate(scores.first, self._at[scores.first])
-        results, indices = [], {}
-        for node in (*contractions, *leaving):
-            if dot := self._dots.get(node):
-                index = dot.result_at
-                results.append(found.builder.add(dot.step(found)))
-            else:
-                index = self._at[node] if node in scores.tile else self._reduced(node)[0]
-                results.append(found.evaluate(node, index))
-            indices[node] = index
-        exits = [
-            LiveOut(x, x, at) if x in scores.between else LiveOut.after(x, at, region, found.inputs)
-            for x, at in indices.items()
-        ]
-
-        expression = simplified(found.builder.expression(results))
-        if len(expression.of_type(Dot)) != len(found.dots):
-            raise Inexpressible
-        steps = (self._oriented(x) if isinstance(x, Dot) else x for x in expression.instructions)
-        expression = Expression(tuple(steps), expression.results)
-        axes = self._space.axes("scores")
-        return Whole(axes, self._keys, expression, tuple(found.inputs), tuple(exits), bool(forward))
-
-    def _reduced(self, reduction: Node) -> tuple[Index, Axes]:
-        return indexing.reduced(reduction, self._at[reduction.operands[0]])
+        size, positions = scores.first.size, self._positions
+        extractor = Extractor(region, self._space, size, positions, self._stand_ins)
+        extractor.evaluate(scores.first, positions[scores.first])  # It must be the first dot.
+        results = [self._extract(source, extractor) for source in sources]
+        live_outs = tuple(self._live_out(source, region, extractor.inputs) for source in sources)
+        return Whole(
+            axes=self._space.axes("scores"),
+            keys=self._keys,
+            expression=self._expression(extractor, results),
+            inputs=tuple(extractor.inputs),
+            exits=live_outs,
+            has_output=output is not None,
+        )
 
     def _find_keys(self) -> Axes:
-        """Those of the softmax, or else of the first sum."""
+        """The axes that the softmax reduces. With no softmax, those of the first chained dot."""
         scores = self._scores
         summed = [self._reduced(node)[1] for node in scores.reductions if node in scores.between]
-        summed = summed or [next(iter(self._dots.values())).over]
-        if len(set(summed)) > 1:
+        keys, *others = summed or [next(iter(self._dots.values())).over]
+        if any(axes != keys for axes in others):
             raise Refusal(_OTHER_AXIS)
-        if not summed[0]:
+        if not keys:
             raise Refusal("it has only one key")
-        return summed[0]
+        return keys
+
+    def _fits(self, node: Node) -> bool:
+        """Whether a dot sums along one side of the tile, with values that the other side shares."""
+        dot, keys, queries = self._dots[node], set(self._keys), self._queries()
+        summed, other = (queries, keys) if keys.isdisjoint(dot.over) else (keys, queries)
+        return summed <= set(dot.over) and other.isdisjoint(dot.values_at.axes)
+
+    def _queries(self) -> set[Axis]:
+        """The longest axis that the first dot's operand with the keys lacks, if there is any."""
+        first = self._scores.first
+        indices = dot_nodes.operand_indices(first, self._positions[first], Index())
+        queries, keys = sorted((set(x.axes) for x in indices), key=set(self._keys).issubset)
+        own = queries - keys
+        return {max(own, key=lambda axis: axis.size)} if own else set()
 
     def _is_forward(self, dot: Node) -> bool:
         return self._dots[dot].over == self._keys and dot not in self._scores.after_gradient
 
-    def _fits(self, node: Node) -> bool:
-        """Whether a dot sums along one side of the tile, with values that the other side shares."""
-        dot, keys = self._dots[node], set(self._keys)
-        sides = dot_nodes.operand_indices(self._scores.first, self._at[self._scores.first], Index())
-        left, right = sorted((set(x.axes) for x in sides), key=keys.issubset)
-        longest = {max(left - right, key=lambda axis: axis.size)} if left - right else set()
-        summed, other = (keys, longest) if keys & set(dot.over) else (longest, keys)
-        return summed <= set(dot.over) and other.isdisjoint(dot.values_at.axes)
+    def _region(self, dots: list[Node]) -> dict[Node, None]:
+        """The nodes that kernels compute, short of the chained `dots`."""
+        reductions = filter(self._is_used, self._scores.reductions)
+        roots = (*map(self._tile_of, dots), *reductions)
+        region = closure(roots, self._operands, len(self._scores.nodes))
+        if not region:
+            raise Refusal(_NO_SUM)
+        return region
+
+    def _needed_by_xla(self, region: Collection[Node], dots: list[Node]) -> list[Node]:
+        """The reductions and the backward pass's tiles that kernels must store.
+
+        XLA can recompute what it needs from a reduction, but not from the scores.
+        """
+        scores = self._scores
+        reductions = set(filter(self._is_used, scores.reductions))
+
+        def is_used_outside(node: Node) -> bool:
+            fused = (dot for dot in dots if self._tile_of(dot) is node)
+            return any(map(self._is_used, set(self._users(node)).difference(region, fused)))
+
+        def can_be_stored(node: Node) -> bool:
+            return node in reductions or (node in scores.tile and node in scores.after_gradient)
+
+        def recomputed_from(node: Node) -> Iterable[Node]:
+            return () if can_be_stored(node) else self._operands(node)
+
+        needed = closure(filter(is_used_outside, region), recomputed_from, len(region))
+        if scores.first in needed or scores.gradient in needed:
+            raise Refusal(ELSEWHERE)
+        return [node for node in scores.nodes if node in needed and can_be_stored(node)]
+
+    def _is_a_late_comparison(self, node: Node) -> bool:
+        """Whether it is such a comparison itself. What follows from one may have a stand-in."""
+        after_comparing = self._scores.after_comparing
+        return node in after_comparing and after_comparing.isdisjoint(node.operands)
+
+    def _extract(self, source: Node, extractor: Extractor) -> Id:
+        if source in self._dots:
+            return extractor.builder.add(self._dots[source].step(extractor))
+        return extractor.evaluate(source, self._index(source))
+
+    def _live_out(self, source: Node, region: Collection[Node], read: Collection[Node]) -> LiveOut:
+        if source in self._scores.between:
+            return LiveOut(source, source, self._index(source))
+        return LiveOut.after(source, self._index(source), region, read)
+
+    def _expression(self, extractor: Extractor, results: list[Id]) -> Expression:
+        expression = simplified(extractor.builder.expression(results))
+        dots = expression.of_type(Dot)
+        if len(dots) != len(extractor.dots):
+            raise Inexpressible
+        oriented = {i: self._keys_on_the_right(dot) for i, dot in dots.items()}
+        return expression.with_instructions(oriented)
+
+    def _keys_on_the_right(self, dot: Dot) -> Dot:
+        keys = set(self._keys)
+        for way in (dot, dot.swapped):
+            if keys <= set(way.rhs.index.axes) and keys.isdisjoint(way.lhs.index.axes):
+                return way
+        raise Refusal("the keys are not one operand's of its first dot")
+
+    def _index(self, source: Node) -> Index:
+        """Where a chained dot, a node of the tile or a reduction keeps a point of the space."""
+        if source in self._dots:
+            return self._dots[source].result_at
+        if source in self._scores.tile:
+            return self._positions[source]
+        return self._reduced(source)[0]
+
+    def _reduced(self, reduction: Node) -> tuple[Index, Axes]:
+        return indexing.reduced(reduction, self._positions[reduction.operands[0]])
+
+    def _tile_of(self, dot: Node) -> Node:
+        return self._dots[dot].tile[0]
+
+    # These three see the graph as it is with each stand-in in its comparison's place.
 
     def _operands(self, node: Node) -> Iterable[Node]:
         if node.op == "dot":
@@ -203,43 +283,8 @@ class _Search:
     def _is_used(self, node: Node) -> bool:
         return is_used(node, self._users)
 
-    def _region(self, contractions: list[Node]) -> tuple[dict[Node, None], list[Node]]:
-        """The nodes that kernels compute, and those of them that XLA needs.
-
-        XLA can recompute what it needs from a reduction, but not from the scores.
-        """
-        scores = self._scores
-        reductions = list(filter(self._is_used, scores.reductions))
-        roots = (*(self._dots[dot].weights[0] for dot in contractions), *reductions)
-        region = closure(roots, self._operands, len(scores.nodes))
-
-        def leaves(node: Node) -> bool:
-            inside = (dot for dot in contractions if self._dots[dot].weights[0] is node)
-            others = set(self._users(node)).difference(region, inside)
-            return any(map(self._is_used, others))
-
-        def is_exit(node: Node) -> bool:
-            return node in reductions or (node in scores.tile and node in scores.after_gradient)
-
-        wanted = closure(
-            filter(leaves, region), lambda n: () if is_exit(n) else self._operands(n), len(region)
-        )
-        if scores.first in wanted or scores.gradient in wanted:
-            raise Refusal(ELSEWHERE)
-        return region, [node for node in scores.nodes if node in wanted and is_exit(node)]
-
-    def _late_jumps(self, region: dict[Node, None]) -> Iterable[Node]:
-        suspects = self._scores.after_comparing
-        return (n for n in region if n in suspects and suspects.isdisjoint(n.operands))
-
-    def _oriented(self, product: Dot) -> Dot:
-        keys = set(self._keys)
-        for way in (product, product.swapped):
-            if keys <= set(way.rhs.index.axes) and keys.isdisjoint(way.lhs.index.axes):
-                return way
-        raise Refusal("the keys are not one operand's of its first dot")
-
 
 def _width(dot: Node, side: int) -> int:
+    """The features of a chained dot whose operand number `side` is in the tile."""
     sizes = dot_nodes.sizes(dot)
     return sizes.m if side else sizes.n

@@ -1,75 +1,45 @@
-"""Rewrites the sums along a row, so that the forward pass's one sweep of the keys gives them all.
+"""Derives the online softmax: rewrites the sums along a row so that one KV loop gives them all.
 
 A softmax needs its row's maximum and sum before it can give any element. But each element is a
 product of two parts,
 
-    exp(s - r) * g = (exp(s - top) * g) * exp(top - r)
+    exp(s - r) * g = (exp(s - row_max) * g) * exp(row_max - r)
 
-where `top` is the row's greatest `s`, `r` is any value of the row, and `g` any of the tile. The
-first part can be summed as the tiles go by, rescaled whenever `top` grows. The second is the same
-along the row, so it multiplies the finished sum.
+where `r` is any value of the row, and `g` any of the tile. The first part can be summed as the
+blocks go by, rescaled whenever the row max grows. The second is the same along the row, so it
+multiplies the finished sum. `terms` finds the two parts, and this module takes the sums:
 
-The backward pass's sum has the factor `dP = dO @ v.T`, and needs no sweep at all:
+    m = max(s)                          m = max(s)
+    e = exp(s - m)          becomes     p = Probability(s, m)
+    o = (e / sum(e)) @ v                o = (p @ v) * exp(m - m) / (sum(p) * exp(m - m))
 
-    sum(dP * w) = sum(dO * (w @ v))
+The backward pass's row sum has the factor `dP = dO @ v.T`, and needs no loop of its own. It is
+FlashAttention's `rowsum(dO * O)`:
+
+    sum(dP * p) = sum(dO * (p @ v))
 
 A sum that fits neither form stays as it is written.
 """
 
 import dataclasses
-import functools
-from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.dtypes import F32
-from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
+from xla_ws.dtypes import BOOL, F32, HALVES
+from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import (
-    AnyTrue,
     ChainedDot,
-    Constant,
     Dot,
-    Operation,
+    Id,
+    Instruction,
+    Max,
     Pointwise,
-    Probability,
     Reduction,
     ShiftedScore,
     Sum,
 )
-
-type _Guard = tuple[int, bool]
-"""A condition, and the value under which it keeps an element. Otherwise the element is zero."""
-
-
-@dataclass(frozen=True)
-class _Shifted:
-    """`score`, less each shift in turn. Their sum would lose `log(l)` beside a maximum of -1e9."""
-
-    score: int
-    shifts: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class _Term:
-    """A product of tile values, and then operations with values of the row."""
-
-    factors: tuple[int, ...] = ()
-    guards: frozenset[_Guard] = frozenset()
-    finish: tuple[tuple[str, int], ...] = ()
-    """`multiply`, `divide`, or `keep` and `clear` by a condition."""
-    assumes: frozenset[_Guard] = frozenset()
-    """It is right only where these hold."""
-
-    def __mul__(self, other: "_Term") -> "_Term":
-        factors, guards = tuple(sorted(self.factors + other.factors)), self.guards | other.guards
-        assumes = (self.assumes | other.assumes) - guards
-        return _Term(factors, guards, self.finish + other.finish, assumes)
-
-
-type _Sum = tuple[_Term, ...]
-"""Empty if the value is no such sum."""
-
-_MOST_TERMS = 8
+from xla_ws.fusion.ir.widening import unwidened
+from xla_ws.fusion.softmax.terms import Expansion, Guard, Shifted, Term, Terms
 
 
 def online(
@@ -79,273 +49,177 @@ def online(
     exact: bool = False,
     linear: bool = False,
 ) -> Expression:
-    """`has_output` says that the first result is the forward pass's contraction.
+    """`has_output` says that the first result is the forward pass's chained dot.
 
-    The second identity sees the weights rounded to 16 bits. `exact` does without it.
+    `rowsum(dO * O)` sees the probabilities rounded to 16 bits. `exact` does without it.
 
-    `linear` also writes `s - r` as `(s - top) + (top - r)`, as a loss needs.
+    `linear` also writes `s - r` as `(s - row_max) + (row_max - r)`, as a loss needs.
     """
+    new = Rewriter(expression)
     output = expression.results[0] if has_output else None
-    return _Rewrite(expression, keys, output, exact, linear).result
+    return new.run(_Online(new, keys, output, exact, linear).rule).pruned()
 
 
-class _Rewrite:
-    """A step is *late* if it follows from a fold or from the gradient. Late steps are all f32."""
+class _Online:
+    """The rule, and what it remembers. It computes each late float (see `Expansion`) in f32."""
 
     def __init__(
-        self, source: Expression, keys: Axes, output: int | None, exact: bool, linear: bool
+        self, new: Rewriter, keys: Axes, output: Id | None, exact: bool, linear: bool
     ) -> None:
-        self._linear = linear
-        self._source, self._keys, self._output, self._exact = source, keys, output, exact
-        self._steps = Builder()
-        self._plain: list[int] = []
-        self._forms: dict[int, _Shifted | _Sum] = {}
-        self._sums: dict[int, _Term] = {}
-        self._contraction: int | None = None
-        self._gradient: int | None = None
-        first, *gradient = source.of_type(Dot)
-        self._late = source.downstream([*source.of_type(Reduction), *gradient])
-        moving = source.downstream([first])
+        self._new, self._source, self._keys = new, new.source, keys
+        self._output, self._exact, self._linear = output, exact, linear
+        self._expansion = Expansion(new, keys, linear)
+        self._scores, *self._gradients = self._source.of_type(Dot)
+        self._after_scores = self._source.downstream([self._scores])
+        # The rest are ids of the new expression.
+        self._gradient: Id | None = None
+        self._chained_dot: Id | None = None
+        self._summed_terms: dict[Id, Term] = {}
 
-        for i, step in enumerate(source.instructions):
-            if isinstance(step, Reduction):
-                number = self._fold(i, step)
-            elif i in gradient:
-                number = self._gradient = self._steps.add(step)
-                self._forms[i] = (_Term((number,)),)
-            elif isinstance(step, Operation) and i in self._late:
-                number = self._late_step(i, step)
-            else:
-                number = self._steps.add(renumbered(step, self._plain.__getitem__))
-                # Every kernel must round a score alike, whichever of them has the reason to.
-                if gradient and i in moving & source.rounded and step.dtype in dtypes.HALVES:
-                    number = self._steps.add(Pointwise("convert", (number,), step.dtype))
-            self._plain.append(number)
-        self.result = self._steps.expression(self._plain[i] for i in source.results).pruned()
+    def rule(self, new: Rewriter, i: Id, copy: Instruction) -> Id | None:
+        instruction = self._source[i]
+        if isinstance(instruction, Reduction):
+            return self._reduction(i, dataclasses.replace(instruction, dtype=F32))
+        if i in self._gradients:
+            self._gradient = new.add(copy)
+            self._expansion.forms[i] = (Term(factors=(self._gradient,)),)
+            return self._gradient
+        if isinstance(instruction, Pointwise) and i in self._expansion.late:
+            return self._late_pointwise(i, instruction)
+        if self._gradients and self._is_a_rounded_score(i):
+            # Every kernel must round a score alike, whichever of them has the reason to.
+            return new.add(Pointwise("convert", (new.add(copy),), copy.dtype))
+        return None
 
-    def _late_step(self, i: int, step: Operation) -> int:
-        args = tuple(map(self._operand, step.args))
-        if step.op == "convert" and all(
-            map(dtypes.is_float, (step.dtype, self._steps[args[0]].dtype))
-        ):
-            self._forms[i] = self._forms.get(step.args[0], ())
+    def _is_a_rounded_score(self, i: Id) -> bool:
+        is_rounded = i in self._source.rounded and self._source[i].dtype in HALVES
+        return is_rounded and i in self._after_scores
+
+    def _late_pointwise(self, i: Id, instruction: Pointwise) -> Id:
+        new, expansion = self._new, self._expansion
+        args = tuple(map(expansion.operand, instruction.args))
+        is_float = dtypes.is_float(instruction.dtype)
+        if instruction.op == "convert" and is_float and dtypes.is_float(new[args[0]].dtype):
+            expansion.forms[i] = expansion.forms.get(instruction.args[0])
             return args[0]
-        form = self._forms[i] = () if self._is_row(i) else self._form(step)
-        if step.op == "exponential" and isinstance(form, tuple) and form and not form[0].assumes:
-            return self._finished(form[0].factors[0], form[0])
-        dtype = F32 if dtypes.is_float(step.dtype) else step.dtype
-        return self._steps.add(dataclasses.replace(step, args=args, dtype=dtype))
 
-    def _operand(self, i: int) -> int:
-        """A step as a late one reads it: not in f64."""
-        if self._steps[number := self._plain[i]].dtype != dtypes.F64:
-            return number
-        return self._steps.apply("convert", number)
+        form = None if expansion.is_row(i) else expansion.form(instruction)
+        expansion.forms[i] = form
+        if instruction.op == "exponential" and isinstance(form, tuple):
+            # What is computed from it shares the `Probability` with the sums.
+            (term,) = form
+            if not term.assumes:
+                return term.finished(new, term.tile(new))
+        dtype = F32 if is_float else instruction.dtype
+        return new.add(dataclasses.replace(instruction, args=args, dtype=dtype))
 
-    def _form(self, step: Operation) -> _Shifted | _Sum:
-        first = self._forms.get(step.args[0])
-        if step.op == "subtract" and self._is_row(step.args[1]):
-            shift = self._plain[step.args[1]]
-            if step.args[0] not in self._late:
-                return _Shifted(self._plain[step.args[0]], (shift,))
-            if isinstance(first, _Shifted):
-                return _Shifted(first.score, (*first.shifts, shift))
-        if step.op == "exponential" and isinstance(first, _Shifted):
-            return self._against_the_top(first, "weight")
-        terms = [self._terms(arg) for arg in step.args]
-        if step.op in ("negate", "subtract"):
-            terms[-1] = self._negated(terms[-1])
-        if step.op in ("add", "negate", "subtract") and all(terms):
-            return sum(terms, ()) if sum(map(len, terms)) <= _MOST_TERMS else ()
-        if step.op == "multiply":
-            return self._product(*terms)
-        if step.op == "divide":
-            return self._product(terms[0], self._reciprocal(step.args[1]))
-        if step.op == "select" and (step.args[0] not in self._late or self._is_row(step.args[0])):
-            for kept, cleared in ((1, 2), (2, 1)):
-                if self._source.instructions[step.args[cleared]] == Constant("0.0", step.dtype):
-                    return tuple(self._guarded(x, step.args[0], kept == 1) for x in terms[kept])
-        return ()
+    def _reduction(self, i: Id, reduction: Reduction) -> Id:
+        new, expansion = self._new, self._expansion
+        (arg,) = reduction.args
+        form = expansion.forms.get(arg)
+        if isinstance(reduction, Max) and isinstance(form, Shifted):
+            # max(s - r) = max(s) - r
+            return form.applied_to(new, self._maximum(reduction, form.score))
 
-    def _against_the_top(self, shifted: _Shifted, op: str) -> _Sum:
-        """The exponential by a `weight`, or the value itself by a `distance`.
+        terms = expansion.terms(arg) if reduction.over == self._keys else None
+        rewritten = None
+        if terms is not None and i == self._output:
+            rewritten = self._output_of(reduction, terms)
+        elif terms is not None and isinstance(reduction, Sum):
+            rewritten = self._sum_of(reduction, terms)
+        if rewritten is not None:
+            return rewritten
 
-        The shifts must hold a maximum of this score, or of this score under a mask.
+        if isinstance(reduction, Max):
+            return self._maximum(reduction, new.new_ids[arg])
+        return new.add(reduction.with_args([expansion.operand(arg)]))
+
+    def _maximum(self, reduction: Max, tile: Id) -> Id:
+        """It reads the value before any widening, so that equal maxima are found equal."""
+        return self._new.add(reduction.with_args([self._unwidened(tile)]))
+
+    def _sum_of(self, reduction: Sum, terms: Terms) -> Id | None:
+        """`sum(a * r + b * t) = sum(a) * r + sum(b) * t`, for values `r` and `t` of the row."""
+        attempts = [(self._total(reduction, term), term) for term in terms]
+        totals = [(total, term) for total, term in attempts if total is not None]
+        if len(totals) < len(terms):
+            return None
+        self._summed_terms.update(totals)
+        (total, term), *others = totals
+        result = term.finished(self._new, total)
+        for total, term in others:
+            result = self._new.apply("add", result, term.finished(self._new, total))
+        return result
+
+    def _output_of(self, chained_dot: Reduction, terms: Terms) -> Id | None:
+        """`(a * r) @ v = (a @ v) * r`. The forward kernel has room for one chained dot."""
+        if len(terms) > 1:
+            return None
+        (term,) = terms
+        if (total := self._total(chained_dot, term)) is None:
+            return None
+        self._chained_dot = total
+        output = term.finished(self._new, total)
+
+        scales = (row for op, row in term.finish if op in ("multiply", "divide"))
+        if any(self._has_its_own_mask(row, term) for row in scales):
+            # Where a mask clears a row's sum and not its probabilities, the program's are
+            # infinite, and with values of either sign add up to NaN. Dividing last would give an
+            # infinity, so a zero that is divided alike is added.
+            zero_or_nan = term.finished(self._new, self._new.constant(0))
+            return self._new.apply("add", output, zero_or_nan)
+        return output
+
+    def _has_its_own_mask(self, row: Id, probabilities: Term) -> bool:
+        """Whether a sum in `row` may be masked where the probabilities are not.
+
+        The mask can be in the sum's terms, or be applied to the finished sum.
         """
-        score, steps = self._narrowest(shifted.score), self._steps
-        for top in sorted(steps.expression().upstream(shifted.shifts)):
-            if not isinstance(fold := steps[top], Reduction) or fold.op != "maximum":
-                continue
-            ways: dict[int, frozenset[_Guard]] = {fold.args[0]: frozenset()}
-            if isinstance(masked := steps[fold.args[0]], Operation) and masked.op == "select":
-                for branch, value in ((1, True), (2, False)):
-                    ways[self._narrowest(masked.args[branch])] = frozenset(
-                        {(masked.args[0], value)}
-                    )
-            if score in ways:
-                tile = _Term(
-                    (
-                        steps.add(
-                            {"weight": Probability, "distance": ShiftedScore}[op](
-                                (fold.args[0], top), F32
-                            )
-                        ),
-                    ),
-                    assumes=ways[score],
-                )
-                rest = self._less(top, shifted.shifts)
-                if op == "distance":
-                    return tile, _Term(finish=(("multiply", rest),))
-                return (tile * _Term(finish=(("multiply", steps.apply("exponential", rest)),)),)
-        return ()
+        expression = self._new.expression()
+        reductions = expression.of_type(Reduction)
+        made_of = expression.upstream([row], stop=reductions)
+        beside_the_sums = made_of - expression.downstream(reductions)
+        is_masked_later = any(expression[i].dtype == BOOL for i in beside_the_sums)
+        summed = (self._summed_terms[i] for i in made_of if i in self._summed_terms)
+        shared = self._factors_and_guards(probabilities)
+        return any(is_masked_later or self._factors_and_guards(x) - shared for x in summed)
 
-    def _terms(self, i: int) -> _Sum:
-        if self._is_row(i):
-            return (_Term(finish=(("multiply", self._operand(i)),)),)
-        if i not in self._late:
-            return (_Term((self._operand(i),)),)
-        if isinstance(form := self._forms.get(i), _Shifted) and self._linear:
-            return self._against_the_top(form, "distance")
-        return form if isinstance(form, tuple) else ()
+    def _factors_and_guards(self, term: Term) -> set[Id | Guard]:
+        return {*map(self._unwidened, term.factors), *term.guards}
 
-    def _negated(self, terms: _Sum) -> _Sum:
-        return self._product(terms, (_Term(finish=(("multiply", self._steps.constant(-1)),)),))
-
-    def _reciprocal(self, i: int) -> _Sum:
-        if self._is_row(i):
-            return (_Term(finish=(("divide", self._operand(i)),)),)
-        if i in self._late:
-            return ()
-        return (_Term((self._steps.apply("divide", self._steps.constant(1), self._operand(i)),)),)
-
-    def _product(self, left: _Sum, right: _Sum) -> _Sum:
-        terms = tuple(a * b for a in left for b in right)
-        counts = (len(self._factors(x, op)) for x in terms for op in ("weight", "distance"))
-        return terms if len(terms) <= _MOST_TERMS and max(counts, default=0) < 2 else ()
-
-    def _factors(self, term: _Term, op: str) -> list[int]:
-        return [
-            i for i in term.factors if isinstance(x := self._steps[i], Reduction) and x.op == op
-        ]
-
-    def _guarded(self, term: _Term, condition: int, value: bool) -> _Term:
-        """A row with no element kept sums to zero, even if what multiplies it is NaN."""
-        guard = self._plain[condition], value
-        if self._is_row(condition):
-            finish = ("keep" if value else "clear", guard[0])
-            return _Term(term.factors, term.guards, (*term.finish, finish), term.assumes - {guard})
-        guards = term.guards | {guard}
-        if all(isinstance(self._steps[row], Constant) for _, row in term.finish):
-            return _Term(term.factors, guards, term.finish, term.assumes - guards)
-        kept = self._cleared(self._steps.constant(1), guards)
-        count = self._steps.add((Sum if self._linear else AnyTrue)((kept,), F32, over=self._keys))
-        finish = ("keep", self._steps.compare(count, ">", self._steps.constant(0)))
-        return _Term(term.factors, guards, (*term.finish, finish), term.assumes - guards)
-
-    def _fold(self, i: int, step: Reduction) -> int:
-        (arg,) = step.args
-        step = dataclasses.replace(step, dtype=F32)
-        if step.op == "maximum" and isinstance(shifted := self._forms.get(arg), _Shifted):
-            top = self._steps.add(dataclasses.replace(step, args=(self._narrowest(shifted.score),)))
-            return self._less(top, shifted.shifts)
-        terms = self._terms(arg) if step.over == self._keys else ()
-        if step.op == "add" or (i == self._output and len(terms) == 1):
-            totals = [total for term in terms if (total := self._total(step, term)) is not None]
-            if terms and len(totals) == len(terms):
-                if i == self._output:
-                    self._contraction = totals[0]
-                    return self._normalized(totals[0], terms[0])
-                self._sums.update(zip(totals, terms, strict=True))
-                finished = map(self._finished, totals, terms)
-                return functools.reduce(functools.partial(self._steps.apply, "add"), finished)
-        tile = self._narrowest(self._plain[arg]) if step.op == "maximum" else self._operand(arg)
-        return self._steps.add(dataclasses.replace(step, args=(tile,)))
-
-    def _normalized(self, total: int, weights: _Term) -> int:
-        """The finished contraction, with NaN where a mask clears a row's sum and not its weights.
-
-        The program's weights are then infinite, and with values of either sign add up to NaN.
-        Dividing last would give an infinity, so a zero that is divided alike is added.
-        """
-        output = self._finished(total, weights)
-        scales = (row for op, row in weights.finish if op in ("multiply", "divide"))
-        if not any(self._has_its_own_mask(row, weights) for row in scales):
-            return output
-        return self._steps.apply("add", output, self._finished(self._steps.constant(0), weights))
-
-    def _has_its_own_mask(self, row: int, weights: _Term) -> bool:
-        """Whether a sum may be masked where the weights are not: in its terms, or once summed."""
-        expression = self._steps.expression()
-        folds = expression.of_type(Reduction)
-        made_of = expression.upstream([row], stop=folds)
-        outside = made_of - expression.downstream(folds)
-        has_a_mask = any(self._steps[i].dtype == dtypes.BOOL for i in outside)
-        sums = (self._sums[i] for i in made_of if i in self._sums)
-        return any(has_a_mask or self._parts(x) - self._parts(weights) for x in sums)
-
-    def _parts(self, term: _Term) -> set[int | _Guard]:
-        return {*map(self._narrowest, term.factors), *term.guards}
-
-    def _total(self, fold: Reduction, term: _Term) -> int | None:
+    def _total(self, reduction: Reduction, term: Term) -> Id | None:
+        """The reduction of the tile's part of a term, if the KV loop can take it."""
+        new = self._new
         if not term.factors and self._linear:
-            term = dataclasses.replace(term, factors=(self._steps.constant(1),))
+            term = dataclasses.replace(term, factors=(new.constant(1),))
         if not term.factors or term.assumes:
             return None
-        if self._gradient not in term.factors:
-            args = [self._tile(term)]
-            for distance in self._factors(term, "distance"):
-                others = tuple(i for i in term.factors if i != distance)
-                total = self._total(fold, dataclasses.replace(term, factors=others))
-                if total is not None:
-                    args.append(total)
-            return self._steps.add(dataclasses.replace(fold, args=tuple(args)))
-        return None if self._exact else self._by_identity(term)
+        if self._gradient is not None and self._gradient in term.factors:
+            return None if self._exact else self._sum_over_features(term, self._gradient)
 
-    def _by_identity(self, term: _Term) -> int | None:
-        """The forward kernel has room for one contraction."""
-        others = tuple(factor for factor in term.factors if factor != self._gradient)
-        if not others or len(others) != len(term.factors) - 1:
+        args = [term.tile(new)]
+        for shifted_score in term.factors_of_type(new, ShiftedScore):
+            correction = self._total(reduction, term.without(shifted_score))
+            if correction is not None:
+                args.append(correction)
+        return new.add(reduction.with_args(args))
+
+    def _sum_over_features(self, term: Term, gradient: Id) -> Id | None:
+        """`sum(dP * p) = sum(dO * (p @ v))`, if `p @ v` can be the forward kernel's chained dot."""
+        new, dot = self._new, self._new[gradient]
+        assert isinstance(dot, Dot)
+        probabilities = term.without(gradient)
+        if not probabilities.factors or term.factors.count(gradient) > 1:
             return None
-        assert self._gradient is not None
-        gradient = self._steps[self._gradient]
-        assert isinstance(gradient, Dot)
-        weights = self._tile(dataclasses.replace(term, factors=others))
-        head = (weights,), F32, self._keys, gradient.source
-        output = self._steps.add(ChainedDot(*head, values=gradient.rhs, along=gradient.over))
-        if self._contraction not in (None, output):
+        tile = probabilities.tile(new)
+        output = new.add(
+            ChainedDot((tile,), F32, self._keys, dot.source, values=dot.rhs, along=dot.over)
+        )
+        if self._chained_dot not in (None, output):
             return None
-        self._contraction = output
-        terms = self._steps.apply("multiply", output, self._steps.add(gradient.lhs))
-        return self._steps.add(Sum((terms,), F32, over=gradient.over))
+        self._chained_dot = output
+        products = new.apply("multiply", output, new.add(dot.lhs))
+        return new.add(Sum((products,), F32, over=dot.over))
 
-    def _tile(self, term: _Term) -> int:
-        product = functools.reduce(functools.partial(self._steps.apply, "multiply"), term.factors)
-        return self._cleared(product, term.guards)
-
-    def _cleared(self, value: int, guards: frozenset[_Guard]) -> int:
-        for condition, keeps in sorted(guards):
-            branches = value, self._steps.constant(0)
-            value = self._steps.apply("select", condition, *branches[:: 1 if keeps else -1])
-        return value
-
-    def _finished(self, total: int, term: _Term) -> int:
-        for op, row in term.finish:
-            if op in ("keep", "clear"):
-                total = self._cleared(total, frozenset({(row, op == "keep")}))
-            else:
-                total = self._steps.apply(op, total, row)
-        return total
-
-    def _less(self, value: int, shifts: tuple[int, ...]) -> int:
-        return functools.reduce(functools.partial(self._steps.apply, "subtract"), shifts, value)
-
-    def _narrowest(self, number: int) -> int:
-        """The value before any widening, so that equal maxima are found equal."""
-        while isinstance(step := self._steps[number], Operation) and step.op == "convert":
-            if step.dtype != F32 or self._steps[step.args[0]].dtype not in dtypes.HALVES:
-                break
-            number = step.args[0]
-        return number
-
-    def _is_row(self, i: int) -> bool:
-        return self._source.axes[i].isdisjoint(self._keys)
+    def _unwidened(self, value: Id) -> Id:
+        return unwidened(self._new, value, only=HALVES)

@@ -1,7 +1,14 @@
 """The part of a graph that works on one dot's result, element for element.
 
 In attention that is the scores, the probabilities and, under `grad`, their gradients. A second dot
-may join in: the gradient of the probabilities. Values leave by being contracted or reduced.
+may join in: the gradient of the probabilities. Values leave through a chained dot or a reduction.
+
+    s = q @ k.T           first, and the start of the tile
+    m = max(s)            a reduction; it and its broadcast lie `between`
+    e = exp(s - m)        in the tile, and one of the exponentials
+    p = e / sum(e)        in the tile
+    o = p @ v             a chained dot
+    dP = dO @ v.T         the gradient, which joins the tile in `dP * e`
 """
 
 import functools
@@ -16,39 +23,39 @@ from xla_ws.utils.closure import closure
 
 
 class Scores:
-    """Each collection of nodes is in program order."""
+    """Each list and dictionary of nodes is in program order."""
 
     def __init__(self, first: Node) -> None:
         self.first = first
-        self.tile = _in_order(
-            closure([first], lambda n: (u for u in n.users if passes(u) and u.size == n.size))
-        )
+        self.tile = _in_order(closure([first], _elementwise_users))
         """All that follows from `first` and keeps its size."""
-        users = _in_order(u for node in self.tile for u in node.users if u not in self.tile)
-        users = {} if is_empty(first) else {u: None for u in users if not is_empty(u)}
-        self.reductions = [node for node in users if node.op == "reduce"]
+        readers = self._readers()
+        self.reductions = [node for node in readers if node.op == "reduce"]
         self.chained_dots = {
             dot: int(dot.operands[1] in self.tile)
-            for dot in users
+            for dot in readers
             if dot.op == "dot" and sum(x in self.tile for x in dot.operands) == 1
         }
-        """Each dot that has one operand in the tile, and which."""
+        """Each dot that has one operand in the tile, with that operand's number."""
 
     def positions(self, space: Space) -> dict[Node, Index]:
         """Where each node of the tile keeps a point of the range `scores`."""
-        at = {self.first: space.index("scores")}
+        positions = {self.first: space.index("scores")}
         for node in list(self.tile)[1:]:
-            at[node] = after(node, at[next(x for x in node.operands if x in self.tile)])
-        return at
+            operand = next(x for x in node.operands if x in self.tile)
+            positions[node] = after(node, positions[operand])
+        return positions
 
     @functools.cached_property
     def exponentials(self) -> list[Node]:
-        """Those of the scores that are summed. With none, there is no softmax."""
-        summed = closure(
-            (node.operands[0] for node in self.reductions),
-            lambda n: n.operands if n.is_view or n.op in ("convert", "select", "multiply") else (),
-        )
-        return [node for node in self.tile if node.op == "exponential" and node in summed]
+        """The exponentials in the tile that are reduced, perhaps masked or scaled first."""
+
+        def factors(node: Node) -> Iterable[Node]:
+            keeps_factors = node.is_view or node.op in ("convert", "select", "multiply")
+            return node.operands if keeps_factors else ()
+
+        reduced = closure((node.operands[0] for node in self.reductions), factors)
+        return [node for node in self.tile if node.op == "exponential" and node in reduced]
 
     @property
     def has_softmax(self) -> bool:
@@ -62,15 +69,12 @@ class Scores:
     @functools.cached_property
     def gradient(self) -> Node | None:
         """A dot as large as the first, which joins the tile after some value has left it."""
-        exits = [*self.chained_dots, *self.reductions]
-        upstream = closure(
-            self.tile,
-            lambda n: (x for x in n.operands if x.size == n.size) if passes(n) else (),
-        )
-        for dot in _in_order(n for n in upstream if n.op == "dot" and n is not self.first):
-            reached = self._after(dot)
-            if 0 < sum(node in reached for node in exits) < len(exits) and not is_empty(dot):
-                return dot
+        readers = [*self.chained_dots, *self.reductions]
+        for dot in _in_order(closure(self.tile, _elementwise_operands)):
+            if dot.op == "dot" and dot is not self.first and not is_empty(dot):
+                reached = self._after(dot)
+                if 0 < sum(node in reached for node in readers) < len(readers):
+                    return dot
         return None
 
     @functools.cached_property
@@ -79,45 +83,57 @@ class Scores:
 
     @functools.cached_property
     def nodes(self) -> dict[Node, None]:
-        """All that a kernel could compute, short of the contractions."""
+        """All that a kernel could compute, short of the chained dots."""
         joining = self._on_the_way([self.gradient]) if self.gradient else {}
         return _in_order((*self.own_nodes, *joining))
 
     @functools.cached_property
     def own_nodes(self) -> dict[Node, None]:
-        """Those that need no second dot."""
+        """The `nodes`, less the gradient and its way into the tile."""
         return _in_order((*self.tile, *self.reductions, *self.between))
 
     @functools.cached_property
     def after_comparing(self) -> set[Node]:
         """What follows from comparing the tile with its own reductions, as `s == s.max()` does."""
-        late = closure(self.reductions, lambda n: (u for u in n.users if u in self.nodes))
-        jumps = (
-            n
-            for n in late
-            if n in self.tile and n.is_pointwise and is_rounding_sensitive(n.op, n.dtype)
-        )
-        return set(closure(jumps, lambda n: (u for u in n.users if u in self.nodes)))
+        late = (x for x in _following(self.reductions, within=self.nodes) if x in self.tile)
+        comparisons = (x for x in late if x.is_pointwise and is_rounding_sensitive(x.op, x.dtype))
+        return set(_following(comparisons, within=self.nodes))
+
+    def _readers(self) -> dict[Node, None]:
+        """The nodes outside the tile that read it. Those with no elements do not count."""
+        if is_empty(self.first):
+            return {}
+        users = (user for node in self.tile for user in node.users)
+        return _in_order(user for user in users if user not in self.tile and not is_empty(user))
 
     def _on_the_way(self, sources: Collection[Node]) -> dict[Node, None]:
-        def follows(user: Node) -> bool:
-            return (
-                passes(user)
-                and user not in self.tile
-                and (user.op != "reduce" or user.reduces_nothing)
-            )
+        """The nodes on the paths from `sources` into the tile, up to where they enter it."""
 
-        below = closure(sources, lambda n: filter(follows, n.users))
-        above = closure(self.tile, lambda n: (x for x in n.operands if x in below))
+        def leads_on(user: Node) -> bool:
+            reduces = user.op == "reduce" and not user.reduces_nothing
+            return passes(user) and not reduces and user not in self.tile
+
+        below = closure(sources, lambda node: filter(leads_on, node.users))
+        above = closure(self.tile, lambda node: (x for x in node.operands if x in below))
         return _in_order(node for node in above if node not in self.tile)
 
     def _after(self, dot: Node) -> set[Node]:
-        nodes = {*self.tile, *self.reductions, *self.between, *self._on_the_way([dot])}
-        inside = closure([dot], lambda n: (u for u in n.users if u in nodes))
-        return {
-            *inside,
-            *(c for c, side in self.chained_dots.items() if c.operands[side] in inside),
-        }
+        """What follows from a dot that joins the tile, as far as the chained dots."""
+        reached = _following([dot], within={*self.own_nodes, *self._on_the_way([dot])})
+        chained = (x for x, side in self.chained_dots.items() if x.operands[side] in reached)
+        return {*reached, *chained}
+
+
+def _elementwise_users(node: Node) -> Iterable[Node]:
+    return (user for user in node.users if passes(user) and user.size == node.size)
+
+
+def _elementwise_operands(node: Node) -> Iterable[Node]:
+    return (x for x in node.operands if x.size == node.size) if passes(node) else ()
+
+
+def _following(sources: Iterable[Node], within: Collection[Node]) -> dict[Node, None]:
+    return closure(sources, lambda node: (user for user in node.users if user in within))
 
 
 def _in_order(nodes: Iterable[Node]) -> dict[Node, None]:

@@ -4,6 +4,14 @@
 
 The multiplication then merges with the one that `exp2` needs. And every kernel subtracts the same
 maximum from the same unrounded scores, so that their probabilities agree however large those are.
+
+The scale passes through masks, whose fills are divided by it. With `x = q @ k`:
+
+    s = where(mask, x / 8, -1e9)                s = where(mask, x, -8e9)
+    m = max(s)                      becomes     m = max(s)
+    p = Probability(s, m)                       p = Probability(s, m, scale=1 / 8)
+
+Whatever else reads the maximum gets `where(m == -8e9, -1e9, m / 8)`.
 """
 
 import dataclasses
@@ -13,54 +21,114 @@ from dataclasses import dataclass
 import numpy as np
 
 from xla_ws.dtypes import F32, F32_MAX
-from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
-from xla_ws.fusion.ir.instructions import (
-    Dot,
-    Operation,
-    Probability,
-    Reduction,
-)
+from xla_ws.fusion.ir.expression import Builder, Expression, Rewriter
+from xla_ws.fusion.ir.instructions import Dot, Id, Instruction, Pointwise, Probability, Reduction
 from xla_ws.fusion.ir.multiples import multiples
 from xla_ws.fusion.ir.selects import choices
 
-_SCALES = 1e-10, 1e4
+_LEAST_SCALE, _GREATEST_SCALE = 1e-10, 1e4
 
 
 @dataclass(frozen=True)
 class _Mask:
-    condition: int
+    """A score is kept where `condition == keeps`. Elsewhere it is `fill`, after all scaling."""
+
+    condition: Id
     keeps: bool
     fill: float
 
 
+@dataclass(frozen=True)
+class _Score:
+    """`unscaled * scale`, under each of the `masks`, innermost first."""
+
+    unscaled: Id
+    scale: float
+    masks: tuple[_Mask, ...] = ()
+
+    @classmethod
+    def of(cls, expression: Expression, score: Id) -> "_Score":
+        *_, (value, scale) = multiples(expression, score)
+        choice = next(choices(expression, value), None)
+        if choice is None or value in expression.rounded:
+            return cls(value, scale)
+        inner = cls.of(expression, choice.kept)
+        inner_masks = (dataclasses.replace(x, fill=x.fill * scale) for x in inner.masks)
+        with np.errstate(over="ignore"):
+            fill = float(np.float32(choice.fill.value * scale))
+        masks = *inner_masks, _Mask(choice.condition, choice.keeps, fill)
+        return cls(inner.unscaled, inner.scale * scale, masks)
+
+    @property
+    def fills(self) -> set[float]:
+        return {mask.fill for mask in self.masks}
+
+    @property
+    def keeps_fills_apart(self) -> bool:
+        """Whether different fills still differ without the scale."""
+        return len(set(map(self._unscaled_fill, self.fills))) == len(self.fills)
+
+    def without_scale(self, new: Rewriter) -> Id:
+        """Adds the masked score, divided by its scale, in f32."""
+        tile = new.new_ids[self.unscaled]
+        if new[tile].dtype != F32:
+            tile = new.apply("convert", tile)
+        for mask in self.masks:
+            fill = new.constant(self._unscaled_fill(mask.fill))
+            tile = new.masked(tile, new.new_ids[mask.condition], mask.keeps, fill)
+        return tile
+
+    def scaled_back(self, new: Builder, unscaled_max: Id) -> Id:
+        """The program's own maximum, to the bit.
+
+        The `minimum` keeps a compiler from making an FMA of the product and a later subtraction,
+        which would leave the product's rounding error where the program has zero.
+        """
+        product = new.apply("multiply", unscaled_max, new.constant(self.scale))
+        row_max = new.apply("minimum", product, new.constant(F32_MAX))
+        for fill in sorted(filter(math.isfinite, self.fills)):
+            is_filled = new.compare(unscaled_max, "==", new.constant(self._unscaled_fill(fill)))
+            row_max = new.apply("select", is_filled, new.constant(fill), row_max)
+        return row_max
+
+    def _unscaled_fill(self, fill: float) -> float:
+        """A finite fill stays finite, so that a fully masked row still averages its values."""
+        if not math.isfinite(fill):
+            return fill
+        limit = largest_score(self.scale)
+        return float(np.float32(np.clip(fill / self.scale, -limit, limit)))
+
+
 def factored(expression: Expression) -> Expression:
-    """Gives the `weight` a `scale`, and has it read the scores from before that."""
-    if (number := expression.probability) is None:
+    """Gives the `Probability` a `scale`, and has it read the scores from before that."""
+    probability = expression.probability
+    if probability is None:
         return expression
-    weight = expression.of_type(Reduction)[number]
-    score, top = weight.args
-    unscaled, scale, masks = _taken_apart(expression, score)
-    is_moderate = _is_moderate(expression, unscaled)
-    if (scale == 1 and not is_moderate) or not _SCALES[0] < scale < _SCALES[1]:
+    reductions = expression.of_type(Reduction)
+    scaled, row_max = reductions[probability].args
+    score = _Score.of(expression, scaled)
+    is_moderate = _is_moderate(expression, score.unscaled)
+    if score.scale == 1 and not is_moderate:
+        return expression
+    if not (_LEAST_SCALE < score.scale < _GREATEST_SCALE and score.keeps_fills_apart):
         return expression
 
-    distinct = set(fills(expression, score))
-    if len({_unscaled(fill, scale) for fill in distinct}) < len(distinct):
-        return expression
+    def rule(new: Rewriter, i: Id, _: Instruction) -> Id | None:
+        if i not in (row_max, probability):
+            return None
+        tile = score.without_scale(new)
+        unscaled_max = new.add(reductions[row_max].with_args([tile]))
+        if i == row_max:
+            return score.scaled_back(new, unscaled_max)
+        args = tile, unscaled_max
+        return new.add(Probability(args, F32, scale=score.scale, is_moderate=is_moderate))
 
-    steps, new = Builder(), list[int]()
-    for i, step in enumerate(expression.instructions):
-        if i == top:
-            tile = _masked(steps, new[unscaled], masks, scale, new)
-            peak = steps.add(dataclasses.replace(expression.of_type(Reduction)[top], args=(tile,)))
-            new.append(_scaled_back(steps, peak, scale, distinct))
-        elif i == number:
-            new.append(
-                steps.add(Probability((tile, peak), F32, scale=scale, is_moderate=is_moderate))
-            )
-        else:
-            new.append(steps.add(renumbered(step, new.__getitem__)))
-    return steps.expression(new[i] for i in expression.results).pruned()
+    return expression.rewrite(rule).pruned()
+
+
+def fills(expression: Expression, score: Id) -> list[float]:
+    """The values that a score has where it is masked, innermost mask first."""
+    return [mask.fill for mask in _Score.of(expression, score).masks]
 
 
 def steep_slope(scale: float) -> float:
@@ -69,61 +137,15 @@ def steep_slope(scale: float) -> float:
 
 
 def largest_score(scale: float) -> float:
-    """That stays finite under the steep slope."""
+    """The largest unscaled score that stays finite when it is multiplied by the steep slope."""
     return F32_MAX / max(steep_slope(scale), 1)
 
 
-def fills(expression: Expression, score: int) -> list[float]:
-    return [mask.fill for mask in _taken_apart(expression, score)[2]]
-
-
-def _is_moderate(expression: Expression, number: int) -> bool:
-    """Whether a step is a dot or a tanh, rounded or not."""
-    step = expression.instructions[number]
-    if isinstance(step, Operation) and step.op in ("as_written", "convert"):
-        return _is_moderate(expression, step.args[0])
-    return isinstance(step, Dot) or (isinstance(step, Operation) and step.op == "tanh")
-
-
-def _taken_apart(expression: Expression, score: int) -> tuple[int, float, list[_Mask]]:
-    """A step, its factor, and the masks that make a score of it, innermost first."""
-    *_, (step, scale) = multiples(expression, score)
-    if step not in expression.rounded:
-        for condition, keeps, kept, fill in choices(expression, step):
-            inner, factor, masks = _taken_apart(expression, kept)
-            with np.errstate(over="ignore"):
-                mask = _Mask(condition, keeps, float(np.float32(fill.value * scale)))
-            outer = [dataclasses.replace(x, fill=x.fill * scale) for x in masks]
-            return inner, factor * scale, [*outer, mask]
-    return step, scale, []
-
-
-def _masked(steps: Builder, tile: int, masks: list[_Mask], scale: float, new: list[int]) -> int:
-    if steps[tile].dtype != F32:
-        tile = steps.apply("convert", tile)
-    for mask in masks:
-        fill = steps.constant(_unscaled(mask.fill, scale))
-        branches = (tile, fill) if mask.keeps else (fill, tile)
-        tile = steps.apply("select", new[mask.condition], *branches)
-    return tile
-
-
-def _unscaled(fill: float, scale: float) -> float:
-    """A finite fill stays finite, so that a fully masked row still averages its values."""
-    if not math.isfinite(fill):
-        return fill
-    return float(np.float32(np.clip(fill / scale, -largest_score(scale), largest_score(scale))))
-
-
-def _scaled_back(steps: Builder, peak: int, scale: float, fills: set[float]) -> int:
-    """The program's own maximum, to the bit.
-
-    The `minimum` keeps a compiler from making an FMA of the product and a later subtraction, which
-    would leave the product's rounding error where the program has zero.
-    """
-    product = steps.apply("multiply", peak, steps.constant(scale))
-    top = steps.apply("minimum", product, steps.constant(F32_MAX))
-    for fill in sorted(filter(math.isfinite, fills)):
-        is_filled = steps.compare(peak, "==", steps.constant(_unscaled(fill, scale)))
-        top = steps.apply("select", is_filled, steps.constant(fill), top)
-    return top
+def _is_moderate(expression: Expression, i: Id) -> bool:
+    """Whether a value is a dot or a tanh, rounded or not, and so holds no huge penalty."""
+    match expression[i]:
+        case Pointwise(op="as_written" | "convert", args=(value,)):
+            return _is_moderate(expression, value)
+        case Dot() | Pointwise(op="tanh"):
+            return True
+    return False
