@@ -1,7 +1,17 @@
-"""The tile program of attention: a block keeps a tile of queries, and the keys stream past it.
+"""The tile program of attention's forward pass, in FlashAttention-3's order.
 
-Each step issues this block's `q @ k` and the last block's `p @ v`, so that the softmax can run
-under the second. Blocks of keys that need the mask come first.
+A CTA holds a tile of queries, and the keys and values stream past it. Each step starts this block's
+`q @ k` and the previous block's `p @ v`, so that the softmax runs under the second:
+
+    scores = q @ k[0];  p = softmax(scores)
+    for j in range(1, blocks):
+        start scores = q @ k[j]
+        start acc += p @ v[j - 1]
+        wait for scores;  next_p = softmax(scores)
+        wait for acc;     p = next_p;  acc *= correction
+    acc += p @ v[-1]
+
+The blocks that need the mask come first.
 """
 
 import dataclasses
@@ -10,218 +20,250 @@ from dataclasses import dataclass
 
 from xla_ws.dtypes import F16
 from xla_ws.emitters.attention import split_operands
-from xla_ws.emitters.attention.kv_loop import (
-    COLUMN,
-    STEP,
-    AttentionTiling,
-    Sweep,
-    along_features,
-    padded,
-)
+from xla_ws.emitters.attention.kv_loop import COLUMN, PREVIOUS_COLUMN, STEP, KvLoop
+from xla_ws.emitters.attention.parameters import ForwardParameters
+from xla_ws.emitters.attention.tiling import AttentionTiling, along_features, padded
 from xla_ws.emitters.hopper.register_tiles import (
     as_operand,
     converted,
-    piece_of,
     relabelled,
     row_maximum,
     split_columns,
+    subtile_of,
 )
-from xla_ws.emitters.ir.program import Block, Let, Loop, MmaWait, Program
+from xla_ws.emitters.ir.program import Block, Let, Loop, Mma, MmaWait, Program
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros, call
-from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.parts import placement, pointwise
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
-from xla_ws.emitters.parts.evaluator import PIECE, Evaluator, quote
+from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator, quote
 from xla_ws.emitters.parts.placement import tiled_run
 from xla_ws.emitters.parts.scheduler import opaque
-from xla_ws.emitters.parts.softmax import Softmax
+from xla_ws.emitters.parts.softmax import OnlineSoftmax
 from xla_ws.fusion.attention import masks
 from xla_ws.fusion.attention.forward import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import (
-    ChainedDot,
-    Dot,
-)
+from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id
 
-_LAST_KEY = Var("last_column")
-_SCORES, _ACC, _TOTAL = map(Var, ("scores", "acc", "total"))
-_NARROWEST = 8
-"""Columns of an MMA."""
+_SCORES, _ACC, _ACC_SUBTILES = Var("scores"), Var("acc"), Var("acc_subtiles")
+_ROW_SUMS = Var("row_sums")
+"""The accumulator of `p @ ones`, every column of which holds the row sums."""
+
+_NARROWEST_MMA = 8
+"""The fewest columns that an MMA can have."""
 _SHORT_MMA = 64
 """Up to this many features, the tensor cores have time to spare."""
 _F16_SCALE = 2.0**13
-"""Moves probabilities that the program has in f32 towards the top of the range of f16."""
-
-
-@dataclass(frozen=True)
-class _WeightedSum:
-    """`acc += weights @ values`, over the blocks of keys."""
-
-    acc: Var
-    values: list[Window]
-    fragment: Fragment
-    is_split: bool
-
-    @property
-    def weights(self) -> list[Var]:
-        """Their parts, in the layout that this MMA takes."""
-        return list(map(Var, split_operands.part_names(f"{self.acc.name}_weights", self.is_split)))
+"""This moves probabilities that the program has in f32 towards the top of the range of f16."""
 
 
 @functools.lru_cache(maxsize=256)
 def layout(spec: AttentionSpec) -> AttentionTiling:
-    m = tiled_run(spec.rows, [spec.dots[0].lhs.index, spec.output_indices[0]])
-    outer = spec.batch + tuple(axis for axis in spec.rows if axis not in m)
-    return AttentionTiling(outer, m, spec.columns, masks.find(spec.expression), parts=spec.parts)
+    queries = tiled_run(spec.rows, [spec.dots[0].lhs.index, spec.output_indices[0]])
+    outer = spec.batch + tuple(axis for axis in spec.rows if axis not in queries)
+    mask = masks.find(spec.expression)
+    return AttentionTiling(outer, queries, spec.columns, mask, parts=spec.parts)
 
 
-def emit(spec: AttentionSpec, p: BlockLevelParameters, sms: int) -> tuple[Program, Arguments]:
-    plan, arguments, (product,) = layout(spec), Arguments(), spec.dots
-    sweep = Sweep(spec, plan, p, arguments, sms, starts_masked=True)
-    rows, keys, outer = sweep.rows, sweep.columns, sweep.outer
+def emit(spec: AttentionSpec, p: ForwardParameters, sms: int) -> tuple[Program, Arguments]:
+    loop = KvLoop(spec, layout(spec), p, sms, starts_masked=True)
+    return loop.program(_Emitter(spec, p, loop).one_tile()), loop.arguments
 
-    load_q, q = sweep.operand("queries", product.lhs, rows, spec.contracted)
-    copy_k, k = sweep.operand("keys", product.rhs, keys, spec.contracted)
-    tile, output = Fragment(p.tile_m, p.tile_n), Fragment(p.tile_m, padded(spec.features))
-    lhs: list[Window] | list[Var] = q
-    if p.resident:
-        lhs = held = [Var(f"held_{part.buffer.name}") for part in q]
-        queries = Fragment(p.tile_m, padded(spec.contracted))
-        load_q += tuple(
-            Let(x, as_operand(Read(part, queries), tile)) for x, part in zip(held, q, strict=True)
+
+@dataclass(frozen=True)
+class _Accumulation:
+    """`acc += p @ rhs`, over the blocks of keys."""
+
+    acc: Var
+    fragment: Fragment
+    lhs: list[Var]
+    """The parts of the probabilities, in the layout that this MMA takes."""
+    rhs: list[Window]
+
+    @property
+    def mmas(self) -> list[Mma]:
+        return split_operands.dot(self.acc, self.lhs, self.rhs)
+
+
+class _Emitter:
+    def __init__(self, spec: AttentionSpec, p: ForwardParameters, loop: KvLoop) -> None:
+        self._spec, self._p, self._loop = spec, p, loop
+        dot, dtype = spec.chained_dot, spec.operand_type
+        self._is_split = dot is not None and split_operands.splits_tile(dot, dtype)
+        self._probabilities = split_operands.part_variables("probabilities", self._is_split)
+        self._scale = _F16_SCALE if dot is not None and dot.is_wide and dtype == F16 else 1.0
+        """What the probabilities are multiplied by before they are rounded to 16 bits."""
+        sums_by_mma = spec.saves_mean or padded(spec.features) <= _SHORT_MMA
+        self._sum_by_mma = spec.divisor if sums_by_mma else None
+        """The row sum that the tensor cores take as `p @ ones`, so that the threads add nothing."""
+
+        self._load_queries, self._start_qk = self._first_dot()
+        self._copy_values, self._accumulations = self._second_dots()
+
+    def one_tile(self) -> Block:
+        spec, loop, bounds = self._spec, self._loop, self._loop.bounds
+        mask = loop.tiling.mask
+        unmasked = masks.unmasked(spec.expression, mask) if mask else spec.expression
+        masked = self._softmax(spec.expression, loop.columns.in_bounds, prefix="v")
+        full = self._softmax(unmasked, None, prefix="u")
+
+        start = (
+            *dict.fromkeys((*masked.start, *full.start)),
+            *(Let(x.acc, Zeros(x.fragment)) for x in self._accumulations),
         )
-    scores = split_operands.dot(
-        _SCORES, lhs, split_operands.transposed(k), Zeros(tile), quote(product.source)
-    )
-    first_dot = *copy_k, *scores
-    # The weights times a column of ones are their sum, for which the threads then add nothing.
-    divisor = spec.divisor if spec.saves_mean or output.columns <= _SHORT_MMA else None
-    second_dot: Block = ()
-    sums: list[_WeightedSum] = []
-    is_split = spec.chained_dot is not None and split_operands.splits_tile(
-        spec.chained_dot, spec.operand_type
-    )
-    narrow = list(map(Var, split_operands.part_names("narrow", is_split)))
-    if spec.chained_dot:
-        last_keys = dataclasses.replace(keys, start=_LAST_KEY)
-        copy_v, v = sweep.operand("values", spec.chained_dot.values, last_keys, spec.features)
-        second_dot += copy_v
-        sums.append(_WeightedSum(_ACC, v, output, is_split))
-    if divisor is not None:
-        ones = Buffer("ones", spec.operand_type, (_NARROWEST, p.tile_n), fill=1.0)
-        sums.append(_WeightedSum(_TOTAL, [ones.whole.T], Fragment(p.tile_m, _NARROWEST), is_split))
-    for x in sums:
-        parts = zip(x.weights, narrow, strict=True)
-        second_dot += tuple(Let(operand, as_operand(part, x.fragment)) for operand, part in parts)
-    second_mmas = [mma for x in sums for mma in split_operands.dot(x.acc, x.weights, x.values)]
-    second_dot += tuple(second_mmas)
-    in_flight = *(x.acc for x in sums), *(part for x in sums for part in x.weights)
-    second_wait: Block = (MmaWait(0, in_flight),) if sums else ()
-
-    unmasked = masks.unmasked(spec.expression, plan.mask) if plan.mask else spec.expression
-
-    def folds(expression: Expression, inside: Value | None, prefix: str) -> Softmax:
-        evaluator = Evaluator(expression, arguments, outer, rows, keys, p.tile_n, prefix)
-        evaluator.bind(min(expression.of_type(Dot)), _SCORES)
-        return Softmax(expression, evaluator, inside, divisor)
-
-    partial, full = folds(spec.expression, keys.inside, "v"), folds(unmasked, None, "u")
-
-    def pack(softmax: Softmax) -> Block:
-        if not spec.chained_dot:
-            return ()
-        return split_operands.narrow(
-            narrow, _scaled(softmax.weights, _scale(spec)), spec.operand_type
+        over_keys = (
+            *self._load_queries,
+            *self._first_step(masked, bounds.masked_block(0)),
+            *self._steps(masked, 1, bounds.masked_count, bounds.masked_block(STEP)),
+            *self._steps(full, bounds.full_low, self._end_of_full_blocks(), STEP),
+            Let(PREVIOUS_COLUMN, COLUMN),
+            *self._start_pv(),
+            *self._wait_for_pv(),
         )
+        return (*start, *loop.unless_idle(over_keys), *self._epilogue(masked))
 
-    def steps(softmax: Softmax, start: Value, stop: Value, key_block: Value) -> Block:
-        body = (
-            Let(_LAST_KEY, COLUMN),
-            Let(COLUMN, key_block * p.tile_n),
-            *first_dot,
-            *second_dot,
-            MmaWait(len(second_mmas), (_SCORES,)),
+    def _first_step(self, softmax: OnlineSoftmax, block: Value) -> Block:
+        return (
+            Let(COLUMN, block * self._p.tile_n),
+            *self._start_qk,
+            MmaWait(0, (_SCORES,)),
             *softmax.step,
-            *second_wait,
-            *pack(softmax),
-            *(s for x in sums for s in softmax.rescale(x.acc, x.fragment)),
+            *self._narrow(softmax),
         )
-        return (Loop(STEP, start, stop, 1, body),) if start != stop else ()
 
-    full_low, full_high = sweep.full
-    if len(sums) > 1 and isinstance(full_high, int) and full_high != full_low:
-        # In a loop that is sure to run, ptxas would copy the weights for the MMAs after it.
-        full_high = opaque(full_high)
-    zeros = (Let(x.acc, Zeros(x.fragment)) for x in sums)
-    start = *dict.fromkeys((*partial.start, *full.start)), *zeros
-    keys_pass = (
-        *load_q,
-        Let(COLUMN, sweep.masked_block(0) * p.tile_n),
-        *first_dot,
-        MmaWait(0, (_SCORES,)),
-        *partial.step,
-        *pack(partial),
-        *steps(partial, 1, sweep.masked, sweep.masked_block(STEP)),
-        *steps(full, full_low, full_high, STEP),
-        Let(_LAST_KEY, COLUMN),
-        *second_dot,
-        *second_wait,
-    )
-    finish = _finish(spec, p, arguments, sweep, partial, divisor)
-    return sweep.program((*start, *sweep.unless_idle(keys_pass), *finish)), arguments
+    def _steps(self, softmax: OnlineSoftmax, start: Value, stop: Value, block: Value) -> Block:
+        if start == stop:
+            return ()
+        pv_mmas = sum(len(x.mmas) for x in self._accumulations)
+        body = (
+            Let(PREVIOUS_COLUMN, COLUMN),
+            Let(COLUMN, block * self._p.tile_n),
+            *self._start_qk,
+            *self._start_pv(),
+            MmaWait(pv_mmas, (_SCORES,)),
+            *softmax.step,
+            *self._wait_for_pv(),
+            *self._narrow(softmax),
+            *(s for x in self._accumulations for s in softmax.rescale(x.acc, x.fragment)),
+        )
+        return (Loop(STEP, start, stop, 1, body),)
 
+    def _end_of_full_blocks(self) -> Value:
+        low, high = self._loop.bounds.full_low, self._loop.bounds.full_high
+        if len(self._accumulations) > 1 and isinstance(high, int) and high != low:
+            # If the loop were sure to run, ptxas would copy `p` for the MMAs after it.
+            return opaque(high)
+        return high
 
-def _scale(spec: AttentionSpec) -> float:
-    """What the probabilities are multiplied by before they are rounded."""
-    is_wide = spec.chained_dot is not None and spec.chained_dot.is_wide
-    return _F16_SCALE if is_wide and spec.operand_type == F16 else 1.0
+    def _first_dot(self) -> tuple[Block, Block]:
+        """The statements that load the queries, and those that start `q @ k` for one block."""
+        spec, p, loop = self._spec, self._p, self._loop
+        (dot,) = spec.dots
+        queries = loop.operand("queries", dot.lhs, loop.rows, spec.contracted)
+        keys = loop.operand("keys", dot.rhs, loop.columns, spec.contracted)
+        scores = Fragment(p.tile_m, p.tile_n)
+
+        load = queries.copies
+        lhs: list[Window] | list[Var] = queries.parts
+        if p.resident:
+            lhs = resident = [Var(f"resident_{part.buffer.name}") for part in queries.parts]
+            fragment = Fragment(p.tile_m, padded(spec.contracted))
+            for variable, part in zip(resident, queries.parts, strict=True):
+                load += (Let(variable, as_operand(Read(part, fragment), scores)),)
+        rhs = split_operands.transposed(keys.parts)
+        mmas = split_operands.dot(_SCORES, lhs, rhs, Zeros(scores), quote(dot.source))
+        return load, (*keys.copies, *mmas)
+
+    def _second_dots(self) -> tuple[Block, list[_Accumulation]]:
+        """The copies of the previous block's values, and any `p @ v` and `p @ ones`."""
+        spec, p = self._spec, self._p
+        copies: Block = ()
+        accumulations = []
+        if spec.chained_dot is not None:
+            keys = dataclasses.replace(self._loop.columns, start=PREVIOUS_COLUMN)
+            values = self._loop.operand("values", spec.chained_dot.values, keys, spec.features)
+            copies = values.copies
+            accumulations.append(self._accumulation(_ACC, padded(spec.features), values.parts))
+        if self._sum_by_mma is not None:
+            ones = Buffer("ones", spec.operand_type, (_NARROWEST_MMA, p.tile_n), fill=1.0)
+            accumulations.append(self._accumulation(_ROW_SUMS, _NARROWEST_MMA, [ones.whole.T]))
+        return copies, accumulations
+
+    def _accumulation(self, acc: Var, columns: int, rhs: list[Window]) -> _Accumulation:
+        lhs = split_operands.part_variables(f"{acc.name}_lhs", self._is_split)
+        return _Accumulation(acc, Fragment(self._p.tile_m, columns), lhs, rhs)
+
+    def _start_pv(self) -> Block:
+        operands = (
+            Let(lhs, as_operand(part, x.fragment))
+            for x in self._accumulations
+            for lhs, part in zip(x.lhs, self._probabilities, strict=True)
+        )
+        mmas = (mma for x in self._accumulations for mma in x.mmas)
+        return (*self._copy_values, *operands, *mmas)
+
+    def _wait_for_pv(self) -> Block:
+        if not self._accumulations:
+            return ()
+        accumulators = (x.acc for x in self._accumulations)
+        operands = (part for x in self._accumulations for part in x.lhs)
+        return (MmaWait(0, (*accumulators, *operands)),)
+
+    def _softmax(
+        self, expression: Expression, in_bounds: Value | None, prefix: str
+    ) -> OnlineSoftmax:
+        loop = self._loop
+        evaluator = Evaluator(expression, loop.arguments, loop.tile, self._p.tile_n, prefix)
+        evaluator.bind(min(expression.of_type(Dot)), _SCORES)
+        return OnlineSoftmax(evaluator, in_bounds, omitted=self._sum_by_mma)
+
+    def _narrow(self, softmax: OnlineSoftmax) -> Block:
+        """Rounds the probabilities to 16 bits for the next step's `p @ v`."""
+        if softmax.chained_tile is None:
+            return ()
+        scaled = _scaled(softmax.chained_tile, self._scale)
+        return split_operands.narrow(self._probabilities, scaled, self._spec.operand_type)
+
+    def _epilogue(self, softmax: OnlineSoftmax) -> Block:
+        spec, loop = self._spec, self._loop
+        tile = dataclasses.replace(loop.tile, columns=along_features(spec.features))
+        epilogue = Epilogue(spec.expression, loop.arguments, tile, self._p.piece)
+        self._bind_totals(epilogue, softmax)
+
+        matrices = spec.expression.downstream(spec.expression.of_type(ChainedDot))
+        for y in spec.results:
+            if y.id in matrices:
+                placed = placement.of_output(y.index, y.dtype, loop.rows.axes, spec.features)
+                epilogue.store(y, placed)
+            else:
+                epilogue.store_rows(y)
+        split = Let(_ACC_SUBTILES, split_columns(_ACC, epilogue.subtiles))
+        return (*epilogue.preamble, split, *epilogue.run(range(epilogue.subtiles)))
+
+    def _bind_totals(self, epilogue: Epilogue, softmax: OnlineSoftmax) -> None:
+        """Gives each reduction the value that it has if the row max's probability is one."""
+        fragment = epilogue.fragment
+
+        def normalized(i: Id, total: Value, by_mma: bool) -> Value:
+            probability = softmax.probability_of_max(i)
+            if probability is None:
+                return total
+            probability = relabelled(probability, fragment)
+            if by_mma and not self._is_split:
+                # A one-hot row must give its value exactly, however its probability was rounded.
+                probability = pointwise.rounded(probability, self._spec.operand_type)
+            return call("{0} * (1.0 / {1})", total, probability)
+
+        for i, running in softmax.running.items():
+            total = relabelled(running, fragment)
+            epilogue.bind(i, normalized(i, total, by_mma=False), varies=False)
+        if (row_sum := self._sum_by_mma) is not None:
+            total = _scaled(converted(row_maximum(_ROW_SUMS), fragment), 1 / self._scale)
+            epilogue.bind(row_sum, normalized(row_sum, total, by_mma=True), varies=False)
+        for i in self._spec.expression.of_type(ChainedDot):
+            total = _scaled(subtile_of(_ACC_SUBTILES, SUBTILE, fragment), 1 / self._scale)
+            epilogue.bind(i, normalized(i, total, by_mma=True))
 
 
 def _scaled(value: Value, scale: float) -> Value:
     return value if scale == 1 else call(f"{{0}} * {scale!r}", value)
-
-
-def _finish(
-    spec: AttentionSpec,
-    p: BlockLevelParameters,
-    arguments: Arguments,
-    sweep: Sweep,
-    softmax: Softmax,
-    divisor: int | None,
-) -> Block:
-    features = along_features(spec.features)
-    epilogue = Epilogue(spec.expression, arguments, sweep.outer, sweep.rows, features, p.piece)
-
-    def normalized(number: int, total: Value, is_rounded: bool = False) -> Value:
-        """A sum as it is when the row's maximum has a weight of one."""
-        if (weight := softmax.greatest_weight(number)) is None:
-            return total
-        weight = relabelled(weight, epilogue.fragment)
-        weight = pointwise.rounded(weight, spec.operand_type) if is_rounded else weight
-        return call("{0} * (1.0 / {1})", total, weight)
-
-    # A row that is one-hot must give its value exactly, whatever its weight was rounded to.
-    rounds = spec.chained_dot and not split_operands.splits_tile(
-        spec.chained_dot, spec.operand_type
-    )
-    for number, running in softmax.running.items():
-        total = normalized(number, relabelled(running, epilogue.fragment))
-        epilogue.bind(number, total, varies=False)
-    if divisor is not None:
-        total = converted(row_maximum(_TOTAL), epilogue.fragment)
-        total = normalized(divisor, _scaled(total, 1 / _scale(spec)), bool(rounds))
-        epilogue.bind(divisor, total, varies=False)
-    pieces, contractions = Var("acc_pieces"), spec.expression.of_type(ChainedDot)
-    for number in contractions:
-        total = _scaled(piece_of(pieces, PIECE, epilogue.fragment), 1 / _scale(spec))
-        epilogue.bind(number, normalized(number, total, bool(rounds)))
-
-    matrices = spec.expression.downstream(contractions)
-    for y in spec.results:
-        if y.id in matrices:
-            epilogue.store(y, placement.of_output(y.index, y.dtype, sweep.rows.axes, spec.features))
-        else:
-            epilogue.store_rows(y)
-    split = Let(pieces, split_columns(_ACC, epilogue.pieces))
-    return (*epilogue.preamble, split, *epilogue.run(range(epilogue.pieces)))

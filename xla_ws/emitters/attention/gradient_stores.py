@@ -1,35 +1,29 @@
-"""Stores the backward pass's results, of which a block may hold only a part of the sum.
+"""Stores the backward pass's results, of which a CTA may hold only a part of the sum.
 
 Parts are added to zeros in f32, in any order. Or, for the same bits on every run, each gets a
 place of its own, and XLA adds them up.
 """
 
 from xla_ws.dtypes import F32
-from xla_ws.emitters.attention.kv_loop import AttentionTiling, Sweep
-from xla_ws.emitters.hopper.register_tiles import piece_of, split_columns
+from xla_ws.emitters.attention.kv_loop import KvLoop
+from xla_ws.emitters.hopper.register_tiles import split_columns, subtile_of
 from xla_ws.emitters.ir.program import Block, Let, Loop, Store
-from xla_ws.emitters.ir.terms import Fragment, Tensor, Value, Var
+from xla_ws.emitters.ir.terms import Fragment, Tensor, Value, Var, call
 from xla_ws.emitters.parts import placement, pointwise
-from xla_ws.emitters.parts.arguments import Arguments, block_start, evaluate
+from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
 from xla_ws.emitters.parts.epilogue import put_rows
-from xla_ws.emitters.parts.evaluator import PIECE, Side
-from xla_ws.fusion.attention.backward import AttentionBackwardSpec
+from xla_ws.emitters.parts.evaluator import SUBTILE
+from xla_ws.emitters.parts.tile import Side
 from xla_ws.fusion.ir.indexing import Axes, row_major
 from xla_ws.fusion.spec import Result
 
 
-class Outlets:
-    def __init__(
-        self,
-        spec: AttentionBackwardSpec,
-        plan: AttentionTiling,
-        sweep: Sweep,
-        arguments: Arguments,
-        piece: int,
-    ) -> None:
-        self._plan, self._sweep, self._arguments, self._piece = plan, sweep, arguments, piece
-        self._deterministic = spec.deterministic
+class GradientStores:
+    def __init__(self, loop: KvLoop, subtile_width: int, deterministic: bool) -> None:
+        self._loop, self._subtile_width, self._deterministic = loop, subtile_width, deterministic
         self._tensors: dict[Result, Tensor] = {}
+        self.scales: dict[Result, Value] = {}
+        """What a result's tile was multiplied by, to suit f16. It is divided out at the store."""
 
     def store(
         self,
@@ -37,39 +31,49 @@ class Outlets:
         value: Value,
         rows: Side,
         columns: Side,
-        is_part: bool = False,
+        is_partial: bool = False,
         may_skip: bool = False,
     ) -> Block:
-        """`may_skip` says that the result is not stored at all where blocks are dead."""
-        summed = self._summed(y, self._plan.outer)
-        partial = summed if self._deterministic else ()
-        adds = is_part or summed != partial
-        dtype = F32 if adds or partial else y.dtype
-        placed = placement.of_output(y.index, dtype, rows.axes, columns.axes, partial)
-        if y not in self._tensors:
-            zeroed = adds or (may_skip and self._plan.mask is not None)
-            self._tensors[y] = self._arguments.output(y, placed, dtype, zeroed)
+        """Stores a tile of a result, one subtile at a time.
 
-        width = min(self._piece, columns.size)
-        pieces, count = Var(f"y{y.output}_pieces"), columns.size // width
-        piece = pointwise.narrowed(piece_of(pieces, PIECE, Fragment(rows.size, width)), dtype)
-        at = block_start(placed, self._sweep.outer, rows.start, columns.start + PIECE * width)
-        store = Store(self._tensors[y], at, piece, (rows.size, width), placed.transposed, adds)
-        split = Let(pieces, split_columns(value, count))
-        return split, Loop(PIECE, 0, count, 1, (store,), unrolled=True)
+        It `is_partial` if other tiles of the same head add to the same elements. `may_skip` says
+        that it is not stored at all for the blocks that the mask skips.
+        """
+        loop = self._loop
+        summed = _summed(y, loop.tiling.outer)
+        kept_apart = summed if self._deterministic else ()
+        adds = is_partial or summed != kept_apart
+        dtype = F32 if adds or kept_apart else y.dtype
+        placed = placement.of_output(y.index, dtype, rows.axes, columns.axes, kept_apart)
+        if y not in self._tensors:
+            zeroed = adds or (may_skip and loop.tiling.mask is not None)
+            self._tensors[y] = loop.arguments.output(y, placed, dtype, zeroed)
+        if y in self.scales:
+            value = call("{0} * (1.0 / {1})", value, self.scales[y])
+
+        width = min(self._subtile_width, columns.size)
+        subtiles, count = Var(f"y{y.output}_subtiles"), columns.size // width
+        subtile = subtile_of(subtiles, SUBTILE, Fragment(rows.size, width))
+        at = tma_coordinates(placed, loop.tile.outer, rows.start, columns.start + SUBTILE * width)
+        narrow = pointwise.narrowed(subtile, dtype)
+        store = Store(self._tensors[y], at, narrow, (rows.size, width), placed.transposed, adds)
+        split = Let(subtiles, split_columns(value, count))
+        return split, Loop(SUBTILE, 0, count, 1, (store,), unrolled=True)
 
     def store_rows(self, y: Result, value: Value) -> Block:
-        """One value to a row is little, so here parts always go to XLA."""
-        outer, rows = self._plan.outer, self._sweep.rows
-        if self._summed(y, outer + rows.axes):
-            pointer = self._arguments.output_pointer(y, placement.of_row_parts(outer, rows.axes))
+        """Stores one value for each row. That is so little that parts always go to XLA."""
+        loop = self._loop
+        outer, rows = loop.tiling.outer, loop.rows
+        if _summed(y, outer + rows.axes):
+            pointer = loop.arguments.output_pointer(y, placement.of_row_parts(outer, rows.axes))
             index = row_major(outer + rows.axes)
         else:
-            pointer, index = self._arguments.output_pointer(y), y.index
+            pointer, index = loop.arguments.output_pointer(y), y.index
             value = pointwise.narrowed(value, y.dtype)
-        position = evaluate(index, {**self._sweep.outer, rows.axes: rows.lanes})
-        return (put_rows(pointer + position, value, rows),)
+        offset = linearize(index, {**loop.tile.outer, rows.axes: rows.indices})
+        return (put_rows(pointer + offset, value, rows),)
 
-    @staticmethod
-    def _summed(y: Result, axes: Axes) -> Axes:
-        return tuple(axis for axis in axes if axis not in y.index.axes)
+
+def _summed(y: Result, axes: Axes) -> Axes:
+    """Those of `axes` over which a result is a sum."""
+    return tuple(axis for axis in axes if axis not in y.index.axes)

@@ -1,74 +1,64 @@
-"""What attention's kernels share: a block keeps a tile of rows, and the columns stream past it.
+"""What attention's kernels share: a CTA holds a tile of rows, and blocks of columns stream past.
 
-The columns to visit are a range of blocks. Inside it, a shorter range needs no mask.
+In the forward pass the rows are queries, and this is FlashAttention's KV loop. The backward pass
+may hold the keys instead. A tile visits one range of blocks, in which a shorter range is full and
+so needs no mask:
+
+    skipped | masked | full | masked | skipped
+           low   full_low  full_high  high
 """
 
-import math
+import dataclasses
 from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.emitters.attention import split_operands
-from xla_ws.emitters.ir.program import Block, Copy, If, Let, Loop, Program, Statement
-from xla_ws.emitters.ir.terms import Buffer, Value, Var, Window, call
-from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.attention.parameters import AttentionParameters
+from xla_ws.emitters.attention.scheduler import ROW, ROW_TILE, TileScheduler
+from xla_ws.emitters.attention.tiling import AttentionTiling, padded
+from xla_ws.emitters.ir.program import Block, If, Let, Loop, Program, Statement
+from xla_ws.emitters.ir.terms import Value, Var, Window, call
 from xla_ws.emitters.parts import placement
-from xla_ws.emitters.parts.arguments import Arguments, block_start, digits, evaluate
-from xla_ws.emitters.parts.evaluator import Side
-from xla_ws.emitters.parts.scheduler import BLOCK, banded, blocks_for
-from xla_ws.fusion.attention.masks import Mask
+from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
+from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.emitters.parts.evaluator import copy_to_shared
+from xla_ws.emitters.parts.tile import Side, Tile
 from xla_ws.fusion.ir.indexing import Axes, extent, row_major
-from xla_ws.fusion.ir.instructions import (
-    Load,
-)
+from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.utils.integers import ceil_div
 
-COLUMN, STEP = Var("column"), Var("j")
-_TILE, _ROW, _ROW_TILE = map(Var, ("tile", "row", "row_tile"))
+STEP = Var("j")
+COLUMN, PREVIOUS_COLUMN = Var("column"), Var("previous_column")
+"""The first column of this step's block, and of the last step's."""
+
+_FULL_HIGH = Var("full_high")
+_MAP_ENTRY = Var("low"), Var("full_low"), _FULL_HIGH, Var("high")
+"""What the block map holds for each tile of rows."""
 
 
 @dataclass(frozen=True)
-class AttentionTiling:
-    """`queries` and `keys` are each cut into tiles. Every block has one point of `outer`."""
-
-    outer: Axes
-    queries: Axes
-    keys: Axes
-    mask: Mask | None
-    keys_are_stationary: bool = False
-    parts: Axes = ()
-    """The outer axes along which blocks share out the columns of one tile."""
+class Bounds:
+    low: Value
+    full_low: Value
+    full_high: Value
+    high: Value
 
     @property
-    def m(self) -> Axes:
-        return self.keys if self.keys_are_stationary else self.queries
+    def masked_count(self) -> Value:
+        return self.high - self.low - (self.full_high - self.full_low)
 
-    @property
-    def n(self) -> Axes:
-        return self.queries if self.keys_are_stationary else self.keys
-
-    @property
-    def map_axes(self) -> Axes:
-        """The outer axes along which the block map varies."""
-        return tuple(axis for axis in self.outer if self.mask and axis in self.mask.axes)
-
-    def tiles(self, tile_m: int) -> int:
-        return extent(self.outer) * ceil_div(extent(self.m), tile_m)
-
-
-def padded(axes: Axes) -> int:
-    """The tile that holds a head dimension. TMA fills the rest with zeros."""
-    return max(2 ** math.ceil(math.log2(extent(axes))), 32)
-
-
-def along_features(axes: Axes) -> Side:
-    """The side of a tile that holds a whole head dimension."""
-    return Side(axes, 0, padded(axes), Var("features"))
+    def masked_block(self, n: Value) -> Value:
+        """The block that is number `n` among the masked ones."""
+        if isinstance(self.low, int):  # With no block map, the masked blocks are the last.
+            return self.full_high + n
+        block, full_count = self.low + n, self.full_high - self.full_low
+        return block + call("gl.where({0} < {1}, 0, {2})", block, self.full_low, full_count)
 
 
 @dataclass(frozen=True)
 class BlockRange:
-    """The steps of one loop over blocks of columns."""
+    """One loop over blocks of columns. `block` is in terms of `STEP`."""
 
     is_masked: bool
     start: Value
@@ -82,133 +72,119 @@ class BlockRange:
         return loop if self.condition is None else If(self.condition, (loop,))
 
 
-class Sweep:
+@dataclass(frozen=True)
+class Operand:
+    """A tile in shared memory, with one copy and one window for each of its parts."""
+
+    copies: Block
+    parts: list[Window]
+
+
+class KvLoop:
     def __init__(
         self,
         spec: KernelSpec,
-        plan: AttentionTiling,
-        p: BlockLevelParameters,
-        arguments: Arguments,
+        tiling: AttentionTiling,
+        p: AttentionParameters,
         sms: int,
         starts_masked: bool = False,
         masks_all: Load | None = None,
     ) -> None:
-        """`masks_all` is a scalar, one or zero. If it is one, no block goes without the mask."""
-        self._sms = sms
-        self._spec, self._plan, self._arguments = spec, plan, arguments
-        self.rows = Side(plan.m, _ROW, p.tile_m, Var("rows"))
-        self.columns = Side(plan.n, COLUMN, p.tile_n, Var("columns"))
-        self._row_tiles = tiles = ceil_div(extent(plan.m), p.tile_m)
-        self._count, self._persistent = plan.tiles(p.tile_m), p.persistent
+        """With `starts_masked`, at least one block counts as masked even if there is no mask.
 
-        # Under a causal mask the first keys and the last queries have most to do. So they lead
-        # a band of heads; or in a loop over tiles, each goes with one that has as much less.
-        self._paired = p.persistent and plan.mask is not None and self._count > sms
-        tile = _TILE if p.persistent else BLOCK
-        order: Block = ()
-        head, rank = tile // tiles, tile % tiles
-        if plan.mask and not p.persistent and p.band > 1:
-            order, head, rank = banded(tile, extent(plan.outer), tiles, p.band)
-        if self._paired:
-            rank = call("gl.where({0} % 2 == 0, {0} // 2, {1} - {0} // 2)", rank, tiles - 1)
-        positions = digits(head, plan.outer)
-        self.outer = {axes: Var(f"batch{n}") for n, axes in enumerate(positions)}
-        loading, whole = self._bounds(starts_masked)
-        sharing, (self._low, full_low, full_high, high) = self._share(*whole)
-        self._all_or_none: Value | None = None
-        """The number of blocks, if `masks_all` alone decides which of them need the mask."""
-        if masks_all:
-            if (full_low, full_high) == (self._low, high):
-                self._all_or_none = high
-            flag = arguments.pointer(masks_all) + evaluate(masks_all.index, self.outer)
-            # Not a select: LLVM would branch on it, and ptxas then gives up its uniform registers.
-            end = full_high - call("gl.load({0}).to(gl.int32)", flag) * (full_high - full_low)
-            sharing += (Let(full_high := Var("full_high"), end),)
-        self._start: Block = (
-            *order,
-            *(Let(self.outer[axes], at) for axes, at in positions.items()),
-            Let(_ROW_TILE, rank if plan.keys_are_stationary else tiles - 1 - rank),
-            Let(_ROW, _ROW_TILE * p.tile_m),
-            *loading,
-            *sharing,
-        )
-        self.full = full_low, full_high
-        self.masked = high - self._low - (full_high - full_low)
-        """How many blocks need the mask."""
-        self._has_blocks = call("{0} < {1}", self._low, high)
+        `masks_all` is one or zero for each head. Where it is one, every block counts as masked.
+        """
+        self.arguments, self.tiling = Arguments(), tiling
+        self._spec, self._scheduler = spec, TileScheduler(tiling, p, sms)
+        self.rows = Side(tiling.m, ROW, p.tile_m, Var("rows"))
+        self.columns = Side(tiling.n, COLUMN, p.tile_n, Var("columns"))
+        self.tile = Tile(self._scheduler.outer, self.rows, self.columns)
+
+        self._finding_bounds: list[Statement] = []
+        bounds = self._from_block_map() if tiling.mask else self._with_no_mask(starts_masked)
+        if tiling.parts:
+            bounds = self._own_share(bounds)
+        self._is_all_or_none = False
+        """Whether `masks_all` alone decides which blocks are masked."""
+        if masks_all is not None:
+            self._is_all_or_none = (bounds.full_low, bounds.full_high) == (bounds.low, bounds.high)
+            bounds = self._all_masked_if(masks_all, bounds)
+        self.bounds = bounds
 
     def program(self, one_tile: Block) -> Program:
-        body, count, grid = (*self._start, *one_tile), self._count, self._count
-        if self._paired:
-            grid, pair = min(ceil_div(count, 2), self._sms), Var("pair")
-            both = Loop(_TILE, pair, call("gl.minimum({0}, {1})", pair + 2, count), 1, body)
-            body = (Loop(pair, BLOCK * 2, count, 2 * grid, (both,)),)
-        elif self._persistent:
-            grid = blocks_for(count, self._sms)
-            body = (Loop(_TILE, BLOCK, count, grid, body),)
-        return Program(self._spec.kind, self._arguments.in_order, body, grid)
+        body, grid = self._scheduler.over_tiles((*self._finding_bounds, *one_tile))
+        return Program(self._spec.kind, self.arguments.in_order, body, grid)
 
     def ranges(self) -> list[BlockRange]:
-        """The blocks that need the mask, and then the others."""
-        masked = BlockRange(True, 0, self.masked, self.masked_block(STEP))
-        ranges = [x for x in (masked, BlockRange(False, *self.full, STEP)) if x.start != x.stop]
-        if self._all_or_none is None:
+        """The masked blocks and then the full ones, without a range that is surely empty."""
+        bounds = self.bounds
+        masked = BlockRange(True, 0, bounds.masked_count, bounds.masked_block(STEP))
+        full = BlockRange(False, bounds.full_low, bounds.full_high, STEP)
+        ranges = [x for x in (masked, full) if x.start != x.stop]
+        if not self._is_all_or_none:
             return ranges
         # With constant bounds, a loop needs fewer registers.
         return [
-            BlockRange(x.is_masked, 0, self._all_or_none, STEP, call("{0} < {1}", x.start, x.stop))
+            BlockRange(x.is_masked, 0, bounds.high, STEP, call("{0} < {1}", x.start, x.stop))
             for x in ranges
         ]
 
     def unless_idle(self, steps: Block) -> Block:
-        """A part can be left without a block."""
-        return (If(self._has_blocks, steps),) if self._plan.parts else steps
+        """Guards `steps` if CTAs share out the blocks, since one can then be left with none."""
+        if not self.tiling.parts:
+            return steps
+        return (If(call("{0} < {1}", self.bounds.low, self.bounds.high), steps),)
 
-    def masked_block(self, j: Value) -> Value:
-        low, (full_low, full_high) = self._low, self.full
-        if isinstance(low, int):
-            return full_high + j
-        return (
-            low + j + call("gl.where({0} < {1}, 0, {2})", low + j, full_low, full_high - full_low)
-        )
+    def operand(self, name: str, load: Load, side: Side, features: Axes) -> Operand:
+        """A tile along one side, with all of a head dimension for its columns."""
+        dtype, shape = self._spec.operand_type, (side.size, padded(features))
+        placed = placement.of_input(load.index, load.dtype, dtype, side.axes, features)
+        start = tma_coordinates(placed, self.tile.outer, side.start, 0)
+        copies, windows = [], []
+        for n, part_name in enumerate(split_operands.part_names(name, load.is_split)):
+            part = n if load.is_split else None
+            tensor = self.arguments.tensor(load, dtype, placed, part_name, part)
+            copy, window = copy_to_shared(part_name, tensor, start, shape, placed.transposed)
+            copies.append(copy)
+            windows.append(window)
+        return Operand(tuple(copies), windows)
 
-    def operand(self, name: str, load: Load, side: Side, inner: Axes) -> tuple[Block, list[Window]]:
-        """The parts of a tile along one side, with all of a head dimension for its columns."""
-        dtype, shape = self._spec.operand_type, (side.size, padded(inner))
-        placed = placement.of_input(load.index, load.dtype, dtype, side.axes, inner)
-        start, copies, windows = block_start(placed, self.outer, side.start, 0), [], []
-        for n, part in enumerate(split_operands.part_names(name, load.is_split)):
-            tensor = self._arguments.tensor(load, dtype, placed, part, n if load.is_split else None)
-            stored = Buffer(part, tensor.dtype, shape[::-1] if placed.transposed else shape).whole
-            copies.append(Copy(tensor, start, stored))
-            windows.append(stored.T if placed.transposed else stored)
-        return tuple(copies), windows
+    def _with_no_mask(self, starts_masked: bool) -> Bounds:
+        """Only a block that reaches past the last key or the last column needs masking."""
+        blocks = ceil_div(extent(self.tiling.n), self.columns.size)
+        last_is_masked = starts_masked or self.columns.in_bounds is not None
+        full: Value = blocks - 1 if last_is_masked else blocks
+        if self.tiling.keys_are_stationary and self.rows.in_bounds is not None:
+            last_tile = self.tiling.row_tiles(self.rows.size) - 1
+            full = call("gl.where({0} < {1}, {2}, 0)", ROW_TILE, last_tile, full)
+        return Bounds(0, 0, full, blocks)
 
-    def _bounds(self, starts_masked: bool) -> tuple[Block, tuple[Value, ...]]:
-        plan, blocks = self._plan, ceil_div(extent(self._plan.n), self.columns.size)
-        if plan.mask is None:
-            full: Value = blocks - (starts_masked or self.columns.inside is not None)
-            if plan.keys_are_stationary and self.rows.inside is not None:
-                full = call("gl.where({0} < {1}, {2}, 0)", _ROW_TILE, self._row_tiles - 1, full)
-            return (), (0, 0, full, blocks)
-        names = tuple(map(Var, ("low", "full_low", "full_high", "high")))
-        which = evaluate(row_major(plan.map_axes) * (self._row_tiles * len(names)), self.outer)
-        entry = self._arguments.block_map(dtypes.I32) + which + _ROW_TILE * len(names)
-        return tuple(Let(x, call("gl.load({0})", entry + n)) for n, x in enumerate(names)), names
+    def _from_block_map(self) -> Bounds:
+        per_map = self.tiling.row_tiles(self.rows.size) * len(_MAP_ENTRY)
+        own_map = linearize(row_major(self.tiling.map_axes) * per_map, self.tile.outer)
+        entry = self.arguments.block_map(dtypes.I32) + own_map + ROW_TILE * len(_MAP_ENTRY)
+        for n, variable in enumerate(_MAP_ENTRY):
+            self._finding_bounds.append(Let(variable, call("gl.load({0})", entry + n)))
+        return Bounds(*_MAP_ENTRY)
 
-    def _share(self, *bounds: Value) -> tuple[Block, tuple[Value, ...]]:
-        """This part's even share of the blocks. At least one of them counts as masked."""
-        if not (parts := self._plan.parts):
-            return (), bounds
-        low, full_low, full_high, high = bounds
-        names = first, full_first, full_last, last = tuple(
-            map(Var, ("first", "full_first", "full_last", "last"))
-        )
-        part, clamp = self.outer[parts], "gl.minimum(gl.maximum({0}, {1}), {2})"
-        return (
-            Let(first, low + (high - low) * part // extent(parts)),
-            Let(last, low + (high - low) * (part + 1) // extent(parts)),
-            Let(full_first, call(clamp, full_low, first, last)),
-            Let(full_last, call(clamp, full_high, full_first, last)),
-            Let(full_last, call("gl.minimum({0}, {1})", full_last, full_first + last - first - 1)),
-        ), names
+    def _own_share(self, whole: Bounds) -> Bounds:
+        """This CTA's even share of the blocks. At least one of them counts as masked."""
+        part, parts = self.tile.outer[self.tiling.parts], extent(self.tiling.parts)
+        low, full_low, full_high, high = (Var(f"own_{x.name}") for x in _MAP_ENTRY)
+        blocks, clamp = whole.high - whole.low, "gl.minimum(gl.maximum({0}, {1}), {2})"
+        self._finding_bounds += [
+            Let(low, whole.low + blocks * part // parts),
+            Let(high, whole.low + blocks * (part + 1) // parts),
+            Let(full_low, call(clamp, whole.full_low, low, high)),
+            Let(full_high, call(clamp, whole.full_high, full_low, high)),
+            Let(full_high, call("gl.minimum({0}, {1})", full_high, full_low + high - low - 1)),
+        ]
+        return Bounds(low, full_low, full_high, high)
+
+    def _all_masked_if(self, flag: Load, bounds: Bounds) -> Bounds:
+        address = self.arguments.pointer(flag) + linearize(flag.index, self.tile.outer)
+        is_set = call("gl.load({0}).to(gl.int32)", address)
+        # LLVM would branch on a select, and ptxas would then give up its uniform registers.
+        full_high = bounds.full_high - is_set * (bounds.full_high - bounds.full_low)
+        self._finding_bounds.append(Let(_FULL_HIGH, full_high))
+        return dataclasses.replace(bounds, full_high=_FULL_HIGH)

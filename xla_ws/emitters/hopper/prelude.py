@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
-    """Equal pieces of a tile, left to right. No value leaves its thread."""
+    """Splits a tile into equal subtiles, from left to right. No value leaves its thread."""
     if count == 1:
         return (x,)
     else:
@@ -31,14 +31,14 @@ def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) ->
 
 
 @gluon.jit
-def packed_bf16(x: gl.tensor) -> gl.tensor:
+def to_bf16x2(x: gl.tensor) -> gl.tensor:
     """A conversion in pairs. LLVM would move a select past its own, and unpack each pair for it."""
     text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(text, "=r,f,f", [x], gl.bfloat16, True, 2)
 
 
 @gluon.jit
-def packed_f16(x: gl.tensor) -> gl.tensor:
+def to_f16x2(x: gl.tensor) -> gl.tensor:
     text: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(text, "=r,f,f", [x], gl.float16, True, 2)
 

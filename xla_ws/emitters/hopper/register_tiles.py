@@ -1,6 +1,6 @@
-"""Gluon for whole tiles in registers: their layouts, their pieces and their rows."""
+"""Gluon for whole tiles in registers: their layouts, their subtiles and their rows."""
 
-from xla_ws.emitters.ir.terms import Fragment, Lanes, Value, call
+from xla_ws.emitters.ir.terms import Arange, Fragment, Value, call
 
 
 def as_operand(value: Value, result: Fragment) -> Value:
@@ -13,22 +13,23 @@ def converted(value: Value, fragment: Fragment) -> Value:
 
 
 def relabelled(value: Value, fragment: Fragment) -> Value:
-    """In a layout under which no value changes its thread. The compiler checks that."""
+    """As `converted`, where no value changes its thread. The compiler checks that."""
     return call("gl.convert_layout({0}, {1}, assert_trivial=True)", value, fragment)
 
 
 def split_columns(tile: Value, count: int) -> Value:
+    """A tuple of `count` subtiles, from left to right."""
     return call("split_columns({0}, {1})", tile, count)
 
 
-def piece_of(pieces: Value, number: Value, fragment: Fragment) -> Value:
+def subtile_of(subtiles: Value, number: Value, fragment: Fragment) -> Value:
     """One of those that `split_columns` gives."""
-    return relabelled(call("{0}[{1}]", pieces, number), fragment)
+    return relabelled(call("{0}[{1}]", subtiles, number), fragment)
 
 
 def column_of(literal: str, fragment: Fragment) -> Value:
-    """One f32 for each row."""
-    return call(f"gl.full_like({{0}}, {literal}, dtype=gl.float32)", Lanes(fragment, 0))
+    """The same f32 for each row."""
+    return call(f"gl.full_like({{0}}, {literal}, dtype=gl.float32)", Arange(fragment, 0))
 
 
 def row_sum(tile: Value) -> Value:

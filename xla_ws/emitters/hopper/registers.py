@@ -5,11 +5,9 @@ registers. The producer then keeps 24, and each consumer grows to 240. A consume
 128 x 256 accumulator takes 128 of those.
 """
 
-from xla_ws.emitters.parameters import WARPGROUP, BlockLevelParameters
-
-WARP = 32
-"""The threads in a warp."""
-WARPGROUP_THREADS = WARPGROUP * WARP
+from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.targets.cards import HOPPER
+from xla_ws.targets.mma import WARPGROUP_THREADS
 
 PRODUCER_REGISTERS = 24
 """The fewest that `setmaxnreg` allows. The producer computes only scalars."""
@@ -19,11 +17,10 @@ TILES_BESIDE_LIGHT_ARITHMETIC = 224
 TILES_BESIDE_MODERATE_ARITHMETIC = 192
 TILES_BESIDE_ANY_ARITHMETIC = 128
 
-_REGISTER_FILE = 65536 // WARPGROUP_THREADS
+_REGISTER_FILE = HOPPER.registers_per_sm // WARPGROUP_THREADS
 """What a thread would have if its warpgroup had the SM to itself."""
 _GRANULE = 8
 """Registers are handed out in multiples of this."""
-_MOST_AT_LAUNCH = 255
 _MOST_AFTER_SETMAXNREG = 256
 _FOR_SCALARS = 24
 """A consumer's addresses and counters."""
@@ -31,7 +28,7 @@ _FOR_SCALARS = 24
 
 def at_launch(warpgroups: int) -> int:
     """What every thread of a CTA starts with, before the partitions trade."""
-    return _whole_granules(min(_REGISTER_FILE // warpgroups, _MOST_AT_LAUNCH))
+    return _whole_granules(min(_REGISTER_FILE // warpgroups, HOPPER.max_registers_per_thread))
 
 
 def consumer_registers(p: BlockLevelParameters) -> int:

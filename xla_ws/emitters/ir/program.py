@@ -7,7 +7,7 @@ their waits is the consumer's software pipeline. Variables can be assigned again
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -124,6 +124,12 @@ class Program:
     """Inputs, then outputs."""
     body: Block
     grid: int
+
+
+def wait_for(mmas: Sequence[Mma], pending: int = 0) -> Block:
+    """The wait that retires some MMAs, after which `pending` later ones are still in flight."""
+    registers = (x for mma in mmas for x in (mma.target, mma.lhs) if isinstance(x, Var))
+    return (MmaWait(pending, tuple(dict.fromkeys(registers))),) if mmas else ()
 
 
 def statements(block: Block) -> Iterator[Statement]:

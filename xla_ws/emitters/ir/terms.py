@@ -83,7 +83,7 @@ class Zeros(Term):
 
 
 @dataclass(frozen=True)
-class Lanes(Term):
+class Arange(Term):
     """The numbers of a tile's rows (axis 0) or columns (axis 1), shaped to broadcast against it."""
 
     fragment: Fragment

@@ -1,1 +1,1 @@
-"""The tile program of a matmul with an epilogue."""
+"""The tile program of a matmul, and the loops on which other kinds of kernel build."""

@@ -4,36 +4,40 @@ import functools
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.dtypes import DType
+from xla_ws.emitters.hopper.mma import atom_for
+from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Placement, tiled_run
 from xla_ws.fusion.ir.indexing import Axes, extent
-from xla_ws.fusion.ir.instructions import (
-    Dot,
-    Load,
-)
+from xla_ws.fusion.ir.instructions import Dot, Id, Load
 from xla_ws.fusion.matmul.matcher import MatmulSpec
 from xla_ws.fusion.spec import Result
+from xla_ws.targets.mma import MmaAtom
 from xla_ws.utils.integers import ceil_div
 
 
 @dataclass(frozen=True)
 class Phase:
-    """One main loop. `k` is cut into steps as one dimension, within a loop over `outer_k`."""
+    """One main loop. `k` is cut into steps as one dimension, within a loop over `outer_k`.
 
-    dots: dict[int, Dot]
+    A sum of dots has a phase for each term. Any other dots share one.
+    """
+
+    dots: dict[Id, Dot]
+    atom: MmaAtom
     outer_k: Axes
     k: Axes
     lhs: dict[Load, Placement]
     rhs: dict[Load, Placement]
 
-    def steps(self, p: BlockLevelParameters) -> int:
+    def steps(self, p: MatmulParameters) -> int:
         return extent(self.outer_k) * ceil_div(extent(self.k), p.tile_k)
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """`m` and `n` are each cut into tiles as one dimension. The other axes are looped over."""
+    """`m` and `n` are each cut into tiles as one dimension. The `outer` axes are looped over."""
 
     outer: Axes
     m: Axes
@@ -44,7 +48,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Counts:
-    """Tiles along each tiled dimension, tiles in all, and the steps of each main loop."""
+    """How many tiles lie along `m`, along `n` and in all, and the steps of each main loop."""
 
     m: int
     n: int
@@ -52,43 +56,44 @@ class Counts:
     steps: tuple[int, ...]
 
     @classmethod
-    def of(cls, tiling: Tiling, p: BlockLevelParameters) -> "Counts":
+    def of(cls, tiling: Tiling, p: MatmulParameters) -> "Counts":
         m, n = ceil_div(extent(tiling.m), p.tile_m), ceil_div(extent(tiling.n), p.tile_n)
-        return cls(m, n, extent(tiling.outer) * m * n, tuple(x.steps(p) for x in tiling.phases))
+        steps = tuple(phase.steps(p) for phase in tiling.phases)
+        return cls(m, n, extent(tiling.outer) * m * n, steps)
 
-    def deferred_pieces(self, p: BlockLevelParameters, blocks: int) -> int:
-        """Each needs a step of a next tile to run under."""
-        wanted = min(p.deferred, p.tile_n) // p.piece
-        return min(wanted, self.steps[0]) if self.steps and self.tiles > blocks else 0
+    def deferred_pieces(self, p: MatmulParameters, sms: int) -> int:
+        """How many subtiles are deferred. Each needs a step of a next tile to run under."""
+        if not self.steps or self.tiles <= sms:
+            return 0
+        return min(min(p.deferred, p.tile_n) // p.piece, self.steps[0])
 
 
 @functools.lru_cache(maxsize=256)
 def tile(spec: MatmulSpec) -> Tiling:
-    stored = [y.index for y in spec.stored[:1]]
-    m = tiled_run(spec.rows, [*(product.lhs.index for product in spec.dots), *stored])
-    n = tiled_run(spec.columns, [*(product.rhs.index for product in spec.dots), *stored])
-
-    def operand(load: Load, rows: Axes, columns: Axes) -> Placement:
-        return placement.of_input(load.index, load.dtype, spec.operand_type, rows, columns)
-
-    def phase(products: dict[int, Dot]) -> Phase:
-        first, *_ = each = list(products.values())
-        over = first.lhs.index.nested(first.over)
-        k = tiled_run(over, [load.index for x in each for load in (x.lhs, x.rhs)])
-        return Phase(
-            products,
-            outer_k=tuple(axis for axis in first.over if axis not in k),
-            k=k,
-            lhs={x.lhs: operand(x.lhs, m, k) for x in each},
-            rhs={x.rhs: operand(x.rhs, k, n) for x in each},
-        )
-
+    """Tiles along the axes that let TMA use the operands and the first output where they lie."""
+    first_output = [y.index for y in spec.stored[:1]]
+    m = tiled_run(spec.rows, [dot.lhs.index for dot in spec.dots] + first_output)
+    n = tiled_run(spec.columns, [dot.rhs.index for dot in spec.dots] + first_output)
     return Tiling(
-        outer=spec.batch + tuple(a for a in spec.rows + spec.columns if a not in m + n),
+        outer=spec.batch + tuple(axis for axis in spec.rows + spec.columns if axis not in m + n),
         m=m,
         n=n,
-        phases=tuple(map(phase, spec.phases)),
+        phases=tuple(_phase(dots, m, n, spec.operand_type) for dots in spec.phases),
         outputs={
             y: placement.of_output(y.index, dtypes.in_memory(y.dtype), m, n) for y in spec.stored
         },
+    )
+
+
+def _phase(dots: dict[Id, Dot], m: Axes, n: Axes, dtype: DType) -> Phase:
+    first = next(iter(dots.values()))
+    lhs, rhs = [dot.lhs for dot in dots.values()], [dot.rhs for dot in dots.values()]
+    k = tiled_run(first.lhs.index.nested(first.over), [load.index for load in lhs + rhs])
+    return Phase(
+        dots,
+        atom_for(dtype),
+        outer_k=tuple(axis for axis in first.over if axis not in k),
+        k=k,
+        lhs={x: placement.of_input(x.index, x.dtype, dtype, m, k) for x in lhs},
+        rhs={x: placement.of_input(x.index, x.dtype, dtype, k, n) for x in rhs},
     )

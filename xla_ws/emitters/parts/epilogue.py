@@ -1,61 +1,66 @@
-"""The last stage of a kernel: evaluate the results a piece at a time, and store them."""
+"""The last stage of a kernel, which evaluates the results a subtile at a time and stores them."""
 
 from xla_ws import dtypes
+from xla_ws.dtypes import DType
 from xla_ws.emitters.ir.program import Block, If, Loop, Put, Store
-from xla_ws.emitters.ir.terms import Value
+from xla_ws.emitters.ir.terms import Tensor, Value
 from xla_ws.emitters.parts import pointwise
-from xla_ws.emitters.parts.arguments import block_start, evaluate
-from xla_ws.emitters.parts.evaluator import PIECE, Evaluator, Side
-from xla_ws.emitters.parts.placement import Placement, of_row_parts
-from xla_ws.fusion.ir.indexing import Axes, row_major
-from xla_ws.fusion.ir.instructions import (
-    Load,
-    Operation,
-    Stack,
-)
-from xla_ws.fusion.matmul.matcher import groups_of
+from xla_ws.emitters.parts.addressing import Positions, tma_coordinates
+from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator
+from xla_ws.emitters.parts.placement import Placement
+from xla_ws.emitters.parts.tile import Side
+from xla_ws.fusion.ir.instructions import Id, Load, Pointwise, Stack
 from xla_ws.fusion.spec import Result
 
 
 class Epilogue(Evaluator):
+    """An evaluator that also stores. Name every result first, and then call `run`."""
+
     _stores: Block = ()
 
     def store(self, result: Result, placed: Placement, overwrites: Load | None = None) -> None:
+        """Stores a result that is a tile, or a `Stack` of tiles."""
         tensor = self._arguments.output(result, placed, overwrites=overwrites)
-        shape = self.fragment.rows, self.fragment.columns
-        stack = self._expression.of_type(Stack).get(result.id)
-        for n, step in enumerate(stack.args if stack else [result.id]):
-            is_choice = (x := self._expression.of_type(Operation).get(step)) and x.op == "select"
-            in_pairs = is_choice and result.dtype in dtypes.HALVES
-            narrowed = pointwise.packed if in_pairs else pointwise.narrowed
-            value, outer = narrowed(self.value(step), result.dtype), dict(self._outer)
-            if stack:
-                outer[stack.along,] = n
-            at = block_start(placed, outer, self._rows.start, self._column)
-            self._stores += (Store(tensor, at, value, shape, placed.transposed),)
+        instruction = self.expression[result.id]
+        if isinstance(instruction, Stack):
+            for n, arg in enumerate(instruction.args):
+                outer = {**self.tile.outer, (instruction.along,): n}
+                self._store(tensor, placed, outer, self._narrowed(arg, result.dtype))
+        else:
+            self._store(tensor, placed, self.tile.outer, self._narrowed(result.id, result.dtype))
 
     def store_rows(self, result: Result) -> None:
-        """For a result with one value to a row."""
+        """Stores a result that has one value to a row."""
         value = pointwise.narrowed(self.value(result.id), result.dtype)
-        address = self._arguments.output_pointer(result) + self._position(result.index)
-        self.preamble.append(put_rows(address, value, self._rows))
+        address = self._arguments.output_pointer(result) + self._offset(result.index)
+        self.preamble.append(put_rows(address, value, self.tile.rows))
 
-    def store_part(self, result: Result, value: Value, outer: Axes) -> Put:
-        """This tile's part of a fold along the columns. XLA puts the parts together."""
-        rows, columns = self._rows, self._columns
-        parts = (groups_of(columns.axes, columns.size), *outer)
-        pointer = self._arguments.output_pointer(result, of_row_parts(parts, rows.axes))
-        at = {**self._outer, parts[:1]: columns.start // columns.size, rows.axes: rows.lanes}
-        return put_rows(pointer + evaluate(row_major(parts + rows.axes), at), value, rows)
+    def run(self, subtiles: range, before_each: Block = (), store_if: Value | None = None) -> Block:
+        """The statements that evaluate and store some of the subtiles."""
+        if not subtiles:
+            return ()
+        stores = self._stores if store_if is None else (If(store_if, self._stores),)
+        body = (*before_each, *self.per_subtile, *stores)
+        loop = Loop(SUBTILE, subtiles.start, subtiles.stop, 1, body, unrolled=True)
+        return (*self.vector_copies, loop)
 
-    def run(self, pieces: range, each_after: Block = (), when: Value | None = None) -> Block:
-        """Evaluates some pieces, each after the given statements. They are stored only `when`."""
-        stores = self._stores if when is None else (If(when, self._stores),)
-        body = (*each_after, *self.each, *stores)
-        loop = Loop(PIECE, pieces.start, pieces.stop, 1, body, unrolled=True)
-        return (*self.vectors, loop) if pieces else ()
+    def _narrowed(self, i: Id, dtype: DType) -> Value:
+        instruction = self.expression[i]
+        is_select = isinstance(instruction, Pointwise) and instruction.op == "select"
+        if is_select and dtype in dtypes.HALVES:
+            # LLVM would move the select past a plain conversion, and unpack each pair for it.
+            return pointwise.narrowed_in_pairs(self.value(i), dtype)
+        return pointwise.narrowed(self.value(i), dtype)
+
+    def _store(self, tensor: Tensor, placed: Placement, outer: Positions, value: Value) -> None:
+        start = tma_coordinates(placed, outer, self.tile.rows.start, self._first_column)
+        shape = self.fragment.rows, self.fragment.columns
+        self._stores += (Store(tensor, start, value, shape, placed.transposed),)
 
 
 def put_rows(address: Value, value: Value, rows: Side) -> Put:
-    """A lone row has no axis to give its address the shape of a column."""
-    return Put(address if rows.axes else address + rows.lanes, value, rows.inside)
+    """Stores one value for each row that is in bounds."""
+    if not rows.axes:
+        # A lone row has no axis to give its address the shape of a column.
+        address = address + rows.indices
+    return Put(address, value, rows.in_bounds)

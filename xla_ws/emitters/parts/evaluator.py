@@ -1,171 +1,204 @@
-"""Statements that evaluate an expression on a tile, one piece of its columns at a time."""
-
-from dataclasses import dataclass
+"""Statements that evaluate an expression on a tile, one subtile of its columns at a time."""
 
 from xla_ws import dtypes
 from xla_ws.emitters.ir.program import Copy, Let, Statement
-from xla_ws.emitters.ir.terms import Buffer, Fragment, Lanes, Read, Value, Var, Zeros, all_of, call
-from xla_ws.emitters.parts import placement, pointwise
-from xla_ws.emitters.parts.arguments import Arguments, Positions, block_start, evaluate
-from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.indexing import Axes, Index, extent
-from xla_ws.fusion.ir.instructions import (
-    Constant,
-    Dot,
-    Iota,
-    Load,
-    Operation,
+from xla_ws.emitters.ir.terms import (
+    Arange,
+    Buffer,
+    Fragment,
+    Read,
+    Tensor,
+    Value,
+    Var,
+    Window,
+    Zeros,
+    all_of,
+    call,
 )
+from xla_ws.emitters.parts import placement, pointwise
+from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
+from xla_ws.emitters.parts.arguments import IN_EXPRESSION, Arguments
+from xla_ws.emitters.parts.placement import Placement
+from xla_ws.emitters.parts.tile import Tile
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.indexing import Index
+from xla_ws.fusion.ir.instructions import Constant, Dot, Id, Iota, Load, Operation
 from xla_ws.hlo.locations import UNKNOWN, Source
 
-PIECE = Var("piece")
+SUBTILE = Var("subtile")
+"""The variable of the unrolled loop over a tile's subtiles."""
 
 _TMA_DESTINATION = 128
-"""Bytes that divide the address of any slot that TMA writes."""
+"""The address of any slot that TMA writes is a multiple of this many bytes."""
 _MOST_MATRICES = 4
-"""More would crowd the main loop's stages out of shared memory."""
-
-
-@dataclass(frozen=True)
-class Side:
-    """The rows or the columns of a tile."""
-
-    axes: Axes
-    start: Value
-    size: int
-    lanes: Var
-    """Each thread's positions along `axes`."""
-
-    def indexes(self, index: Index) -> bool:
-        return not set(self.axes).isdisjoint(index.axes)
-
-    @property
-    def inside(self) -> Value | None:
-        """Which lanes are short of the edge; None if all of them always are."""
-        size = extent(self.axes)
-        return call("{0} < {1}", self.lanes, size) if size % self.size else None
-
-    def inside_at(self, local: Value) -> Value | None:
-        """As `inside`, by positions within the tile, most of which the compiler can settle."""
-        edge = extent(self.axes) % self.size
-        last = extent(self.axes) - edge
-        return call("({0} < {1}) | ({2} < {3})", local, edge, self.start, last) if edge else None
+"""With more coming by TMA, they would crowd the main loop's stages out of shared memory."""
 
 
 class Evaluator:
-    """Gathers statements in three lists, which the emitter places."""
+    """Turns instructions into statements on demand, and gathers those in three lists.
+
+    The emitter binds the values of the dots, asks for the values that it needs, and then puts
+    `preamble`, `vector_copies` and `per_subtile` into its program.
+    """
 
     def __init__(
         self,
         expression: Expression,
         arguments: Arguments,
-        outer: Positions,
-        rows: Side,
-        columns: Side,
-        piece: int,
+        tile: Tile,
+        width: int,
         prefix: str = "v",
     ) -> None:
-        """`prefix` starts its variables' names. Evaluators whose values live together need two."""
-        self.prefix = prefix
-        self.fragment, self.pieces = Fragment(rows.size, piece), columns.size // piece
-        self._expression, self._arguments, self._outer = expression, arguments, outer
-        self._rows, self._columns = rows, columns
-        self._piece = PIECE if self.pieces > 1 else 0
-        self._column = columns.start + self._piece * piece
-        self._values: dict[int, Value] = {}
-        self._varying: set[int] = set()
-        self._source = UNKNOWN
-        self.preamble: list[Statement] = [Let(rows.lanes, rows.start + Lanes(self.fragment, 0))]
-        """What depends on no column. Put early, it has its loads hidden."""
-        self.vectors: list[Statement] = []
-        """Copies that serve all the pieces."""
-        self.each: list[Statement] = [Let(columns.lanes, self._column + Lanes(self.fragment, 1))]
+        """`width` is a subtile's. Evaluators whose values live together need their own `prefix`."""
+        self.expression, self.tile, self.prefix = expression, tile, prefix
+        self.fragment = Fragment(tile.rows.size, width)
+        self.subtiles = tile.columns.size // width
+        self._arguments = arguments
+        self._subtile = SUBTILE if self.subtiles > 1 else 0
+        self._first_column = tile.columns.start + self._subtile * width
+        self._values: dict[Id, Value] = {}
+        self._varying: set[Id] = set()
+        self._last_quoted = UNKNOWN
 
-    def bind(self, number: int, value: Value, varies: bool = True) -> None:
-        """Gives the value of a product or a fold, in the piece `PIECE` if it varies."""
-        if number in self._expression.rounded:
-            step = self._expression.instructions[number]
-            rounded = pointwise.rounded_product if isinstance(step, Dot) else pointwise.rounded
-            value = rounded(value, step.dtype)
-        self._define(number, value, varies)
+        rows = Let(tile.rows.indices, tile.rows.start + Arange(self.fragment, 0))
+        columns = Let(tile.columns.indices, self._first_column + Arange(self.fragment, 1))
+        self.preamble: list[Statement] = [rows]
+        """What depends on no column. If it comes early, the main loop hides its loads."""
+        self.vector_copies: list[Statement] = []
+        """Copies of the vectors along the columns, which serve all the subtiles."""
+        self.per_subtile: list[Statement] = [columns]
 
-    def value(self, root: int) -> Value:
-        for i in sorted(self._expression.upstream([root], stop=self._values) - set(self._values)):
-            step = self._expression.instructions[i]
-            if isinstance(step, Constant):
-                self._values[i] = pointwise.constant(step)
-                continue
-            args = step.args if isinstance(step, Operation) else ()
-            on_columns = not self._expression.axes[i].isdisjoint(self._columns.axes)
-            self._define(i, self._computed(i), on_columns or not self._varying.isdisjoint(args))
+    def bind(self, i: Id, value: Value, varies: bool = True) -> None:
+        """Supplies the value of a dot or a reduction, in the current subtile if it `varies`."""
+        if i in self.expression.rounded:
+            instruction = self.expression[i]
+            rounded = pointwise.rounded_dot if isinstance(instruction, Dot) else pointwise.rounded
+            value = rounded(value, instruction.dtype)
+        self._define(i, value, varies)
+
+    def value(self, root: Id) -> Value:
+        """An instruction's value. This adds the statements for whatever of it is not there yet."""
+        needed = self.expression.upstream([root], stop=self._values)
+        for i in sorted(needed.difference(self._values)):
+            instruction = self.expression[i]
+            if isinstance(instruction, Constant):
+                self._values[i] = pointwise.constant(instruction)
+            else:
+                self._define(i, self._computed(i), self._varies(i))
         return self._values[root]
 
-    def tile(self, number: int, inside: Value | None, nothing: str = "0.0") -> Value:
-        """A float step's values in the tile's whole shape, with `nothing` where not `inside`."""
-        value, expression = self.value(number), self._expression
-        if expression.upstream([number]).isdisjoint(expression.of_type(Dot)):
-            value = value + Zeros(self.fragment)
-        if inside is None:
+    def masked(self, i: Id, in_bounds: Value | None, fill: str = "0.0") -> Value:
+        """A float value in the subtile's whole shape, with `fill` where it is not `in_bounds`."""
+        value = self.value(i)
+        if self.expression.upstream([i]).isdisjoint(self.expression.of_type(Dot)):
+            value = value + Zeros(self.fragment)  # Only a dot is sure to have the whole shape.
+        if in_bounds is None:
             return value
-        variable = Var(f"{self.prefix}{number}_inside")
-        self.each.append(Let(variable, call(f"gl.where({{0}}, {{1}}, {nothing})", inside, value)))
+        variable = Var(f"{self.prefix}{i}_masked")
+        selected = call(f"gl.where({{0}}, {{1}}, {fill})", in_bounds, value)
+        self.per_subtile.append(Let(variable, selected))
         return variable
 
-    def _define(self, number: int, value: Value, varies: bool) -> None:
-        step, note = self._expression.instructions[number], ""
-        if isinstance(step, Operation) and step.source not in (self._source, UNKNOWN):
-            self._source, note = step.source, quote(step.source)
+    def _varies(self, i: Id) -> bool:
+        """Whether an instruction's value differs from one subtile to the next."""
+        instruction = self.expression[i]
+        if not self.expression.axes[i].isdisjoint(self.tile.columns.axes):
+            return True
+        return isinstance(instruction, Operation) and not self._varying.isdisjoint(instruction.args)
+
+    def _define(self, i: Id, value: Value, varies: bool) -> None:
+        variable = Var(f"{self.prefix}{i}")
+        self._values[i] = variable
+        statement = Let(variable, value, note=self._note(i))
         if varies:
-            self._varying.add(number)
-        self._values[number] = variable = Var(f"{self.prefix}{number}")
-        (self.each if varies else self.preamble).append(Let(variable, value, note=note))
-
-    def _computed(self, number: int) -> Value:
-        step = self._expression.instructions[number]
-        if isinstance(step, Load):
-            return pointwise.widened(self._copied(step) or self._loaded(step), step.dtype)
-        if isinstance(step, Iota):
-            position = call("gl.cast({0}, gl.int32)", self._position(step.index))
-            return pointwise.converted(position, dtypes.I32, step.dtype)
-        assert isinstance(step, Operation)
-        return pointwise.applied(self._expression, number, [self._values[a] for a in step.args])
-
-    def _copied(self, load: Load) -> Read | None:
-        """What runs along the columns comes by TMA: a vector once a tile, a matrix once a piece."""
-        rows, columns = self._rows, self._columns
-        is_matrix = rows.indexes(load.index)
-        row_axes = rows.axes if is_matrix else ()
-        placed = placement.in_place(load.index, load.dtype, row_axes, columns.axes)
-        if not columns.indexes(load.index) or not placed or (placed.transposed and not is_matrix):
-            return None
-        if is_matrix and sum(isinstance(s, Copy) for s in self.each) == _MOST_MATRICES:
-            return None
-        if is_matrix:
-            shape, start = (rows.size, self.fragment.columns), (rows.start, self._column)
-        elif columns.size * load.dtype.itemsize % _TMA_DESTINATION == 0:
-            shape, start = (1, columns.size), (0, columns.start)
+            self._varying.add(i)
+            self.per_subtile.append(statement)
         else:
-            return None
-        tensor = self._arguments.tensor(load, load.dtype, placed, "expression")
-        stored = shape[::-1] if placed.transposed else shape
-        window = Buffer(f"{tensor.name}_tile", tensor.dtype, stored).whole
-        copy = Copy(tensor, block_start(placed, self._outer, *start), window)
-        (self.each if is_matrix else self.vectors).append(copy)
-        if is_matrix:
-            return Read(window.T if placed.transposed else window, self.fragment)
-        return Read(window.part(1, self._piece, self.pieces), self.fragment)
+            self.preamble.append(statement)
 
-    def _loaded(self, load: Load) -> Value:
-        address = self._arguments.pointer(load) + self._position(load.index)
-        mask = all_of(*(s.inside for s in (self._rows, self._columns) if s.indexes(load.index)))
+    def _note(self, i: Id) -> str:
+        """The user's line, unless the statement before came from the same one."""
+        instruction = self.expression[i]
+        if not isinstance(instruction, Operation):
+            return ""
+        if instruction.source in (self._last_quoted, UNKNOWN):
+            return ""
+        self._last_quoted = instruction.source
+        return quote(instruction.source)
+
+    def _computed(self, i: Id) -> Value:
+        instruction = self.expression[i]
+        if isinstance(instruction, Load):
+            loaded = self._by_tma(instruction) or self._by_threads(instruction)
+            return pointwise.widened(loaded, instruction.dtype)
+        if isinstance(instruction, Iota):
+            position = call("gl.cast({0}, gl.int32)", self._offset(instruction.index))
+            return pointwise.converted(position, dtypes.I32, instruction.dtype)
+        assert isinstance(instruction, Operation)
+        args = [self._values[arg] for arg in instruction.args]
+        return pointwise.applied(self.expression, i, args)
+
+    def _by_tma(self, load: Load) -> Read | None:
+        """What runs along the columns comes through shared memory, if TMA can move it."""
+        if not self.tile.columns.is_in(load.index):
+            return None
+        if self.tile.rows.is_in(load.index):
+            return self._matrix_by_tma(load)
+        return self._vector_by_tma(load)
+
+    def _matrix_by_tma(self, load: Load) -> Read | None:
+        """A matrix is copied once for each subtile."""
+        rows, columns = self.tile.rows, self.tile.columns
+        placed = placement.in_place(load.index, load.dtype, rows.axes, columns.axes)
+        matrices = sum(isinstance(statement, Copy) for statement in self.per_subtile)
+        if placed is None or matrices == _MOST_MATRICES:
+            return None
+        start = tma_coordinates(placed, self.tile.outer, rows.start, self._first_column)
+        copy, window = self._copy(load, placed, start, (rows.size, self.fragment.columns))
+        self.per_subtile.append(copy)
+        return Read(window, self.fragment)
+
+    def _vector_by_tma(self, load: Load) -> Read | None:
+        """A vector is copied once for the whole tile."""
+        columns = self.tile.columns
+        placed = placement.in_place(load.index, load.dtype, (), columns.axes)
+        is_aligned = columns.size * load.dtype.itemsize % _TMA_DESTINATION == 0
+        if placed is None or placed.transposed or not is_aligned:
+            return None
+        start = tma_coordinates(placed, self.tile.outer, 0, columns.start)
+        copy, window = self._copy(load, placed, start, (1, columns.size))
+        self.vector_copies.append(copy)
+        return Read(window.part(1, self._subtile, self.subtiles), self.fragment)
+
+    def _copy(
+        self, load: Load, placed: Placement, start: tuple[Value, ...], shape: tuple[int, int]
+    ) -> tuple[Copy, Window]:
+        tensor = self._arguments.tensor(load, load.dtype, placed, IN_EXPRESSION)
+        return copy_to_shared(f"{tensor.name}_tile", tensor, start, shape, placed.transposed)
+
+    def _by_threads(self, load: Load) -> Value:
+        address = self._arguments.pointer(load) + self._offset(load.index)
+        sides = (side for side in (self.tile.rows, self.tile.columns) if side.is_in(load.index))
+        mask = all_of(*(side.in_bounds for side in sides))
         if mask is None:
             return call("gl.load({0})", address)
         return call("gl.load({0}, {1}, other=0)", address, mask)
 
-    def _position(self, index: Index) -> Value:
-        lanes = {side.axes: side.lanes for side in (self._rows, self._columns)}
-        return evaluate(index, {**self._outer, **lanes})
+    def _offset(self, index: Index) -> Value:
+        """An index's value at each element of the subtile."""
+        sides = {side.axes: side.indices for side in (self.tile.rows, self.tile.columns)}
+        return linearize(index, {**self.tile.outer, **sides})
+
+
+def copy_to_shared(
+    name: str, tensor: Tensor, start: tuple[Value, ...], shape: tuple[int, int], transposed: bool
+) -> tuple[Copy, Window]:
+    """A copy into a new buffer, and a window of `shape` on that, however the tensor lies."""
+    rows, columns = shape
+    stored = Buffer(name, tensor.dtype, (columns, rows) if transposed else shape).whole
+    return Copy(tensor, start, stored), stored.T if transposed else stored
 
 
 def quote(source: Source) -> str:
+    """A line of the user's program, as a note for a statement."""
     return "" if source == UNKNOWN else f"{source}  {source.text}".strip()

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from xla_ws.dtypes import DType
-from xla_ws.emitters.parameters import MMA_ROWS
 from xla_ws.fusion.ir.indexing import Axes, Index, extent
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
+from xla_ws.targets.mma import MMA_ROWS
 from xla_ws.utils.integers import round_up
 
 _MOST_PADDING = 1.5

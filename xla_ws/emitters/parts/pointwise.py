@@ -1,4 +1,4 @@
-"""Gluon for the arithmetic steps of an expression."""
+"""Gluon for the pointwise instructions of an expression. Registers hold 16-bit floats as f32."""
 
 import math
 import re
@@ -9,11 +9,7 @@ from xla_ws import dtypes
 from xla_ws.dtypes import DType, gluon_name
 from xla_ws.emitters.ir.terms import Call, Value, call
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import (
-    Constant,
-    Dot,
-    Operation,
-)
+from xla_ws.fusion.ir.instructions import Constant, Dot, Id, Instruction, Pointwise
 from xla_ws.pointwise import ALL_OPS, EXPONENTIALS
 
 _COPIES = "as_written", "kept", "select"
@@ -33,9 +29,9 @@ def narrowed(value: Value, dtype: DType) -> Value:
     return value if unchanged else _to(value, dtypes.in_memory(dtype))
 
 
-def packed(value: Value, dtype: DType) -> Value:
-    """Narrows a whole tile to 16 bits, in pairs."""
-    return call(f"packed_{dtypes.short_name(dtype)}({{0}})", value)
+def narrowed_in_pairs(value: Value, dtype: DType) -> Value:
+    """Narrows a whole tile to 16 bits, with one instruction for each two values."""
+    return call(f"to_{dtypes.short_name(dtype)}x2({{0}})", value)
 
 
 def rounded(value: Value, dtype: DType) -> Value:
@@ -44,73 +40,89 @@ def rounded(value: Value, dtype: DType) -> Value:
     return widened(narrowed(value, dtype), dtype) if dtype == dtypes.F16 else value
 
 
-def rounded_product(value: Value, dtype: DType) -> Value:
+def rounded_dot(value: Value, dtype: DType) -> Value:
     """ptxas can move a plain conversion to f16 above the MMA's wait, if it pairs it up itself."""
-    return widened(packed(value, dtype), dtype) if dtype == dtypes.F16 else rounded(value, dtype)
+    if dtype == dtypes.F16:
+        return widened(narrowed_in_pairs(value, dtype), dtype)
+    return rounded(value, dtype)
 
 
-def constant(step: Constant) -> Value:
-    literal = step.literal
-    if dtypes.is_float(step.dtype) and not math.isfinite(float(literal)):
+def constant(instruction: Constant) -> Value:
+    literal, dtype = instruction.literal, instruction.dtype
+    if dtypes.is_float(dtype) and not math.isfinite(float(literal)):
         literal = f"float({literal!r})"
-    elif step.dtype.kind == "u":
-        literal = str(int(literal) % 2 ** (8 * step.dtype.itemsize))
-    return call(f"gl.full([], {literal}, {gluon_name(dtypes.in_registers(step.dtype))})")
+    elif dtype.kind == "u":
+        literal = str(int(literal) % 2 ** (8 * dtype.itemsize))
+    return call(f"gl.full([], {literal}, {gluon_name(dtypes.in_registers(dtype))})")
 
 
-def applied(expression: Expression, number: int, args: list[Value]) -> Value:
-    """The value of an `Operation` step, given those of its arguments."""
-    step = expression.instructions[number]
-    assert isinstance(step, Operation)
-    operands = [expression.instructions[arg] for arg in step.args]
+def applied(expression: Expression, i: Id, args: list[Value]) -> Value:
+    """The value of a `Pointwise` instruction, given those of its arguments."""
+    instruction = expression[i]
+    assert isinstance(instruction, Pointwise)
+    op, dtype = instruction.op, instruction.dtype
+    operands = [expression[arg] for arg in instruction.args]
     source = operands[0].dtype
-    if step.op == "convert" and step.dtype == dtypes.F16 and isinstance(operands[0], Dot):
-        return rounded_product(args[0], step.dtype)
-    if step.op == "convert":
-        return converted(args[0], source, step.dtype)
-    if step.op == "bitcast_convert":
-        cast = call(f"{{0}}.to({gluon_name(step.dtype)}, bitcast=True)", narrowed(args[0], source))
-        return widened(cast, step.dtype)
-    if _shifts_a_scaled_exponent(expression, number):
+    if op == "convert" and dtype == dtypes.F16 and isinstance(operands[0], Dot):
+        return rounded_dot(args[0], dtype)
+    if op == "convert":
+        return converted(args[0], source, dtype)
+    if op == "bitcast_convert":
+        bits = narrowed(args[0], source)
+        return widened(call(f"{{0}}.to({gluon_name(dtype)}, bitcast=True)", bits), dtype)
+    if _shifts_a_scaled_exponent(expression, i):
         return call("difference({0}, {1})", *args)
 
-    if ALL_OPS[step.op].literals and not all(isinstance(operand, Constant) for operand in operands):
-        args = [
-            call(x.literal) if isinstance(x, Constant) and _is_plain(x) else arg
-            for x, arg in zip(operands, args, strict=True)
-        ]
-    bits = 8 * dtypes.in_registers(source).itemsize
+    if ALL_OPS[op].literals:
+        args = _with_literals(operands, args)
+    template, _ = expression.form(i)
+    value = Call(_with_named_fields(template, instruction, source), tuple(args))
+    is_rounded = i in expression.rounded and op not in _COPIES
+    return rounded(value, dtype) if is_rounded else value
+
+
+def _with_literals(operands: list[Instruction], args: list[Value]) -> list[Value]:
+    """Writes constants as bare numbers, unless no tensor would be left among the arguments."""
+    if all(isinstance(operand, Constant) for operand in operands):
+        return args
+    return [
+        call(operand.literal) if isinstance(operand, Constant) and _is_plain(operand) else arg
+        for operand, arg in zip(operands, args, strict=True)
+    ]
+
+
+def _with_named_fields(template: str, instruction: Pointwise, source: DType) -> str:
+    """Fills in a template's named fields, such as `{type}`, and leaves the numbered ones."""
+    in_registers = dtypes.in_registers(source)
+    bits = 8 * in_registers.itemsize
     fields = {
-        "type": gluon_name(dtypes.in_registers(source)),
+        "type": gluon_name(in_registers),
         "signed": f"gl.int{bits}",
         "unsigned": f"gl.uint{bits}",
         "bits": bits,
-        **dict(step.attributes),
+        **dict(instruction.attributes),
     }
-    template = expression.form(number)[0]
-    value: Value = Call(re.sub(r"\{(\D\w*)\}", lambda m: str(fields[m[1]]), template), tuple(args))
-    is_rounded = number in expression.rounded and step.op not in _COPIES
-    return rounded(value, step.dtype) if is_rounded else value
+    return re.sub(r"\{(\D\w*)\}", lambda match: str(fields[match[1]]), template)
 
 
-def _shifts_a_scaled_exponent(expression: Expression, number: int) -> bool:
+def _shifts_a_scaled_exponent(expression: Expression, i: Id) -> bool:
     """Whether it is the subtraction in `exp(logits * scale - maximum)`, which must be no FMA.
 
     The maximum is of the rounded products. From 1e9 on, their rounding overflows the exponential.
     """
-    applied = expression.of_type(Operation)
-    step = applied[number]
-    if (step.op, step.dtype) != ("subtract", dtypes.F32):
+    pointwise = expression.of_type(Pointwise)
+    instruction = pointwise[i]
+    if (instruction.op, instruction.dtype) != ("subtract", dtypes.F32):
         return False
-    if not any(arg in applied and applied[arg].op == "multiply" for arg in step.args):
+    if not any(arg in pointwise and pointwise[arg].op == "multiply" for arg in instruction.args):
         return False
-    if any(isinstance(expression.instructions[arg], Constant) for arg in step.args):
+    if any(isinstance(expression[arg], Constant) for arg in instruction.args):
         return False
-    return number in expression.upstream(i for i, x in applied.items() if x.op in EXPONENTIALS)
+    return i in expression.upstream(j for j, x in pointwise.items() if x.op in EXPONENTIALS)
 
 
 def converted(value: Value, source: DType, target: DType) -> Value:
-    """A conversion that the program writes out always rounds."""
+    """A conversion that the program writes out, which always rounds."""
     if target == dtypes.BOOL:
         return call("{0} != 0", value)
     if dtypes.is_float(source) and not dtypes.is_float(target):
@@ -125,11 +137,9 @@ def _to(value: Value, dtype: DType) -> Value:
     return call(f"{{0}}.to({gluon_name(dtype)})", value)
 
 
-def _is_plain(step: Constant) -> bool:
+def _is_plain(instruction: Constant) -> bool:
     """Whether Triton reads the literal as this very f32."""
-    if dtypes.in_registers(step.dtype) != dtypes.F32:
+    if dtypes.in_registers(instruction.dtype) != dtypes.F32:
         return False
-    limits = np.finfo(np.float32)
-    return step.literal == "0.0" or float(limits.tiny) <= abs(float(step.literal)) <= float(
-        limits.max
-    )
+    limits, magnitude = np.finfo(np.float32), abs(float(instruction.literal))
+    return instruction.literal == "0.0" or float(limits.tiny) <= magnitude <= float(limits.max)

@@ -1,151 +1,157 @@
-"""Statements that fold one more tile into a row's running maxima and sums."""
+"""The online softmax, which takes a row's scores one block of columns at a time.
 
-from xla_ws.emitters.hopper.register_tiles import column_of, converted, row_maximum, row_sum
+Probabilities are measured from the row max so far. When a block raises that, every sum of them is
+multiplied by a correction. For the blocks [1, 2] and [4]:
+
+    row_max = 2    row_sum = exp(1 - 2) + exp(2 - 2)
+    row_max = 4    row_sum = row_sum * exp(2 - 4) + exp(4 - 4)
+"""
+
+import math
+
+from xla_ws.emitters.hopper.register_tiles import column_of, converted, row_maximum
 from xla_ws.emitters.ir.program import Block, Let
 from xla_ws.emitters.ir.terms import Fragment, Value, Var, call
 from xla_ws.emitters.parts.evaluator import Evaluator
-from xla_ws.fusion.attention.recompute import LOG2_E
-from xla_ws.fusion.ir.expression import Expression
+from xla_ws.emitters.parts.reductions import MINUS_INFINITY, RowReductions
 from xla_ws.fusion.ir.instructions import (
-    BlockMax,
     ChainedDot,
+    Id,
+    Max,
+    Probability,
     Reduction,
     ShiftedScore,
+    Sum,
 )
 from xla_ws.fusion.softmax import softmax_scale
 
-_TOP, _BASE, _SHRINK = map(Var, ("top", "base", "shrink"))
-_SLOPE, _OFFSET, _LAST_OFFSET = map(Var, ("slope", "offset", "last_offset"))
+_NEW_MAX, _BASE, _CORRECTION = Var("new_max"), Var("base"), Var("correction")
+_SLOPE, _OFFSET, _PREVIOUS_OFFSET = Var("slope"), Var("offset"), Var("previous_offset")
+
+_LOG2_E = math.log2(math.e)
 _LARGEST_OFFSET = 2.0**26
-"""Up to here, its rounding moves a weight by a factor of four at most."""
-_NOTHING = {"maximum": "float('-inf')", "add": "0.0", "any": "0.0"}
+"""Up to here, an offset's rounding moves a probability by a factor of four at most."""
 
 
-class Softmax:
-    """`inside` tells the tile's real columns from those past the edge, if there can be any.
+class OnlineSoftmax:
+    """Adds the probabilities and every row reduction to an evaluator whose dots are bound.
 
-    The evaluator has its products bound. The sum `elsewhere` is left to the emitter.
+    An expression with no `Probability` gets only its reductions. `in_bounds` and `omitted` are
+    as for `RowReductions`.
     """
 
     def __init__(
-        self,
-        expression: Expression,
-        evaluator: Evaluator,
-        inside: Value | None,
-        elsewhere: int | None = None,
+        self, evaluator: Evaluator, in_bounds: Value | None, omitted: Id | None = None
     ) -> None:
-        self._expression, self._evaluator, self._inside = expression, evaluator, inside
-        folds = expression.of_type(Reduction)
-        self.running = {
-            i: Var(f"row_{f.op}{i}")
-            for i, f in folds.items()
-            if f.op in _NOTHING and i != elsewhere
-        }
-        self.chained_dot = next(iter(expression.of_type(ChainedDot)), None)
-        self._weight = expression.probability
+        self._evaluator, self._expression = evaluator, evaluator.expression
+        self._reductions = RowReductions(evaluator, in_bounds, omitted)
+        self.running = self._reductions.running
+        self._probability = next(iter(self._expression.of_type(Probability).values()), None)
 
-        self._is_one_fma = self._weight is not None and folds[self._weight].is_moderate
-        top = None
-        if self._weight is not None:
-            score, top = folds[self._weight].args
-            weigh = self._weigh_by_fma if self._is_one_fma else self._weigh
-            weigh(self._weight, score, top)
+        row_max = None
+        if self._probability is not None:
+            row_max = self._probability.args[1]
+            self._bind_probability(self._probability)
         for i in self.running:
-            if i != top:
-                self._fold(i, folds[i])
-        if self.chained_dot is not None:
-            self.weights = self._tile(folds[self.chained_dot].args[0], "add")
-        self.step: Block = (*evaluator.vectors, *evaluator.each)
+            if i != row_max:
+                self._reductions.update(i, _CORRECTION if self._has_probabilities(i) else 1)
+        self.chained_tile: Value | None = None
+        """What a chained dot multiplies: the probabilities, with any dropout or other factor."""
+        dot = next(iter(self._expression.of_type(ChainedDot).values()), None)
+        if dot is not None:
+            self.chained_tile = self._reductions.terms(dot.args[0], Sum)
 
-        reset = (
-            Let(running, column_of(_NOTHING[folds[i].op], evaluator.fragment))
-            for i, running in self.running.items()
-        )
-        self.start: Block = (*evaluator.preamble, *reset)
-        if self._is_one_fma:
-            self.start += (Let(_OFFSET, column_of(_NOTHING["maximum"], evaluator.fragment)),)
+        self.start: Block = (*evaluator.preamble, *self._reductions.reset())
+        """The statements that come before a row's first block."""
+        if self._probability is not None and self._probability.is_moderate:
+            self.start += (Let(_OFFSET, column_of(MINUS_INFINITY, evaluator.fragment)),)
+        self.step: Block = (*evaluator.vector_copies, *evaluator.per_subtile)
+        """The statements that take in one more block."""
 
     def rescale(self, acc: Var, fragment: Fragment) -> Block:
-        if self.chained_dot is None or not self._is_weighted(self.chained_dot):
+        """Applies the latest correction to an accumulator of the chained dot."""
+        if not any(map(self._has_probabilities, self._expression.of_type(ChainedDot))):
             return ()
-        return (Let(acc, acc * converted(_SHRINK, fragment)),)
+        return (Let(acc, acc * converted(_CORRECTION, fragment)),)
 
-    def greatest_weight(self, number: int) -> Value | None:
-        """What a finished sum must be divided by, if the weight of a row's maximum was not one."""
-        if self._weight is None or not self._is_one_fma or not self._is_weighted(number):
+    def probability_of_max(self, total: Id) -> Value | None:
+        """What a finished sum must be divided by, if the row max's own probability was not one."""
+        probability = self._probability
+        if probability is None or not probability.is_moderate or not self._has_probabilities(total):
             return None
-        weight = self._expression.of_type(Reduction)[self._weight]
-        base, slope = _line(self.running[weight.args[1]], weight.scale)
+        base, slope = _base_and_slope(self.running[probability.args[1]], probability.scale)
         return call("fast_exp2(gl.fma({0}, {1}, -product({0}, {1})))", base, slope)
 
-    def _weigh_by_fma(self, weight: int, score: int, top: int) -> None:
-        """`exp2(score * slope - offset)`. A row's weights all share the rounding of its offset."""
-        running, tile = self.running[top], self._tile(score, "maximum")
-        base, slope = _line(running, self._expression.of_type(Reduction)[weight].scale)
-        self._evaluator.each += [
-            Let(running, call("maximum({0}, {1})", running, row_maximum(tile))),
-            Let(_SLOPE, slope),
-            Let(_LAST_OFFSET, _OFFSET),
-            Let(_OFFSET, call("product({0}, {1})", base, _SLOPE)),
-            Let(_SHRINK, call("fast_exp2({0} - {1})", _LAST_OFFSET, _OFFSET)),
-        ]
-        power = call("gl.fma({0}, {1}, -{2})", tile, _SLOPE, _OFFSET)
-        self._evaluator.bind(weight, call("fast_exp2({0})", power))
-
-    def _weigh(self, weight: int, score: int, top: int) -> None:
-        """`exp((score - top) * scale)`, with `top` the greatest score so far."""
-        folds, running = self._expression.of_type(Reduction), self.running[top]
-        tile, scale = self._tile(score, "maximum"), folds[weight].scale
-        slope = repr(scale * LOG2_E)
-        power = call(f"difference({{0}}, {{1}}) * {slope}", tile, _BASE)
-        base = "gl.where({0} == float('-inf'), 0.0, {0})"
-        moved = "gl.where({1} == 0.0, 0.0, {0} * {1})"  # A sum of nothing stays zero beside a NaN.
-        shift = call(base, running) - _BASE
-        corrections = (
-            Let(total, total + call(moved, shift, self.running[folds[i].args[1]]))
-            for i, total in self.running.items()
-            if len(folds[i].args) > 1
-        )
-        self._evaluator.each += [
-            Let(_TOP, call("maximum({0}, {1})", running, row_maximum(tile))),
-            Let(_BASE, call(base, _TOP)),
-            *corrections,
-            Let(_SHRINK, call(f"fast_exp2(({{0}} - {{1}}) * {slope})", running, _BASE)),
-            Let(running, _TOP),
-        ]
-        self._evaluator.bind(weight, call("fast_exp2({0})", power))
-        for i in self._expression.of_type(ShiftedScore):
-            self._evaluator.bind(
-                i, call("difference({0}, {1})", self._evaluator.value(score), _BASE)
-            )
-
-    def _fold(self, number: int, fold: Reduction) -> None:
-        running, tile = self.running[number], self._tile(fold.args[0], fold.op)
-        if fold.op == "add":
-            before = running * _SHRINK if self._is_weighted(number) else running
-            total = before + row_sum(tile)
+    def _bind_probability(self, probability: Probability) -> None:
+        if probability.is_moderate:
+            exponent = self._exponent_by_fma(probability)
         else:
-            total = call("maximum({0}, row_maximum({1}))", running, tile)
-        self._evaluator.each.append(Let(running, total))
+            exponent = self._exponent_by_subtraction(probability)
+        assert self._expression.probability is not None
+        self._evaluator.bind(self._expression.probability, call("fast_exp2({0})", exponent))
+        if not probability.is_moderate:
+            for i in self._expression.of_type(ShiftedScore):
+                scores = self._evaluator.value(probability.args[0])
+                self._evaluator.bind(i, call("difference({0}, {1})", scores, _BASE))
 
-    def _tile(self, number: int, op: str) -> Value:
-        """A step's values, with those past the edge made nothing to `op`."""
-        peaks = (x.args[0] for x in self._expression.of_type(BlockMax).values())
-        is_masked = number == self._weight or (op == "maximum" and number in peaks)
-        inside = None if is_masked else self._inside
-        return self._evaluator.tile(number, inside, _NOTHING[op])
+    def _exponent_by_fma(self, probability: Probability) -> Value:
+        """`score * slope - offset`. A row's probabilities all share the rounding of its offset."""
+        score, row_max = probability.args
+        running, scores = self.running[row_max], self._reductions.terms(score, Max)
+        base, slope = _base_and_slope(running, probability.scale)
+        self._evaluator.per_subtile += [
+            Let(running, call("maximum({0}, {1})", running, row_maximum(scores))),
+            Let(_SLOPE, slope),
+            Let(_PREVIOUS_OFFSET, _OFFSET),
+            Let(_OFFSET, call("product({0}, {1})", base, _SLOPE)),
+            Let(_CORRECTION, call("fast_exp2({0} - {1})", _PREVIOUS_OFFSET, _OFFSET)),
+        ]
+        return call("gl.fma({0}, {1}, -{2})", scores, _SLOPE, _OFFSET)
 
-    def _is_weighted(self, number: int) -> bool:
-        return self._weight in self._expression.upstream([number])
+    def _exponent_by_subtraction(self, probability: Probability) -> Value:
+        """`(score - base) * slope`, which takes one more instruction and suits any scores."""
+        score, row_max = probability.args
+        running, scores = self.running[row_max], self._reductions.terms(score, Max)
+        slope = repr(probability.scale * _LOG2_E)
+        self._evaluator.per_subtile += [
+            Let(_NEW_MAX, call("maximum({0}, {1})", running, row_maximum(scores))),
+            Let(_BASE, _zero_if_empty(_NEW_MAX)),
+            *self._shift_sums(_zero_if_empty(running) - _BASE),
+            Let(_CORRECTION, call(f"fast_exp2(({{0}} - {{1}}) * {slope})", running, _BASE)),
+            Let(running, _NEW_MAX),
+        ]
+        return call(f"difference({{0}}, {{1}}) * {slope}", scores, _BASE)
+
+    def _shift_sums(self, shift: Value) -> list[Let]:
+        """Moves each sum that has a `ShiftedScore` as a factor to the new base.
+
+        That is `sum(p * (s - new)) = sum(p * (s - old)) + (old - new) * sum(p)`.
+        """
+        reductions, statements = self._expression.of_type(Reduction), []
+        for i, total in self.running.items():
+            if len(reductions[i].args) > 1:
+                plain_sum = self.running[reductions[i].args[1]]
+                # A sum of nothing stays zero, even if the shift is NaN.
+                change = call("gl.where({1} == 0.0, 0.0, {0} * {1})", shift, plain_sum)
+                statements.append(Let(total, total + change))
+        return statements
+
+    def _has_probabilities(self, i: Id) -> bool:
+        return self._expression.probability in self._expression.upstream([i])
 
 
-def _line(top: Value, scale: float) -> tuple[Value, Value]:
-    """A finite base for a row whose greatest score is `top`, and the slope of its exponent.
+def _zero_if_empty(row_max: Value) -> Value:
+    """A row with no score yet has a max of minus infinity, which cannot be subtracted."""
+    return call("gl.where({0} == float('-inf'), 0.0, {0})", row_max)
+
+
+def _base_and_slope(row_max: Value, scale: float) -> tuple[Value, Value]:
+    """A finite stand-in for the row max, and what the exponent multiplies the scores by.
 
     A large base takes a power of two for its slope, since the rounding of their product could
     overflow the exponential. Scores of that size lie too far apart for the slope to matter.
     """
-    slope, steep = scale * LOG2_E, softmax_scale.steep_slope(scale)
-    base = call(f"maximum({{0}}, {-softmax_scale.largest_score(scale)!r})", top)
+    slope, steep = scale * _LOG2_E, softmax_scale.steep_slope(scale)
+    base = call(f"maximum({{0}}, {-softmax_scale.largest_score(scale)!r})", row_max)
     choice = f"gl.where(gl.abs({{0}}) < {_LARGEST_OFFSET / slope:.5e}, {slope!r}, {steep!r})"
-    return base, call(choice, top)
+    return base, call(choice, row_max)

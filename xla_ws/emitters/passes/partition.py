@@ -23,7 +23,7 @@ from xla_ws.emitters.ir.program import (
     used,
 )
 from xla_ws.emitters.ir.synchronized import Partition
-from xla_ws.emitters.ir.terms import Fragment, Lanes, Read, Var, Window
+from xla_ws.emitters.ir.terms import Arange, Fragment, Read, Var, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
 
@@ -82,7 +82,7 @@ def split_rows(body: Block, count: int) -> Block:
         match node:
             case Fragment():
                 return Fragment(node.rows // count, node.columns)
-            case Lanes(axis=0):
+            case Arange(axis=0):
                 return node + PART * node.fragment.rows
             case Mma(lhs=Window() as lhs):
                 return dataclasses.replace(node, lhs=lhs.part(0, PART, count))

@@ -207,9 +207,9 @@ def _term(t: Value) -> str:
             return f"layout_{t.columns}"
         case terms.Zeros(fragment=f):
             return f"gl.zeros([{f.rows}, {f.columns}], gl.float32, {_term(f)})"
-        case terms.Lanes(fragment=f, axis=0):
+        case terms.Arange(fragment=f, axis=0):
             return f"gl.arange(0, {f.rows}, gl.SliceLayout(1, {_term(f)}))[:, None]"
-        case terms.Lanes(fragment=f):
+        case terms.Arange(fragment=f):
             return f"gl.arange(0, {f.columns}, gl.SliceLayout(0, {_term(f)}))[None, :]"
         case terms.Read():
             return f"{_term(t.window)}.load({_term(t.fragment)})"

@@ -1,0 +1,98 @@
+"""The backward pass's dot that sums over a tile's rows: dQ, when the keys are stationary.
+
+The consumers split the tile by rows, so each needs the others' rows for that sum. They exchange the
+tile through shared memory, and the dot's result is added to global memory. The dot runs a step
+late, so that no consumer waits for another's rows, and they are free to fall out of step.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from xla_ws.dtypes import DType
+from xla_ws.emitters.attention import split_operands
+from xla_ws.emitters.attention.gradient_stores import GradientStores
+from xla_ws.emitters.attention.kv_loop import PREVIOUS_COLUMN, KvLoop
+from xla_ws.emitters.attention.parameters import AttentionParameters
+from xla_ws.emitters.attention.tiling import along_features
+from xla_ws.emitters.hopper.mma import atom_for
+from xla_ws.emitters.ir.program import Block, Let, Mma, Write, wait_for
+from xla_ws.emitters.ir.terms import Buffer, Fragment, Var, Window, Zeros
+from xla_ws.emitters.parts.evaluator import quote
+from xla_ws.emitters.parts.pointwise import narrowed
+from xla_ws.errors import ParameterError
+from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.ir.instructions import ChainedDot
+from xla_ws.fusion.spec import Result
+from xla_ws.utils.integers import round_up
+
+
+class Exchange:
+    def __init__(
+        self,
+        y: Result,
+        dot: ChainedDot,
+        values: list[Window],
+        dtype: DType,
+        p: AttentionParameters,
+        loop: KvLoop,
+        stores: GradientStores,
+    ) -> None:
+        """`values` are the parts of the dot's other operand, which is stationary."""
+        is_split = split_operands.splits_tile(dot, dtype)
+        self._dtype, self._has_two_slots = dtype, p.exchange_stages > 1
+        # Two parts of a tile that wait for a single slot would not fit in registers, so they are
+        # multiplied in their own step.
+        self._is_late = self._has_two_slots or not is_split
+        self._columns, features = loop.columns, along_features(dot.along)
+        if self._is_late:
+            self._columns = dataclasses.replace(loop.columns, start=PREVIOUS_COLUMN)
+        self._tile = [
+            Buffer(name, dtype, (p.tile_m, p.tile_n)).whole
+            for name in split_operands.part_names("exchange", is_split)
+        ]
+
+        # The consumers share out the rows of the result. Those are the tile's columns if it has
+        # enough, and otherwise the features.
+        least = atom_for(dtype).rows * p.warpgroups
+        if p.tile_n >= least:
+            lhs, rhs, rows, columns = self._tile, values, self._columns, features
+        elif features.size >= least:
+            lhs, rhs, rows, columns = values, self._tile, features, self._columns
+        else:
+            message = f"{p.warpgroups} warpgroups cannot share tile_n={p.tile_n}"
+            raise ParameterError("tile_n", message)
+        partial, zeros = Var(f"partial{y.output}"), Zeros(Fragment(rows.size, columns.size))
+        lhs = split_operands.transposed(lhs)
+        self._mmas = split_operands.dot(partial, lhs, rhs, zeros, quote(dot.source))
+        self._store = stores.store(y, partial, rows, columns, is_partial=True)
+
+    def before_loop(self) -> Block:
+        """Gives the first step a tile of zeros, whose result is stored past the edge: nowhere."""
+        if not self._is_late:
+            return ()
+        past_edge = round_up(extent(self._columns.axes), self._columns.size)
+        zeros = narrowed(Zeros(Fragment(*self._tile[0].shape)), self._dtype)
+        return *(Write(part, zeros) for part in self._tile), Let(PREVIOUS_COLUMN, past_edge)
+
+    def step(self, tile: Sequence[Var], others: Sequence[Mma]) -> Block:
+        """Hands over the parts of this step's `tile`, and runs the dot among the step's `others`.
+
+        The dot is never the last MMA, so that its result is stored under another.
+        """
+        write = [Write(window, part) for window, part in zip(self._tile, tile, strict=True)]
+        leading, last = others[:-1], others[-1:]
+        if not self._is_late:
+            issue = *write, *leading, *self._mmas, *last
+            store = *wait_for(self._mmas, pending=len(last)), *self._store
+        elif self._has_two_slots:
+            issue = *self._mmas, *leading, *write, *last
+            store = *wait_for(self._mmas, pending=len(others)), *self._store
+        else:
+            # The only slot is free once the dot has read the previous step's tile from it.
+            issue = *self._mmas, *others
+            store = *wait_for(self._mmas, pending=len(others)), *self._store, *write
+        return *issue, *store, *wait_for(others)
+
+    def after_loop(self) -> Block:
+        """Multiplies the last step's tile."""
+        return (*self._mmas, *wait_for(self._mmas), *self._store) if self._is_late else ()

@@ -1,0 +1,1 @@
+"""The tile programs of cross-entropy, which are matmuls with a softmax in the epilogue."""
