@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from xla_ws.emitters.attention import backward
 from xla_ws.emitters.attention import forward as attention
 from xla_ws.emitters.attention.kv_loop import AttentionTiling
+from xla_ws.emitters.cross_entropy import program as cross_entropy
 from xla_ws.emitters.ir.program import Program, statements
 from xla_ws.emitters.ir.synchronized import CopyIn, CopyOut, Partition
 from xla_ws.emitters.ir.terms import Pointer, Tensor
@@ -23,7 +24,7 @@ from xla_ws.targets.cards import Card
 
 _EMITTERS: dict[str, Callable[..., tuple[Program, Arguments]]] = {
     "matmul": matmul.emit,
-    "cross_entropy": matmul.emit,
+    "cross_entropy": cross_entropy.emit,
     "attention": attention.emit,
     "attention_backward": backward.emit,
 }
