@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from xla_ws.configs import store
 from xla_ws.errors import LimitError, XlaWsError, XlaWsWarning
 from xla_ws.hlo import limits, walk
 from xla_ws.jax_internals import Lowering, Rewrite
+from xla_ws.launch.kinds import KINDS
 from xla_ws.options import Options, active, parse
 from xla_ws.report.report import Report
 from xla_ws.rewriter import Rewriter
@@ -60,6 +61,11 @@ def recording() -> Iterator[list[Report]]:
         _listeners.remove(listener)
 
 
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """Checks the options of `register`. Raises `OptionError`."""
+    return parse(given, KINDS)
+
+
 def card_of(device: Any) -> Card | None:
     """The description of a device, if it is a Hopper GPU."""
     if getattr(device, "compute_capability", None) != "9.0":
@@ -69,7 +75,7 @@ def card_of(device: Any) -> Card | None:
 
 
 def _prepare(caller: str, given: dict[str, Any]) -> Options:
-    options = parse(given)
+    options = parse_options(given)
     compatibility.check()
     if path := config_file(options):
         store.read(path)

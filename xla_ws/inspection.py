@@ -6,10 +6,10 @@ from typing import Any
 import jax
 
 from xla_ws import compatibility, jax_internals
-from xla_ws.backend import card_of
+from xla_ws.backend import card_of, parse_options
 from xla_ws.hlo import limits
 from xla_ws.hlo.module import Module
-from xla_ws.options import Options, active, parse
+from xla_ws.options import Options, active
 from xla_ws.report.report import Report
 from xla_ws.rewriter import Rewriter
 from xla_ws.targets import cards
@@ -21,7 +21,7 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Report:
 
     An argument may be a `jax.ShapeDtypeStruct`. Leaves that are not arrays are taken as static.
     """
-    checked = parse(options)
+    checked = parse_options(options)
     compatibility.check()
     return preview_lowered(lowered(fn, args, {}), checked)[0]
 

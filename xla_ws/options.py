@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,15 @@ from xla_ws.errors import OptionError, advice
 from xla_ws.targets.cards import CARDS
 from xla_ws.xla_flags import XlaFlags
 
-KINDS = ("matmul", "attention", "cross_entropy")
+KINDS = ("matmul", "attention", "cross_entropy")  # STAGED: for configs/keys. See launch/kinds.py.
+
+
+@dataclass(frozen=True)
+class _EveryKind:
+    """The default of `kinds`. Their names are in `launch/kinds.py`, which comes later."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +38,7 @@ class Options:
     simulate: bool = False
     force: bool = False
     strict: bool = False
-    kinds: frozenset[str] = frozenset(KINDS)
+    kinds: Container[str] = _EveryKind()
     warp_specialize: bool = True
     deterministic: bool | None = None
     narrow_float32: bool = False
@@ -84,8 +92,9 @@ def own_settings() -> Iterator[None]:
         yield
 
 
-def parse(given: Mapping[str, Any]) -> Options:
-    defaults = dataclasses.asdict(Options())
+def parse(given: Mapping[str, Any], known_kinds: Collection[str] = ()) -> Options:
+    """Raises `OptionError`. `backend.parse_options` supplies the kinds that are registered."""
+    defaults = vars(Options())
     checked = {}
     for name, value in given.items():
         if name not in defaults:
@@ -95,7 +104,7 @@ def parse(given: Mapping[str, Any]) -> Options:
         if name == "target":
             checked[name] = _one_of("target", value, CARDS)
         elif name == "kinds":
-            checked[name] = _kinds(value)
+            checked[name] = _kinds(value, known_kinds)
         elif name == "configs":
             checked[name] = _path(value)
         elif isinstance(value, bool):
@@ -112,10 +121,14 @@ def _unique(stamp: object, *values: Any) -> Options:
 
 
 def _stamp(path: Path | None) -> object:
+    """A value that changes when the config file does."""
+    if path is None:
+        return None
     try:
-        return path and ((status := path.stat()).st_ino, status.st_size, status.st_mtime_ns)
+        status = path.stat()
     except OSError:
         return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _path(value: Any) -> Path:
@@ -125,9 +138,9 @@ def _path(value: Any) -> Path:
     return Path(os.path.expanduser(name)).absolute()
 
 
-def _kinds(value: Any) -> frozenset[str]:
+def _kinds(value: Any, known: Collection[str]) -> frozenset[str]:
     names = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
-    return frozenset(_one_of("kind in kinds", name, KINDS) for name in names)
+    return frozenset(_one_of("kind in kinds", name, known) for name in names)
 
 
 def _one_of(what: str, value: Any, known: Collection[str]) -> Any:

@@ -24,6 +24,7 @@ from xla_ws.bench.workloads.sweep import unseen
 from xla_ws.cli import bench
 from xla_ws.cli.main import main
 from xla_ws.judging import accuracy, race
+from xla_ws.launch.kinds import FAMILIES
 from xla_ws.tuning import candidates
 
 CASES = [(kind, x) for kind in ("matmul", "attention") for x in SUITES[kind].cases if x.flops]
@@ -106,7 +107,7 @@ def test_the_sweep_tunes_first_and_races_the_result(command, monkeypatch, folder
     assert len(sweep.cases) >= 60
     monkeypatch.setitem(SUITES, "sweep", replace(sweep, cases=sweep.cases[6:7]))
     monkeypatch.setattr(candidates, "_MOST_TILES", 1)
-    monkeypatch.setattr(candidates, "_of_a_matmul", lambda p: [])
+    monkeypatch.setattr(FAMILIES["matmul"], "neighbours", lambda p: [])
     status, out, _ = command("sweep", "--json", "--configs", "kept.jsonl")
     printed = json.loads(out)
     (row,) = printed["results"]

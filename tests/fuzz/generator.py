@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from xla_ws.options import KINDS
+from xla_ws.launch.kinds import KINDS
 
 from . import softmaxes, steps
 from .program import Integers, Normal, Program
@@ -42,7 +42,7 @@ def generate(seed):
     poison = {x: w.pick(np.nan, np.inf, -np.inf) for x in poisoned}
     options = {"warp_specialize": w.chance(0.85), "deterministic": w.chance(0.2)}
     if w.chance(0.15):  # Then XLA has some of what would be planned together.
-        options["kinds"] = w.shuffled(KINDS)[: w.pick(1, 2)]
+        options["kinds"] = w.shuffled(tuple(KINDS))[: w.pick(1, 2)]
     return Program(seed, "\n".join(w.scopes[0].lines), inputs, poison, options, w.pick(1, 3, 132))
 
 

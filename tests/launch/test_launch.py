@@ -28,14 +28,14 @@ from tests.support.harness import (
     spec,
 )
 from tests.support.random_programs import random_program
-from xla_ws.emitters import kernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
 from xla_ws.fusion.ir.indexing import Space
-from xla_ws.launch import build, space
+from xla_ws.launch import build
 from xla_ws.launch.config import LaunchConfig
 from xla_ws.launch.cuda import cache, compiler, libraries
 from xla_ws.launch.host import dispatch, evaluate
+from xla_ws.launch.kinds import FAMILIES
 from xla_ws.targets.cards import DEFAULT_CARD
 
 X, W, Y = spec(8192, 2048), spec(2048, 4096), spec(8192, 4096)
@@ -114,17 +114,17 @@ def ragged_example(name):
 @pytest.mark.parametrize("name", ["gated", "transposed", "batched", "layer"])
 def test_every_legal_tile_is_right_when_blocks_take_several_tiles(name):
     fn, args = ragged_example(name)
-    work = kernel_of(fn, *args).spec
+    matmul, family = kernel_of(fn, *args).spec, FAMILIES["matmul"]
     card = dataclasses.replace(DEFAULT_CARD, sms=2)
-    legal = list(space.legal_parameters(work, card))
+    legal = list(family.candidates(matmul, card))
     assert len(legal) > 6
     for parameters in (*legal, legal[0].unspecialized(), dataclasses.replace(legal[0], band=4)):
-        bound = kernel.emit(work, parameters, card)
+        bound = family.bind(matmul, parameters, card)
         if ON_GPU:
             launcher = dispatch.on_gpu(bound.kernel, compiler.compile_kernel(bound.kernel))
         else:
             launcher = dispatch.on_simulator(bound.kernel)
-        (result,) = jax.jit(dispatch.as_function(bound, launcher))(*args)
+        (result,) = jax.jit(dispatch.as_function(family.host_code(bound), launcher))(*args)
         assert_contract(result, fn, *args)
 
 
@@ -249,7 +249,7 @@ def test_jax_runs_the_cubin_and_never_reads_the_ptx():
     args = normal(0, 64, 64), normal(1, 64, 64)
     bound = kernel_of(jnp.matmul, *args)
     binary = dataclasses.replace(compiler.compile_kernel(bound.kernel), ptx="nonsense")
-    (result,) = jax.jit(dispatch.as_function(bound, dispatch.on_gpu(bound.kernel, binary)))(*args)
+    (result,) = jax.jit(build.as_function(bound, binary, None))(*args)
     assert_contract(result, jnp.matmul, *args)
 
 

@@ -20,8 +20,9 @@ from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.launch import cost
-from xla_ws.launch.attention import host_kernels
 from xla_ws.launch.choice import Choice
+from xla_ws.launch.family import Margin
+from xla_ws.launch.kinds import FAMILIES, KINDS
 from xla_ws.selection import verdict
 from xla_ws.targets.cards import DEFAULT_CARD
 from xla_ws.tuning.annotate import annotate
@@ -37,6 +38,10 @@ def report(fn, *args, **options):
 
 def choices(fn, *args, **options):
     return [fused.choice for fused in report(fn, *args, **options).fusions]
+
+
+def host_code(choice):
+    return choice.family.host_code(choice.bound)
 
 
 def copies(fn, *args):
@@ -193,7 +198,7 @@ def test_a_loss_pays_for_its_table():
 def test_the_traffic_saved_counts_the_copies():
     def saved(dtype):
         (choice,) = choices(gate, *gate_arguments(64, dtype), force=True)
-        return choice.fusion.baseline.bytes - cost.traffic(choice.launched)
+        return choice.bytes_saved
 
     # Each of the two copies is written and read, at two bytes an element.
     assert saved(BF16) - saved(I8) == 2 * 4 * K * N
@@ -232,7 +237,7 @@ def test_an_entry_that_is_overruled_does_not_become_an_attribute(
     with_entry(Entry("kernel", {}, "measured", 80e-6, 90e-6), dtype)
     module = inspection.lower(gate, gate_arguments(64, dtype), {})
     lookup = Lookup.in_file(DEFAULT_CARD, tmp_path / "configs.jsonl")
-    assert annotate(module, options.parse({}), lookup, options.KINDS)[0] == annotated
+    assert annotate(module, options.parse({}), lookup, KINDS)[0] == annotated
 
 
 def test_an_entry_that_a_person_wrote_does(with_entry):
@@ -263,7 +268,9 @@ def test_the_time_is_that_of_the_tile_that_fits():
     card = dataclasses.replace(DEFAULT_CARD, shared_memory=64 * 1024)
     cramped = Choice(choice.fusion, MatmulParameters(128, 256), card)
     assert cramped.bound.parameters.tile_n < 256
-    assert cramped.time == cost.fusion_time(choice.fusion, cramped.bound.parameters, card)
+    assert cramped.time == cost.fusion_time(
+        choice.family, choice.fusion, cramped.bound.parameters, card
+    )
     assert cramped.time > cramped.unfitted_time
 
 
@@ -285,9 +292,8 @@ def test_a_mask_that_arrives_at_run_time_costs_launches_and_a_constant_one_none(
     (padded,) = choices(
         lambda q, n: attend(q, q, q, key_value_seq_lengths=n), q, spec(2, dtype=I32), force=True
     )
-    assert not host_kernels.block_map_kernels(causal.bound) and host_kernels.block_map_kernels(
-        padded.bound
-    )
+    assert not host_code(causal).block_map_kernels()
+    assert host_code(padded).block_map_kernels()
 
 
 def test_a_cache_with_lengths_is_not_taken_to_be_full():
@@ -308,39 +314,39 @@ def test_a_finite_mask_pays_for_the_check_of_its_scores():
             return jnp.einsum("bqk,bkd->bqd", jax.nn.softmax(scores).astype(BF16), k)
 
         (choice,) = choices(fn, *[spec(4, 1024, 64)] * 2, force=True)
-        return sum(host_kernels.kernels(choice.bound))
+        return sum(host_code(choice).kernels())
 
     assert (masked(-jnp.inf), masked(-1e9)) == (0, 2 * 2 * 4 * 1024 * 64)
 
 
 def test_layers_with_one_mask_share_the_cost_of_its_block_map():
-    def wrapper_times(layers):
+    def host_times(layers):
         def fn(q, lengths):
             for _ in range(layers):
                 q = attend(q, q, q, key_value_seq_lengths=lengths)
             return q
 
         found = choices(fn, spec(2, 1024, 8, 64), spec(2, dtype=I32))
-        return [cost.wrapper_time(x.fusion, x.bound, x.card) for x in found]
+        return [x.host_time for x in found]
 
-    (alone,) = wrapper_times(1)
-    assert wrapper_times(4) == pytest.approx([alone / 4] * 4)
+    (alone,) = host_times(1)
+    assert host_times(4) == pytest.approx([alone / 4] * 4)
 
 
 def test_a_backward_pass_pays_for_zeroing_and_converting_dq():
     function, types = abstract(sweep.attention((1, 1024, 4, 64), False, True).program.args[0])
     _, backward = choices(function, *types, force=True)
     elements = 1024 * 4 * 64
-    assert host_kernels.kernels(backward.bound)[-2:] == [4 * elements, 6 * elements]
+    assert host_code(backward).kernels()[-2:] == [4 * elements, 6 * elements]
 
 
 def test_each_kind_of_kernel_has_to_win_by_its_own_margin(monkeypatch):
     function, types = abstract(sweep.attention((2, 1024, 12, 64), False, True).program.args[0])
     group = choices(function, *types)
     lead = sum(x.xla_time - x.time for x in group)
-    monkeypatch.setitem(verdict.MARGINS, "attention", verdict.Margin(0, 0))
+    monkeypatch.setattr(FAMILIES["attention"], "margin", Margin(0, 0))
     for share, count in (0.99, 2), (1.01, 0):
-        monkeypatch.setitem(verdict.MARGINS, "attention_backward", verdict.Margin(0, share * lead))
+        monkeypatch.setattr(FAMILIES["attention_backward"], "margin", Margin(0, share * lead))
         assert len(choices(function, *types, kinds=["attention"])) == count
 
 
@@ -379,7 +385,9 @@ def test_kernels_that_win_on_an_h200_are_fused(case):
 def test_a_large_tile_with_a_long_epilogue_waits_for_its_code():
     def stalls(epilogue, *tile):
         (choice,) = on_h200(sweep.matmul(epilogue, (960, 3264, 384)), force=True)
-        return cost.stall_time(choice.fusion.spec, MatmulParameters(*tile), choice.card)
+        return choice.family.seconds(
+            choice.fusion.spec, MatmulParameters(*tile), choice.card
+        ).stalls
 
     assert stalls("gelu", 128, 256) > stalls("squared relu", 128, 256) > 0
     assert stalls("gelu", 128, 64) == 0

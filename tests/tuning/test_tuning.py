@@ -16,7 +16,7 @@ from jax.extend import mlir
 import xla_ws
 from tests.support import losses, meshes
 from tests.support.harness import F32, ON_GPU, assert_contract, check, fused, normal, spec
-from xla_ws import backend, inspection, options
+from xla_ws import backend, inspection
 from xla_ws.bench import custom
 from xla_ws.bench.reference import widened
 from xla_ws.cli.main import main
@@ -26,6 +26,7 @@ from xla_ws.errors import BuildError, XlaWsWarning
 from xla_ws.hlo.standalone import files
 from xla_ws.hlo.standalone.calling import Function
 from xla_ws.launch.cuda import compiler
+from xla_ws.launch.kinds import FAMILIES
 from xla_ws.targets.cards import DEFAULT_CARD
 from xla_ws.tuning import candidates, judge, trial
 from xla_ws.tuning.compilers import Compilers
@@ -81,13 +82,14 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(trial, "_seconds", clock := Clock())
     monkeypatch.setattr(candidates, "_MOST_TILES", 2)
-    monkeypatch.setattr(candidates, "_of_a_matmul", lambda p: [{"stages": 2}])
-    monkeypatch.setattr(candidates, "_of_attention", lambda p: [])
+    for kind, family in FAMILIES.items():
+        changes = [] if kind.startswith("attention") else [{"stages": 2}]
+        monkeypatch.setattr(family, "neighbours", lambda p, changes=changes: changes)
     return clock
 
 
 def tune(path, fn, *args, given=None, **fields):
-    chosen = options.parse({"simulate": not ON_GPU, **(given or {})})
+    chosen = backend.parse_options({"simulate": not ON_GPU, **(given or {})})
     tuner = Tuner(path, chosen, functools.partial(Lookup.in_file, DEFAULT_CARD, path), **fields)
     tuner.run([inspection.lower(fn, args, {})])
     return list(store.read(path).values())
@@ -220,7 +222,7 @@ def test_a_sharded_loss_is_tuned_at_its_local_shape(path, clock):
     with jax.set_mesh(over):
         module = inspection.lower(loss, args, {})
     chosen, lookup = (
-        options.parse({"simulate": not ON_GPU}),
+        backend.parse_options({"simulate": not ON_GPU}),
         lambda: Lookup.in_file(DEFAULT_CARD, path),
     )
     Tuner(path, chosen, lookup, ["cross_entropy"]).run([module])

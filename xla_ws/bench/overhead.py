@@ -81,7 +81,7 @@ def _no_dot(count: int, given: dict[str, Any]) -> Cost:
 
 def _one_call(given: dict[str, Any]) -> Cost:
     """Of the least function there is. The target is the noise of this measurement."""
-    x, chosen = jnp.zeros(()), options.parse(given)
+    x, chosen = jnp.zeros(()), backend.parse_options(given)
     functions = {active: jax.jit(lambda x: x) for active in (None, chosen)}
 
     def seconds(active: options.Options | None) -> float:
@@ -141,7 +141,7 @@ def _lowered(
     with options.active(None):
         module = jax.jit(function).lower(*types).compiler_ir()
     seconds = time.process_time() - start
-    chosen = options.parse({**given, "simulate": True, "strict": True})
+    chosen = backend.parse_options({**given, "simulate": True, "strict": True})
     return seconds, lambda: backend.rewrite(chosen, Lowering(module, [], [platform], None, False))
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from xla_ws import inspection, options
+from xla_ws import backend, inspection
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import Row, abstract, measure, prepare, reporting
 from xla_ws.configs import store
@@ -30,7 +30,7 @@ def without_unfused(suite: Suite, given: dict[str, Any]) -> tuple[Suite, list[Ca
         function, types = abstract(case.program, *case.given)
         report = inspection.inspect(function, *types, **{"force": case.force, **given})
         # Tuning may find a kernel that the cost model does not expect.
-        if report.fusions or options.parse(given).tune:
+        if report.fusions or backend.parse_options(given).tune:
             fused.append(case)
         else:
             left.append(case)
@@ -41,7 +41,7 @@ def run(suite: Suite, given: dict[str, Any], on_failure: OnCaseFailure) -> list[
     """A row for each case that could be timed. `given` are the backend's options."""
     if not suite.is_tuned:
         return _run(suite.cases, given, on_failure)
-    chosen, untuned = options.parse(given), {**given, "configs": None, "tune": False}
+    chosen, untuned = backend.parse_options(given), {**given, "configs": None, "tune": False}
     with tempfile.TemporaryDirectory() as scratch:
         store.check_writable(path := chosen.configs or Path(scratch, "configs.jsonl"))
         lookup = functools.partial(Lookup.in_file, inspection.card_for(chosen), path)

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from rich.console import Console
 
-from xla_ws import backend, options
+from xla_ws import backend
 from xla_ws.bench import custom, optional, overhead, plot, suites
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.run import run, without_unfused
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     given = flags.given_options(arguments)
-    simulate = options.parse(given).simulate
+    simulate = backend.parse_options(given).simulate
     if arguments.plot:
         plot.check(arguments.plot)
     chosen = {x: _suite(x, arguments.mode) for x in arguments.programs if x != "overhead"}

@@ -5,8 +5,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from xla_ws.backend import parse_options
 from xla_ws.errors import OptionError
-from xla_ws.options import KINDS, Options, parse
+from xla_ws.launch.kinds import KINDS
+from xla_ws.options import Options
 from xla_ws.targets.cards import CARDS
 
 _SWITCHES = {
@@ -37,9 +39,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def for_configs(arguments: argparse.Namespace) -> tuple[Options, Path, frozenset[str]]:
     """For a command that picks `--kinds` of the fusions that are planned with all kinds on."""
     given = given_options(arguments)
-    if not (picked := parse(given)).configs:
+    picked = parse_options(given)
+    if not picked.configs:
         raise OptionError("name the config file, as in --configs configs.jsonl")
-    return parse({**given, "kinds": None}), picked.configs, picked.kinds
+    kinds = frozenset(name for name in KINDS if name in picked.kinds)
+    return parse_options({**given, "kinds": None}), picked.configs, kinds
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from xla_ws import options
+from xla_ws import backend
 from xla_ws.cli import flags, targets
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.errors import BuildError, InputError
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    checked = options.parse(flags.given_options(arguments))
+    checked = backend.parse_options(flags.given_options(arguments))
     if arguments.html and targets.is_read_from(arguments.html, arguments.program):
         raise InputError(f"{arguments.html}: the page would overwrite the program")
     report, module = targets.preview(arguments.program, checked)

@@ -49,7 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
     with limits.planning(*modules):
         store.check_writable(path)
         (tuner.estimate if arguments.estimate else tuner.run)(modules)
-        offers, console = tuner.offers(modules), Console(width=240)
+        offers, console = tuner.groups(modules), Console(width=240)
     if offers:
         console.print(_table(offers))
     entries = [entry for offer in offers for entry in offer.entries]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xla_ws.configs.entry import PARAMETERS, VERSION, Entry, Fields
-from xla_ws.configs.keys.key import KINDS, key_of
+from xla_ws.configs.keys.key import key_of
 from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.version_1 import old_keys
 from xla_ws.errors import ConfigError
@@ -13,6 +13,7 @@ from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.annotations import CONFIG
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.locations import Source
+from xla_ws.launch.kinds import FAMILIES, KINDS
 
 type AttributeOf = Callable[[Node], Any]
 
@@ -28,14 +29,18 @@ class Annotation:
     version: int = VERSION
 
     def is_for_kind(self, kind: str) -> bool:
-        return kind == self.kind if self.kind else kind != "attention_backward"
+        """With no kind of its own, it is not for a further family, such as a backward pass."""
+        return kind == self.kind if self.kind else kind in KINDS
 
     def applies_to(self, subject: Subject) -> bool:
-        """Given that it is for its kind."""
+        """Whether it is for this fusion, given that it is for its kind."""
         return self.fusion is None or self.fusion in (digest(subject), old_digest(subject))
 
     def renamed(self, digests: Mapping[str, str]) -> "Annotation":
-        return replace(self, fusion=self.fusion and digests.get(self.fusion, self.fusion))
+        """With its digest translated, if that is among `digests`."""
+        if self.fusion is None:
+            return self
+        return replace(self, fusion=digests.get(self.fusion, self.fusion))
 
     def to_record(self) -> dict[str, Any]:
         own = self.version, self.kind, self.fusion, self.entry.run
@@ -52,9 +57,12 @@ def old_digest(subject: Subject) -> str:
 
 
 def on(fusion: Fusion, attribute_of: AttributeOf) -> list[Annotation]:
-    """Those of all its dots, in order."""
-    marked = ((dot, attribute_of(dot)) for dot in fusion.dots)
-    return [x for dot, given in marked if given is not None for x in parse(given, dot.locate())]
+    """The annotations on all of a fusion's dots, in order."""
+    found: list[Annotation] = []
+    for dot in fusion.dots:
+        if (attribute := attribute_of(dot)) is not None:
+            found += parse(attribute, dot.locate())
+    return found
 
 
 def parse(attribute: Any, source: Source) -> Iterator[Annotation]:
@@ -69,7 +77,7 @@ def parse(attribute: Any, source: Source) -> Iterator[Annotation]:
         fields.check_names((*_OWN, *PARAMETERS))
         given = Fields({name: x for name, x in record.items() if name in PARAMETERS}, place)
         entry = Entry(fields.run(), given.parameters(), place=place)
-        kind = fields.optional_text("kind", KINDS)
+        kind = fields.optional_text("kind", FAMILIES)
         if kind and version == 1:
             entry = entry.from_version_1(kind)
         yield Annotation(entry, kind, fields.optional_text("fusion"), version)

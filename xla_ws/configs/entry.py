@@ -7,10 +7,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xla_ws.configs.keys.key import KINDS, REQUIRED, Key
+from xla_ws.configs.keys.key import REQUIRED, Key
+from xla_ws.configs.version_1 import old_parameters
 from xla_ws.configs.version_1.old_keys import OldKey
 from xla_ws.emitters import parameters
 from xla_ws.errors import ConfigError, ParameterError, advice
+from xla_ws.launch.kinds import FAMILIES
 from xla_ws.targets.cards import CARDS
 
 VERSION = 2
@@ -20,7 +22,7 @@ _KEYS: dict[int, type[Key] | type[OldKey]] = {1: OldKey, 2: Key}
 _TIMES = "seconds", "xla_seconds"
 _STORED = "run", "parameters", "basis", *_TIMES, "copies", "note", "expression"
 _BASES = "estimated", "partial", "measured"
-"""From the least trusted."""
+"""From the least trusted to the most."""
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,17 @@ class Entry:
     parameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Some or all. With `run="xla"` they serve under `force`."""
     basis: str | None = None
-    """None if a person wrote it."""
+    """How a tool came by it, or None if a person wrote it."""
     seconds: float | None = None
     xla_seconds: float | None = None
     """Both are of all the kernels that stand or fall with this one."""
     note: str | None = None
     expression: str | None = None
-    """Of the fusion that it was written for. It is no part of the key."""
+    """That of the fusion that it was written for. It is no part of the key."""
     copies: tuple[str, ...] = ()
     """The inputs that XLA had to write for the kernels, and whose time `seconds` includes."""
     place: str = dataclasses.field(default="", compare=False)
+    """Where it was read from, for messages. This and the fields below are not stored."""
     is_shipped: bool = dataclasses.field(default=False, compare=False)
     is_adaptable: bool = dataclasses.field(default=False, compare=False)
     """It was written for a kernel that differs, so a parameter that does not fit is no error."""
@@ -52,6 +55,7 @@ class Entry:
 
     @property
     def is_final(self) -> bool:
+        """Whether the tuner has nothing to add to it."""
         return self.trust == len(_BASES) - 1
 
     @property
@@ -62,9 +66,8 @@ class Entry:
         return origin
 
     def from_version_1(self, kind: str) -> "Entry":
-        """A softmax's kernel can need more room than when a tool wrote all its parameters."""
-        is_whole = len(self.parameters) == len(PARAMETERS)
-        return dataclasses.replace(self, is_adaptable=is_whole and kind != "matmul")
+        is_adaptable = old_parameters.may_not_fit(kind, self.parameters)
+        return dataclasses.replace(self, is_adaptable=is_adaptable)
 
 
 class Fields:
@@ -88,8 +91,10 @@ class Fields:
         return version
 
     def check_names(self, known: Collection[str]) -> None:
-        for name in (name for name in self.given if name not in known):
-            raise field_error(self.place, name, f"there is no such field; {advice(name, known)}")
+        for name in self.given:
+            if name not in known:
+                message = f"there is no such field; {advice(name, known)}"
+                raise field_error(self.place, name, message)
 
     def text(self, name: str, choices: Collection[str] = ()) -> str:
         value = self.given.get(name)
@@ -112,12 +117,14 @@ class Fields:
         return tuple(value)
 
     def table(self, name: str) -> "Fields":
-        if not isinstance(value := self.given.get(name), dict):
+        value = self.given.get(name)
+        if not isinstance(value, dict):
             raise self.error(name, "an object")
         return Fields(value, self.place)
 
     def size(self, name: str) -> int:
-        if type(value := self.given[name]) is not int or value < 0:
+        value = self.given[name]
+        if type(value) is not int or value < 0:
             raise self.error(name, "a size")
         return value
 
@@ -144,38 +151,46 @@ def parse(record: Any, place: str) -> tuple[Key | OldKey, Entry]:
     if not isinstance(record, dict):
         raise ConfigError(f"{place}: expected an object, not {_shown(record)}")
     fields = Fields(record, place)
+    key = _key(fields)
+    given = fields.table("parameters") if "parameters" in record else Fields({}, place)
+    return key, Entry(
+        run=fields.run(),
+        parameters=given.parameters() if key.card in CARDS else given.given,
+        basis=fields.optional_text("basis", _BASES),
+        seconds=fields.seconds("seconds"),
+        xla_seconds=fields.seconds("xla_seconds"),
+        note=fields.optional_text("note"),
+        expression=fields.words("expression", is_required=False) or None,
+        copies=fields.texts("copies"),
+        place=place,
+    )
+
+
+def _key(fields: Fields) -> Key | OldKey:
+    """In both versions a key is a card, a kind, a shape and then some texts."""
     key_type = _KEYS[fields.version()]
     names = [x.name for x in dataclasses.fields(key_type)]
     fields.check_names(dict.fromkeys(("version", *names, *_STORED)))
     card, shape = fields.text("card").strip().lower(), fields.table("shape")
-    given = fields.table("parameters") if "parameters" in record else Fields({}, place)
-    key = key_type(
-        card,
-        fields.text("kind", KINDS if card in CARDS else ()),
-        tuple((name, shape.size(name)) for name in sorted(shape.given)),
-        *(fields.words(name, name in REQUIRED or key_type is OldKey) for name in names[3:]),
-    )
+    kind = fields.text("kind", FAMILIES if card in CARDS else ())
+    sizes = tuple((name, shape.size(name)) for name in sorted(shape.given))
+    texts = [fields.words(name, name in REQUIRED or key_type is OldKey) for name in names[3:]]
     if card in CARDS:
-        shape.check_names(sizes := ("batch", "m", "n", "k", *"v" * (key.kind == "attention")))
-        for name in (name for name in sizes if name not in shape.given):
-            raise shape.error(name, "a size")
-    return key, Entry(
-        fields.run(),
-        given.parameters() if card in CARDS else given.given,
-        fields.optional_text("basis", _BASES),
-        fields.seconds("seconds"),
-        fields.seconds("xla_seconds"),
-        fields.optional_text("note"),
-        fields.words("expression", is_required=False) or None,
-        fields.texts("copies"),
-        place,
-    )
+        expected = FAMILIES[kind].size_names
+        shape.check_names(expected)
+        for name in expected:
+            if name not in shape.given:
+                raise shape.error(name, "a size")
+    return key_type(card, kind, sizes, *texts)
 
 
 def line(key: Key, entry: Entry) -> bytes:
-    fields = {name: x for name in _STORED if (x := getattr(entry, name)) not in (None, {}, ())}
-    times = {name: float(f"{fields[name]:.4g}") for name in _TIMES if name in fields}
-    record = {"version": VERSION, **key.to_dict(), **fields, **times}
+    """The entry as a line of a file, without its empty fields."""
+    record: dict[str, Any] = {"version": VERSION, **key.to_dict()}
+    for name in _STORED:
+        value = getattr(entry, name)
+        if value not in (None, {}, ()):
+            record[name] = float(f"{value:.4g}") if name in _TIMES else value
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace")
 
 

@@ -21,6 +21,7 @@ SHIPPED = Path(__file__).with_name("shipped")
 class Lookup:
     card: Card
     own: Table
+    """The user's file."""
     shipped: Table
     obeys_attributes: bool = True
     digests: Mapping[str, str] = field(default_factory=dict)
@@ -36,7 +37,7 @@ class Lookup:
         return cls(card, store.read(path), {}, obeys_attributes=False)
 
     def annotations(self, fusion: Fusion, attribute_of: AttributeOf) -> list[Annotation]:
-        """Those on its dots that are for its kind."""
+        """The annotations on a fusion's dots that are for its kind."""
         written = annotation.on(fusion, attribute_of) if self.obeys_attributes else ()
         return [x.renamed(self.digests) for x in written if x.is_for_kind(fusion.spec.kind)]
 

@@ -4,30 +4,20 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xla_ws.emitters.attention import backward
-from xla_ws.emitters.attention import forward as attention
-from xla_ws.emitters.attention.kv_loop import AttentionTiling
-from xla_ws.emitters.cross_entropy import program as cross_entropy
-from xla_ws.emitters.ir.program import Program, statements
+from xla_ws.emitters.ir.program import Mma, Program, statements
 from xla_ws.emitters.ir.synchronized import CopyIn, CopyOut, Partition
-from xla_ws.emitters.ir.terms import Pointer, Tensor
-from xla_ws.emitters.matmul import program as matmul
+from xla_ws.emitters.ir.terms import Pointer, Tensor, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.parts.arguments import Arguments, Binding
 from xla_ws.emitters.passes import shared_memory
 from xla_ws.emitters.passes.driver import specialize
 from xla_ws.emitters.passes.printer import print_gluon, swizzle
-from xla_ws.fusion.attention.backward import AttentionBackwardSpec
-from xla_ws.fusion.attention.forward import AttentionSpec
+from xla_ws.errors import BuildError
 from xla_ws.fusion.spec import KernelSpec
-from xla_ws.targets.cards import Card
+from xla_ws.targets.cards import Architecture, Card
 
-_EMITTERS: dict[str, Callable[..., tuple[Program, Arguments]]] = {
-    "matmul": matmul.emit,
-    "cross_entropy": cross_entropy.emit,
-    "attention": attention.emit,
-    "attention_backward": backward.emit,
-}
+type Emitter[Spec, Parameters] = Callable[[Spec, Parameters, int], tuple[Program, Arguments]]
+"""Writes the tile program of a spec, for a card with so many SMs."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +27,12 @@ class Descriptor:
     tensor: Tensor
     block: tuple[int, ...]
     swizzle: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, tile: tuple[int, int]) -> "Descriptor":
+        """It moves one tile of the last two dimensions at a time."""
+        outer = (1,) * (len(tensor.shape) - 2)
+        return cls(tensor, outer + tile, swizzle(tile, tensor.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +46,11 @@ class Kernel:
 
     @functools.cached_property
     def signature(self) -> tuple[Descriptor | Pointer, ...]:
-        moves = (s for partition in self.partitions for s in statements(partition.body))
-        blocks = {s.tensor: s.window.shape for s in moves if isinstance(s, CopyIn | CopyOut)}
+        """Its arguments as the launcher passes them: a tensor becomes a descriptor."""
+        every = (s for partition in self.partitions for s in statements(partition.body))
+        blocks = {s.tensor: s.window.shape for s in every if isinstance(s, CopyIn | CopyOut)}
         return tuple(
-            Descriptor(x, (1,) * (len(x.shape) - 2) + blocks[x], swizzle(blocks[x], x.dtype))
-            if isinstance(x, Tensor)
-            else x
+            Descriptor.of(x, blocks[x]) if isinstance(x, Tensor) else x
             for x in self.program.arguments
         )
 
@@ -75,21 +70,39 @@ class BoundKernel:
     outputs: tuple[Binding, ...]
 
 
-def layout(spec: AttentionSpec | AttentionBackwardSpec) -> AttentionTiling:
-    return attention.layout(spec) if isinstance(spec, AttentionSpec) else backward.layout(spec)
-
-
 @functools.lru_cache(maxsize=256)
-def emit(spec: KernelSpec, parameters: BlockLevelParameters, card: Card) -> BoundKernel:
-    """Equal fusions get the same object. Its parameters are those given, cut down to fit."""
+def bind[Spec: KernelSpec, Parameters: BlockLevelParameters](
+    emit: Emitter[Spec, Parameters], spec: Spec, parameters: Parameters, card: Card
+) -> BoundKernel:
+    """Emits a kernel and runs the passes, with the parameters cut down to fit in shared memory.
+
+    Equal fusions get the same object.
+    """
 
     @functools.cache
-    def attempt(p: BlockLevelParameters) -> BoundKernel:
-        program, arguments = _EMITTERS[spec.kind](spec, p, card.sms)
+    def attempt(p: Parameters) -> BoundKernel:
+        program, arguments = emit(spec, p, card.sms)
         kernel = Kernel(program, specialize(program, p))
         return BoundKernel(spec, p, kernel, tuple(arguments.inputs), tuple(arguments.outputs))
 
-    def needed(p: BlockLevelParameters) -> int:
+    def needed(p: Parameters) -> int:
         return attempt(p).kernel.shared_memory
 
-    return attempt(shared_memory.fit(parameters, card.shared_memory, needed))
+    bound = attempt(shared_memory.fit(parameters, card.shared_memory, needed))
+    check_mmas(bound.kernel.program, card.architecture)
+    return bound
+
+
+def check_mmas(program: Program, architecture: Architecture) -> None:
+    """Raises `BuildError` if the architecture has no instruction for one of the program's MMAs."""
+    for mma in (s for s in statements(program.body) if isinstance(s, Mma)):
+        atom = architecture.mma(mma.rhs.dtype)
+        if atom is None:
+            raise BuildError(f"sm_{architecture.capability} has no MMA for {mma.rhs.dtype}")
+        columns = mma.rhs.T.rows
+        if columns > atom.max_columns:
+            raise BuildError(f"an MMA has at most {atom.max_columns} columns, not {columns}")
+        # K runs along the left operand's rows and down the right operand's columns.
+        lhs_is_k_major = not (isinstance(mma.lhs, Window) and mma.lhs.transposed)
+        if atom.needs_k_major and not (lhs_is_k_major and mma.rhs.transposed):
+            raise BuildError(f"an MMA in {atom.operand_type} needs K-major operands")

@@ -13,8 +13,6 @@ from typing import Any, ClassVar, Self
 from xla_ws.errors import ParameterError
 from xla_ws.targets.mma import MMA_MAX_COLUMNS, MMA_ROWS, WARPGROUP
 
-REGISTERS_PER_LANE = 512  # STAGED: emitters/hopper/registers.py takes it from the architecture.
-
 MAX_BAND = 1024
 
 type StoredParameters = Mapping[str, Any]

@@ -11,7 +11,7 @@ import jax
 from jax.interpreters import mlir
 
 from xla_ws import jax_internals, options
-from xla_ws.emitters.kernel import BoundKernel, emit
+from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
 from xla_ws.fusion.spec import Computation, KernelSpec
@@ -20,6 +20,7 @@ from xla_ws.launch.choice import Choice
 from xla_ws.launch.cuda import compiler
 from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.launch.host import dispatch, wrappers
+from xla_ws.launch.kinds import family_of
 from xla_ws.targets.cards import Card
 
 _SELF_CONTAINED = mlir.LoweringParameters(hoist_constants_as_args=False)
@@ -54,8 +55,8 @@ def build_all(choices: Iterable[Choice], platform: str, simulate: bool) -> list[
 def compiled(
     spec: KernelSpec, parameters: BlockLevelParameters, card: Card
 ) -> tuple[BoundKernel, Binary]:
-    """Gives up the deferred epilogue if registers turn out to be short, or ptxas leaves a race."""
-    bound = emit(spec, parameters, card)
+    """Tries leaner parameters when registers are short or ptxas leaves a race."""
+    bound = family_of(spec).bind(spec, parameters, card)
     binary = compiler.compile_kernel(bound.kernel)
     leaner = parameters.with_fewer_registers()
     if leaner and (binary.spilled_bytes or binary.warnings or binary.hazard):
@@ -68,10 +69,10 @@ def compiled(
 def as_function(
     bound: BoundKernel, binary: Binary | None, wrapper: Computation | None
 ) -> wrappers.Function:
-    """With no `binary`, it runs on the simulator."""
+    """The kernel with its host code and wrapper. With no `binary`, it runs on the simulator."""
     kernel = bound.kernel
     launcher = dispatch.on_gpu(kernel, binary) if binary else dispatch.on_simulator(kernel)
-    function = dispatch.as_function(bound, launcher)
+    function = dispatch.as_function(family_of(bound.spec).host_code(bound), launcher)
     return wrappers.around(wrapper, function) if wrapper else function
 
 
@@ -85,7 +86,7 @@ def _build(
     simulate: bool,
 ) -> Built:
     if simulate:
-        bound, binary = emit(spec, parameters, card), None
+        bound, binary = family_of(spec).bind(spec, parameters, card), None
     else:
         bound, binary = compiled(spec, parameters, card)
     function = jax.jit(as_function(bound, binary, wrapper), keep_unused=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from xla_ws.emitters.hopper import registers
 from xla_ws.emitters.kernel import Kernel
-from xla_ws.targets.cards import HOPPER
 from xla_ws.targets.mma import WARPGROUP, WARPGROUP_THREADS
 from xla_ws.utils.integers import ceil_div
 
@@ -20,9 +20,10 @@ class LaunchConfig:
     def of(cls, kernel: Kernel) -> "LaunchConfig":
         """Computed without compiling. The shared memory is an upper bound."""
         # Registers are traded a warpgroup at a time, so a lone producer warp brings three more.
-        groups = sum(p.copies * ceil_div(p.warps, WARPGROUP) for p in kernel.partitions)
-        threads = groups * WARPGROUP_THREADS
-        registers = (
-            min(HOPPER.registers_per_sm // threads, HOPPER.max_registers_per_thread) // 8 * 8
+        warpgroups = sum(p.copies * ceil_div(p.warps, WARPGROUP) for p in kernel.partitions)
+        return cls(
+            grid=kernel.program.grid,
+            threads=warpgroups * WARPGROUP_THREADS,
+            shared_memory=kernel.shared_memory,
+            registers=registers.at_launch(warpgroups),
         )
-        return cls(kernel.program.grid, threads, kernel.shared_memory, registers)

@@ -1,41 +1,31 @@
 """A roofline for what XLA would run in a fusion's place. Times are in seconds."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from xla_ws.emitters.parameters import MMA_ROWS
 from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.analysis.xla_baseline import Gemm
-from xla_ws.fusion.attention.backward import AttentionBackwardSpec
-from xla_ws.fusion.attention.forward import AttentionSpec
-from xla_ws.fusion.cross_entropy.matcher import CrossEntropySpec
-from xla_ws.fusion.ir.instructions import (
-    Load,
-    Operation,
-    Probability,
-)
-from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.ir.instructions import Pointwise
 from xla_ws.fusion.spec import Fusion
-from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch.roofline import (
     ISSUE_SLOTS,
     LAUNCH,
     OPERAND_BYTES,
-    SOFTMAX_RAMP,
     copy_time,
     is_per_element,
     overlapped,
 )
 from xla_ws.pointwise import ALL_OPS
 from xla_ws.targets.cards import ALIGNMENT, Card
+from xla_ws.targets.mma import MMA_ROWS
 
-_XLA_RAMP = 2.5e-6
-"""The ramp of XLA's GEMM, once it has the rows of an MMA and a sum of `_XLA_SUM` terms."""
-_XLA_SUM = 512
-_XLA_GRADIENT_KERNELS = 5
+_RAMP = 2.5e-6
+"""The ramp of XLA's GEMM, once it has the rows of an MMA and a sum of `_RAMP_TERMS` terms."""
+_RAMP_TERMS = 512
+_GRADIENT_KERNELS = 5
 """Those that XLA runs between a softmax and the dots of its gradient, or transposes after them."""
 _CUBLAS_OVERHEAD = 1.06
 _STRADDLING_OVERHEAD = 1.18
@@ -43,63 +33,27 @@ _UNALIGNED_OVERHEAD = 2.1
 _PROLOGUE_OVERHEAD = 1.3
 """Over cuBLAS, for XLA's own GEMM when it computes an operand on the way."""
 _FP8_RATE = 2
-_BY_HEADS = 0.35
-"""What XLA loses, at the least, on reading attention's operands a head at a time."""
-_TRANSPOSED = 2.3
-"""The same where it transposes an operand first, which reads and writes it once more."""
 
 
-def xla_time(fusion: Fusion, card: Card) -> float:
-    baseline, spec = fusion.baseline, fusion.spec
-    # XLA merges a matmul's dots, which share an operand.
-    launches = 1 if spec.kind == MatmulSpec.kind else len(baseline.gemms)
-    gemms = sum(gemm_time(gemm, card) for gemm in baseline.gemms)
-    ramp = max(map(_gemm_ramp, baseline.gemms), default=0)
-    if baseline.joins_a_gemm:
-        launches, ramp = 0, 0
-    if isinstance(spec, AttentionSpec):
-        ramp = SOFTMAX_RAMP
-        gemms += _rearranged_bytes(fusion) / card.bandwidth
-    is_gradient = isinstance(spec, AttentionBackwardSpec) or isinstance(fusion.wrapper, ChunkLoop)
-    if is_gradient and baseline.epilogue_bytes:
-        launches += _XLA_GRADIENT_KERNELS
-    epilogue = _xla_epilogue_time(fusion, card)
-    return launches * LAUNCH + ramp + gemms + epilogue + from_sources(fusion, card).seconds
+@dataclass(frozen=True, kw_only=True)
+class XlaProfile:
+    """How XLA's version of a fusion departs from a GEMM for each dot and one loop fusion."""
 
-
-def _xla_epilogue_time(fusion: Fusion, card: Card) -> float:
-    spec, expression = fusion.spec, fusion.spec.expression
-    moving = fusion.baseline.epilogue_bytes / card.bandwidth
-    if not fusion.baseline.epilogue_is_a_kernel:
-        return moving
-    steps = expression.of_type(Operation)
-    slots = sum(ALL_OPS[steps[i].op].cost for i in steps if is_per_element(spec, expression, i))
-    slot = spec.size / (ISSUE_SLOTS * card.sms * card.clock)
-    if not isinstance(spec, CrossEntropySpec):
-        return LAUNCH + max(moving, slots * slot)
-    # A loss takes several kernels, and memory bounds some of them and arithmetic the others.
-    slots += len(expression.of_type(Probability)) * ALL_OPS["exponential"].cost
-    return LAUNCH + moving + slots * slot
-
-
-def _rearranged_bytes(fusion: Fusion) -> float:
-    """What attention's operands cost XLA, beyond reading them once.
-
-    A GEMM has one batch stride, so XLA transposes an operand whose sequence lies between its batch
-    and its heads. A dot of one row is a reduction, which reads in place, and a copy that XLA has
-    to make anyway can transpose on the way.
-    """
-    spec = fusion.spec
-    are_gemms = all(min(gemm.sizes[1:3]) > 1 for gemm in fusion.baseline.gemms)
-    copied = {copy.node for copy in fusion.copies}
-
-    def is_transposed(load: Load) -> bool:
-        runs = itertools.groupby(load.index.nesting, key=lambda axis: axis in spec.batch)
-        strides = sum(is_batch for is_batch, _ in runs)
-        return are_gemms and strides > 1 and fusion.inputs[load.input] not in copied
-
-    loads = spec.expression.operands
-    return sum(x.bytes * (_TRANSPOSED if is_transposed(x) else _BY_HEADS) for x in loads)
+    merges_dots: bool = False
+    """The dots share an operand, and XLA runs them as one GEMM."""
+    is_softmax_gradient: bool = False
+    ramp: float | None = None
+    """It replaces the ramp of the slowest GEMM."""
+    rearranged_bytes: float = 0
+    """What the operands cost beyond being read once."""
+    read_overhead: float = 0
+    """The part of those that XLA pays for each byte of an operand, whatever its layout."""
+    has_serial_epilogue: bool = False
+    """The epilogue takes several kernels. Memory bounds some of them, and arithmetic the others."""
+    extra_slots: int = 0
+    """Issue slots for each element, beyond those of the expression's pointwise operations."""
+    is_lower_bound_in_tf32: bool = False
+    """If XLA multiplies in TF32, the estimate leaves out the kernels that widen its operands."""
 
 
 class Change(NamedTuple):
@@ -107,7 +61,49 @@ class Change(NamedTuple):
     bytes: int
 
 
-def from_sources(fusion: Fusion, card: Card) -> Change:
+def xla_time(fusion: Fusion, profile: XlaProfile, card: Card) -> float:
+    gemms = sum(gemm_time(gemm, card) for gemm in fusion.baseline.gemms)
+    gemms += profile.rearranged_bytes / card.bandwidth
+    fixed = _launches(fusion, profile) * LAUNCH + _ramp(fusion, profile)
+    epilogue = _epilogue_time(fusion, profile, card)
+    return fixed + gemms + epilogue + from_sources(fusion, profile, card).seconds
+
+
+def _launches(fusion: Fusion, profile: XlaProfile) -> int:
+    """All but that of the epilogue."""
+    baseline = fusion.baseline
+    own_gemms = 1 if profile.merges_dots else len(baseline.gemms)
+    launches = 0 if baseline.joins_a_gemm else own_gemms
+    if profile.is_softmax_gradient and baseline.epilogue_bytes:
+        launches += _GRADIENT_KERNELS
+    return launches
+
+
+def _ramp(fusion: Fusion, profile: XlaProfile) -> float:
+    if profile.ramp is not None:
+        return profile.ramp
+    if fusion.baseline.joins_a_gemm:
+        return 0
+    return max(map(_gemm_ramp, fusion.baseline.gemms), default=0)
+
+
+def _epilogue_time(fusion: Fusion, profile: XlaProfile, card: Card) -> float:
+    spec, expression = fusion.spec, fusion.spec.expression
+    moving = fusion.baseline.epilogue_bytes / card.bandwidth
+    if not fusion.baseline.epilogue_is_a_kernel:
+        return moving
+    slots = profile.extra_slots + sum(
+        ALL_OPS[operation.op].cost
+        for i, operation in expression.of_type(Pointwise).items()
+        if is_per_element(spec, expression, i)
+    )
+    computing = slots * (spec.size / (ISSUE_SLOTS * card.sms * card.clock))
+    if profile.has_serial_epilogue:
+        return LAUNCH + moving + computing
+    return LAUNCH + max(moving, computing)
+
+
+def from_sources(fusion: Fusion, profile: XlaProfile, card: Card) -> Change:
     """What XLA's version gains or loses by starting from the sources of the fusion's copies.
 
     For the operands its autotuner takes the faster of its own GEMM, and a copy before cuBLAS.
@@ -117,7 +113,7 @@ def from_sources(fusion: Fusion, card: Card) -> Change:
     spared = sum(_spared_bytes(copy, copy.read_bytes) for copy in others)
     best = Change(0, 0)
     if operands:
-        best = min(_with_prologues(fusion, operands, card), _with_copies(operands, card))
+        best = min(_with_prologues(fusion, operands, profile, card), _with_copies(operands, card))
     return Change(best.seconds - spared / card.bandwidth, best.bytes - spared)
 
 
@@ -130,7 +126,9 @@ def _with_copies(operands: Sequence[Copy], card: Card) -> Change:
     )
 
 
-def _with_prologues(fusion: Fusion, operands: Sequence[Copy], card: Card) -> Change:
+def _with_prologues(
+    fusion: Fusion, operands: Sequence[Copy], profile: XlaProfile, card: Card
+) -> Change:
     """If every operand is dequantized from fp8, cuBLAS can multiply in that type."""
     gemms, loads = fusion.baseline.gemms, fusion.whole.expression.operands
     in_fp8 = {copy.node for copy in operands if copy.is_of_fp8}
@@ -142,21 +140,19 @@ def _with_prologues(fusion: Fusion, operands: Sequence[Copy], card: Card) -> Cha
     for gemm in gemms:
         lighter = dataclasses.replace(gemm, bytes=gemm.bytes * (total - spared) // total)
         seconds += gemm_time(lighter, card, slowdown) - gemm_time(gemm, card)
-    if isinstance(fusion.spec, AttentionSpec):
-        by_heads = sum(_spared_bytes(copy, copy.read_bytes) for copy in operands)
-        seconds -= _BY_HEADS * by_heads / card.bandwidth
-    return Change(seconds, -spared)
+    unread = sum(_spared_bytes(copy, copy.read_bytes) for copy in operands)
+    return Change(seconds - profile.read_overhead * unread / card.bandwidth, -spared)
 
 
 def _spared_bytes(copy: Copy, read: int) -> int:
-    """By reading a copy's sources in place of `read` of its bytes. It can be negative."""
+    """What reading a copy's sources saves, against `read` of its own bytes. It can be negative."""
     return read - read * copy.source_bytes // copy.node.bytes
 
 
 def gemm_time(gemm: Gemm, card: Card, slowdown: float = 1) -> float:
     """XLA has tiles of every size and can split the sum, so assume that it fills the card."""
-    rate = card.fmas * card.sms
-    cycles = slowdown * math.prod(gemm.sizes) * (1 + gemm.is_wide) / rate
+    passes = 2 if gemm.is_wide else 1  # TF32 has half the rate.
+    cycles = slowdown * math.prod(gemm.sizes) * passes / (card.fmas * card.sms)
     running = overlapped(_overhead(gemm) * cycles / card.clock, gemm.bytes / card.bandwidth)
     return running + 2 * gemm.unaligned_bytes / card.bandwidth
 
@@ -166,7 +162,7 @@ def _gemm_ramp(gemm: Gemm) -> float:
     _, m, n, k = gemm.sizes
     if k * OPERAND_BYTES % ALIGNMENT == 0:
         gemm = dataclasses.replace(gemm, unaligned_bytes=0)
-    return _overhead(gemm) * _XLA_RAMP * min(m / MMA_ROWS, n / MMA_ROWS, 1) * min(k / _XLA_SUM, 1)
+    return _overhead(gemm) * _RAMP * min(m / MMA_ROWS, n / MMA_ROWS, 1) * min(k / _RAMP_TERMS, 1)
 
 
 def _overhead(gemm: Gemm) -> float:

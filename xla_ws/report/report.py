@@ -8,13 +8,12 @@ from typing import Any
 from xla_ws import dtypes
 from xla_ws.configs import unmatched
 from xla_ws.configs.unmatched import Reading
-from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.emitters.kernel import BoundKernel, Kernel
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.plan import Skipped
 from xla_ws.fusion.spec import ArrayType, Fusion
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import Mesh, spelled, without
-from xla_ws.launch import cost
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.config import LaunchConfig
 from xla_ws.launch.cuda.compiler import Binary
@@ -74,17 +73,8 @@ class Report:
 
 
 def _fused(fused: Fused, name: str) -> dict[str, Any]:
-    choice, spec, kernel = fused.choice, fused.choice.fusion.spec, fused.bound.kernel
-    whole, launch = choice.fusion.whole, LaunchConfig.of(kernel)
-    if binary := fused.binary:
-        launch = dataclasses.replace(
-            launch, threads=binary.threads, shared_memory=binary.shared_memory
-        )
-    partitions = [
-        {"role": p.name, "warps": p.warps, "registers": p.registers}
-        for p in kernel.partitions
-        for _ in range(p.copies)
-    ]
+    choice = fused.choice
+    spec, whole = choice.fusion.spec, choice.fusion.whole
     return {
         "kind": spec.kind,
         "kernel": name,
@@ -97,11 +87,23 @@ def _fused(fused: Fused, name: str) -> dict[str, Any]:
         "packed": [b.argument.name for b in fused.bound.inputs + fused.bound.outputs if b.packing],
         "parameters": fused.bound.parameters.to_dict(),
         "origin": choice.origin,
-        "launch": {**dataclasses.asdict(launch), "partitions": partitions},
-        "bytes_saved": max(choice.fusion.baseline.bytes - cost.traffic(choice.launched), 0),
+        "launch": _launch(fused.bound.kernel, fused.binary),
+        "bytes_saved": max(choice.bytes_saved, 0),
         "estimated_seconds": choice.time,
         "estimated_xla_seconds": choice.xla_time,
     }
+
+
+def _launch(kernel: Kernel, binary: Binary | None) -> dict[str, Any]:
+    launch = dataclasses.asdict(LaunchConfig.of(kernel))
+    if binary:
+        launch.update(threads=binary.threads, shared_memory=binary.shared_memory)
+    partitions = [
+        {"role": p.name, "warps": p.warps, "registers": p.registers}
+        for p in kernel.partitions
+        for _ in range(p.copies)
+    ]
+    return {**launch, "partitions": partitions}
 
 
 def _sharding(fusion: Fusion, mesh: Mesh) -> dict[str, Any]:

@@ -73,7 +73,8 @@ def _sections(report: Entry) -> Iterator[RenderableType]:
 def mismatch(entry: Entry) -> dict[str, str]:
     """A config entry that no fusion took, the nearest fusion, and each field that differs."""
     rows = {"for": f"{entry['kind']} {pairs(entry['shape'])}".strip()}
-    if not (nearest := entry["nearest"]):
+    nearest = entry["nearest"]
+    if not nearest:
         return {**rows, "nearest": "none, since no fusion was offered"}
     rows["nearest"] = f"{nearest['kind']} at {local(nearest['source'])}"
     for name, values in nearest["differences"].items():
@@ -113,14 +114,9 @@ def local(text: str) -> str:
 
 def details(fusion: Entry) -> dict[str, str]:
     launch = fusion["launch"]
-    partitions = (
-        f"{p['role']} ({count(p['warps'], 'warp')}"
-        + (f", {p['registers']} registers)" if p["registers"] else ")")
-        for p in launch["partitions"]
-    )
     arrays = [f"x{n}: {x}" for n, x in enumerate(fusion["inputs"])]
     arrays += [f"y{n}: {y}" for n, y in enumerate(fusion["outputs"])]
-    ours, theirs = (1e6 * fusion[f"estimated_{who}seconds"] for who in ("", "xla_"))
+    ours, theirs = 1e6 * fusion["estimated_seconds"], 1e6 * fusion["estimated_xla_seconds"]
     return {
         "expression": fusion["expression"].replace("; ", "\n"),
         "shapes": f"{pairs(fusion['sizes'])}\n{'  '.join(arrays)}",
@@ -129,11 +125,16 @@ def details(fusion: Entry) -> dict[str, str]:
         "parameters": pairs(fusion["parameters"]),
         "origin": local(fusion["origin"]),
         "launch": f"grid={launch['grid']} threads={launch['threads']}",
-        "partitions": ", ".join(partitions),
+        "partitions": ", ".join(map(_partition, launch["partitions"])),
         "shared memory": size(launch["shared_memory"]),
         "traffic saved": size(fusion["bytes_saved"]),
         "estimated time": f"{ours:.1f} µs (XLA: {theirs:.1f} µs)",
     }
+
+
+def _partition(partition: Entry) -> str:
+    registers = f", {partition['registers']} registers" if partition["registers"] else ""
+    return f"{partition['role']} ({count(partition['warps'], 'warp')}{registers})"
 
 
 def _sharding(sharding: Entry) -> str:
@@ -144,7 +145,8 @@ def _sharding(sharding: Entry) -> str:
         mesh += f", rows merged over {sharding['merged_over']}"
     arrays = [f"x{n}: {x}" for n, x in enumerate(sharding["inputs"]) if x]
     for n, (y, axes) in enumerate(zip(sharding["outputs"], sharding["reduced_over"], strict=True)):
-        arrays += [f"y{n}: {y}" + (f" (reduced over {axes})" if axes else "")] if y else []
+        if y:
+            arrays.append(f"y{n}: {y} (reduced over {axes})" if axes else f"y{n}: {y}")
     return f"{mesh}\n{'  '.join(arrays)}".strip()
 
 
@@ -167,5 +169,6 @@ def count(number: int, noun: str) -> str:
 
 
 def size(n: int) -> str:
-    power = 3 if n >= 2**30 else 2 if n >= 2**20 else 1
-    return f"{n / 1024**power:.1f} {'KMG'[power - 1]}iB"
+    if n >= 2**30:
+        return f"{n / 2**30:.1f} GiB"
+    return f"{n / 2**20:.1f} MiB" if n >= 2**20 else f"{n / 2**10:.1f} KiB"

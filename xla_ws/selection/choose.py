@@ -6,12 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from xla_ws.configs.entry import Entry, field_error
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import ParameterError, Refusal
-from xla_ws.fusion.attention.forward import AttentionSpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.hlo.graph import Node
-from xla_ws.launch import space
-from xla_ws.launch.choice import COST_MODEL, Choice, best_parameters
+from xla_ws.launch.choice import COST_MODEL, Choice
 from xla_ws.launch.completion import completed
 from xla_ws.options import Options
 from xla_ws.selection import verdict
@@ -28,7 +26,10 @@ def choose(
     stored = [entry for entry in entries if entry and verdict.applies(entry, fusions)]
     if not options.force and (refusal := verdict.stored_refusal(stored)):
         raise refusal
-    choices = [_choice(*pair, options, card) for pair in zip(fusions, entries, strict=True)]
+    choices = [
+        _choice(fusion, entry, options, card)
+        for fusion, entry in zip(fusions, entries, strict=True)
+    ]
     must_run = options.force or bounds_memory(fusions)
 
     # Fitting a kernel takes its emission, so that is only for those which could win.
@@ -43,40 +44,50 @@ def choose(
     if refusal and not must_run:
         raise refusal
 
-    # A split gives a matmul's epilogue back to XLA, so it is for one that must run and is slow.
-    pairs = zip(choices, entries, strict=True)
-    return [x if not expected or (entry and entry.parameters) else _split(x) for x, entry in pairs]
+    if not expected:
+        return choices
+    # These kernels run although they are slow, so even a split that gives up fusion may help.
+    return [
+        choice if entry and entry.parameters else _fastest_split(choice)
+        for choice, entry in zip(choices, entries, strict=True)
+    ]
 
 
 def is_in_reach(fusion: Fusion) -> bool:
+    """Whether TMA's signed 32-bit coordinates can address it."""
     return max(fusion.spec.sizes.values()) < 2**31
 
 
 def bounds_memory(fusions: Sequence[Fusion]) -> bool:
-    """Such kernels run even where XLA is faster."""
+    """Whether they work in chunks to save memory. Such kernels run even where XLA is faster."""
     return any(isinstance(x.wrapper, ChunkLoop) and x.wrapper.count > 1 for x in fusions)
 
 
 def _choice(fusion: Fusion, entry: Entry | None, options: Options, card: Card) -> Choice:
-    if entry and entry.parameters:
-        try:
-            choice = Choice(fusion, completed(fusion, entry.parameters, card), card, entry.origin)
-        except ParameterError as error:
-            if entry.is_shipped:  # The user could not mend it.
-                return _choice(fusion, None, options, card)
-            message = f"{error}, at {fusion.dots[0].locate()}"
-            raise field_error(entry.place, error.field, message) from None
-    else:
-        choice = Choice(fusion, best_parameters(fusion.spec, card), card)
-        choice = _split(choice) if isinstance(fusion.spec, AttentionSpec) else choice
+    choice = _configured(fusion, entry, card) if entry and entry.parameters else None
+    if choice is None:
+        choice = Choice.by_cost_model(fusion, card)
+        if choice.family.splits_freely:
+            choice = _fastest_split(choice)
     if options.warp_specialize:
         return choice
-    return dataclasses.replace(choice, parameters=choice.parameters.unspecialized())
+    return choice.with_parameters(choice.parameters.unspecialized())
 
 
-def _split(choice: Choice) -> Choice:
-    splits = space.split_parameters(choice.fusion, choice.card)
-    return min((choice, *_alike(choice, splits)), key=lambda x: x.unfitted_time)
+def _configured(fusion: Fusion, entry: Entry, card: Card) -> Choice | None:
+    """Impossible parameters are a `ConfigError`, unless they are shipped: no user can mend that."""
+    try:
+        return Choice(fusion, completed(fusion, entry.parameters, card), card, entry.origin)
+    except ParameterError as error:
+        if entry.is_shipped:
+            return None
+        message = f"{error}, at {fusion.dots[0].locate()}"
+        raise field_error(entry.place, error.field, message) from None
+
+
+def _fastest_split(choice: Choice) -> Choice:
+    """It is `choice` itself if no split is faster."""
+    return min((choice, *_alike(choice, choice.splits())), key=lambda x: x.unfitted_time)
 
 
 def _fastest_as_built(choice: Choice) -> Choice:
@@ -86,21 +97,20 @@ def _fastest_as_built(choice: Choice) -> Choice:
     built, wanted = choice.built_parameters, choice.parameters
     if (built.tile_m, built.tile_n) == (wanted.tile_m, wanted.tile_n):
         return choice
-    legal = space.legal_parameters(choice.fusion.spec, choice.card)
-    for other in sorted(_alike(choice, legal), key=lambda x: x.unfitted_time):
+    for other in sorted(_alike(choice, choice.tiles()), key=lambda x: x.unfitted_time):
         if other.unfitted_time < choice.running_time and other.is_buildable:
             choice = min(choice, other, key=lambda x: x.running_time)
     return choice
 
 
 def _alike(choice: Choice, parameters: Iterable[BlockLevelParameters]) -> Iterator[Choice]:
+    """The choice with each of `parameters`, and specialized only if it is now."""
     for p in parameters:
-        alike = p if choice.parameters.warp_specialize else p.unspecialized()
-        yield dataclasses.replace(choice, parameters=alike)
+        yield choice.with_parameters(p if choice.parameters.warp_specialize else p.unspecialized())
 
 
 def _sharing_copies(fusions: Sequence[Fusion]) -> list[Fusion]:
-    """The first that reads a copy pays for it."""
+    """Marks the copies that an earlier fusion reads too, since the first one pays for them."""
     seen: set[Node] = set()
     result = []
     for fusion in fusions:

@@ -1,4 +1,4 @@
-"""Plans a graph under the stored configs, and keeps a record of all that was offered."""
+"""Plans a graph under the stored configs, and records every fusion group that was tried."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ from xla_ws.hlo.module import Module
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.completion import completed
 from xla_ws.launch.cuda import cache
-from xla_ws.launch.matchers import MATCHERS
+from xla_ws.launch.kinds import MATCHERS
 from xla_ws.options import Options
 from xla_ws.selection.choose import choose
 from xla_ws.targets.cards import Card
@@ -80,7 +80,8 @@ def surveys(
 def survey(
     module: Module, graph: Graph, options: Options, lookup: Lookup
 ) -> tuple[list[FusionGroup], list[Skipped]]:
-    offers = []
+    """Every group that was tried on a graph, taken or not, and the dots that are left to XLA."""
+    groups = []
     attribute_of = functools.partial(module.attribute, graph, annotations.CONFIG)
 
     def accept(fusions: Sequence[Fusion]) -> None:
@@ -89,16 +90,18 @@ def survey(
             raise FinalRefusal(_SHARES_LOGITS)
         written = [lookup.annotations(fusion, attribute_of) for fusion in fusions]
         entries = list(map(lookup.find, fusions, written))
-        offer = FusionGroup(module, graph, lookup.card, fusions, entries, annotations=written)
-        offers.append(offer)
+        group = FusionGroup(module, graph, lookup.card, fusions, entries, annotations=written)
+        groups.append(group)
         try:
-            offer.choices = choose(fusions, entries, options, lookup.card)
+            group.choices = choose(fusions, entries, options, lookup.card)
         except ConfigError:
-            pairs = zip(entries, fusions, strict=True)
-            offer.entries = [x and _adapted(x, fusion, lookup.card) for x, fusion in pairs]
-            offer.choices = choose(fusions, offer.entries, options, lookup.card)
+            group.entries = [
+                _adapted(entry, fusion, lookup.card) if entry else None
+                for entry, fusion in zip(entries, fusions, strict=True)
+            ]
+            group.choices = choose(fusions, group.entries, options, lookup.card)
 
-    return offers, plan(graph, MATCHERS, options, accept)
+    return groups, plan(graph, MATCHERS, options, accept)
 
 
 def _adapted(entry: Entry, fusion: Fusion, card: Card) -> Entry:
@@ -119,16 +122,16 @@ def _adapted(entry: Entry, fusion: Fusion, card: Card) -> Entry:
 
 
 def config_file(options: Options) -> Path | None:
-    """The one to read. Under `tune` it may not have been written yet, or be a damaged cache's."""
+    """The file to read. Under `tune`, one that is not yet written or a damaged cache is none."""
     if not options.tune:
         return options.configs
     if options.configs:
         return options.configs if options.configs.exists() else None
     try:
-        store.read(path := tuning_file(options))
+        store.read(tuning_file(options))
     except ConfigError:
         return None
-    return path
+    return tuning_file(options)
 
 
 def tuning_file(options: Options) -> Path:

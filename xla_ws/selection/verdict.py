@@ -1,37 +1,19 @@
 """Whether kernels pay, by the cost model or by a stored entry."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from xla_ws.configs.entry import Entry
 from xla_ws.errors import FinalRefusal, Refusal
 from xla_ws.fusion.analysis.copies import Copy
-from xla_ws.fusion.attention.forward import AttentionSpec
 from xla_ws.fusion.spec import Fusion
-from xla_ws.launch import cost, xla_cost
+from xla_ws.launch import cost
+from xla_ws.launch.choice import xla_time
+from xla_ws.launch.family import Margin
+from xla_ws.launch.kinds import family_of
 from xla_ws.targets.cards import Card
 
-
-@dataclass(frozen=True)
-class Margin:
-    """How far the cost model may overrate a kind of kernel against XLA."""
-
-    relative: float
-    seconds: float
-
-    def added_to(self, seconds: float) -> float:
-        return seconds * (1 + self.relative) + self.seconds
-
-
-MARGINS = {
-    "matmul": Margin(0.01, 2.5e-6),
-    "cross_entropy": Margin(0.02, 7.5e-6),
-    "attention": Margin(0.05, 9e-6),
-    "attention_backward": Margin(0.15, 2e-6),
-}
-"""Fitted to random sizes in bf16, on an H200."""
 _LENIENT_MARGIN = Margin(0.02, 0.5e-6)
-
+"""Where `is_lenient`, it replaces each family's own margin, which is in `launch/kinds.py`."""
 _WORTH_NAMING = 0.25
 """The copies' time over the kernels', from which a refusal names them."""
 
@@ -39,13 +21,18 @@ _WORTH_NAMING = 0.25
 def expected_refusal(
     fusions: Sequence[Fusion], seconds: Sequence[float], card: Card
 ) -> Refusal | None:
-    """`seconds` are the fusions' times without their copies."""
+    """Why the cost model leaves a group to XLA, if it does.
+
+    `seconds` are the fusions' times without their copies.
+    """
     if not any(x.baseline.saves_a_pass for x in fusions):
         return Refusal("cuBLAS does as well: a kernel would save no pass over memory")
-    margins = [_LENIENT_MARGIN if is_lenient(fusions) else MARGINS[x.spec.kind] for x in fusions]
+    if is_lenient(fusions):
+        margins = [_LENIENT_MARGIN] * len(fusions)
+    else:
+        margins = [family_of(x.spec).margin for x in fusions]
     at_worst = sum(margin.added_to(time) for margin, time in zip(margins, seconds, strict=True))
-    copying = sum(cost.copying_time(x, card) for x in fusions)
-    theirs = sum(xla_cost.xla_time(x, card) for x in fusions)
+    copying, theirs = _copying_time(fusions, card), _xla_time(fusions, card)
     if at_worst + copying <= theirs:
         return None
     reason = f"XLA is expected to do as well{_against(theirs, sum(seconds) + copying)}"
@@ -55,17 +42,18 @@ def expected_refusal(
 
 
 def is_lenient(fusions: Sequence[Fusion]) -> bool:
-    """Attention that XLA would multiply in TF32 has the benefit of the doubt.
+    """Kernels have the benefit of the doubt where XLA's estimate is only a lower bound.
 
-    XLA's estimate is then a lower bound, which leaves out the kernels that widen its operands. So
-    ours is taken without its stalls, and with a small margin. That can cost some microseconds.
+    That is so for attention that XLA would multiply in TF32. Our estimate is then taken without
+    its stalls, and with a small margin. That can cost some microseconds.
     """
-    is_attention = any(isinstance(x.spec, AttentionSpec) for x in fusions)
-    return is_attention and any(gemm.is_wide for x in fusions for gemm in x.baseline.gemms)
+    if not any(gemm.is_wide for x in fusions for gemm in x.baseline.gemms):
+        return False
+    return any(family_of(x.spec).xla_profile(x).is_lower_bound_in_tf32 for x in fusions)
 
 
 def names_of(copies: Iterable[Copy]) -> tuple[str, ...]:
-    """As an entry lists those that its times include."""
+    """The names under which an entry lists the copies that its times include."""
     return tuple(sorted(set(map(str, copies))))
 
 
@@ -75,10 +63,13 @@ def applies(entry: Entry, fusions: Sequence[Fusion]) -> bool:
 
 
 def stored_refusal(entries: Sequence[Entry]) -> Refusal | None:
-    if not (entry := next((x for x in entries if x.run == "xla"), None)):
+    entry = next((x for x in entries if x.run == "xla"), None)
+    if entry is None:
         return None
-    times = entry.xla_seconds and entry.seconds and _against(entry.xla_seconds, entry.seconds)
-    return FinalRefusal(f"{entry.origin} leaves it to XLA{times or ''}")
+    reason = f"{entry.origin} leaves it to XLA"
+    if entry.xla_seconds and entry.seconds:
+        reason += _against(entry.xla_seconds, entry.seconds)
+    return FinalRefusal(reason)
 
 
 def refusal_for_copies(
@@ -90,28 +81,29 @@ def refusal_for_copies(
     """
     if any(entry.basis is None for entry in entries):
         return None
-    entry, timed = entries[0], entries[0].copies
-    known = [x.with_copies(c for c in x.copies if str(c) in timed) for x in fusions]
-
-    def copying(group: Sequence[Fusion]) -> float:
-        return sum(cost.copying_time(x, card) for x in group)
-
-    def baseline(group: Sequence[Fusion]) -> float:
-        return sum(xla_cost.xla_time(x, card) for x in group)
-
+    entry = entries[0]
+    as_timed = [x.with_copies(c for c in x.copies if str(c) in entry.copies) for x in fusions]
     if entry.basis != "estimated" and entry.seconds and entry.xla_seconds:
         ours, theirs = entry.seconds, entry.xla_seconds
     else:
-        ours, theirs = sum(seconds) + copying(known), baseline(known)
+        ours, theirs = sum(seconds) + _copying_time(as_timed, card), _xla_time(as_timed, card)
     has_won = ours < theirs
-    ours += copying(fusions) - copying(known)
-    theirs += baseline(fusions) - baseline(known)
+    ours += _copying_time(fusions, card) - _copying_time(as_timed, card)
+    theirs += _xla_time(fusions, card) - _xla_time(as_timed, card)
     if not has_won or ours < theirs:
         return None
     return Refusal(
         f"XLA is expected to do as well{_against(theirs, ours)}: {_blame(fusions)}, "
         f"which {entry.origin} does not count"
     )
+
+
+def _copying_time(fusions: Sequence[Fusion], card: Card) -> float:
+    return sum(cost.copying_time(fusion, card) for fusion in fusions)
+
+
+def _xla_time(fusions: Sequence[Fusion], card: Card) -> float:
+    return sum(xla_time(fusion, card) for fusion in fusions)
 
 
 def _blame(fusions: Sequence[Fusion]) -> str:

@@ -29,7 +29,7 @@ def major_version() -> int | None:
 
 
 def peaks(device_kind: str) -> Peaks | None:
-    """Those of this host's GPU or MIG slice of that name, if JAX has opened one."""
+    """The peaks of this host's GPU or MIG slice of that name, if JAX has opened one."""
     for ordinal in range(_integer("cuDeviceGetCount") or 0):
         device = _integer("cuDeviceGet", ordinal)
         if device is None or _name(device) != device_kind:
@@ -53,7 +53,8 @@ def _library() -> Any:
 
 def _integer(function: str, *arguments: int) -> int | None:
     """What a function writes through its first argument, unless it fails."""
-    if (library := _library()) is None:
+    library = _library()
+    if library is None:
         return None
     result = ctypes.c_int()
     status = getattr(library, function)(ctypes.pointer(result), *arguments)

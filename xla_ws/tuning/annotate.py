@@ -33,30 +33,32 @@ def annotate(
     offered = collections.defaultdict[int, set[Key]](set)
     found = collections.defaultdict[int, dict[Subject, Entry]](dict)
     annotated = unknown = 0
-    for offer in _offers(original, dots, options, lookup):
-        for fusion, key, entry in zip(offer.fusions, offer.keys, offer.entries, strict=True):
-            sites = [offer.module.attribute(offer.graph, SITE, dot) for dot in fusion.dots]
+    for group in _groups(original, dots, options, lookup):
+        for fusion, key, entry in zip(group.fusions, group.keys, group.entries, strict=True):
+            sites = [group.module.attribute(group.graph, SITE, dot) for dot in fusion.dots]
             for site in sites:
                 offered[site].add(key)
-            if key.is_among(kinds) and entry and (offer.choices or entry.run == "xla"):
+            if not key.is_among(kinds):
+                continue
+            if entry and (group.choices or entry.run == "xla"):
                 found[sites[0]][Subject.of(fusion)] = entry
                 annotated += 1
-            elif key.is_among(kinds) and offer.choices:
+            elif group.choices:
                 unknown += 1
 
     for site, entries in found.items():
         new = _annotations(entries, offered[site])
-        subjects = {(x.kind, x.fusion) for x in new}
-        subjects |= {(x.spec.kind, annotation.old_digest(x)) for x in entries}
-        kept = (x for x in earlier[site] if (x.kind, x.fusion) not in subjects)
+        replaced = {(x.kind, x.fusion) for x in new}
+        replaced |= {(x.spec.kind, annotation.old_digest(x)) for x in entries}
+        kept = (x for x in earlier[site] if (x.kind, x.fusion) not in replaced)
         records = [x.to_record() for x in (*new, *kept)]
-        annotations.write(dots[site], CONFIG, records if records[1:] else records[0])
+        annotations.write(dots[site], CONFIG, records if len(records) > 1 else records[0])
     original.operation.verify()
     return annotated, unknown
 
 
 def _annotations(entries: dict[Subject, Entry], offered: set[Key]) -> list[Annotation]:
-    """Those of one dot. Only version 1 can give fusions with one key entries that differ."""
+    """The annotations of one dot. Only version 1 can tell apart fusions that have one key."""
     counts = collections.Counter(key.kind for key in offered)
     by_digest = collections.defaultdict[str, list[Subject]](list)
     for subject in entries:
@@ -71,13 +73,14 @@ def _annotations(entries: dict[Subject, Entry], offered: set[Key]) -> list[Annot
     return new
 
 
-def _offers(
+def _groups(
     original: Any, dots: list[Any], options: Options, lookup: Lookup
 ) -> Iterator[FusionGroup]:
+    """Plans a copy of the module, in which each dot's `SITE` is its place among `dots`."""
     for site, dot in enumerate(dots):
         annotations.write(dot, SITE, site)
     module = Module(original)
     for dot in dots:
         annotations.write(dot, SITE, None)
-    for offers, _ in surveys(module, options, lookup):
-        yield from offers
+    for groups, _ in surveys(module, options, lookup):
+        yield from groups

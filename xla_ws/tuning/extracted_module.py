@@ -1,8 +1,8 @@
-"""An offer cut out of its program, so that it can run alone: as XLA has it, and as kernels."""
+"""A fusion group cut out of its program, to run alone: as XLA has it, and as kernels."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,49 +27,55 @@ type Executable = Callable[..., Any]
 """Runs a function several times. The first of its results is that function's."""
 
 _PERIOD = 1_000_003
-"""Of a large array's random elements. It is prime, so no two rows are alike."""
+"""A large array's random elements repeat after so many. It is prime, so no rows are alike."""
 _FP8 = np.dtype(jnp.float8_e4m3fn)
 """It stands in for each narrow type that the graph does not name."""
+
+
+class _Prelude(NamedTuple):
+    """Computes a fusion's derived inputs from all that is known before it."""
+
+    known: list[Node]
+    new: list[Node]
+    function: Function
 
 
 class ExtractedModule:
     """Both versions start from the sources of the `copies`, and else from the fusions' inputs."""
 
-    def __init__(self, offer: FusionGroup) -> None:
-        self.fusions = fusions = offer.fusions
+    def __init__(self, group: FusionGroup) -> None:
+        self.fusions = fusions = group.fusions
         outputs = [y for fusion in fusions for y in fusion.outputs]
         inputs = list(dict.fromkeys(x for f in fusions for x in f.inputs if x not in outputs))
-        # The kernels may rely on what ties an input to another one, or to an earlier result.
-        sources = {x: _sources(x, {*inputs, *outputs}) for x in inputs if len(fusions) > 1}
-        derived = {
-            x: parts
-            for x, parts in sources.items()
-            if x not in parts and (set(parts) <= set(inputs) or set(parts) & set(outputs))
-        }
+
+        # A derived input is not drawn at random, but computed from the nodes that it maps to.
+        derived = _tied(inputs, outputs) if len(fusions) > 1 else {}
         copies = {x.node: x for fusion in fusions for x in fusion.copies if x.node not in derived}
         self.copies = [x for x in copies.values() if _can_be_timed(x, {*inputs, *outputs})]
         starts = {copy.node: _starts(copy) for copy in self.copies}
-        self._in_fp8 = {x for parts in starts.values() for x in parts if _widens_fp8(x)}
-        derived |= {x: parts for x, parts in starts.items() if x not in parts}
-        wanted = dict.fromkeys((*inputs, *(x for parts in derived.values() for x in parts)))
-        given = [x for x in wanted if x not in derived and x not in outputs]
+        derived |= {x: nodes for x, nodes in starts.items() if x not in nodes}
+
+        wanted = dict.fromkeys((*inputs, *(x for nodes in derived.values() for x in nodes)))
+        drawn = [x for x in wanted if x not in derived and x not in outputs]
         self._results = [y for y in outputs if y.op != "result"]
-        unread = (x for x in excerpt.between(given, self._results) if not excerpt.is_plain(x))
-        self._arguments = [*given, *unread]
+        unread = (x for x in excerpt.between(drawn, self._results) if not excerpt.is_plain(x))
+        self._arguments = [*drawn, *unread]
+        in_fp8 = {x for nodes in starts.values() for x in nodes if _widens_fp8(x)}
         self.types = [
-            jax.ShapeDtypeStruct(x.shape, _FP8 if x in self._in_fp8 else x.dtype)
-            for x in self._arguments
+            jax.ShapeDtypeStruct(x.shape, _FP8 if x in in_fp8 else x.dtype) for x in self._arguments
         ]
-        self._xla = offer.module.excerpt(offer.graph, self._arguments, self._results)
-        self._preludes: list[tuple[list[Node], list[Node], Function]] = []
+        self._xla = group.module.excerpt(group.graph, self._arguments, self._results)
+        self._preludes = list(self._cut_preludes(group, derived))
+
+    def _cut_preludes(self, group: FusionGroup, derived: Container[Node]) -> Iterator[_Prelude]:
         known = self._arguments
-        for fusion in fusions:
+        for fusion in self.fusions:
             new = [x for x in dict.fromkeys(fusion.inputs) if x in derived and x not in known]
-            self._preludes.append((known, new, offer.module.excerpt(offer.graph, known, new)))
+            yield _Prelude(known, new, group.module.excerpt(group.graph, known, new))
             known = [*known, *new, *(y for y in fusion.outputs if y in self._results)]
 
     def arguments(self) -> list[Array]:
-        """The same at every call. They mask nothing out, so that all the work is done."""
+        """Random inputs, the same at every call. They mask nothing, so that all work is done."""
         scales = {x: scale for fusion in self.fusions for x, scale in _operands(fusion)}
         for copy in (x for x in self.copies if x.node in scales):
             scales |= {x: scales[copy.node] for x in _starts(copy) if _holds_elements(x, copy)}
@@ -88,7 +94,12 @@ class ExtractedModule:
 
     def ours(self, kernels: Sequence[Function]) -> Function:
         """The counterpart of `xla`, with a function for each fusion."""
-        return lambda *xs: list(map(self.values(kernels, xs).__getitem__, self._results))
+
+        def run(*arguments: Array) -> list[Array]:
+            values = self.values(kernels, arguments)
+            return [values[y] for y in self._results]
+
+        return run
 
     def values(self, kernels: Sequence[Function], arguments: Sequence[Array]) -> dict[Node, Array]:
         """All that the fusions read and write."""
@@ -107,12 +118,11 @@ class ExtractedModule:
 
 
 def function_of(choice: Choice, binary: Binary | None) -> Function:
-    """On one device, which has no other to merge its rows with."""
+    """The fusion's function on one device, which has no other to merge its rows with."""
     wrapper = choice.launched.wrapper
-    alone = (
-        dataclasses.replace(wrapper, across=()) if isinstance(wrapper, HostEpilogue) else wrapper
-    )
-    return build.as_function(choice.bound, binary, alone)
+    if isinstance(wrapper, HostEpilogue):
+        wrapper = dataclasses.replace(wrapper, across=())
+    return build.as_function(choice.bound, binary, wrapper)
 
 
 def executable(
@@ -120,6 +130,19 @@ def executable(
 ) -> Executable:
     with options.own_settings():
         return jax.jit(race.repeated(function, repeats)).lower(*types).compile(flags)
+
+
+def _tied(inputs: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, list[Node]]:
+    """The inputs that follow from other inputs or from an earlier result, with their sources.
+
+    The kernels may rely on such a tie, as a backward pass relies on the forward pass's output.
+    """
+    sources = {x: _sources(x, {*inputs, *outputs}) for x in inputs}
+    return {
+        x: nodes
+        for x, nodes in sources.items()
+        if x not in nodes and (set(nodes) <= set(inputs) or set(nodes) & set(outputs))
+    }
 
 
 def _sources(node: Node, others: set[Node]) -> list[Node]:
@@ -163,7 +186,7 @@ def _holds_elements(source: Node, copy: Copy) -> bool:
 
 
 def _operands(fusion: Fusion) -> Iterator[tuple[Node, float]]:
-    """With the deviation at which a product's is one."""
+    """Each with the standard deviation under which the dot's is one."""
     for load in fusion.whole.expression.operands:
         yield fusion.inputs[load.input], (fusion.spec.sizes["k"] or 1) ** -0.25
 

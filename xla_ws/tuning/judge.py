@@ -1,4 +1,4 @@
-"""Holds an offer's kernels to the numerics contract."""
+"""Holds a fusion group's kernels to the numerics contract."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,30 +25,31 @@ class Judge:
 
     def __init__(
         self,
-        specimen: ExtractedModule,
+        module: ExtractedModule,
         arguments: Sequence[Array],
         xla: Future[Executable],
         exact: Future[Executable],
         leaders: Sequence[Function],
     ) -> None:
-        self._specimen, self._arguments = specimen, arguments
+        self._module, self._arguments = module, arguments
         theirs, truth = if_it_fits(xla, arguments), if_it_fits(exact, arguments)
         has_both = bool(theirs and truth)
-        self._reference = truth if has_both else specimen.ours(leaders)(*arguments)
+        self._reference = truth if has_both else module.ours(leaders)(*arguments)
         yardstick = accuracy.distances(theirs if has_both else self._reference, self._reference)
-        if not has_both or any(map(_is_narrowed, specimen.fusions)):
+        if not has_both or any(map(_is_narrowed, module.fusions)):
             yardstick = [
                 dataclasses.replace(x, error=max(x.error, _ROUNDING * x.norm)) for x in yardstick
             ]
         self._yardstick = yardstick
 
     def verdict(self, kernels: Sequence[Function]) -> accuracy.Accuracy:
-        """On a kernel for each fusion, run together."""
-        result = self._specimen.ours(kernels)(*self._arguments)
+        """Judges one kernel for each fusion, run together."""
+        result = self._module.ours(kernels)(*self._arguments)
         return accuracy.contract(accuracy.distances(result, self._reference), self._yardstick)
 
 
 def _is_narrowed(fusion: Fusion) -> bool:
+    """Whether its kernel multiplies in another type than its operands have."""
     return any(x.dtype != fusion.spec.operand_type for x in fusion.whole.expression.operands)
 
 

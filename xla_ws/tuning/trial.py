@@ -1,6 +1,5 @@
-"""Measures one offer. Each of its kernels races its rivals, and then the winners race XLA."""
+"""Measures one fusion group. Each kernel races its rivals, and then the winners race XLA."""
 
-import dataclasses
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, Future, wait
@@ -34,11 +33,13 @@ _PLAIN_MARGIN = 1.05
 """The same for a kernel that saves no pass. XLA suits a dot to its neighbours, untimed here."""
 _AS_WRITTEN = race.UNTUNED | {"xla_allow_excess_precision": False}
 _OUT_OF_REACH = 1.15
-"""Times XLA's time. No neighbour of such a kernel will win."""
+"""No neighbour will win if a kernel takes this many times XLA's time."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Runner:
+    """A compiled candidate. Its executable runs `function` several times."""
+
     choice: Choice
     function: Function
     executable: Executable
@@ -50,14 +51,16 @@ class _Runner:
 class Trial:
     """Its compilations start at once. With no `compilers`, kernels run on the simulator."""
 
-    def __init__(self, offer: FusionGroup, compilers: Compilers | None, threads: Executor) -> None:
-        self.offer, self._compilers, self._threads = offer, compilers, threads
-        self._specimen, choices = ExtractedModule(offer), modelled(offer)
+    def __init__(self, group: FusionGroup, compilers: Compilers | None, threads: Executor) -> None:
+        self.group, self._compilers, self._threads = group, compilers, threads
+        self._module, choices = ExtractedModule(group), modelled(group)
         self._repeats = race.repeats_for(sum(x.time for x in choices)) if compilers else 1
         self._defaults: list[_Runner] = []
+        """For each fusion, the kernel that a rival has to beat clearly."""
         self._leaders: list[_Runner] = []
+        """For each fusion, the fastest kernel so far."""
         self._pending = [self._submit(candidates.tiles(x)) for x in choices]
-        xla, exact, types = self._specimen.xla, self._specimen.exact, self._specimen.types
+        xla, exact, types = self._module.xla, self._module.exact, self._module.types
         self._xla = threads.submit(executable, xla, types, self._repeats)
         self._as_written = threads.submit(executable, xla, types, 1, _AS_WRITTEN)
         self._exact = threads.submit(executable, exact, types, 1, race.UNTUNED)
@@ -66,43 +69,54 @@ class Trial:
         self.is_done = False
 
     def wait_for_xla(self) -> None:
-        """It autotunes on the GPU, so nothing can be timed meanwhile."""
+        """XLA autotunes on the GPU, so nothing can be timed meanwhile."""
         wait((self._xla, self._as_written, self._exact))
 
     def next_round(self) -> list[Entry]:
-        """The tiles, or else the winners' neighbours. Gives an entry for each fusion."""
-        arguments, is_first = self._specimen.arguments(), not self._leaders
+        """Races the tiles, or else the winners' neighbours. Gives an entry for each fusion."""
+        arguments, is_first = self._module.arguments(), not self._leaders
         fields = [list(filter(None, self._threads.map(self._runner, x))) for x in self._pending]
-        if is_first and not all(fields):
-            raise BuildError(f"none of its kernels compiles: {self._failure}")
         if is_first:
+            if not all(fields):
+                raise BuildError(f"none of its kernels compiles: {self._failure}")
             self._defaults = [field[0] for field in fields]
             self._leaders = self._defaults.copy()
-        judge = Judge(self._specimen, arguments, self._as_written, self._exact, self._leaders)
-        for n, field in enumerate(fields):
-            # The cost model's choice races in both rounds, so one disturbed round cannot oust it.
-            rivals = dict.fromkeys((self._defaults[n], self._leaders[n], *field))
-            if not (right := [x for x in rivals if self._is_right(judge, n, x)]):
-                self.is_done = True
-                verdict = Entry("xla", {}, "measured", note="no kernel met the contract")
-                return [verdict] * len(fields)
-            self._defaults[n], self._leaders[n] = right[0], self._winner(n, right, arguments)
+        if not self._run_heats(fields, arguments):
+            self.is_done = True
+            return [Entry("xla", {}, "measured", note="no kernel met the contract")] * len(fields)
 
         ours, theirs = self._final(arguments, if_it_fits(self._xla, arguments) is not None)
-        margin = (
-            _NOISE if any(x.baseline.saves_a_pass for x in self.offer.fusions) else _PLAIN_MARGIN
-        )
-        wins = theirs is None or ours * margin < theirs or choose.bounds_memory(self.offer.fusions)
-        self.is_done = not is_first or not (wins or ours < _OUT_OF_REACH * (theirs or 0))
+        wins = theirs is None or self._beats(ours, theirs)
+        is_in_reach = wins or (theirs is not None and ours < _OUT_OF_REACH * theirs)
+        self.is_done = not (is_first and is_in_reach)
         if not self.is_done:
             self._pending = [
                 self._submit(candidates.neighbours(x.choice)[1:]) for x in self._leaders
             ]
-        if self.offer.fusions[0].baseline.fuses_into_consumer:  # In its program, XLA's is faster.
+        if self.group.fusions[0].baseline.fuses_into_consumer:  # In its program, XLA's is faster.
             wins, theirs = False, None
-        run = "kernel" if wins else "xla"
+        return self._entries("kernel" if wins else "xla", ours, theirs)
+
+    def _run_heats(self, fields: Sequence[Sequence[_Runner]], arguments: Sequence[Array]) -> bool:
+        """Picks each fusion's leader. Returns false if a fusion has no kernel that is right."""
+        judge = Judge(self._module, arguments, self._as_written, self._exact, self._leaders)
+        for n, field in enumerate(fields):
+            # The cost model's choice races in both rounds, so one disturbed round cannot oust it.
+            rivals = dict.fromkeys((self._defaults[n], self._leaders[n], *field))
+            right = [x for x in rivals if self._is_right(judge, n, x)]
+            if not right:
+                return False
+            self._defaults[n], self._leaders[n] = right[0], self._winner(n, right, arguments)
+        return True
+
+    def _beats(self, ours: float, theirs: float) -> bool:
+        saves_a_pass = any(x.baseline.saves_a_pass for x in self.group.fusions)
+        margin = _NOISE if saves_a_pass else _PLAIN_MARGIN
+        return ours * margin < theirs or choose.bounds_memory(self.group.fusions)
+
+    def _entries(self, run: str, ours: float, theirs: float | None) -> list[Entry]:
         basis = "measured" if self.is_done else "partial"
-        copies = names_of(self._specimen.copies)
+        copies = names_of(self._module.copies)
         return [
             Entry(run, x.choice.parameters.to_dict(), basis, ours, theirs, copies=copies)
             for x in self._leaders
@@ -115,7 +129,7 @@ class Trial:
         wanted, future = pending
         try:
             parameters, binary = future.result() if future else (wanted.parameters, None)
-            built = dataclasses.replace(wanted, parameters=parameters)
+            built = wanted.with_parameters(parameters)
             function = function_of(built, binary)
             repeated = executable(function, _types(built.fusion), self._repeats, race.UNTUNED)
         except Exception as error:
@@ -137,19 +151,21 @@ class Trial:
         """The first, unless another is clearly faster."""
         if len(field) == 1:
             return field[0]
-        values = self._specimen.values(self._leaders, arguments)
-        inputs = [values[x] for x in self.offer.fusions[n].inputs]
+        values = self._module.values(self._leaders, arguments)
+        inputs = [values[x] for x in self.group.fusions[n].inputs]
         times = _seconds([x.executable for x in field], inputs, *_HEAT)
         return field[times.index(min(times))] if min(times) * _NOISE < times[0] else field[0]
 
     def _final(self, arguments: Sequence[Array], has_xla: bool) -> tuple[float, float | None]:
         """The leaders' time, and XLA's. The same leaders race once."""
-        if (leaders := tuple(self._leaders)) not in self._finals:
-            whole = self._specimen.ours([x.function for x in leaders])
-            contenders = [executable(whole, self._specimen.types, self._repeats)]
-            contenders += [self._xla.result()] if has_xla else []
-            ours, *theirs = (x / self._repeats for x in _seconds(contenders, arguments, *_FINAL))
-            self._finals[leaders] = ours, next(iter(theirs), None)
+        leaders = tuple(self._leaders)
+        if leaders not in self._finals:
+            whole = self._module.ours([x.function for x in leaders])
+            contenders = [executable(whole, self._module.types, self._repeats)]
+            if has_xla:
+                contenders.append(self._xla.result())
+            times = [x / self._repeats for x in _seconds(contenders, arguments, *_FINAL)]
+            self._finals[leaders] = times[0], times[1] if has_xla else None
         return self._finals[leaders]
 
 

@@ -18,7 +18,7 @@ from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.annotations import CONFIG
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.module import Module
-from xla_ws.launch.matchers import MATCHERS
+from xla_ws.launch.kinds import MATCHERS
 from xla_ws.options import Options
 
 type _Stored = tuple[str, ...]

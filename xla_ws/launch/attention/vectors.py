@@ -7,15 +7,17 @@ from jax import Array, lax
 
 from xla_ws.dtypes import F32
 from xla_ws.emitters.attention import backward
-from xla_ws.fusion.attention.backward import AttentionBackwardSpec
 from xla_ws.fusion.attention.ranges import Scaling
-from xla_ws.fusion.attention.recompute import VECTOR_PITCH
+from xla_ws.fusion.attention.spec import AttentionBackwardSpec
+from xla_ws.fusion.attention.vectors import VECTOR_PITCH
 from xla_ws.fusion.ir.indexing import Axes, extent, row_major
 from xla_ws.fusion.ir.instructions import (
     ChainedDot,
     Load,
 )
 from xla_ws.fusion.spec import KernelSpec
+from xla_ws.launch.attention.tiling import tiling_of
+from xla_ws.launch.host.code import Prepared
 from xla_ws.launch.host.evaluate import evaluated, finite_abs
 from xla_ws.launch.host.packing import high_and_low, laid_out, resized, strided
 from xla_ws.utils.integers import round_up
@@ -26,55 +28,60 @@ _MAGNITUDES = 2.0**-40, 2.0**126
 """Beyond these, a scale, or its quotient by an empty row's sum, could leave the range of f32."""
 
 
-def prepare(spec: KernelSpec, inputs: Sequence[Array]) -> tuple[list[Array], dict[int, Array]]:
-    """The kernel's further inputs, and the outputs that need no kernel, by number."""
-    if not isinstance(spec, AttentionBackwardSpec):
-        return [], {}
-    plan, queries = backward.arithmetic(spec), backward.layout(spec).queries
+def prepare(spec: AttentionBackwardSpec, inputs: Sequence[Array]) -> Prepared:
+    """The kernel's further inputs are the scaled operands with their scales, then the vectors."""
+    arithmetic, queries = backward.arithmetic(spec), tiling_of(spec).queries
     operands = {load.input: load for load in spec.expression.operands}
     inputs = [
         _as_multiplied(x, operands[n], spec) if n in operands else x for n, x in enumerate(inputs)
     ]
-    scaled, vectors = _scaled(spec, plan.scaling, inputs), []
-    wanted = {i: load.index for load, i in plan.vectors.items()}
-    values = evaluated(plan.source, wanted, [*inputs, *scaled])
-    for load, x in zip(plan.vectors, values, strict=True):
-        if not set(queries).isdisjoint(load.index.axes):
-            x = resized(x.reshape(-1, extent(queries)), round_up(extent(queries), VECTOR_PITCH))
-        vectors.append(x)
-    results = {
-        y.output: evaluated(spec.expression, {y.id: y.index}, inputs)[0].reshape(
-            spec.outputs[y.output].shape
-        )
-        for y in spec.results[len(plan.exits) :]
-    }
-    return [*scaled, *vectors], results
+    scaled = _scaled(spec, arithmetic.scaling, inputs)
+    wanted = {i: load.index for load, i in arithmetic.vectors.items()}
+    values = evaluated(arithmetic.source, wanted, [*inputs, *scaled])
+    vectors = [
+        _pitched(x, load, queries) for load, x in zip(arithmetic.vectors, values, strict=True)
+    ]
+    outputs = {}
+    for y in spec.results[len(arithmetic.exits) :]:  # These follow from no dot.
+        (flat,) = evaluated(spec.expression, {y.id: y.index}, inputs)
+        outputs[y.output] = flat.reshape(spec.outputs[y.output].shape)
+    return Prepared([*scaled, *vectors], outputs)
+
+
+def _pitched(vector: Array, load: Load, queries: Axes) -> Array:
+    """Pads each run of queries, so that TMA can start at any of them."""
+    if set(queries).isdisjoint(load.index.axes):
+        return vector
+    return resized(vector.reshape(-1, extent(queries)), round_up(extent(queries), VECTOR_PITCH))
 
 
 def _scaled(spec: AttentionBackwardSpec, scaling: Scaling, inputs: Sequence[Array]) -> list[Array]:
     """The inputs that `scaling` adds, in order."""
-
-    def scales(x: Array, axes: Axes, load: Load) -> tuple[Array, Array]:
-        """With a dimension for each of `axes`, and as `load` reads them."""
-        within = [d for d, axis in enumerate(axes) if axis not in load.index.axes]
-        top = finite_abs(x).max(within, keepdims=True).clip(*_MAGNITUDES)
-        found = _SCALED_TO / lax.reduce_precision(top, jnp.finfo(F32).nexp, 0)
-        return found, laid_out(found, axes, load.index, (-1,))
-
     arrays = {}
     for operand, scaled in scaling.operands.items():
         x = strided(inputs[operand.input], operand.index, operand.index.nesting)
-        factors, arrays[scaled.scales] = scales(x, operand.index.nesting, scaled.scales)
+        factors, arrays[scaled.scales] = _scales(x, operand.index.nesting, scaled.scales)
         arrays[scaled.copy] = x * factors
-    for load, step in {load: step for step, load in scaling.tiles.items()}.items():
-        contraction = spec.expression.of_type(ChainedDot)[step]
-        axes, bound = spec.batch + spec.queries, contraction.args[1]
-        (x,) = evaluated(spec.expression, {bound: row_major(axes)}, inputs)
-        x = x.reshape([axis.size for axis in axes])
-        if undone := scaling.operands.get(contraction.values):
-            x /= strided(arrays[undone.scales], undone.scales.index, axes)
-        _, arrays[load] = scales(x, axes, load)
+    axes = spec.batch + spec.queries
+    dot_of = {load: spec.expression.of_type(ChainedDot)[i] for i, load in scaling.tiles.items()}
+    for load, dot in dot_of.items():
+        (bound,) = evaluated(spec.expression, {dot.args[1]: row_major(axes)}, inputs)
+        bound = bound.reshape([axis.size for axis in axes])
+        if undone := scaling.operands.get(dot.values):  # The tile takes over its operand's scales.
+            bound /= strided(arrays[undone.scales], undone.scales.index, axes)
+        _, arrays[load] = _scales(bound, axes, load)
     return [arrays[load] for load in sorted(arrays, key=lambda load: load.input)]
+
+
+def _scales(x: Array, axes: Axes, load: Load) -> tuple[Array, Array]:
+    """Powers of two for `x`: once with a dimension for each of `axes`, and as `load` reads them.
+
+    A greatest magnitude of 5 is rounded to 4, so its scale is `2**14 / 4`.
+    """
+    within = [d for d, axis in enumerate(axes) if axis not in load.index.axes]
+    greatest = finite_abs(x).max(within, keepdims=True).clip(*_MAGNITUDES)
+    scales = _SCALED_TO / lax.reduce_precision(greatest, jnp.finfo(F32).nexp, 0)
+    return scales, laid_out(scales, axes, load.index, (-1,))
 
 
 def _as_multiplied(x: Array, operand: Load, spec: KernelSpec) -> Array:

@@ -45,6 +45,5 @@ def write(key: str, value: Any) -> None:
 
 
 def _checksum(key: str, kind: type, record: Any) -> str:
-    return digest(
-        [key, {field.name: str(field.type) for field in dataclasses.fields(kind)}, record]
-    )
+    types = {field.name: str(field.type) for field in dataclasses.fields(kind)}
+    return digest([key, types, record])

@@ -36,7 +36,7 @@ class Ptx:
 
 @dataclass(frozen=True)
 class Binary(Ptx, Assembly):
-    pass
+    """A compiled kernel: its PTX, and what ptxas made of that."""
 
 
 def compile_kernel(kernel: Kernel) -> Binary:
@@ -47,8 +47,10 @@ def compile_kernel(kernel: Kernel) -> Binary:
     settings = {**OPTIONS, "arch": f"sm{CAPABILITY}", "num_warps": warps, "maxnreg": registers}
     try:
         key = cache.digest([source, arguments, _triton_state(settings)])
-        if not (ptx := cache.read(key, Ptx)):
-            cache.write(key, ptx := _compile(kernel, source, settings, key))
+        ptx = cache.read(key, Ptx)
+        if ptx is None:
+            ptx = _compile(kernel, source, settings, key)
+            cache.write(key, ptx)
         return Binary(**vars(ptx), **vars(assemble(ptx.ptx)))
     finally:
         libraries.prevent_leak_report()

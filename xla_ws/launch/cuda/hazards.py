@@ -130,12 +130,13 @@ def _is_known(instruction: _Instruction) -> bool:
 
 
 def _after(instruction: _Instruction, groups: _Groups) -> _Groups:
+    """An MMA joins the open group, `gsb0` closes that, and a wait retires the oldest groups."""
     *closed, current = groups
     if instruction.mma:
         current = current.union(instruction.mma.accumulator)
     if instruction.is_mma and instruction.text.endswith("gsb0"):
         closed, current = [*closed, current], frozenset()
-    if len(closed) > _MOST_GROUPS:
+    if len(closed) > _MOST_GROUPS:  # A loop with no wait must still come to a fixed point.
         closed[:2] = [closed[0] | closed[1]]
     if wait := _WAIT.match(instruction.text):
         closed = closed[max(0, len(closed) - int(wait[1], 16)) :]
@@ -143,7 +144,7 @@ def _after(instruction: _Instruction, groups: _Groups) -> _Groups:
 
 
 def _successors(listing: _Listing, at: int) -> list[int]:
-    """Of an instruction that runs while an MMA is in flight."""
+    """Where control can go from an instruction that runs while an MMA is in flight."""
     instruction = listing.code[at]
     successors = []
     if instruction.opcode in (*_JUMPS, "CALL"):

@@ -11,17 +11,15 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from xla_ws import dtypes
-from xla_ws.emitters.kernel import BoundKernel, Descriptor, Kernel
+from xla_ws.emitters.kernel import Descriptor, Kernel
 from xla_ws.emitters.parts.arguments import Binding
 from xla_ws.errors import BuildError
-from xla_ws.fusion.matmul.matcher import MatmulSpec
 from xla_ws.fusion.spec import ArrayType
-from xla_ws.launch.attention.block_map import block_map
-from xla_ws.launch.attention.vectors import prepare
 from xla_ws.launch.cuda import libraries
 from xla_ws.launch.cuda.assembler import CAPABILITY
 from xla_ws.launch.cuda.compiler import Binary
-from xla_ws.launch.host import merging, packing
+from xla_ws.launch.host import packing
+from xla_ws.launch.host.code import HostCode
 from xla_ws.simulator.run import simulate
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.targets.mma import WARP
@@ -31,37 +29,43 @@ type Launcher = Callable[
 ]
 """Runs a kernel, given its inputs, what its first outputs start as, and the types of the others."""
 
+_LENGTH_DELIMITED = 2
+"""The wire type of a protocol buffer's nested message."""
 
-def as_function(bound: BoundKernel, launcher: Launcher) -> Callable[..., list[Array]]:
-    """A function from the fusion's inputs to its outputs."""
-    spec = bound.spec
+
+def as_function(host: HostCode, launcher: Launcher) -> Callable[..., list[Array]]:
+    """A function from the inputs of the host code's spec to its outputs."""
+    bound, spec = host.bound, host.bound.spec
     types = [_raw_type(b, spec.outputs[b.array or 0]) for b in bound.outputs]
 
     def fusion(*inputs: Array) -> list[Array]:
-        vectors, results = prepare(spec, inputs)
+        prepared = host.prepare(inputs)
+        arrays = *inputs, *prepared.inputs
         arguments = [
-            block_map(spec, bound.parameters, inputs)
-            if b.array is None
-            else packing.pack((*inputs, *vectors)[b.array], b)
+            host.table(inputs) if b.array is None else packing.pack(arrays[b.array], b)
             for b in bound.inputs
         ]
-        initial = [
-            _zeros_after(vectors or arguments, t) if b.overwrites is None else inputs[b.overwrites]
-            for b, t in zip(bound.outputs, types, strict=True)
-            if not b.is_fresh
-        ]
-        raw = launcher(arguments, initial, types[len(initial) :])
-        outputs = {b.array or 0: (y, b) for y, b in zip(raw, bound.outputs, strict=True)}
-        results |= merging.merged(spec, outputs) if isinstance(spec, MatmulSpec) else {}
-        for n in outputs.keys() - results:
-            results[n] = packing.unpack(*outputs[n], spec.outputs[n].shape)
-        return [results[n].astype(array.dtype) for n, array in enumerate(spec.outputs)]
+        initial = []
+        for binding, like in zip(bound.outputs, types, strict=True):
+            if binding.overwrites is not None:
+                initial.append(inputs[binding.overwrites])
+            elif binding.zeroed:
+                initial.append(_zeros_after(prepared.inputs or arguments, like))
+
+        written = launcher(arguments, initial, types[len(initial) :])
+
+        raw = {b.array or 0: (y, b) for y, b in zip(written, bound.outputs, strict=True)}
+        outputs = {**prepared.outputs, **host.merge(raw)}
+        for n in raw.keys() - outputs:
+            outputs[n] = packing.unpack(*raw[n], spec.outputs[n].shape)
+        return [outputs[n].astype(array.dtype) for n, array in enumerate(spec.outputs)]
 
     return fusion
 
 
 def _zeros_after(arrays: Sequence[Array], like: ShapeDtypeStruct) -> Array:
     """Zeros that wait for `arrays`. XLA would clear those of all layers at once, and hold them."""
+    # This count is small, so its top bit is zero, but XLA cannot tell.
     few = sum((x.reshape(-1)[0] != 0).astype(jnp.uint32) for x in arrays)
     return jnp.full(like.shape, few >> 31, like.dtype)
 
@@ -125,10 +129,15 @@ def _module_image(cubin: str) -> bytes:
     Protocol buffers merge by concatenation.
     """
     message = base64.b64decode(cubin)
-    for field in (1, 11, 1, 1):
-        *low, high = (len(message) >> n & 0x7F for n in range(0, len(message).bit_length(), 7))
-        message = bytes([field << 3 | 2, *(x | 0x80 for x in low), high]) + message
+    for field in (1, 11, 1, 1):  # The fields' numbers, from the innermost.
+        message = bytes([field << 3 | _LENGTH_DELIMITED]) + _varint(len(message)) + message
     return message
+
+
+def _varint(number: int) -> bytes:
+    """Seven bits to a byte, lowest first. The top bit says that more follow."""
+    *low, high = (number >> shift & 0x7F for shift in range(0, number.bit_length(), 7))
+    return bytes([*(x | 0x80 for x in low), high])
 
 
 def _in_a_buffer(x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Hands steps of an expression back to XLA, as a JAX computation."""
+"""Hands instructions of an expression back to XLA, as a JAX computation."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,10 +10,14 @@ from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, in_order, row_major
 from xla_ws.fusion.ir.instructions import (
     Constant,
+    Dot,
+    Id,
     Iota,
     Load,
     Operation,
+    Pointwise,
     Reduction,
+    Sum,
 )
 from xla_ws.launch.host.packing import laid_out, strided
 from xla_ws.pointwise import ALL_OPS
@@ -23,58 +27,53 @@ _RELATIONS = {"==": lax.eq, "!=": lax.ne, "<": lax.lt, "<=": lax.le, ">": lax.gt
 
 def evaluate(
     expression: Expression,
-    roots: Iterable[int],
+    roots: Iterable[Id],
     inputs: Sequence[Array],
     groups: Sequence[Axes],
     positions: Mapping[int, Array] = {},
-) -> dict[int, Array]:
-    """The steps up to `roots`, with any product as zero, and rounded where a kernel would round.
+) -> dict[Id, Array]:
+    """The instructions up to `roots`, with any dot as zero, and rounded where a kernel rounds.
 
     A value has a dimension for each group of axes, of size one if it does not vary along it.
     `positions` may narrow a dimension.
     """
-    values: dict[int, Array] = {}
+    values: dict[Id, Array] = {}
     for i in sorted(expression.upstream(roots)):
-        step = expression.instructions[i]
-        if isinstance(step, Load):
-            used = [axes if set(axes) & set(step.index.axes) else () for axes in groups]
-            value = strided(inputs[step.input], step.index, sum(used, ()))
-            value = value.reshape([extent(axes) for axes in used])
-            for d, at in positions.items():
-                value = value.take(at, d, mode="clip") if used[d] else value
-        elif isinstance(step, Iota):
-            value = _iota(step.index, groups, positions)
-        elif isinstance(step, Reduction):
-            summed = [d for d, axes in enumerate(groups) if set(axes) & set(step.over)]
-            value = values[step.args[0]]
-            shape = [extent(groups[d]) if d in summed else n for d, n in enumerate(value.shape)]
-            fold = jnp.sum if step.op == "add" else jnp.max
-            value = fold(jnp.broadcast_to(value, shape), summed, keepdims=True)
-        elif isinstance(step, Operation):
-            value = _applied(step, jnp.broadcast_arrays(*(values[arg] for arg in step.args)))
-        else:
-            value = jnp.full(
-                [1] * len(groups), step.value if isinstance(step, Constant) else 0, step.dtype
-            )
-        if i in expression.rounded or not isinstance(step, Operation) or step.op == "convert":
-            value = _rounded(value, step.dtype)
-        values[i] = value.astype(dtypes.in_registers(step.dtype))
+        match instruction := expression[i]:
+            case Load():
+                value = _loaded(inputs[instruction.input], instruction.index, groups, positions)
+            case Iota():
+                value = _iota(instruction.index, groups, positions)
+            case Constant():
+                value = jnp.full([1] * len(groups), instruction.value, instruction.dtype)
+            case Dot():
+                value = jnp.full([1] * len(groups), 0, instruction.dtype)
+            case Reduction():
+                value = _reduced(instruction, values[instruction.args[0]], groups)
+            case _:
+                assert isinstance(instruction, Pointwise)
+                args = jnp.broadcast_arrays(*(values[arg] for arg in instruction.args))
+                value = _applied(instruction, args)
+        stays_wide = isinstance(instruction, Operation) and not _is_convert(instruction)
+        if i in expression.rounded or not stays_wide:
+            value = _rounded(value, instruction.dtype)
+        values[i] = value.astype(dtypes.in_registers(instruction.dtype))
     return values
 
 
 def evaluated(
-    expression: Expression, wanted: dict[int, Index], inputs: Sequence[Array]
+    expression: Expression, wanted: Mapping[Id, Index], inputs: Sequence[Array]
 ) -> list[Array]:
-    """Flat, with the axes in the order of each index's strides."""
+    """Each wanted instruction as a flat array, with its axes in the order of its index."""
     needed = expression.upstream(wanted)
-    summed = (fold.over for i, fold in expression.of_type(Reduction).items() if i in needed)
-    used = (*(expression.axes[i] for i in needed), *(x.axes for x in wanted.values()), *summed)
+    reduced = (x.over for i, x in expression.of_type(Reduction).items() if i in needed)
+    used = (*(expression.axes[i] for i in needed), *(x.axes for x in wanted.values()), *reduced)
     axes = in_order(set().union(*used))
     values = evaluate(expression, wanted, inputs, [(axis,) for axis in axes])
     results = []
-    for step, index in wanted.items():
+    for i, index in wanted.items():
         shape = [axis.size if axis in index.axes else 1 for axis in axes]
-        results.append(laid_out(jnp.broadcast_to(values[step], shape), axes, index, (-1,)))
+        results.append(laid_out(jnp.broadcast_to(values[i], shape), axes, index, (-1,)))
     return results
 
 
@@ -99,13 +98,37 @@ def _iota(index: Index, groups: Sequence[Axes], positions: Mapping[int, Array]) 
     return value
 
 
-def _applied(step: Operation, args: Sequence[Array]) -> Array:
-    if step.op == "compare":
-        return _RELATIONS[dict(step.attributes)["relation"]](*args)
-    if step.op in ("convert", "as_written"):
+def _loaded(
+    x: Array, index: Index, groups: Sequence[Axes], positions: Mapping[int, Array]
+) -> Array:
+    used = [axes if set(axes) & set(index.axes) else () for axes in groups]
+    value = strided(x, index, tuple(axis for axes in used for axis in axes))
+    value = value.reshape([extent(axes) for axes in used])
+    for d, at in positions.items():
+        if used[d]:
+            value = value.take(at, d, mode="clip")
+    return value
+
+
+def _reduced(reduction: Reduction, x: Array, groups: Sequence[Axes]) -> Array:
+    """`x` is broadcast first, since a sum also counts the terms that do not vary."""
+    dimensions = [d for d, axes in enumerate(groups) if set(axes) & set(reduction.over)]
+    shape = [extent(groups[d]) if d in dimensions else n for d, n in enumerate(x.shape)]
+    reduce = jnp.sum if isinstance(reduction, Sum) else jnp.max
+    return reduce(jnp.broadcast_to(x, shape), dimensions, keepdims=True)
+
+
+def _is_convert(operation: Operation) -> bool:
+    return isinstance(operation, Pointwise) and operation.op == "convert"
+
+
+def _applied(operation: Pointwise, args: Sequence[Array]) -> Array:
+    if operation.op == "compare":
+        return _RELATIONS[dict(operation.attributes)["relation"]](*args)
+    if operation.op in ("convert", "as_written"):
         return args[0]
-    if step.op == "finite_abs":
+    if operation.op == "finite_abs":
         return finite_abs(*args)
-    name = ALL_OPS[step.op].lax
+    name = ALL_OPS[operation.op].lax
     assert name
     return getattr(lax, name)(*args)

@@ -1,73 +1,85 @@
-"""Puts together the folds that tiles, or devices, each took of their own columns."""
+"""Puts together the reductions that tiles, or devices, each took of their own columns."""
 
+import operator
 from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from xla_ws.emitters.parts.arguments import Binding
+from xla_ws.fusion.ir.arithmetic import Arithmetic
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import (
-    Max,
-    Reduction,
-)
-from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.ir.instructions import Id, Max, Reduction, ShiftedScore, Sum
+from xla_ws.fusion.softmax import merge
 from xla_ws.hlo.sharding.manual import ALL_REDUCE
-from xla_ws.launch.host import packing
+
+_REDUCERS: dict[type[Reduction], str] = {Max: "maximum", Sum: "add"}
+_OPS: dict[str, Callable[..., ArrayLike]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negate": operator.neg,
+    "exponential": jnp.exp,
+    "select": jnp.where,
+}
 
 
-def merged(spec: MatmulSpec, raw: Mapping[int, tuple[Array, Binding]]) -> dict[int, Array]:
-    """The folded outputs, from the kernel's own. Both are by number."""
-    folds = spec.expression.of_type(Reduction)
-    unpacked = {y.id: packing.parts(*raw[y.output]) for y in spec.reduced}
-    parts = {step: values for step, (values, _, _) in unpacked.items()}
+class _Arrays(Arithmetic[ArrayLike]):
+    """Evaluates the formulas of the online softmax's merge on JAX arrays."""
 
-    def greatest(step: int) -> Array:
-        return parts[step].max(unpacked[step][2], keepdims=True)
+    def apply(self, op: str, *args: ArrayLike) -> ArrayLike:
+        return _OPS[op](*args)
 
-    results = {}
-    for y in spec.reduced:
-        _, axes, partial = unpacked[y.id]
-        values = _moved(spec.expression, y.id, parts, greatest)
-        whole = values.max(partial) if folds[y.id].op == "maximum" else values.sum(partial)
-        results[y.output] = packing.laid_out(whole, axes, y.index, spec.outputs[y.output].shape)
-    return results
+    def constant(self, value: float) -> ArrayLike:
+        return value
+
+    def compare(self, a: ArrayLike, relation: str, b: ArrayLike) -> ArrayLike:
+        assert relation == "=="
+        return a == b
+
+    def is_infinite(self, x: ArrayLike) -> ArrayLike:
+        return jnp.isinf(x)
 
 
-def across_devices(expression: Expression, parts: Mapping[int, Array]) -> dict[int, Array]:
-    """Folds of one shape, by step. It takes one all-reduce for the maxima and one for the sums."""
+def moved_to_row_max(
+    expression: Expression, i: Id, parts: Mapping[Id, Array], row_max_of: Callable[[Id], Array]
+) -> Array:
+    """The parts of reduction `i`, each moved from its own maximum to that of the whole row.
+
+    `parts` has every reduction that was taken in parts. `row_max_of` merges a maximum among them.
+    """
+    reductions = expression.of_type(Reduction)
+    online = (reductions[j] for j in expression.upstream([i]) if j in reductions and j not in parts)
+    values: ArrayLike = parts[i]
+    # A shift adds terms that are still measured against the part's maximum, so it comes first.
+    for reduction in sorted(online, key=lambda x: not isinstance(x, ShiftedScore)):
+        part_max, row_max = parts[reduction.args[1]], row_max_of(reduction.args[1])
+        if isinstance(reduction, ShiftedScore):
+            coefficients = parts[reductions[i].args[1]]
+            values = merge.shifted(_Arrays(), values, coefficients, part_max, row_max)
+        else:
+            values = merge.rescaled_beside_infinity(_Arrays(), values, part_max, row_max)
+    return jnp.asarray(values)
+
+
+def across_devices(expression: Expression, parts: Mapping[Id, Array]) -> dict[Id, Array]:
+    """Merges reductions of one shape, with one all-reduce for the maxima and one for the sums."""
     maxima = expression.of_type(Max)
-    tops = all_reduced("maximum", {i: x for i, x in parts.items() if i in maxima})
-    sums = {i: _moved(expression, i, parts, tops.__getitem__) for i in parts if i not in maxima}
-    return tops | all_reduced("add", sums)
+    row_maxima = all_reduced(Max, {i: x for i, x in parts.items() if i in maxima})
+    sums = {
+        i: moved_to_row_max(expression, i, parts, row_maxima.__getitem__)
+        for i in parts
+        if i not in maxima
+    }
+    return row_maxima | all_reduced(Sum, sums)
 
 
-def all_reduced(fold: str, parts: Mapping[int, Array]) -> dict[int, Array]:
+def all_reduced(reduction: type[Reduction], parts: Mapping[Id, Array]) -> dict[Id, Array]:
+    """The call is a placeholder, which becomes an all-reduce when it is spliced in."""
     if not parts:
         return {}
     stack = jnp.stack(list(parts.values()))
-    totals = jax.ffi.ffi_call(ALL_REDUCE + fold, jax.ShapeDtypeStruct(stack.shape, stack.dtype))
-    return dict(zip(parts, totals(stack), strict=True))
-
-
-def _moved(
-    expression: Expression, step: int, parts: Mapping[int, Array], greatest: Callable[[int], Array]
-) -> Array:
-    """A part measures its elements against its own maximum, so its sums are moved to the row's."""
-    folds, values = expression.of_type(Reduction), parts[step]
-    running = expression.upstream([step]).intersection(folds).difference(parts)
-    for fold in sorted((folds[i] for i in running), key=lambda fold: fold.op):
-        tops, top = parts[fold.args[1]], greatest(fold.args[1])
-        if fold.op == "distance":
-            factors = parts[folds[step].args[1]]
-            values += jnp.where(factors == 0, 0, (_base(tops) - _base(top)) * factors)
-            # No distance is positive, but one of zero would give NaN.
-            values = jnp.where(jnp.isinf(factors), -factors, values)
-        else:  # Beside an infinite score the sum is infinite too, not NaN.
-            values = jnp.where(top == jnp.inf, 1, values * jnp.exp(tops - _base(top)))
-    return values
-
-
-def _base(top: Array) -> Array:
-    return jnp.where(top == -jnp.inf, 0, top)
+    result = jax.ShapeDtypeStruct(stack.shape, stack.dtype)
+    totals = jax.ffi.ffi_call(ALL_REDUCE + _REDUCERS[reduction], result)(stack)
+    return dict(zip(parts, totals, strict=True))

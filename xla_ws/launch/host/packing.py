@@ -1,6 +1,7 @@
-"""The copies that XLA makes around a kernel, for arrays that TMA cannot move in place."""
+"""The relayout copies that XLA makes around a kernel, for arrays that TMA cannot move in place."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,16 +12,28 @@ from xla_ws.fusion.ir.indexing import Axes, Index
 from xla_ws.targets.cards import ALIGNMENT
 
 
+class Parts(NamedTuple):
+    """A packed output, with a dimension for each axis."""
+
+    array: Array
+    axes: Axes
+    """Those that the result keeps."""
+    partial: tuple[int, ...]
+    """The other dimensions, along which the parts of a reduction lie."""
+
+
 def pack(x: Array, binding: Binding) -> Array:
     if binding.packing is None:
         return x
     dimensions = binding.packing.dimensions
     x = strided(x, binding.index, tuple(axis for d in dimensions for axis in d.axes))
-    x = x if binding.part is None else high_and_low(x)[binding.part]
+    if binding.part is not None:
+        x = high_and_low(x)[binding.part]
     x = lax.convert_element_type(x, binding.argument.dtype)
     x = resized(x.reshape([d.size for d in dimensions]), binding.packing.packed_shape[-1])
     # If all this comes to one contiguous slice, XLA would pass that in place.
-    return lax.optimization_barrier(x) if binding.index.offset * x.dtype.itemsize % ALIGNMENT else x
+    is_aligned = binding.index.offset * x.dtype.itemsize % ALIGNMENT == 0
+    return x if is_aligned else lax.optimization_barrier(x)
 
 
 def high_and_low(x: Array) -> tuple[Array, Array]:
@@ -43,25 +56,27 @@ def unpack(y: Array, binding: Binding, shape: tuple[int, ...]) -> Array:
     return resized(rows, math.prod(shape[-1:])).reshape(shape)
 
 
-def parts(y: Array, binding: Binding) -> tuple[Array, Axes, tuple[int, ...]]:
-    """A packed output with a dimension for each axis; those that the result keeps; the others."""
+def parts(y: Array, binding: Binding) -> Parts:
     assert binding.packing
     dimensions = binding.packing.dimensions
     axes = tuple(axis for dimension in dimensions for axis in dimension.axes)
     y = resized(y, dimensions[-1].size).reshape([axis.size for axis in axes])
     partial = tuple(d for d, axis in enumerate(axes) if axis not in binding.index.axes)
-    return y, tuple(axis for axis in axes if axis in binding.index.axes), partial
+    return Parts(y, tuple(axis for axis in axes if axis in binding.index.axes), partial)
 
 
 def laid_out(y: Array, axes: Axes, index: Index, shape: tuple[int, ...]) -> Array:
     """The inverse of `strided`, for an index that has each element once."""
-    return y.transpose(sorted(range(len(axes)), key=lambda d: -index.stride(axes[d]))).reshape(
-        shape
-    )
+    outermost_first = sorted(range(len(axes)), key=lambda d: -index.stride(axes[d]))
+    return y.transpose(outermost_first).reshape(shape)
 
 
 def strided(x: Array, index: Index, axes: Axes) -> Array:
-    """The elements of `x` at `index`, with a dimension for each of `axes`."""
+    """The elements of `x` at `index`, with a dimension for each of `axes`.
+
+    It peels off one axis at a time with slices and reshapes.
+    For the index `8 * i + j` over 2 by 3, 16 elements become [2, 8], and are then cut to [2, 3].
+    """
     nested = index.nesting
     x = lax.slice(x.reshape(math.prod(x.shape)), [index.offset], [math.prod(x.shape)])
     for axis in nested:

@@ -1,17 +1,20 @@
-"""A fusion's frame as a JAX function, given that of its kernel."""
+"""A fusion's host wrapper as a JAX function, given that of its kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from xla_ws.dtypes import F32, DType
-from xla_ws.fusion.ir.indexing import Axes, in_order, row_major
+from xla_ws.fusion.ir.indexing import Axes, Index, in_order, row_major
 from xla_ws.fusion.ir.instructions import (
     ChainedDot,
+    Id,
     Load,
+    Max,
     Reduction,
+    Sum,
 )
 from xla_ws.fusion.spec import Computation, Result
 from xla_ws.fusion.wrappers import ChunkLoop, HostEpilogue
@@ -25,19 +28,20 @@ type Function = Callable[..., list[Array]]
 def around(wrapper: Computation, kernel: Function) -> Function:
     def fusion(*inputs: Array) -> list[Array]:
         if isinstance(wrapper, HostEpilogue):
-            outputs = _finished(wrapper, inputs, kernel(*inputs))
+            outputs = _epilogue(wrapper, inputs, kernel(*inputs))
         else:
             assert isinstance(wrapper, ChunkLoop)
-            outputs = _in_chunks(wrapper, inputs, kernel)
+            outputs = _Chunks(wrapper, inputs, kernel).run()
         pairs = zip(outputs, wrapper.outputs, strict=True)
         return [y.reshape(array.shape).astype(array.dtype) for y, array in pairs]
 
     return fusion
 
 
-def _finished(
+def _epilogue(
     wrapper: HostEpilogue, inputs: Sequence[Array], given: Sequence[Array]
 ) -> list[Array]:
+    """Evaluates the expression, with loads in place of the instructions that the kernel gave."""
     loads = {y.id: Load(len(inputs) + y.output, y.index, y.dtype) for y in wrapper.given}
     arrays = [*inputs, *given]
     if wrapper.across:
@@ -45,92 +49,131 @@ def _finished(
     expression = wrapper.expression.with_instructions(loads)
 
     def output(y: Result) -> Array:
-        if not (load := loads.get(y.id)):
+        if y.id not in loads:
             return evaluated(expression, {y.id: y.index}, arrays)[0]
+        load = loads[y.id]
         x = arrays[load.input]
         return x if load.index == y.index else strided(x, load.index, y.index.nesting)
 
-    return list(map(output, wrapper.results))
+    return [output(y) for y in wrapper.results]
 
 
-def _merge_devices(wrapper: HostEpilogue, loads: dict[int, Load], arrays: list[Array]) -> None:
-    """Has `loads` and `arrays` give each fold along the columns for the whole row."""
+def _merge_devices(wrapper: HostEpilogue, loads: dict[Id, Load], arrays: list[Array]) -> None:
+    """Changes `loads` and `arrays` to give each reduction along the columns for the whole row."""
     expression = wrapper.expression
     needed = expression.upstream(expression.results, stop=loads)
-    along = {
-        i: fold
-        for i, fold in expression.of_type(Reduction).items()
-        if fold.over == wrapper.columns and fold.op in ("add", "maximum")
+    along_columns = {
+        i: reduction
+        for i, reduction in expression.of_type(Reduction).items()
+        if reduction.over == wrapper.columns and isinstance(reduction, Sum | Max)
     }
-    parts = {i: arrays[loads[i].input] for i in along if i in loads}
-    for i, total in merging.across_devices(expression, parts).items():
+    from_kernel = {i: arrays[loads[i].input] for i in along_columns if i in loads}
+    for i, total in merging.across_devices(expression, from_kernel).items():
         arrays[loads[i].input] = total
-    for i in sorted(needed.intersection(along).difference(loads)):
+    # XLA takes the others itself. They can depend on each other, so each is merged in turn.
+    for i in sorted(needed.intersection(along_columns).difference(loads)):
         index = row_major(in_order(expression.axes[i]))
         (part,) = evaluated(expression.with_instructions(loads), {i: index}, arrays)
         loads[i] = Load(len(arrays), index, F32)
-        arrays += merging.all_reduced(along[i].op, {i: part.astype(F32)}).values()
+        arrays += merging.all_reduced(type(along_columns[i]), {i: part.astype(F32)}).values()
 
 
-def _in_chunks(wrapper: ChunkLoop, inputs: Sequence[Array], kernel: Function) -> list[Array]:
-    cut, width, steps = wrapper.cut, wrapper.width, wrapper.expression.instructions
+class _Chunks:
+    """Runs a kernel on one chunk at a time, and has XLA multiply the tiles that it gives."""
 
-    def nested(load: Load) -> Array:
-        """With a dimension for each axis, padded to whole chunks."""
-        x = strided(inputs[load.input], load.index, axes := load.index.nesting)
-        return resized(x, wrapper.count * width, axes.index(cut)) if cut in axes else x
+    def __init__(self, loop: ChunkLoop, inputs: Sequence[Array], kernel: Function) -> None:
+        self._loop, self._inputs, self._kernel = loop, inputs, kernel
+        values = (dot.values for dot in loop.expression.of_type(ChainedDot).values())
+        self._arrays = {load: self._padded(load) for load in (*loop.sliced, *values)}
 
-    values = (step.values for step in wrapper.expression.of_type(ChainedDot).values())
-    whole = {load: nested(load) for load in (*wrapper.sliced, *values)}
-    along = [y.index.nesting.index(cut) if cut in y.index.axes else None for y in wrapper.results]
+    def run(self) -> list[Array]:
+        loop = self._loop
+        if loop.count == 1:
+            totals = self._parts(jnp.int32(0))
+        else:
+            types = jax.eval_shape(self._parts, jnp.int32(0))
+            zeros = [jnp.zeros_like(x) for x in types]
+            zeros = self._with_length(zeros, loop.count * loop.width)
+            totals = lax.fori_loop(0, loop.count, self._add_chunk, zeros)
+        return self._with_length(totals, loop.cut.size)
 
-    def chunk(load: Load, start: Array) -> Array:
-        if cut not in (axes := load.index.nesting) or wrapper.count == 1:
-            return whole[load]
-        return lax.dynamic_slice_in_dim(whole[load], start, width, axes.index(cut))
+    def _dimension(self, index: Index) -> int | None:
+        """The one that is cut into chunks, if an array has it."""
+        axes, cut = index.nesting, self._loop.cut
+        return axes.index(cut) if cut in axes else None
 
-    def part(y: Result, given: dict[int, Array], start: Array) -> Array:
-        if not isinstance(step := steps[y.id], ChainedDot):
+    def _padded(self, load: Load) -> Array:
+        """An input with a dimension for each axis, padded to whole chunks."""
+        x = strided(self._inputs[load.input], load.index, load.index.nesting)
+        dimension = self._dimension(load.index)
+        if dimension is None:
+            return x
+        return resized(x, self._loop.count * self._loop.width, dimension)
+
+    def _with_length(self, results: Sequence[Array], length: int) -> list[Array]:
+        dimensions = (self._dimension(y.index) for y in self._loop.results)
+        pairs = zip(results, dimensions, strict=True)
+        return [x if d is None else resized(x, length, d) for x, d in pairs]
+
+    def _chunk(self, load: Load, start: Array) -> Array:
+        dimension = self._dimension(load.index)
+        if dimension is None or self._loop.count == 1:
+            return self._arrays[load]
+        return lax.dynamic_slice_in_dim(self._arrays[load], start, self._loop.width, dimension)
+
+    def _add_chunk(self, n: Array, totals: list[Array]) -> list[Array]:
+        """A result that runs along the cut gets its next slice, and any other a further term."""
+        start = (n * self._loop.width).astype(jnp.int32)
+        updated = []
+        for y, total, part in zip(self._loop.results, totals, self._parts(start), strict=True):
+            dimension = self._dimension(y.index)
+            if dimension is None:
+                updated.append(total + part)
+            else:
+                updated.append(lax.dynamic_update_slice_in_dim(total, part, start, dimension))
+        return updated
+
+    def _parts(self, start: Array) -> list[Array]:
+        """What the chunk at `start` gives to each result."""
+        chunks = (self._chunk(load, start) for load in self._loop.sliced)
+        outputs = self._kernel(*self._inputs, start, *chunks)
+        given = dict(zip(self._loop.kernel_results, outputs, strict=True))
+        return [self._part(y, given, start) for y in self._loop.results]
+
+    def _part(self, y: Result, given: Mapping[Id, Array], start: Array) -> Array:
+        loop = self._loop
+        dot = loop.expression[y.id]
+        if not isinstance(dot, ChainedDot):
             return given[y.id]
-        values = chunk(step.values, start).astype(wrapper.operand_type)
-        is_whole = wrapper.count == 1 or cut in y.index.axes
+        values = self._chunk(dot.values, start).astype(loop.operand_type)
+        is_final = loop.count == 1 or loop.cut in y.index.axes
         return _contracted(
-            (given[step.args[0]], wrapper.axes),
-            (values, step.values.index.nesting),
+            (given[dot.args[0]], loop.axes),
+            (values, dot.values.index.nesting),
             y.index.nesting,
-            y.dtype if is_whole else F32,
+            y.dtype if is_final else F32,
         )
 
-    def parts(start: Array) -> list[Array]:
-        outputs = kernel(*inputs, start, *(chunk(load, start) for load in wrapper.sliced))
-        given = dict(zip(wrapper.kernel_results, outputs, strict=True))
-        return [part(y, given, start) for y in wrapper.results]
 
-    def add(n: Array, totals: list[Array]) -> list[Array]:
-        start = (n * width).astype(jnp.int32)
-        return [
-            total + x if d is None else lax.dynamic_update_slice_in_dim(total, x, start, d)
-            for total, x, d in zip(totals, parts(start), along, strict=True)
-        ]
+def _contracted(
+    lhs: tuple[Array, Axes], rhs: tuple[Array, Axes], result: Axes, dtype: DType
+) -> Array:
+    """An einsum over named axes. The result is the same along an axis that neither operand has."""
+    (a, a_axes), (b, b_axes) = lhs, rhs
+    known = sorted({*a_axes, *b_axes})
 
-    if wrapper.count == 1:
-        totals = parts(jnp.int32(0))
-    else:
-        first = zip(jax.eval_shape(parts, jnp.int32(0)), along, strict=True)
-        zeros = [(jnp.zeros_like(x), d) for x, d in first]
-        totals = [x if d is None else resized(x, wrapper.count * width, d) for x, d in zeros]
-        totals = lax.fori_loop(0, wrapper.count, add, totals)
-    return [x if d is None else resized(x, cut.size, d) for x, d in zip(totals, along, strict=True)]
+    def subscripts(axes: Axes) -> list[int]:
+        return [known.index(axis) for axis in axes if axis in known]
 
-
-def _contracted(a: tuple[Array, Axes], b: tuple[Array, Axes], result: Axes, dtype: DType) -> Array:
-    """The result is the same along an axis that neither operand has."""
-    names = sorted({*a[1], *b[1]})
-    subscripts = [[names.index(x) for x in axes if x in names] for axes in (a[1], b[1], result)]
-    wide = dtype if dtype == a[0].dtype else F32  # cuBLAS has no other kind of result.
     y = jnp.einsum(
-        a[0], subscripts[0], b[0], *subscripts[1:], precision="default", preferred_element_type=wide
+        a,
+        subscripts(a_axes),
+        b,
+        subscripts(b_axes),
+        subscripts(result),
+        precision="default",
+        preferred_element_type=dtype if dtype == a.dtype else F32,  # cuBLAS gives no other type.
     ).astype(dtype)
     sizes = iter(y.shape)
-    shape = [next(sizes) if axis in names else axis.size for axis in result]
-    return lax.broadcast_in_dim(y, shape, [d for d, axis in enumerate(result) if axis in names])
+    shape = [next(sizes) if axis in known else axis.size for axis in result]
+    return lax.broadcast_in_dim(y, shape, [d for d, axis in enumerate(result) if axis in known])

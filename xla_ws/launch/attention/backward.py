@@ -1,0 +1,105 @@
+"""The family of attention's backward pass."""
+
+import itertools
+from collections.abc import Collection, Iterator
+
+from xla_ws.emitters.attention import backward
+from xla_ws.emitters.attention.parameters import AttentionParameters
+from xla_ws.emitters.attention.tiling import padded
+from xla_ws.emitters.hopper import registers
+from xla_ws.emitters.ir.program import Program
+from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.emitters.parameters import StoredParameters
+from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.fusion.attention.spec import AttentionBackwardSpec
+from xla_ws.fusion.ir.instructions import ChainedDot
+from xla_ws.fusion.spec import Fusion
+from xla_ws.launch import roofline
+from xla_ws.launch.attention import common, cost, host
+from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
+from xla_ws.launch.host.code import HostCode
+from xla_ws.launch.xla_cost import XlaProfile
+from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import MMA_ROWS
+
+_STAGES = 2
+_MASKED_INSTRUCTIONS = 40
+"""For one score: a loop with the mask, and one without."""
+
+
+class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
+    spec_type = AttentionBackwardSpec
+    parameter_type = AttentionParameters
+
+    def emit(
+        self, spec: AttentionBackwardSpec, p: AttentionParameters, sms: int
+    ) -> tuple[Program, Arguments]:
+        return backward.emit(spec, p, sms)
+
+    def candidates(self, spec: AttentionBackwardSpec, card: Card) -> Iterator[AttentionParameters]:
+        for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
+            tile_m = consumers * MMA_ROWS
+            p = AttentionParameters(
+                tile_m,
+                tile_n,
+                tile_k=padded(spec.contracted),
+                stages=_STAGES,
+                consumers=consumers,
+                piece=min(tile_n, 64),
+                band=common.band_of_heads(spec, tile_m, card),
+                persistent=False,
+            )
+            is_last_resort = consumers * tile_n <= 64
+            if (is_last_resort or _fits(spec, p, card)) and _consumers_can_share(spec, p):
+                yield p
+
+    def neighbours(self, p: AttentionParameters) -> Iterator[StoredParameters]:
+        yield common.other_depth(p)
+        yield from common.other_schedules(p)
+
+    def check(
+        self, spec: AttentionBackwardSpec, p: AttentionParameters, given: Collection[str]
+    ) -> None:
+        common.check_depth(spec, p)
+        check_accumulators(p, common.accumulator_columns(spec, p), given)
+
+    def seconds(self, spec: AttentionBackwardSpec, p: AttentionParameters, card: Card) -> Estimate:
+        running = cost.running_time(spec, p, card, roofline.RAMP, _slots_per_score(spec))
+        if cost.masks_each_score(spec) and not cost.fills_the_card(spec, card):
+            return Estimate(running, handicap=roofline.fetch_time(_MASKED_INSTRUCTIONS, p))
+        return Estimate(running)
+
+    def xla_profile(self, fusion: Fusion) -> XlaProfile:
+        return XlaProfile(is_softmax_gradient=True)
+
+    def host_code(self, bound: BoundKernel) -> HostCode:
+        return host.BackwardHostCode(bound)
+
+
+def _widths(spec: AttentionBackwardSpec, over_rows: bool) -> list[int]:
+    """Those of the chained dots that sum over the rows, as dQ does, or else of the others."""
+    dots = spec.expression.of_type(ChainedDot).values()
+    return [padded(dot.along) for dot in dots if bool(set(dot.over) & set(spec.rows)) == over_rows]
+
+
+def _fits(spec: AttentionBackwardSpec, p: AttentionParameters, card: Card) -> bool:
+    """A thread holds the sums over the columns, and a tile of each dot."""
+    columns = sum(_widths(spec, over_rows=False)) + len(spec.dots) * p.tile_n
+    held = registers.for_tile(p.tile_m, columns, p.consumers)
+    depth = sum(padded(dot.over) for dot in spec.dots)
+    operand_bytes = roofline.OPERAND_BYTES * depth * (p.tile_m + p.stages * p.tile_n)
+    has_registers = held <= registers.TILES_BESIDE_MODERATE_ARITHMETIC
+    return has_registers and operand_bytes < 0.9 * card.shared_memory
+
+
+def _consumers_can_share(spec: AttentionBackwardSpec, p: AttentionParameters) -> bool:
+    """A sum over the rows must have a side that gives each consumer the rows of an MMA."""
+    return all(max(p.tile_n, width) >= p.tile_m for width in _widths(spec, over_rows=True))
+
+
+def _slots_per_score(spec: AttentionBackwardSpec) -> int:
+    """Those of the loop with the mask, which computes the first half of the results."""
+    expression = backward.arithmetic(spec).expression
+    masked = expression.upstream(expression.results[: len(expression.results) // 2])
+    ids = (i for i in masked if roofline.is_per_element(spec, expression, i))
+    return sum(roofline.instruction_slots(expression, i) for i in ids) + roofline.SLOTS_TO_MOVE

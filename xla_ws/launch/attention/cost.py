@@ -1,0 +1,97 @@
+"""A roofline for the KV loop, which the forward and the backward pass share."""
+
+from xla_ws.emitters.attention import split_operands
+from xla_ws.emitters.attention.parameters import AttentionParameters
+from xla_ws.emitters.attention.tiling import AttentionTiling, padded
+from xla_ws.emitters.parts import placement
+from xla_ws.fusion.ir.indexing import Axes, extent
+from xla_ws.fusion.ir.instructions import ChainedDot, Load
+from xla_ws.fusion.spec import KernelSpec
+from xla_ws.launch import roofline
+from xla_ws.launch.attention.tiling import tiling_of
+from xla_ws.launch.roofline import ISSUE_SLOTS, L2_BYTES_WITH_ALL, LAUNCH, OPERAND_BYTES
+from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import MMA_ROWS
+from xla_ws.utils.integers import ceil_div
+
+_TILE_CYCLES = 1500
+"""To start and end a tile."""
+_STEP_CYCLES = 500
+"""What a step of the KV loop takes beyond its MMAs and its arithmetic."""
+_SOFTMAX_SLOTS = 3
+_MASK_SLOTS = 30
+"""Issue slots for each score of a masked block, of which a tile is taken to have one."""
+
+
+def running_time(
+    spec: KernelSpec, p: AttentionParameters, card: Card, ramp: float, slots_per_score: int
+) -> float:
+    """Seconds, as if no block were skipped: a mask may arrive at run time."""
+    tiling = tiling_of(spec)
+    steps = ceil_div(extent(tiling.n), p.tile_n * extent(tiling.parts))
+    step = _step_cycles(spec, p, card, slots_per_score)
+    is_masked = tiling.mask is not None or extent(tiling.n) % p.tile_n > 0
+    masking = p.tile_m * p.tile_n * _MASK_SLOTS / ISSUE_SLOTS if is_masked else 0
+    waves = ceil_div(tiling.tiles(p.tile_m), card.sms)
+    cycles = waves * (steps * step + (_TILE_CYCLES + masking))
+    arrays = [
+        (load.bytes, placement.of_input(load.index, load.dtype, spec.operand_type, *axes))
+        for load, axes in _operands(spec, tiling).items()
+    ]
+    busy = roofline.busy_time(spec, cycles, card)
+    return LAUNCH + ramp + busy + roofline.relayout_time(arrays, card)
+
+
+def masks_each_score(spec: KernelSpec) -> bool:
+    """Whether there is a mask that varies with the query, as a causal one does."""
+    tiling = tiling_of(spec)
+    return tiling.mask is not None and not tiling.mask.axes.isdisjoint(tiling.queries)
+
+
+def fills_the_card(spec: KernelSpec, card: Card) -> bool:
+    """If even the smallest tiles do not, a masked kernel gains from a narrow tile's short code."""
+    return tiling_of(spec).tiles(MMA_ROWS) > card.sms
+
+
+def parts_of(operand: Load) -> int:
+    return 2 if operand.is_split else 1
+
+
+def _step_cycles(
+    spec: KernelSpec, p: AttentionParameters, card: Card, slots_per_score: int
+) -> float:
+    scores = p.tile_m * p.tile_n
+    multiplying = roofline.mma_cycles(scores * _multiplications_per_score(spec), p, card)
+    arithmetic = scores * (slots_per_score + _SOFTMAX_SLOTS) / ISSUE_SLOTS
+    if p.warpgroups > 1:
+        computing = roofline.overlapped(multiplying, arithmetic)
+    else:  # A lone warpgroup has no other to run under.
+        computing = multiplying + arithmetic
+    tiling = tiling_of(spec)
+    streaming_features = sum(
+        padded(features) * parts_of(load)
+        for load, (side, features) in _operands(spec, tiling).items()
+        if side == tiling.n
+    )
+    loading = p.tile_n * streaming_features * OPERAND_BYTES / L2_BYTES_WITH_ALL
+    return max(computing + _STEP_CYCLES, loading)
+
+
+def _operands(spec: KernelSpec, tiling: AttentionTiling) -> dict[Load, tuple[Axes, Axes]]:
+    """For each operand of an MMA, the side of the tile that it lies along, and its features."""
+    operands = {}
+    for chained in spec.expression.of_type(ChainedDot).values():
+        side = tiling.n if set(tiling.m).isdisjoint(chained.over) else tiling.m
+        operands[chained.values] = side, chained.along
+    operands |= {dot.lhs: (tiling.m, dot.over) for dot in spec.dots}
+    operands |= {dot.rhs: (tiling.n, dot.over) for dot in spec.dots}
+    return operands
+
+
+def _multiplications_per_score(spec: KernelSpec) -> int:
+    """Each low part of an operand takes an MMA more."""
+    count = sum(padded(x.over) * (parts_of(x.lhs) + parts_of(x.rhs) - 1) for x in spec.dots)
+    for dot in spec.expression.of_type(ChainedDot).values():
+        low_tiles = 1 if split_operands.splits_tile(dot, spec.operand_type) else 0
+        count += padded(dot.along) * (parts_of(dot.values) + low_tiles)
+    return count

@@ -1,0 +1,121 @@
+"""What XLA computes around attention's kernels, and what its small kernels for that cost."""
+
+from collections.abc import Iterator, Sequence
+
+from jax import Array
+
+from xla_ws.emitters.attention import backward
+from xla_ws.fusion.analysis.region import following
+from xla_ws.fusion.attention.spec import AttentionBackwardSpec
+from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.ir.instructions import Load, Reduction
+from xla_ws.fusion.spec import Fusion, KernelSpec
+from xla_ws.hlo.graph import Node
+from xla_ws.launch.attention import score_bound, vectors
+from xla_ws.launch.attention.block_map import block_map
+from xla_ws.launch.attention.tiling import tiling_of
+from xla_ws.launch.host.code import HostCode, Prepared
+from xla_ws.launch.roofline import LAUNCH, SMALL_KERNEL
+from xla_ws.targets.cards import Card
+
+_MAX_NODES = 400
+"""How far the graph is searched for other readers of a mask."""
+_BOUNDS_KERNELS = 5
+"""Once one kernel has classified the blocks, four find each tile's bounds and one joins those."""
+
+
+class AttentionHostCode(HostCode):
+    def table(self, inputs: Sequence[Array]) -> Array:
+        return block_map(self.bound.spec, self.bound.parameters, inputs)
+
+    def seconds(self, fusion: Fusion, card: Card) -> float:
+        """A block map's kernels are too small to have a ramp."""
+        own = sum(SMALL_KERNEL + size / card.bandwidth for size in self.kernels())
+        mapping = sum(LAUNCH + size / card.bandwidth for size in self.block_map_kernels())
+        return own + mapping / self._block_map_readers(fusion.inputs)
+
+    def kernels(self) -> list[int]:
+        """The bytes that each one moves. The inputs' relayouts are in the kernel's own time."""
+        return [*self._score_check(), *self._preparation(), *self._conversions()]
+
+    def block_map_kernels(self) -> list[int]:
+        """Likewise. The block map of a constant mask is worked out when the kernel is built."""
+        loads = self._block_map_loads()
+        if _are_constants(loads, self.bound.spec):
+            return []
+        return [sum(load.bytes for load in loads)] + [0] * _BOUNDS_KERNELS
+
+    def _block_map_loads(self) -> list[Load]:
+        has_block_map = any(binding.array is None for binding in self.bound.inputs)
+        return _mask_loads(self.bound.spec) if has_block_map else []
+
+    def _block_map_readers(self, inputs: Sequence[Node]) -> int:
+        """How many attentions have this mask, as layers do. XLA makes their block map once."""
+        if self._score_check():
+            return 1  # The map then depends on the layer's own queries and keys.
+        counts = (_softmaxes_after(inputs[load.input]) for load in self._block_map_loads())
+        return max(min(counts, default=1), 1)
+
+    def _score_check(self) -> list[int]:
+        """A pass over each operand that `score_bound` reads, and a kernel to draw the verdict."""
+        spec = self.bound.spec
+        passes = [load.bytes for load in score_bound.operands_read(spec, tiling_of(spec))]
+        return [*passes, 0] if passes else []
+
+    def _preparation(self) -> Iterator[int]:
+        """The kernels of `prepare`."""
+        return iter(())
+
+    def _conversions(self) -> Iterator[int]:
+        """An output that CTAs add to is zeroed first, and converted from f32 afterwards."""
+        for binding in self.bound.outputs:
+            elements = extent(binding.index.axes)
+            wanted = self.bound.spec.outputs[binding.array or 0].dtype.itemsize
+            stored = binding.argument.dtype.itemsize
+            if binding.zeroed:
+                yield elements * stored
+            if binding.packing or stored != wanted:
+                yield elements * (stored + wanted)
+
+
+class BackwardHostCode(AttentionHostCode):
+    @property
+    def _spec(self) -> AttentionBackwardSpec:
+        assert isinstance(self.bound.spec, AttentionBackwardSpec)
+        return self.bound.spec
+
+    def prepare(self, inputs: Sequence[Array]) -> Prepared:
+        return vectors.prepare(self._spec, inputs)
+
+    def _preparation(self) -> Iterator[int]:
+        """One kernel for each reduction, one for all the vectors, two for each scaled operand."""
+        arithmetic = backward.arithmetic(self._spec)
+        source = arithmetic.source
+        loads, reductions = source.of_type(Load), source.of_type(Reduction)
+        for reduction in source.upstream(arithmetic.vectors.values()).intersection(reductions):
+            yield sum(loads[i].bytes for i in source.upstream([reduction]).intersection(loads))
+        if arithmetic.vectors:
+            yield 2 * sum(load.bytes for load in arithmetic.vectors)
+        for operand in arithmetic.scaling.operands:
+            yield operand.bytes
+            yield 2 * operand.bytes
+
+
+def has_run_time_mask(spec: KernelSpec) -> bool:
+    return not _are_constants(_mask_loads(spec), spec)
+
+
+def _are_constants(loads: Sequence[Load], spec: KernelSpec) -> bool:
+    return all(spec.inputs[load.input].elements is not None for load in loads)
+
+
+def _mask_loads(spec: KernelSpec) -> list[Load]:
+    mask = tiling_of(spec).mask
+    return mask.loads(spec.expression) if mask else []
+
+
+def _softmaxes_after(node: Node) -> int:
+    """Each takes a maximum of what follows from `node`, or has become a call that reads it."""
+    reached = node, *following(node, _MAX_NODES)
+    maxima = [x for x in reached if x.op == "reduce" and x.attributes["reducer"] == "maximum"]
+    return len(maxima) + sum(x.op == "func.call" for x in node.users)

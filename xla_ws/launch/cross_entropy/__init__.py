@@ -1,0 +1,1 @@
+"""The family of cross-entropy's kernels."""

@@ -1,0 +1,50 @@
+"""Cross-entropy's kernels, which are tiled and priced as matmuls with reductions."""
+
+from collections.abc import Iterator
+
+from xla_ws.emitters.cross_entropy import program
+from xla_ws.emitters.ir.program import Program
+from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.fusion.cross_entropy.matcher import CrossEntropySpec
+from xla_ws.fusion.ir.instructions import Probability
+from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.spec import Fusion
+from xla_ws.fusion.wrappers import ChunkLoop
+from xla_ws.launch.family import Estimate
+from xla_ws.launch.matmul import cost
+from xla_ws.launch.matmul.family import MatmulFamily
+from xla_ws.launch.xla_cost import XlaProfile
+from xla_ws.pointwise import ALL_OPS
+from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
+
+_MEMORY_PASS = MatmulParameters(2 * MMA_ROWS, 256, stages=2, warps=2 * WARPGROUP, piece=128, band=1)
+"""For the gradient of saved logits, which has no dot. Only wide pieces keep its memory busy."""
+
+
+class CrossEntropyFamily(MatmulFamily):
+    spec_type = CrossEntropySpec
+
+    def emit(self, spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
+        assert isinstance(spec, CrossEntropySpec)
+        return program.emit(spec, p, sms)
+
+    def candidates(self, spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
+        return super().candidates(spec, card) if spec.dots else iter([_MEMORY_PASS])
+
+    def splits(self, spec: MatmulSpec, fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
+        """The softmax needs whole logits."""
+        return iter(())
+
+    def seconds(self, spec: MatmulSpec, p: MatmulParameters, card: Card) -> Estimate:
+        """By measurement, the wait for its code does not fade with more waves of tiles."""
+        return cost.seconds(spec, p, card, fetches_fade=False)
+
+    def xla_profile(self, fusion: Fusion) -> XlaProfile:
+        exponentials = len(fusion.spec.expression.of_type(Probability))
+        return XlaProfile(
+            is_softmax_gradient=isinstance(fusion.wrapper, ChunkLoop),
+            has_serial_epilogue=True,
+            extra_slots=exponentials * ALL_OPS["exponential"].cost,
+        )

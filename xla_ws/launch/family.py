@@ -1,0 +1,133 @@
+"""What the rest of the backend needs to know of a family of kernels."""
+
+import abc
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from xla_ws.emitters import kernel
+from xla_ws.emitters.hopper import registers
+from xla_ws.emitters.ir.program import Program
+from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.emitters.parameters import BlockLevelParameters, StoredParameters
+from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.errors import ParameterError
+from xla_ws.fusion.spec import Fusion, KernelSpec
+from xla_ws.launch.host.code import HostCode
+from xla_ws.launch.xla_cost import XlaProfile
+from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import WARPGROUP
+
+SHORTEST_PART = 256
+"""The fewest terms that a part of a split sum should have."""
+
+
+@dataclass(frozen=True)
+class Margin:
+    """How far the cost model may overrate a family's kernels against XLA."""
+
+    relative: float
+    seconds: float
+
+    def added_to(self, seconds: float) -> float:
+        return seconds * (1 + self.relative) + self.seconds
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The cost model's times for one launch of a kernel, in seconds."""
+
+    running: float
+    """The launch, the ramp and all the tiles, with the relayout copies that TMA needs."""
+    stalls: float = 0
+    """What the launch waits for once: its code, and the stores of its last tile."""
+    skipped_share: float = 0
+    """The share of `running` that a mask should save when it arrives at run time."""
+    handicap: float = 0
+    """What is added to `running` when tiles are compared, but not against XLA."""
+
+
+class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
+    """The kernels that compute one type of spec: how to write, choose, price and call them.
+
+    Each family has one instance, in `launch/kinds.py`.
+    """
+
+    spec_type: type[Spec]
+    parameter_type: type[Parameters]
+    size_names: ClassVar[tuple[str, ...]] = "batch", "m", "n", "k"
+    """The keys of `spec.sizes`, which a config entry's shape must have."""
+    splits_freely: ClassVar[bool] = False
+    """Whether a split sum is always considered, and not only for a slow kernel that must run."""
+
+    def __init__(self, margin: Margin) -> None:
+        self.margin = margin
+
+    @abc.abstractmethod
+    def emit(self, spec: Spec, p: Parameters, sms: int) -> tuple[Program, Arguments]:
+        """The tile program, written for one thread of control."""
+
+    @abc.abstractmethod
+    def candidates(self, spec: Spec, card: Card) -> Iterator[Parameters]:
+        """One set of parameters for each legal tile. Of two that are as fast, the first wins."""
+
+    def splits(self, spec: Spec, fusion: Fusion, card: Card) -> Iterator[Parameters]:
+        """Each tile that leaves SMs idle, with the values of `split_k` that put them to work."""
+        return iter(())
+
+    @abc.abstractmethod
+    def neighbours(self, p: Parameters) -> Iterator[StoredParameters]:
+        """The changes that the tuner tries on its winner. Those that do not fit are dropped."""
+
+    @abc.abstractmethod
+    def check(self, spec: Spec, p: Parameters, given: Collection[str]) -> None:
+        """Raises `ParameterError` if `p` cannot serve `spec`. Shared memory is checked apart.
+
+        `given` names the parameters that the user chose, which are the first to be blamed.
+        """
+
+    @abc.abstractmethod
+    def seconds(self, spec: Spec, p: Parameters, card: Card) -> Estimate:
+        """The cost model. It takes the parameters to fit in shared memory."""
+
+    @abc.abstractmethod
+    def xla_profile(self, fusion: Fusion) -> XlaProfile:
+        """How XLA would run the fusion, beyond what its baseline says."""
+
+    def host_code(self, bound: BoundKernel) -> HostCode:
+        """What XLA computes around the kernel."""
+        return HostCode(bound)
+
+    def bind(self, spec: Spec, p: Parameters, card: Card) -> BoundKernel:
+        """The kernel after all passes, with `p` cut down to fit. Equal fusions share one."""
+        return kernel.bind(self.emit, spec, p, card)
+
+
+type Family = KernelFamily[Any, Any]
+"""Any family. It is only ever given specs and parameters of its own types."""
+
+
+@functools.lru_cache(maxsize=1024)
+def estimate(family: Family, spec: KernelSpec, p: BlockLevelParameters, card: Card) -> Estimate:
+    """`family.seconds`, remembered, since the layers of a model ask alike."""
+    return family.seconds(spec, p, card)
+
+
+def check_accumulators(
+    p: BlockLevelParameters, columns: int, given: Collection[str], suspects: Sequence[str] = ()
+) -> None:
+    """Raises unless `columns` f32 columns of a tile fit in registers, as they cannot spill.
+
+    It blames the first of the `suspects`, or else of the tile's sizes, that was `given`.
+    """
+    needed = registers.for_tile(p.tile_m, columns, p.warpgroups)
+    available = registers.accumulator_limit(p)
+    if needed <= available:
+        return
+    suspects = (*suspects, "tile_n", "tile_m", "consumers", "warps")
+    raise ParameterError(
+        next((name for name in suspects if name in given), "tile_n"),
+        f"a tile of {p.tile_m} by {p.tile_n} over {p.warpgroups * WARPGROUP} warps takes "
+        f"{needed} registers a thread for its accumulators, and there are {available}",
+    )

@@ -1,0 +1,44 @@
+"""What XLA computes before and after a kernel, beyond the relayout copies that any may need."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jax import Array
+
+from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.emitters.parts.arguments import Binding
+from xla_ws.fusion.spec import Fusion
+from xla_ws.targets.cards import Card
+
+type RawOutputs = Mapping[int, tuple[Array, Binding]]
+"""The arrays as the kernel wrote them, by the number of the output that each is for."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    inputs: Sequence[Array] = ()
+    """Further inputs of the kernel, which are numbered on from the fusion's own."""
+    outputs: Mapping[int, Array] = field(default_factory=dict)
+    """The fusion's outputs that need no kernel, by number."""
+
+
+class HostCode:
+    """The host code of a kernel that needs none. A family overrides the stages that it has."""
+
+    def __init__(self, bound: BoundKernel) -> None:
+        self.bound = bound
+
+    def prepare(self, inputs: Sequence[Array]) -> Prepared:
+        return Prepared()
+
+    def table(self, inputs: Sequence[Array]) -> Array:
+        """The kernel's argument that is bound to no array, such as a block map."""
+        raise NotImplementedError(f"{type(self).__name__} makes no table")
+
+    def merge(self, raw: RawOutputs) -> dict[int, Array]:
+        """Those of the fusion's outputs that are put together from several of the kernel's."""
+        return {}
+
+    def seconds(self, fusion: Fusion, card: Card) -> float:
+        """The time of XLA's kernels for all this, unless the family's estimate includes it."""
+        return 0

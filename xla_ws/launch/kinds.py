@@ -1,0 +1,49 @@
+"""The kinds of fusion. Outside their own folders, this is the only module that names them."""
+
+from dataclasses import dataclass
+
+from xla_ws.fusion.attention.matcher import AttentionMatcher
+from xla_ws.fusion.cross_entropy.matcher import CrossEntropyMatcher
+from xla_ws.fusion.matcher import Matcher
+from xla_ws.fusion.matmul.matcher import MatmulMatcher
+from xla_ws.fusion.spec import KernelSpec
+from xla_ws.launch.attention.backward import BackwardFamily
+from xla_ws.launch.attention.forward import ForwardFamily
+from xla_ws.launch.cross_entropy.family import CrossEntropyFamily
+from xla_ws.launch.family import Family, Margin
+from xla_ws.launch.matmul.family import MatmulFamily
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A pattern, and a family for each type of spec that its matcher makes."""
+
+    matcher: Matcher
+    families: tuple[Family, ...]
+
+
+# The margins are fitted to random sizes in bf16, on an H200.
+_ROWS = (
+    Kind(MatmulMatcher(), (MatmulFamily(Margin(0.01, 2.5e-6)),)),
+    Kind(
+        AttentionMatcher(),
+        (ForwardFamily(Margin(0.05, 9e-6)), BackwardFamily(Margin(0.15, 2e-6))),
+    ),
+    Kind(CrossEntropyMatcher(), (CrossEntropyFamily(Margin(0.02, 7.5e-6)),)),
+)
+
+KINDS = {row.matcher.name: row for row in _ROWS}
+"""By the names that the option `kinds` takes."""
+MATCHERS = tuple(sorted((row.matcher for row in _ROWS), key=lambda x: x.is_fallback))
+"""In the order in which they are tried at an anchor: that of the rows, with fallbacks last."""
+FAMILIES = {family.spec_type.kind: family for row in _ROWS for family in row.families}
+"""By `spec.kind`, which is the name in reports and config files."""
+
+
+def family_of(spec: KernelSpec) -> Family:
+    return FAMILIES[spec.kind]
+
+
+def name_of(spec_kind: str) -> str:
+    """The name in `KINDS` under which a kind of spec is made, as a backward pass is."""
+    return next(name for name, row in KINDS.items() if FAMILIES[spec_kind] in row.families)

@@ -1,0 +1,1 @@
+"""The family of kernels that have a matmul's main loop and an epilogue."""

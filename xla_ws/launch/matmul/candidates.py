@@ -1,0 +1,107 @@
+"""The parameters that suit a matmul, one set for each tile."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from xla_ws.emitters.hopper import registers
+from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.tiling import Counts, tile
+from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
+from xla_ws.fusion import split
+from xla_ws.fusion.ir.instructions import Load
+from xla_ws.fusion.matmul.matcher import GROUP, MatmulSpec
+from xla_ws.fusion.spec import Fusion
+from xla_ws.launch.family import SHORTEST_PART
+from xla_ws.launch.matmul.cost import epilogue_slots
+from xla_ws.launch.roofline import OPERAND_BYTES, tile_loads
+from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import MMA_ROWS
+
+_TILE_K = 64
+_MAX_STAGES = 8
+_OPERAND_STAGES = 3
+_SPLITS = 2, 4, 8, 16, 32, 64, 128
+_BAND_BYTES = 16 * 2**20
+"""What the left operands of a swizzle group can count on keeping in L2."""
+_LONGEST_DEFERRING = 2048
+"""After a longer sum the epilogue is too small a part to be worth its registers."""
+_MAX_DEFERRED_REDUCTIONS = 4
+"""With more the kernel tends to spill, and has to be compiled a second time."""
+
+
+def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
+    """Largest tile first, each with as many stages as its operands alone leave room for."""
+    phase = tile(spec).phases[0]
+    dots, budget = len(phase.dots), _register_budget(spec)
+    for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
+        consumers = min(tile_m // MMA_ROWS, 2)
+        accumulators = registers.for_tile(tile_m, dots * tile_n, consumers)
+        if accumulators > registers.TILES_BESIDE_ANY_ARITHMETIC:
+            continue
+        if spec.grouped and tile_n != GROUP:
+            continue
+        stage_bytes = (len(phase.lhs) * tile_m + len(phase.rhs) * tile_n) * _TILE_K * OPERAND_BYTES
+        p = MatmulParameters(
+            tile_m,
+            tile_n,
+            _TILE_K,
+            stages=max(min(card.shared_memory // stage_bytes, _MAX_STAGES), 2),
+            consumers=consumers,
+            piece=32 * MMA_ROWS * consumers // tile_m,
+            band=32 if 32 * tile_m * spec.sizes["k"] * OPERAND_BYTES <= _BAND_BYTES else 16,
+        )
+        if spec.stored:
+            spare_columns = registers.columns_within(budget, tile_m, consumers) // dots - tile_n
+            p = dataclasses.replace(p, deferred=_deferred(spec, p, spare_columns))
+        else:  # Each piece ends in shuffles, and none needs staging, so wide ones are best.
+            p = dataclasses.replace(p, piece=min(tile_n, 4 * p.piece))
+        # This was measured for one dot. A gate's two ran slower with a stage less.
+        if dots == 1 and tile_loads(spec):
+            p = _with_room_for_tile_loads(spec, p, stage_bytes, card)
+        yield p
+
+
+def splits(fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
+    """For each number of parts, the tiles with which all the parts run in one wave."""
+    for parts in _SPLITS:
+        if fusion.spec.sizes["k"] >= parts * SHORTEST_PART and split.allows(fusion, parts):
+            spec = split.split(fusion, parts).spec
+            assert isinstance(spec, MatmulSpec)
+            for p in tiles(spec, card):
+                if Counts.of(tile(spec), p).tiles <= card.sms:
+                    yield dataclasses.replace(p, split_k=parts)
+
+
+def _register_budget(spec: MatmulSpec) -> int:
+    """The registers of a consumer thread that the epilogue can leave to accumulators."""
+    slots, loads = epilogue_slots(spec), len(spec.expression.of_type(Load))
+    if slots <= 18 and not loads:
+        return registers.TILES_BESIDE_LIGHT_ARITHMETIC
+    if slots + 8 * loads <= 32:
+        return registers.TILES_BESIDE_MODERATE_ARITHMETIC
+    return registers.TILES_BESIDE_ANY_ARITHMETIC
+
+
+def _deferred(spec: MatmulSpec, p: MatmulParameters, spare_columns: int) -> int:
+    """As many whole pieces as the spare registers hold, in columns."""
+    if spec.sizes["k"] > _LONGEST_DEFERRING:
+        return 0
+    if len(spec.reduced) > _MAX_DEFERRED_REDUCTIONS and p.consumers > 1:
+        return 0
+    return min(spare_columns // p.piece * p.piece, p.tile_n)
+
+
+def _with_room_for_tile_loads(
+    spec: MatmulSpec, p: MatmulParameters, stage_bytes: int, card: Card
+) -> MatmulParameters:
+    """An epilogue that reads whole tiles gains more from wide pieces than a stage is worth."""
+    stages = p.stages - 1 if p.stages > 3 else p.stages
+    loaded = sum(load.dtype.itemsize for load in tile_loads(spec))
+    stored = max((y.dtype.itemsize for y in spec.stored), default=0)
+    column_bytes = p.tile_m * (_OPERAND_STAGES * loaded + STAGING_SLOTS * stored)
+    room = (card.shared_memory - stages * stage_bytes) // column_bytes
+    widest = min(p.tile_n, 64 * MMA_ROWS * p.consumers // p.tile_m)
+    piece = max((x for x in (32, 64) if x <= min(room, widest)), default=16)
+    slots = _OPERAND_STAGES if piece <= room else 2
+    return dataclasses.replace(p, stages=stages, piece=piece, deferred=0, operand_stages=slots)

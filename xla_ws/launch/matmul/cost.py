@@ -1,0 +1,103 @@
+"""A roofline for a matmul's kernel, over tensor cores, L2, memory and the epilogue's issue."""
+
+from collections.abc import Iterable, Iterator
+
+from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.tiling import Counts, Phase, Tiling, tile
+from xla_ws.emitters.parts.placement import Placement
+from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.ir.instructions import Probability
+from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.launch import roofline
+from xla_ws.launch.family import Estimate
+from xla_ws.launch.roofline import LAUNCH, OPERAND_BYTES, overlapped
+from xla_ws.targets.cards import Card
+from xla_ws.utils.integers import ceil_div
+
+_TILE_CYCLES = 1000
+"""To drain the MMAs, and to start them again."""
+_SHARED_LOAD = 0.3
+"""The share of a right operand's tile in L2's traffic: a swizzle group loads it at one time."""
+_STRADDLING_LOAD = 1.25
+"""The traffic of an operand whose rows start in the middle of cache lines, over another's."""
+_STRADDLING_SLOTS = 12
+"""Issue slots for a store of such rows."""
+_PROBABILITY_SLOTS = 5
+_DEFERRED_COST = 0.5
+"""An epilogue that runs under MMAs still takes power and shared-memory cycles from them."""
+_DRAINED_COLUMNS = 128
+"""The columns of the last tile whose stores the ramp covers."""
+_DRAIN = 12e-9
+"""Seconds for each further column, which waits for a staging buffer with no MMA to hide that."""
+
+
+def seconds(spec: MatmulSpec, p: MatmulParameters, card: Card, fetches_fade: bool) -> Estimate:
+    """If `fetches_fade`, the wait for the epilogue's code shrinks with more waves of tiles."""
+    tiling, slots = tile(spec), epilogue_slots(spec)
+    cycles = _cycles(tiling, slots, p, card)
+    busy = roofline.busy_time(spec, cycles, card)
+    relayouts = roofline.relayout_time(_arrays(tiling), card)
+
+    fetching = roofline.fetch_time(slots, p)
+    if fetches_fade:
+        fetching /= ceil_div(Counts.of(tiling, p).tiles, card.sms)
+    draining = max(p.tile_n - _DRAINED_COLUMNS, 0) * _DRAIN if spec.stored else 0
+    # While one CTA stalls, the memory is busy with the others.
+    stalled = overlapped(cycles / card.clock + fetching + draining, spec.bytes / card.bandwidth)
+    running = LAUNCH + roofline.RAMP + busy + relayouts + _merging_time(spec)
+    return Estimate(running, stalls=stalled - busy)
+
+
+def epilogue_slots(spec: MatmulSpec) -> int:
+    """Instruction issue slots for one element of the tile."""
+    stores = sum(extent(y.index.axes) for y in spec.stored) // spec.size
+    probabilities = len(spec.expression.of_type(Probability))
+    reductions = len(spec.reduced) + probabilities * _PROBABILITY_SLOTS
+    arithmetic = roofline.issue_slots(spec, spec.expression)
+    return arithmetic + stores * roofline.SLOTS_TO_MOVE + reductions
+
+
+def _cycles(tiling: Tiling, slots: int, p: MatmulParameters, card: Card) -> float:
+    """Those of the SM that has most tiles."""
+    counts = Counts.of(tiling, p)
+    waves = ceil_div(counts.tiles, card.sms)
+    busy_share = min(counts.tiles / card.sms, 1)
+    main_loops = sum(x.steps(p) * _step_cycles(x, p, busy_share, card) for x in tiling.phases)
+
+    # Every tile but the last hides some of its epilogue under the next tile's MMAs.
+    deferred_share = counts.deferred_pieces(p, card.sms) * p.piece / p.tile_n
+    epilogues = waves - (waves - 1) * deferred_share * (1 - _DEFERRED_COST)
+    straddling = sum(x.straddles_lines(y.dtype.itemsize) for y, x in tiling.outputs.items())
+    all_slots = epilogues * slots + waves * straddling * _STRADDLING_SLOTS
+    issuing = p.tile_m * p.tile_n * all_slots / roofline.ISSUE_SLOTS
+    return waves * (main_loops + _TILE_CYCLES) + issuing
+
+
+def _step_cycles(phase: Phase, p: MatmulParameters, busy_share: float, card: Card) -> float:
+    """One step of a main loop, while `busy_share` of the SMs load from L2."""
+    multiplying = roofline.mma_cycles(len(phase.dots) * p.tile_m * p.tile_n * p.tile_k, p, card)
+    lhs, rhs = _loads(phase.lhs.values()), _loads(phase.rhs.values())
+    rows = lhs * p.tile_m + rhs * p.tile_n * _SHARED_LOAD
+    rate = min(roofline.L2_BYTES_WITH_ALL / busy_share, roofline.L2_BYTES_ALONE)
+    return overlapped(multiplying, rows * p.tile_k * OPERAND_BYTES / rate)
+
+
+def _loads(operands: Iterable[Placement]) -> float:
+    return sum(_STRADDLING_LOAD if x.straddles_lines(OPERAND_BYTES) else 1 for x in operands)
+
+
+def _arrays(tiling: Tiling) -> Iterator[tuple[int, Placement]]:
+    """The bytes and the placement of each operand and each stored output."""
+    for phase in tiling.phases:
+        for load, placed in (*phase.lhs.items(), *phase.rhs.items()):
+            yield load.bytes, placed
+    for y, placed in tiling.outputs.items():
+        yield extent(y.index.axes) * y.dtype.itemsize, placed
+
+
+def _merging_time(spec: MatmulSpec) -> float:
+    """The fixed cost of putting together the tiles' parts of the reductions."""
+    if not spec.reduced:
+        return 0
+    has_softmax = spec.expression.probability is not None
+    return LAUNCH + roofline.SOFTMAX_MERGE if has_softmax else LAUNCH

@@ -1,0 +1,57 @@
+"""A matmul's kernels, as the rest of the backend sees them."""
+
+from collections.abc import Collection, Iterator
+
+from xla_ws.emitters.ir.program import Program
+from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.emitters.matmul import program
+from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.tiling import tile
+from xla_ws.emitters.parameters import StoredParameters
+from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.spec import Fusion
+from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
+from xla_ws.launch.host.code import HostCode
+from xla_ws.launch.matmul import candidates, cost
+from xla_ws.launch.matmul.host import MatmulHostCode
+from xla_ws.launch.xla_cost import XlaProfile
+from xla_ws.targets.cards import Card
+
+
+class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
+    """A split sum gives the epilogue back to XLA, so this family does not split freely."""
+
+    spec_type = MatmulSpec
+    parameter_type = MatmulParameters
+
+    def emit(self, spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
+        return program.emit(spec, p, sms)
+
+    def candidates(self, spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
+        return candidates.tiles(spec, card)
+
+    def splits(self, spec: MatmulSpec, fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
+        return candidates.splits(fusion, card)
+
+    def neighbours(self, p: MatmulParameters) -> Iterator[StoredParameters]:
+        yield {"stages": p.stages - 1}
+        yield {"tile_k": 2 * p.tile_k, "stages": p.stages // 2}
+        yield {"consumers": 1, "warps": p.consumers * p.warps}
+        yield {"deferred": 0 if p.deferred else p.tile_n // 2}
+        yield {"band": 8 if p.band > 16 else 32}
+        yield {"piece": 2 * p.piece}
+
+    def check(self, spec: MatmulSpec, p: MatmulParameters, given: Collection[str]) -> None:
+        phases = tile(spec).phases
+        dots_at_once = len(phases[0].dots) if phases else 0
+        check_accumulators(p, dots_at_once * p.tile_n, given)
+
+    def seconds(self, spec: MatmulSpec, p: MatmulParameters, card: Card) -> Estimate:
+        return cost.seconds(spec, p, card, fetches_fade=True)
+
+    def xla_profile(self, fusion: Fusion) -> XlaProfile:
+        return XlaProfile(merges_dots=True)
+
+    def host_code(self, bound: BoundKernel) -> HostCode:
+        return MatmulHostCode(bound)
