@@ -9,6 +9,7 @@ from xla_ws.hlo.sharding.mesh import MeshAxes, spelled
 
 
 def partial(node: Node) -> MeshAxes:
+    """The mesh axes over which a dot's or a reduction's result has yet to be all-reduced."""
     return node.sharding.partial if node.sharding else ()
 
 
@@ -18,9 +19,9 @@ def whole_rows(scores: Scores) -> Iterator[tuple[Scores, MeshAxes]]:
 
     It hides the all-reduces, so a fusion that computes such a reduction must do its own.
     """
-    top = next(node for node in scores.reductions if node.attributes["reducer"] == "maximum")
-    across = partial(top)
-    rows = (x for x in scores.reductions if (partial(x), x.size) == (across, top.size))
+    row_max = next(x for x in scores.reductions if x.attributes["reducer"] == "maximum")
+    across = partial(row_max)
+    rows = (x for x in scores.reductions if partial(x) == across and x.size == row_max.size)
     hidden = [user for x in rows for user in x.users if user.op == "all_reduce"]
     for node in hidden:
         node.op = "reshape"
@@ -32,18 +33,19 @@ def whole_rows(scores: Scores) -> Iterator[tuple[Scores, MeshAxes]]:
 
 
 def split_softmax(scores: Scores) -> str | None:
-    """Why no device has all that attention needs."""
-    rows = (x for x in scores.reductions if x not in scores.after_gradient)
-    if axes := next(filter(None, map(partial, rows)), ()):
-        return (
-            f"its keys are sharded over {spelled(axes)}, so no device has a whole row of scores"
-            " (shard the batch, the heads or the queries)"
-        )
+    """The reason for a refusal, if the forward pass's rows are split between devices."""
+    for reduction in scores.reductions:
+        axes = partial(reduction)
+        if axes and reduction not in scores.after_gradient:
+            return (
+                f"its keys are sharded over {spelled(axes)}, so no device has a whole row of scores"
+                " (shard the batch, the heads or the queries)"
+            )
     return None
 
 
 def interruption(scores: Scores) -> str | None:
-    """The communication that comes between a dot and what follows it."""
+    """The reason for a refusal, if communication comes between a dot and what follows it."""
     if axes := partial(scores.first):
         return f"its sum is split over {spelled(axes)}, so an all-reduce comes before any epilogue"
     if any(user.op == "reshard" for node in scores.tile for user in node.users):
