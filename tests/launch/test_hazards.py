@@ -95,7 +95,7 @@ def test_real_machine_code_passes_only_with_an_mma_that_it_knows():
 
 @pytest.mark.parametrize("second", [lambda h: h.astype(F32), jnp.floor], ids=["widened", "floor"])
 @pytest.mark.parametrize("warp_specialize", [False, True])
-def test_a_product_that_is_rounded_to_f16_waits_for_its_mma(monkeypatch, second, warp_specialize):
+def test_a_dot_that_is_rounded_to_f16_waits_for_its_mma(monkeypatch, second, warp_specialize):
     def fn(x, w):
         return (h := x @ w), second(h)
 

@@ -112,7 +112,7 @@ def ragged_example(name):
 
 
 @pytest.mark.parametrize("name", ["gated", "transposed", "batched", "layer"])
-def test_every_legal_tile_is_right_when_blocks_take_several_tiles(name):
+def test_every_legal_tile_is_right_when_ctas_take_several_tiles(name):
     fn, args = ragged_example(name)
     matmul, family = kernel_of(fn, *args).spec, FAMILIES["matmul"]
     card = dataclasses.replace(DEFAULT_CARD, sms=2)

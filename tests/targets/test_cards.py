@@ -84,7 +84,7 @@ def test_any_other_has_the_figures_that_the_driver_gives_for_its_name(install):
 
 @pytest.mark.parametrize("driver", [None, Driver((PCIE, 1, 1, 1), status=3)])
 @pytest.mark.parametrize(
-    "kind, multiprocessors, family, terabytes, teraflops",
+    "kind, sms, family, terabytes, teraflops",
     [
         (PCIE, 114, "h100", 1.83, 559),
         ("NVIDIA H100 NVL", 132, "h100", 3.49, 658),
@@ -107,7 +107,7 @@ def test_with_no_open_driver_the_data_sheet_counts(
 
 
 @pytest.mark.parametrize("target", [None, "h100", "h200"])
-@pytest.mark.parametrize("kind, multiprocessors", [(PCIE, 114), (SLICE, 16)])
+@pytest.mark.parametrize("kind, sms", [(PCIE, 114), (SLICE, 16)])
 def test_a_persistent_kernel_fits_the_sms_that_there_are(target, kind, sms):
     module = jax.jit(jnp.matmul).lower(spec(8192, 256), spec(256, 8192)).compiler_ir()
     chosen = options.parse({"target": target, "simulate": True, "force": True, "strict": True})

@@ -102,7 +102,7 @@ def check_mmas(program: Program, architecture: Architecture) -> None:
         columns = mma.rhs.T.rows
         if columns > atom.max_columns:
             raise BuildError(f"an MMA has at most {atom.max_columns} columns, not {columns}")
-        # K runs along the left operand's rows and down the right operand's columns.
+        # A window is contiguous along its rows, unless it is transposed.
         lhs_is_k_major = not (isinstance(mma.lhs, Window) and mma.lhs.transposed)
         if atom.needs_k_major and not (lhs_is_k_major and mma.rhs.transposed):
             raise BuildError(f"an MMA in {atom.operand_type} needs K-major operands")
