@@ -12,7 +12,7 @@ from xla_ws.configs.version_1.old_keys import OldKey
 
 
 class Index:
-    """It works out a fusion's key only if some entry has its kind and shape."""
+    """A table, arranged so that a fusion's key is worked out only if an entry has its shape."""
 
     def __init__(self, table: Table, card: str) -> None:
         self._table, self._card = table, card
@@ -24,7 +24,11 @@ class Index:
                 self._old[key.kind, key.shape].append(key)
 
     def find(self, subject: Subject) -> Entry | None:
-        """The more trusted of its entries counts, then the one written for it, then the later."""
+        """The fusion's entry, if it has one.
+
+        Of two, the more trusted counts, then the one written for the more similar expression, then
+        the later.
+        """
         if not (keys := self.matches(subject)):
             return None
         expression = old_keys.old_key(subject, self._card).expression
@@ -46,7 +50,7 @@ class Index:
         return entry if is_same_text else replace(entry, is_adaptable=True)
 
     def matches(self, subject: Subject) -> list[Key | OldKey]:
-        """At most one of each version."""
+        """The keys in the table that are for the fusion, at most one of each version."""
         return [key for key in (self._new_key(subject), self._old_key(subject)) if key]
 
     def _new_key(self, subject: Subject) -> Key | None:
@@ -56,7 +60,7 @@ class Index:
         return key if key in self._table else None
 
     def _old_key(self, subject: Subject) -> OldKey | None:
-        """Version 1 told apart more than a key does, so the nearest in its text is the one."""
+        """Version 1 told more fusions apart, so several keys may match. The most similar wins."""
         spec = subject.spec
         if not (alike := self._old.get((spec.kind, tuple(sorted(spec.sizes.items()))))):
             return None

@@ -62,7 +62,7 @@ def _table(data: bytes, name: str) -> Table:
 
 
 def _entries(data: bytes, place: str) -> Iterator[tuple[Key | OldKey, Entry, bytes]]:
-    """Those of one line, each with its text."""
+    """The entries on one line, each with its text."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -88,6 +88,7 @@ def _entries(data: bytes, place: str) -> Iterator[tuple[Key | OldKey, Entry, byt
 
 
 def _merged(data: bytes, entries: Mapping[Key, Entry]) -> bytes:
+    """The contents of a file after `write` has put `entries` into it."""
     newline = b"\r\n" if b"\r\n" in data else b"\n"
     lines = [(text, _good_entries(text)) for text in data.splitlines(keepends=True)]
     pending = dict(entries)

@@ -30,7 +30,7 @@ class Reading:
 
 
 def entries(readings: Sequence[Reading]) -> list[dict[str, Any]]:
-    """An entry counts as matched if any of the modules has a fusion for it."""
+    """The report's `unmatched_configs`. An entry is matched if any module has a fusion for it."""
     unmatched = []
     for table, card, fusions in _merged(readings):
         index = Index(table, card)
@@ -68,7 +68,7 @@ def _attributes(reading: Reading) -> list[dict[str, Any]]:
 
 
 def _merged(readings: Sequence[Reading]) -> Iterable[tuple[Table, str, dict[Subject, Fusion]]]:
-    """One for each file and card. Tuning adds to a file, and then its last state counts."""
+    """Merges the readings of each file and card. Tuning adds to a file, so the last counts."""
     tables: dict[tuple[str, str], Table] = {}
     fusions = collections.defaultdict[tuple[str, str], dict[Subject, Fusion]](dict)
     for reading in (x for x in readings if x.table):
@@ -101,7 +101,7 @@ def _fusion(fusion: Fusion, differences: _Differences) -> dict[str, Any]:
 def _differences(key: Key | OldKey, subject: Subject) -> _Differences:
     if isinstance(key, Key):
         return _differing(key, key_of(subject, key.card))
-    # An entry of version 1 is told of in its own fields, but not of spellings that do not matter.
+    # An entry of version 1 is compared in its own fields, less those that differ only in spelling.
     texts = _differing(key, old_keys.old_key(subject, key.card))
     wanted = old_keys.comparable(subject, key.card)
     read = min((_differing(x, wanted) for x in old_keys.readings(key)), key=len, default={})
@@ -119,4 +119,5 @@ def _differing[T: (Key, OldKey)](entry: T, fusion: T) -> _Differences:
 
 
 def _ratio(shape: Shape, sizes: dict[str, int]) -> float:
+    """How far apart two shapes are, on a logarithmic scale."""
     return sum(abs(math.log(1 + size) - math.log(1 + sizes.get(name, 0))) for name, size in shape)

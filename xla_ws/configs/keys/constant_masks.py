@@ -9,19 +9,10 @@ from xla_ws.configs.keys import constants
 from xla_ws.configs.keys.constants import ConstantArray, Values
 from xla_ws.configs.keys.masks import Part
 from xla_ws.configs.keys.subject import Subject
-from xla_ws.fusion.attention import masks
-from xla_ws.fusion.attention.backward import AttentionBackwardSpec
-from xla_ws.fusion.attention.forward import AttentionSpec
+from xla_ws.configs.keys.terms import Term
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, in_order, row_major
-from xla_ws.fusion.ir.instructions import (
-    Constant,
-    Instruction,
-    Iota,
-    Load,
-    Operation,
-    Reduction,
-)
+from xla_ws.fusion.ir.instructions import Constant, Id, Instruction, Iota, Load, Pointwise
 
 type Inputs = Mapping[int, ConstantArray]
 """Those of a fusion's inputs that are constant."""
@@ -30,31 +21,31 @@ _MOST_ELEMENTS = 2**20
 """A larger mask is judged by some of its rows, unless the program holds it as an array."""
 _FEWEST_ROWS = 16
 _LEAST_BIAS = -1000.0
-"""A lower one hides its score."""
+"""A bias below this hides its score."""
 
 
 def named(subject: Subject, parts: list[Part]) -> tuple[str, list[Part]]:
-    """The name of all that the constant ones among `parts` hide, and those that it stands for."""
-    spec, expression, inputs = subject.spec, subject.whole.expression, dict(subject.constants)
-    steps = {part: subject.terms.index(part.term) for part in parts if part.term in subject.terms}
-    steps = {part: i for part, i in steps.items() if _is_constant(expression, inputs, i)}
-    if not steps:
+    """One name for all that the constant `parts` hide, and the parts that this name covers."""
+    expression, inputs = subject.whole.expression, dict(subject.constants)
+    first_ids: dict[Term, Id] = {}
+    for i, term in subject.terms.items():
+        first_ids.setdefault(term, i)
+    ids = {part: first_ids[part.term] for part in parts if part.term in first_ids}
+    ids = {part: i for part, i in ids.items() if _is_constant(expression, inputs, i)}
+    if not ids:
         return "", []
-    keeps_keys = isinstance(spec, AttentionBackwardSpec) and spec.keys_are_stationary
-    queries, keys = (spec.columns, spec.rows) if keeps_keys else (spec.rows, spec.columns)
-    sample = _Sample(expression, inputs, list(steps.values()), queries, keys)
+    queries, keys = subject.format.mask_axes(subject.spec)
+    sample = _Sample(expression, inputs, list(ids.values()), queries, keys)
 
-    settled, hidden = [], np.zeros(sample.shape, bool)
-    for part, step in steps.items():
-        hides = _hidden(part, sample.values[step])
+    covered, hidden = [], np.zeros(sample.shape, bool)
+    for part, i in ids.items():
+        hides = _hidden(part, sample.values[i])
         hidden |= hides
         if hides.any() or part.is_condition:
-            settled.append(part)
+            covered.append(part)
     if not hidden.any():
-        return "", settled
-    is_attention = isinstance(spec, AttentionSpec | AttentionBackwardSpec)
-    is_computed = is_attention and masks.find(spec.expression) is None
-    return sample.name(~hidden) + (", skips no blocks" if is_computed else ""), settled
+        return "", covered
+    return sample.name(~hidden) + subject.format.mask_suffix(subject.spec), covered
 
 
 def _hidden(part: Part, values: Values) -> Values:
@@ -63,22 +54,22 @@ def _hidden(part: Part, values: Values) -> Values:
     return np.asarray(values != 0 if part.role == "hides" else values == 0)
 
 
-def _is_constant(expression: Expression, inputs: Inputs, root: int) -> bool:
-    def is_known(step: Instruction) -> bool:
-        if isinstance(step, Load):
-            return step.input in inputs
-        if isinstance(step, Operation) and not isinstance(step, Reduction):
-            return step.op in constants.POINTWISE
-        return isinstance(step, Iota | Constant)
+def _is_constant(expression: Expression, inputs: Inputs, root: Id) -> bool:
+    def is_known(instruction: Instruction) -> bool:
+        if isinstance(instruction, Load):
+            return instruction.input in inputs
+        if isinstance(instruction, Pointwise):
+            return instruction.op in constants.POINTWISE
+        return isinstance(instruction, Iota | Constant)
 
-    return all(is_known(expression.instructions[i]) for i in expression.upstream([root]))
+    return all(is_known(expression[i]) for i in expression.upstream([root]))
 
 
 class _Sample:
-    """Whole rows of the scores, along the axes that some constant steps depend on."""
+    """Whole rows of the scores, along the axes that some constant instructions depend on."""
 
     def __init__(
-        self, expression: Expression, inputs: Inputs, roots: list[int], queries: Axes, keys: Axes
+        self, expression: Expression, inputs: Inputs, roots: list[Id], queries: Axes, keys: Axes
     ) -> None:
         used = frozenset[Axis]().union(*(expression.axes[root] for root in roots))
         needed = sorted(expression.upstream(roots))
@@ -93,12 +84,12 @@ class _Sample:
         self.shape = len(rows), extent(inner)
         self._distance = self._position(row_major(in_order(used.intersection(queries)))) - columns
 
-        self.values: dict[int, Values] = {}
+        self.values: dict[Id, Values] = {}
         for i in needed:
-            self.values[i] = self._evaluate(expression.instructions[i], inputs)
+            self.values[i] = self._evaluate(expression[i], inputs)
 
     def name(self, kept: Values) -> str:
-        """`causal`, a `window` with its width, another band, or any other pattern's digest."""
+        """Names the scores that a mask keeps: as a band if they are one, or else by a digest."""
         distance = np.broadcast_to(self._distance, self.shape)
         if kept.any() and min(self.shape) > 1:
             least, most = int(distance[kept].min()), int(distance[kept].max())
@@ -110,20 +101,22 @@ class _Sample:
     def _position(self, index: Index) -> Values:
         return np.asarray(index.offset + sum(self._at[a] * stride for a, stride in index.terms))
 
-    def _evaluate(self, step: Instruction, inputs: Inputs) -> Values:
-        if isinstance(step, Load):
-            return inputs[step.input].at(self._position(step.index))
-        if isinstance(step, Iota):
-            return constants.typed(self._position(step.index), step.dtype)
-        if isinstance(step, Constant):
-            return constants.typed(step.value, step.dtype)
-        assert isinstance(step, Operation)
-        args = [self.values[arg] for arg in step.args]
-        return constants.applied(step.op, dict(step.attributes), args, step.dtype)
+    def _evaluate(self, instruction: Instruction, inputs: Inputs) -> Values:
+        if isinstance(instruction, Load):
+            return inputs[instruction.input].at(self._position(instruction.index))
+        if isinstance(instruction, Iota):
+            return constants.typed(self._position(instruction.index), instruction.dtype)
+        if isinstance(instruction, Constant):
+            return constants.typed(instruction.value, instruction.dtype)
+        assert isinstance(instruction, Pointwise)
+        args = [self.values[arg] for arg in instruction.args]
+        return constants.applied(
+            instruction.op, dict(instruction.attributes), args, instruction.dtype
+        )
 
 
 def _spread(count: int, size: int) -> Values:
-    """Positions from the first to the last. Their steps vary, so they fall in with no period."""
+    """About `count` positions below `size`, spaced unevenly so that no period can hide."""
     if count == size:
         return np.arange(size)
     steps = np.arange(count)
@@ -135,7 +128,7 @@ def _coordinates(positions: Values, axes: Axes) -> dict[Axis, Values]:
 
 
 def _band(least: int, most: int, is_open: bool) -> str:
-    """It keeps the keys that lie from `least` to `most` positions before their query."""
+    """Names a mask that keeps the keys from `least` to `most` positions before their query."""
     if least == 0:
         return "causal" if is_open else f"window {most + 1}"
     return f"{least} <= query - key" + ("" if is_open else f" <= {most}")

@@ -64,7 +64,7 @@ class _Instruction:
 
 @dataclass(frozen=True)
 class ConstantArray:
-    """A copy of the nodes that compute an array, from the last. It is compared by structure."""
+    """A copy of the nodes that compute an array, last first. It is compared by structure."""
 
     instructions: tuple[_Instruction, ...]
 
@@ -90,21 +90,21 @@ class ConstantArray:
         if number in known:
             return known[number]
         x = self.instructions[number]
-        given = dict(x.attributes)
+        attributes = dict(x.attributes)
         if not x.shape:
             positions = np.asarray(0)
         if x.op == "array":
-            values = np.frombuffer(given["elements"], x.dtype)[positions]
+            values = np.frombuffer(attributes["elements"], x.dtype)[positions]
         elif x.op == "constant":
-            values = given["value"]
+            values = attributes["value"]
         elif x.op == "iota":
-            values = _unravel(positions, x.shape)[given["dimension"]]
+            values = _unravel(positions, x.shape)[attributes["dimension"]]
         elif x.op in VIEWS:
             shape = self.instructions[x.operands[0]].shape
-            values = self._evaluate(x.operands[0], _before(x, shape, positions), {})
+            values = self._evaluate(x.operands[0], _positions_in_operand(x, shape, positions), {})
         else:
             args = [self._evaluate(operand, positions, known) for operand in x.operands]
-            values = applied(x.op, given, args, x.dtype)
+            values = applied(x.op, attributes, args, x.dtype)
         known[number] = typed(values, x.dtype)
         return known[number]
 
@@ -125,16 +125,16 @@ def _unravel(positions: Values, shape: tuple[int, ...]) -> list[Values]:
     return [positions // math.prod(shape[d + 1 :]) % size for d, size in enumerate(shape)]
 
 
-def _before(view: _Instruction, shape: tuple[int, ...], positions: Values) -> Values:
-    """The positions in a view's operand, whose shape is `shape`."""
+def _positions_in_operand(view: _Instruction, shape: tuple[int, ...], positions: Values) -> Values:
+    """Maps positions in a view to those in its operand, whose shape is `shape`."""
     if view.op == "reshape":
         return positions
-    at, given = _unravel(positions, view.shape), dict(view.attributes)
+    at, attributes = _unravel(positions, view.shape), dict(view.attributes)
     if view.op == "transpose":
-        at = [at[given["permutation"].index(d)] for d in range(len(shape))]
+        at = [at[attributes["permutation"].index(d)] for d in range(len(shape))]
     elif view.op == "slice":
-        parts = zip(at, given["starts"], given["strides"], strict=True)
+        parts = zip(at, attributes["starts"], attributes["strides"], strict=True)
         at = [i * stride + start for i, start, stride in parts]
     else:
-        at = [at[d] % size for d, size in zip(given["dimensions"], shape, strict=True)]
+        at = [at[d] % size for d, size in zip(attributes["dimensions"], shape, strict=True)]
     return np.asarray(sum(i * math.prod(shape[d + 1 :]) for d, i in enumerate(at)))

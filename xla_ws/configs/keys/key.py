@@ -12,21 +12,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_ws import options
-from xla_ws.configs.keys import constant_masks, masks, outline
+from xla_ws.configs.keys import constant_masks, masks
+from xla_ws.configs.keys.format import formats
 from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.keys.terms import Term
 from xla_ws.fusion.ir.indexing import extent
-from xla_ws.fusion.ir.instructions import (
-    ChainedDot,
-)
+from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.targets.cards import Card
 
-KINDS = *options.KINDS, "attention_backward"
+KINDS = tuple(dict.fromkeys((*options.KINDS, *formats())))
+"""The kinds that the options name, and then those that come with one, as a backward pass does."""
 
 type Shape = tuple[tuple[str, int], ...]
-"""Sizes, sorted by name."""
+"""The sizes of a fusion, sorted by name."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Key:
         return digest(vars(self))
 
     def is_among(self, kinds: Iterable[str]) -> bool:
-        """A kind includes its backward pass."""
+        """Whether one of `kinds` is its own. A kind includes its backward pass."""
         return self.kind.removesuffix("_backward") in kinds
 
 
@@ -61,7 +61,7 @@ REQUIRED = "card", "kind", "shape", "dtypes", "layout"
 
 
 def digest(fields: Mapping[str, Any]) -> str:
-    """The same on every card."""
+    """A short name for a key's fields, which is the same on every card."""
     text = json.dumps({**fields, "card": None}, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
@@ -72,7 +72,7 @@ def in_usual_order(shape: Shape) -> dict[str, int]:
 
 
 def shape_of(subject: Subject) -> Shape:
-    """A loss's gradient has the sizes of its logits' dot, whatever its kernel takes at a time."""
+    """A kernel that runs in a loop has the sizes of the whole loop, whatever its chunks are."""
     spec, wrapper, sizes = subject.spec, subject.whole, subject.spec.sizes
     if isinstance(wrapper, ChunkLoop):
         for name, axes in (("m", spec.rows), ("n", spec.columns)):
@@ -84,29 +84,26 @@ def shape_of(subject: Subject) -> Shape:
 
 @functools.lru_cache(maxsize=1024)
 def key_of(subject: Subject, card: str) -> Key:
-    seen = subject.outline
-    types = seen.dtypes if seen.kind in ("matmul", "cross_entropy") else _attention_types(subject)
-    fields = types, seen.layout, seen.operations, _mask(subject), seen.variant
-    return Key(card, seen.kind, shape_of(subject), *fields)
-
-
-def _attention_types(subject: Subject) -> str:
-    """Those of its operands, its masks and biases, and the program's own outputs."""
-    seen = subject.outline
-    loads = outline.other_loads(seen.results)
-    tiles = sorted(load.dtype for load in loads if outline.is_tile(load.layout))
-    outputs = zip(seen.output_types, seen.output_layouts, subject.saved, strict=True)
-    own = (dtype for dtype, layout, saved in outputs if outline.is_large(layout) and not saved)
-    return outline.arrow([seen.dtypes, *tiles], sorted(own))
+    format, outline = subject.format, subject.outline
+    return Key(
+        card,
+        subject.spec.kind,
+        shape_of(subject),
+        format.all_dtypes(outline, subject.is_saved),
+        format.layout(outline),
+        format.operations(outline),
+        _mask(subject),
+        format.variant(outline),
+    )
 
 
 def _mask(subject: Subject) -> str:
-    """The name of all that is constant, and then each part that arrives at run time."""
+    """Names the constant parts of the mask together, and then each that arrives at run time."""
 
     def name(leaf: Term) -> str:
         return f"{leaf.dtype or leaf.op}[{leaf.layout}]"
 
-    parts = subject.outline.mask_parts
+    parts = subject.format.mask_parts(subject.outline)
     pattern, settled = constant_masks.named(subject, parts)
     others = masks.described((part for part in parts if part not in settled), name)
     return " & ".join(filter(None, (pattern, *others)))

@@ -8,12 +8,12 @@ from xla_ws.configs.keys.terms import RELATIONS, Term, upstream
 from xla_ws.utils.closure import closure
 
 type Naming = Callable[[Term], str]
-"""The name of a load or an iota."""
+"""Gives the name of a load or an iota."""
 
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 _MOST_ADDENDS = 32
 _LARGEST_SIZE = 2**26
-"""A greater constant is a fill."""
+"""A greater constant is taken for the value that fills masked scores, and not for a size."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class Part:
         return self.role in ("keeps", "hides")
 
 
-def softmax_weights(terms: Iterable[Term]) -> list[Term]:
+def probabilities(terms: Iterable[Term]) -> list[Term]:
     return [term for term in terms if term.op == "exponential" and term.is_tile]
 
 
 def parts(terms: list[Term]) -> list[Part]:
-    """Those that lead to the softmax, or with no softmax to any tile."""
-    tiles = softmax_weights(terms) or [term for term in terms if term.is_tile]
+    """The parts that lead to the softmax, or with no softmax to any tile."""
+    tiles = probabilities(terms) or [term for term in terms if term.is_tile]
     scores = closure(tiles, lambda term: (arg for arg in term.args if arg.is_tile), len(terms))
     joining = (part for score in scores if score.op != "dot" for part in _joining(score))
     pieces = (part for part in closure(joining, _pieces, 4 * len(terms)) if not _pieces(part))
@@ -43,7 +43,7 @@ def parts(terms: list[Term]) -> list[Part]:
 
 
 def described(found: Iterable[Part], name: Naming) -> list[str]:
-    """Leaves out what is made of f32 arrays alone, as saved statistics and scales are."""
+    """Words for each part, but not for those of f32 arrays alone, such as saved statistics."""
     words = set()
     for part in found:
         if any(leaf.dtype != "f32" for leaf in _leaves(part.term)):
@@ -60,7 +60,11 @@ def _joining(score: Term) -> Iterator[Part]:
 
 
 def _pieces(part: Part) -> list[Part]:
-    """What a part consists of, if it can be taken apart."""
+    """What a part consists of, if it can be taken apart.
+
+    For example, the bias `where(a & b, 0, -inf)` comes apart into the conditions `a` and `b`, which
+    both keep, and the bias 0.
+    """
     match part.role, part.term.op, part.term.args:
         case ("keeps", "and", args) | ("hides", "or", args) | ("bias", "add", args):
             return [Part(arg, part.role) for arg in args]
@@ -97,7 +101,10 @@ def _described(part: Part, name: Naming) -> str:
 
 
 def _comparison(relation: str, left: Term, right: Term, name: Naming) -> str:
-    """Reads `sum < bound`, or `==` or `!=`, however it was written. It takes all for integers."""
+    """Writes a comparison of integers as `sum < bound`, or with `==` or `!=`.
+
+    So `k >= q - 63` and `q - k < 64` get the same words.
+    """
     if relation in ("==", "!="):
         both = (_difference(a, b, relation, 0, name) for a, b in ((left, right), (right, left)))
         return min(both, key=lambda text: (text.startswith("-"), text))
@@ -106,6 +113,7 @@ def _comparison(relation: str, left: Term, right: Term, name: Naming) -> str:
 
 
 def _difference(left: Term, right: Term, relation: str, bound: float, name: Naming) -> str:
+    """Writes `left - right` as a sorted sum, with its constants moved into the `bound`."""
     addends, pending = list[str](), [(1.0, left), (-1.0, right)]
     for _ in range(_MOST_ADDENDS):
         if not pending:
@@ -129,7 +137,7 @@ def _difference(left: Term, right: Term, relation: str, bound: float, name: Nami
 
 
 def _atom(term: Term, name: Naming) -> str:
-    """A leaf, or else the leaves and the sizes that it is a function of."""
+    """Names a leaf. Any other term is named by the leaves and sizes that it depends on."""
     if not term.args:
         return name(term)
     constants = (abs(x.value) for x in upstream([term]) if x.value is not None)
@@ -139,5 +147,5 @@ def _atom(term: Term, name: Naming) -> str:
 
 
 def _rounded(value: float) -> float:
-    """To the digits that a version 1 expression has."""
+    """Rounds to the six digits that an expression of version 1 has."""
     return float(f"{value:.6g}")

@@ -1,4 +1,4 @@
-"""An expression without its roundings, its identities and the order of its steps.
+"""An expression without its roundings, its identities and the order of its instructions.
 
 Keys are read from this form, so that they hold when a fusion's expression is spelled otherwise.
 """
@@ -14,14 +14,22 @@ from xla_ws import dtypes
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Index
 from xla_ws.fusion.ir.instructions import (
+    AnyTrue,
+    BlockMax,
     ChainedDot,
     Constant,
     Dot,
+    Id,
+    Instruction,
     Iota,
     Load,
+    Max,
+    Operation,
+    Pointwise,
     Probability,
-    Reduction,
     ShiftedScore,
+    Stack,
+    Sum,
 )
 from xla_ws.utils.closure import closure
 
@@ -33,7 +41,17 @@ RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-REDUCTIONS = "sum", "amax", "any", "peak", "contraction"
+DOTS = "dot", "chained_dot"
+
+_STORED_NAMES: dict[type[Operation], str] = {
+    Sum: "sum",
+    Max: "amax",
+    AnyTrue: "any",
+    BlockMax: "peak",
+    Stack: "stack",
+}
+"""What users' files call the operations that are not pointwise. These names must not change."""
+REDUCTIONS = *(_STORED_NAMES[x] for x in (Sum, Max, AnyTrue, BlockMax)), "chained_dot"
 
 _ROUNDINGS = "convert", "as_written", "kept", "reduce_precision", "f16_as_bf16", "bf16_as_f16"
 _ARITHMETIC: dict[str, Callable[..., float]] = {
@@ -49,19 +67,19 @@ _NEUTRAL = {"add": 0, "multiply": 1, "or": 0, "and": 1, "maximum": -math.inf, "m
 class Term:
     """`op` is a pointwise operation, a relation, a reduction, `dot`, `load`, `iota` or `constant`.
 
-    A `dot` multiplies two loads. A `contraction` multiplies a tile with a load.
+    A `dot` multiplies two loads. A `chained_dot` multiplies a computed tile with a load.
     """
 
     op: str
     args: tuple["Term", ...] = ()
     value: float | None = None
-    """Of a constant."""
+    """The value of a constant."""
     dtype: str = ""
-    """Of a load."""
+    """The type of a load."""
     layout: str = ""
-    """Of a load or an iota, if it is known."""
+    """The layout of a load or an iota, if it is known."""
     is_tile: bool = False
-    """It follows from a dot, element for element."""
+    """Whether it follows from a dot, element for element."""
 
 
 def upstream(roots: Iterable[Term]) -> list[Term]:
@@ -112,7 +130,7 @@ class Terms:
         return None
 
     def _logistic(self, numerator: Term, denominator: Term) -> Term | None:
-        """JAX lowers it as `1 / (1 + exp(-x))`, or in a form with `exp(-abs(x))`."""
+        """Recognizes JAX's spellings: `1 / (1 + exp(-x))`, and one with `exp(-abs(x))`."""
         match denominator.op, denominator.args:
             case "add", (Term(value=1), power) | (power, Term(value=1)):
                 pass
@@ -126,7 +144,10 @@ class Terms:
         return None
 
     def _comparison_of_fills(self, relation: str, condition: Term, *constants: Term) -> Term | None:
-        """A mask can be made into a penalty, and by a comparison into a mask again."""
+        """Recovers a mask that was made into a penalty and then compared with a constant.
+
+        For example, `where(mask, 0, -1e30) > -1` is `mask`.
+        """
         first, second, bound = (term.value for term in constants)
         if None in (first, second, bound):
             return None
@@ -136,34 +157,38 @@ class Terms:
         return condition if holds else self.apply("not", condition)
 
 
-def of_steps(expression: Expression, layout: Callable[[Index], str]) -> list[Term]:
-    """The term of each step."""
-    made, terms = Terms(), list[Term]()
+def of_instructions(expression: Expression, layout: Callable[[Index], str]) -> dict[Id, Term]:
+    made = Terms()
+    terms: dict[Id, Term] = {}
 
-    def load(step: Load) -> Term:
-        term = Term("load", dtype=dtypes.short_name(step.dtype), layout=layout(step.index))
-        return made.leaf((step.input, step.index), term)
+    def load(x: Load) -> Term:
+        term = Term("load", dtype=dtypes.short_name(x.dtype), layout=layout(x.index))
+        return made.leaf((x.input, x.index), term)
 
-    for step in expression.instructions:
-        match step:
+    def term_of(x: Instruction) -> Term:
+        match x:
             case Load():
-                term = load(step)
+                return load(x)
             case Iota():
-                term = made.leaf(step.index, Term("iota", layout=layout(step.index)))
+                return made.leaf(x.index, Term("iota", layout=layout(x.index)))
             case Constant():
-                term = made.constant(step.value)
+                return made.constant(x.value)
             case Dot():
-                term = made.apply("dot", load(step.lhs), load(step.rhs))
+                return made.apply("dot", load(x.lhs), load(x.rhs))
+        args = [terms[arg] for arg in x.args]
+        match x:
+            case Pointwise():
+                return made.apply(dict(x.attributes).get("relation", x.op), *args)
+            case Stack():
+                return made.apply(_STORED_NAMES[Stack], *args)
             case ChainedDot():
-                term = made.apply("contraction", terms[step.args[0]], load(step.values))
-            case Probability() | ShiftedScore():
-                term = made.apply("subtract", terms[step.args[0]], terms[step.args[1]])
-                term = made.apply("exponential", term) if step.op == "weight" else term
-            case Reduction():
-                op = {"add": "sum", "maximum": "amax"}.get(step.op, step.op)
-                term = made.apply(op, terms[step.args[0]])
-            case _:
-                op = dict(getattr(step, "attributes", ())).get("relation", step.op)
-                term = made.apply(op, *(terms[arg] for arg in step.args))
-        terms.append(term)
+                return made.apply("chained_dot", args[0], load(x.values))
+            case ShiftedScore():
+                return made.apply("subtract", args[0], args[1])
+            case Probability():
+                return made.apply("exponential", made.apply("subtract", args[0], args[1]))
+        return made.apply(_STORED_NAMES[type(x)], args[0])
+
+    for i, instruction in expression.items():
+        terms[i] = term_of(instruction)
     return terms

@@ -1,7 +1,7 @@
 """Finds the fusions that the digests in version 1 attributes stand for.
 
 Such a digest is of an expression's text, which may since have changed, and it cannot be read. But
-`annotate` listed a dot's records in the order in which their fusions were offered. So the records
+`annotate` listed a dot's records in the order in which their fusions were proposed. So the records
 that no fusion claims go in order to the fusions that have none, if there are equally many.
 """
 
@@ -62,9 +62,9 @@ def _stored(fusion: Fusion, attribute_of: AttributeOf) -> _Stored:
 
 
 def _candidates(graph: Graph, options: Options) -> list[list[Fusion]]:
-    """Each fusion that is offered, with the smaller ones that a matmul falls back on.
+    """Each fusion that planning proposes, with the smaller ones that a matmul falls back on.
 
-    It refuses them all, which leaves the graph as it was.
+    It refuses them all, so that planning goes on to the next.
     """
     found: list[list[Fusion]] = []
     matmuls: dict[Node, list[Fusion]] = {}

@@ -14,7 +14,10 @@ from typing import Any
 
 from xla_ws import dtypes
 from xla_ws.configs.keys import key, masks, outline
+from xla_ws.configs.keys.attention.format import KEYS_STATIONARY, QUERIES_STATIONARY, TRAINING
+from xla_ws.configs.keys.format import formats
 from xla_ws.configs.keys.key import Key, Shape
+from xla_ws.configs.keys.matmul.format import FUSES_INTO_CONSUMER
 from xla_ws.configs.keys.outline import Outline
 from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.keys.terms import REDUCTIONS, Term, Terms, upstream
@@ -89,7 +92,7 @@ def old_key(subject: Subject, card: str) -> OldKey:
         spec.kind,
         tuple(sorted(spec.sizes.items())),
         f"{types(whole.inputs)} -> {types(whole.outputs)}",
-        f"{inputs} -> {outputs}" + (", rides" if subject.rides else ""),
+        f"{inputs} -> {outputs}" + (", rides" if subject.fuses_into_consumer else ""),
         "; ".join(describe(whole)),
     )
 
@@ -97,21 +100,30 @@ def old_key(subject: Subject, card: str) -> OldKey:
 @functools.lru_cache(maxsize=1024)
 def comparable(subject: Subject, card: str) -> Key:
     """A fusion's key, less what version 1 did not store."""
-    return _comparable(subject.outline, card, tuple(sorted(subject.spec.sizes.items())))
+    shape = tuple(sorted(subject.spec.sizes.items()))
+    return _comparable(subject.outline, card, subject.spec.kind, shape)
 
 
 @functools.lru_cache(maxsize=4096)
 def readings(old: OldKey) -> tuple[Key, ...]:
     """The `comparable` keys that it can stand for. There are none if it is not well formed."""
     with contextlib.suppress(*_MALFORMED):
-        return tuple(_comparable(x, old.card, old.shape) for x in _outlines(old))
+        return tuple(_comparable(x, old.card, old.kind, old.shape) for x in _outlines(old))
     return ()
 
 
-def _comparable(seen: Outline, card: str, shape: Shape) -> Key:
-    mask = " & ".join(masks.described(seen.mask_parts, lambda leaf: leaf.dtype or leaf.op))
+def _comparable(seen: Outline, card: str, kind: str, shape: Shape) -> Key:
+    format = formats()[kind]
+    parts = masks.described(format.mask_parts(seen), lambda leaf: leaf.dtype or leaf.op)
     return Key(
-        card, seen.kind, shape, seen.dtypes, seen.layout, seen.operations, mask, seen.variant
+        card,
+        kind,
+        shape,
+        format.dtypes(seen),
+        format.layout(seen),
+        format.operations(seen),
+        " & ".join(parts),
+        format.variant(seen),
     )
 
 
@@ -122,25 +134,25 @@ def _outlines(old: OldKey) -> list[Outline]:
     results = reader.results(old.expression)
     terms = upstream(results)
     dots = [term for term in terms if term.op == "dot"]
-    # The layouts are those of the kernel, and a loss leaves its contractions to XLA.
+    # The layouts are those of the kernel, and a loss leaves its chained dots to XLA.
     count = len(outline.operands(dots if old.kind == "cross_entropy" else terms))
     first_dot = min(dots, key=lambda dot: sorted(map(reader.rank, dot.args)), default=None)
 
-    contexts = [outline.RIDES if old.layout.endswith(", rides") else ""]
+    contexts = [FUSES_INTO_CONSUMER if old.layout.endswith(", rides") else ""]
     if old.kind == "attention":
         contexts = _forward_contexts(results, output_types)
     elif old.kind == "attention_backward":
         contexts = _backward_contexts(terms, reader, layouts[count:])
     fields = layouts[:count], layouts[count:], output_types, output_layouts
-    return [Outline(old.kind, results, first_dot, *fields, context) for context in contexts]
+    return [Outline(results, first_dot, *fields, context) for context in contexts]
 
 
 def _saved_logits(old: OldKey, input_types: tuple[str, ...]) -> int | None:
-    """The input of a loss's gradient that held them. It was the last, but for their peaks."""
+    """The input of a loss's gradient that held the logits. Only block maxima came after it."""
     if old.kind != "cross_entropy" or dict(old.shape)["k"]:
         return None
-    has_peaks = f"clamp(-3.40282e+38, x{len(input_types) - 1}," in old.expression
-    return len(input_types) - (2 if has_peaks else 1)
+    has_block_maxima = f"clamp(-3.40282e+38, x{len(input_types) - 1}," in old.expression
+    return len(input_types) - (2 if has_block_maxima else 1)
 
 
 def _sides(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -149,26 +161,33 @@ def _sides(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def _forward_contexts(results: tuple[Term, ...], types: tuple[str, ...]) -> list[str]:
-    """It saved bare reductions in f32. The program's own can be bare too, but no softmax's sum."""
+    """Guesses whether a forward kernel was one for training.
+
+    Such a kernel saved bare reductions in f32. The program's own outputs can be bare reductions
+    too, but never the sum of a softmax.
+    """
     pairs = zip(results, types, strict=True)
     bare = [y for y, dtype in pairs if dtype == "f32" and y.op in REDUCTIONS]
-    sums = [y for y in bare if y.op in ("sum", "contraction")]
+    sums = [y for y in bare if y.op in ("sum", "chained_dot")]
     has_maximum = any(term.op == "amax" for term in upstream(results))
-    if has_maximum and masks.softmax_weights(upstream(sums)):
-        return [outline.TRAINING]
-    return ["", outline.TRAINING] if bare else [""]
+    if has_maximum and masks.probabilities(upstream(sums)):
+        return [TRAINING]
+    return ["", TRAINING] if bare else [""]
 
 
 def _backward_contexts(terms: list[Term], reader: "_Reader", others: tuple[str, ...]) -> list[str]:
-    """The first input was the saved maximum, if there was one. It lies along the queries."""
-    exponents = (weight.args[0] for weight in masks.softmax_weights(terms))
+    """Guesses which side was stationary, from the layout of the saved row max.
+
+    That was the first input, if there was one, and it lies along the queries.
+    """
+    exponents = (p.args[0] for p in masks.probabilities(terms))
     maxima = (x.args[1] for x in exponents if x.op == "subtract" and x.args[1].op == "load")
     if any(reader.rank(load)[0] == 0 for load in maxima):
         if "n" in others[0]:
-            return [outline.KEEPS_KEYS]
+            return [KEYS_STATIONARY]
         if "m" in others[0]:
-            return [outline.KEEPS_QUERIES]
-    return [outline.KEEPS_KEYS, outline.KEEPS_QUERIES]
+            return [QUERIES_STATIONARY]
+    return [KEYS_STATIONARY, QUERIES_STATIONARY]
 
 
 class _Reader:
@@ -203,7 +222,7 @@ class _Reader:
                 return self._named(name)
             case ast.BinOp(left, ast.MatMult(), right):
                 is_dot = isinstance(left, ast.Name) and _INPUT.fullmatch(left.id)
-                op = "dot" if is_dot else "contraction"
+                op = "dot" if is_dot else "chained_dot"
                 return apply(op, self._term(left), self._term(right))
             case ast.BinOp(left, operator, right):
                 return apply(_OPERATORS[type(operator)], self._term(left), self._term(right))

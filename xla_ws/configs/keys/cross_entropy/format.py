@@ -1,0 +1,42 @@
+"""The keys of a loss's two kernels, which are of one kind and differ in their `variant`."""
+
+from xla_ws.configs.keys.masks import Part
+from xla_ws.configs.keys.outline import Outline, is_tile
+from xla_ws.configs.keys.softmax import SoftmaxFormat
+from xla_ws.configs.keys.terms import Term
+from xla_ws.utils.closure import closure
+
+
+class CrossEntropyFormat(SoftmaxFormat):
+    def operations(self, outline: Outline) -> str:
+        if _is_gradient(outline) and not outline.dots:
+            return "derivative" if _differentiates_a_cap(outline) else ""
+        return super().operations(outline)
+
+    def variant(self, outline: Outline) -> str:
+        if _is_gradient(outline):
+            return "gradient, recomputes logits" if outline.dots else "gradient, loads logits"
+        return "stores logits" if any(map(is_tile, outline.output_layouts)) else ""
+
+    def mask_parts(self, outline: Outline) -> list[Part]:
+        return [] if _is_gradient(outline) else super().mask_parts(outline)
+
+
+def _is_gradient(outline: Outline) -> bool:
+    """Only the forward kernel takes the maximum of the logits."""
+    return not any(term.op == "amax" and term.args[0].is_tile for term in outline.terms)
+
+
+def _differentiates_a_cap(outline: Outline) -> bool:
+    """Whether the saved logits are used outside the exponential.
+
+    The cap itself need not show, since it may have been applied before they were saved.
+    """
+
+    def args(term: Term) -> tuple[Term, ...]:
+        return () if term.op == "exponential" else term.args
+
+    return any(is_tile(term.layout) for term in closure(outline.results, args, len(outline.terms)))
+
+
+FORMATS = {"cross_entropy": CrossEntropyFormat()}

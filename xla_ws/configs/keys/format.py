@@ -1,0 +1,60 @@
+"""How each kind of fusion words the fields of its keys."""
+
+import functools
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from xla_ws import options
+from xla_ws.configs.keys.masks import Part
+from xla_ws.configs.keys.outline import Outline
+from xla_ws.fusion.ir.indexing import Axes
+from xla_ws.fusion.spec import KernelSpec
+
+
+class KeyFormat(ABC):
+    """The words are in users' files, so a change to any of them needs a new version."""
+
+    has_masks = False
+    """Whether constant inputs may be masks, whose values the key then depends on."""
+
+    @abstractmethod
+    def dtypes(self, outline: Outline) -> str: ...
+
+    @abstractmethod
+    def layout(self, outline: Outline) -> str: ...
+
+    @abstractmethod
+    def operations(self, outline: Outline) -> str: ...
+
+    def variant(self, outline: Outline) -> str:
+        return outline.context
+
+    def context(self, spec: KernelSpec, is_saved: Sequence[bool], fuses_into_consumer: bool) -> str:
+        """Words for what tells fusions apart although their expressions do not show it."""
+        return ""
+
+    def all_dtypes(self, outline: Outline, is_saved: Sequence[bool]) -> str:
+        """The key's `dtypes`. It may add types that an entry of version 1 does not reveal."""
+        return self.dtypes(outline)
+
+    def mask_parts(self, outline: Outline) -> list[Part]:
+        return []
+
+    def mask_axes(self, spec: KernelSpec) -> tuple[Axes, Axes]:
+        """The axes along which the queries of a mask lie, and then those of its keys."""
+        return spec.rows, spec.columns
+
+    def mask_suffix(self, spec: KernelSpec) -> str:
+        """What follows the name of a constant mask."""
+        return ""
+
+
+@functools.cache
+def formats() -> dict[str, KeyFormat]:
+    """The format of each `KernelSpec.kind`, from `FORMATS` in `keys/<kind>/format.py`.
+
+    They cannot be part of the registry in `launch`, which may not import this package.
+    """
+    modules = (importlib.import_module(f"{__package__}.{kind}.format") for kind in options.KINDS)
+    return {kind: format for module in modules for kind, format in module.FORMATS.items()}
