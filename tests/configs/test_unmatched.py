@@ -77,7 +77,7 @@ def test_the_nearest_of_several_fusions_is_named(path):
 def test_an_entry_for_another_mask_says_so(path):
     path.write_text("")
     (path.parent / "masks.py").write_text(
-        "from tuned_programs import PROGRAMS\nwindow = PROGRAMS['window'][:2]"
+        "from tests.support.tuned_programs import PROGRAMS\nwindow = PROGRAMS['window'][:2]"
     )
     main(["tune", "masks.py:window", "--estimate", "--target=h100", f"--configs={path}"])
     (entry,) = unmatched(path, *PROGRAMS["wide_window"][:2])
