@@ -15,7 +15,7 @@ from xla_ws.hlo.outline import Operation, Step
 
 _FREE = {"reshape", "transpose", "slice", "broadcast_in_dim", "constant", "iota", "return"}
 _FEWEST_ROLLED = 6
-"""Landmarks in a run that is worth rolling up."""
+"""How many landmarks make a run worth rolling up."""
 _PERIODS_TRIED = 32
 
 
@@ -62,11 +62,15 @@ def _past_views(block: Sequence[Step]) -> dict[Step, list[Step]]:
     behind: dict[Step, list[Step]] = {}
     for step in block:
         found = list(dict.fromkeys(y for x in step.reads for y in behind.get(x, [x])))
-        is_free = isinstance(step, Operation) and (
-            step.name in _FREE or step.name.startswith("xla_ws.")
-        )
-        (behind if is_free else reads)[step] = found
+        if _is_free(step):
+            behind[step] = found
+        else:
+            reads[step] = found
     return reads
+
+
+def _is_free(step: Step) -> bool:
+    return isinstance(step, Operation) and (step.name in _FREE or step.name.startswith("xla_ws."))
 
 
 def _grouped(reads: dict[Step, list[Step]]) -> tuple[Box, list[list[Box]], Box]:
@@ -82,7 +86,12 @@ def _grouped(reads: dict[Step, list[Step]]) -> tuple[Box, list[list[Box]], Box]:
     for step, inputs in reads.items():
         if isinstance(step, Operation):
             last[step] = n = max((last[x] for x in inputs), default=-1)
-            (after if step not in needed else before if n < 0 else units[n][1]).steps.append(step)
+            if step not in needed:
+                after.steps.append(step)
+            elif n < 0:
+                before.steps.append(step)
+            else:
+                units[n][1].steps.append(step)
         else:
             last[step] = len(units)
             units.append((Box([step]), Box([])))
@@ -98,7 +107,7 @@ def _linked(boxes: list[Box], reads: dict[Step, list[Step]]) -> list[Box]:
 
 
 def _runs(items: list[Hashable]) -> Iterator[tuple[int, int, int]]:
-    """Cuts a sequence, greedily, into a start, a period and how many times it comes."""
+    """Cuts a sequence greedily into runs, each with a start, a period and a number of times."""
     places = collections.defaultdict(list)
     for i, item in enumerate(items):
         places[item].append(i)
@@ -112,7 +121,8 @@ def _runs(items: list[Hashable]) -> Iterator[tuple[int, int, int]]:
     start = 0
     while start < len(items):
         twins = places[items[start]]
-        later = twins[(n := bisect.bisect(twins, start)) : n + _PERIODS_TRIED]
+        n = bisect.bisect(twins, start)
+        later = twins[n : n + _PERIODS_TRIED]
         found = (repeats(start, twin - start) for twin in later)
         worthy = ((p, times) for p, times in found if times > 1 and p * times >= _FEWEST_ROLLED)
         period, times = max(worthy, key=lambda run: run[0] * run[1], default=(1, 1))

@@ -71,11 +71,12 @@ def _overview(kernels: dict[Badge, list[Item]], sources: Sources) -> Markup:
             return sum(item.entry[field] for item in uses)
 
         places = list(dict.fromkeys(item.source for item in uses))
+        others = f" and {len(places) - 1} more" if len(places) > 1 else ""
         return (
             badge.link,
             len(uses),
             tag("code", text.pairs(uses[0].entry["sizes"])),
-            (sources.link(places[0]), f" and {len(places) - 1} more" * (len(places) > 1)),
+            (sources.link(places[0]), others),
             text.size(total("bytes_saved")),
             f"{1e6 * total('estimated_seconds'):,.1f} µs",
             f"{1e6 * total('estimated_xla_seconds'):,.1f} µs",

@@ -37,7 +37,7 @@ class Item:
     badge: Badge
     site: Site
     lines: tuple[Source, ...]
-    """All that it computes, from its first dot on."""
+    """The source lines of all that it computes, starting with that of its first dot."""
 
     @property
     def source(self) -> Source:
@@ -63,7 +63,7 @@ def skipped(report: Report, entries: list[Entry]) -> list[Item]:
 
 
 def _lines(fusion: Fusion) -> tuple[Source, ...]:
-    steps = *fusion.spec.expression.instructions, *fusion.whole.expression.instructions
+    instructions = *fusion.spec.expression.instructions, *fusion.whole.expression.instructions
     sources = [dot.locate() for dot in fusion.dots]
-    sources += [step.source for step in steps if isinstance(step, Operation | Dot)]
+    sources += [x.source for x in instructions if isinstance(x, Operation | Dot)]
     return tuple(dict.fromkeys(sources))

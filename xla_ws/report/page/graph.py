@@ -46,6 +46,7 @@ class Drawing:
             yield svg(picture.width + 2, picture.height + 2, picture.name, content, class_="graph")
 
     def _look(self, step: Step) -> Hashable:
+        """What two landmarks must share to count as repeats."""
         if not isinstance(step, Decision):
             return step
         item = self._items[step.site]
@@ -66,7 +67,7 @@ class Drawing:
         return _Picture(placed.width, placed.height, content)
 
     def _stub(self, box: Box, picture: _Picture, x: float) -> Markup:
-        """In the place of an edge from far above."""
+        """A ring that stands for an edge from far above, and links to where that starts."""
         circle = tag("circle", tag("title", f"reads {picture.name}"), cx=x, r=4, class_="stub")
         return tag("a", circle, href=f"#{self._anchors[box]}")
 
@@ -110,7 +111,9 @@ class Drawing:
             lines = [title, f"drawn inside its forward {name}"]
             return _card(lines, lines, "boundary")
         blocks = [self._boxes(collapse(block, self._look)) for block in region.blocks]
-        return _frame(title + ", with its backward pass" * region.is_joined, blocks, "region")
+        if region.is_joined:
+            title += ", with its backward pass"
+        return _frame(title, blocks, "region")
 
 
 def _card(lines: Sequence[str], tooltip: Sequence[str], kind: str) -> _Picture:
@@ -126,7 +129,7 @@ def _card(lines: Sequence[str], tooltip: Sequence[str], kind: str) -> _Picture:
 
 
 def _frame(title: str, parts: Sequence[_Picture], kind: str) -> _Picture:
-    """The parts stand side by side."""
+    """Draws a titled frame around some pictures, which stand side by side."""
     heading = clipped(title, 2 * _LETTERS)
     lefts = list(itertools.accumulate((x.width + 2 * _MARGIN for x in parts), initial=0.0))
     width = max(lefts[-1], len(heading) * _LETTER + 2 * _MARGIN)
@@ -149,7 +152,7 @@ def _moved(content: Content, x: float, y: float, anchor: str | None = None) -> M
 
 
 def _curve(points: list[layout.Point]) -> str:
-    """It ends straight down, so that its arrowhead does too."""
+    """The SVG path through the points. It ends straight down, so its arrowhead does too."""
     *way, (x, y) = points
     path = f"M{way[0][0]:.0f} {way[0][1]:.0f}"
     for (x0, y0), (x1, y1) in itertools.pairwise([*way, (x, y - 6)]):

@@ -15,19 +15,19 @@ from scipy.optimize import isotonic_regression
 _GAP, _ROW_GAP = 14, 26
 _MOST_IN_A_ROW = 3
 _LONGEST_EDGE = 24
-"""In rows. Those from a forward pass to its backward pass would fill the page."""
+"""The limit, in rows. Edges from a forward pass to its backward pass would fill the page."""
 _SWEEPS = 6
 
 type Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Layout[T]:
+class Arrangement[T]:
     width: float
     height: float
     corners: dict[T, Point]
     edges: dict[tuple[T, T], list[Point]]
-    """Downward, by turns between rows and through one. The longest edges are left out."""
+    """The points of each edge, from the top down. The longest edges are left out."""
 
 
 @dataclass(eq=False)
@@ -35,12 +35,12 @@ class _Place:
     row: int
     width: float = 0
     x: float = 0
-    """Of its centre."""
+    """The position of its centre."""
     above: list["_Place"] = field(default_factory=list)
     below: list["_Place"] = field(default_factory=list)
 
 
-def arrange[T](reads: Mapping[T, Sequence[T]], sizes: Mapping[T, Point]) -> Layout[T]:
+def arrange[T](reads: Mapping[T, Sequence[T]], sizes: Mapping[T, Point]) -> Arrangement[T]:
     """In `reads`, a vertex comes after all that it reads."""
     places = {v: _Place(row, sizes[v][0]) for v, row in _rows(reads).items()}
     trunks = {v: [place] for v, place in places.items()}
@@ -76,7 +76,7 @@ def arrange[T](reads: Mapping[T, Sequence[T]], sizes: Mapping[T, Point]) -> Layo
 
     corners = {v: (p.x - p.width / 2 - left, tops[p.row]) for v, p in places.items()}
     edges = {ends: points(ends[0], route) for ends, route in routes.items()}
-    return Layout(right - left, max(tops[-1] - _ROW_GAP, 0), corners, edges)
+    return Arrangement(right - left, max(tops[-1] - _ROW_GAP, 0), corners, edges)
 
 
 def _rows[T](reads: Mapping[T, Sequence[T]]) -> dict[T, int]:
@@ -115,7 +115,10 @@ def _untangle(rows: list[list[_Place]]) -> None:
 
 
 def _settle(row: list[_Place], neighbours: dict[_Place, list[_Place]]) -> None:
-    """The least squares fit with no overlap, which less each place's offset is a monotone one."""
+    """Moves a row's places as near to their neighbours as they can get without overlapping.
+
+    Once each place's offset in a packed row is subtracted, that is an isotonic regression.
+    """
     wanted = {p: statistics.fmean(x.x for x in neighbours[p] or [p]) for p in row}
     row.sort(key=wanted.__getitem__)
     widths = np.array([place.width + _GAP for place in row])

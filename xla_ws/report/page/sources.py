@@ -12,7 +12,7 @@ from xla_ws.report.text import count
 
 _CONTEXT = 2
 _MOST_LINES = 100
-"""Marked in one file. StableHLO with no locations has new lines for every layer."""
+"""How many lines of a file are marked. StableHLO with no locations has new ones for every layer."""
 _NONE = "No dot has a source line."
 
 
@@ -62,7 +62,8 @@ class Sources:
             text, badges = texts.get(n, ""), list(marks.get(n, {}).values())
             style = next((badge.style for badge in badges if badge.style), None)
             classes = ["fused" if style else "left" if badges else "context"]
-            classes += ["apart"] * (n > last + 1)
+            if n > last + 1:
+                classes.append("apart")
             links = tag("span", separated((x.link for x in badges), " "), class_="badges")
             yield tag(
                 "tr",
