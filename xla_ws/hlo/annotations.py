@@ -14,7 +14,7 @@ def read(op: ir.Operation, name: str) -> Any:
 
 
 def write(op: ir.Operation, name: str, value: Any) -> None:
-    """None takes the attribute away."""
+    """Sets an attribute. A value of None removes it."""
     if value is not None:
         with op.context:
             op.attributes[name] = _attribute(value)
@@ -23,7 +23,7 @@ def write(op: ir.Operation, name: str, value: Any) -> None:
 
 
 def inherit(survivor: ir.Operation, twin: ir.Operation) -> None:
-    """For two equal dots that become one."""
+    """Keeps the config of `twin`, an equal dot that is about to be merged into `survivor`."""
     if CONFIG in twin.attributes and CONFIG not in survivor.attributes:
         survivor.attributes[CONFIG] = twin.attributes[CONFIG]
 

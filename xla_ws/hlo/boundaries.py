@@ -21,9 +21,10 @@ _REGIONS = (
 
 
 class Boundaries:
-    """Which value a region, a call or a checkpoint's barrier hands on as which other.
+    """Links each value that enters a region, a call or a barrier to the value that it becomes.
 
-    Calls of the `closed` functions hand on nothing. Nor does a barrier around a single value.
+    Calls of the `closed` functions are not followed, and neither is a barrier around a single
+    value.
     """
 
     def __init__(self, module: ir.Module, closed: Collection[str] = ()) -> None:
@@ -32,7 +33,8 @@ class Boundaries:
         symbols = ir.SymbolTable(module.operation)
         for op in jax_internals.operations_named(module, *_CALLS, *_REGIONS, _BARRIER):
             if op.name == _BARRIER:
-                self._link(op.operands, op.results if len(op.results) > 1 else ())
+                if len(op.results) > 1:
+                    self._link(op.operands, op.results)
             elif (callee := walk.callee(op)) is None:
                 self._link_regions(op)
             elif callee not in closed:

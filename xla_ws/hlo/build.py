@@ -1,4 +1,4 @@
-"""Small operations, made at the current insertion point."""
+"""Builds small operations at the current insertion point."""
 
 from collections.abc import Sequence
 
@@ -9,24 +9,23 @@ from xla_ws.hlo.sharding import hints
 
 
 def like(value: ir.Value, shape: Sequence[int]) -> ir.Type:
+    """The type of an array with the elements of `value` and another shape."""
     return ir.RankedTensorType.get(shape, value.type.element_type)
 
 
-def scalar(number: float, kind: ir.Type) -> ir.Value:
-    return _splat(number, ir.RankedTensorType.get([], kind))
+def scalar(number: float, element: ir.Type) -> ir.Value:
+    return _splat(number, ir.RankedTensorType.get([], element))
 
 
 def full(number: float, model: ir.Value, shape: Sequence[int] | None = None) -> ir.Value:
-    """With the element type of `model`, and by default its shape."""
+    """A constant with the element type of `model`, and by default its shape."""
     return _splat(number, model.type if shape is None else like(model, shape))
 
 
 def _splat(number: float, array: ir.Type) -> ir.Value:
-    kind = array.element_type
-    element = (ir.IntegerAttr if isinstance(kind, ir.IntegerType) else ir.FloatAttr).get(
-        kind, number
-    )
-    return stablehlo.constant(ir.DenseElementsAttr.get_splat(array, element))
+    element = array.element_type
+    attribute = ir.IntegerAttr if isinstance(element, ir.IntegerType) else ir.FloatAttr
+    return stablehlo.constant(ir.DenseElementsAttr.get_splat(array, attribute.get(element, number)))
 
 
 def compare(x: ir.Value, relation: str, y: ir.Value) -> ir.Value:
@@ -37,18 +36,20 @@ def within(x: ir.Value, start: int, stop: int) -> ir.Value:
     return stablehlo.and_(compare(x, "GE", full(start, x)), compare(x, "LT", full(stop, x)))
 
 
-def again(op: ir.Operation, shape: Sequence[int], operands: Sequence[ir.Value]) -> ir.Value:
-    """A pointwise operation, on other operands. Its sharding follows from theirs."""
+def pointwise_like(
+    op: ir.Operation, shape: Sequence[int], operands: Sequence[ir.Value]
+) -> ir.Value:
+    """Applies a pointwise `op` to other operands. The result's sharding follows from theirs."""
     attributes = {name: op.attributes[name] for name in op.attributes if name != hints.RESULTS}
     return ir.Operation.create(op.name, [like(op.result, shape)], operands, attributes).result
 
 
-def reduce(fold: str, value: ir.Value, start: ir.Value, dimensions: Sequence[int]) -> ir.Value:
+def reduce(reducer: str, value: ir.Value, start: ir.Value, dimensions: Sequence[int]) -> ir.Value:
     kept = [size for d, size in enumerate(value.type.shape) if d not in dimensions]
     op = stablehlo.ReduceOp([like(value, kept)], [value], [start], list(dimensions))
     body = op.body.blocks.append(start.type, start.type)
     with ir.InsertionPoint(body):
-        stablehlo.return_([getattr(stablehlo, fold)(*body.arguments)])
+        stablehlo.return_([getattr(stablehlo, reducer)(*body.arguments)])
     return op.result
 
 
@@ -57,12 +58,13 @@ def reshaped(value: ir.Value, shape: Sequence[int]) -> ir.Value:
 
 
 def part(value: ir.Value, dimension: int, start: int, stop: int) -> ir.Value:
+    """Slices one dimension."""
     starts, limits = [0] * value.type.rank, list(value.type.shape)
     starts[dimension], limits[dimension] = start, stop
     return stablehlo.slice(value, starts, limits, [1] * len(starts))
 
 
 def index(value: ir.Value, dimension: int, at: int) -> ir.Value:
-    """Indexes one dimension, which goes."""
+    """Indexes one dimension, which the result then lacks."""
     kept = [size for d, size in enumerate(value.type.shape) if d != dimension]
     return reshaped(part(value, dimension, at, at + 1), kept)

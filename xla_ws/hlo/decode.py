@@ -15,20 +15,23 @@ from xla_ws.hlo.graph import DotAttributes, Node
 from xla_ws.pointwise import OPS
 
 type Meaning = tuple[str, dict[str, Any]]
+"""A node's `op` and its `attributes`."""
 
 UNHANDLED: dtypes.DType = np.dtype(object)
 _COMMON = {ir.BF16Type: dtypes.BF16, ir.F32Type: dtypes.F32}
-"""Printing a type is slow."""
+"""A shortcut for the usual types, since the general way prints the type, which is slow."""
 _RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
 
 
 def array_type(value: ir.Value) -> tuple[tuple[int, ...], dtypes.DType]:
-    kind = value.type
-    if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
+    """A value's shape and type. The type is `UNHANDLED` if no kernel could take the value."""
+    tensor = value.type
+    if not isinstance(tensor, ir.RankedTensorType) or not tensor.has_static_shape:
         return (), UNHANDLED
-    if 0 in (shape := tuple(kind.shape)):
+    shape = tuple(tensor.shape)
+    if 0 in shape:
         return shape, UNHANDLED
-    element = kind.element_type
+    element = tensor.element_type
     return shape, _COMMON.get(type(element)) or dtypes.FROM_MLIR.get(str(element), UNHANDLED)
 
 
@@ -47,25 +50,30 @@ def tensor_type(node: Node) -> ir.Type:
 
 
 def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
-    """`types` are those of the operands, then of the result. None leaves `op` opaque."""
+    """Decodes `op`, or gives None to leave it opaque.
+
+    `types` are those of the operands, and then that of the result.
+    """
     dialect, _, name = op.name.partition(".")
     if dialect not in ("stablehlo", "chlo"):
         return None
     if name in ("dot", "dot_general"):
-        return "dot", {"dot": _dot(op)}
+        return "dot", {"dot": dot_attributes(op)}
     if UNHANDLED in types or frontend.pin(op) or "result_accuracy" in op.attributes:
         return None
     if name in _DECODERS:
         return _DECODERS[name](op)
-    if name == "bitcast_convert" and (
-        types[0].itemsize != types[1].itemsize or dtypes.BOOL in types
-    ):
+    if name == "bitcast_convert" and not _have_equal_widths(*types):
         return None
     return (name, {}) if name in OPS and OPS[name].template(types[0]) else None
 
 
+def _have_equal_widths(a: dtypes.DType, b: dtypes.DType) -> bool:
+    return a.itemsize == b.itemsize and dtypes.BOOL not in (a, b)
+
+
 def meaning_of(op: ir.Operation | None) -> Meaning:
-    """With an empty name, if it has none."""
+    """Decodes any operation. The name is empty if it is opaque."""
     if op is None or len(op.results) != 1:
         return "", {}
     return meaning(op, [array_type(value)[1] for value in (*op.operands, op.result)]) or ("", {})
@@ -75,7 +83,12 @@ def name_of(op: ir.Operation) -> str:
     return meaning_of(op)[0]
 
 
-def fold_of(op: ir.Operation) -> str | None:
+def made_by(value: ir.Value) -> str:
+    """The name of the operation that gives `value`. It is empty if that is opaque, or is none."""
+    return meaning_of(walk.owner(value))[0]
+
+
+def reducer_of(op: ir.Operation) -> str | None:
     """The one operation with which a reduction or a scatter combines two values."""
     combine, *rest = walk.operations(walk.blocks(op)[0])
     is_plain = len(rest) == 1 and list(rest[0].operands) == list(combine.results)
@@ -85,21 +98,20 @@ def fold_of(op: ir.Operation) -> str | None:
 
 
 def elements(op: ir.Operation, dtype: dtypes.DType) -> dict[str, Any]:
-    """For a constant that NumPy can read, the attribute that does so."""
+    """The attributes of an opaque node: for a constant that NumPy can read, a way to its bytes."""
     if op.name != "stablehlo.constant" or dtype in (UNHANDLED, dtypes.BF16):
         return {}
     value = op.attributes["value"]
-    is_dense = isinstance(value, ir.DenseElementsAttr)
-    return (
-        {"elements": functools.cache(lambda: np.array(value, dtype).tobytes())} if is_dense else {}
-    )
+    if not isinstance(value, ir.DenseElementsAttr):
+        return {}
+    return {"elements": functools.cache(lambda: np.array(value, dtype).tobytes())}
 
 
 def _ints(op: ir.Operation, name: str) -> tuple[int, ...]:
     return tuple(op.attributes[name])
 
 
-def _dot(op: ir.Operation) -> DotAttributes:
+def dot_attributes(op: ir.Operation) -> DotAttributes:
     attributes = op.attributes
     precisions = attributes["precision_config"] if "precision_config" in attributes else ()  # noqa: SIM401
     precise = any(stablehlo.PrecisionAttr(p).value != "DEFAULT" for p in precisions)
@@ -141,15 +153,18 @@ def splat(value: ir.Value) -> Any:
 
 
 def _dynamic_slice(op: ir.Operation) -> Meaning | None:
-    whole, *starts = op.operands
-    if None in (known := [splat(start) for start in starts]):
+    """With constant starts it is a slice. StableHLO clamps them, so that it lies in the array."""
+    whole, *indices = op.operands
+    starts = [splat(index) for index in indices]
+    if None in starts:
         return None
     room = np.subtract(whole.type.shape, op.results[0].type.shape)
-    clamped = tuple(int(start) for start in np.clip(known, 0, room))
-    return "slice", {"starts": clamped, "strides": (1,) * len(known)}
+    clamped = tuple(int(start) for start in np.clip(starts, 0, room))
+    return "slice", {"starts": clamped, "strides": (1,) * len(starts)}
 
 
 def _broadcast(op: ir.Operation) -> Meaning:
+    """One that repeats and reorders nothing is a reshape."""
     before, after = op.operands[0].type.shape, op.results[0].type.shape
     if op.name == "stablehlo.broadcast":
         dimensions = tuple(range(len(after) - len(before), len(after)))
@@ -161,26 +176,30 @@ def _broadcast(op: ir.Operation) -> Meaning:
 
 
 def _reduce(op: ir.Operation) -> Meaning | None:
-    """Only a plain sum or maximum of floats."""
-    name = fold_of(op)
+    """Only a plain sum or maximum of floats is decoded. `repr` tells 0.0 from 0 and -0.0."""
+    name = reducer_of(op)
     if (name, repr(splat(op.operands[1]))) not in (("add", "0.0"), ("maximum", "-inf")):
         return None
     return "reduce", {"reducer": name, "dimensions": tuple(sorted(_ints(op, "dimensions")))}
 
 
 def _concatenate(op: ir.Operation) -> Meaning | None:
+    """Only a concatenation of equal parts is decoded."""
     is_even = len(op.operands) > 1 and len({x.type for x in op.operands}) == 1
     return ("concatenate", {"dimension": op.attributes["dimension"].value}) if is_even else None
 
 
 def _pad(op: ir.Operation) -> Meaning | None:
-    low, high = (_ints(op, f"edge_padding_{edge}") for edge in ("low", "high"))
+    """Only a pad of one dimension by whole multiples of the operand, like a concatenation."""
+    low, high = _ints(op, "edge_padding_low"), _ints(op, "edge_padding_high")
     padded = [d for d, edges in enumerate(zip(low, high, strict=True)) if any(edges)]
     if len(padded) != 1 or any(_ints(op, "interior_padding")) or min(low + high) < 0:
         return None
-    part = op.operands[0].type.shape[d := padded[0]]
-    is_even = part and low[d] % part == 0 == high[d] % part
-    return ("pad", {"dimension": d, "start": low[d]}) if is_even else None
+    (d,) = padded
+    part = op.operands[0].type.shape[d]
+    if part == 0 or low[d] % part or high[d] % part:
+        return None
+    return "pad", {"dimension": d, "start": low[d]}
 
 
 def _compare(op: ir.Operation) -> Meaning:

@@ -9,8 +9,9 @@ from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
 
 _NEARBY = 100
-VIEWS = "reshape", "transpose", "slice"
-"""Those that repeat no element."""
+"""How many values a search looks at."""
+NON_REPEATING_VIEWS = "reshape", "transpose", "slice"
+"""The views other than a broadcast."""
 
 
 def users(value: ir.Value) -> list[ir.Operation]:
@@ -18,16 +19,16 @@ def users(value: ir.Value) -> list[ir.Operation]:
 
 
 def after(value: ir.Value, passes: Callable[[ir.Operation], bool]) -> list[ir.Value]:
-    """`value`, and the nearest of those that follow from it by operations that pass."""
+    """`value`, and the nearest values that follow from it through operations that pass."""
     return list(closure([value], lambda x: (op.result for op in users(x) if passes(op)), _NEARBY))
 
 
 def between(inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]) -> list[ir.Operation]:
-    """The operations on the ways from `inputs` to `outputs` that pass none that is opaque."""
+    """The operations on the paths from `inputs` to `outputs` that pass through nothing opaque."""
     given = set(inputs)
 
     def is_made(x: ir.Value) -> bool:
-        return x not in given and bool(decode.meaning_of(walk.owner(x))[0])
+        return x not in given and bool(decode.made_by(x))
 
     needed = closure(filter(is_made, outputs), lambda x: filter(is_made, x.owner.operands))
     reached = closure(given, lambda x: (y for op in users(x) for y in op.results if y in needed))
@@ -35,10 +36,11 @@ def between(inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]) -> list[ir.
 
 
 def dot_before(value: ir.Value) -> ir.Operation | None:
-    """One that only pointwise operations and views separate from `value`."""
+    """The nearest dot that only pointwise operations and views separate from `value`."""
 
     def operands(x: ir.Value) -> Iterable[ir.Value]:
-        return op.operands if (op := walk.owner(x)) and is_transparent(op) else ()
+        op = walk.owner(x)
+        return op.operands if op and is_transparent(op) else ()
 
     owners = filter(None, map(walk.owner, closure([value], operands, _NEARBY)))
     return next((op for op in owners if decode.name_of(op) == "dot"), None)
@@ -51,7 +53,7 @@ def feeds_a_dot(value: ir.Value) -> bool:
     return any(decode.name_of(op) == "dot" for x in after(value, passes) for op in users(x))
 
 
-def source(value: ir.Value, dimension: int) -> tuple[ir.Value, int] | None:
+def before_broadcasts(value: ir.Value, dimension: int) -> tuple[ir.Value, int] | None:
     """A value and one of its dimensions before any broadcast. None if one adds that dimension."""
     while (op := walk.owner(value)) and op.name == "stablehlo.broadcast_in_dim":
         value, dimensions = op.operands[0], list(op.attributes["broadcast_dimensions"])
@@ -63,7 +65,7 @@ def source(value: ir.Value, dimension: int) -> tuple[ir.Value, int] | None:
 
 def counts_along(value: ir.Value, dimension: int) -> bool:
     """Whether each element is its own position along `dimension`, with no overflow."""
-    origin, along = source(value, dimension) or (value, None)
+    origin, along = before_broadcasts(value, dimension) or (value, None)
     is_iota = decode.meaning_of(walk.owner(origin)) == ("iota", {"dimension": along})
     dtype = decode.array_type(origin)[1]
     return is_iota and dtype.kind in "iu" and dtype.itemsize >= 4
@@ -77,4 +79,5 @@ def erase_unused(block: ir.Block) -> None:
 
 
 def is_transparent(op: ir.Operation) -> bool:
-    return decode.name_of(op) in (*OPS, *VIEWS)
+    """Whether each element of its result follows from one element of each operand."""
+    return decode.name_of(op) in (*OPS, *NON_REPEATING_VIEWS)

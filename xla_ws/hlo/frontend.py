@@ -30,17 +30,17 @@ def pin(op: ir.Operation) -> str | None:
     """The name of an attribute of `op` that a rewrite would break, if it has one."""
     if "no_inline" in op.attributes:
         return "no_inline"
-    given = _all(op)
+    attributes = _all(op)
     for name in _PINS:
-        if name in given:
+        if name in attributes:
             return name
-    if op.name == "func.call" and str(given.get(_INLINEABLE)) == '"false"':
+    if op.name == "func.call" and str(attributes.get(_INLINEABLE)) == '"false"':
         return _INLINEABLE
     return None
 
 
 def inheritable(operations: Iterable[ir.Operation]) -> Attributes:
-    """What takes the place of these operations should carry. The first to give a name wins."""
+    """The attributes that a replacement of these operations gets. The first of a name wins."""
     found: Attributes = {}
     for op in operations:
         found = _all(op) | found
@@ -48,7 +48,7 @@ def inheritable(operations: Iterable[ir.Operation]) -> Attributes:
 
 
 def add(op: ir.Operation, attributes: Attributes) -> None:
-    """Those that `op` has already keep their values."""
+    """Adds attributes to `op`. Those that it has already keep their values."""
     if attributes:
         op.attributes[ATTRIBUTES] = ir.DictAttr.get(attributes | _all(op), op.context)
 
@@ -63,5 +63,5 @@ def replace(op: ir.Operation, value: ir.Value) -> None:
 def _all(op: ir.Operation) -> Attributes:
     if ATTRIBUTES not in op.attributes:
         return {}
-    given = op.attributes[ATTRIBUTES]
-    return {x.name: x.attr for x in given} if isinstance(given, ir.DictAttr) else {}
+    attributes = op.attributes[ATTRIBUTES]
+    return {x.name: x.attr for x in attributes} if isinstance(attributes, ir.DictAttr) else {}

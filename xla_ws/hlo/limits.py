@@ -79,5 +79,6 @@ def check_module(module: ir.Module) -> None:
     for op in walk.operations(module.body):
         name = op.attributes["sym_name"].value if op.name == "func.func" else None
         extent = of_function(name, 1) if name else of_regions(op, 1)
-        if (total := total + extent.operations) > OPERATIONS:
+        total += extent.operations
+        if total > OPERATIONS:
             raise LimitError(_TOO_LARGE)

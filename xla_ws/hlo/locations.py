@@ -46,7 +46,7 @@ def _frames(location: ir.Location) -> Iterator[Source]:
 
 
 def _parts(location: ir.Location) -> Iterator[ir.Location]:
-    """Innermost first. Locations share their parts, so a small one can spell a vast tree."""
+    """Goes innermost first, and only so far, since shared parts can spell a vast tree."""
     pending = [location]
     for _ in range(_MOST_PARTS):
         if not pending:

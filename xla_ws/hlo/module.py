@@ -1,7 +1,7 @@
 """A module opened for rewriting: its graphs, and calls spliced in where their nodes were."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,13 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, sdy, stablehlo
 
 from xla_ws import jax_internals
-from xla_ws.hlo import alignment, annotations, decode, flow, frontend, outline, walk
+from xla_ws.hlo import annotations, decode, flow, frontend, outline, walk
 from xla_ws.hlo.canonicalize import constants, normalize, softmaxes, special_functions
 from xla_ws.hlo.graph import Graph, Node
-from xla_ws.hlo.logits import Logits
 from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.regions import barriers, opening
+from xla_ws.hlo.safeguards import alignment
+from xla_ws.hlo.safeguards.logits import Logits
 from xla_ws.hlo.sharding import hints, manual, propagation, shardy
 from xla_ws.hlo.sharding.local import LocalReader
 from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes
@@ -36,14 +37,20 @@ class Replacement:
 
 
 class Module:
-    """Edits go to a copy, so the original stays as it was whatever happens here."""
+    """A canonicalized copy of a module, so that the original stays as it was whatever happens.
+
+    Read its `graphs`, `splice` in a call for each fusion, and then `finish`. The methods that ask
+    about a node are valid only until the first splice.
+    """
 
     def __init__(self, original: ir.Module, host_callbacks: Sequence[Any] = ()) -> None:
         self.host_callbacks = list(host_callbacks)
-        """The original's, then those of the replacements."""
+        """The original's callbacks, and then those of the replacements."""
         self._context = original.context
         self._functions: dict[tuple[Replacement, Mesh | None], str] = {}
+        """The name under which each replacement has been merged in."""
         self._replaced: dict[ir.Value, ir.Value] = {}
+        """The values that have given way to a call's result, or to a barrier's."""
         with self._context, ir.Location.unknown():
             self._module = normalize.normalized_copy(original)
             constants.embed(self._module, jax_internals.constant_arguments(original))
@@ -56,23 +63,24 @@ class Module:
 
     @property
     def graphs(self) -> list[Graph]:
-        """One for each block that holds a dot."""
+        """A graph for each block that holds a dot."""
         return list(self._readers)
 
     def outlined(self, sites: Sequence[outline.Site]) -> list[outline.Step]:
-        """A step for each function. Nothing may have been spliced in."""
+        """The outline of each function, for the report."""
         values = {node: x for reader in self._readers.values() for node, x in reader.values.items()}
         return list(map(outline.Reader(values, sites).step, walk.functions(self._module)))
 
     def attribute(self, graph: Graph, name: str, dot: Node) -> Any:
-        """One of `annotations`. Nothing may have been spliced in."""
+        """One of the `annotations` on a dot."""
         return annotations.read(self._operation(graph, dot), name)
 
     def shares_logits(self, graph: Graph, dot: Node) -> bool:
-        """Whether another program may round them otherwise. Nothing may have been spliced in."""
+        """Whether another program may compute the dot's logits too, and round them otherwise."""
         return self._logits.may_differ_from_another_program(self._operation(graph, dot))
 
     def excerpt(self, graph: Graph, arguments: Sequence[Node], results: Sequence[Node]) -> Function:
+        """XLA's version of a part of a graph, as a function of its own."""
         with self._context, ir.Location.unknown():
             return Function.of(excerpt.excerpt(self._readers[graph].values, arguments, results))
 
@@ -91,30 +99,21 @@ class Module:
         `beside` the given node. The replacement's all-reduces run `across` those axes.
         """
         values = self._readers[graph].values
-        known = [node for node in outputs if node in values]
-        before = functools.reduce(
-            lambda a, b: a if a.is_before_in_block(b) else b,
-            (values[node].owner.operation for node in known or [beside]),
-        )
-        with self._context, before.location, ir.InsertionPoint(before):
+        existing = [node for node in outputs if node in values]
+        first = _earliest(self._operation(graph, node) for node in existing or [beside])
+        with self._context, first.location, ir.InsertionPoint(first):
             function = self._function(replacement, graph.mesh, across)
             operands = [self._replaced.get(values[node], values[node]) for node in inputs]
-            replaced = flow.between(operands, [values[node] for node in (beside, *known)])
-            inherited = frontend.inheritable(replaced)
-            for dot in (op for op in replaced if op.name in walk.DOTS):
+            covered = flow.between(operands, [values[node] for node in (beside, *existing)])
+            inherited = frontend.inheritable(covered)
+            for dot in (op for op in covered if op.name in walk.DOTS):
                 self._logits.note_fused(dot)
-            if graph.mesh and graph.mesh.free:
-                call, results = manual.call(function, operands, inputs, outputs, graph.mesh, across)
-                results = list(map(_sharded_like, results, map(values.get, outputs)))
-            else:
-                types = [values[y].type if y in known else decode.tensor_type(y) for y in outputs]
-                call = func.CallOp(types, function, operands).operation
-                results = list(call.results)
+            call, results = self._call(graph, function, operands, inputs, outputs, across)
             for op in walk.collected(call, func.CallOp):
                 frontend.add(op, inherited)
         _hoist_inputs(call)
         for node, result in zip(outputs, results, strict=True):
-            if node in known:
+            if node in existing:
                 values[node].replace_all_uses_with(result)
                 self._replaced[values[node]] = result
             else:
@@ -122,8 +121,9 @@ class Module:
 
     def share(self, graph: Graph, node: Node) -> None:
         """Has XLA's dots read the copy of a value that a call gets, not make their own."""
-        values = self._readers[graph].values
-        if not (op := walk.owner(values[node])) or values[node] in self._replaced:
+        value = self._readers[graph].values[node]
+        op = walk.owner(value)
+        if op is None or value in self._replaced:
             return
         with self._context, op.location, ir.InsertionPoint.after(op):
             barrier = stablehlo.OptimizationBarrierOp([op.result])
@@ -145,27 +145,52 @@ class Module:
                     op.operands[side] = sdy.sharding_constraint(op.operands[side], wanted)
 
     def finish(self) -> ir.Module:
-        """Erases what the calls made dead, and returns the rewritten module."""
+        """Undoes what was done only for fusion's sake, and returns the rewritten module."""
         with self._context, ir.Location.unknown():
-            for reader in reversed(self._readers.values()):
-                for op in reversed(reader.pure):
-                    if not walk.is_used(op.result):
-                        op.erase()
+            self._erase_dead_operations()
             for pair in reversed(self._joined):
                 pair.split()
             barriers.restore_roundings(self._module)
             self._logits.keep_roundings()
             special_functions.expand(self._module, self._contracted)
-            ours = set(self._functions.values())
-            calls = walk.collected(self._module.operation, func.CallOp)
-            calls = [op for op in calls if walk.callee(op) in ours]
-            alignment.protect(self._module, calls, ours, walk.partitions(self._module))
+            self._align_calls()
             if walk.is_partitioned(self._module):
                 propagation.constrain(self._module)
             self._module.operation.verify()
         return self._module
 
+    def _erase_dead_operations(self) -> None:
+        for reader in reversed(self._readers.values()):
+            for op in reversed(reader.pure):
+                if not walk.is_used(op.result):
+                    op.erase()
+
+    def _align_calls(self) -> None:
+        ours = set(self._functions.values())
+        calls = walk.collected(self._module.operation, func.CallOp)
+        calls = [op for op in calls if walk.callee(op) in ours]
+        alignment.protect(self._module, calls, closed=ours, devices=walk.partitions(self._module))
+
+    def _call(
+        self,
+        graph: Graph,
+        function: str,
+        operands: Sequence[ir.Value],
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        across: MeshAxes,
+    ) -> tuple[ir.Operation, list[ir.Value]]:
+        """Inserts a call, which under a mesh runs on each device. Returns it and its results."""
+        values = self._readers[graph].values
+        if graph.mesh and graph.mesh.free:
+            call, results = manual.call(function, operands, inputs, outputs, graph.mesh, across)
+            return call, list(map(_sharded_like, results, map(values.get, outputs)))
+        types = [values[y].type if y in values else decode.tensor_type(y) for y in outputs]
+        call = func.CallOp(types, function, operands).operation
+        return call, list(call.results)
+
     def _function(self, replacement: Replacement, mesh: Mesh | None, across: MeshAxes) -> str:
+        """Merges a replacement into the module, if it is not there yet, and returns its name."""
         if (replacement, mesh) not in self._functions:
             source = ir.Module.parse(replacement.bytecode)
             _shift_callbacks(source, len(self.host_callbacks))
@@ -186,17 +211,19 @@ class Module:
         if not walk.is_partitioned(self._module):
             propagation.remove_constraints(self._module)
             return None, None
-        if mesh := self._meshes.main:
-            opening.capture_all(self._module)
-            propagation.propagate(self._module, self._meshes, mesh)
-        return mesh, None if mesh else _GSPMD
+        mesh = self._meshes.main
+        if mesh is None:
+            return None, _GSPMD
+        opening.capture_all(self._module)
+        propagation.propagate(self._module, self._meshes, mesh)
+        return mesh, None
 
     def _read(self, mesh: Mesh | None, refusal: str | None) -> Iterator[BlockReader]:
         for function in walk.operations(self._module.body):
             yield from self._read_regions(function, refusal or self._why_whole(function), mesh)
 
     def _why_whole(self, function: ir.Operation) -> str | None:
-        """A private function that is still there could not be inlined."""
+        """Why a function is off limits. A private one that is left could not be inlined."""
         if not walk.is_private(function):
             return None
         calls = walk.collected(self._module.operation, func.CallOp)
@@ -214,15 +241,24 @@ class Module:
         for block in walk.blocks(parent):
             names = {op.name for op in walk.operations(block)}
             if names.intersection(walk.DOTS):
-                if not off_limits:
-                    softmaxes.prepare(block, names)
-                if mesh and mesh.free and not off_limits:
-                    yield LocalReader(block, mesh, self._meshes)
-                else:
-                    yield BlockReader(block, off_limits, mesh)
+                yield self._read_block(block, names, off_limits, mesh)
             for op in walk.operations(block):
                 if len(op.regions):
                     yield from self._read_regions(op, off_limits, mesh)
+
+    def _read_block(
+        self, block: ir.Block, names: set[str], off_limits: str | None, mesh: Mesh | None
+    ) -> BlockReader:
+        if off_limits:
+            return BlockReader(block, off_limits, mesh)
+        softmaxes.prepare(block, names)
+        if mesh and mesh.free:
+            return LocalReader(block, mesh, self._meshes)
+        return BlockReader(block, None, mesh)
+
+
+def _earliest(operations: Iterable[ir.Operation]) -> ir.Operation:
+    return functools.reduce(lambda a, b: a if a.is_before_in_block(b) else b, operations)
 
 
 def _sharded_like(value: ir.Value, model: ir.Value | None) -> ir.Value:
@@ -240,12 +276,18 @@ def _shift_callbacks(module: ir.Module, shift: int) -> None:
 
 
 def _hoist_inputs(call: ir.Operation) -> None:
-    """Moves above `call` all that it needs from further down its block."""
-    pending = [call]
-    while pending:
-        owners = filter(None, map(walk.owner, walk.inputs(pending[-1])))
-        late = (op for op in owners if op.block == call.block and call.is_before_in_block(op))
-        if (op := next(late, None)) is not None:
-            pending.append(op)
-        elif (op := pending.pop()) is not call:
+    """Moves above `call` all that it needs from further down its block, depth first."""
+
+    def is_late(op: ir.Operation) -> bool:
+        return op.block == call.block and call.is_before_in_block(op)
+
+    path = [call]
+    while path:
+        producers = filter(None, map(walk.owner, walk.inputs(path[-1])))
+        late = next(filter(is_late, producers), None)
+        if late is not None:
+            path.append(late)
+            continue
+        op = path.pop()
+        if op is not call:
             op.move_before(call)

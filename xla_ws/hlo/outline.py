@@ -27,12 +27,14 @@ class Site:
 
 @dataclass(eq=False)
 class Step:
+    """A vertex of the outline."""
+
     reads: list["Step"] = field(default_factory=list, init=False, repr=False)
 
 
 @dataclass(eq=False)
 class Operation(Step):
-    """One of XLA's that is no dot, and holds none."""
+    """An operation of XLA's that is no dot, and holds none."""
 
     name: str
 
@@ -51,9 +53,9 @@ class Region(Step):
     name: str
     source: Source
     blocks: list[list[Step]]
-    """Those with a dot. A step comes after all that it reads."""
+    """The blocks that hold a dot. In each, a step comes after all that it reads."""
     is_joined: bool
-    """It is one of a `pairs.Pair`. The forward one holds the steps of both."""
+    """Whether it is one of a `pairs.Pair`, whose forward region holds the steps of both."""
 
 
 class Boundary(Step):
@@ -67,6 +69,7 @@ class Reader:
         for number, site in enumerate(sites):
             self._sites[values[site.dot].owner.operation][number] = site
         self._holders: set[ir.Operation] = set()
+        """The dots of the sites, and the operations whose regions hold those."""
         for op in self._sites:
             while op is not None and op not in self._holders:
                 self._holders.add(op)
@@ -87,29 +90,30 @@ class Reader:
 
     def _block(self, block: ir.Block) -> list[Step]:
         inputs: dict[Step, Sequence[Hashable]] = {}
-        makers: dict[Hashable, Step] = {}
+        producers: dict[Hashable, Step] = {}
         roots: list[Step] = []
         for op in walk.operations(block):
             step = self.step(op)
             for number, site in self._sites.get(op, {}).items():
-                roots.append(decision := Decision(number))
+                decision = Decision(number)
+                roots.append(decision)
                 if site.outputs:
                     inputs[decision] = self._keys(site.inputs)
-                    makers |= dict.fromkeys(self._keys(site.outputs), decision)
+                    producers |= dict.fromkeys(self._keys(site.outputs), decision)
                 else:
                     step = decision
             inputs[step] = walk.inputs(op)
             for result in op.results:
-                makers.setdefault(result, step)
+                producers.setdefault(result, step)
             if not isinstance(step, Operation) or not len(op.results) or walk.has_effect(op):
                 roots.append(step)
         for step, keys in inputs.items():
-            step.reads = list(dict.fromkeys(makers[x] for x in keys if x in makers))
+            step.reads = list(dict.fromkeys(producers[x] for x in keys if x in producers))
         live = closure(roots, lambda step: step.reads, len(inputs))
         return _in_order([step for step in inputs if step in live])
 
     def _keys(self, nodes: Iterable[Node]) -> list[Hashable]:
-        """What one fusion leaves for another has no value in the module."""
+        """The values of the nodes. What one fusion leaves for another has none, and is its node."""
         return [self._values.get(node, node) for node in nodes]
 
 
@@ -121,7 +125,7 @@ def _name(op: ir.Operation) -> str:
 
 
 def _in_order(steps: list[Step]) -> list[Step]:
-    """As given, except that a step waits for what it reads."""
+    """Keeps the given order, except that a step waits for what it reads."""
     position = {step: i for i, step in enumerate(steps)}
     sorter = graphlib.TopologicalSorter(
         {position[x]: [position[y] for y in x.reads] for x in steps}
@@ -132,6 +136,7 @@ def _in_order(steps: list[Step]) -> list[Step]:
     while sorter.is_active():
         for i in sorter.get_ready():
             heapq.heappush(ready, i)
-        sorter.done(first := heapq.heappop(ready))
+        first = heapq.heappop(ready)
+        sorter.done(first)
         result.append(steps[first])
     return result

@@ -14,9 +14,12 @@ from xla_ws.hlo.sharding.mesh import Mesh, Sharding
 
 
 class BlockReader:
+    """Reading edits the block too: an operation that is merged into another is erased."""
+
     def __init__(self, block: ir.Block, off_limits: str | None, mesh: Mesh | None = None) -> None:
         self.graph = Graph([], off_limits, mesh)
         self.values: dict[Node, ir.Value] = {}
+        """The value in the module that each node stands for."""
         self.pure: list[ir.Operation] = []
         """The operations that may be erased once nothing uses them."""
         self._nodes: dict[ir.Value, Node] = {}
@@ -47,22 +50,22 @@ class BlockReader:
         return node
 
     def _known(
-        self, op: ir.Operation, name: str, given: Mapping[str, Any], operands: tuple[Node, ...]
+        self, op: ir.Operation, name: str, attributes: Mapping[str, Any], operands: tuple[Node, ...]
     ) -> None:
-        if node := self._new(op, name, given, operands):
+        if node := self._new(op, name, attributes, operands):
             self._nodes[op.result] = node
 
     def _new(
         self,
         op: ir.Operation,
         name: str,
-        given: Mapping[str, Any],
+        attributes: Mapping[str, Any],
         operands: tuple[Node, ...],
         sharding: Sharding | None = None,
     ) -> Node | None:
-        """None if an earlier node has the same value, and takes the place of `op`."""
+        """Adds a node for `op`, or gives None if an earlier node with its value replaces it."""
         # `repr` tells 0.0 from -0.0, and makes NaN equal to itself.
-        key = name, operands, repr(given), op.result.type, sharding
+        key = name, operands, repr(attributes), op.result.type, sharding
         if name in ("reshape", "convert") and self._is_identity(op, operands[0]):
             self._merge(op, operands[0])
         elif (twin := self._seen.get(key)) and not _is_pinned(twin):
@@ -71,7 +74,7 @@ class BlockReader:
             frontend.add(self.values[twin].owner.operation, frontend.inheritable([op]))
             self._merge(op, twin)
         else:
-            node = self._seen[key] = self._add(name, operands, op.result, given, sharding)
+            node = self._seen[key] = self._add(name, operands, op.result, attributes, sharding)
             self.pure.append(op)
             return node
         return None
@@ -118,6 +121,7 @@ class BlockReader:
 
 
 def _is_pinned(node: Node) -> bool:
+    """Whether it is a dot that must stay apart from its equals."""
     if node.op != "dot":
         return False
     return node.attributes["dot"].pinned_by is not None or node.dtype == decode.UNHANDLED

@@ -71,7 +71,7 @@ def inputs(op: ir.Operation) -> list[ir.Value]:
 
 
 def owner(value: ir.Value) -> ir.Operation | None:
-    """None for a block's argument."""
+    """The operation that gives `value`, or None if it is a block's argument."""
     return value.owner.operation if isinstance(value, ir.OpResult) else None
 
 

@@ -2,6 +2,9 @@
 
 Since 0.12, JAX passes a constant of over 1 KiB as an argument. That suits weights. But a known mask
 has its blocks worked out at compile time, and known indices show that a gather picks a row's label.
+
+    main(mask {jax.const}, s):            main(mask {jax.const}, s):
+        softmax(where(mask, s, -inf))  ->     softmax(where(dense<...>, s, -inf))
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +23,7 @@ from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
 
 MOST_BYTES = 2**28
-"""Of all the constants together. XLA cannot take a module of 2 GiB, and is slow well before."""
+"""The limit for all constants together. XLA cannot take 2 GiB, and is slow well before that."""
 
 _FOLLOWED = {*OPS, *VIEWS, *JOINS, "broadcast_in_dim"}
 
@@ -46,7 +49,7 @@ def _arguments(module: ir.Module) -> list[ir.Value]:
 
 
 def _is_readable(value: Any, argument: ir.Value) -> bool:
-    """Not an array of random keys, nor one of which another host has a part."""
+    """An array of random keys is not readable, nor is one of which another host has a part."""
     shape, dtype = decode.array_type(argument)
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
         return False

@@ -1,4 +1,9 @@
-"""A working copy of a module, with calls inlined and rare CHLO operations expanded."""
+"""Makes a working copy of a module, with calls inlined and rare CHLO operations expanded.
+
+    call @relu(x)    ->    maximum(x, 0)
+
+A CHLO operation that is a row of `pointwise.OPS` stays, since a kernel has its own way to do it.
+"""
 
 import functools
 

@@ -1,8 +1,8 @@
-"""Takes the sum over a row that has one value at its label and another everywhere else.
+"""Gives a closed form to the sum of a row with one value at its label and another elsewhere.
 
-    sum(f(iota == label))  ->  where(0 <= label < n, f(True) + (n - 1) * f(False), n * f(False))
+    sum(f(iota == label))    ->    where(0 <= label < n, f(True), f(False)) + (n - 1) * f(False)
 
-The gradient of `log_softmax` has one, and XLA would visit every element.
+The gradient of `log_softmax` has such a sum, and XLA would visit every element for it.
 """
 
 import itertools
@@ -19,63 +19,97 @@ _DEPTH = 10
 
 def close_sums(block: ir.Block) -> None:
     for op in walk.operations(block):
-        _, given = decode.meaning_of(op if op.name == "stablehlo.reduce" else None)
-        if given.get("reducer") == "add" and len(given["dimensions"]) == 1:
-            row = _Row(op.operands[0], given["dimensions"][0])
-            if row.length > 1 and row.is_two_valued(op.operands[0]) and len(row.labels) <= 1:
-                with ir.InsertionPoint(op), op.location:
-                    frontend.replace(op, row.total())
-                op.erase()
+        dimension = _summed_dimension(op)
+        if dimension is None:
+            continue
+        row = _Row(op.operands[0], dimension)
+        if row.has_closed_form():
+            with ir.InsertionPoint(op), op.location:
+                frontend.replace(op, row.total())
+            op.erase()
+
+
+def _summed_dimension(op: ir.Operation) -> int | None:
+    """None unless `op` is a sum along one dimension."""
+    if op.name != "stablehlo.reduce":
+        return None
+    _, attributes = decode.meaning_of(op)
+    if attributes.get("reducer") != "add" or len(attributes["dimensions"]) != 1:
+        return None
+    return attributes["dimensions"][0]
 
 
 class _Row:
-    def __init__(self, terms: ir.Value, dimension: int) -> None:
-        self.labels: set[ir.Value] = set()
-        self._terms, self._dimension, self._kept = terms, dimension, list(terms.type.shape)
-        self.length = self._kept.pop(dimension)
-        self._tests: set[ir.Value] = set()
+    """The terms of a sum along one dimension."""
 
-    def is_two_valued(self, value: ir.Value, depth: int = _DEPTH) -> bool:
-        if self._is_level(value):
-            return True
-        name, given = decode.meaning_of(walk.owner(value))
-        if name not in OPS or not depth:
+    def __init__(self, terms: ir.Value, dimension: int) -> None:
+        self._terms, self._dimension = terms, dimension
+        self._sum_shape = list(terms.type.shape)
+        self._length = self._sum_shape.pop(dimension)
+        self._labels: dict[ir.Value, ir.Value] = {}
+        """Maps each `iota == label` that the terms depend on to its label."""
+
+    def has_closed_form(self) -> bool:
+        if self._length < 2 or not self._is_two_valued(self._terms, _DEPTH):
             return False
-        operands = list(value.owner.operation.operands)
-        for iota, label in (operands, operands[::-1]) if given.get("relation") == "==" else ():
-            if flow.counts_along(iota, self._dimension) and self._is_level(label):
-                self.labels.add(label)
-                self._tests.add(value)
-                return True
-        return all(self.is_two_valued(x, depth - 1) for x in operands)
+        return len(set(self._labels.values())) <= 1
 
     def total(self) -> ir.Value:
-        one, other = (_widened(self._with(self._terms, is_label)) for is_label in (True, False))
-        for label in (_without(x, self._dimension) for x in self.labels):
-            one = stablehlo.select(build.within(label, 0, self.length), one, other)
-        total = stablehlo.add(one, stablehlo.multiply(build.full(self.length - 1, other), other))
-        return stablehlo.convert(build.like(self._terms, self._kept), total)
+        """Builds the closed form, in f32 if the terms have 16 bits."""
+        at_label = _widened(self._one_term(self._terms, is_at_label=True))
+        elsewhere = _widened(self._one_term(self._terms, is_at_label=False))
+        for label in set(self._labels.values()):  # There is at most one.
+            is_in_row = build.within(_without(label, self._dimension), 0, self._length)
+            at_label = stablehlo.select(is_in_row, at_label, elsewhere)
+        others = stablehlo.multiply(build.full(self._length - 1, elsewhere), elsewhere)
+        total = stablehlo.add(at_label, others)
+        return stablehlo.convert(build.like(self._terms, self._sum_shape), total)
 
-    def _with(self, value: ir.Value, is_label: bool) -> ir.Value:
-        if value in self._tests:
-            return build.full(is_label, value, self._kept)
-        if self._is_level(value):
+    def _is_two_valued(self, value: ir.Value, depth: int) -> bool:
+        """Whether it varies along the row only through `iota == label`. Notes the labels."""
+        if self._is_uniform(value):
+            return True
+        if decode.made_by(value) not in OPS or depth == 0:
+            return False
+        op = value.owner.operation
+        if (label := self._label_of(op)) is not None:
+            self._labels[value] = label
+            return True
+        return all(self._is_two_valued(x, depth - 1) for x in op.operands)
+
+    def _label_of(self, op: ir.Operation) -> ir.Value | None:
+        """None unless `op` is `iota == label`, in either order."""
+        if decode.meaning_of(op)[1].get("relation") != "==":
+            return None
+        for iota, label in itertools.permutations(op.operands):
+            if flow.counts_along(iota, self._dimension) and self._is_uniform(label):
+                return label
+        return None
+
+    def _one_term(self, value: ir.Value, is_at_label: bool) -> ir.Value:
+        """Builds the element of `value` at each row's label, or the one that all others equal."""
+        if value in self._labels:
+            return build.full(is_at_label, value, self._sum_shape)
+        if self._is_uniform(value):
             return _without(value, self._dimension)
         op = value.owner.operation
         if gate := _gate(op):
-            condition, kept = (self._with(x, is_label) for x in gate)
-            return stablehlo.select(condition, kept, build.full(0, kept))
-        return build.again(op, self._kept, [self._with(x, is_label) for x in op.operands])
+            condition, passed = (self._one_term(x, is_at_label) for x in gate)
+            return stablehlo.select(condition, passed, build.full(0, passed))
+        operands = [self._one_term(x, is_at_label) for x in op.operands]
+        return build.pointwise_like(op, self._sum_shape, operands)
 
-    def _is_level(self, value: ir.Value) -> bool:
+    def _is_uniform(self, value: ir.Value) -> bool:
         """Whether it is the same all along a row."""
-        return not value.type.rank or flow.source(value, self._dimension) is None
+        return not value.type.rank or flow.before_broadcasts(value, self._dimension) is None
 
 
 def _gate(op: ir.Operation) -> tuple[ir.Value, ir.Value] | None:
     """The operands of `convert(condition) * x`. XLA makes that a select, so `0 * inf` is 0."""
-    for flag, x in itertools.permutations(op.operands) if op.name == "stablehlo.multiply" else ():
-        if decode.meaning_of(walk.owner(flag))[0] == "convert":
+    if op.name != "stablehlo.multiply":
+        return None
+    for flag, x in itertools.permutations(op.operands):
+        if decode.made_by(flag) == "convert":
             (condition,) = flag.owner.operation.operands
             if decode.array_type(condition)[1] == dtypes.BOOL:
                 return condition, x
@@ -83,8 +117,9 @@ def _gate(op: ir.Operation) -> tuple[ir.Value, ir.Value] | None:
 
 
 def _without(value: ir.Value, dimension: int) -> ir.Value:
-    """A broadcast, less a dimension that it adds."""
-    if not (shape := value.type.shape):
+    """Rebuilds a broadcast without `dimension`, along which it only repeats its operand."""
+    shape = value.type.shape
+    if not shape:
         return value
     if shape.pop(dimension) == 1:
         return build.reshaped(value, shape)
@@ -92,7 +127,7 @@ def _without(value: ir.Value, dimension: int) -> ir.Value:
     inner, dimensions = op.operands[0], list(op.attributes["broadcast_dimensions"])
     if dimension in dimensions:
         inner = _without(inner, dimensions.index(dimension))
-    kept = [d - (d > dimension) for d in dimensions if d != dimension]
+    kept = [d - 1 if d > dimension else d for d in dimensions if d != dimension]
     return stablehlo.broadcast_in_dim(build.like(value, shape), inner, kept)
 
 

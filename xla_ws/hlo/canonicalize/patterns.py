@@ -22,7 +22,7 @@ class Pattern:
     operands: tuple["Pattern", ...] = ()
     attributes: Mapping[str, str] = field(default_factory=dict)
     value: float | None = None
-    """Of a constant."""
+    """The value of a constant."""
 
 
 ARGUMENT = Pattern("argument")
@@ -97,16 +97,16 @@ def replace(found: Match, root: ir.Operation, pattern: Pattern) -> ir.Operation:
 
 
 def _built(part: Pattern, shape: list[int], operands: list[ir.Value]) -> ir.Value:
-    kind = ir.RankedTensorType.get(shape, ir.Type.parse(part.element))
+    tensor = ir.RankedTensorType.get(shape, ir.Type.parse(part.element))
     if part.value is not None:
-        scalar = build.scalar(part.value, kind.element_type)
-        return stablehlo.broadcast_in_dim(kind, scalar, [])
+        scalar = build.scalar(part.value, tensor.element_type)
+        return stablehlo.broadcast_in_dim(tensor, scalar, [])
     attributes = {name: ir.Attribute.parse(text) for name, text in part.attributes.items()}
-    return ir.Operation.create(part.name, [kind], operands, attributes).result
+    return ir.Operation.create(part.name, [tensor], operands, attributes).result
 
 
 def _erase_unused(values: list[ir.Value]) -> None:
-    """With the constants that only they read."""
+    """Erases the values of a match that nothing uses, and the constants that only they read."""
     matched, pending = set(values), dict.fromkeys(values)
     while pending:
         value, _ = pending.popitem()
@@ -117,7 +117,7 @@ def _erase_unused(values: list[ir.Value]) -> None:
 
 
 def _attributes(op: ir.Operation) -> dict[str, str]:
-    """Its own. Those with a dialect's prefix do not change its result."""
+    """The operation's own attributes. Those with a dialect's prefix do not change its result."""
     return {name: str(op.attributes[name]) for name in op.attributes if "." not in name}
 
 

@@ -6,11 +6,11 @@ from xla_ws.hlo.canonicalize import concatenations, one_hots, picks, slices
 
 
 def prepare(block: ir.Block, names: set[str]) -> None:
-    """`names` are those of the block's operations."""
+    """`names` are those of the block's operations, which tell when a rewrite cannot apply."""
     if "stablehlo.concatenate" in names:
         concatenations.split_softmaxes(block)
     if "stablehlo.exponential" in names:
         picks.expand_picks(block)
         one_hots.close_sums(block)
         slices.widen_softmaxes(block)
-        one_hots.close_sums(block)
+        one_hots.close_sums(block)  # Widening builds sums of its own.

@@ -4,6 +4,8 @@ Since 0.12, JAX expands `erfc` into a polynomial and `logistic` into two branche
 the last bit. A kernel has quicker ways, and the analyses would see rounding-sensitive comparisons.
 What to look for is learned by lowering each function with the installed JAX. Whatever no kernel
 takes is expanded again, so XLA gets what JAX wrote.
+
+    e = exp(-abs(x));  where(x < 0, e, 1) / (1 + e)    <->    logistic(x)
 """
 
 import functools
@@ -24,7 +26,7 @@ from xla_ws.hlo.canonicalize import normalize, patterns
 from xla_ws.hlo.canonicalize.patterns import ARGUMENT, Pattern, constant
 
 _MARK = "xla_ws.expansion"
-"""On the last operation of a short form: the number of its rule."""
+"""Marks the last operation of a short form with the number of its rule."""
 
 
 def _op(name: str, element: str, *operands: Pattern) -> Pattern:
@@ -66,7 +68,7 @@ def _residual(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array
 class _Function:
     written: Callable[[jax.Array], jax.Array]
     short: tuple[Pattern, ...]
-    """One for each element type."""
+    """The short form for each element type."""
     telltale: str
     """An operation of the expansion. Nothing is lowered for a module that has none."""
     formula: Callable[[np.ndarray], np.ndarray] | None = None
@@ -108,7 +110,7 @@ def contract(module: ir.Module) -> list[Rule]:
 
 
 def expand(module: ir.Module, rules: list[Rule]) -> None:
-    """A short form that a kernel has taken a part of stays as it is."""
+    """Undoes `contract`, except where a kernel has taken a part of a short form."""
     names = dict.fromkeys(rule.short.name for rule in rules)
     for op in jax_internals.operations_named(module, *names):
         if _MARK in op.attributes:
@@ -126,7 +128,7 @@ def _apply(rule: Rule, module: ir.Module, mark: ir.Attribute) -> None:
 
 @functools.cache
 def _rules(function: _Function) -> list[Rule]:
-    """Lowered in a new thread, which has neither the user's mesh nor their XLA metadata."""
+    """They are lowered in a new thread, which has neither the user's mesh nor XLA metadata."""
     with ThreadPoolExecutor(1, "xla_ws") as pool:
         return pool.submit(_lowered_rules, function).result()
 
@@ -138,7 +140,7 @@ def _agree(written: Callable[..., jax.Array], formula: Callable[..., np.ndarray]
 
 
 def _lowered_rules(function: _Function) -> list[Rule]:
-    """For a GPU, and for the CPU, on which the simulator runs."""
+    """Learns the expansions for a GPU, and for the CPU, on which the simulator runs."""
     rules: list[Rule] = []
     if function.formula and not _agree(function.written, function.formula):
         return rules

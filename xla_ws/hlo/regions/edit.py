@@ -9,14 +9,16 @@ from jax.extend.mlir.dialects import stablehlo
 from xla_ws.hlo import decode, walk
 from xla_ws.hlo.sharding import hints
 
-_MOVES = (
+_ALSO_PURE = (
     *hints.CONSTRAINTS,
     *(f"stablehlo.{x}" for x in ("constant", "concatenate", "slice", "dynamic_slice")),
     "stablehlo.dynamic_update_slice",
 )
+"""These can be erased even in the forms that `decode` does not know."""
 
 
 def body(op: ir.Operation) -> ir.Block:
+    """The last block of `op`, which for a loop is the one after its condition."""
     return walk.blocks(op)[-1]
 
 
@@ -29,6 +31,7 @@ def at_start(block: ir.Block) -> ir.InsertionPoint:
 
 
 def is_array(value: ir.Value) -> bool:
+    """Whether it is an array of a type that kernels handle."""
     return decode.array_type(value)[1] != decode.UNHANDLED
 
 
@@ -46,17 +49,18 @@ def substitute(place: ir.Block | ir.Operation, values: Mapping[ir.Value, ir.Valu
 
 
 def prune(values: Iterable[ir.Value]) -> None:
-    """Erases those that nothing uses, and all that only they needed."""
+    """Erases the operations of the `values` that nothing uses, and all that only they needed."""
     pending = dict.fromkeys(values)
     while pending:
         value, _ = pending.popitem()
         op = walk.owner(value)
-        if op and not walk.is_used(value) and (op.name in _MOVES or decode.name_of(op)):
+        if op and not walk.is_used(value) and (op.name in _ALSO_PURE or decode.name_of(op)):
             pending |= dict.fromkeys(op.operands)
             op.erase()
 
 
 def returning(block: ir.Block, values: Sequence[ir.Value]) -> None:
+    """Makes `block` return `values` in place of what it did."""
     old = terminator(block)
     ir.Operation.create(old.name, [], list(values), loc=old.location, ip=ir.InsertionPoint(old))
     old.erase()
@@ -69,9 +73,10 @@ def rebuilt(
     added: Sequence[ir.Type] = (),
     arguments: Sequence[hints.Hint] | None = None,
 ) -> ir.Operation:
-    """Takes the place and the regions of `op`. Its results are those `kept`, then those `added`.
+    """Replaces `op` by a like operation with its regions, since MLIR cannot change results.
 
-    `arguments` are the hints of its regions' arguments, if they are not those of its results.
+    The new results are those `kept`, and then those `added`. `arguments` are the sharding hints of
+    the regions' arguments, if they are not those of the results.
     """
     results = [hints.of(value) for value in kept]
     hints.erase(op)
@@ -96,7 +101,16 @@ def rebuilt(
 
 def round_result(op: ir.Operation, exponent_bits: int | None = None) -> None:
     """Puts a `reduce_precision` after `op`, to its type's mantissa, and by default its range."""
-    kind = jnp.finfo(decode.array_type(op.result)[1])
+    limits = jnp.finfo(decode.array_type(op.result)[1])
     with op.location, ir.InsertionPoint.after(op):
-        rounded = stablehlo.reduce_precision(op.result, exponent_bits or kind.nexp, kind.nmant)
+        rounded = stablehlo.reduce_precision(op.result, exponent_bits or limits.nexp, limits.nmant)
     op.result.replace_all_uses_except(rounded, walk.owner(rounded))
+
+
+def rounds_to_its_type(op: ir.Operation) -> bool:
+    """Whether it is a `reduce_precision` to the type that its operand has already."""
+    if op.name != "stablehlo.reduce_precision" or not decode.name_of(op):
+        return False
+    _, bits = decode.meaning_of(op)
+    limits = jnp.finfo(decode.array_type(op.result)[1])
+    return (bits["exponent_bits"], bits["mantissa_bits"]) == (limits.nexp, limits.nmant)

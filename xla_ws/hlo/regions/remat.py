@@ -1,4 +1,10 @@
-"""Making a value again on the far side of a boundary, so that fewer bytes have to cross it."""
+"""Rematerializes a value on the far side of a boundary, so that fewer bytes have to cross it.
+
+Here `n` numbers cross in place of `n * n`:
+
+    mask = ids[:, None] == ids          ids2 = cross(ids)
+    mask2 = cross(mask)           ->    mask2 = ids2[:, None] == ids2
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -11,11 +17,13 @@ from xla_ws.hlo.sharding import hints, shardy
 from xla_ws.pointwise import OPS
 
 type Values = dict[ir.Value, None]
+"""A set that keeps its order."""
 
-_LONGEST = 24
-"""Operations in a row. An activation's derivative takes fewer, and random bits take more."""
-_CHEAP = 7
-"""Issue slots of the dearest operation that a mask is made with."""
+_LONGEST_CHAIN = 24
+"""How many operations in a row may be repeated. That covers an activation's derivative, and
+is too few for random bits."""
+_CHEAP_COST = 7
+"""The cost, in issue slots, of the dearest operation that a mask is made with."""
 
 
 def is_view(op: ir.Operation) -> bool:
@@ -29,46 +37,58 @@ def is_elementwise(op: ir.Operation) -> bool:
 
 def is_cheap(op: ir.Operation) -> bool:
     name = decode.name_of(op)
-    return is_elementwise(op) and (name not in OPS or OPS[name].cost <= _CHEAP)
+    return is_elementwise(op) and (name not in OPS or OPS[name].cost <= _CHEAP_COST)
 
 
-def ingredients(
+def cheapest_inputs(
     value: ir.Value,
     may_copy: Callable[[ir.Operation], bool],
-    is_there: Callable[[ir.Value], bool] = lambda _: False,
+    is_available: Callable[[ir.Value], bool] = lambda _: False,
 ) -> Values:
-    """What to make `value` from. That is itself, unless others have fewer bytes to bring over."""
+    """What to rematerialize `value` from. That is itself, unless others have fewer bytes.
+
+    A value that `is_available` on the far side costs nothing.
+    """
     known: dict[ir.Value, Values] = {}
 
     def search(x: ir.Value, depth: int) -> Values:
-        if x not in known:
-            known[x], op = {x: None}, walk.owner(x)
-            is_open = depth and not is_there(x) and edit.is_array(x)
-            if is_open and op and may_copy(op) and not shardy.may_communicate(op):
-                parts = {p: None for operand in op.operands for p in search(operand, depth - 1)}
-                price = sum(decode.nbytes(part) for part in parts if not is_there(part))
-                if price < decode.nbytes(x) + is_view(op):
-                    known[x] = parts
+        if x in known:
+            return known[x]
+        known[x] = {x: None}
+        op = walk.owner(x)
+        if op is None or depth == 0 or is_available(x) or not edit.is_array(x):
+            return known[x]
+        if may_copy(op) and not shardy.may_communicate(op):
+            inputs = {y: None for operand in op.operands for y in search(operand, depth - 1)}
+            price = sum(decode.nbytes(y) for y in inputs if not is_available(y))
+            # A view costs nothing to repeat, so on a tie its operand crosses.
+            if price < decode.nbytes(x) or (price == decode.nbytes(x) and is_view(op)):
+                known[x] = inputs
         return known[x]
 
-    return search(value, _LONGEST)
+    return search(value, _LONGEST_CHAIN)
 
 
 def expansions(values: Iterable[ir.Value]) -> dict[ir.Value, Values]:
-    """Those that are cheaply made from fewer bytes, as a mask is, and their ingredients."""
-    found = {value: ingredients(value, is_cheap) for value in values if edit.is_array(value)}
-    return {
-        x: parts for x, parts in found.items() if sum(map(decode.nbytes, parts)) < decode.nbytes(x)
-    }
+    """The values that are cheaply made from fewer bytes, as a mask is, each with those inputs."""
+    found = {}
+    for value in filter(edit.is_array, values):
+        inputs = cheapest_inputs(value, is_cheap)
+        if sum(map(decode.nbytes, inputs)) < decode.nbytes(value):
+            found[value] = inputs
+    return found
 
 
-def copy(value: ir.Value, there: dict[ir.Value, ir.Value]) -> ir.Value:
-    """Makes `value` at the insertion point. `there` has its ingredients, and takes the copies."""
-    if value not in there:
+def copy(value: ir.Value, available: dict[ir.Value, ir.Value]) -> ir.Value:
+    """Rematerializes `value` at the insertion point.
+
+    `available` maps its inputs to their values there, and takes each copy that is made.
+    """
+    if value not in available:
         op = value.owner.operation
-        operands = [copy(operand, there) for operand in op.operands]
+        operands = [copy(operand, available) for operand in op.operands]
         clone = op.clone(ir.InsertionPoint.current)
         for i, operand in enumerate(operands):
             clone.operands[i] = operand
-        there[value] = clone.result
-    return there[value]
+        available[value] = clone.result
+    return available[value]

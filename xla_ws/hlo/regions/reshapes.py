@@ -1,4 +1,8 @@
-"""Sees through the packing in which JAX passes residuals."""
+"""Sees through the packing in which JAX passes residuals.
+
+reshape(reshape(x, [1, n]), [n])    ->    x
+concatenate([a, b])[1:2]            ->    b
+"""
 
 from collections.abc import Iterator
 
@@ -13,8 +17,9 @@ from xla_ws.utils.closure import closure
 def operand_of(value: ir.Value) -> ir.Value | None:
     """The value that this one only reshapes or reshards, if there is one."""
     op = walk.owner(value)
-    is_same = op and (op.name in hints.CONSTRAINTS or decode.name_of(op) == "reshape")
-    return op.operands[0] if op and is_same else None
+    if op and (op.name in hints.CONSTRAINTS or decode.name_of(op) == "reshape"):
+        return op.operands[0]
+    return None
 
 
 def origin(value: ir.Value) -> ir.Value:
@@ -24,7 +29,10 @@ def origin(value: ir.Value) -> ir.Value:
 
 
 def cancel(block: ir.Block) -> None:
-    """Replaces what is unpacked by what was packed. An unrolled scan also concatenates."""
+    """Replaces each value that is unpacked by the one that was packed.
+
+    An unrolled scan packs by concatenating as well as by reshaping.
+    """
     replaced = []
     for op in walk.operations(block):
         if op.name == "stablehlo.slice":
@@ -40,16 +48,18 @@ def cancel(block: ir.Block) -> None:
 
 
 def unstack(block: ir.Block) -> None:
-    """As `cancel`, in a block that may hold both passes of a fully unrolled scan."""
+    """Cancels only the slices of one entry, in a block that may hold a fully unrolled scan."""
     slices = [op for op in walk.operations(block) if op.name == "stablehlo.slice"]
-    entries = [op for op in slices if op.result.type.shape[:1] == [1]]
-    if undone := {op.result: x for op in entries if (x := _concatenated_part(op)) != op.result}:
-        for entry, part in undone.items():
-            entry.replace_all_uses_with(part)
+    parts = {op.result: _concatenated_part(op) for op in slices if op.result.type.shape[:1] == [1]}
+    undone = {entry: part for entry, part in parts.items() if part != entry}
+    for entry, part in undone.items():
+        entry.replace_all_uses_with(part)
+    if undone:
         edit.prune([op.result for op in slices])
 
 
 def lineage(value: ir.Value | None) -> Iterator[ir.Value]:
+    """`value`, and then each earlier value that it only reshapes or reshards."""
     while value is not None:
         yield value
         value = operand_of(value)
@@ -65,21 +75,34 @@ def repackings(value: ir.Value) -> list[ir.Value]:
 
 
 def _concatenated_part(slice: ir.Operation) -> ir.Value:
-    """What went into the concatenations that `slice` undoes; or else its own result."""
+    """What went into the concatenations that `slice` undoes, or else its own result."""
     found = value = slice.result
-    shape, starts, is_unpacked = value.type.shape, [0] * value.type.rank, False
-    while (op := walk.owner(value)) and 0 not in shape:
+    shape = value.type.shape
+    if 0 in shape:
+        return found
+    starts = [0] * len(shape)  # Where the slice lies in `value`.
+    has_passed_a_concatenation = False
+    while op := walk.owner(value):
         if op.name == "stablehlo.slice" and set(op.attributes["strides"]) == {1}:
             starts = [a + b for a, b in zip(starts, op.attributes["start_indices"], strict=True)]
             value = origin(op.operands[0])
         elif op.name == "stablehlo.concatenate":
-            along, parts = op.attributes["dimension"].value, iter(op.operands)
-            while starts[along] >= (size := (part := next(parts)).type.shape[along]):
-                starts[along] -= size
-            if starts[along] + shape[along] > size:
+            d = op.attributes["dimension"].value
+            part, starts[d] = _part_at(op, d, starts[d])
+            if starts[d] + shape[d] > part.type.shape[d]:
                 break
-            value, is_unpacked = origin(part), True
+            value, has_passed_a_concatenation = origin(part), True
         else:
             break
-        found = value if is_unpacked and value.type == found.type else found
+        if has_passed_a_concatenation and value.type == found.type:
+            found = value
     return found
+
+
+def _part_at(concatenation: ir.Operation, dimension: int, position: int) -> tuple[ir.Value, int]:
+    """The operand that holds a position of the result, and the position within that operand."""
+    for part in concatenation.operands:
+        if position < part.type.shape[dimension]:
+            return part, position
+        position -= part.type.shape[dimension]
+    raise IndexError(position)

@@ -1,8 +1,12 @@
-"""Attention in a loop or a `shard_map`, whose tiles a checkpoint around that region saves.
+"""Handles a softmax in a loop or a `shard_map` whose values a checkpoint around that region saves.
 
-As with `barriers` in one block, saved scores are made again by the region that reads them, and
-saved probabilities go around the barrier. Either way, two regions can then pair up. A checkpoint
-may have no barrier, so it is known only by what passes between the regions.
+As `barriers` does within one block, it has the region that reads saved scores rematerialize them,
+and leads saved probabilities around the barrier. Either way, two regions can then be joined.
+
+    scores = scan(q @ k)                        scan(q @ k)
+    scan(softmax(barrier(scores)) @ v)    ->    scan(softmax(q @ k) @ v)
+
+A checkpoint may have no barrier, so it is recognized only by what passes between the regions.
 """
 
 import dataclasses
@@ -11,30 +15,22 @@ from collections.abc import Iterable
 from jax.extend.mlir import ir
 
 from xla_ws.hlo import flow, frontend, walk
-from xla_ws.hlo.regions import barriers, captures, edit, remat, reshapes, tiles
-from xla_ws.hlo.regions.kinds import KINDS
+from xla_ws.hlo.regions import barriers, captures, edit, remat, reshapes, scores
+from xla_ws.hlo.regions.pairings import PAIRINGS
 from xla_ws.hlo.regions.pairs import Links
+
+type _Sources = dict[ir.Value, ir.Value]
+"""Maps the inputs of a region to what they were before any checkpoint's barrier."""
 
 
 def see_through(reader: ir.Operation) -> None:
-    """To the first earlier region whose tiles `reader` takes, if there is one."""
-    kind, sources = KINDS[reader.name], {x: barriers.before(x) for x in walk.inputs(reader)}
+    """Connects `reader` to the first earlier region whose scores it takes, if there is one."""
+    sources = {x: barriers.before(x) for x in walk.inputs(reader)}
     taken = dict.fromkeys(sources.values())
     for forward in _siblings(reader, taken):
-        held = {y: x for y, x in kind.held(forward).items() if y in taken}
-        inside = {x for tile in tiles.of(held.values()) for x in tile}
-        if not (saved := [y for y, x in held.items() if x in inside]):
-            continue
-        if any(tiles.is_a_residual(x) for y in saved for x in reshapes.lineage(held[y])):
-            own = {*forward.results, *map(reshapes.origin, walk.inputs(forward))}
-            _lead_around(reader, {x: y for x, y in sources.items() if y in own})
+        if saved := _saved_scores(forward, taken):
+            _connect(forward, reader, saved, sources)
             return
-        _lead_around(reader, {x: y for x, y in sources.items() if y in saved})
-        if reader.name == "stablehlo.while":
-            reader = captures.capture_invariants(reader)
-        if all(map(_is_read_once, saved)) and (pair := kind.join(forward, reader, _remake_scores)):
-            pair.split()
-        return
 
 
 def _siblings(reader: ir.Operation, values: Iterable[ir.Value]) -> list[ir.Operation]:
@@ -43,7 +39,32 @@ def _siblings(reader: ir.Operation, values: Iterable[ir.Value]) -> list[ir.Opera
     return [op for op in alike if op.block == reader.block and not frontend.pin(op)]
 
 
-def _lead_around(reader: ir.Operation, sources: dict[ir.Value, ir.Value]) -> None:
+def _saved_scores(forward: ir.Operation, taken: remat.Values) -> dict[ir.Value, ir.Value]:
+    """The `taken` results of `forward` that hold scores, each with its value in the region."""
+    inner = PAIRINGS[forward.name].inner_values(forward)
+    inner = {result: x for result, x in inner.items() if result in taken}
+    in_a_softmax = {x for softmax in scores.find(inner.values()) for x in softmax}
+    return {result: x for result, x in inner.items() if x in in_a_softmax}
+
+
+def _connect(
+    forward: ir.Operation, reader: ir.Operation, saved: dict[ir.Value, ir.Value], sources: _Sources
+) -> None:
+    if any(scores.is_a_residual(y) for x in saved.values() for y in reshapes.lineage(x)):
+        # The reader computes none of the softmax again, so it shares all that `forward` has.
+        shared = {*forward.results, *map(reshapes.origin, walk.inputs(forward))}
+        _lead_around(reader, {x: y for x, y in sources.items() if y in shared})
+        return
+    _lead_around(reader, {x: y for x, y in sources.items() if y in saved})
+    join = PAIRINGS[reader.name].join
+    if reader.name == "stablehlo.while":
+        reader = captures.capture_invariants(reader)
+    if all(map(_is_read_once, saved)) and (pair := join(forward, reader, _rematerialize_scores)):
+        pair.split()  # This hands over what the copies need.
+
+
+def _lead_around(reader: ir.Operation, sources: _Sources) -> None:
+    """Has `reader` take these inputs from in front of their barriers."""
     behind = {x: y for x, y in sources.items() if reshapes.origin(x) != y}
     crossed = dict.fromkeys(reshapes.origin(x).owner.operation for x in behind)
     edit.substitute(reader, behind)
@@ -52,22 +73,25 @@ def _lead_around(reader: ir.Operation, sources: dict[ir.Value, ir.Value]) -> Non
 
 
 def _is_read_once(result: ir.Value) -> bool:
+    """Whether it has one use besides the reshapes that lead there."""
     forms = reshapes.repackings(result)
     return sum(len(flow.users(x)) for x in forms) == len(forms)
 
 
-def _remake_scores(links: Links) -> Links | None:
+def _rematerialize_scores(links: Links) -> Links | None:
     """Links each read of scores to a copy of their dot, so that only its operands cross.
 
-    Not if they have another way out, as by a maximum, which a copy may round differently.
+    It declines if anything else of them leaves the forward region, such as their maximum, since
+    the copy may be rounded differently.
     """
-    starts = [y for x, y in links.values.items() if tiles.starts_a_softmax(x)]
-    scores = {x for tile in tiles.of(starts) for x in tile}
-    ends = {*scores, *tiles.second_dots(scores)}
-    exits = [x for x in scores for op in flow.users(x) if ends.isdisjoint(op.results)]
-    if len(exits) != len(set(exits)) or not set(exits) <= set(links.values.values()):
+    starts = [value for read, value in links.values.items() if scores.starts_a_softmax(read)]
+    inside = {x for softmax in scores.find(starts) for x in softmax}
+    ends = {*inside, *scores.second_dots(inside)}
+    live_outs = [x for x in inside for op in flow.users(x) if ends.isdisjoint(op.results)]
+    each_leaves_once = len(live_outs) == len(set(live_outs))
+    if not each_leaves_once or not set(live_outs) <= set(links.values.values()):
         return None
-    there = {y: y for x in scores for y in x.owner.operands if y not in scores}
+    available = {y: y for x in inside for y in x.owner.operands if y not in inside}
     with edit.at_start(links.backward):
-        copies = {x: remat.copy(y, there) for x, y in links.values.items() if y in scores}
+        copies = {read: remat.copy(x, available) for read, x in links.values.items() if x in inside}
     return dataclasses.replace(links, values=copies) if copies else None

@@ -1,7 +1,17 @@
-"""The two loops of a differentiated scan. One stacks residuals, and the other reads them."""
+"""Pairs the two loops of a differentiated scan. One stacks residuals, and the other reads them.
+
+    for i in range(n):                      for i in range(n):
+        stack[i] = s = f(x)                     s = f(x)
+    for j in range(n):              ->          g(s)
+        g(stack[n - 1 - j])
+
+Two loops are a pair only if their counters show that each entry of a stack is written once and read
+once. A value is handed over as a new stack, with an entry for each iteration.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -10,6 +20,30 @@ from xla_ws.hlo import build, decode, flow, walk
 from xla_ws.hlo.regions import captures, edit, reshapes
 from xla_ws.hlo.regions.pairs import Links, Pair, Prepare, precedes
 from xla_ws.hlo.sharding import hints, shardy
+
+
+class _Line(NamedTuple):
+    """An integer that is `slope * counter + intercept`."""
+
+    slope: int
+    intercept: int
+
+
+class _Access(NamedTuple):
+    """A read or a write of each entry of a stack in turn."""
+
+    stack: ir.Value
+    entry: ir.Value
+    is_reversed: bool
+
+
+class _Write(NamedTuple):
+    """The `dynamic_update_slice` of a carry that a loop only writes parts of."""
+
+    carry: int
+    stack: ir.Value
+    entry: ir.Value
+    starts: list[ir.Value]
 
 
 @dataclass(frozen=True)
@@ -26,154 +60,188 @@ class _Counter:
         if not test or decode.meaning_of(test) != ("compare", {"relation": "<"}):
             return None
         tested, limit = map(reshapes.origin, test.operands)
-        length = decode.splat(limit)
-        if tested not in (arguments := list(condition.arguments)) or type(length) is not int:
+        arguments, length = list(condition.arguments), decode.splat(limit)
+        if tested not in arguments or type(length) is not int or length <= 0:
             return None
         i = arguments.index(tested)
-        counter, following = cls(body.arguments[i], length), edit.terminator(body).operands[i]
+        counter = cls(body.arguments[i], length)
         starts_at_zero = decode.splat(reshapes.origin(loop.operands[i])) == 0
-        return (
-            counter
-            if length > 0 and starts_at_zero and counter._line(following) == (1, 1)
-            else None
-        )
+        counts_by_one = counter._line(edit.terminator(body).operands[i]) == _Line(1, 1)
+        return counter if starts_at_zero and counts_by_one else None
 
-    def direction(self, stack: ir.Value, part: ir.Value, starts: Sequence[ir.Value]) -> int | None:
-        """1 or -1, if `part` is each of the stack's entries in turn, first to last or backwards."""
+    def access(
+        self, stack: ir.Value, entry: ir.Value, starts: Sequence[ir.Value]
+    ) -> _Access | None:
+        """None unless `entry` is each of the stack's entries in turn, forwards or backwards."""
         shape, _ = decode.array_type(stack)
-        if shape[:1] != (self.length,) or decode.array_type(part)[0] != (1, *shape[1:]):
+        if shape[:1] != (self.length,) or decode.array_type(entry)[0] != (1, *shape[1:]):
             return None
-        return {(1, 0): 1, (-1, self.length - 1): -1}.get(self._line(starts[0]) or (0, 0))
+        line = self._line(starts[0])
+        if line not in (_Line(1, 0), _Line(-1, self.length - 1)):
+            return None
+        return _Access(reshapes.origin(stack), entry, is_reversed=line != _Line(1, 0))
 
-    def reads(self, loop: ir.Operation) -> Iterator[tuple[ir.Value, ir.Value, int]]:
-        """Each stack of which a step takes one entry, with that entry and the direction."""
+    def reads(self, loop: ir.Operation) -> Iterator[_Access]:
         for op in walk.operations(edit.body(loop)):
             if op.name == "stablehlo.dynamic_slice":
                 stack, *starts = op.operands
-                if direction := self.direction(stack, op.result, starts):
-                    yield reshapes.origin(stack), op.result, direction
+                if access := self.access(stack, op.result, starts):
+                    yield access
 
-    def _line(self, index: ir.Value) -> tuple[int, int] | None:
-        """The slope and the intercept of an integer, as a function of the counter."""
+    def _line(self, index: ir.Value) -> _Line | None:
         index = reshapes.origin(index)
         if index == self.value:
-            return 1, 0
+            return _Line(1, 0)
         if (constant := decode.splat(index)) is not None:
-            return 0, constant
-        op = walk.owner(index)
-        sign = op and {"add": 1, "subtract": -1}.get(decode.name_of(op))
-        if not op or not sign or not (a := self._line(op.operands[0])):
+            return _Line(0, constant)
+        name = decode.made_by(index)
+        if name not in ("add", "subtract"):
             return None
-        b = self._line(op.operands[1])
-        return b and (a[0] + sign * b[0], a[1] + sign * b[1])
+        a = self._line(index.owner.operands[0])
+        b = None if a is None else self._line(index.owner.operands[1])
+        if a is None or b is None:
+            return None
+        sign = 1 if name == "add" else -1
+        return _Line(a.slope + sign * b.slope, a.intercept + sign * b.intercept)
 
 
-def held(loop: ir.Operation) -> dict[ir.Value, ir.Value]:
-    return {loop.results[i]: entry for i, (_, entry, *_) in _stacks(loop)}
+@dataclass(frozen=True)
+class _Iterations:
+    """Which iteration of the backward loop goes with which of the forward loop."""
+
+    forward: _Counter
+    backward: _Counter
+    is_mirrored: bool
+    """Whether the backward loop's first goes with the forward loop's last."""
+
+
+def inner_values(loop: ir.Operation) -> dict[ir.Value, ir.Value]:
+    return {loop.results[write.carry]: write.entry for write in _writes(loop)}
 
 
 def join(forward: ir.Operation, backward: ir.Operation, prepare: Prepare) -> Pair | None:
-    ours, theirs = _Counter.of(forward), _Counter.of(backward)
-    if not ours or not theirs or ours.value.type != theirs.value.type:
+    first, second = _Counter.of(forward), _Counter.of(backward)
+    if not first or not second or first.value.type != second.value.type:
         return None
-    stacks = {
-        forward.results[i]: (entry, direction)
-        for i, (stack, entry, *starts) in _stacks(forward)
-        if (direction := ours.direction(stack, entry, starts))
-    }
-    inputs = {stack: (entry, direction) for stack, entry, direction in ours.reads(forward)}
-    read_in_step: dict[int, dict[ir.Value, ir.Value]] = {1: {}, -1: {}}
-    for stack, part, read in theirs.reads(backward):
-        entry, written = stacks.get(stack) or inputs.get(stack) or (None, 0)
-        if written and not shardy.may_communicate(part.owner.operation):
-            read_in_step[written * read][part] = entry
-    mirrored = len(read_in_step[-1]) >= len(read_in_step[1])
-    links = Links(edit.body(forward), edit.body(backward), read_in_step[-1 if mirrored else 1])
-    if not (chosen := prepare(links)):
+    known = _known_stacks(forward, first)
+    in_step: dict[ir.Value, ir.Value] = {}
+    mirrored: dict[ir.Value, ir.Value] = {}
+    for read in second.reads(backward):
+        source = known.get(read.stack)
+        if source and not shardy.may_communicate(read.entry.owner.operation):
+            reads = in_step if read.is_reversed == source.is_reversed else mirrored
+            reads[read.entry] = source.entry
+
+    # Only one order can be joined. The reads in the other stay as they are.
+    iterations = _Iterations(first, second, is_mirrored=len(mirrored) >= len(in_step))
+    residuals = mirrored if iterations.is_mirrored else in_step
+    links = prepare(Links(edit.body(forward), edit.body(backward), residuals))
+    if links is None:
         return None
-    if chosen.is_cut_short:
-        _link_operands(chosen, ours, theirs, mirrored)
-    return _Loops(chosen, ours, theirs, mirrored)
+    if links.is_cut_short:
+        _link_operands(links, iterations)
+    return _Loops(links, iterations)
 
 
-def _link_operands(links: Links, ours: _Counter, theirs: _Counter, mirrored: bool) -> None:
+def _known_stacks(loop: ir.Operation, counter: _Counter) -> dict[ir.Value, _Access]:
+    """The arrays of which each iteration has one entry, since it reads or writes it."""
+    known = {read.stack: read for read in counter.reads(loop)}
+    for write in _writes(loop):
+        if access := counter.access(write.stack, write.entry, write.starts):
+            known[loop.results[write.carry]] = access
+    return known
+
+
+def _link_operands(links: Links, iterations: _Iterations) -> None:
     """Has the forward loop also read the entries that only the backward loop's dots do."""
     forward, backward = links.forward.owner.operation, links.backward.owner.operation
-    for stack, part, read in list(theirs.reads(backward)):
-        is_wanted = part not in links.values and captures.is_multiplied(part)
-        is_local = not shardy.may_communicate(part.owner.operation)
+    counter = iterations.forward
+    for stack, entry, is_reversed in list(iterations.backward.reads(backward)):
+        is_wanted = entry not in links.values and captures.is_multiplied(entry)
+        is_local = not shardy.may_communicate(entry.owner.operation)
         if is_wanted and is_local and precedes(stack, forward, links.backward):
-            from_the_end = (read < 0) != mirrored
-            with part.location, edit.at_start(links.forward):
-                step = _mirror(ours.value, ours.length) if from_the_end else ours.value
-                links.values[part] = _entry(stack, step)
-            hints.assign(links.values[part], hints.of(part))
+            with entry.location, edit.at_start(links.forward):
+                position = counter.value
+                if is_reversed != iterations.is_mirrored:
+                    position = _mirror(position, counter.length)
+                links.values[entry] = _entry(stack, position)
+            hints.assign(links.values[entry], hints.of(entry))
 
 
 class _Loops(Pair):
-    def __init__(self, links: Links, ours: _Counter, theirs: _Counter, mirrored: bool) -> None:
-        """If `mirrored`, the backward loop's first step goes with the forward loop's last."""
-        self._length, self._mirrored = ours.length, mirrored
-        super().__init__(links, pinned=([ours.value], [theirs.value]))
+    def __init__(self, links: Links, iterations: _Iterations) -> None:
+        self._length, self._is_mirrored = iterations.forward.length, iterations.is_mirrored
+        super().__init__(links, [iterations.forward.value], [iterations.backward.value])
 
     def _is_free(self, value: ir.Value) -> bool:
-        return value == self._pins[0].operands[0]
+        """Only the counter is, since the backward loop can work it out from its own."""
+        return value == self._forward_pin.operands[0]
 
     def _hand_over(self, values: Sequence[ir.Value], to: ir.Operation) -> list[ir.Value]:
         stacks = iter(self._stack([x for x in values if not self._is_free(x)]))
-
-        def entry(value: ir.Value) -> ir.Value:
-            return build.reshaped(_entry(next(stacks), step), value.type.shape)
-
+        received = []
         with ir.InsertionPoint(to):
-            step = self._pins[1].operands[0]
-            if self._mirrored:
-                step = _mirror(step, self._length)
-            return [step if self._is_free(x) else entry(x) for x in values]
+            position = self._backward_pin.operands[0]
+            if self._is_mirrored:
+                position = _mirror(position, self._length)
+            for value in values:
+                if self._is_free(value):
+                    received.append(position)
+                else:
+                    received.append(
+                        build.reshaped(_entry(next(stacks), position), value.type.shape)
+                    )
+        return received
 
     def _stack(self, values: Sequence[ir.Value]) -> list[ir.Value]:
-        """New results of the forward loop, with an entry for each step."""
-        loop, exit, step = self._forward, edit.terminator(self._ours), self._pins[0].operands[0]
+        """Gives the forward loop a new result for each value, with an entry for each iteration."""
+        loop, counter = self._forward, self._forward_pin.operands[0]
+        terminator = edit.terminator(self._forward_block)
         with ir.InsertionPoint(loop):
             empty = [build.full(0, x, [self._length, *x.type.shape]) for x in values]
         filled = []
-        for value, start in zip(values, empty, strict=True):
-            *_, stack = (x.add_argument(start.type, loop.location) for x in walk.blocks(loop))
-            with ir.InsertionPoint(exit):
+        for value, initial in zip(values, empty, strict=True):
+            condition, body = walk.blocks(loop)
+            condition.add_argument(initial.type, loop.location)
+            stack = body.add_argument(initial.type, loop.location)
+            with ir.InsertionPoint(terminator):
                 entry = build.reshaped(value, [1, *value.type.shape])
-                filled.append(stablehlo.dynamic_update_slice(stack, entry, _starts(step, stack)))
-        edit.returning(self._ours, [*exit.operands, *filled])
-        kept, added = list(loop.results), [x.type for x in empty]
-        return list(edit.rebuilt(loop, [*loop.operands, *empty], kept, added).results)[len(kept) :]
+                filled.append(stablehlo.dynamic_update_slice(stack, entry, _starts(counter, stack)))
+        edit.returning(self._forward_block, [*terminator.operands, *filled])
+        kept = list(loop.results)
+        loop = edit.rebuilt(loop, [*loop.operands, *empty], kept, [x.type for x in empty])
+        return list(loop.results)[len(kept) :]
 
     def _drop_unused(self) -> None:
         loop = self._forward
         edit.prune(x for result in loop.results for x in reshapes.repackings(result))
-        unread = [i for i, _ in _stacks(loop) if not walk.is_used(loop.results[i])]
+        unread = [x.carry for x in _writes(loop) if not walk.is_used(loop.results[x.carry])]
         captures.drop_carries(loop, unread)
 
 
-def _stacks(loop: ir.Operation) -> Iterator[tuple[int, list[ir.Value]]]:
-    """The carries that a loop only writes parts of, and the operands of each write."""
+def _writes(loop: ir.Operation) -> Iterator[_Write]:
     condition, body = walk.blocks(loop)
     for i, following in enumerate(edit.terminator(body).operands):
-        write, stack = walk.owner(reshapes.origin(following)), body.arguments[i]
-        if write and write.name == "stablehlo.dynamic_update_slice" and edit.is_array(stack):
-            is_read = walk.is_used(condition.arguments[i]) or any(
-                len(flow.users(x)) > 1
-                for x in (*reshapes.lineage(following), *reshapes.lineage(write.operands[0]))
-            )
-            if reshapes.origin(write.operands[0]) == stack and not is_read:
-                yield i, list(write.operands)
+        carry, update = body.arguments[i], walk.owner(reshapes.origin(following))
+        if not update or update.name != "stablehlo.dynamic_update_slice":
+            continue
+        stack, entry, *starts = update.operands
+        if not edit.is_array(carry) or reshapes.origin(stack) != carry:
+            continue
+        forms = *reshapes.lineage(following), *reshapes.lineage(stack)
+        is_read = walk.is_used(condition.arguments[i]) or any(len(flow.users(x)) > 1 for x in forms)
+        if not is_read:
+            yield _Write(i, stack, entry, starts)
 
 
-def _mirror(step: ir.Value, length: int) -> ir.Value:
-    return stablehlo.subtract(build.full(length - 1, step), step)
+def _mirror(position: ir.Value, length: int) -> ir.Value:
+    return stablehlo.subtract(build.full(length - 1, position), position)
 
 
-def _entry(stack: ir.Value, step: ir.Value) -> ir.Value:
-    return stablehlo.dynamic_slice(stack, _starts(step, stack), [1, *stack.type.shape[1:]])
+def _entry(stack: ir.Value, position: ir.Value) -> ir.Value:
+    return stablehlo.dynamic_slice(stack, _starts(position, stack), [1, *stack.type.shape[1:]])
 
 
-def _starts(step: ir.Value, stack: ir.Value) -> list[ir.Value]:
-    return [step, *[build.full(0, step)] * (stack.type.rank - 1)]
+def _starts(position: ir.Value, stack: ir.Value) -> list[ir.Value]:
+    zero = build.full(0, position)
+    return [position, *[zero] * (stack.type.rank - 1)]

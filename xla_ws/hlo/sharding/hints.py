@@ -1,6 +1,6 @@
 """The shardings of values while a module is rewritten, kept in attributes of its operations.
 
-So they survive cloning and moving. Each attribute is an array with a `#sdy.sharding` or `unit` for
+As attributes they survive cloning and moving. Each is an array with a `#sdy.sharding` or `unit` for
 each value. A hint only guides: `local` reshards wherever two operations disagree, so one that is
 missing or out of date can cost time, but changes no number.
 """
@@ -13,7 +13,7 @@ from xla_ws.hlo import walk
 
 RESULTS = "xla_ws.results"
 ARGUMENTS = "xla_ws.arguments"
-"""Those of the operation's regions."""
+"""Holds the hints for the arguments of the operation's regions."""
 
 CONSTRAINTS = "sdy.sharding_constraint", "sdy.reshard"
 

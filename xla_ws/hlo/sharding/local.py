@@ -20,28 +20,31 @@ from xla_ws.hlo.sharding import hints, shardy
 from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes, Sharding
 from xla_ws.hlo.sharding.spmd import Operation
 
-_DEPTH = 32
-"""How far back a value is computed again on a smaller shard."""
+_REMAT_DEPTH = 32
+"""How far back a value is rematerialized on a smaller shard."""
 _SPARE_AXIS = "an axis of the mesh is spare, so XLA splits its sum and gathers nothing"
-_SHARED_ROUTE = "it reshards an operand that XLA also moves for another dot"
+_SHARED_MOVE = "it reshards an operand that XLA also moves for another dot"
 
 
 class LocalReader(BlockReader):
     def __init__(self, block: ir.Block, mesh: Mesh, meshes: shardy.Meshes) -> None:
         self._block, self._mesh, self._meshes = block, mesh, meshes
         self._obstacles: dict[Node, str] = {}
+        """Why no kernel can work on the shards of a node."""
         self._copies: dict[tuple[Node, Sharding], Node] = {}
+        """The node for the same value under another sharding."""
         self._positions: dict[tuple[ir.Type, MeshAxes], Node] = {}
-        self._recipes: dict[Node, tuple[Operation, Sequence[Node]]] = {}
-        """Of the nodes that no kernel could give, and that may therefore be there twice."""
+        self._rematerializable: dict[Node, tuple[Operation, Sequence[Node]]] = {}
+        """How each node is computed that no kernel could give, and that may so be there twice."""
         self._fusable: set[Node] = set()
-        self._routed: set[Node] = set()
+        """The dots and reductions, and the nodes that follow from them element for element."""
+        self._moved_by_xla: set[Node] = set()
         """The operands of the dots for which XLA chooses what to move."""
-        self._needless: dict[tuple[Node, int], Sequence[Node]] = {}
-        """By a dot and a side that XLA would not gather for it: its operands as they come."""
+        self._needless_gathers: dict[tuple[Node, int], Sequence[Node]] = {}
+        """For a dot and a side that XLA would not gather, the operands before any reshard."""
         super().__init__(block, None, mesh)
-        self._add_no_gather()
-        self._leave_routes_alone()
+        self._refuse_needless_gathers()
+        self._refuse_shared_moves()
         self._prune()
 
     def _meaning(self, op: ir.Operation, operands: tuple[Node, ...]) -> decode.Meaning | None:
@@ -60,38 +63,43 @@ class LocalReader(BlockReader):
         return node
 
     def _known(
-        self, op: ir.Operation, name: str, given: Mapping[str, Any], operands: tuple[Node, ...]
+        self, op: ir.Operation, name: str, attributes: Mapping[str, Any], operands: tuple[Node, ...]
     ) -> None:
         shapes = [_sharding(x).whole(x.shape) for x in operands]
         devices = math.prod(self._mesh.free.values())
-        operation = Operation(name, given, shapes, decode.array_type(op.result)[0], devices)
-        shardings = list(map(_sharding, operands))
+        operation = Operation(name, attributes, shapes, decode.array_type(op.result)[0], devices)
+        given = list(map(_sharding, operands))
         try:
-            if obstacle := next(filter(None, map(self._obstacles.get, operands)), None):
-                raise Refusal(obstacle)
-            wanted = self._meshes.sharding(op.result, self._mesh) or operation.natural(shardings)
-            needed, sharding = operation.placed(shardings, wanted)
+            self._check_obstacles(operands)
+            wanted = self._meshes.sharding(op.result, self._mesh) or operation.natural(given)
+            needed, sharding = operation.placed(given, wanted)
         except Refusal as refusal:
             self._refuse(op, operation, operands, str(refusal))
             return
-        meaning = self._local(operation, operands, needed, sharding, op.result)
-        if node := self._new(op, *meaning, sharding):
-            self._note(node, operation, operands)
-            if name == "dot":
-                self._needless |= {
-                    (node, n): operands for n in operation.needless_gathers(shardings, sharding)
-                }
-            self._nodes[op.result] = self._under(node, wanted)
+        local = self._local(operation, operands, needed, sharding, op.result)
+        node = self._new(op, *local, sharding)
+        if node is None:
+            return
+        self._classify(node, operation, operands)
+        if name == "dot":
+            for side in operation.needless_gathers(given, sharding):
+                self._needless_gathers[node, side] = operands
+        self._nodes[op.result] = self._resharded(node, wanted)
+
+    def _check_obstacles(self, operands: Sequence[Node]) -> None:
+        for operand in operands:
+            if operand in self._obstacles:
+                raise Refusal(self._obstacles[operand])
 
     def _refuse(
         self, op: ir.Operation, operation: Operation, operands: tuple[Node, ...], reason: str
     ) -> None:
-        """A dot stays in the graph, whole, so that the report can give the reason."""
+        """Leaves `op` opaque. A dot stays in the graph, whole, so that the report can say why."""
         if operation.op == "dot":
-            self._routed.update(operands)
-            operands = tuple(self._under(x, Sharding.replicated(len(x.shape))) for x in operands)
-            given = {**operation.attributes, "obstacle": reason}
-            operands = (self._add("dot", operands, op.result, given),)
+            self._moved_by_xla.update(operands)
+            whole = tuple(self._resharded(x, Sharding.replicated(len(x.shape))) for x in operands)
+            attributes = {**operation.attributes, "obstacle": reason}
+            operands = (self._add("dot", whole, op.result, attributes),)
         self._opaque(op.name, operands, op.result)
 
     def _local(
@@ -101,85 +109,100 @@ class LocalReader(BlockReader):
         needed: Sequence[Sharding],
         sharding: Sharding,
         value: ir.Value,
-        depth: int = _DEPTH,
+        depth: int = _REMAT_DEPTH,
     ) -> tuple[str, Mapping[str, Any], tuple[Node, ...]]:
         """The `op`, the `attributes` and the operands of the node that gives one shard."""
-        name, given = operation.op, operation.attributes
-        nodes = tuple(self._under(x, s, depth) for x, s in zip(operands, needed, strict=True))
-        if name == "iota" and (axes := sharding.dimensions[d := given["dimension"]]):
-            nodes = (self._counted(value, d, axes),)
-            name, given = "broadcast", {"dimensions": (d,)}
-        if name == "broadcast" and nodes[0].size == math.prod(sharding.local(operation.shape)):
-            is_sorted = list(given["dimensions"]) == sorted(given["dimensions"])
-            return ("reshape", {}, nodes) if is_sorted else (name, given, nodes)
-        return name, given, nodes
+        name, attributes = operation.op, operation.attributes
+        nodes = tuple(self._resharded(x, s, depth) for x, s in zip(operands, needed, strict=True))
+        if name == "iota":
+            d = attributes["dimension"]
+            if axes := sharding.dimensions[d]:
+                nodes = (self._positions_along(value, d, axes),)
+                name, attributes = "broadcast", {"dimensions": (d,)}
+        if name == "broadcast":
+            repeats_nothing = nodes[0].size == math.prod(sharding.local(operation.shape))
+            dimensions = list(attributes["dimensions"])
+            if repeats_nothing and dimensions == sorted(dimensions):
+                return "reshape", {}, nodes
+        return name, attributes, nodes
 
-    def _counted(self, iota: ir.Value, dimension: int, axes: MeshAxes) -> Node:
-        """Along a sharded dimension a device's positions do not start at zero. XLA gives them."""
-        kind = build.like(iota, [iota.type.shape[dimension]])
-        if (kind, axes) not in self._positions:
+    def _positions_along(self, iota: ir.Value, dimension: int, axes: MeshAxes) -> Node:
+        """An iota along a sharded dimension does not start at zero, so XLA has to supply it."""
+        vector = build.like(iota, [iota.type.shape[dimension]])
+        if (vector, axes) not in self._positions:
             with ir.InsertionPoint.at_block_begin(self._block), iota.location:
-                value = stablehlo.iota(kind, 0)
+                value = stablehlo.iota(vector, 0)
             self.pure.insert(0, value.owner.operation)
             node = self._add("stablehlo.iota", (), value, sharding=Sharding((axes,)))
-            self._positions[kind, axes] = node
-        return self._positions[kind, axes]
+            self._positions[vector, axes] = node
+        return self._positions[vector, axes]
 
-    def _under(self, node: Node, wanted: Sharding, depth: int = _DEPTH) -> Node:
+    def _resharded(self, node: Node, wanted: Sharding, depth: int = _REMAT_DEPTH) -> Node:
         """The same value under another sharding."""
-        if (given := _sharding(node)) == wanted:
+        if _sharding(node) == wanted:
             return node
         if (node, wanted) not in self._copies:
-            value, copy = self.values[node], None
-            if given.partial:
-                total = self._add("all_reduce", (node,), value, sharding=Sharding(given.dimensions))
-                copy = self._under(total, wanted)
-            elif depth and node in self._recipes and given.holds(wanted):
-                copy = self._recomputed(node, wanted, depth - 1)
-            self._copies[node, wanted] = copy or self._add(
-                "reshard", (node,), value, sharding=wanted
-            )
+            self._copies[node, wanted] = self._new_copy(node, wanted, depth)
         return self._copies[node, wanted]
 
-    def _recomputed(self, node: Node, wanted: Sharding, depth: int) -> Node | None:
-        """So that a kernel sees a mask or a broadcast, and not a slice of the finished array."""
-        (operation, operands), value = self._recipes[node], self.values[node]
+    def _new_copy(self, node: Node, wanted: Sharding, depth: int) -> Node:
+        given, value = _sharding(node), self.values[node]
+        if given.partial:
+            total = self._add("all_reduce", (node,), value, sharding=Sharding(given.dimensions))
+            return self._resharded(total, wanted)
+        may_rematerialize = depth > 0 and node in self._rematerializable and given.holds(wanted)
+        if may_rematerialize and (copy := self._rematerialized(node, wanted, depth - 1)):
+            return copy
+        return self._add("reshard", (node,), value, sharding=wanted)
+
+    def _rematerialized(self, node: Node, wanted: Sharding, depth: int) -> Node | None:
+        """Computes a smaller shard from smaller shards of the operands.
+
+        A kernel then sees a mask or a broadcast, and not a slice of the finished array.
+        """
+        (operation, operands), value = self._rematerializable[node], self.values[node]
         try:
             placed = operation.placed(list(map(_sharding, operands)), wanted)
         except Refusal:
             return None
-        name, given, nodes = self._local(operation, operands, *placed, value, depth)
-        copy = self._add(name, nodes, value, given, wanted)
-        self._recipes[copy] = self._recipes[node]
+        name, attributes, nodes = self._local(operation, operands, *placed, value, depth)
+        copy = self._add(name, nodes, value, attributes, wanted)
+        self._rematerializable[copy] = self._rematerializable[node]
         return copy
 
-    def _note(self, node: Node, operation: Operation, operands: Sequence[Node]) -> None:
-        spreads = node.op == "broadcast" and node.size > node.operands[0].size
-        follows = not spreads and not self._fusable.isdisjoint(operands)
-        if follows or node.op in ("dot", "reduce"):
+    def _classify(self, node: Node, operation: Operation, operands: Sequence[Node]) -> None:
+        repeats = node.op == "broadcast" and node.size > node.operands[0].size
+        follows_a_fusable = not repeats and not self._fusable.isdisjoint(operands)
+        if follows_a_fusable or node.op in ("dot", "reduce"):
             self._fusable.add(node)
         else:
-            self._recipes[node] = operation, operands
+            self._rematerializable[node] = operation, operands
 
     def _is_identity(self, op: ir.Operation, operand: Node) -> bool:
-        stays = op.name not in hints.CONSTRAINTS and len(op.operands) == 1
-        return (
-            stays and operand is self._nodes[op.operands[0]] and super()._is_identity(op, operand)
-        )
+        """A constraint has to stay, and so does an operation whose operand was resharded."""
+        if op.name in hints.CONSTRAINTS or len(op.operands) != 1:
+            return False
+        return operand is self._nodes[op.operands[0]] and super()._is_identity(op, operand)
 
-    def _add_no_gather(self) -> None:
-        """A kernel may read one that another dot needs anyway, as FSDP's backward pass does."""
-        needless = {dot for dot, _ in self._needless}
-        for (dot, side), operands in self._needless.items():
+    def _refuse_needless_gathers(self) -> None:
+        """Leaves a dot to XLA if a kernel would need a gather that XLA does without.
+
+        A kernel may still read a gather that another dot needs anyway, as in FSDP's backward pass.
+        """
+        needless = {dot for dot, _ in self._needless_gathers}
+        for (dot, side), operands in self._needless_gathers.items():
             if needless.issuperset(dot.operands[side].users):
                 dot.attributes = {"obstacle": _SPARE_AXIS, **dot.attributes}
-                self._routed.update(operands)
+                self._moved_by_xla.update(operands)
 
-    def _leave_routes_alone(self) -> None:
-        """XLA's dots share what they move. A kernel's copy would be a second, or abort XLA."""
-        copies = (copy for (node, _), copy in self._copies.items() if node in self._routed)
+    def _refuse_shared_moves(self) -> None:
+        """Leaves a dot to XLA if it reshards a value that XLA moves for a dot of its own.
+
+        XLA's dots share what they move. A kernel's copy would be a second one, or would abort XLA.
+        """
+        copies = (copy for (node, _), copy in self._copies.items() if node in self._moved_by_xla)
         for dot in (user for copy in copies for user in copy.users if user.op == "dot"):
-            dot.attributes = {"obstacle": _SHARED_ROUTE, **dot.attributes}
+            dot.attributes = {"obstacle": _SHARED_MOVE, **dot.attributes}
 
     def _prune(self) -> None:
         """Drops what nothing reads, since a transfer would pass for a use."""

@@ -11,9 +11,9 @@ from xla_ws.hlo.sharding import shardy
 from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes, Sharding, factors, without
 
 ALL_REDUCE = "xla_ws.all_reduce."
-"""With `add` or `maximum` appended, the custom call by which a replacement asks for one."""
+"""A replacement asks for an all-reduce by this custom call, with `add` or `maximum` appended."""
 
-_STARTS = {"add": 0.0, "maximum": float("-inf")}
+_IDENTITIES = {"add": 0.0, "maximum": float("-inf")}
 
 
 def call(
@@ -24,34 +24,39 @@ def call(
     mesh: Mesh,
     across: MeshAxes,
 ) -> tuple[ir.Operation, list[ir.Value]]:
-    """The manual computation, and the whole outputs. The function itself reduces `across`.
+    """Returns the manual computation, and the whole outputs. The function reduces `across` itself.
 
-    The devices' parts of a sum leave it stacked, and XLA adds them up with the collective that it
-    would have used for the dot. A value that only kernels read stays stacked.
+    The devices' parts of any other sum leave the computation stacked along a new first dimension.
+    XLA then adds them up with the collective that it would have used for the dot. A value that only
+    kernels read stays stacked.
     """
-    everywhere = sum((factors(*axis) for axis in mesh.free.items()), ())
-
-    def stacked(node: Node, axes: MeshAxes) -> Sharding:
-        if node.sharding is None:
-            return Sharding((everywhere, *Sharding.replicated(len(node.shape)).dimensions))
-        return Sharding((axes,) * bool(axes) + node.sharding.dimensions)
-
     partials = [without(y.sharding.partial, across) if y.sharding else () for y in outputs]
-    given, giving = [stacked(x, ()) for x in inputs], list(map(stacked, outputs, partials))
-    local = list(map(_shard_type, outputs, giving))
+    in_shardings = [_stacked(x, (), mesh) for x in inputs]
+    out_shardings = [_stacked(y, axes, mesh) for y, axes in zip(outputs, partials, strict=True)]
+    shard_types = list(map(_shard_type, outputs, out_shardings))
     op = sdy.ManualComputationOp(
-        [_resized(kind, s.whole(kind.shape)) for kind, s in zip(local, giving, strict=True)],
+        [_resized(x, s.whole(x.shape)) for x, s in zip(shard_types, out_shardings, strict=True)],
         operands,
-        sdy.TensorShardingPerValueAttr.get([shardy.written(x, mesh) for x in given]),
-        sdy.TensorShardingPerValueAttr.get([shardy.written(y, mesh) for y in giving]),
+        sdy.TensorShardingPerValueAttr.get([shardy.written(x, mesh) for x in in_shardings]),
+        sdy.TensorShardingPerValueAttr.get([shardy.written(y, mesh) for y in out_shardings]),
         sdy.ManualAxesAttr.get([ir.StringAttr.get(name) for name in mesh.free]),
     )
-    body = op.body.blocks.append(*map(_shard_type, inputs, given))
+    body = op.body.blocks.append(*map(_shard_type, inputs, in_shardings))
     with ir.InsertionPoint(body):
         arguments = list(map(_as_type, body.arguments, map(decode.tensor_type, inputs)))
         results = func.CallOp(list(map(decode.tensor_type, outputs)), function, arguments).results
-        sdy.ReturnOp(list(map(_as_type, results, local)))
+        sdy.ReturnOp(list(map(_as_type, results, shard_types)))
     return op.operation, list(map(_total, op.results, outputs, partials))
+
+
+def _stacked(node: Node, partial: MeshAxes, mesh: Mesh) -> Sharding:
+    """The sharding outside the computation. What differs by device has a new first dimension."""
+    if node.sharding is None:
+        everywhere = tuple(x for name, size in mesh.free.items() for x in factors(name, size))
+        return Sharding((everywhere, *Sharding.replicated(len(node.shape)).dimensions))
+    if partial:
+        return Sharding((partial, *node.sharding.dimensions))
+    return Sharding(node.sharding.dimensions)
 
 
 def adapt(replacement: ir.Module, mesh: Mesh | None, across: MeshAxes) -> None:
@@ -70,7 +75,7 @@ def adapt(replacement: ir.Module, mesh: Mesh | None, across: MeshAxes) -> None:
             op.erase()
 
 
-def _all_reduce(fold: str, value: ir.Value, mesh: Mesh, across: MeshAxes) -> ir.Value:
+def _all_reduce(reducer: str, value: ir.Value, mesh: Mesh, across: MeshAxes) -> ir.Value:
     op = stablehlo.AllReduceOp(
         [value.type],
         [value],
@@ -80,15 +85,15 @@ def _all_reduce(fold: str, value: ir.Value, mesh: Mesh, across: MeshAxes) -> ir.
     )
     body = op.computation.blocks.append(*[build.like(value, ())] * 2)
     with ir.InsertionPoint(body):
-        stablehlo.return_([getattr(stablehlo, fold)(*body.arguments)])
+        stablehlo.return_([getattr(stablehlo, reducer)(*body.arguments)])
     return op.result
 
 
 def _total(parts: ir.Value, node: Node, partial: MeshAxes) -> ir.Value:
     if not partial:
         return parts
-    fold = node.attributes.get("reducer", "add")
-    return build.reduce(fold, parts, build.full(_STARTS[fold], parts, ()), [0])
+    reducer = node.attributes.get("reducer", "add")
+    return build.reduce(reducer, parts, build.full(_IDENTITIES[reducer], parts, ()), [0])
 
 
 def _shard_type(node: Node, sharding: Sharding) -> ir.Type:
@@ -96,9 +101,9 @@ def _shard_type(node: Node, sharding: Sharding) -> ir.Type:
     return _resized(decode.tensor_type(node), stack + node.shape)
 
 
-def _resized(kind: ir.Type, shape: Sequence[int]) -> ir.Type:
-    return ir.RankedTensorType.get(shape, kind.element_type)
+def _resized(tensor: ir.Type, shape: Sequence[int]) -> ir.Type:
+    return ir.RankedTensorType.get(shape, tensor.element_type)
 
 
-def _as_type(value: ir.Value, kind: ir.Type) -> ir.Value:
-    return value if value.type == kind else stablehlo.reshape(kind, value)
+def _as_type(value: ir.Value, tensor: ir.Type) -> ir.Value:
+    return value if value.type == tensor else stablehlo.reshape(tensor, value)

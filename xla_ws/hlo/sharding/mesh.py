@@ -16,6 +16,7 @@ class MeshAxis:
     """The product of the factors before it."""
     size: int
     whole: int
+    """The size of the named axis."""
 
     def __str__(self) -> str:
         """A part of an axis is spelled as Shardy spells it."""
@@ -26,6 +27,7 @@ type MeshAxes = tuple[MeshAxis, ...]
 
 
 def factors(name: str, whole: int) -> MeshAxes:
+    """The prime factors of a named axis, smallest first."""
     found, outer = [], 1
     while outer < whole:
         size = next(n for n in range(2, whole + 1) if whole // outer % n == 0)
@@ -35,7 +37,7 @@ def factors(name: str, whole: int) -> MeshAxes:
 
 
 def joined(axes: MeshAxes) -> list[MeshAxis]:
-    """With neighbouring factors put together again."""
+    """Puts neighbouring factors of one named axis together again."""
     runs: list[MeshAxis] = []
     for axis in axes:
         if runs and (runs[-1].name, runs[-1].outer * runs[-1].size) == (axis.name, axis.outer):
@@ -85,14 +87,21 @@ class Sharding:
         return not self.partial and all(mine == theirs[: len(mine)] for mine, theirs in pairs)
 
     def reshaped(self, before: Sequence[int], after: Sequence[int]) -> "Sharding":
-        """The same shards in another shape, less any axis that would not cut it into blocks."""
+        """The same shards in another shape, less any axis that would not cut it into blocks.
+
+        An axis is known by its *span*, the number of consecutive elements that it shares out. In
+        `[8@x, 4]`, an `x` of two devices spans 32. So in the shape `[2, 16]` it cuts the 2.
+        """
         by_span: dict[int, MeshAxis] = {}
         for d, axes in enumerate(self.dimensions):
             by_span |= {math.prod(before[d:]) // count(axes[:n]): x for n, x in enumerate(axes)}
         dimensions = []
         for d, size in enumerate(after):
-            taken, unit = [], math.prod(after[d + 1 :])
-            while size * unit and (axis := by_span.get(size * unit)) and size % axis.size == 0:
+            taken, stride = [], math.prod(after[d + 1 :])
+            while size * stride > 0:
+                axis = by_span.get(size * stride)
+                if axis is None or size % axis.size:
+                    break
                 taken.append(axis)
                 size //= axis.size
             dimensions.append(tuple(taken))
@@ -110,6 +119,7 @@ class Mesh:
 
     @property
     def free(self) -> dict[str, int]:
+        """The sizes of the axes that are not manual."""
         return {name: size for name, size in self.sizes if name not in self.manual}
 
     def groups(self, axes: MeshAxes) -> np.ndarray:

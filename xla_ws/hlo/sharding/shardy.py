@@ -11,7 +11,16 @@ from xla_ws.errors import Refusal
 from xla_ws.hlo import decode, walk
 from xla_ws.hlo.sharding import hints
 from xla_ws.hlo.sharding.hints import Hint
-from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes, Sharding, count, factors, joined, spelled
+from xla_ws.hlo.sharding.mesh import (
+    Mesh,
+    MeshAxes,
+    MeshAxis,
+    Sharding,
+    count,
+    factors,
+    joined,
+    spelled,
+)
 from xla_ws.pointwise import OPS
 
 SHARDING = "sdy.sharding"
@@ -26,17 +35,17 @@ def results(op: ir.Operation) -> tuple[Hint, ...]:
 
 
 def arguments(op: ir.Operation) -> tuple[Hint, ...]:
-    """Those on the arguments of its regions."""
-    if (name := op.name) == "func.func" and "arg_attrs" in op.attributes:
+    """The shardings that propagation has left on the arguments of its regions."""
+    if op.name == "func.func" and "arg_attrs" in op.attributes:
         return tuple(x[SHARDING] if SHARDING in x else None for x in op.attributes["arg_attrs"])  # noqa: SIM401
-    if name == MANUAL:
+    if op.name == MANUAL:
         manual = set(sdy.ManualAxesAttr(op.attributes["manual_axes"]))
         return tuple(_without(manual, x) for x in _each(op.attributes["in_shardings"]))
-    return results(op) if name == "stablehlo.while" else ()
+    return results(op) if op.name == "stablehlo.while" else ()
 
 
 def axis_sizes(op: ir.Operation, sharding: ir.Attribute) -> dict[str, int]:
-    """Of the mesh that one of the operation's shardings names."""
+    """The axes of the mesh that one of the operation's shardings names."""
     mesh = sdy.TensorShardingAttr(sharding).mesh_or_ref
     if isinstance(mesh, ir.FlatSymbolRefAttr):
         while op.parent is not None:
@@ -65,61 +74,73 @@ def suits(attribute: ir.Attribute, value: ir.Value) -> bool:
 
 
 def satisfies(given: ir.Attribute, wanted: ir.Attribute) -> bool:
-    """An open dimension may have more axes than were asked for."""
+    """Whether a value that is sharded as `given` meets the constraint `wanted`."""
     mine, theirs = (sdy.TensorShardingAttr(x).mesh_or_ref for x in (given, wanted))
-    return (mine == theirs or not has_axes(given)) and all(
-        a.axes[: None if b.is_closed else len(b.axes)] == b.axes
-        for a, b in zip(_dimensions(given), _dimensions(wanted), strict=True)
-    )
+    if mine != theirs and has_axes(given):
+        return False
+    for have, want in zip(_dimensions(given), _dimensions(wanted), strict=True):
+        # An open dimension may have more axes than were asked for.
+        axes = have.axes if want.is_closed else have.axes[: len(want.axes)]
+        if axes != want.axes:
+            return False
+    return True
 
 
 def may_communicate(op: ir.Operation) -> bool:
     """Whether it slices across shards, or an operand is sharded as its result is not."""
-
-    def axes(value: ir.Value) -> list[tuple[int | None, ir.Attribute]]:
-        dimensions = () if (hint := hints.of(value)) is None else _dimensions(hint)
-        return [(d if in_place else None, x) for d, y in enumerate(dimensions) for x in y.axes]
-
-    if op.name in _SLICES and (whole := hints.of(op.operands[0])) is not None:
-        sizes = zip(
-            _dimensions(whole), op.operands[0].type.shape, op.result.type.shape, strict=False
-        )
-        if any(d.axes and before != after for d, before, after in sizes):
-            return True
+    if op.name in _SLICES and _slices_across_shards(op):
+        return True
     if hints.of(op.result) is None:
         return False
-    in_place = op.name in hints.CONSTRAINTS or decode.name_of(op) in OPS
+    keeps_dimensions = op.name in hints.CONSTRAINTS or decode.name_of(op) in OPS
+
+    def axes(value: ir.Value) -> list[tuple[int | None, ir.Attribute]]:
+        """Each axis comes with its dimension, unless `op` may move that."""
+        hint = hints.of(value)
+        dimensions = enumerate([] if hint is None else _dimensions(hint))
+        return [(d if keeps_dimensions else None, x) for d, y in dimensions for x in y.axes]
+
     return any(x not in axes(op.result) for operand in op.operands for x in axes(operand))
 
 
-def written(sharding: Sharding, mesh: Mesh) -> ir.Attribute:
-    def references(axes: MeshAxes) -> list[ir.Attribute]:
-        return [
-            sdy.AxisRefAttr.get(
-                x.name, None if x.size == x.whole else sdy.SubAxisInfoAttr.get(x.outer, x.size)
-            )
-            for x in joined(axes)
-        ]
+def _slices_across_shards(op: ir.Operation) -> bool:
+    whole = op.operands[0]
+    hint = hints.of(whole)
+    if hint is None:
+        return False
+    sizes = zip(_dimensions(hint), whole.type.shape, op.result.type.shape, strict=False)
+    return any(d.axes and before != after for d, before, after in sizes)
 
-    dimensions = [sdy.DimensionShardingAttr.get(references(x), True) for x in sharding.dimensions]
+
+def written(sharding: Sharding, mesh: Mesh) -> ir.Attribute:
+    """The attribute for a sharding, with every dimension closed."""
+
+    def reference(axis: MeshAxis) -> ir.Attribute:
+        part = None if axis.size == axis.whole else sdy.SubAxisInfoAttr.get(axis.outer, axis.size)
+        return sdy.AxisRefAttr.get(axis.name, part)
+
+    dimensions = [
+        sdy.DimensionShardingAttr.get(list(map(reference, joined(axes))), is_closed=True)
+        for axes in sharding.dimensions
+    ]
     return sdy.TensorShardingAttr.get(mesh.symbol, dimensions)
 
 
 class Meshes:
-    """Those that a module declares."""
+    """The meshes that a module declares."""
 
     def __init__(self, module: ir.Module) -> None:
         self._module = module
-        self._declared = {
-            (symbol := op.attributes["sym_name"].value): _mesh(symbol, op.attributes["mesh"])
-            for op in walk.operations(module.body)
-            if op.name == "sdy.mesh"
-        }
+        self._declared: dict[str, Mesh] = {}
+        for op in walk.operations(module.body):
+            if op.name == "sdy.mesh":
+                symbol = op.attributes["sym_name"].value
+                self._declared[symbol] = _mesh(symbol, op.attributes["mesh"])
         self._read: dict[tuple[ir.Attribute, Mesh], Sharding] = {}
 
     @functools.cached_property
     def main(self) -> Mesh | None:
-        """The one that shards most of the arguments, or else the first with any axes."""
+        """The mesh that shards most of the arguments, or else the first with any axes."""
         given = (x for op in walk.operations(self._module.body) for x in arguments(op))
         used = collections.Counter(self._named(x) for x in given if x is not None and has_axes(x))
         declared = (mesh for mesh in self._declared.values() if mesh.sizes)
@@ -184,7 +205,7 @@ def _factors(reference: ir.Attribute, mesh: Mesh) -> MeshAxes:
 
 
 def _without(manual: set[str], attribute: ir.Attribute) -> ir.Attribute:
-    """Inside a manual computation, no sharding may name its axes."""
+    """Drops the `manual` axes, which no sharding inside a manual computation may name."""
 
     def free(axes: list[ir.Attribute]) -> list[ir.Attribute]:
         return [x for x in axes if sdy.AxisRefAttr(x).name not in manual]

@@ -11,7 +11,7 @@ from xla_ws.hlo.sharding.mesh import MeshAxes, Sharding, count, spelled, without
 
 type Shape = tuple[int, ...]
 type _Links = Sequence[int | None]
-"""For each dimension of an operand, the result's that runs along it."""
+"""For each dimension of an operand, the dimension of the result that runs along it, or None."""
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,18 @@ class Operation:
         dimensions: list[MeshAxes] = [()] * len(self.shape)
         for sharding, links in zip(given, self._links(), strict=True):
             for axes, d in zip(sharding.dimensions, links, strict=True):
-                if (
-                    d is not None
-                    and not dimensions[d]
-                    and set(axes).isdisjoint(sum(dimensions, ()))
-                ):
+                is_unused = set(axes).isdisjoint(sum(dimensions, ()))
+                if d is not None and not dimensions[d] and is_unused:
                     dimensions[d] = axes
         return Sharding(tuple(dimensions))
 
     def placed(
         self, given: Sequence[Sharding], wanted: Sharding
     ) -> tuple[list[Sharding], Sharding]:
-        """The operands' and the result's, as XLA would have them to get from `given` to `wanted`.
+        """The shardings of the operands and the result, as XLA would choose them.
 
-        Raises `Refusal` if it would move data between devices in a way of its own.
+        The operands come as `given`, and the result should be as `wanted`. Raises `Refusal` if XLA
+        would move data between devices in a way of its own.
         """
         if self.op == "dot":
             return self._dot(given, wanted)
@@ -64,10 +62,11 @@ class Operation:
     def _dot(self, given: Sequence[Sharding], wanted: Sharding) -> tuple[list[Sharding], Sharding]:
         """A sum that both operands cut alike stays cut. Any other axis must be the result's."""
         spec: DotAttributes = self.attributes["dot"]
-        sides = (
-            [x.dimensions[d] for d in ds] for x, ds in zip(given, spec.contracted, strict=True)
-        )
-        shared = [left if left == right else () for left, right in zip(*sides, strict=True)]
+        lhs, rhs = given
+        shared = [
+            lhs.dimensions[i] if lhs.dimensions[i] == rhs.dimensions[j] else ()
+            for i, j in zip(*spec.contracted, strict=True)
+        ]
         partial = sum(shared, ())
         for sharding in given:
             if idle := without(sharding.axes, wanted.axes + partial):
@@ -81,7 +80,7 @@ class Operation:
             dimensions = dict(enumerate(_along(result, links).dimensions))
             dimensions |= zip(contracted, shared, strict=True)
             needed.append(Sharding(tuple(dimensions.values())))
-        # For a result cut one way, XLA has no other route than a kernel's.
+        # If the result is cut along one dimension only, XLA moves the operands as a kernel would.
         is_direct = all(x.holds(y) or y.holds(x) for x, y in zip(given, needed, strict=True))
         if not is_direct and sum(map(bool, result.dimensions)) > 1:
             raise Refusal("an operand is sharded unlike its result, so XLA chooses how to move it")
@@ -98,42 +97,45 @@ class Operation:
                 yield side
 
     def _links(self) -> list[_Links]:
-        given, rank = self.attributes, len(self.shape)
+        """The links of each operand."""
         if self.op == "dot":
-            return self._dot_links(given["dot"])
-        first: _Links
+            return self._dot_links(self.attributes["dot"])
         if self.op == "transpose":
-            first = [given["permutation"].index(d) for d in range(rank)]
-        elif self.op == "broadcast":
-            pairs = zip(given["dimensions"], self.operands[0], strict=True)
-            first = [d if size == self.shape[d] else None for d, size in pairs]
-        elif self.op == "reduce":
-            kept = iter(range(rank))
-            summed = given["dimensions"]
-            first = [None if d in summed else next(kept) for d in range(len(self.operands[0]))]
-        else:
-            return [
-                [d if size == self.shape[d] else None for d, size in enumerate(shape)]
-                for shape in self.operands
-            ]
-        return [first, *(() for _ in self.operands[1:])]
+            return [[self.attributes["permutation"].index(d) for d in range(len(self.shape))]]
+        if self.op == "broadcast":
+            return [self._where_sizes_agree(self.attributes["dimensions"], self.operands[0])]
+        if self.op == "reduce":
+            dimensions = range(len(self.operands[0]))
+            kept = [d for d in dimensions if d not in self.attributes["dimensions"]]
+            return [[kept.index(d) if d in kept else None for d in dimensions], ()]
+        return [self._where_sizes_agree(range(len(shape)), shape) for shape in self.operands]
+
+    def _where_sizes_agree(self, dimensions: Sequence[int], shape: Shape) -> _Links:
+        pairs = zip(dimensions, shape, strict=True)
+        return [d if size == self.shape[d] else None for d, size in pairs]
 
     def _dot_links(self, spec: DotAttributes) -> list[_Links]:
+        """A result has the batch dimensions, then the left operand's others, then the right's."""
         free = iter(range(len(spec.batch[0]), len(self.shape)))
-        return [
-            [
-                batch.index(d) if d in batch else None if d in contracted else next(free)
-                for d in range(len(shape))
-            ]
-            for shape, batch, contracted in zip(
-                self.operands, spec.batch, spec.contracted, strict=True
-            )
-        ]
+        sides: list[_Links] = []
+        for shape, batch, contracted in zip(
+            self.operands, spec.batch, spec.contracted, strict=True
+        ):
+            links: list[int | None] = []
+            for d in range(len(shape)):
+                if d in batch:
+                    links.append(batch.index(d))
+                else:
+                    links.append(None if d in contracted else next(free))
+            sides.append(links)
+        return sides
 
 
 def _along(result: Sharding, links: _Links) -> Sharding:
+    """The sharding of an operand that is cut just as the result is."""
     return Sharding(tuple(() if d is None else result.dimensions[d] for d in links))
 
 
 def _before(axes: MeshAxes, others: MeshAxes) -> MeshAxes:
+    """The leading `axes`, up to the first that is among the `others`."""
     return axes[: next((n for n, axis in enumerate(axes) if axis in others), len(axes))]

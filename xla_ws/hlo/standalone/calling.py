@@ -30,11 +30,12 @@ class Function:
 
     @classmethod
     def of(cls, module: ir.Module) -> "Function":
-        """Its `main`, or else its first public function."""
+        """The module's `main`, or else its first public function."""
         if walk.is_partitioned(module):
             raise InputError("it is sharded over several devices")
         with module.context, ir.Location.unknown():
-            main = _as_main(module := normalize.copy(module))
+            module = normalize.copy(module)
+            main = _as_main(module)
         signature = main.attributes["function_type"].value
         types = (tuple(map(_array, kinds)) for kinds in (signature.inputs, signature.results))
         return cls(jax_internals.module_to_bytecode(module), *types)
@@ -44,9 +45,10 @@ class Function:
 
     @functools.cached_property
     def widened(self) -> "Function":
-        """In f32 at the highest precision. Its 16-bit arguments and results become f32 too."""
+        """The function in f32 at the highest precision, 16-bit arguments and results included."""
         with jax_internals.make_ir_context(), ir.Location.unknown():
-            widen(module := ir.Module.parse(self.bytecode))
+            module = ir.Module.parse(self.bytecode)
+            widen(module)
             return Function.of(module)
 
 

@@ -41,7 +41,7 @@ def is_plain(node: Node) -> bool:
 
 
 def _made(node: Node, operands: list[ir.Value], values: Mapping[Node, ir.Value]) -> ir.Value:
-    """Attributes that hold sizes come from the node: the operation's are the whole array's."""
+    """Builds one node. Sizes come from the node, since the operation's are the whole array's."""
     kind, given = decode.tensor_type(node), node.attributes
     match node.op:
         case "all_reduce":

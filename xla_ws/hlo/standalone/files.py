@@ -92,7 +92,7 @@ def _rehearse(data: bytes) -> None:
 
 
 def _rehearsal() -> None:
-    """With less stack than the real parse has. The pass visits every attribute."""
+    """Parses with less stack than the real parse has, and visits every attribute by a pass."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_STACK, (_REHEARSAL_STACK, _REHEARSAL_STACK))
     try:

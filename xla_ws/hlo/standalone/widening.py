@@ -6,7 +6,7 @@ from jax.extend.mlir.dialects import stablehlo
 from xla_ws.hlo import walk
 
 _AS_WRITTEN = "stablehlo.constant", "stablehlo.bitcast_convert", "stablehlo.custom_call"
-"""They need their own widths. A bitcast makes floats of random bits."""
+"""These operations keep their types. A bitcast, for one, makes floats of random bits."""
 
 
 def widen(module: ir.Module) -> None:

@@ -1,7 +1,7 @@
 """Has XLA round its logits as the program writes them, where a kernel may compute the same ones.
 
-A kernel rounds logits at every step. XLA may not: cuBLAS adds a bias and applies a scale before it
-rounds, and a fusion can skip a rounding altogether. A hand-written backward pass would then
+A kernel rounds logits after every operation. XLA may not: cuBLAS adds a bias and applies a scale
+before it rounds, and a fusion can skip a rounding. A hand-written backward pass would then
 subtract the logsumexp of one copy from the other.
 """
 
@@ -13,42 +13,51 @@ from jax.extend.mlir import ir
 from xla_ws import dtypes
 from xla_ws.hlo import annotations, decode, flow, walk
 from xla_ws.hlo.boundaries import Boundaries
-from xla_ws.hlo.flow import VIEWS
+from xla_ws.hlo.flow import NON_REPEATING_VIEWS
 from xla_ws.hlo.regions import edit
 from xla_ws.pointwise import EXPONENTIALS
 from xla_ws.utils.closure import closure
 
 _MARK = "xla_ws.keeps_rounding"
 _EXPONENT_BITS = 8
-"""Those of f32. With its own five, f16 would lose its subnormals."""
+"""These are f32's. With its own five, f16 would lose its subnormals."""
 _IN_CUBLAS = "add", "subtract", "multiply", "divide"
-_MOVES = {
+_COPIES = {
     f"stablehlo.{name}"
-    for name in (*VIEWS, "broadcast_in_dim", "convert", "dynamic_slice", "dynamic_update_slice")
+    for name in (
+        *NON_REPEATING_VIEWS,
+        "broadcast_in_dim",
+        "convert",
+        "dynamic_slice",
+        "dynamic_update_slice",
+    )
 }
-_TO_A_LOGSUMEXP = {*_MOVES, *(f"stablehlo.{name}" for name in ("abs", "log", "add"))}
+_TO_A_LOGSUMEXP = {*_COPIES, *(f"stablehlo.{name}" for name in ("abs", "log", "add"))}
 
 
 class Logits:
-    """Copies are told by the length of their dot's sum, since chunks can differ in the rest."""
+    """Finds the copies of a kernel's logits that XLA computes.
+
+    A copy is known by the length of its dot's sum, since chunks can differ in all other sizes.
+    """
 
     def __init__(self, module: ir.Module) -> None:
         self._module = module
         self._lengths: set[int] = set()
 
     def note_fused(self, dot: ir.Operation) -> None:
-        """Call it before the dot's uses are replaced."""
+        """Marks the copies of a dot that a kernel takes. Call it before its uses are replaced."""
         length = _length_of_sum(dot)
-        if length in self._lengths or not _steps_to_an_exponential(dot):
+        if length in self._lengths or not _roundings_before_exp(dot):
             return
         self._lengths.add(length)
         for other in walk.dots(self._module):
             if _length_of_sum(other) == length:
-                for op in _steps_to_an_exponential(other):
+                for op in _roundings_before_exp(other):
                     annotations.write(op, _MARK, True)
 
     def keep_roundings(self) -> None:
-        """Puts a `reduce_precision` after each step that is left to XLA. No GEMM can absorb it."""
+        """Puts a `reduce_precision`, which no GEMM can absorb, after each marked operation."""
         for op in walk.collected(self._module.operation) if self._lengths else ():
             if _MARK in op.attributes:
                 annotations.write(op, _MARK, None)
@@ -59,14 +68,16 @@ class Logits:
 
         The other program may have no fusion, and then nothing makes it round as a kernel does.
         """
-        steps = _steps_to_an_exponential(dot)
-        forms = flow.after(dot.result, lambda op: decode.name_of(op) in VIEWS)
-        uses = (op for x in forms for op in flow.users(x) if op in steps)
+        operations = _roundings_before_exp(dot)
+        forms = flow.after(dot.result, lambda op: decode.name_of(op) in NON_REPEATING_VIEWS)
+        uses = (op for x in forms for op in flow.users(x) if op in operations)
         if not any(decode.name_of(op) in _IN_CUBLAS for op in uses):
             return False
         tile = set(flow.after(dot.result, flow.is_transparent))
         users = {op for x in tile for op in flow.users(x)}
-        if any(decode.name_of(op) == "reduce" and decode.fold_of(op) == "maximum" for op in users):
+        if any(
+            decode.name_of(op) == "reduce" and decode.reducer_of(op) == "maximum" for op in users
+        ):
             return self._is_returned([op.result for op in users if decode.name_of(op) == "reduce"])
         shifts = (op.operands[1] for op in users if decode.name_of(op) == "subtract")
         return self._is_passed_in([x for x in shifts if decode.array_type(x)[1] == dtypes.F32])
@@ -84,7 +95,7 @@ class Logits:
 
     def _is_passed_in(self, values: list[ir.Value]) -> bool:
         def earlier(value: ir.Value) -> list[ir.Value]:
-            if (op := walk.owner(value)) and op.name in _MOVES:
+            if (op := walk.owner(value)) and op.name in _COPIES:
                 return [op.operands[0]]
             return self._boundaries.sources(value)
 
@@ -98,7 +109,7 @@ def _length_of_sum(dot: ir.Operation) -> int:
     return math.prod(dot.operands[0].type.shape[d] for d in contracted)
 
 
-def _steps_to_an_exponential(dot: ir.Operation) -> list[ir.Operation]:
+def _roundings_before_exp(dot: ir.Operation) -> list[ir.Operation]:
     """The 16-bit operations from `dot` up to each exponent that follows from it."""
     reached = set(flow.after(dot.result, flow.is_transparent))
 
@@ -107,10 +118,10 @@ def _steps_to_an_exponential(dot: ir.Operation) -> list[ir.Operation]:
 
     powers = (x for x in reached if decode.name_of(x.owner.operation) in EXPONENTIALS)
     exponents = [x for power in powers for x in sources(power)]
-    steps = (value.owner.operation for value in closure(exponents, sources))
+    operations = (value.owner.operation for value in closure(exponents, sources))
     return [
         op
-        for op in steps
+        for op in operations
         if decode.array_type(op.result)[1] in dtypes.HALVES
-        and decode.name_of(op) not in (*VIEWS, "select")
+        and decode.name_of(op) not in (*NON_REPEATING_VIEWS, "select")
     ]

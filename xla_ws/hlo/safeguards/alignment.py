@@ -1,8 +1,11 @@
-"""XLA hands a call a contiguous slice in place, wherever it starts. A kernel needs it aligned.
+"""Keeps XLA from handing a kernel an array that is not aligned.
 
-That holds for a result which updates a slice too. XLA decides after it has inlined calls, unrolled
-loops, partitioned the program and simplified it, so the slice can be far from the call. A barrier
-gives an array a buffer of its own, and costs nothing if it had one anyway.
+XLA passes a contiguous slice to a call in place, wherever it starts, and likewise for a result that
+updates a slice. It decides after it has inlined calls, unrolled loops, partitioned the program and
+simplified it, so the slice can be far from the call. A barrier gives an array a buffer of its own,
+and costs nothing if it had one anyway.
+
+    kernel(x[1:])    ->    kernel(optimization_barrier(x[1:]))
 """
 
 import math
@@ -26,7 +29,7 @@ _MAY_CANCEL = {
 """The pointwise operations that XLA may drop, given what comes before them."""
 _IDENTITIES = 0, 1, -1, math.inf, -math.inf
 """With one of these as its other operand, XLA may drop any pointwise operation."""
-_PRODUCTS = *walk.DOTS, "stablehlo.convolution", "chlo.ragged_dot"
+_DOTS_AND_CONVOLUTIONS = *walk.DOTS, "stablehlo.convolution", "chlo.ragged_dot"
 _ANNOTATIONS = "Sharding", "LayoutConstraint", "annotate_device_placement"
 
 
@@ -35,16 +38,16 @@ def protect(
 ) -> None:
     """Puts a barrier on each operand and result of the `calls` that may be an unaligned slice.
 
-    The `closed` functions make their results anew. The program is cut over so many `devices`.
+    The results of the `closed` functions are new arrays. The program is partitioned over `devices`.
     """
-    arrays = _Arrays(Boundaries(module, closed), devices)
+    aliases = _Aliases(Boundaries(module, closed), devices)
     operands = [
         (call, n)
         for call in calls
         for n, operand in enumerate(call.operands)
-        if arrays.may_be_read_unaligned(operand)
+        if aliases.may_be_read_unaligned(operand)
     ]
-    results = [y for call in calls for y in call.results if arrays.may_be_written_unaligned(y)]
+    results = [y for call in calls for y in call.results if aliases.may_be_written_unaligned(y)]
     for call, n in operands:
         with call.location, ir.InsertionPoint(call):
             call.operands[n] = stablehlo.OptimizationBarrierOp([call.operands[n]]).results[0]
@@ -54,7 +57,7 @@ def protect(
         result.replace_all_uses_except(barrier.results[0], barrier.operation)
 
 
-class _Arrays:
+class _Aliases:
     """Which values XLA may end up keeping in the same memory. It errs on the side of too many."""
 
     def __init__(self, boundaries: Boundaries, devices: int) -> None:
@@ -64,8 +67,8 @@ class _Arrays:
         def earlier(value: ir.Value) -> Iterator[ir.Value]:
             return (x for x in self._sources(value) if _can_hold(x, operand))
 
-        makers = filter(None, map(walk.owner, closure([operand], earlier, _UNLIMITED)))
-        return any(self._is_unaligned(_read_by(op), operand) for op in makers)
+        producers = filter(None, map(walk.owner, closure([operand], earlier, _UNLIMITED)))
+        return any(self._is_unaligned(_read_by(op), operand) for op in producers)
 
     def may_be_written_unaligned(self, result: ir.Value) -> bool:
         def later(value: ir.Value) -> Iterator[ir.Value]:
@@ -86,7 +89,7 @@ class _Arrays:
     def _passed_on(self, op: ir.Operation) -> list[ir.Value]:
         """The operands whose elements may be those of the result, once XLA has simplified it."""
         name, operands = op.name.partition(".")[2], list(op.operands)
-        if is_boundary(op) or op.name in _PRODUCTS:
+        if is_boundary(op) or op.name in _DOTS_AND_CONVOLUTIONS:
             return []
         if name == "custom_call":
             return operands if op.attributes["call_target_name"].value in _ANNOTATIONS else []
@@ -95,15 +98,18 @@ class _Arrays:
         if name == "gather":
             return operands[:1]
         if name in OPS and name not in _MAY_CANCEL:
-            pairs = (operands, operands[::-1]) if len(operands) == 2 else ()
-            return [x for x, other in pairs if self._may_be_an_identity(other)]
+            if len(operands) != 2:
+                return []
+            a, b = operands
+            return [x for x, other in ((a, b), (b, a)) if self._may_be_an_identity(other)]
         return operands
 
     def _may_be_an_identity(self, value: ir.Value) -> bool:
         def earlier(x: ir.Value) -> list[ir.Value]:
             op = walk.owner(x)
-            is_spread = op and decode.name_of(op) in ("broadcast", "reshape", "convert")
-            return list(op.operands) if op and is_spread else self._boundaries.sources(x)
+            if op and decode.name_of(op) in ("broadcast", "reshape", "convert"):
+                return list(op.operands)
+            return self._boundaries.sources(x)
 
         return any(decode.splat(x) in _IDENTITIES for x in closure([value], earlier))
 
@@ -119,35 +125,41 @@ class _Window:
     whole: ir.Value
     sizes: Sequence[int]
     starts: Sequence[int | None]
-    """One that is None can be any."""
+    """A start that is None is not known until run time."""
 
     def is_aligned(self, itemsize: int, devices: int) -> bool:
-        """Under any layout and sharding, and also if XLA merges it with a slice of its rows."""
+        """Whether it is so under any layout and sharding, and if merged with a slice of its rows.
+
+        Of a bf16 `[4, 100]`, the rows `[2:]` start at byte 400 and are aligned to 16. The rows
+        `[1:]` start at byte 200 and are not.
+        """
         shape, dtype = decode.array_type(self.whole)
         itemsize = min(itemsize, dtype.itemsize)
         cut = [d for d, size in enumerate(shape) if self.sizes[d] != size]
         for d in cut:
+            # This is the least stride that can remain, once XLA has cut the other dimensions.
             stride = math.prod(size for e, size in enumerate(shape) if e > d and e not in cut)
             stride //= math.gcd(stride, devices)
             start = self.starts[d]
-            steps = [1 if start is None else start]
+            offsets = [1 if start is None else start]
             if math.prod(shape[:d]) > 1:
-                steps.append(shape[d])
-            if any(count * stride * itemsize % ALIGNMENT for count in steps):
+                offsets.append(shape[d])  # The window may lie in any of the outer rows.
+            if any(offset * stride * itemsize % ALIGNMENT for offset in offsets):
                 return False
         return True
 
 
 def _read_by(op: ir.Operation) -> _Window | None:
-    if op.name not in ("stablehlo.slice", "stablehlo.dynamic_slice", "stablehlo.gather"):
-        return None
-    whole, *indices = op.operands
+    """None unless `op` reads a part of its first operand."""
+    if op.name == "stablehlo.slice":
+        return _Window(op.operands[0], op.result.type.shape, list(op.attributes["start_indices"]))
+    if op.name == "stablehlo.dynamic_slice":
+        whole, *indices = op.operands
+        return _Window(whole, op.result.type.shape, list(map(decode.splat, indices)))
     if op.name == "stablehlo.gather":
         sizes = list(op.attributes["slice_sizes"])
-        return _Window(whole, sizes, [None] * len(sizes))
-    is_static = op.name == "stablehlo.slice"
-    starts = list(op.attributes["start_indices"]) if is_static else list(map(decode.splat, indices))
-    return _Window(whole, op.result.type.shape, starts)
+        return _Window(op.operands[0], sizes, [None] * len(sizes))
+    return None
 
 
 def _written_by(op: ir.Operation, update: ir.Value) -> _Window | None:
@@ -165,6 +177,6 @@ def _written_by(op: ir.Operation, update: ir.Value) -> _Window | None:
 
 
 def _can_hold(value: ir.Value, array: ir.Value) -> bool:
-    """A tuple, or an array of a type that kernels do not handle, may hold anything."""
+    """Whether `value` is large enough. A tuple or an unhandled type may hold anything."""
     is_unknown = decode.array_type(value)[1] == decode.UNHANDLED
     return is_unknown or decode.nbytes(value) >= decode.nbytes(array)
