@@ -145,7 +145,7 @@ def test_an_entry_holds_for_an_epilogue_that_a_kernel_now_rounds(path):
 
 def test_the_tuner_neither_measures_nor_estimates_them_again(path, monkeypatch):
     path.write_bytes(CONFIGS.read_bytes())
-    monkeypatch.setattr(tuner, "Trial", lambda offer, *_: pytest.fail(f"it times {offer.keys}"))
+    monkeypatch.setattr(tuner, "Trial", lambda group, *_: pytest.fail(f"it times {group.keys}"))
     given = options.parse({"simulate": True, "target": "h100"})
     tuning = tuner.Tuner(path, given, lambda: Lookup.in_file(DEFAULT_CARD, path))
     modules = list(map(lowered, ("gelu_grad", "causal_grad", "loss_grad", "scaled_loss_grad")))

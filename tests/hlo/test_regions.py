@@ -304,12 +304,12 @@ def test_two_loops_of_the_users_own_read_the_entries_that_they_name(slot):
 def test_scores_are_not_made_again_if_their_maximum_takes_another_way():
     def fn(q, k, v):
         def first(keys):
-            peak = (s := q @ keys.T).max(-1, keepdims=True)
-            return s, peak, jnp.exp(s - peak).sum(-1)
+            block_max = (s := q @ keys.T).max(-1, keepdims=True)
+            return s, block_max, jnp.exp(s - block_max).sum(-1)
 
-        scores, peaks, sums = lax.map(first, k)
-        top = peaks.max(0)
-        return lax.map(lambda xs: jnp.exp(xs[0] - top) @ xs[1], (scores, v)), sums
+        scores, block_maxima, sums = lax.map(first, k)
+        row_max = block_maxima.max(0)
+        return lax.map(lambda xs: jnp.exp(xs[0] - row_max) @ xs[1], (scores, v)), sums
 
     identity = jnp.stack([jnp.eye(72, dtype=BF16)] * 2)
     q, k = normal(0, 72, 32, scale=2), normal(1, 2, 72, 32, scale=2)
