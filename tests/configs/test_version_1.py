@@ -21,6 +21,7 @@ from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.version_1 import old_keys
 from xla_ws.errors import ConfigError
 from xla_ws.hlo.standalone import files
+from xla_ws.launch.kinds import KINDS
 from xla_ws.targets.cards import DEFAULT_CARD
 from xla_ws.tuning import tuner
 from xla_ws.tuning.annotate import annotate
@@ -209,7 +210,7 @@ def test_a_digest_that_cannot_be_placed_is_reported(tmp_path):
 
 def test_annotating_with_old_entries_writes_attributes_that_steer_alike():
     module = lowered("digests")
-    assert annotate(module, DIGESTS, Lookup.in_file(DEFAULT_CARD, CONFIGS), options.KINDS) == (9, 0)
+    assert annotate(module, DIGESTS, Lookup.in_file(DEFAULT_CARD, CONFIGS), KINDS) == (9, 0)
     assert "version = 1" not in str(module)
     assert bands(inspection.preview(module, DIGESTS)[0]) == [x for _, x in STEERED["digests"]]
 
@@ -222,5 +223,5 @@ def test_old_entries_that_now_share_a_key_stay_apart_as_attributes(path):
     texts = {n: f"y0 = tanh({n} * (x0 @ x1))" for n in (2, 3)}
     write(path, *({**record, "expression": x, "parameters": {"band": n}} for n, x in texts.items()))
     module = inspection.lower(layers, (X, UP, UP), {})
-    annotate(module, DIGESTS, Lookup.in_file(DEFAULT_CARD, path), options.KINDS)
+    annotate(module, DIGESTS, Lookup.in_file(DEFAULT_CARD, path), KINDS)
     assert bands(inspection.preview(module, DIGESTS)[0]) == [2, 3]

@@ -5,11 +5,11 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from xla_ws import options
 from xla_ws.configs.keys.masks import Part
 from xla_ws.configs.keys.outline import Outline
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.spec import KernelSpec
+from xla_ws.launch.kinds import KINDS
 
 
 class KeyFormat(ABC):
@@ -56,5 +56,5 @@ def formats() -> dict[str, KeyFormat]:
 
     They cannot be part of the registry in `launch`, which may not import this package.
     """
-    modules = (importlib.import_module(f"{__package__}.{kind}.format") for kind in options.KINDS)
+    modules = (importlib.import_module(f"{__package__}.{kind}.format") for kind in KINDS)
     return {kind: format for module in modules for kind, format in module.FORMATS.items()}

@@ -11,19 +11,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xla_ws import options
 from xla_ws.configs.keys import constant_masks, masks
-from xla_ws.configs.keys.format import formats
 from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.keys.terms import Term
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
+from xla_ws.launch.kinds import name_of
 from xla_ws.targets.cards import Card
-
-KINDS = tuple(dict.fromkeys((*options.KINDS, *formats())))
-"""The kinds that the options name, and then those that come with one, as a backward pass does."""
 
 type Shape = tuple[tuple[str, int], ...]
 """The sizes of a fusion, sorted by name."""
@@ -54,7 +50,7 @@ class Key:
 
     def is_among(self, kinds: Iterable[str]) -> bool:
         """Whether one of `kinds` is its own. A kind includes its backward pass."""
-        return self.kind.removesuffix("_backward") in kinds
+        return name_of(self.kind) in kinds
 
 
 REQUIRED = "card", "kind", "shape", "dtypes", "layout"
