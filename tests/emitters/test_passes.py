@@ -27,14 +27,23 @@ from xla_ws.emitters.ir.program import (
     find,
     statements,
 )
-from xla_ws.emitters.ir.synchronized import Arrive, CopyIn, CopyOut, Expect, Partition, Wait
+from xla_ws.emitters.ir.synchronized import (
+    CONSUMER_INDEX,
+    Arrive,
+    CopyIn,
+    CopyOut,
+    Expect,
+    Partition,
+    Wait,
+)
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Var, call
 from xla_ws.emitters.kernel import Kernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.passes import shared_memory
+from xla_ws.emitters.passes.barriers import insert_barriers
 from xla_ws.emitters.passes.driver import specialize
-from xla_ws.emitters.passes.partition import PART, partition, without_dead_code
-from xla_ws.emitters.passes.pipelines import derive_channels, find_channels
+from xla_ws.emitters.passes.partition import partition, without_dead_code
+from xla_ws.emitters.passes.pipelines import find_pipelines
 from xla_ws.emitters.passes.prefetch import prefetch
 from xla_ws.emitters.passes.roles import assign_roles
 from xla_ws.errors import BuildError
@@ -48,12 +57,12 @@ FILL = Write(LHS, ZERO)
 CARRYING = Loop(J, 0, 4, 1, (MULTIPLY, FILL, MmaWait(0, (ACC,))))
 
 
-def channelled(body, parameters=TWO):
-    return derive_channels(assign_roles(body), parameters)
+def with_barriers(body, parameters=TWO):
+    return insert_barriers(assign_roles(body), parameters)
 
 
-def channels(build):
-    found = find_channels(assign_roles(build().body), TWO)
+def pipelines(build):
+    found = find_pipelines(assign_roles(build().body), TWO)
     return {" ".join(sorted(buffer.name for buffer in c.buffers)): c for c in found}
 
 
@@ -92,41 +101,41 @@ class TestRoles:
         assert [s.role for s in body] == [Role.BOTH, Role.CONSUMER] * 2
 
 
-class TestChannels:
+class TestPipelines:
     def test_buffers_written_side_by_side_share_their_barriers(self):
-        assert list(channels(examples.matmul)) == ["lhs rhs"]
-        (expect,) = find(Expect, channelled(examples.matmul().body))
+        assert list(pipelines(examples.matmul)) == ["lhs rhs"]
+        (expect,) = find(Expect, with_barriers(examples.matmul().body))
         assert expect.bytes == (128 + 64) * 64 * 2
 
     def test_a_ring_is_as_deep_as_its_loop_needs(self):
-        slots = {name: c.full.slots for name, c in channels(examples.attention).items()}
+        slots = {name: c.full.slots for name, c in pipelines(examples.attention).items()}
         assert slots == {"queries": 1, "keys": 3, "values": 3}
 
     def test_arrive_counts_follow_who_writes_and_who_reads(self):
         counts = {
-            name: (c.full.count, c.empty.count) for name, c in channels(examples.exchange).items()
+            name: (c.full.count, c.empty.count) for name, c in pipelines(examples.exchange).items()
         }
         assert counts == {"lhs": (1, 8), "rhs": (1, 8), "shared": (8, 8)}
 
     def test_each_slot_is_released_by_the_wait_that_retires_its_mma(self):
-        assert outline(inner_loop(channelled(examples.attention().body)).body) == [
+        assert outline(inner_loop(with_barriers(examples.attention().body)).body) == [
             *("wait keys_empty", "expect keys_full", "CopyIn", "wait keys_full", "Mma"),
             *("wait values_empty", "expect values_full", "CopyIn", "wait values_full", "Mma"),
             *("MmaWait", "arrive keys_empty", "MmaWait", "arrive values_empty"),
         ]
 
-    def test_a_carried_buffer_is_written_while_its_last_turn_is_still_read(self):
-        assert channels(examples.late_exchange)["shared"].full.slots == 2
-        assert outline(inner_loop(channelled(examples.late_exchange().body)).body)[-8:] == [
+    def test_a_carried_buffer_is_written_while_its_last_slot_is_still_read(self):
+        assert pipelines(examples.late_exchange)["shared"].full.slots == 2
+        assert outline(inner_loop(with_barriers(examples.late_exchange().body)).body)[-8:] == [
             *("wait shared_full", "Mma", "wait shared_empty", "Write", "Fence"),
             *("arrive shared_full", "MmaWait", "arrive shared_empty"),
         ]
 
     def test_an_mma_left_in_flight_is_released_an_iteration_late_and_after_the_loop(self):
-        late, last = find(Arrive, channelled(examples.matmul().body))
-        turn = Var("lhs_turn")
-        assert (late.slot, late.when) == ((turn - 2) % 3, call("{0} > {1}", J, 0))
-        assert (last.slot, last.when) == ((turn - 1) % 3, None)
+        late, last = find(Arrive, with_barriers(examples.matmul().body))
+        state = Var("lhs_state")
+        assert (late.slot, late.when) == ((state - 2) % 3, call("{0} > {1}", J, 0))
+        assert (last.slot, last.when) == ((state - 1) % 3, None)
 
     @pytest.mark.parametrize(
         "body, message",
@@ -142,12 +151,12 @@ class TestChannels:
     )
     def test_a_program_that_cannot_be_synchronized_is_refused(self, body, message):
         with pytest.raises(BuildError, match=message):
-            channelled(body)
+            with_barriers(body)
 
 
 class TestPartition:
     def test_each_role_keeps_only_its_own_statements(self):
-        consumer, producer = partition(channelled(examples.matmul().body), TWO)
+        consumer, producer = partition(with_barriers(examples.matmul().body), TWO)
         assert outline(inner_loop(producer.body).body) == [
             *("wait lhs_empty", "expect lhs_full", "CopyIn", "CopyIn")
         ]
@@ -157,16 +166,16 @@ class TestPartition:
         assert ACC not in find(Var, producer.body)
 
     def test_consumers_split_the_rows(self):
-        consumer, _ = partition(channelled(examples.matmul().body), TWO)
+        consumer, _ = partition(with_barriers(examples.matmul().body), TWO)
         (mma,), (store,) = find(Mma, consumer.body), find(Store, consumer.body)
         assert find(Fragment, consumer.body) == [Fragment(64, 64)]
-        assert (mma.lhs.start, mma.lhs.shape) == ((PART * 64, 0), (64, 64))
-        assert (store.at, store.shape) == ((ROW + PART * 64, 0), (64, 64))
+        assert (mma.lhs.start, mma.lhs.shape) == ((CONSUMER_INDEX * 64, 0), (64, 64))
+        assert (store.at, store.shape) == ((ROW + CONSUMER_INDEX * 64, 0), (64, 64))
 
     @pytest.mark.parametrize("consumers, registers", [(1, 256), (2, 240), (4, 120)])
     def test_the_consumers_get_the_registers_that_the_producer_leaves(self, consumers, registers):
         parameters = BlockLevelParameters(256, 64, consumers=consumers)
-        consumer, producer = partition(channelled(examples.matmul().body), parameters)
+        consumer, producer = partition(with_barriers(examples.matmul().body), parameters)
         assert (consumer.copies, consumer.registers, producer.registers) == (
             consumers,
             registers,
@@ -186,16 +195,16 @@ class TestPartition:
             MmaWait(0, (ACC,)),
         )
         with pytest.raises(BuildError, match="a copy depends on s in the consumer's registers"):
-            partition(channelled(body), TWO)
+            partition(with_barriers(body), TWO)
 
     def test_without_specialization_the_program_stays_whole(self):
-        body = channelled(examples.attention().body, PLAIN)
+        body = with_barriers(examples.attention().body, PLAIN)
         assert partition(body, PLAIN) == (Partition("compute", body, 8, None),)
 
 
 class TestPrefetch:
     def test_copies_run_ahead_by_all_but_two_stages(self):
-        body = prefetch(channelled(examples.matmul().body, dataclasses.replace(PLAIN, stages=5)))
+        body = prefetch(with_barriers(examples.matmul().body, dataclasses.replace(PLAIN, stages=5)))
         early = next(
             s for s in statements(body) if isinstance(s, Loop) and s.variable.name == "early"
         )
@@ -204,7 +213,7 @@ class TestPrefetch:
         assert find(CopyIn, ahead)[0].at == (ROW, (J + 3) * 64)
 
     def test_a_loop_of_unknown_length_is_left_alone(self):
-        body = channelled(examples.attention().body, PLAIN)
+        body = with_barriers(examples.attention().body, PLAIN)
         assert prefetch(body) == body
 
 
@@ -223,7 +232,7 @@ class TestSharedMemory:
         "limit, expected",
         [(224, (256, 4, 64)), (223, (256, 4, 32)), (207, (256, 3, 64)), (100, (128, 2, 64))],
     )
-    def test_it_gives_up_pieces_then_stages_then_the_tile(self, limit, expected):
+    def test_it_gives_up_subtiles_then_stages_then_the_tile(self, limit, expected):
         def kib(p):
             return (p.stages * (p.tile_m + p.tile_n) * 128 + 2 * p.tile_m * p.piece * 2) // 1024
 

@@ -11,9 +11,7 @@ from jax import lax
 
 import xla_ws
 from tests.support.harness import BF16, F16, F32, fused, normal
-from xla_ws.fusion.ir.instructions import (
-    Operation,
-)
+from xla_ws.fusion.ir.instructions import Pointwise
 from xla_ws.pointwise import OPS
 
 SHAPE = (24, 32)
@@ -154,7 +152,7 @@ def test_these_tests_cover_the_whole_table():
     for table, dtype in [(FLOAT_EXACT | FLOAT_SMOOTH, "float32"), (INTEGER, "int32")]:
         args = normal(0, SHAPE[0], 16), normal(1, 16, SHAPE[1]), *operands(dtype)
         (fusion,) = xla_ws.inspect(functools.partial(program, table), *args, force=True).fusions
-        covered |= {step.op for step in fusion.bound.spec.expression.of_type(Operation).values()}
+        covered |= {x.op for x in fusion.bound.spec.expression.of_type(Pointwise).values()}
     assert covered & set(OPS) == set(OPS) - NEVER_LOWERED
 
 

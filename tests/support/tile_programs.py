@@ -27,7 +27,7 @@ def window(name, rows=64, columns=64):
 
 
 def over_tiles(name, arguments, *body):
-    """Three tiles of 128 rows on two blocks, so that one block's counters run on."""
+    """Three tiles of 128 rows on two CTAs, so that one CTA's pipeline states run on."""
     tiles = Loop(TILE, call("gl.program_id(0)"), 3, 2, (Let(ROW, TILE * 128), *body))
     return Program(name, arguments, (tiles,), grid=2)
 
@@ -54,7 +54,7 @@ def matmul():
 def attention():
     """`relu(q @ k.T) @ v` over the first 2 * tile + 1 blocks of keys.
 
-    The next block's first MMA is issued before this block's second, as in flash attention.
+    The next block's first MMA is issued before this block's second, as in FlashAttention-3.
     """
     q, k, v = (matrix(name, 384, 64) for name in "qkv")
     out = matrix("out", 384, 64, F32)
@@ -70,10 +70,10 @@ def attention():
     def scores(block):
         return Copy(k, (block * 64, 0), keys), Mma(S, queries, keys.T, ZERO, accumulate=False)
 
-    def weighted(block):
+    def times_values(block):
         return Copy(v, (block * 64, 0), values), Mma(ACC, P, values, ACC)
 
-    step = (*scores(J), *weighted(J - 1), MmaWait(1, (S,)), MmaWait(0, (ACC, P)), relu)
+    step = (*scores(J), *times_values(J - 1), MmaWait(1, (S,)), MmaWait(0, (ACC, P)), relu)
     return over_tiles(
         "attention",
         (q, k, v, out),
@@ -84,7 +84,7 @@ def attention():
         MmaWait(0, (S,)),
         relu,
         Loop(J, 1, COUNT, 1, step),
-        *weighted(COUNT - 1),
+        *times_values(COUNT - 1),
         MmaWait(0, (ACC,)),
         Store(out, (ROW, 0), ACC, (128, 64)),
     )
@@ -116,12 +116,12 @@ def exchange():
 
 
 def late_exchange():
-    """The same sum, with each product exchanged in one iteration and used in the next."""
+    """The same sum, with each `a @ b` exchanged in one iteration and used in the next."""
     (tiles,), arguments = exchange().body, exchange().arguments
     _, load, clear, loop, store = tiles.body
-    *product, write, use, wait = loop.body[0].body
+    *first_dot, write, use, wait = loop.body[0].body
     blank = Write(write.window, call("{0}.to(gl.bfloat16)", Zeros(Fragment(128, 128))))
-    steps = Loop(J, 0, 5, 2, (*product, use, write, wait))
+    steps = Loop(J, 0, 5, 2, (*first_dot, use, write, wait))
     return over_tiles("late_exchange", arguments, load, clear, blank, steps, use, wait, store)
 
 

@@ -25,9 +25,9 @@ from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import Evaluator, quote
 from xla_ws.emitters.parts.placement import tiled_run
 from xla_ws.emitters.parts.tile import Side
-from xla_ws.fusion.attention import masks, recompute
-from xla_ws.fusion.attention.backward import AttentionBackwardSpec
+from xla_ws.fusion.attention import masks, recompute, vectors
 from xla_ws.fusion.attention.ranges import Scaling
+from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Load, Pointwise, Reduction
@@ -80,8 +80,8 @@ def arithmetic(spec: AttentionBackwardSpec) -> BackwardArithmetic:
     scaling = Scaling.of(spec)
     masked, unmasked = scaling.applied(masked), scaling.applied(unmasked)
     source = recompute.shortened(masked, unmasked, tiling.keys, tiling.queries)
-    expression, vectors = recompute.prepared(source, tiling.keys, tiling.queries, scaling.inputs)
-    return BackwardArithmetic(live_outs, expression, scaling, source, vectors)
+    expression, prepared = vectors.prepared(source, tiling.keys, tiling.queries, scaling.inputs)
+    return BackwardArithmetic(live_outs, expression, scaling, source, prepared)
 
 
 def emit(

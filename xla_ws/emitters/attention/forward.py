@@ -41,7 +41,7 @@ from xla_ws.emitters.parts.placement import tiled_run
 from xla_ws.emitters.parts.scheduler import opaque
 from xla_ws.emitters.parts.softmax import OnlineSoftmax
 from xla_ws.fusion.attention import masks
-from xla_ws.fusion.attention.forward import AttentionSpec
+from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id
 

@@ -17,7 +17,7 @@ def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def warp_wait(barrier: gl.shared_memory_descriptor, parity: gl.tensor) -> gl.tuple:
-    """Around its own waits and arrivals, Triton would make the partition's warps meet."""
+    """Each warp waits by itself. Triton's own call would make the partition's warps meet first."""
     text: gl.constexpr = """{ .reg .pred done; AGAIN:
         mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra.uni AGAIN; }"""
     return gl.inline_asm(text, "r,r,~{memory}", [barrier, gl.to_tensor(parity)])
@@ -25,6 +25,7 @@ def warp_wait(barrier: gl.shared_memory_descriptor, parity: gl.tensor) -> gl.tup
 
 @gluon.jit
 def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) -> gl.tuple:
+    """One thread of each warp arrives, without waiting for the other warps."""
     text: gl.constexpr = """{ .reg .pred first; bar.warp.sync -1; elect.sync _|first, -1;
         and.pred first, first, $1; @first mbarrier.arrive.shared::cta.b64 _, [$0]; }"""
     return gl.inline_asm(text, "r,b,~{memory}", [barrier, gl.to_tensor(pred)])
@@ -32,7 +33,7 @@ def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) ->
 
 @gluon.jit
 def to_bf16x2(x: gl.tensor) -> gl.tensor:
-    """A conversion in pairs. LLVM would move a select past its own, and unpack each pair for it."""
+    """Converts in pairs. LLVM would move a select past a plain conversion, and unpack for it."""
     text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(text, "=r,f,f", [x], gl.bfloat16, True, 2)
 
@@ -45,7 +46,7 @@ def to_f16x2(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def rounded_bf16(x: gl.tensor) -> gl.tensor:
-    """In one instruction: a pair of bf16 whose lower half is zero has the bits of an f32."""
+    """Rounds in one instruction: a pair of bf16 whose lower half is zero is also an f32."""
     text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
     return gl.inline_asm_elementwise(text, "=r,f", [x], gl.float32, True, 1)
 
@@ -82,7 +83,7 @@ def fast_exp2(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def difference(x: gl.tensor, y: gl.tensor) -> gl.tensor:
-    """Never part of an FMA, so that it is zero where a rounded product `x` equals `y`."""
+    """This never joins an FMA, so that it is zero where a rounded product `x` equals `y`."""
     return gl.inline_asm_elementwise(
         "sub.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], gl.float32, True, 1
     )
@@ -90,7 +91,7 @@ def difference(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def product(x: gl.tensor, y: gl.tensor) -> gl.tensor:
-    """Never part of an FMA, so that all its uses see the same rounding."""
+    """This never joins an FMA, so that all its uses see the same rounding."""
     return gl.inline_asm_elementwise(
         "mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], gl.float32, True, 1
     )
@@ -128,7 +129,7 @@ def saturate(x: gl.tensor, dtype: gl.constexpr, low: gl.constexpr, high: gl.cons
 
 @gluon.jit
 def safe_divisor(x: gl.tensor, y: gl.tensor) -> gl.tensor:
-    """One in place of a divisor that the hardware leaves undefined."""
+    """The divisor, or one where the hardware would leave the quotient undefined."""
     if x.dtype.is_int_signed():
         lowest: gl.constexpr = -(1 << (x.dtype.primitive_bitwidth - 1))
         return gl.where((y == 0) | ((y == -1) & (x == lowest)), 1, y)

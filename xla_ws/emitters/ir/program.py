@@ -15,6 +15,8 @@ from xla_ws.emitters.ir.terms import Pointer, Tensor, Value, Var, Window
 
 
 class Role(enum.Flag):
+    """Which partitions run a statement. Emitters leave that to the `roles` pass."""
+
     PRODUCER = enum.auto()
     CONSUMER = enum.auto()
     BOTH = PRODUCER | CONSUMER
@@ -24,7 +26,7 @@ class Role(enum.Flag):
 class Statement:
     role: Role = field(default=Role.CONSUMER, kw_only=True)
     note: str = field(default="", kw_only=True)
-    """Printed above the statement, as a comment."""
+    """This is printed above the statement, as a comment."""
 
 
 type Block = tuple[Statement, ...]
@@ -46,7 +48,13 @@ class Loop(Statement):
     unrolled: bool = False
 
     @property
+    def is_innermost(self) -> bool:
+        """Whether every loop inside it is unrolled."""
+        return all(s.unrolled for s in statements(self.body) if isinstance(s, Loop))
+
+    @property
     def trips(self) -> int | None:
+        """How often it runs, if that is a constant."""
         if isinstance(self.start, int) and isinstance(self.stop, int):
             return len(range(self.start, self.stop, self.step))
         return None
@@ -60,7 +68,7 @@ class If(Statement):
 
 @dataclass(frozen=True)
 class Copy(Statement):
-    """From global to shared memory. Past the tensor's edge it reads zeros."""
+    """Copies a tile from global to shared memory. Past the tensor's edge it reads zeros."""
 
     tensor: Tensor
     at: tuple[Value, ...]
@@ -69,7 +77,7 @@ class Copy(Statement):
 
 @dataclass(frozen=True)
 class Write(Statement):
-    """From registers to shared memory."""
+    """Writes a tile from registers to shared memory."""
 
     window: Window
     value: Value
@@ -77,21 +85,21 @@ class Write(Statement):
 
 @dataclass(frozen=True)
 class Store(Statement):
-    """From registers to global memory. Past the tensor's edge it writes nothing."""
+    """Stores a tile from registers to global memory. Past the tensor's edge it writes nothing."""
 
     tensor: Tensor
     at: tuple[Value, ...]
     value: Value
     shape: tuple[int, int]
-    """The value's."""
+    """The shape of the value, before any transpose."""
     transposed: bool = False
     adds: bool = False
-    """To what is there, atomically."""
+    """Whether it adds to what is there, atomically."""
 
 
 @dataclass(frozen=True)
 class Put(Statement):
-    """From registers to global memory, by each thread for itself."""
+    """Each thread stores its own values to global memory, with no help from TMA."""
 
     address: Value
     value: Value
@@ -121,9 +129,10 @@ class MmaWait(Statement):
 class Program:
     name: str
     arguments: tuple[Tensor | Pointer, ...]
-    """Inputs, then outputs."""
+    """The inputs, and then the outputs."""
     body: Block
     grid: int
+    """How many CTAs run it."""
 
 
 def wait_for(mmas: Sequence[Mma], pending: int = 0) -> Block:
@@ -140,12 +149,12 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(statement.body)
 
 
-def find[T](kind: type[T], node: Any, *, into_bodies: bool = True) -> list[T]:
+def find[T](kind: type[T], node: object, *, into_bodies: bool = True) -> list[T]:
     """Every distinct `kind` in a statement, a block or a term, in order of appearance."""
     found: dict[T, None] = {}
     seen: set[int] = set()  # Terms share their parts, which a plain walk would meet many times.
 
-    def visit(nodes: Iterable[Any]) -> None:
+    def visit(nodes: Iterable[object]) -> None:
         for x in nodes:
             if type(x) in (int, str) or id(x) in seen:
                 continue
@@ -162,13 +171,14 @@ def find[T](kind: type[T], node: Any, *, into_bodies: bool = True) -> list[T]:
     return list(found)
 
 
-def rewrite[T](node: T, rule: Callable[[Any], Any]) -> T:
+def rewrite[T](node: T, rule: Callable[[object], object]) -> T:
     """Applies `rule` to every statement and term, innermost first."""
     result: Any = node
     if isinstance(node, tuple):
         result = tuple(rewrite(item, rule) for item in node)
     elif dataclasses.is_dataclass(node) and not isinstance(node, type):
-        result = rule(type(node)(**{k: rewrite(v, rule) for k, v in vars(node).items()}))
+        fields = {name: rewrite(value, rule) for name, value in vars(node).items()}
+        result = rule(type(node)(**fields))
     return result
 
 
@@ -187,6 +197,7 @@ def expand(block: Block, rule: Callable[[Statement], Block]) -> Block:
 
 
 def assigned(statement: Statement) -> tuple[Var, ...]:
+    """The variables that a statement sets, its body aside."""
     match statement:
         case Let() | Mma():
             return (statement.target,)

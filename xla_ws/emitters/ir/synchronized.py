@@ -1,10 +1,12 @@
 """What the passes add to a tile program. No emitter imports this."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from xla_ws.emitters.ir.program import Block, Statement, find
-from xla_ws.emitters.ir.terms import Buffer, Pointer, Tensor, Value, Window
+from xla_ws.emitters.ir.terms import Buffer, Pointer, Tensor, Value, Var, Window
+
+CONSUMER_INDEX = Var("CONSUMER")
+"""Which of the consumers this is. It is a compile-time constant."""
 
 
 @dataclass(frozen=True)
@@ -75,18 +77,25 @@ class Fence(Statement):
 
 @dataclass(frozen=True)
 class Partition:
+    """The warps that share one role, and their program."""
+
     name: str
     body: Block
     warps: int
     registers: int | None
-    """For each thread. None leaves the count that the kernel starts with."""
+    """The count for each thread. None leaves the one that the kernel starts with."""
     copies: int = 1
-    """How many run side by side. Each knows its number as `PART`."""
+    """How many run side by side. Each knows its number as `CONSUMER_INDEX`."""
     by_warp: bool = False
     """Each warp waits and arrives for itself, so that none waits for its neighbours."""
 
     @property
     def captures(self) -> list[str]:
         """The names of the memory that it uses."""
-        kinds: tuple[Any, ...] = Tensor, Pointer, Buffer, Barrier
-        return [memory.name for kind in kinds for memory in find(kind, self.body)]
+        memories: list[Tensor | Pointer | Buffer | Barrier] = [
+            *find(Tensor, self.body),
+            *find(Pointer, self.body),
+            *find(Buffer, self.body),
+            *find(Barrier, self.body),
+        ]
+        return [memory.name for memory in memories]

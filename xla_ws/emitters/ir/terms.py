@@ -22,7 +22,9 @@ class Term:
         return self if other == 0 else Call("{0} - {1}", (self, other))
 
     def __mul__(self, other: Value) -> Value:
-        return 0 if other == 0 else self if other == 1 else Call("{0} * {1}", (self, other))
+        if other == 0:
+            return 0
+        return self if other == 1 else Call("{0} * {1}", (self, other))
 
     def __floordiv__(self, other: Value) -> Value:
         return self if other == 1 else Call("{0} // {1}", (self, other))
@@ -61,7 +63,7 @@ def call(template: str, *args: Value) -> Call:
 
 
 def all_of(*conditions: Value | None) -> Value | None:
-    """The conjunction of the conditions that are there."""
+    """The conjunction of the conditions that are not None, or None if there is none."""
     present = tuple(c for c in conditions if c is not None)
     if len(present) < 2:
         return next(iter(present), None)
@@ -100,7 +102,7 @@ class Pointer(Term):
 
 @dataclass(frozen=True)
 class Tensor(Term):
-    """A kernel argument that TMA moves, in blocks of its last two dimensions."""
+    """A kernel argument that TMA moves, in boxes of its last two dimensions."""
 
     name: str
     dtype: DType
@@ -139,7 +141,7 @@ class Window(Term):
     transposed: bool = False
     slot: Value = 0
     overlaid: bool = False
-    """It takes over the slot's first bytes, with a type and a shape of its own."""
+    """Whether it takes over the slot's first bytes, with a type and a shape of its own."""
 
     @property
     def bytes(self) -> int:
@@ -147,7 +149,7 @@ class Window(Term):
 
     @property
     def rows(self) -> int:
-        return self.shape[self.transposed]
+        return self.shape[1] if self.transposed else self.shape[0]
 
     @property
     def T(self) -> "Window":
@@ -155,7 +157,8 @@ class Window(Term):
 
     def part(self, axis: int, number: Value, count: int) -> "Window":
         """One of `count` equal parts along an axis of the window as it is seen."""
-        axis ^= self.transposed
+        if self.transposed:
+            axis = 1 - axis
         start, shape = list(self.start), list(self.shape)
         shape[axis] //= count
         start[axis] += number * shape[axis]

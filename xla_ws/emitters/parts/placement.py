@@ -1,24 +1,26 @@
-"""How TMA sees an array: in place where its strides allow that, else as a copy that XLA packs."""
+"""How TMA sees an array: in place if its strides allow that, or else through a relayout copy."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xla_ws.dtypes import DType
-from xla_ws.fusion.ir.indexing import Axes, Index, extent
+from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 from xla_ws.targets.mma import MMA_ROWS
 from xla_ws.utils.integers import round_up
 
 _MOST_PADDING = 1.5
+"""The most that rounding up to whole MMAs may multiply a tiled run by."""
 _MAX_RANK = 5
 _MAX_COORDINATE = 2**31 - 1
+_LONG_ROW = 8 * CACHE_LINE
+"""From this many bytes, a copy's rows are padded to whole cache lines."""
 
 
 @dataclass(frozen=True)
 class Dimension:
     axes: Axes
-    """Outermost first. With none, the dimension has size one."""
+    """They go outermost first. With none, the dimension has size one."""
     stride: int
     start: int = 0
 
@@ -29,15 +31,17 @@ class Dimension:
 
 @dataclass(frozen=True)
 class Placement:
-    """The last two dimensions are the tile's, and the very last is contiguous."""
+    """A descriptor's dimensions. The last two are the tile's, and the very last is contiguous."""
 
     dimensions: tuple[Dimension, ...]
     transposed: bool
-    """The tile's columns come before its rows."""
+    """Whether the tile's columns come before its rows."""
     packed: bool = False
+    """Whether it describes a relayout copy, which XLA makes, and not the array itself."""
 
     @property
     def packed_shape(self) -> tuple[int, ...]:
+        """The shape of the relayout copy, with the padding of its rows."""
         *outer, _ = self.dimensions
         return (*(dimension.size for dimension in outer), outer[-1].stride)
 
@@ -46,23 +50,30 @@ class Placement:
         return self.dimensions[-2].stride * itemsize % CACHE_LINE > 0
 
 
-def runs(axes: Axes, indices: Iterable[Index]) -> list[Axes]:
-    """Cuts `axes` into the longest runs that are one strided dimension under all the `indices`."""
-    indices = list(indices)
+def runs(axes: Axes, indices: Sequence[Index]) -> list[Axes]:
+    """Cuts `axes` into the longest runs that are one strided dimension under all the `indices`.
+
+    Axes of sizes 2, 3 and 4 with strides 100, 4 and 1 make two runs: the first, and the other two.
+    """
+
+    def are_adjacent(outer: Axis, inner: Axis) -> bool:
+        return all(index.stride(outer) == index.stride(inner) * inner.size for index in indices)
+
     result: list[Axes] = []
     for axis in axes:
-        if result and all(i.stride(result[-1][-1]) == i.stride(axis) * axis.size for i in indices):
+        if result and are_adjacent(result[-1][-1], axis):
             result[-1] += (axis,)
         else:
             result.append((axis,))
     return result
 
 
-def tiled_run(axes: Axes, indices: list[Index]) -> Axes:
-    """The run of `axes` that keeps every array in place; or all, if that fills tiles badly."""
+def tiled_run(axes: Axes, indices: Sequence[Index]) -> Axes:
+    """The run of `axes` that keeps every array in place, or all if that would fill tiles badly."""
 
     def merit(run: Axes) -> tuple[int, int]:
-        return sum(index.stride(run[-1]) == 1 for index in indices), extent(run)
+        contiguous = sum(index.stride(run[-1]) == 1 for index in indices)
+        return contiguous, extent(run)
 
     best = max(runs(axes, indices), key=merit, default=())
     padded = round_up(extent(best), MMA_ROWS)
@@ -70,58 +81,64 @@ def tiled_run(axes: Axes, indices: list[Index]) -> Axes:
 
 
 def in_place(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement | None:
+    """How TMA can move tiles of an array where it lies, if it can."""
     unit = ALIGNMENT // dtype.itemsize
     if any(len(runs(axes, [index])) > 1 for axes in (rows, columns)) or index.offset % unit:
         return None
     outer = [(run, index.stride(run[-1])) for run in runs(_others(index, rows, columns), [index])]
-    for transposed, (slow, fast) in enumerate(itertools.permutations((rows, columns))):
-        if fast and index.stride(fast[-1]) != 1:
+    for transposed, major, minor in ((False, rows, columns), (True, columns, rows)):
+        if minor and index.stride(minor[-1]) != 1:
             continue
-        strided = [*outer, (slow, index.stride(slow[-1]) if slow else round_up(extent(fast), unit))]
-        if len(strided) < _MAX_RANK and all(s and s % unit == 0 for _, s in strided):
-            dimensions = _with_starts([*strided, (fast, 1)], index.offset)
+        pitch = index.stride(major[-1]) if major else round_up(extent(minor), unit)
+        strided = [*outer, (major, pitch)]
+        are_aligned = all(stride != 0 and stride % unit == 0 for _, stride in strided)
+        if len(strided) < _MAX_RANK and are_aligned:
+            dimensions = _with_starts([*strided, (minor, 1)], index.offset)
             in_reach = all(d.start + d.size <= _MAX_COORDINATE for d in dimensions)
-            return Placement(dimensions, bool(transposed)) if in_reach else None
+            return Placement(dimensions, transposed) if in_reach else None
     return None
 
 
 def of_input(index: Index, dtype: DType, wanted: DType, rows: Axes, columns: Axes) -> Placement:
+    """An MMA's operand, in the type `wanted`. A copy keeps the array's contiguous side."""
     if dtype == wanted and (placement := in_place(index, dtype, rows, columns)):
         return placement
     transposed = any(index.stride(axis) == 1 for axis in rows)
-    slow, fast = (columns, rows) if transposed else (rows, columns)
-    is_long = extent(fast) * wanted.itemsize >= 8 * CACHE_LINE
+    major, minor = (columns, rows) if transposed else (rows, columns)
+    is_long = extent(minor) * wanted.itemsize >= _LONG_ROW
     unit = (CACHE_LINE if is_long else ALIGNMENT) // wanted.itemsize
-    return Placement(_packed(_others(index, rows, columns), slow, fast, unit), transposed, True)
+    dimensions = _row_major(_others(index, rows, columns), major, minor, unit)
+    return Placement(dimensions, transposed, packed=True)
 
 
 def of_output(
     index: Index, dtype: DType, rows: Axes, columns: Axes, partial: Axes = ()
 ) -> Placement:
-    """With `partial` axes, which the index lacks, each block gets a place for its part of a sum."""
+    """With `partial` axes, which the index lacks, each CTA gets a place for its part of a sum."""
     unit = ALIGNMENT // dtype.itemsize
     placement = None if partial else in_place(index, dtype, rows, columns)
-    # Aligned rows of another length are padded, so there is room to write on to the next unit.
+    # TMA writes a row on to the next unit. With several rows, their aligned pitch leaves room.
     if placement and (placement.dimensions[-2].axes or placement.dimensions[-1].size % unit == 0):
         return placement
     outer = partial + _others(index, rows, columns)
-    return Placement(_packed(outer, rows, columns, unit), False, True)
+    return Placement(_row_major(outer, rows, columns, unit), transposed=False, packed=True)
 
 
 def of_row_parts(parts: Axes, rows: Axes) -> Placement:
-    """A value to a row for each point of `parts`, which XLA puts together."""
-    return Placement((Dimension(parts, extent(rows)), Dimension(rows, 1)), False, packed=True)
+    """One value to a row for each point of `parts`, which XLA merges."""
+    dimensions = Dimension(parts, extent(rows)), Dimension(rows, 1)
+    return Placement(dimensions, transposed=False, packed=True)
 
 
 def _others(index: Index, rows: Axes, columns: Axes) -> Axes:
-    others = (axis for axis in index.axes if axis not in rows + columns)
-    return index.nested(others)
+    return index.nested(axis for axis in index.axes if axis not in rows + columns)
 
 
-def _packed(outer: Axes, slow: Axes, fast: Axes, unit: int) -> tuple[Dimension, ...]:
-    pitch = round_up(extent(fast), unit)
-    tile = Dimension(slow, pitch), Dimension(fast, 1)
-    return (Dimension(outer, extent(slow) * pitch), *tile) if outer else tile
+def _row_major(outer: Axes, major: Axes, minor: Axes, unit: int) -> tuple[Dimension, ...]:
+    """The dimensions of a relayout copy, whose rows are padded to a multiple of `unit`."""
+    pitch = round_up(extent(minor), unit)
+    tile = Dimension(major, pitch), Dimension(minor, 1)
+    return (Dimension(outer, extent(major) * pitch), *tile) if outer else tile
 
 
 def _with_starts(strided: Sequence[tuple[Axes, int]], offset: int) -> tuple[Dimension, ...]:

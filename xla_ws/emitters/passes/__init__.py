@@ -1,1 +1,1 @@
-"""The passes that turn a tile program into a warp-specialized one. `pipeline` gives their order."""
+"""The passes that turn a tile program into a warp-specialized one. `driver` gives their order."""

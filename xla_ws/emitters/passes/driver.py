@@ -3,18 +3,20 @@
 from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.ir.synchronized import Partition
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.passes.barriers import insert_barriers
 from xla_ws.emitters.passes.partition import partition
-from xla_ws.emitters.passes.ping_pong import alternate
-from xla_ws.emitters.passes.pipelines import derive_channels
+from xla_ws.emitters.passes.ping_pong import ping_pong
 from xla_ws.emitters.passes.prefetch import prefetch
 from xla_ws.emitters.passes.roles import assign_roles
 from xla_ws.emitters.passes.shared_memory import stage_stores
 
 
-def specialize(program: Program, parameters: BlockLevelParameters) -> tuple[Partition, ...]:
-    body = derive_channels(assign_roles(program.body), parameters)
-    if not parameters.warp_specialize:
+def specialize(program: Program, p: BlockLevelParameters) -> tuple[Partition, ...]:
+    """Turns a program for one thread of control into partitions that meet at barriers."""
+    body = assign_roles(program.body)
+    body = insert_barriers(body, p)
+    if not p.warp_specialize:
         body = prefetch(body)
-    if parameters.alternate and parameters.consumers > 1:
-        body = alternate(body, parameters)
-    return tuple(map(stage_stores, partition(body, parameters)))
+    if p.alternate and p.consumers > 1:
+        body = ping_pong(body, p)
+    return tuple(map(stage_stores, partition(body, p)))

@@ -1,7 +1,6 @@
 """Gives each role its own copy of the loop nest, and shares out the rows and the registers."""
 
 import dataclasses
-from typing import Any
 
 from xla_ws.emitters.hopper.registers import PRODUCER_REGISTERS, consumer_registers
 from xla_ws.emitters.ir.program import (
@@ -22,25 +21,22 @@ from xla_ws.emitters.ir.program import (
     statements,
     used,
 )
-from xla_ws.emitters.ir.synchronized import Partition
+from xla_ws.emitters.ir.synchronized import CONSUMER_INDEX, Partition
 from xla_ws.emitters.ir.terms import Arange, Fragment, Read, Var, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
 
-PART = Var("PART")
 
-
-def partition(body: Block, parameters: BlockLevelParameters) -> tuple[Partition, ...]:
-    """The consumers, then the producer. A program with no copy has no use for one."""
-    producer = _only(body, Role.PRODUCER) if parameters.warp_specialize else ()
-    if not parameters.warp_specialize or (not producer and parameters.consumers == 1):
-        return (Partition("compute", without_dead_code(body), parameters.warps, None),)
+def partition(body: Block, p: BlockLevelParameters) -> tuple[Partition, ...]:
+    """The consumers, and then the producer. A lone consumer with no copies needs no producer."""
+    producer = _only(body, Role.PRODUCER) if p.warp_specialize else ()
+    if not p.warp_specialize or (not producer and p.consumers == 1):
+        return (Partition("compute", without_dead_code(body), p.warps, registers=None),)
     _check_scalar(producer)
-    consumer = split_rows(_only(body, Role.CONSUMER), parameters.consumers)
-    registers, copies = consumer_registers(parameters), parameters.consumers
+    consumer = _split_rows(_only(body, Role.CONSUMER), p.consumers)
     return (
-        Partition("consumer", consumer, parameters.warps, registers, copies, by_warp=True),
-        Partition("producer", producer, 1, PRODUCER_REGISTERS),
+        Partition("consumer", consumer, p.warps, consumer_registers(p), p.consumers, by_warp=True),
+        Partition("producer", producer, warps=1, registers=PRODUCER_REGISTERS),
     )
 
 
@@ -57,11 +53,13 @@ def without_dead_code(body: Block) -> Block:
             return any(map(matters, statement.body))
         return not isinstance(statement, Let) or statement.target in live
 
-    backwards, known = list(statements(body))[::-1], -1
-    while len(live) > known:
+    in_order = list(statements(body))
+    while True:
         known = len(live)
-        for statement in filter(matters, backwards):
+        for statement in filter(matters, reversed(in_order)):
             live.update(used(statement))
+        if len(live) == known:
+            break
     return expand(body, lambda s: (s,) if matters(s) else ())
 
 
@@ -73,24 +71,24 @@ def _check_scalar(producer: Block) -> None:
             raise BuildError(f"a copy depends on {names or 'a tile'} in the consumer's registers")
 
 
-def split_rows(body: Block, count: int) -> Block:
-    """Narrows every register tile to the rows of consumer `PART`, one of `count`."""
+def _split_rows(body: Block, count: int) -> Block:
+    """Narrows every register tile to the rows that one of `count` consumers takes."""
     if count == 1:
         return body
 
-    def narrow(node: Any) -> Any:
+    def narrow(node: object) -> object:
         match node:
             case Fragment():
                 return Fragment(node.rows // count, node.columns)
             case Arange(axis=0):
-                return node + PART * node.fragment.rows
+                return node + CONSUMER_INDEX * node.fragment.rows
             case Mma(lhs=Window() as lhs):
-                return dataclasses.replace(node, lhs=lhs.part(0, PART, count))
+                return dataclasses.replace(node, lhs=lhs.part(0, CONSUMER_INDEX, count))
             case Read() | Write() if node.window.rows > 1:
-                return dataclasses.replace(node, window=node.window.part(0, PART, count))
+                return dataclasses.replace(node, window=node.window.part(0, CONSUMER_INDEX, count))
             case Store(shape=(rows, columns)):
                 at = list(node.at)
-                at[-1 if node.transposed else -2] += PART * (rows // count)
+                at[-1 if node.transposed else -2] += CONSUMER_INDEX * (rows // count)
                 return dataclasses.replace(node, at=tuple(at), shape=(rows // count, columns))
         return node
 

@@ -1,33 +1,39 @@
-"""Makes the consumers take turns to start a loop's MMAs.
+"""Ping-pong: the consumers take turns to start a loop's MMAs, by passing a token around.
 
 Left alone they can fall into step. Then the tensor cores idle while both do their arithmetic.
 """
 
 import dataclasses
 
-from xla_ws.emitters.ir.program import Block, Let, Loop, Mma, MmaWait, Statement, expand, find
-from xla_ws.emitters.ir.synchronized import Arrive, Barrier, Wait
+from xla_ws.emitters.ir.program import Block, Let, Loop, Mma, MmaWait, Statement, expand
+from xla_ws.emitters.ir.synchronized import CONSUMER_INDEX, Arrive, Barrier, Wait
 from xla_ws.emitters.ir.terms import Var, call
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.passes.partition import PART
 
-_TURN = Var("mma_turn")
+_STATE = Var("ping_pong_state")
 
 
-def alternate(body: Block, p: BlockLevelParameters) -> Block:
-    go = Barrier("mma_go", p.consumers, p.arrivals)
-    take = Wait(go, PART, call("({0} & 1) ^ (1 >> {1})", _TURN, PART))
-    give = Arrive(go, (PART + 1) % p.consumers), Let(_TURN, _TURN + 1)
+def ping_pong(body: Block, p: BlockLevelParameters) -> Block:
+    token = Barrier("ping_pong", p.consumers, p.arrivals)
+    # The first consumer waits with the opposite parity, and so starts with the token.
+    parity = call("({0} & 1) ^ (1 >> {1})", _STATE, CONSUMER_INDEX)
+    take = Wait(token, CONSUMER_INDEX, parity)
+    give = Arrive(token, (CONSUMER_INDEX + 1) % p.consumers), Let(_STATE, _STATE + 1)
 
-    def in_turns(loop: Statement) -> Block:
-        if not isinstance(loop, Loop) or any(not x.unrolled for x in find(Loop, loop.body)):
-            return (loop,)
-        block = loop.body
-        end = next((i for i, s in enumerate(block) if isinstance(s, MmaWait)), 0)
-        if not (mmas := [i for i, s in enumerate(block[:end]) if isinstance(s, Mma)]):
-            return (loop,)
-        start, stop = mmas[0], mmas[-1] + 1
+    def with_token(statement: Statement) -> Block:
+        if not isinstance(statement, Loop) or not statement.is_innermost:
+            return (statement,)
+        mmas = _leading_mmas(statement.body)
+        if not mmas:
+            return (statement,)
+        block, start, stop = statement.body, mmas[0], mmas[-1] + 1
         body = (*block[:start], take, *block[start:stop], *give, *block[stop:])
-        return (dataclasses.replace(loop, body=body),)
+        return (dataclasses.replace(statement, body=body),)
 
-    return (Let(_TURN, 0), *expand(body, in_turns))
+    return (Let(_STATE, 0), *expand(body, with_token))
+
+
+def _leading_mmas(block: Block) -> list[int]:
+    """The positions of the MMAs before a block's first wait. With no wait there are none."""
+    first_wait = next((i for i, s in enumerate(block) if isinstance(s, MmaWait)), 0)
+    return [i for i in range(first_wait) if isinstance(block[i], Mma)]

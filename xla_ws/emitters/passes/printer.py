@@ -9,9 +9,8 @@ from importlib import resources
 from xla_ws.dtypes import DType, gluon_name
 from xla_ws.emitters.ir import program, synchronized, terms
 from xla_ws.emitters.ir.program import Block, Program, Statement, find
-from xla_ws.emitters.ir.synchronized import Barrier, Partition
+from xla_ws.emitters.ir.synchronized import CONSUMER_INDEX, Barrier, Partition
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Value, Window
-from xla_ws.emitters.passes.partition import PART
 from xla_ws.utils.printable import printable
 
 _IMPORTS = {
@@ -29,22 +28,18 @@ type Line = tuple[str, Statement | None]
 
 
 def print_gluon(tile_program: Program, partitions: Sequence[Partition]) -> str:
-    bodies = tuple(partition.body for partition in partitions)
-    setup = list(_allocations(bodies, partitions[0].warps))
+    """The imports, the helpers in use, a function for each partition, and the kernel."""
     if len(partitions) == 1:
-        functions, rest = [], list(_body(partitions[0]))
+        functions, kernel_body = [], _body(partitions[0])
     else:
-        functions = [_function(p.name, _parameters(p), list(_body(p))) for p in partitions]
-        rest = list(_launch(partitions))
+        functions = [_function(p.name, _parameters(p), _body(p)) for p in partitions]
+        kernel_body = list(_launch(partitions))
+    bodies = tuple(partition.body for partition in partitions)
+    allocations = _allocations(bodies, partitions[0].warps)
     arguments = [argument.name for argument in tile_program.arguments]
-    functions.append(_function(tile_program.name, arguments, setup + rest))
+    functions.append(_function(tile_program.name, arguments, [*allocations, *kernel_body]))
 
-    names = _names("\n".join(functions))
-    helpers: list[str] = []
-    for name, helper in reversed(_prelude().items()):
-        if name in names:
-            helpers.insert(0, helper)
-            names |= _names(helper)
+    helpers, names = _helpers(_names("\n".join(functions)))
     imports = "\n".join(line for name, line in _IMPORTS.items() if name in names)
     return "\n\n\n".join([imports, *helpers, *functions]) + "\n"
 
@@ -58,8 +53,19 @@ def swizzle(shape: Sequence[int], dtype: DType) -> int:
     return min(row, 128) if row >= 32 and shape[-2] >= 8 else 0
 
 
+def _helpers(names: set[str]) -> tuple[list[str], set[str]]:
+    """The prelude's functions that some names lead to, and those names with the helpers' own."""
+    helpers: list[str] = []
+    for name, helper in reversed(_prelude().items()):  # A helper calls only earlier ones.
+        if name in names:
+            helpers.insert(0, helper)
+            names = names | _names(helper)
+    return helpers, names
+
+
 @functools.cache
 def _prelude() -> dict[str, str]:
+    """The source of each function in the prelude, by its name."""
     text = resources.files("xla_ws.emitters.hopper").joinpath("prelude.py").read_text()
     lines = text.splitlines()
     functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
@@ -80,7 +86,9 @@ def _function(name: str, parameters: list[str], lines: list[str]) -> str:
 
 
 def _parameters(partition: Partition) -> list[str]:
-    return partition.captures + [f"{PART.name}: gl.constexpr"] * (partition.copies > 1)
+    if partition.copies == 1:
+        return partition.captures
+    return [*partition.captures, f"{CONSUMER_INDEX.name}: gl.constexpr"]
 
 
 def _allocations(bodies: tuple[Block, ...], warps: int) -> Iterator[str]:
@@ -105,11 +113,13 @@ def _shared_type(shape: Sequence[int], dtype: DType) -> str:
 
 def _launch(partitions: Sequence[Partition]) -> Iterator[str]:
     """The first partition keeps the kernel's own warps, and gets the registers that are left."""
-    running = [(p, part) for p in partitions for part in range(p.copies)]
+    running = [(p, index) for p in partitions for index in range(p.copies)]
     yield "gl.warp_specialize("
     yield f"{_INDENT}["
-    for partition, part in running:
-        arguments = partition.captures + [str(part)] * (partition.copies > 1)
+    for partition, index in running:
+        arguments = partition.captures
+        if partition.copies > 1:
+            arguments = [*arguments, str(index)]
         yield f"{2 * _INDENT}({partition.name}, ({', '.join(arguments)})),"
     yield f"{_INDENT}],"
     yield f"{_INDENT}worker_num_warps={[p.warps for p, _ in running[1:]]},"
@@ -117,11 +127,12 @@ def _launch(partitions: Sequence[Partition]) -> Iterator[str]:
     yield ")"
 
 
-def _body(partition: Partition) -> Iterator[str]:
-    return (text for text, _ in listing(partition))
+def _body(partition: Partition) -> list[str]:
+    return [text for text, _ in listing(partition)]
 
 
 def listing(partition: Partition) -> Iterator[Line]:
+    """The lines of a partition's function: the layouts that it uses, and then its statements."""
     for columns in dict.fromkeys(f.columns for f in find(Fragment, partition.body)):
         layout = f"gl.NVMMADistributedLayout([3, 0], [{partition.warps}, 1], [16, {columns}, 16])"
         yield f"layout_{columns}: gl.constexpr = {layout}", None
@@ -134,20 +145,26 @@ def _block(block: Block, by_warp: bool) -> Iterator[Line]:
             # A note can hold the user's text. It must not be able to end the comment.
             yield f"# {printable(statement.note)}", None
         if isinstance(statement, program.Loop | program.If):
-            yield ast.unparse(ast.parse(f"{_statement(statement)} pass")).splitlines()[0], statement
+            header, _ = _tidy(f"{_statement(statement)} pass").splitlines()
+            yield header, statement
             yield from ((_INDENT + text, inner) for text, inner in _block(statement.body, by_warp))
         else:
-            yield ast.unparse(ast.parse(_statement(statement, by_warp))), statement
+            yield _tidy(_statement(statement, by_warp)), statement
+
+
+def _tidy(code: str) -> str:
+    """Drops the parentheses that are not needed."""
+    return ast.unparse(ast.parse(code))
 
 
 def _statement(s: Statement, by_warp: bool = False) -> str:
     """One line, with parentheses to spare."""
-    meeting = "warp_" if by_warp else "mbarrier."
+    barrier_prefix = "warp_" if by_warp else "mbarrier."
     match s:
         case program.Let():
             return f"{s.target.name} = {_term(s.value)}"
         case program.Loop():
-            bounds = [s.start, s.stop] + [s.step] * (s.step != 1)
+            bounds = [s.start, s.stop] if s.step == 1 else [s.start, s.stop, s.step]
             kind = "gl.static_range" if s.unrolled else "range"
             return f"for {s.variable.name} in {kind}({_terms(bounds)}):"
         case program.If():
@@ -155,9 +172,8 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
         case program.Write():
             return f"{_term(s.window)}.store({_term(s.value)})"
         case program.Put():
-            return (
-                f"gl.store({_terms([s.address, s.value] + ([] if s.mask is None else [s.mask]))})"
-            )
+            mask = "" if s.mask is None else f", {_term(s.mask)}"
+            return f"gl.store({_term(s.address)}, {_term(s.value)}{mask})"
         case program.Mma():
             use = "" if s.accumulate else ", use_acc=False"
             operands = _terms([s.lhs, s.rhs, s.addend])
@@ -166,17 +182,15 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
             values = _terms(s.values)
             return f"{values} = hopper.warpgroup_mma_wait({s.pending}, deps=({values},))"
         case synchronized.Wait():
-            return f"{meeting}wait({_slot(s.barrier, s.slot)}, {_term(s.parity)})"
+            return f"{barrier_prefix}wait({_slot(s.barrier, s.slot)}, {_term(s.parity)})"
         case synchronized.Arrive():
             when = "" if s.when is None else f", pred={_term(s.when)}"
-            return f"{meeting}arrive({_slot(s.barrier, s.slot)}{when})"
+            return f"{barrier_prefix}arrive({_slot(s.barrier, s.slot)}{when})"
         case synchronized.Expect():
             return f"mbarrier.expect({_slot(s.barrier, s.slot)}, {s.bytes})"
         case synchronized.CopyIn():
-            barrier = _slot(s.barrier, s.window.slot)
-            return (
-                f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {_term(s.window)})"
-            )
+            barrier, window = _slot(s.barrier, s.window.slot), _term(s.window)
+            return f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {window})"
         case synchronized.CopyOut():
             verb = "atomic_add" if s.adds else "store"
             return f"tma.async_{verb}({s.tensor.name}, [{_terms(s.at)}], {_term(s.window)})"

@@ -1,7 +1,13 @@
-"""Places each release of a slot at the wait that retires the last MMA to read it.
+"""Places the release of each slot at the wait that retires the last MMA to read it.
 
 That wait may be in the loop's next iteration, or after the loop. So the pass follows the queue of
 MMAs in flight through the program, once for a loop's first iteration and once for the later ones.
+A matmul's main loop becomes:
+
+    for k in range(steps):
+        mma(slot[state]);  state += 1
+        wait until 1 MMA is in flight;  if k > 0: release(slot[state - 2])
+    wait until 0 are;  release(slot[state - 1])
 """
 
 import dataclasses
@@ -12,36 +18,55 @@ from xla_ws.emitters.ir.synchronized import Arrive, Barrier
 from xla_ws.emitters.ir.terms import Buffer, Value, Var, all_of, call
 from xla_ws.errors import BuildError
 
+type _Path = tuple[int, ...]
+"""A statement's position in its block, after those of the loops and branches around it."""
+
 
 @dataclass(frozen=True)
-class Done(Statement):
-    """The last read of this turn has been issued, and the counter is about to advance."""
+class LastRead(Statement):
+    """Marks that a slot's last read has been issued, and that the state is about to advance."""
 
     buffers: frozenset[Buffer]
     empty: Barrier
-    counter: Var
+    state: Var
 
 
 @dataclass(frozen=True)
 class _Release:
-    turn: Done
+    mark: LastRead
     age: int
-    """How far the counter has advanced since."""
+    """How far the pipeline's state has advanced since the mark."""
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """A release, the statement that it follows, and any condition on it."""
+
+    release: _Release
+    path: _Path
+    when: Value | None = None
+
+    @property
+    def arrival(self) -> Arrive:
+        mark = self.release.mark
+        return Arrive(mark.empty, (mark.state - self.release.age) % mark.empty.slots, self.when)
 
 
 @dataclass(frozen=True)
 class _InFlight:
+    """An MMA that no wait has retired yet."""
+
     reads: frozenset[Buffer]
-    """Of the turns that are still open."""
+    """The buffers that it reads, but for those whose last read has been marked."""
     releases: tuple[_Release, ...] = ()
+    """Those that wait for it."""
 
 
 type _Queue = tuple[_InFlight, ...]
-type _Path = tuple[int, ...]
-type _Placed = tuple[_Path, _Release, Value | None]
 
 
 def place_releases(body: Block) -> Block:
+    """Removes each `LastRead`, and puts an arrival at its `empty` barrier where that is safe."""
     placed, queue = _follow(body, (), ())
     if queue:
         raise BuildError("the program ends with an MMA in flight")
@@ -49,6 +74,7 @@ def place_releases(body: Block) -> Block:
 
 
 def _follow(block: Block, path: _Path, queue: _Queue) -> tuple[list[_Placed], _Queue]:
+    """The releases that fall within a block, and the MMAs that it leaves in flight."""
     placed: list[_Placed] = []
     for i, statement in enumerate(block):
         here = (*path, i)
@@ -57,12 +83,12 @@ def _follow(block: Block, path: _Path, queue: _Queue) -> tuple[list[_Placed], _Q
                 queue += (_InFlight(frozenset(find(Buffer, statement))),)
             case MmaWait():
                 retired = max(len(queue) - statement.pending, 0)
-                placed += [(here, r, None) for mma in queue[:retired] for r in mma.releases]
+                placed += [_Placed(x, here) for mma in queue[:retired] for x in mma.releases]
                 queue = queue[retired:]
-            case Done():
+            case LastRead():
                 if not any(mma.reads & statement.buffers for mma in queue):
-                    placed.append((here, _Release(statement, 0), None))
-                queue = _close_turn(queue, statement)
+                    placed.append(_Placed(_Release(statement, age=0), here))
+                queue = _after_last_read(queue, statement)
             case Loop():
                 inside, queue = _follow_loop(statement, here, queue)
                 placed += inside
@@ -74,49 +100,49 @@ def _follow(block: Block, path: _Path, queue: _Queue) -> tuple[list[_Placed], _Q
     return placed, queue
 
 
-def _close_turn(queue: _Queue, turn: Done) -> _Queue:
-    last = max((i for i, mma in enumerate(queue) if mma.reads & turn.buffers), default=None)
-    return tuple(
-        _InFlight(
-            mma.reads - turn.buffers,
-            tuple(_Release(r.turn, r.age + (r.turn == turn)) for r in mma.releases)
-            + ((_Release(turn, 1),) if i == last else ()),
-        )
-        for i, mma in enumerate(queue)
-    )
+def _after_last_read(queue: _Queue, mark: LastRead) -> _Queue:
+    """The slot's newest reader takes on its release, and the pipeline's earlier releases age."""
+    newest = max((i for i, mma in enumerate(queue) if mma.reads & mark.buffers), default=None)
+    updated = []
+    for i, mma in enumerate(queue):
+        releases = [_Release(mark, x.age + 1) if x.mark == mark else x for x in mma.releases]
+        if i == newest:
+            releases.append(_Release(mark, age=1))
+        updated.append(_InFlight(mma.reads - mark.buffers, tuple(releases)))
+    return tuple(updated)
 
 
 def _follow_loop(loop: Loop, path: _Path, queue: _Queue) -> tuple[list[_Placed], _Queue]:
-    first, after = _follow(loop.body, path, queue)
-    if after == queue:
-        return first, after
-    later, steady = _follow(loop.body, path, after)
-    if steady != after:
+    in_first, after_first = _follow(loop.body, path, queue)
+    if after_first == queue:
+        return in_first, after_first
+    in_later, after_later = _follow(loop.body, path, after_first)
+    if after_later != after_first:
         raise BuildError(f"the MMAs in flight over {loop.variable.name} do not settle at once")
     if not loop.trips:
         raise BuildError(f"the loop over {loop.variable.name} leaves an MMA but may never run")
 
-    def only(these: list[_Placed], those: list[_Placed], relation: str) -> list[_Placed]:
-        condition = call(f"{{0}} {relation} {{1}}", loop.variable, loop.start)
-        return [
-            (p, r, all_of(when, condition)) for p, r, when in these if (p, r, when) not in those
-        ]
+    is_first = call("{0} == {1}", loop.variable, loop.start)
+    is_later = call("{0} > {1}", loop.variable, loop.start)
+    placed = [x for x in in_first if x in in_later]
+    placed += [_only_if(x, is_first) for x in in_first if x not in in_later]
+    placed += [_only_if(x, is_later) for x in in_later if x not in in_first]
+    return placed, after_first
 
-    always = [release for release in first if release in later]
-    return always + only(first, later, "==") + only(later, first, ">"), after
+
+def _only_if(placed: _Placed, condition: Value) -> _Placed:
+    return dataclasses.replace(placed, when=all_of(placed.when, condition))
 
 
 def _insert(block: Block, path: _Path, placed: list[_Placed]) -> Block:
     result: list[Statement] = []
     for i, statement in enumerate(block):
+        here = (*path, i)
         if isinstance(statement, Loop | If):
-            body = _insert(statement.body, (*path, i), placed)
-            statement = dataclasses.replace(statement, body=body)
-        if not isinstance(statement, Done):
+            result.append(
+                dataclasses.replace(statement, body=_insert(statement.body, here, placed))
+            )
+        elif not isinstance(statement, LastRead):
             result.append(statement)
-        result += [
-            Arrive(r.turn.empty, (r.turn.counter - r.age) % r.turn.empty.slots, when)
-            for where, r, when in placed
-            if where == (*path, i)
-        ]
+        result += [x.arrival for x in placed if x.path == here]
     return tuple(result)

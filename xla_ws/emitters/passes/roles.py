@@ -19,19 +19,24 @@ from xla_ws.emitters.ir.terms import Var
 
 def assign_roles(body: Block) -> Block:
     """Copies are the producer's. What decides whether and where they happen is shared."""
-    needed: set[Var] = set()
+    needed: set[Var] = set()  # The variables that the producer reads.
 
     def concerns_producer(statement: Statement) -> bool:
         if isinstance(statement, Loop | If):
             return any(map(concerns_producer, statement.body))
         return isinstance(statement, Copy) or not needed.isdisjoint(assigned(statement))
 
-    while more := {v for s in statements(body) if concerns_producer(s) for v in used(s)} - needed:
-        needed |= more
+    while True:
+        read = {variable for s in statements(body) if concerns_producer(s) for variable in used(s)}
+        if read <= needed:
+            break
+        needed |= read
 
     def mark(statement: Statement) -> Block:
-        shared = Role.BOTH if concerns_producer(statement) else Role.CONSUMER
-        role = Role.PRODUCER if isinstance(statement, Copy) else shared
+        if isinstance(statement, Copy):
+            role = Role.PRODUCER
+        else:
+            role = Role.BOTH if concerns_producer(statement) else Role.CONSUMER
         return (dataclasses.replace(statement, role=role),)
 
     return expand(body, mark)

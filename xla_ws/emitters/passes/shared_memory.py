@@ -6,15 +6,26 @@ from collections.abc import Callable, Iterator, Sequence
 
 from xla_ws.dtypes import DType
 from xla_ws.emitters.ir.program import Block, Let, Statement, Store, Write, expand, find
-from xla_ws.emitters.ir.synchronized import Barrier, CopyOut, CopyOutWait, Fence, Partition
+from xla_ws.emitters.ir.synchronized import (
+    CONSUMER_INDEX,
+    Barrier,
+    CopyOut,
+    CopyOutWait,
+    Fence,
+    Partition,
+)
 from xla_ws.emitters.ir.terms import Buffer, Var, Window
-from xla_ws.emitters.parameters import MMA_ROWS, WARPGROUP, BlockLevelParameters
-from xla_ws.emitters.passes.partition import PART
+from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
+from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
 from xla_ws.utils.integers import round_up
 
 STAGING_SLOTS = 2
-_SMALLEST = 16
+"""Each consumer has this many slots for the subtiles on their way out."""
+
+_STATE = Var("staging_state")
+_FEWEST_COLUMNS = 16
+_FEWEST_STAGES = 2
 
 
 def stage_stores(partition: Partition) -> Partition:
@@ -24,8 +35,9 @@ def stage_stores(partition: Partition) -> Partition:
         return partition
     largest = max(stores, key=lambda s: math.prod(s.shape) * s.tensor.dtype.itemsize)
     ring = Buffer("staging", *_as_stored(largest), STAGING_SLOTS * partition.copies)
-    turn = Var("staging_turn")
-    slot = turn % STAGING_SLOTS + (PART * STAGING_SLOTS if partition.copies > 1 else 0)
+    slot = _STATE % STAGING_SLOTS
+    if partition.copies > 1:
+        slot = slot + CONSUMER_INDEX * STAGING_SLOTS
 
     def stage(statement: Statement) -> Block:
         if not isinstance(statement, Store):
@@ -38,18 +50,20 @@ def stage_stores(partition: Partition) -> Partition:
             Write(window.T if statement.transposed else window, statement.value),
             Fence(),
             CopyOut(statement.tensor, statement.at, window, statement.adds),
-            Let(turn, turn + 1),
+            Let(_STATE, _STATE + 1),
         )
 
-    body = (Let(turn, 0), *expand(partition.body, stage), CopyOutWait(0))
+    body = (Let(_STATE, 0), *expand(partition.body, stage), CopyOutWait(0))
     return dataclasses.replace(partition, body=body)
 
 
 def _as_stored(store: Store) -> tuple[DType, tuple[int, int]]:
-    return store.tensor.dtype, store.shape[::-1] if store.transposed else store.shape
+    rows, columns = store.shape
+    return store.tensor.dtype, (columns, rows) if store.transposed else (rows, columns)
 
 
 def bytes_needed(partitions: Sequence[Partition]) -> int:
+    """An upper bound on the shared memory that Triton will allocate."""
     bodies = tuple(partition.body for partition in partitions)
     buffers = (buffer.slots * buffer.slot_bytes for buffer in find(Buffer, bodies))
     barriers = (round_up(8 * barrier.slots, 16) for barrier in find(Barrier, bodies))
@@ -58,32 +72,43 @@ def bytes_needed(partitions: Sequence[Partition]) -> int:
     return sum(round_up(size, 128) for size in buffers) + sum(barriers) + arguments
 
 
-def fit(
-    parameters: BlockLevelParameters, limit: int, needed: Callable[[BlockLevelParameters], int]
-) -> BlockLevelParameters:
-    """The first parameters that fit: by smaller pieces, then fewer slots, then a smaller tile."""
-    for attempt in _retreats(parameters):
-        try:
-            if needed(attempt) <= limit:
-                return attempt
-        except BuildError:
-            if attempt == parameters:  # A program may have no form for a later tile on the way.
-                raise
+def fit[P: BlockLevelParameters](parameters: P, limit: int, needed: Callable[[P], int]) -> P:
+    """The first parameters that fit, by narrower subtiles, fewer slots and then smaller tiles."""
+    for tile in _smaller_tiles(parameters):
+        for attempt in _leaner_rings(tile):
+            try:
+                if needed(attempt) <= limit:
+                    return attempt
+            except BuildError:
+                if attempt == parameters:  # A program may have no form for a later tile on the way.
+                    raise
     raise BuildError(f"even the smallest tile needs more than {limit} bytes of shared memory")
 
 
-def _retreats(tile: BlockLevelParameters) -> Iterator[BlockLevelParameters]:
+def _smaller_tiles[P: BlockLevelParameters](p: P) -> Iterator[P]:
+    """`p`, and then ever smaller tiles. The columns shrink first, down to half the rows."""
     while True:
-        rings = [(stages, tile.exchange_stages) for stages in range(tile.stages, 1, -1)]
-        for stages, exchanges in dict.fromkeys((*rings, (2, 1))):
-            shallow = dataclasses.replace(tile, stages=stages, exchange_stages=exchanges)
-            # Below half a piece, the epilogue's waits cost more than a stage does.
-            for piece in (tile.piece, tile.piece // 2, *([_SMALLEST] if stages == 2 else [])):
-                yield dataclasses.replace(shallow, piece=max(piece, _SMALLEST))
-        if tile.tile_n > max(tile.tile_m // 2, _SMALLEST):
-            half = tile.tile_n // 2
-            tile = dataclasses.replace(tile, tile_n=half, piece=min(tile.piece, half))
-        elif tile.tile_m > MMA_ROWS:
-            tile = dataclasses.replace(tile, tile_m=MMA_ROWS, consumers=1, warps=WARPGROUP)
+        yield p
+        if p.tile_n > max(p.tile_m // 2, _FEWEST_COLUMNS):
+            half = p.tile_n // 2
+            p = dataclasses.replace(p, tile_n=half, piece=min(p.piece, half))
+        elif p.tile_m > MMA_ROWS:
+            p = dataclasses.replace(p, tile_m=MMA_ROWS, consumers=1, warps=WARPGROUP)
         else:
             return
+
+
+def _leaner_rings[P: BlockLevelParameters](p: P) -> Iterator[P]:
+    """`p`, and then the same tile with ever less in its rings."""
+    depths = [(stages, p.exchange_stages) for stages in range(p.stages, _FEWEST_STAGES - 1, -1)]
+    if p.exchange_stages > 1:
+        depths.append((_FEWEST_STAGES, 1))
+    for stages, exchange_stages in depths:
+        # Below half a subtile's width, the epilogue's waits cost more than a stage does.
+        widths = [p.piece, max(p.piece // 2, _FEWEST_COLUMNS)]
+        if stages == _FEWEST_STAGES:
+            widths.append(_FEWEST_COLUMNS)
+        for width in widths:
+            yield dataclasses.replace(
+                p, stages=stages, exchange_stages=exchange_stages, piece=width
+            )

@@ -1,4 +1,4 @@
-"""A kernel's partitions, lines and channels, with their colours and links on the page."""
+"""A kernel's partitions, lines and pipelines, with their colours and links on the page."""
 
 from collections.abc import Iterator
 
@@ -6,24 +6,26 @@ from xla_ws.emitters.ir.program import Statement, find
 from xla_ws.emitters.ir.synchronized import Barrier, Partition
 from xla_ws.emitters.ir.terms import Buffer
 from xla_ws.emitters.kernel import BoundKernel
-from xla_ws.emitters.passes.pipelines import find_channels
+from xla_ws.emitters.passes.pipelines import find_pipelines
 from xla_ws.emitters.passes.printer import listing
 from xla_ws.emitters.passes.roles import assign_roles
 from xla_ws.report.page.markup import hue
 
 
 class Anatomy:
+    """What the views of one kernel share: its code, its barriers and its shared memory."""
+
     def __init__(self, name: str, bound: BoundKernel) -> None:
         self.name, self.kernel = name, bound.kernel
         self.partitions = bound.kernel.partitions[::-1]
-        """The producer first."""
+        """The producer comes first."""
         self.lines = {p.name: list(listing(p)) for p in self.partitions}
         bodies = tuple(p.body for p in self.partitions)
-        self.channels = find_channels(assign_roles(bound.kernel.program.body), bound.parameters)
+        self.pipelines = find_pipelines(assign_roles(bound.kernel.program.body), bound.parameters)
 
         self._groups: dict[str, int] = {}
-        for n, channel in enumerate(self.channels):
-            parts = channel.full.name, channel.empty.name, *(x.name for x in channel.buffers)
+        for n, pipeline in enumerate(self.pipelines):
+            parts = pipeline.full.name, pipeline.empty.name, *(x.name for x in pipeline.buffers)
             self._groups |= dict.fromkeys(parts, n)
         buffers, barriers = find(Buffer, bodies), find(Barrier, bodies)
         for name in (*(x.name for x in buffers), *(x.name for x in barriers)):
@@ -32,7 +34,7 @@ class Anatomy:
         self.barriers = sorted(barriers, key=self.group)
 
     def group(self, memory: Buffer | Barrier) -> int:
-        """The buffers and barriers of a channel share a number. Any other has its own."""
+        """The buffers and barriers of a pipeline share a number. Any other has its own."""
         return self._groups[memory.name]
 
     def style(self, memory: Buffer | Barrier) -> str:
@@ -42,7 +44,7 @@ class Anatomy:
         return [x for x in self.buffers if self.group(x) == self.group(barrier)]
 
     def statements(self, partition: Partition) -> Iterator[tuple[int, Statement]]:
-        """Each with the number of its line."""
+        """A partition's statements, each with the number of its line."""
         numbered = enumerate(self.lines[partition.name], 1)
         return ((n, statement) for n, (_, statement) in numbered if statement)
 

@@ -58,7 +58,10 @@ def _title(p: Partition) -> Content:
 
 
 def _aligned(anatomy: Anatomy) -> Iterator[tuple[int | None, ...]]:
-    """As in a diff. Both have the same loops, and the two ends of a channel face each other."""
+    """The line of each partition that goes in each row, lined up as in a diff.
+
+    Both partitions have the same loops, and the two ends of a pipeline face each other.
+    """
 
     def key(line: Line) -> Hashable:
         text, statement = line
@@ -70,8 +73,9 @@ def _aligned(anatomy: Anatomy) -> Iterator[tuple[int | None, ...]]:
     if not right:
         yield from zip(range(len(left)))
         return
-    for _, a, b, c, d in difflib.SequenceMatcher(None, left, right[0], False).get_opcodes():
-        yield from itertools.zip_longest(range(a, b), range(c, d))
+    matcher = difflib.SequenceMatcher(None, left, right[0], autojunk=False)
+    for _, left_start, left_end, right_start, right_end in matcher.get_opcodes():
+        yield from itertools.zip_longest(range(left_start, left_end), range(right_start, right_end))
 
 
 def _cells(anatomy: Anatomy, partition: Partition, i: int | None) -> Content:

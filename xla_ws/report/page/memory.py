@@ -22,20 +22,11 @@ _KINDS = {
 
 
 def division(anatomy: Anatomy, used: int, limit: int) -> Content:
-    """Every ring keeps its own space for the whole of the kernel."""
-    scale, start, parts = _WIDTH / max(limit, used), 0, []
-    for buffer in anatomy.buffers:
-        for slot in range(buffer.slots):
-            name, width = f"{buffer.name}[{slot}]", buffer.slot_bytes * scale
-            title = tag("title", f"{name}: {size(buffer.slot_bytes)}")
-            style, x = anatomy.style(buffer), start * scale
-            parts.append(
-                tag("rect", title, x=x, width=width, height=_BAR, style=style, class_="slot")
-            )
-            if width > 7 * len(name) + 4:
-                parts.append(tag("text", name, x=x + width / 2, y=18, text_anchor="middle"))
-            start += buffer.slot_bytes
+    """A bar and a table of the rings, each of which keeps its space for the whole kernel."""
+    slots = _slots(anatomy, scale=_WIDTH / max(limit, used))
     whole = tag("rect", width=_WIDTH, height=_BAR, class_="track")
+    bar = svg(_WIDTH, _BAR, "shared memory by size", whole, list(slots), class_="chart")
+
     rows: list[tuple[Content, ...]] = [
         (
             tag("code", x.name, class_="badge fused", style=anatomy.style(x)),
@@ -45,13 +36,14 @@ def division(anatomy: Anatomy, used: int, limit: int) -> Content:
         )
         for x in anatomy.buffers
     ]
-    rows.append(("barriers, arguments and padding", None, None, size(used - start)))
+    in_rings = sum(x.slots * x.slot_bytes for x in anatomy.buffers)
+    rows.append(("barriers, arguments and padding", None, None, size(used - in_rings)))
     rows.append((f"free, of {size(limit)}", None, None, size(limit - used)))
-    bar = svg(_WIDTH, _BAR, "shared memory by size", whole, parts, class_="chart")
     return bar, table(("ring", "a slot", "slots", "size"), rows)
 
 
 def timeline(anatomy: Anatomy) -> Content:
+    """A chart with a lane for each partition, for its MMAs, and for each slot."""
     schedule = trace(anatomy)
     if not schedule.is_complete:
         return tag("p", "This kernel's order cannot be followed without its data.")
@@ -68,9 +60,21 @@ def timeline(anatomy: Anatomy) -> Content:
             y += _LANE
         y += _SPACE
     content.append(tag("g", _total(anatomy, schedule, scale), transform=f"translate(0 {y:.0f})"))
-    return _legend(), svg(
-        _WIDTH, y + _TOTAL + 18, "shared memory over time", content, class_="chart"
-    )
+    chart = svg(_WIDTH, y + _TOTAL + 18, "shared memory over time", content, class_="chart")
+    return _legend(), chart
+
+
+def _slots(anatomy: Anatomy, scale: float) -> Iterator[Markup]:
+    """A rectangle for each slot, side by side, with its name where that fits."""
+    start = 0
+    for buffer in anatomy.buffers:
+        for slot in range(buffer.slots):
+            name, x, width = f"{buffer.name}[{slot}]", start * scale, buffer.slot_bytes * scale
+            title, style = tag("title", f"{name}: {size(buffer.slot_bytes)}"), anatomy.style(buffer)
+            yield tag("rect", title, x=x, width=width, height=_BAR, style=style, class_="slot")
+            if width > 7 * len(name) + 4:
+                yield tag("text", name, x=x + width / 2, y=18, text_anchor="middle")
+            start += buffer.slot_bytes
 
 
 def _lanes(anatomy: Anatomy, schedule: Schedule) -> Iterator[dict[str, list[Span]]]:

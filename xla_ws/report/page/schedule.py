@@ -1,4 +1,4 @@
-"""Steps through the first block's partitions, to see when each slot of shared memory is in use.
+"""Steps through the first CTA's partitions, to see when each slot of shared memory is in use.
 
 Only scalars are computed, and long loops lose their middle. Slots and order are the kernel's own.
 Durations, in cycles, are rough.
@@ -12,21 +12,23 @@ from dataclasses import dataclass, field
 
 from xla_ws.emitters.ir import program, synchronized
 from xla_ws.emitters.ir.program import Block, Loop, Statement, find
-from xla_ws.emitters.ir.synchronized import Barrier, Partition
+from xla_ws.emitters.ir.synchronized import CONSUMER_INDEX, Barrier, Partition
 from xla_ws.emitters.ir.terms import Buffer, Call, Read, Value, Var, Window
-from xla_ws.emitters.passes.partition import PART
 from xla_ws.report.page.anatomy import Anatomy
 
 _LATENCY, _BYTES_PER_CYCLE = 500, 64
-_PRODUCTS_PER_CYCLE = 2048
+_FMAS_PER_CYCLE = 2048
 _ARITHMETIC = 24
+"""The cycles of one statement on a tile."""
 _UNKNOWN_TRIPS = 3
-"""Of a loop whose bounds are read from memory."""
+"""How often a loop is taken to run if its bounds are read from memory."""
 _GLUON = types.SimpleNamespace(
     program_id=lambda axis: 0, minimum=min, where=lambda test, a, b: a if test else b
 )
 
 type Slot = tuple[Buffer, int]
+type Site = tuple[str, int]
+"""A partition's name and a line's number."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,9 @@ class Span:
     start: float
     end: float
     kind: str
-    """`write`, `read`, `held`, `wait` or `compute`."""
+    """It is one of `write`, `read`, `held`, `wait` and `compute`."""
     memory: Buffer | Barrier | None = None
-    site: tuple[str, int] | None = None
-    """A partition and a line."""
+    site: Site | None = None
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Schedule:
     tensor_cores: dict[str, list[Span]] = field(default_factory=dict)
     slots: dict[Slot, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
     is_complete: bool = True
+    """Whether every partition reached its end, which one may not without the kernel's data."""
 
     @property
     def end(self) -> float:
@@ -55,7 +57,7 @@ class Schedule:
 
 def trace(anatomy: Anatomy) -> Schedule:
     machine = _Machine(anatomy)
-    threads = [_Thread(machine, p, part) for p in anatomy.partitions for part in range(p.copies)]
+    threads = [_Thread(machine, p, n) for p in anatomy.partitions for n in range(p.copies)]
     running = {thread: thread.run(thread.partition.body) for thread in threads}
     while ready := [thread for thread in running if not thread.is_blocked]:
         thread = min(ready, key=lambda thread: thread.time)
@@ -67,7 +69,7 @@ def trace(anatomy: Anatomy) -> Schedule:
 
 @dataclass
 class _Phases:
-    """One mbarrier."""
+    """The state of one mbarrier."""
 
     ended: int = 0
     ended_at: float = 0
@@ -85,9 +87,10 @@ class _Machine:
         self.trips = _trips(anatomy)
         self._free_at: dict[str, float] = collections.defaultdict(float)
         self._taken_at: dict[Slot, float] = {}
-        self._empties = {channel.empty for channel in anatomy.channels}
+        self._empties = {pipeline.empty for pipeline in anatomy.pipelines}
 
     def queue(self, unit: str, time: float, duration: float) -> tuple[float, float]:
+        """When a job starts and ends on a unit that does one at a time."""
         start = max(time, self._free_at[unit])
         self._free_at[unit] = start + duration
         return start, start + duration
@@ -101,28 +104,30 @@ class _Machine:
             self.schedule.slots[slot].append(Span(start, time, "held", slot[0]))
 
     def arrive(self, barrier: Barrier, slot: int, time: float, count: int, owed: int = 0) -> None:
+        """`owed` are the bytes that are now expected. Those that land count as negative."""
         state = self.phases[barrier, slot]
         state.arrivals += count
         state.missing_bytes += owed
         state.latest = max(state.latest, time)
         if state.arrivals == barrier.count and not state.missing_bytes:
             self.phases[barrier, slot] = _Phases(state.ended + 1, state.latest)
-            for buffer in self.anatomy.guarded(barrier) if barrier in self._empties else ():
-                self.release((buffer, slot), state.latest)
+            if barrier in self._empties:
+                for buffer in self.anatomy.guarded(barrier):
+                    self.release((buffer, slot), state.latest)
 
 
 class _Thread:
     """One copy of a partition."""
 
-    def __init__(self, machine: _Machine, partition: Partition, part: int) -> None:
+    def __init__(self, machine: _Machine, partition: Partition, index: int) -> None:
         self.partition, self.time = partition, 0.0
         self._machine = machine
         self._lines = {id(x): n for n, x in machine.anatomy.statements(partition)}
-        self._scalars: dict[Var, int | None] = {PART: part}
+        self._scalars: dict[Var, int | None] = {CONSUMER_INDEX: index}
         self._awaited: tuple[tuple[Barrier, int], int] | None = None
-        self._mmas: list[float] = []
+        self._mmas: list[float] = []  # When each one ends.
         self._stores: list[float] = []
-        name = f"{partition.name} {part}" if partition.copies > 1 else partition.name
+        name = f"{partition.name} {index}" if partition.copies > 1 else partition.name
         self._lane = machine.schedule.partitions[name] = []
         self._mma_lane = machine.schedule.tensor_cores[name] = []
 
@@ -144,7 +149,8 @@ class _Thread:
                     self._scalars[s.variable] = value
                     yield from self.run(s.body)
             elif isinstance(s, program.If):
-                yield from self.run(s.body if self._scalar(s.condition) != 0 else ())
+                if self._scalar(s.condition) != 0:  # A condition that is not known counts as true.
+                    yield from self.run(s.body)
             else:
                 self._execute(s)
 
@@ -162,14 +168,14 @@ class _Thread:
                 self._use(s.window, self.time - _ARITHMETIC, self.time, "write", site)
             case program.Mma():
                 rows = s.lhs.rows if isinstance(s.lhs, Window) else 16 * self.partition.warps
-                cycles = rows * math.prod(s.rhs.shape) / _PRODUCTS_PER_CYCLE
+                cycles = rows * math.prod(s.rhs.shape) / _FMAS_PER_CYCLE
                 start, end = machine.queue("tensor cores", self.time, cycles)
                 self._mmas.append(end)
                 self._mma_lane.append(Span(start, end, "read", s.rhs.buffer, site))
                 for window in find(Window, (s.lhs, s.rhs)):
                     self._use(window, start, end, "read", site)
             case program.MmaWait():
-                self.time = max([self.time, *self._mmas[: -s.pending or None]])
+                self._wait_for_all_but(s.pending, self._mmas)
             case synchronized.Wait():
                 end = machine.phases[s.barrier, self._number(s.slot)].ended_at
                 if end > self.time:
@@ -190,9 +196,13 @@ class _Thread:
                 self._use(s.window, self.time, end, "read", site)
                 machine.release(self._slot(s.window), end)
             case synchronized.CopyOutWait():
-                self.time = max([self.time, *self._stores[: -s.pending or None]])
+                self._wait_for_all_but(s.pending, self._stores)
 
-    def _compute(self, s: Statement, site: tuple[str, int]) -> None:
+    def _wait_for_all_but(self, pending: int, ends: list[float]) -> None:
+        retired = max(len(ends) - pending, 0)
+        self.time = max([self.time, *ends[:retired]])
+
+    def _compute(self, s: Statement, site: Site) -> None:
         start, self.time = self.time, self.time + _ARITHMETIC
         for read in find(Read, s):
             self._use(read.window, start, self.time, "read", site)
@@ -202,7 +212,7 @@ class _Thread:
         else:
             self._lane.append(Span(start, self.time, "compute", site=site))
 
-    def _use(self, at: Window, start: float, end: float, kind: str, site: tuple[str, int]) -> None:
+    def _use(self, at: Window, start: float, end: float, kind: str, site: Site) -> None:
         self._machine.use(self._slot(at), Span(start, end, kind, at.buffer, site))
 
     def _slot(self, window: Window) -> Slot:
@@ -223,32 +233,45 @@ class _Thread:
         return number
 
     def _scalar(self, value: Value) -> int | None:
-        """None for a tile, and for what depends on memory."""
+        """A value as a number. It is None for a tile, and for what depends on memory."""
         match value:
             case int():
                 return value
             case Var():
                 return self._scalars.get(value)
-            case Call() if None not in (args := list(map(self._scalar, value.args))):
-                code = value.template.format(*(f"({x})" for x in args))
-                try:
-                    result = eval(code, {"__builtins__": {}, "gl": _GLUON})
-                except (AttributeError, NameError, TypeError, ZeroDivisionError):
-                    return None
-                return result if isinstance(result, int) else None
+            case Call():
+                return _evaluated(value.template, [self._scalar(arg) for arg in value.args])
         return None
 
 
+def _evaluated(template: str, args: list[int | None]) -> int | None:
+    """A template's value, if it is integer arithmetic on known arguments."""
+    if None in args:
+        return None
+    code = template.format(*(f"({arg})" for arg in args))
+    try:
+        result = eval(code, {"__builtins__": {}, "gl": _GLUON})
+    except (AttributeError, NameError, TypeError, ZeroDivisionError):
+        return None
+    return result if isinstance(result, int) else None
+
+
 def _trips(anatomy: Anatomy) -> dict[Var, int]:
-    """Enough to wrap around the deepest ring, and to go from one tile to the next."""
+    """How often each loop is run: enough to wrap around the deepest ring, and for two tiles."""
+    deepest = max((barrier.slots for barrier in anatomy.barriers), default=1)
+    trips = {}
+    for loop in _rolled_loops(anatomy.kernel.program.body):
+        if loop.is_innermost:
+            trips[loop.variable] = deepest + 2
+        elif all(inner.is_innermost for inner in _rolled_loops(loop.body)):
+            trips[loop.variable] = 2
+        else:
+            trips[loop.variable] = 1
+    return trips
 
-    def height(loop: Loop) -> int:
-        inner = (x for x in program.statements(loop.body) if isinstance(x, Loop))
-        return max((height(x) + 1 for x in inner if not x.unrolled), default=0)
 
-    deepest = max((x.slots for x in anatomy.barriers), default=1)
-    loops = (x for x in program.statements(anatomy.kernel.program.body) if isinstance(x, Loop))
-    return {x.variable: {0: deepest + 2, 1: 2}.get(height(x), 1) for x in loops if not x.unrolled}
+def _rolled_loops(block: Block) -> Iterator[Loop]:
+    return (s for s in program.statements(block) if isinstance(s, Loop) and not s.unrolled)
 
 
 def _transfer(window: Window) -> float:
