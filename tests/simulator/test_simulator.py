@@ -56,8 +56,8 @@ def test_no_wait_that_the_passes_insert_can_be_dropped_unnoticed(build):
     source = examples.kernel(build).source
     barriers = set(re.findall(r"(?<!def )(?:mbarrier.|warp_)wait\((\w+)", source))
     assert len(barriers) == 6
-    # An exchange in every turn already keeps the consumers within a turn of each other, and three
-    # turns of `rhs` are released before the producer may load the next `lhs`.
+    # An exchange in every step already keeps the consumers within a step of each other, and three
+    # slots of `rhs` are released before the producer may load the next `lhs`.
     for barrier in barriers - {"shared_empty", "rhs_empty"}:
         with pytest.raises(SimulationError):
             run(build, re.sub(rf"(mbarrier.|warp_)wait\({barrier}.*", "pass", source))

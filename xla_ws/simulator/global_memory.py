@@ -38,38 +38,40 @@ class Pointer:
 
 
 class Descriptor:
+    """As TMA does, it reads zeros past the edge and writes nothing there."""
+
     def __init__(
         self, name: str, memory: np.ndarray, shape: Sequence[int], strides: Sequence[int]
     ) -> None:
         self.name = name
-        steps = [stride * memory.itemsize for stride in strides]
-        if len(shape) > 5 or strides[-1] != 1 or any(step % 16 for step in steps[:-1]):
+        byte_strides = [stride * memory.itemsize for stride in strides]
+        if len(shape) > 5 or strides[-1] != 1 or any(stride % 16 for stride in byte_strides[:-1]):
             raise SimulationError(f"TMA cannot move {name}, of shape {shape} and strides {strides}")
-        if (
-            sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            >= memory.size
-        ):
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if last >= memory.size:
             raise SimulationError(f"the descriptor of {name} reaches outside its array")
         bits = memory.view(f"u{memory.itemsize}")
-        self._view = np.lib.stride_tricks.as_strided(bits, shape, steps).view(memory.dtype)
+        self._view = np.lib.stride_tricks.as_strided(bits, shape, byte_strides).view(memory.dtype)
         self.written = np.zeros(shape, bool)
+        """Which elements have been given a value. An addition needs one to be there."""
 
-    def read(self, at: Sequence[Any], block: np.ndarray) -> None:
-        inside = self._view[self._box(at, block.shape)]
-        block[...] = 0
+    def read(self, at: Sequence[Any], tile: np.ndarray) -> None:
+        inside = self._view[self._box(at, tile.shape)]
+        tile[...] = 0
         if inside.size:
-            block[: inside.shape[-2], : inside.shape[-1]] = inside.reshape(inside.shape[-2:])
+            tile[: inside.shape[-2], : inside.shape[-1]] = inside.reshape(inside.shape[-2:])
 
-    def write(self, at: Sequence[Any], block: np.ndarray, adds: bool = False) -> None:
-        box = self._box(at, block.shape)
+    def write(self, at: Sequence[Any], tile: np.ndarray, adds: bool = False) -> None:
+        box = self._box(at, tile.shape)
         *_, rows, columns = self._view[box].shape
-        part = block[:rows, :columns]
+        part = tile[:rows, :columns]
         self._view[box] = self._view[box] + part if adds else part
-        self.written[box] |= not adds
+        if not adds:
+            self.written[box] = True
 
-    def _box(self, at: Sequence[Any], block: Sequence[int]) -> tuple[slice, ...]:
+    def _box(self, at: Sequence[Any], shape: Sequence[int]) -> tuple[slice, ...]:
         starts = [int(start) for start in at]
         if min(starts) < 0 or starts[-1] * self._view.itemsize % 16:
-            raise SimulationError(f"TMA cannot start a block of {self.name} at {starts}")
-        sizes = [1] * (self._view.ndim - 2) + list(block)
+            raise SimulationError(f"TMA cannot start a box of {self.name} at {starts}")
+        sizes = [1] * (self._view.ndim - 2) + list(shape)
         return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))

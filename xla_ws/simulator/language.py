@@ -18,6 +18,8 @@ from xla_ws.simulator.shared_memory import Mbarrier, Ring, Slot, View
 
 
 def namespace(machine: Machine) -> dict[str, Any]:
+    """The globals in which a kernel's source runs, in place of its imports."""
+
     @dataclass(frozen=True)
     class Memory(View):
         def load(self, layout: Any) -> Tensor:
@@ -39,9 +41,9 @@ def namespace(machine: Machine) -> dict[str, Any]:
             **_PURE,
             allocate_shared_memory=allocate,
             inline_asm=machine.inline_asm,
-            program_id=lambda axis: machine.block,
+            program_id=lambda axis: machine.cta,
             num_programs=lambda axis: machine.grid,
-            warp_specialize=machine.fork,
+            warp_specialize=machine.warp_specialize,
         ),
         "hopper": SimpleNamespace(
             fence_async_shared=machine.fence,
@@ -77,10 +79,13 @@ def _full(shape: Sequence[int], value: Any, dtype: Type, layout: Any = None) -> 
 
 def _where(condition: Any, x: Any, y: Any) -> Any:
     """Between two Python floats, Triton chooses in f32."""
-    return np.where(condition, np.float32(x) if type(x) is type(y) is float else x, y)
+    if type(x) is float and type(y) is float:
+        x = np.float32(x)
+    return np.where(condition, x, y)
 
 
 def _reduce(x: Tensor, axis: int, combine: Callable[..., Tensor], keep_dims: bool) -> Tensor:
+    """Combines halves until one value is left. A tile's sides are powers of two."""
     while x.shape[axis] > 1:
         x = combine(*map(Tensor, np.split(values(x), 2, axis)))
     return x if keep_dims else Tensor(values(x).squeeze(axis))

@@ -1,4 +1,4 @@
-"""One block on one multiprocessor: its partitions, its asynchronous units, and their scheduler."""
+"""One CTA on one SM: its partitions, its asynchronous units, and their scheduler."""
 
 import collections
 import random
@@ -18,12 +18,16 @@ type Coroutine = Generator[Any, None, None]
 
 @dataclass(frozen=True)
 class Waiting:
+    """What a partition yields to sleep until a barrier's phase has completed."""
+
     barrier: Mbarrier
     parity: int
 
 
 @dataclass(frozen=True)
 class _InFlight:
+    """An MMA or a TMA store. It reads shared memory until a wait completes it."""
+
     reads: Sequence[Access]
     complete: Callable[[], None]
 
@@ -37,6 +41,7 @@ class _Partition:
     mmas: collections.deque[_InFlight] = field(default_factory=collections.deque)
     stores: collections.deque[_InFlight] = field(default_factory=collections.deque)
     unfenced: list[Access] = field(default_factory=list)
+    """Its threads' loads and stores since its last fence."""
 
     def __post_init__(self) -> None:
         self.clock[self] = 1
@@ -51,28 +56,35 @@ class Machine:
 
     def __init__(self, seed: int, warps: int, grid: int) -> None:
         """`warps` are those of a consumer."""
-        self.block, self.grid, self._warps = 0, grid, warps
+        self.cta, self.grid, self._warps = 0, grid, warps
         self._random = random.Random(seed)
         self._partitions: list[_Partition] = []
         self._loads: list[Callable[[], None]] = []
         self._current: _Partition
 
-    def run(self, block: int, kernel: Coroutine) -> None:
-        self.block = block
+    def run(self, cta: int, kernel: Coroutine) -> None:
+        self.cta = cta
         self._partitions = [_Partition("kernel", kernel)]
         while self._partitions:
-            ready = [partition for partition in self._partitions if partition.can_run]
-            if not ready and not self._loads:
-                stuck = (f"{p.name} on {p.waiting.barrier}" for p in self._partitions if p.waiting)
-                raise Deadlock(f"block {block} waits for ever: {'; '.join(stuck)}")
-            if (choice := self._random.randrange(len(ready) + bool(self._loads))) < len(ready):
-                self._step(ready[choice])
-            else:
-                self._loads.pop(self._random.randrange(len(self._loads)))()
+            self._advance()
         if self._loads:
-            raise SimulationError(f"block {block} ends with a load in flight")
+            raise SimulationError(f"CTA {cta} ends with a load in flight")
+
+    def _advance(self) -> None:
+        """At random, steps one of the partitions that can run, or lets one load land."""
+        ready = [partition for partition in self._partitions if partition.can_run]
+        if not ready and not self._loads:
+            stuck = (f"{p.name} on {p.waiting.barrier}" for p in self._partitions if p.waiting)
+            raise Deadlock(f"CTA {self.cta} waits for ever: {'; '.join(stuck)}")
+        choice = self._random.randrange(len(ready) + 1 if self._loads else len(ready))
+        if choice < len(ready):
+            self._step(ready[choice])
+        else:
+            land = self._loads.pop(self._random.randrange(len(self._loads)))
+            land()
 
     def _step(self, partition: _Partition) -> None:
+        """Runs a partition up to its next effect."""
         self._current = partition
         if partition.waiting:
             partition.clock.join(partition.waiting.barrier.released)
@@ -84,14 +96,14 @@ class Machine:
                 raise SimulationError(f"{partition.name} ends with work in flight") from None
             self._partitions.remove(partition)
         except SimulationError as fault:
-            raise type(fault)(f"block {self.block}, {partition.name}: {fault}") from None
+            raise type(fault)(f"CTA {self.cta}, {partition.name}: {fault}") from None
 
-    def fork(self, partitions: Sequence[tuple[Callable[..., Coroutine], Any]], **_: Any) -> None:
+    def warp_specialize(
+        self, partitions: Sequence[tuple[Callable[..., Coroutine], Any]], **_: Any
+    ) -> None:
         for number, (function, arguments) in enumerate(partitions):
-            name = f"partition {number} ({function.__name__})"
-            self._partitions.append(
-                _Partition(name, function(*arguments), Clock(self._current.clock))
-            )
+            name, clock = f"partition {number} ({function.__name__})", Clock(self._current.clock)
+            self._partitions.append(_Partition(name, function(*arguments), clock))
 
     def arrive(self, barrier: Mbarrier, expected_bytes: int = 0, pred: Any = True) -> None:
         if pred:
@@ -118,14 +130,14 @@ class Machine:
 
     def write(self, view: View, value: Tensor) -> None:
         if (value.shape, value.dtype.numpy) != (view.array.shape, view.array.dtype):
-            raise SimulationError(
-                f"a {value.dtype.numpy}{value.shape} does not fit {view.slot.name}"
-            )
+            given = f"{value.dtype.numpy}{value.shape}"
+            raise SimulationError(f"a {given} does not fit {view.slot.name}")
         self._finish([self._begin(view, is_write=True, is_async=False)])
         view.array[...] = values(value)
 
     def load(self, tensor: Descriptor, at: Sequence[Any], barrier: Mbarrier, view: View) -> None:
-        access = view.slot.begin(Access(view.box, True, True, barrier), self._current.clock)
+        access = Access(view.box, is_write=True, is_async=True, owner=barrier)
+        view.slot.begin(access, self._current.clock)
 
         def land() -> None:
             tensor.read(at, view.array)
@@ -173,7 +185,8 @@ class Machine:
         access = Access(view.box, is_write, is_async, self._current)
         if not is_async:
             self._current.unfenced.append(access)
-        return view.slot.begin(access, self._current.clock)
+        view.slot.begin(access, self._current.clock)
+        return access
 
     def _finish(self, accesses: Sequence[Access]) -> None:
         for access in accesses:

@@ -47,9 +47,8 @@ class Tensor:
         return Type(values(self).dtype)
 
     def to(self, dtype: Type, bitcast: bool = False) -> "Tensor":
-        return Tensor(
-            values(self).view(dtype.numpy) if bitcast else values(self).astype(dtype.numpy)
-        )
+        array = values(self)
+        return Tensor(array.view(dtype.numpy) if bitcast else array.astype(dtype.numpy))
 
     def reshape(self, shape: Sequence[int]) -> "Tensor":
         return Tensor(values(self).reshape(shape))
@@ -81,6 +80,7 @@ class _Product(Tensor):
 
 
 def values(x: Any) -> Any:
+    """A tensor's array. A Python number is its own value."""
     if not isinstance(x, Tensor):
         return x
     if x.array is None:
@@ -99,6 +99,7 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _truncated(x: Any, y: Any) -> Any:
+    """Divides integers as C does, towards zero."""
     return (x - np.fmod(x, y)) // y
 
 
@@ -122,8 +123,9 @@ def _contracting(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Te
 
 
 def _define_operators() -> None:
-    names = "truediv and or xor lshift rshift"
-    binary = {name: getattr(operator, f"__{name}__") for name in names.split()}
+    """Gives `Tensor` its arithmetic, its reflected arithmetic and its comparisons."""
+    names = "truediv", "and", "or", "xor", "lshift", "rshift"
+    binary = {name: getattr(operator, f"__{name}__") for name in names}
     binary |= {"floordiv": _truncated, "mod": np.fmod}
     methods = {name: lifted(function) for name, function in binary.items()}
     methods |= {
@@ -142,12 +144,16 @@ _define_operators()
 
 
 def extremum(ignoring_nan: Callable[..., Any], keeping_nan: Callable[..., Any]) -> Any:
-    return lambda x, y, propagate_nan=None: lifted(keeping_nan if propagate_nan else ignoring_nan)(
-        x, y
-    )
+    """A stand-in for `gl.maximum` or `gl.minimum`."""
+
+    def apply(x: object, y: object, propagate_nan: bool = False) -> object:
+        return lifted(keeping_nan if propagate_nan else ignoring_nan)(x, y)
+
+    return apply
 
 
 def _flushed(x: Any) -> Any:
+    """Takes subnormal numbers to zero, as `.ftz` does."""
     return np.where(np.abs(x) < np.finfo(np.float32).tiny, 0 * x, x)
 
 
@@ -173,9 +179,8 @@ def inline_asm(text: str, constraints: str, args: Sequence[Any], dtype: Type, *_
     """Triton converts nothing for these, so the GPU would take another type's bits for f32."""
     if others := {x.dtype.numpy.name for x in args if isinstance(x, Tensor)} - {"float32"}:
         raise SimulationError(f"`{text}` takes float32, and is given {others.pop()}")
-    return lifted(next(_INSTRUCTIONS[x] for x in text.split() if x in _INSTRUCTIONS))(*args).to(
-        dtype
-    )
+    instruction = next(_INSTRUCTIONS[word] for word in text.split() if word in _INSTRUCTIONS)
+    return lifted(instruction)(*args).to(dtype)
 
 
 class Libdevice:

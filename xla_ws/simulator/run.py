@@ -8,6 +8,7 @@ from types import CodeType
 import numpy as np
 
 from xla_ws.emitters import kernel
+from xla_ws.emitters.ir import terms
 from xla_ws.simulator.faults import UnwrittenOutput
 from xla_ws.simulator.global_memory import Descriptor, Pointer
 from xla_ws.simulator.language import namespace
@@ -23,27 +24,29 @@ def simulate(
     source: str | None = None,
 ) -> None:
     """Fills `outputs`. Arrays are contiguous, of any type. `source` replaces the kernel's own."""
-    arguments: list[Descriptor | Pointer] = []
-    for parameter, array in zip(subject.signature, (*inputs, *outputs), strict=True):
-        if isinstance(parameter, kernel.Descriptor):
-            t = parameter.tensor
-            arguments.append(
-                Descriptor(t.name, array.reshape(-1).view(t.dtype), t.shape, t.strides)
-            )
-        else:
-            memory = array.reshape(-1).view(parameter.dtype)
-            arguments.append(Pointer(parameter.name, memory, np.zeros(memory.shape, bool)))
-
+    pairs = zip(subject.signature, (*inputs, *outputs), strict=True)
+    arguments = [_argument(parameter, array) for parameter, array in pairs]
     machine = Machine(seed, subject.partitions[0].warps, subject.program.grid)
     names = namespace(machine)
     exec(_compiled(source or subject.source), names)
     with np.errstate(all="ignore"):
-        for block in range(subject.program.grid):
-            machine.run(block, names[subject.program.name](*arguments))
+        for cta in range(subject.program.grid):
+            machine.run(cta, names[subject.program.name](*arguments))
     for output in arguments[len(inputs) :]:
         if not output.written.all():
             first = np.argwhere(~output.written)[0].tolist()
             raise UnwrittenOutput(f"nothing writes {output.name} at {first}")
+
+
+def _argument(
+    parameter: kernel.Descriptor | terms.Pointer, array: np.ndarray
+) -> Descriptor | Pointer:
+    if isinstance(parameter, kernel.Descriptor):
+        tensor = parameter.tensor
+        memory = array.reshape(-1).view(tensor.dtype)
+        return Descriptor(tensor.name, memory, tensor.shape, tensor.strides)
+    memory = array.reshape(-1).view(parameter.dtype)
+    return Pointer(parameter.name, memory, written=np.zeros(memory.shape, bool))
 
 
 @functools.lru_cache(maxsize=64)

@@ -30,8 +30,9 @@ class Access:
     box: Box
     is_write: bool
     is_async: bool
-    """Made by TMA or an MMA. A fence must separate it from the threads' own loads and stores."""
+    """Whether TMA or an MMA makes it. A fence must part it from the threads' own accesses."""
     owner: Hashable
+    """The partition that makes it, or the barrier to which a TMA load reports."""
     finished: int | None = None
     """The owner's time at its end."""
     fenced: bool = False
@@ -40,11 +41,16 @@ class Access:
         return self.finished is not None and clock.get(self.owner, 0) >= self.finished
 
 
+def _area(box: Box) -> int:
+    return len(box[0]) * len(box[1])
+
+
 def _overlap(a: Box, b: Box) -> int:
+    """How many elements two boxes share."""
     rows, columns = (
-        len(range(max(x.start, y.start), min(x.stop, y.stop))) for x, y in zip(a, b, strict=True)
+        range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True)
     )
-    return rows * columns
+    return _area((rows, columns))
 
 
 @dataclass(eq=False)
@@ -52,33 +58,37 @@ class Slot:
     name: str
     data: np.ndarray
     accesses: list[Access] = field(default_factory=list)
+    """Those that no later write has covered."""
 
-    def begin(self, access: Access, clock: Clock) -> Access:
+    def begin(self, access: Access, clock: Clock) -> None:
+        """Records an access by a partition that knows `clock`. It raises if that is a race."""
         conflicts = [
             other
             for other in self.accesses
             if (access.is_write or other.is_write) and _overlap(other.box, access.box)
         ]
-        fault, what = (Overwrite, "written") if access.is_write else (EarlyRead, "read")
         for other in conflicts:
-            doing = "write" if other.is_write else "read"
-            if not other.precedes(clock):
-                raise fault(f"{self.name} is {what} with no wait for an earlier {doing} to end")
-            if access.is_async and not (other.is_async or other.fenced):
-                raise fault(f"{self.name} is {what} asynchronously with no fence after a {doing}")
+            self._check_order(other, access, clock)
         if access.is_write:
-            covered = [
-                o for o in conflicts if _overlap(o.box, access.box) == _overlap(o.box, o.box)
-            ]
+            covered = [x for x in conflicts if _overlap(x.box, access.box) == _area(x.box)]
             self.accesses = [other for other in self.accesses if other not in covered]
-        elif sum(_overlap(o.box, access.box) for o in conflicts) < _overlap(access.box, access.box):
+        elif sum(_overlap(x.box, access.box) for x in conflicts) < _area(access.box):
             raise EarlyRead(f"{self.name} is read before anything has been written there")
         self.accesses.append(access)
-        return access
+
+    def _check_order(self, earlier: Access, later: Access, clock: Clock) -> None:
+        fault, what = (Overwrite, "written") if later.is_write else (EarlyRead, "read")
+        doing = "write" if earlier.is_write else "read"
+        if not earlier.precedes(clock):
+            raise fault(f"{self.name} is {what} with no wait for an earlier {doing} to end")
+        if later.is_async and not (earlier.is_async or earlier.fenced):
+            raise fault(f"{self.name} is {what} asynchronously with no fence after a {doing}")
 
 
 @dataclass(frozen=True)
 class View:
+    """A rectangle of a slot, with the methods of Gluon's shared memory descriptors."""
+
     slot: Slot
     box: Box
     array: np.ndarray
@@ -87,11 +97,10 @@ class View:
     def slice(self, start: int, length: int, dim: int) -> "View":
         if self.transposed or start + length > self.array.shape[dim]:
             raise SimulationError(f"no such slice of {self.slot.name}")
-        part = (np.s_[:],) * dim + (np.s_[start : start + length],)
-        rows, columns = (
-            r[start : start + length] if d == dim else r for d, r in enumerate(self.box)
-        )
-        return dataclasses.replace(self, box=(rows, columns), array=self.array[part])
+        (rows, columns), part = self.box, slice(start, start + length)
+        if dim == 0:
+            return dataclasses.replace(self, box=(rows[part], columns), array=self.array[part])
+        return dataclasses.replace(self, box=(rows, columns[part]), array=self.array[:, part])
 
     def permute(self, order: Sequence[int]) -> "View":
         return dataclasses.replace(self, array=self.array.transpose(order), transposed=True)
@@ -126,6 +135,7 @@ class Mbarrier:
         self.land(-expected_bytes)
 
     def land(self, size: int) -> None:
+        """Counts bytes that have come. A phase ends when all arrivals and all bytes are in."""
         self._bytes += size
         if self._arrivals == self._count and self._bytes == 0:
             self.phase += 1
@@ -138,6 +148,8 @@ class Mbarrier:
 
 
 class Ring[T]:
+    """An allocation of several slots or barriers."""
+
     def __init__(self, name: str, items: Sequence[T]) -> None:
         self._name, self._items = name, items
 
