@@ -11,86 +11,105 @@ from xla_ws.errors import BuildError, XlaWsWarning
 from xla_ws.fusion.analysis.dot_nodes import is_worth_sharing
 from xla_ws.fusion.plan import Skipped
 from xla_ws.fusion.spec import Fusion
-from xla_ws.hlo.graph import Graph
-from xla_ws.hlo.module import Module
+from xla_ws.hlo.graph import Graph, Node
+from xla_ws.hlo.module import Module, Replacement
 from xla_ws.launch.build import build_all
-from xla_ws.launch.choice import Choice
 from xla_ws.options import Options
 from xla_ws.report.report import Fused, Report
-from xla_ws.selection.groups import config_file, surveys
+from xla_ws.selection.groups import FusionGroup, config_file, surveys
 from xla_ws.targets.cards import Card
 
 
 class Rewriter:
+    """Plans a module when it is made. `splice` then builds the kernels and puts in their calls."""
+
     def __init__(
         self, original: Any, options: Options, card: Card, host_callbacks: Sequence[Any] = ()
     ) -> None:
         self.module = Module(original, host_callbacks)
         self._options, self._card = options, card
-        self._chosen: list[tuple[Graph, Sequence[Choice]]] = []
+        self._accepted: list[FusionGroup] = []
         self._skipped: list[Skipped] = []
         lookup = Lookup.everywhere(card, config_file(options))
-        offered: list[tuple[Fusion, Sequence[Annotation]]] = []
-        for offers, skipped in surveys(self.module, options, lookup):
-            self._chosen += [(offer.graph, offer.choices) for offer in offers if offer.choices]
+        proposed: list[tuple[Fusion, Sequence[Annotation]]] = []
+        for groups, skipped in surveys(self.module, options, lookup):
+            self._accepted += [group for group in groups if group.choices]
             self._skipped += skipped
-            for offer in offers:
-                offered += zip(offer.fusions, offer.annotations, strict=True)
+            for group in groups:
+                proposed += zip(group.fusions, group.annotations, strict=True)
+        self._left_to_xla = {skipped.dot for skipped in self._skipped}
         own = lookup.own if options.configs else {}  # A tuning cache is not the user's file.
-        self._readings = (Reading(own, card.name, tuple(offered)),)
+        self._readings = (Reading(own, card.name, tuple(proposed)),)
 
     def preview(self) -> Report:
         """What `splice` would do. It emits each kernel, but compiles none."""
         fused = []
-        for _, group in self._chosen:
+        for group in self._accepted:
             try:
-                fused += [Fused(choice, choice.bound) for choice in group]
+                fused += [Fused(choice, choice.bound) for choice in group.choices]
             except Exception as error:
                 self._give_up(group, error)
-        return Report(self._card.name, tuple(fused), tuple(self._skipped), self._readings)
+        return self._report(fused)
 
     def splice(self, platform: str) -> Report:
+        """Replaces each accepted group with calls, unless one of its kernels fails to build."""
         fused, inputs = [], []
-        choices = (choice for _, group in self._chosen for choice in group)
+        choices = (choice for group in self._accepted for choice in group.choices)
         futures = iter(build_all(choices, platform, self._options.simulate))
-        for graph, group in self._chosen:
-            pending = [next(futures) for _ in group]
+        for group in self._accepted:
+            pending = [next(futures) for _ in group.choices]
             try:
                 builds = [future.result() for future in pending]
             except Exception as error:
                 self._give_up(group, error)
                 continue
-            for choice, built in zip(group, builds, strict=True):
-                f = choice.fusion
-                self.module.splice(
-                    graph, f.inputs, f.outputs, built.replacement, f.dots[0], f.across
-                )
+            for choice, built in zip(group.choices, builds, strict=True):
+                self._splice(group.graph, choice.fusion, built.replacement)
                 fused.append(Fused(choice, built.bound, built.binary))
-                inputs += [(graph, x) for x in f.inputs]
+                inputs += [(group.graph, node) for node in choice.fusion.inputs]
         for graph, node in dict.fromkeys(inputs):
-            if node.op == "reshard":
-                self.module.share_reshard(graph, node)
-            elif is_worth_sharing(node):
-                self.module.share(graph, node)
+            self._share_with_xla(graph, node)
+        return self._report(fused)
+
+    def _splice(self, graph: Graph, fusion: Fusion, replacement: Replacement) -> None:
+        beside = fusion.dots[0]
+        self.module.splice(graph, fusion.inputs, fusion.outputs, replacement, beside, fusion.across)
+
+    def _share_with_xla(self, graph: Graph, node: Node) -> None:
+        """Has XLA's own dots read a kernel's input, where they would make a second copy of it."""
+        if node.op == "reshard":
+            # STAGED: `share_reshard` should take these dots as an argument.
+            node.users = [user for user in node.users if user in self._left_to_xla]
+            self.module.share_reshard(graph, node)
+        elif is_worth_sharing(node, self._left_to_xla):
+            self.module.share(graph, node)
+
+    def _report(self, fused: Sequence[Fused]) -> Report:
         return Report(self._card.name, tuple(fused), tuple(self._skipped), self._readings)
 
-    def _give_up(self, group: Sequence[Choice], error: Exception) -> None:
-        """Raises under `strict`. Otherwise warns, once for the copies of a fusion on one line."""
-        dots = list(dict.fromkeys(dot for choice in group for dot in choice.fusion.dots))
+    def _give_up(self, group: FusionGroup, error: Exception) -> None:
+        """Raises under `strict`. Otherwise warns, once for all equal failures on one line."""
+        dots = list(dict.fromkeys(dot for fusion in group.fusions for dot in fusion.dots))
         source, cause = dots[0].locate(), _root_cause(error)
-        reason = f"its kernel failed to build: {cause}"
-        message = f"xla_ws leaves the dot at {source} to XLA, because {reason}"
         if self._options.strict:
             raise BuildError(f"the fusion at {source} failed to build: {cause}") from error
+        reason = f"its kernel failed to build: {cause}"
         if not any((s.source, s.reason) == (source, reason) for s in self._skipped):
+            message = f"xla_ws leaves the dot at {source} to XLA, because {reason}"
             warnings.warn_explicit(message, XlaWsWarning, source.file, source.line)
         self._skipped += [Skipped.of(dot, reason) for dot in dots]
 
 
 def _root_cause(error: BaseException) -> str:
-    """Triton wraps an error once for each function it was raised in. JAX chains stack traces."""
-    cause = error
-    while cause.__cause__:
+    """The last line of the innermost error.
+
+    Triton wraps an error once for each function that it was raised in. JAX chains stack traces
+    to an error as if they were its causes.
+    """
+    innermost, cause = error, error.__cause__
+    while cause is not None:
+        if "StackTrace" not in type(cause).__name__:
+            innermost = cause
         cause = cause.__cause__
-        error = error if "StackTrace" in type(cause).__name__ else cause
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1]
+    lines = str(innermost).strip().splitlines()
+    return lines[-1] if lines else type(innermost).__name__

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_ws.errors import FinalRefusal, Refusal, XlaWsError, XlaWsWarning
-from xla_ws.fusion.analysis.dependence import Dependence
+from xla_ws.fusion.analysis.copies import find_copies
+from xla_ws.fusion.contracted_graph import ContractedGraph
 from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.spec import ArrayType, Fusion
 from xla_ws.hlo.graph import Graph, Node
@@ -38,7 +39,10 @@ class Skipped:
 def plan(
     graph: Graph, matchers: Sequence[Matcher], options: Options, accept: Accept
 ) -> list[Skipped]:
-    """Proposes the matchers' fusion groups to `accept`, and returns the anchors that are left."""
+    """Proposes the matchers' fusion groups to `accept`, and returns the anchors that are left.
+
+    Both refer to the nodes of `graph`, which does not change.
+    """
     if graph.off_limits:
         return [Skipped.of(anchor, graph.off_limits) for anchor in _anchors(graph, matchers)]
     return _Planner(graph, matchers, options, accept).run()
@@ -48,8 +52,9 @@ class _Planner:
     def __init__(
         self, graph: Graph, matchers: Sequence[Matcher], options: Options, accept: Accept
     ) -> None:
-        self._graph, self._matchers, self._options, self._accept = graph, matchers, options, accept
-        self._context = Context(self._graph, Dependence(self._graph), options)
+        self._matchers, self._options, self._accept = matchers, options, accept
+        self._contracted = ContractedGraph(graph)
+        self._context = Context(self._contracted.graph, self._contracted.dependence, options)
         self._reasons: dict[Node, str] = {}
         """The first reason that each anchor was given, which is that of the largest pattern."""
         self._final_reasons: dict[Node, str] = {}
@@ -62,14 +67,14 @@ class _Planner:
         fallbacks = [matcher for matcher in enabled if matcher.is_fallback]
 
         # An anchor that has a reason already belongs to a pattern which was refused as a whole.
-        for anchor in _anchors(self._graph, patterns):
+        for anchor in _anchors(self._context.graph, patterns):
             if anchor not in self._reasons:
                 self._fuse(anchor, patterns)
 
         skipped = []
-        for anchor in _anchors(self._graph, self._matchers):
+        for anchor in _anchors(self._context.graph, self._matchers):
             if not self._fuse(anchor, fallbacks):
-                skipped.append(Skipped.of(anchor, self._reason(anchor)))
+                skipped.append(Skipped.of(self._contracted.original(anchor), self._reason(anchor)))
         return skipped
 
     def _fuse(self, anchor: Node, matchers: Sequence[Matcher]) -> bool:
@@ -84,7 +89,8 @@ class _Planner:
             return False
         if group is None:
             return False
-        self._contract(group)
+        # An error here would leave no graph to carry on with, so it is not made a refusal.
+        self._contracted.contract(group)
         return True
 
     def _accepted_group(self, anchor: Node, matchers: Sequence[Matcher]) -> Sequence[Fusion] | None:
@@ -118,18 +124,20 @@ class _Planner:
             if anchor in self._final_reasons:
                 return Refusal(self._final_reasons[anchor])
         try:
-            self._accept([dataclasses.replace(x, mesh=self._graph.mesh) for x in group])
+            self._accept([self._completed(fusion) for fusion in group])
         except Refusal as refusal:
             if isinstance(refusal, FinalRefusal):
                 self._note(Miss(anchors, str(refusal), is_final=True))
             return refusal
         return None
 
-    def _contract(self, group: Sequence[Fusion]) -> None:
-        """An error here leaves no graph to carry on with, so it is never made a refusal."""
-        for fusion in group:
-            self._context.dependence.contract((*fusion.dots, *fusion.outputs), fusion.inputs)
-        self._graph.contract([(fusion.inputs, fusion.outputs) for fusion in group])
+    def _completed(self, fusion: Fusion) -> Fusion:
+        """A matcher's fusion as `accept` gets it."""
+        copies = find_copies(
+            fusion.inputs, fusion.dots, fusion.whole.expression, fusion.spec.expression
+        )
+        fusion = dataclasses.replace(fusion, mesh=self._context.graph.mesh, copies=copies)
+        return self._contracted.in_original(fusion)
 
     def _note(self, miss: Miss) -> None:
         for anchor in miss.anchors:

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from xla_ws.dtypes import DType
-from xla_ws.fusion.analysis.copies import Copy, find_copies
+from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.analysis.xla_baseline import XlaBaseline
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Index, extent
 from xla_ws.fusion.ir.instructions import (
     Dot,
     Id,
-    Load,
 )
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes
@@ -106,23 +105,16 @@ class Fusion:
     across: MeshAxes = ()
     """The devices over which it reduces its outputs by itself."""
     mesh: Mesh | None = None
-    _copies: tuple[Copy, ...] | None = field(default=None, repr=False, compare=False)
+    copies: tuple[Copy, ...] = ()
+    """The inputs that XLA has to write for it, and need not write for its own version.
 
-    def __post_init__(self) -> None:
-        """Finds the copies now, since planning goes on to contract the graph around them."""
-        if self._copies is None:
-            others = list(self.spec.expression.of_type(Load).values())
-            found = find_copies(self.inputs, self.dots, self.whole.expression.operands, others)
-            object.__setattr__(self, "_copies", found)
+    They depend on the fusions accepted before this one, so the planner fills them in.
+    """
 
-    @property
-    def copies(self) -> tuple[Copy, ...]:
-        """The inputs that XLA has to write for it, and need not write for its own version."""
-        return self._copies or ()
-
-    def with_copies(self, given: Iterable[Copy]) -> "Fusion":
-        return replace(self, _copies=tuple(given))
+    def with_copies(self, copies: Iterable[Copy]) -> "Fusion":
+        return replace(self, copies=tuple(copies))
 
     @property
     def whole(self) -> Computation:
+        """All that it computes, in the kernel and around it."""
         return self.wrapper or self.spec

@@ -1,8 +1,12 @@
-"""The dataflow graph of one block, in the few kinds of node that fusion tells apart."""
+"""The dataflow graph of one block, in the few kinds of node that fusion tells apart.
 
+Once a block has been read, its graph does not change. The planner works on a copy.
+"""
+
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,7 +43,7 @@ class Node:
       (`dimensions`);
     - a join of equal parts along a `dimension`: `concatenate`, or `pad`, whose first operand is
       the part at `start` and whose second fills the others;
-    - `reduce` (`fold`, `dimensions`), a sum or a maximum whose second operand is its start;
+    - `reduce` (`reducer`, `dimensions`), a sum or a maximum whose second operand is its start;
     - `dot` (`dot`), `iota` (`dimension`) or `constant` (`value`, the same in every element).
       A dot may have an `obstacle`, the reason why its sharding leaves it to XLA;
     - a transfer between devices: `reshard`, or the `all_reduce` of a `dot` or a `reduce`;
@@ -55,11 +59,13 @@ class Node:
     """`object` for all that no kernel handles: tokens, tuples, dynamic shapes, other numbers."""
     attributes: Mapping[str, Any]
     position: int
+    """It grows in program order."""
     locate: Callable[[], Source]
+    """Finds the line of the user's program that it comes from."""
     has_effect: bool = False
     users: list["Node"] = field(default_factory=list)
     sharding: Sharding | None = None
-    """Of the array whose shard this is. None if it is no shard, or if only kernels read it."""
+    """That of the whole array. It is None if this is no shard, or if only kernels read it."""
 
     @property
     def size(self) -> int:
@@ -84,6 +90,7 @@ class Node:
 
     @property
     def is_known(self) -> bool:
+        """Whether a kernel could compute it."""
         others = "dot", "reduce", "iota", "constant"
         return self.is_pointwise or self.is_view or self.op in JOINS or self.op in others
 
@@ -102,26 +109,16 @@ class Graph:
     off_limits: str | None = None
     """Why nothing in this block may be rewritten."""
     mesh: Mesh | None = None
-    """If the module is partitioned. Shapes are then those on one device."""
+    """The mesh of a partitioned module. Shapes are then those on one device."""
 
     @functools.cached_property
     def has_f64(self) -> bool:
         return any(node.dtype == F64 for node in self.nodes)
 
-    def contract(self, calls: Sequence[tuple[Sequence[Node], Sequence[Node]]]) -> None:
-        """Makes opaque calls of these inputs and outputs, and unlinks what only they needed."""
-        for inputs, (first, *_) in calls:
-            call = Node(
-                "func.call", tuple(inputs), (), first.dtype, {}, first.position, first.locate
-            )
-            for node in inputs:
-                node.users.append(call)
-        orphans = [node for _, outputs in calls for node in outputs]
-        results = set(orphans)
-        while orphans:
-            node = orphans.pop()
-            for operand in dict.fromkeys(node.operands):
-                operand.users.remove(node)
-                if not operand.users and operand.is_known and operand not in results:
-                    orphans.append(operand)
-            node.op = "result"
+    def copy(self) -> "Graph":
+        """A graph of new nodes, which can be rewired without harm to these."""
+        twins = {node: dataclasses.replace(node) for node in self.nodes}
+        for twin in twins.values():
+            twin.operands = tuple(twins[operand] for operand in twin.operands)
+            twin.users = [twins[user] for user in twin.users]
+        return Graph(list(twins.values()), self.off_limits, self.mesh)

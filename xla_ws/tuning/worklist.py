@@ -22,10 +22,7 @@ def agenda(
 ) -> list[FusionGroup]:
     """The distinct offers, with those that take most of the program's time first."""
     module, seconds = Module(original), dict[tuple[Key, ...], float]()
-    ops = {node: node.op for graph in module.graphs for node in graph.nodes}
     planned = [offers for offers, _ in surveys(module, options, lookup)]
-    for node, op in ops.items():  # Planning has made opaque all that XLA's version runs.
-        node.op = op
     distinct: dict[Hashable, FusionGroup] = {}
     for offers in planned:
         for offer in (x for x in _candidates(offers) if x.keys[0].is_among(kinds)):

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.fusion.analysis import dot_nodes
-from xla_ws.fusion.ir.instructions import (
-    Load,
-)
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import Load
 from xla_ws.hlo.graph import JOINS, VIEWS, Node
 from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
@@ -62,12 +61,17 @@ class Copy:
 
 
 def find_copies(
-    inputs: Sequence[Node], fused: Sequence[Node], operands: Sequence[Load], others: Sequence[Load]
+    inputs: Sequence[Node], fused: Sequence[Node], whole: Expression, kernel: Expression
 ) -> tuple[Copy, ...]:
-    """The copies for a fusion of the dots `fused`, given the loads of its MMAs and its others."""
+    """The copies for a fusion of the dots `fused`.
+
+    The dots' operands are those of the `whole` fusion, and other loads count only in its `kernel`.
+    """
+    operands = whole.operands
+    every_load = {*operands, *kernel.of_type(Load).values()}
     found = []
     for number, node in enumerate(inputs):
-        loads = {load for load in (*operands, *others) if load.input == number}
+        loads = {load for load in every_load if load.input == number}
         if not loads:
             continue
         read = min(sum(load.bytes for load in loads), node.bytes)

@@ -1,7 +1,7 @@
 """Which dots the tensor cores may run, in what type, and where their operands' elements lie."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from xla_ws import dtypes
@@ -80,9 +80,9 @@ def sharing_an_operand(dot: Node) -> set[Node]:
     return {reader for operand in dot.operands for reader in readers(origin(operand))}
 
 
-def is_worth_sharing(value: Node) -> bool:
+def is_worth_sharing(value: Node, left_to_xla: Container[Node]) -> bool:
     """Whether XLA would compute and write a kernel's input again, for a dot of its own."""
-    return value.is_pointwise and any(readers(value))
+    return value.is_pointwise and any(dot in left_to_xla for dot in readers(value))
 
 
 def _widens(node: Node) -> bool:
