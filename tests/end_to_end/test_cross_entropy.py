@@ -27,7 +27,7 @@ from tests.support.harness import (
     spec,
 )
 from tests.support.programs import PROGRAMS
-from xla_ws.fusion.cross_entropy import matcher as cross_entropy
+from xla_ws.fusion.cross_entropy import saving
 from xla_ws.launch import build
 
 SHARED = [f"{x}cross_entropy{grad}" for x in ("", "one_hot_") for grad in ("", "_grad")]
@@ -122,7 +122,7 @@ def test_a_random_loss_is_fused_and_meets_the_contract(seed, monkeypatch):
     sizes = draw.choice([9, 64, 129]), draw.choice([40, 64, 264]), draw.choice([40, 256, 257, 777])
     dtype = draw.choice([BF16, BF16, F16])
     if draw.random() < 0.4:
-        monkeypatch.setattr(cross_entropy, "MOST_LOGITS", sizes[0] * sizes[2])
+        monkeypatch.setattr(saving, "MOST_LOGITS", sizes[0] * sizes[2])
     fn = draw.choice([lambda f: f, training, training])(per_token(loss, head))
     report = check(fn, *example(*sizes, dtype=dtype), warp_specialize=draw.random() < 0.8)
     assert set(kinds(report)) == {"cross_entropy"}

@@ -312,4 +312,6 @@ def test_the_report_counts_the_pass_that_a_fusion_saves():
 
 
 def test_kinds_can_turn_matmul_off():
-    assert not report(lambda x, w: gelu(x @ w), *BIG, kinds=["attention"])["fusions"]
+    result = report(lambda x, w: gelu(x @ w), *BIG, kinds=["attention"])
+    assert not result["fusions"]
+    assert result["skipped"][0]["reason"] == '"matmul" is not among the kinds asked for'

@@ -133,9 +133,8 @@ class _Planner:
 
     def _completed(self, fusion: Fusion) -> Fusion:
         """A matcher's fusion as `accept` gets it."""
-        copies = find_copies(
-            fusion.inputs, fusion.dots, fusion.whole.expression, fusion.spec.expression
-        )
+        whole, kernel = fusion.whole.expression, fusion.spec.expression
+        copies = find_copies(fusion.inputs, fusion.dots, whole, kernel)
         fusion = dataclasses.replace(fusion, mesh=self._context.graph.mesh, copies=copies)
         return self._contracted.in_original(fusion)
 

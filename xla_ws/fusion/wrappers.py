@@ -1,15 +1,17 @@
-"""What XLA runs around a kernel that computes only the heart of its fusion."""
+"""Host wrappers: what XLA runs around a kernel that computes only a part of its fusion."""
 
 import dataclasses
 import functools
 from dataclasses import dataclass
 
 from xla_ws.dtypes import F32, I32, DType
-from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
+from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, row_major
 from xla_ws.fusion.ir.instructions import (
     ChainedDot,
     Constant,
+    Id,
+    Instruction,
     Iota,
     Load,
     Pointwise,
@@ -22,25 +24,27 @@ from xla_ws.utils.integers import ceil_div
 
 @dataclass(frozen=True)
 class HostEpilogue(Computation):
-    """The kernel gives the steps `given`, and XLA evaluates the rest."""
+    """The kernel computes the instructions `given`, and XLA evaluates the rest from those."""
 
     given: tuple[Result, ...]
     columns: Axes
     across: MeshAxes
-    """The devices that share out the `columns`. Each fold along those is merged over them."""
+    """The devices that share out the `columns`. Each reduction along those is merged over them."""
 
 
 @dataclass(frozen=True)
 class ChunkLoop(Computation):
-    """The kernel gives tiles and their sums for `width` positions of the axis `cut` at a time.
+    """XLA loops over the axis `cut`, and calls the kernel for `width` positions at a time.
 
-    XLA contracts the tiles. Past the end of `cut` they are zero, so they can be padded.
+    Each result is a chained dot or a sum. For a chained dot the kernel stores the tile, which XLA
+    then multiplies. The tile is zero past the end of `cut`, so the last chunk can be padded.
     """
 
     axes: Axes
     cut: Axis
     width: int
     operand_type: DType
+    """The type in which the tiles are stored."""
 
     @property
     def count(self) -> int:
@@ -48,6 +52,7 @@ class ChunkLoop(Computation):
 
     @property
     def chunk(self) -> Axis:
+        """The axis that the kernel has in place of `cut`."""
         return Axis("chunk", 1, self.width)
 
     def narrowed(self, axes: Axes) -> Axes:
@@ -64,61 +69,84 @@ class ChunkLoop(Computation):
 
     @property
     def kernel_inputs(self) -> tuple[ArrayType, ...]:
-        """The fusion's own, the position of the chunk, and the chunks of the `sliced`."""
+        """The fusion's own inputs, the start of the chunk, and a chunk of each `sliced` load."""
         chunks = (ArrayType.over(x.index.nesting, x.dtype) for x in self.sliced.values())
         return *self.inputs, ArrayType((), I32), *chunks
 
     @functools.cached_property
-    def kernel_results(self) -> dict[int, Axes]:
-        """The steps that the kernel gives, tiles first, with the axes of each."""
-        results = {y.id: self.expression.instructions[y.id] for y in self.results}
-        tiles = (x.args[0] for x in results.values() if isinstance(x, ChainedDot))
-        sums = (y for y in self.results if not isinstance(results[y.id], ChainedDot))
-        return {
-            **dict.fromkeys(tiles, self.narrowed(self.axes)),
-            **{y.id: self.narrowed(y.index.nesting) for y in sums},
-        }
+    def kernel_results(self) -> dict[Id, Axes]:
+        """The instructions that the kernel gives, tiles first, with the axes of each."""
+        tiles, sums = {}, {}
+        for result in self.results:
+            instruction = self.expression[result.id]
+            if isinstance(instruction, ChainedDot):
+                tiles[instruction.args[0]] = self.narrowed(self.axes)
+            else:
+                sums[result.id] = self.narrowed(result.index.nesting)
+        return tiles | sums
 
     @property
     def kernel_outputs(self) -> tuple[ArrayType, ...]:
-        folds = self.expression.of_type(Reduction)
+        reductions = self.expression.of_type(Reduction)
         return tuple(
-            ArrayType.over(axes, F32 if step in folds else self.operand_type)
-            for step, axes in self.kernel_results.items()
+            ArrayType.over(axes, F32 if i in reductions else self.operand_type)
+            for i, axes in self.kernel_results.items()
         )
 
     @property
     def kernel_expression(self) -> Expression:
-        steps, number = Builder(), list[int]()
-        start = steps.add(Load(len(self.inputs), Index(), I32))
+        return _ChunkRewriter(self).kernel_expression()
 
-        def position(index: Index) -> int:
-            terms = tuple(
-                sorted(zip(self.narrowed(index.axes), dict(index.terms).values(), strict=True))
-            )
-            local = steps.add(Iota(Index(index.offset, terms), I32))
-            if self.count == 1:
-                return local
-            stride = steps.add(Constant(repr(index.stride(self.cut)), I32))
-            shift = steps.add(Pointwise("multiply", (start, stride), I32))
-            return steps.add(Pointwise("add", (local, shift), I32))
 
-        def inside(tile: int) -> int:
-            if self.cut.size % self.width == 0:
-                return tile
-            at = position(row_major((self.cut,)))
-            within = steps.compare(at, "<", steps.add(Constant(repr(self.cut.size), I32)))
-            return steps.apply("select", within, tile, steps.constant(0))
+class _ChunkRewriter(Rewriter):
+    """Rewrites a loop's expression for one chunk, whose start is known only at run time.
 
-        for step in self.expression.with_loads(lambda x: self.sliced.get(x, x)).instructions:
-            if isinstance(step, Iota) and self.cut in step.index.axes:
-                step = Pointwise("convert", (position(step.index),), step.dtype)
-            elif isinstance(step, Reduction):
-                tile = inside(number[step.args[0]])
-                step = dataclasses.replace(step, args=(tile,), over=self.narrowed(step.over))
-            else:
-                step = renumbered(step, number.__getitem__)
-            number.append(steps.add(step))
-        folds = self.expression.of_type(Reduction)
-        results = [number[i] if i in folds else inside(number[i]) for i in self.kernel_results]
-        return steps.expression(results).pruned()
+    In chunks of 256 out of 1000 columns, `column == label` becomes `start + column == label`, and
+    the tile becomes `where(start + column < 1000, tile, 0)`.
+    """
+
+    def __init__(self, loop: ChunkLoop) -> None:
+        super().__init__(loop.expression.with_loads(lambda load: loop.sliced.get(load, load)))
+        self._loop = loop
+        self._start = self.add(Load(len(loop.inputs), Index(), I32))
+
+    def kernel_expression(self) -> Expression:
+        self.run(self._within_chunk)
+        reductions = self.source.of_type(Reduction)
+        results = [
+            self.new_ids[i] if i in reductions else self._zero_past_the_end(self.new_ids[i])
+            for i in self._loop.kernel_results
+        ]
+        return self.expression(results).pruned()
+
+    def _within_chunk(self, _: Rewriter, i: Id, instruction: Instruction) -> Id | None:
+        if isinstance(instruction, Iota) and self._loop.cut in instruction.index.axes:
+            position = self._position(instruction.index)
+            return self.add(Pointwise("convert", (position,), instruction.dtype))
+        if isinstance(instruction, Reduction):
+            tile = self._zero_past_the_end(instruction.args[0])
+            over = self._loop.narrowed(instruction.over)
+            return self.add(dataclasses.replace(instruction, args=(tile,), over=over))
+        return None
+
+    def _position(self, index: Index) -> Id:
+        """The value of an index that runs along the whole of `cut`."""
+        loop = self._loop
+        strides = (stride for _, stride in index.terms)
+        terms = sorted(zip(loop.narrowed(index.axes), strides, strict=True))
+        within_chunk = self.add(Iota(Index(index.offset, tuple(terms)), I32))
+        if loop.count == 1:
+            return within_chunk
+        stride = self._integer(index.stride(loop.cut))
+        shift = self.add(Pointwise("multiply", (self._start, stride), I32))
+        return self.add(Pointwise("add", (within_chunk, shift), I32))
+
+    def _zero_past_the_end(self, tile: Id) -> Id:
+        cut = self._loop.cut
+        if cut.size % self._loop.width == 0:
+            return tile
+        is_inside = self.compare(self._position(row_major((cut,))), "<", self._integer(cut.size))
+        return self.apply("select", is_inside, tile, self.constant(0))
+
+    def _integer(self, value: int) -> Id:
+        return self.add(Constant(repr(value), I32))

@@ -15,7 +15,8 @@ from xla_ws.hlo.graph import JOINS, VIEWS, Node
 from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
 
-_MOST_STEPS = 64
+_MOST_NODES = 64
+"""How far a search through the graph goes."""
 _LARGE = 4
 """An array counts as large beside one that has at most this many times its elements."""
 
@@ -23,11 +24,15 @@ _VIEWS = {*VIEWS, "broadcast_in_dim", "dynamic_slice"}
 _INDEXED = {"gather", "dynamic_update_slice", "dynamic_slice"}
 """Their first operand is the array, and the others are small."""
 _IN_GEMMS = {*OPS, *_VIEWS, *JOINS, "constant", "iota"}
+"""The producers that XLA takes into a GEMM fusion."""
 _IN_LOOPS = {*_IN_GEMMS, *_INDEXED, "reverse"}
+"""The producers that XLA takes into a loop fusion."""
 
 
 @dataclass(frozen=True)
 class Copy:
+    """In `x @ w.astype(bf16)` with `w` in int8, the bf16 array is a copy with the source `w`."""
+
     node: Node
     sources: tuple[Node, ...]
     """The arrays in memory that it is computed from."""
@@ -51,11 +56,11 @@ class Copy:
 
     @property
     def is_of_fp8(self) -> bool:
-        """The graph does not tell fp8 from the other types that no kernel handles."""
+        """Whether a source is in fp8, or in another of the types that no kernel handles."""
         return any(_is_opaque(x) and _is_large(x, self.node) for x in self.sources)
 
     def __str__(self) -> str:
-        """The same in every program that makes such a copy."""
+        """Config files store this, so it is the same in every program that makes such a copy."""
         name, percent = dtypes.short_name(self.node.dtype), self.source_bytes / self.node.bytes
         return f"{name}[{','.join(map(str, self.node.shape))}] from {percent:.0%} of its bytes"
 
@@ -83,6 +88,7 @@ def find_copies(
 
 
 def _of_operand(node: Node, read: int, fused: Sequence[Node]) -> Copy | None:
+    """An operand of a dot, which XLA may compute in the prologue of its GEMM."""
     uses = [(dot, x) for dot in fused for x in dot.operands if node in dot_nodes.lineage(x)]
     is_in_a_loop = bool(uses) and all(_has_a_vector(dot) for dot, _ in uses)
 
@@ -129,7 +135,7 @@ def _sources(root: Node, is_absorbed: Callable[[Node], bool]) -> dict[Node, int]
             return ()
         return node.operands[:1] if _name(node) in _INDEXED else node.operands
 
-    reached = closure([root], operands, _MOST_STEPS)
+    reached = closure([root], operands, _MOST_NODES)
     elements = {root: root.size}
     sources = {}
     for node in sorted(reached, key=lambda x: -x.position):
@@ -146,8 +152,11 @@ def _is_computed_on_the_fly(node: Node, by_dots: bool) -> bool:
     """Whether XLA can fuse it into all its users. `by_dots` says whether a dot can be one."""
     if _name(node) not in _IN_LOOPS or node.op == "stablehlo.constant" or _updates_in_place(node):
         return False
-    able = {*_IN_LOOPS, "reduce", "func.call", *(["dot"] if by_dots else [])}
-    return all(_name(user) in able for user in _users(node))
+    # A call is a fusion of ours, in whose place XLA would have had a kernel of its own.
+    consumers = {*_IN_LOOPS, "reduce", "func.call"}
+    if by_dots:
+        consumers.add("dot")
+    return all(_name(user) in consumers for user in _users(node))
 
 
 def _fits_a_gemm(node: Node) -> bool:
@@ -204,6 +213,7 @@ def _quantizes(node: Node) -> bool:
 
 
 def _is_shared(node: Node) -> bool:
+    """Whether an earlier fusion reads it. The planner has made that fusion a call."""
     return any(user.op == "func.call" for user in node.users)
 
 
@@ -226,8 +236,8 @@ def _behind(node: Node, names: Collection[str]) -> Iterator[Node]:
 
 
 def _users(node: Node) -> list[Node]:
-    """Those of `node` and of its views."""
-    views = closure([node], lambda x: (user for user in x.users if user.is_view), _MOST_STEPS)
+    """The users of `node` and of its views."""
+    views = closure([node], lambda x: (user for user in x.users if user.is_view), _MOST_NODES)
     return [user for view in views for user in view.users]
 
 
@@ -245,5 +255,5 @@ def _itemsize(node: Node) -> int:
 
 
 def _name(node: Node) -> str:
-    """An operation on such a type has its full name in the graph."""
+    """An operation on a type that no kernel handles has its full name in the graph."""
     return node.op.removeprefix("stablehlo.")

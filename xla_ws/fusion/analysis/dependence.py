@@ -14,6 +14,9 @@ class Dependence:
 
     So a question costs one `and`. The masks never change: the few dependences that a fusion adds
     to the program's own are kept beside them, as edges.
+
+    Take `a * b.max()` and `b * a.max()`, for two dots `a` and `b`. Once the first is fused, `a`
+    waits for `b.max()`. Then `a.max()` is not available to `b`, so no cycle can form.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -28,6 +31,7 @@ class Dependence:
             effects = (self._last_effect[operand] for operand in node.operands)
             self._last_effect[node] = node.position if node.has_effect else max(effects, default=-1)
         self._holds_up: dict[Node, list[Node]] = collections.defaultdict(list)
+        """The nodes that wait for each one only because they are in a fusion."""
 
     def contract(self, nodes: Iterable[Node], inputs: Iterable[Node]) -> None:
         """From now on, whatever depends on one of `nodes` depends on all of `inputs`."""
@@ -48,10 +52,12 @@ class Dependence:
 
     def _members(self, mask: int) -> Iterator[Node]:
         while mask:
-            yield (node := self._tracked[mask.bit_length() - 1])
+            node = self._tracked[mask.bit_length() - 1]
+            yield node
             mask ^= self._bit[node]
 
 
 def _union(masks: Iterable[int]) -> int:
-    """A lone mask is shared, not copied."""
-    return functools.reduce(operator.or_, [mask for mask in masks if mask] or [0])
+    """A lone mask is returned as it is, so that most nodes share their operand's long integer."""
+    nonzero = [mask for mask in masks if mask]
+    return functools.reduce(operator.or_, nonzero) if nonzero else 0

@@ -49,6 +49,7 @@ def is_empty(node: Node) -> bool:
 
 
 def is_wide(dot: Node) -> bool:
+    """Whether XLA runs it in TF32."""
     has_f32 = any(origin(operand).dtype == dtypes.F32 for operand in dot.operands)
     return has_f32 and dot.attributes["dot"].rounds_to is None
 
@@ -62,6 +63,7 @@ def lineage(operand: Node) -> Iterator[Node]:
 
 
 def origin(operand: Node) -> Node:
+    """The value behind all of its views and widenings."""
     *_, first = lineage(operand)
     return first
 
@@ -76,7 +78,7 @@ def readers(value: Node) -> Iterator[Node]:
 
 
 def sharing_an_operand(dot: Node) -> set[Node]:
-    """The dots that read what one of its operands is made from. It is among them."""
+    """The dots with an operand of the same origin as one of `dot`'s, itself among them."""
     return {reader for operand in dot.operands for reader in readers(origin(operand))}
 
 
@@ -114,7 +116,10 @@ def sizes(dot: Node) -> Sizes:
 
 
 def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:
-    """The positions in the operands of the term `contracted` of the result's element `index`."""
+    """The positions in the operands of the term `contracted` of the result's element `index`.
+
+    For `x @ w`, the element `[m, n]` and the term `k` give `x[m, k]` and `w[k, n]`.
+    """
     attributes: DotAttributes = dot.attributes["dot"]
     at = iter(unravel(index, dot.shape))
     shared = [next(at) for _ in attributes.batch[0]] + unravel(contracted, contracted_shape(dot))
@@ -129,16 +134,23 @@ def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:
 
 
 def other_indices(dot: Node, side: int, index: Index, free: Index) -> tuple[Index, Index]:
-    """From a position in one operand and in the other's free part: the other's and the result's."""
+    """The positions in the other operand and in the result, given `index` in the operand `side`.
+
+    `free` runs over the dimensions that only the other operand has. For `p @ v` and side 0,
+    `p[m, k]` and `n` give `v[k, n]` and the result's `[m, n]`.
+    """
     attributes: DotAttributes = dot.attributes["dot"]
     given, other = dot.operands[side], dot.operands[1 - side]
+    given_shared = attributes.batch[side] + attributes.contracted[side]
+    other_shared = attributes.batch[1 - side] + attributes.contracted[1 - side]
+    other_free = [d for d in range(len(other.shape)) if d not in other_shared]
+
     at = unravel(index, given.shape)
-    mine, theirs = (attributes.batch[s] + attributes.contracted[s] for s in (side, 1 - side))
-    known = {b: at[a] for a, b in zip(mine, theirs, strict=True)}
-    rest = [d for d in range(len(other.shape)) if d not in known]
-    known |= zip(rest, features := unravel(free, [other.shape[d] for d in rest]), strict=True)
-    kept = [x for d, x in enumerate(at) if d not in mine]
-    result = [at[d] for d in attributes.batch[side]] + (
-        features + kept if side else kept + features
-    )
-    return ravel([known[d] for d in sorted(known)], other.shape), ravel(result, dot.shape)
+    free_at = unravel(free, [other.shape[d] for d in other_free])
+    other_at = {b: at[a] for a, b in zip(given_shared, other_shared, strict=True)}
+    other_at.update(zip(other_free, free_at, strict=True))
+
+    batch = [at[d] for d in attributes.batch[side]]
+    own = [coordinate for d, coordinate in enumerate(at) if d not in given_shared]
+    result_at = batch + own + free_at if side == 0 else batch + free_at + own
+    return ravel([other_at[d] for d in sorted(other_at)], other.shape), ravel(result_at, dot.shape)

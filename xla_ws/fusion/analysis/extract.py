@@ -13,6 +13,7 @@ from xla_ws.fusion.ir.indexing import Index, Inexpressible, Space, row_major
 from xla_ws.fusion.ir.instructions import (
     Constant,
     Dot,
+    Id,
     Instruction,
     Iota,
     Load,
@@ -26,12 +27,22 @@ from xla_ws.pointwise import OPS, is_rounding_sensitive
 from xla_ws.utils.closure import closure
 
 type Element = tuple[Node, Index]
+"""The element of a node that a point of the tile space needs."""
 
 _RECOMPUTE_BUDGET = 48
 """The issue slots that an element may spend on a value which does not depend on a dot."""
+_MAX_ELEMENTS = 8 * MAX_NODES
+"""A node can be needed at several indices, and their number can double with each view."""
+_REDUCTIONS = {"add": Sum, "maximum": Max}
 
 
 class Extractor:
+    """Views leave no instruction: they only change the index at which their operand is read.
+
+    So the element `[m, n]` of `(x @ w)[:, 64:].T` becomes a dot of `x[n, k]` and `w[k, 64 + m]`.
+    A value from outside the region is loaded, unless it is cheaper to compute.
+    """
+
     def __init__(
         self,
         region: Collection[Node],
@@ -39,27 +50,30 @@ class Extractor:
         size: int,
         positions: Mapping[Node, Index] = {},
         stand_ins: Mapping[Node, Node] = {},
-        coarse: Collection[Node] = (),
-        kept: Node | None = None,
+        rounded: Collection[Node] = (),
+        marked: Node | None = None,
     ) -> None:
-        """`positions` say where the operands of reductions keep a point of the space.
+        """`size` is the number of points in the tile space.
 
-        The `coarse` nodes are rounded as the program writes, and so is all that leads to them.
-        The node `kept` gets a step that marks it.
+        `positions` say where the operands of reductions keep a point of the space. A key of
+        `stand_ins` is replaced by its value. The nodes `rounded` are rounded as the program
+        writes, and so is all that leads to them. The node `marked` is followed by a `kept`
+        instruction, by which it can be found after the expression is rewritten.
         """
         self.builder = Builder()
         self.inputs: dict[Node, int] = {}
+        """The nodes that are loaded, with the number of each among the fusion's inputs."""
         self.dots: dict[Node, None] = {}
         self._region, self._space, self._size = region, space, size
-        self._positions, self._stand_ins, self._coarse = positions, stand_ins, coarse
-        self._kept = kept
+        self._positions, self._stand_ins = positions, stand_ins
+        self._rounded, self._marked = rounded, marked
         self._recomputed: set[Node] = set()
-        self._numbers: dict[Element, int] = {}
+        self._ids: dict[Element, Id] = {}
 
     def full_indices(self) -> dict[Node, Index]:
         """Where the nodes of the space's size keep a point of it, as far as that is known yet."""
         indices: dict[Node, Index] = {}
-        for node, index in self._numbers:
+        for node, index in self._ids:
             if node in self._region and node.size == self._size:
                 indices.setdefault(node, index)
         for node in self._region:
@@ -68,40 +82,30 @@ class Extractor:
                 indices[node] = indexing.after(node, known[0])
         return indices
 
-    def evaluate(self, node: Node, index: Index) -> int:
-        """The number of the step that gives an element."""
-        root = node, index
-        pending = [root]
+    def evaluate(self, node: Node, index: Index) -> Id:
+        """The instruction that gives an element. A region can be too deep for recursion."""
+        pending = [(node, index)]
         while pending:
-            if len(self._numbers) > 8 * MAX_NODES:
+            if len(self._ids) > _MAX_ELEMENTS:
                 raise Inexpressible
-            node, index = element = pending[-1]
-            operands = self._operands(node, index)
-            if missing := [operand for operand in operands if operand not in self._numbers]:
+            element = pending[-1]
+            operands = self._operands(*element)
+            if missing := [operand for operand in operands if operand not in self._ids]:
                 pending.append(missing[0])
-                continue
-            args = tuple(self._numbers[operand] for operand in operands)
-            moves = node.is_view or node.op in JOINS or node.reduces_nothing
-            if args and (moves or node in self._stand_ins):
-                self._numbers[element] = args[0]
             else:
-                number = self.builder.add(self._step(node, index, args))
-                if node in self._coarse and node.dtype in dtypes.HALVES:
-                    number = self.builder.add(Pointwise("as_written", (number,), node.dtype))
-                if node is self._kept:
-                    number = self.builder.add(Pointwise("kept", (number,), node.dtype))
-                self._numbers[element] = number
-            pending.pop()
-        return self._numbers[root]
+                self._ids[element] = self._add(*element, tuple(self._ids[x] for x in operands))
+                pending.pop()
+        return self._ids[node, index]
 
     def _operands(self, node: Node, index: Index) -> list[Element]:
-        """What the kernel computes an element from; nothing, if it is a leaf."""
+        """What the kernel computes an element from. A leaf has none."""
         if node in self._stand_ins:
             return [(self._stand_ins[node], index)]
         if node.is_view:
             try:
                 return [(node.operands[0], indexing.before(node, index))]
             except Inexpressible:
+                # XLA can write out a view from outside the region, which is then loaded.
                 if node in self._region:
                     raise
         if node.op in JOINS and node in self._region:
@@ -111,44 +115,55 @@ class Extractor:
                 index = indexing.unreduced(node, index, self._positions[node.operands[0]])
             return [(node.operands[0], index)]
         if node.is_pointwise and (node in self._region or self._recomputes(node)):
+            operands = self._as_select(node) or node.operands
             # A select's predicate and a clamp's bounds may be scalars.
-            return [(x, index if x.shape else Index()) for x in self._gate(node) or node.operands]
+            return [(x, index if x.shape else Index()) for x in operands]
         return []
 
-    def _gate(self, node: Node) -> tuple[Node, Node] | None:
-        """The operands of `convert(condition) * x`. XLA makes that a select, so `0 * inf` is 0."""
-        is_product = node.op == "multiply" and dtypes.is_float(node.dtype)
-        for flag, x in itertools.permutations(node.operands) if is_product else ():
+    def _as_select(self, node: Node) -> tuple[Node, Node] | None:
+        """The condition and `x` in `convert(condition) * x`.
+
+        XLA makes a select of that product, so it is zero even where `x` is infinite.
+        """
+        if node.op != "multiply" or not dtypes.is_float(node.dtype):
+            return None
+        for flag, x in itertools.permutations(node.operands):
             is_flag = flag.op == "convert" and flag.operands[0].dtype == dtypes.BOOL
             if is_flag and flag not in self._stand_ins:
                 return flag.operands[0], x
         return None
 
-    def _step(self, node: Node, index: Index, args: tuple[int, ...]) -> Instruction:
-        if args and node.op == "reduce":
-            _, over = indexing.reduced(node, self._positions[node.operands[0]])
-            fold = {"add": Sum, "maximum": Max}[node.attributes["reducer"]](
-                args, node.dtype, over=over
-            )
-            if node.operands[0] not in self._stand_ins:
-                return fold
-            # It stands for a count, which is never zero.
-            return Pointwise(
-                "maximum", (self.builder.add(fold), self.builder.constant(1e-30)), node.dtype
-            )
-        if args and self._gate(node):
+    def _add(self, node: Node, index: Index, args: tuple[Id, ...]) -> Id:
+        only_moves = node.is_view or node.op in JOINS or node.reduces_nothing
+        if args and (only_moves or node in self._stand_ins):
+            return args[0]
+        i = self.builder.add(self._operation(node, args) if args else self._leaf(node, index))
+        if node in self._rounded and node.dtype in dtypes.HALVES:
+            i = self.builder.add(Pointwise("as_written", (i,), node.dtype))
+        if node is self._marked:
+            i = self.builder.add(Pointwise("kept", (i,), node.dtype))
+        return i
+
+    def _operation(self, node: Node, args: tuple[Id, ...]) -> Instruction:
+        if node.op == "reduce":
+            return self._reduction(node, args)
+        if self._as_select(node):
             zero = self.builder.add(Constant("0.0", node.dtype))
             return Pointwise("select", (*args, zero), node.dtype, source=node.locate())
-        if args:
-            return Pointwise(
-                node.op, args, node.dtype, tuple(node.attributes.items()), node.locate()
-            )
+        return Pointwise(node.op, args, node.dtype, tuple(node.attributes.items()), node.locate())
+
+    def _reduction(self, node: Node, args: tuple[Id, ...]) -> Instruction:
+        _, over = indexing.reduced(node, self._positions[node.operands[0]])
+        reduction = _REDUCTIONS[node.attributes["reducer"]](args, node.dtype, over=over)
+        if node.operands[0] not in self._stand_ins:
+            return reduction
+        # The sum of a stand-in takes the place of a count, which is never zero.
+        total = self.builder.add(reduction)
+        return Pointwise("maximum", (total, self.builder.constant(1e-30)), node.dtype)
+
+    def _leaf(self, node: Node, index: Index) -> Instruction:
         if node in self._region:
-            self.dots[node] = None
-            over = self._space.inner(dot_nodes.sizes(node).k)
-            indices = dot_nodes.operand_indices(node, index, row_major(over))
-            lhs, rhs = map(self.dot_operand, node.operands, indices)
-            return Dot(lhs, rhs, node.dtype, over, node.locate())
+            return self._dot(node, index)
         if node.op == "constant":
             return Constant(repr(node.attributes["value"]), node.dtype)
         if node.op == "iota" and _counts_in_32_bits(node):
@@ -157,7 +172,15 @@ class Extractor:
                 return Iota(at[node.attributes["dimension"]], node.dtype)
         return self._load(node, index)
 
+    def _dot(self, node: Node, index: Index) -> Dot:
+        self.dots[node] = None
+        over = self._space.inner(dot_nodes.sizes(node).k)
+        indices = dot_nodes.operand_indices(node, index, row_major(over))
+        lhs, rhs = map(self.dot_operand, node.operands, indices)
+        return Dot(lhs, rhs, node.dtype, over, node.locate())
+
     def dot_operand(self, operand: Node, index: Index) -> Load:
+        """A load from behind as many views and widenings as an affine index can follow."""
         for node in dot_nodes.lineage(operand):
             if node.is_view:
                 try:
@@ -172,35 +195,44 @@ class Extractor:
     def _recomputes(self, root: Node) -> bool:
         """Whether computing a value in the kernel is cheap, and reads no more than loading it.
 
-        If only this kernel uses the value, computing it also saves XLA a write. A row or a column
-        that a whole tile's value is made of costs next to nothing, and is judged by itself.
+        If only this kernel uses the value, computing it also saves XLA a write.
         """
         if root in self._recomputed:
             return True
         if magnifies_rounding(root):
             return False
-        tree: set[Node] = set()
-        pending = [root]
-        cost = loaded = 0
-        while pending and cost <= _RECOMPUTE_BUDGET:
-            node = pending.pop()
-            if node not in tree and (self._is_large(node) or not self._is_large(root)):
-                if magnifies_rounding(node):
-                    loaded += node.bytes
-                    continue
-                tree.add(node)
-                if node.is_pointwise or node.is_view:
-                    cost += OPS[node.op].cost if node.is_pointwise else 0
-                    pending += node.operands
-                elif node.op not in ("constant", "iota") and self._is_large(node):
-                    loaded += min(node.size, self._size) * node.dtype.itemsize
+        tree, slots, loaded_bytes = self._computation_of(root)
         is_private = all(user in self._region for user in root.users)
-        if cost > _RECOMPUTE_BUDGET or loaded > root.bytes * (2 if is_private else 1):
-            return False
-        if self._could_disagree(tree):
+        saved_bytes = 2 * root.bytes if is_private else root.bytes
+        if slots > _RECOMPUTE_BUDGET or loaded_bytes > saved_bytes or self._could_disagree(tree):
             return False
         self._recomputed |= tree
         return True
+
+    def _computation_of(self, root: Node) -> tuple[set[Node], int, int]:
+        """The nodes that `root` is made of, their issue slots, and the bytes that they load.
+
+        It stops once it is over the budget. A row or a column that goes into a whole tile's value
+        costs next to nothing, so it is left out here and judged by itself.
+        """
+        tree: set[Node] = set()
+        pending = [root]
+        slots = loaded_bytes = 0
+        while pending and slots <= _RECOMPUTE_BUDGET:
+            node = pending.pop()
+            if node in tree or (self._is_large(root) and not self._is_large(node)):
+                continue
+            if magnifies_rounding(node):
+                loaded_bytes += node.bytes
+                continue
+            tree.add(node)
+            if node.is_pointwise:
+                slots += OPS[node.op].cost
+            if node.is_pointwise or node.is_view:
+                pending += node.operands
+            elif node.op not in ("constant", "iota") and self._is_large(node):
+                loaded_bytes += min(node.size, self._size) * node.dtype.itemsize
+        return tree, slots, loaded_bytes
 
     def _is_large(self, node: Node) -> bool:
         return node.size * 8 > self._size
@@ -222,6 +254,6 @@ class Extractor:
 
 
 def _counts_in_32_bits(iota: Node) -> bool:
-    """Kernels do. A longer count is right only in a type that wraps as theirs does."""
+    """Kernels count in 32 bits. A longer count is right only in a type that wraps likewise."""
     wraps = iota.dtype.kind in "iu" and iota.dtype.itemsize <= 4
     return wraps or iota.shape[iota.attributes["dimension"]] <= 2**31

@@ -12,8 +12,11 @@ type Region = dict[Node, frozenset[Node]]
 
 MAX_NODES = 1000
 _NEARBY = 30
+"""The nodes after a sum among which we look for its way back into a tile."""
 _LOOK_AHEAD = 60
+"""A value from which more nodes than this follow is taken to be used."""
 _MOST_PARTS = 4
+"""The most parts in a join that a region follows."""
 
 _FUSED_BY_XLA = {"reduce", *JOINS} | {
     f"stablehlo.{name}"
@@ -22,14 +25,18 @@ _FUSED_BY_XLA = {"reduce", *JOINS} | {
 
 
 def grow(dots: Sequence[Node], views: Collection[str], available: Callable[[Node], bool]) -> Region:
-    """All that follows from `dots` by pointwise operations and the given views and joins."""
+    """All that follows from `dots` by pointwise operations and the given views and joins.
+
+    An operand from outside the region must be `available` before the kernel starts, so that no
+    cycle can form. Every part of a concatenation must be in the region.
+    """
     region: Region = {}
     seen = set(dots)
     frontier = sorted((dot.position, dot) for dot in dots)
     while frontier and len(region) < MAX_NODES:
         _, node = heapq.heappop(frontier)
-        may_load = available if node.op != "concatenate" else lambda _: False
-        if not all(operand in region or may_load(operand) for operand in node.operands):
+        outside = [operand for operand in node.operands if operand not in region]
+        if outside and (node.op == "concatenate" or not all(map(available, outside))):
             continue
         upstream = (region[operand] for operand in node.operands if operand in region)
         region[node] = frozenset({node} if node in dots else ()).union(*upstream)
@@ -44,22 +51,27 @@ def grow(dots: Sequence[Node], views: Collection[str], available: Callable[[Node
 
 def meeting(dot: Node, region: Region) -> list[Node]:
     """The dots that share an expression with `dot`, directly or through each other."""
-    group = {dot}
-    while met := {d for dots in region.values() if dots & group for d in dots} - group:
-        group |= met
-    return sorted(group, key=lambda node: node.position)
+    met = {dot}
+    while True:
+        reached = met.union(*(dots for dots in region.values() if dots & met))
+        if reached == met:
+            return sorted(met, key=lambda node: node.position)
+        met = reached
 
 
 def addends(dot: Node) -> list[Node]:
     """The dots whose results serve only to be added to this one's, itself among them."""
 
-    def joins(node: Node) -> bool:
+    def is_linear(node: Node) -> bool:
         return node.op in ("add", "convert", "reshape", "transpose")
 
+    def private_terms(node: Node) -> list[Node]:
+        return [x for x in node.operands if len(x.users) == 1] if is_linear(node) else []
+
     total = dot
-    while len(total.users) == 1 and joins(total.users[0]):
+    while len(total.users) == 1 and is_linear(total.users[0]):
         total = total.users[0]
-    terms = closure([total], lambda n: (x for x in n.operands if len(x.users) == 1 and joins(n)))
+    terms = closure([total], private_terms)
     return sorted((node for node in terms if node.op == "dot"), key=lambda node: node.position)
 
 
@@ -83,11 +95,13 @@ def sums(region: Region) -> list[Node]:
 
 def must_be_stored(node: Node, region: Collection[Node]) -> bool:
     """Whether XLA too would write `node` to memory: some user cannot compute it on the fly."""
-    return any(
-        must_be_stored(user, ()) if user.is_view else user.op not in _FUSED_BY_XLA
-        for user in node.users
-        if user not in region and not user.is_pointwise
-    )
+    return any(_reads_memory(user) for user in node.users if user not in region)
+
+
+def _reads_memory(user: Node) -> bool:
+    if user.is_view:
+        return any(map(_reads_memory, user.users))
+    return not user.is_pointwise and user.op not in _FUSED_BY_XLA
 
 
 def outputs(region: Region, summed: Collection[Node]) -> list[Node]:
@@ -104,6 +118,7 @@ def outputs(region: Region, summed: Collection[Node]) -> list[Node]:
         depth[node] = 1 + max((depth[o] for o in node.operands if o in region), default=-1)
 
     def cut(level: int) -> list[Node]:
+        """What is stored if XLA recomputes all that it can beyond this depth."""
         needed = set(wanted)
         for node in reversed(region):
             if node in needed and node not in stored and depth[node] > level:
@@ -116,12 +131,13 @@ def outputs(region: Region, summed: Collection[Node]) -> list[Node]:
 
 
 def is_used(node: Node, users: Callable[[Node], Iterable[Node]] = lambda n: n.users) -> bool:
-    """Inlining a call leaves its unused results behind."""
+    """Whether anything needs it. Inlining a call leaves the unused results in the graph."""
     reached = closure([node], users, _LOOK_AHEAD)
     return len(reached) > _LOOK_AHEAD or not all(n.is_known for n in reached)
 
 
 def passes(node: Node) -> bool:
+    """Whether a value passes through it whole: element for element, repeated or reduced."""
     return node.is_pointwise or node.op in ("reshape", "transpose", "broadcast", "reduce")
 
 

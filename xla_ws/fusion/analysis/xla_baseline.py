@@ -5,23 +5,19 @@ from dataclasses import dataclass, replace
 
 from xla_ws.fusion.analysis import dot_nodes, region
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import (
-    Constant,
-    Dot,
-    Load,
-    Operation,
-    Reduction,
-)
+from xla_ws.fusion.ir.instructions import Constant, Dot, Load, Operation, Pointwise, Reduction
 from xla_ws.hlo.graph import Node
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 
 
 @dataclass(frozen=True)
 class Gemm:
+    """A dot as XLA runs it."""
+
     sizes: dot_nodes.Sizes
     bytes: int
     unaligned_bytes: int
-    """Of the arrays whose rows cuBLAS needs padded."""
+    """The size of the arrays whose rows cuBLAS needs padded."""
     is_wide: bool
     """It runs in TF32."""
     straddles: bool
@@ -37,22 +33,25 @@ class Gemm:
 
         arrays = dot, *dot.operands
         rows = [(x, row_bytes(x)) for x in arrays if len(x.shape) > 1]
-        total, padded = (
-            sum(x.bytes for x in arrays),
-            sum(x.bytes for x, row in rows if row % ALIGNMENT),
-        )
+        total = sum(x.bytes for x in arrays)
+        padded = sum(x.bytes for x, row in rows if row % ALIGNMENT)
         straddles = any(row % CACHE_LINE for _, row in rows)
         return cls(dot_nodes.sizes(dot), total, padded, dot_nodes.is_wide(dot), straddles)
 
 
 @dataclass(frozen=True)
 class XlaBaseline:
+    """XLA runs the dots, and the epilogue in one of three ways.
+
+    The epilogue is a kernel of its own, or it fuses into its consumer, or else cuBLAS applies it.
+    """
+
     gemms: tuple[Gemm, ...]
     epilogue_bytes: int
     """The traffic that the epilogue adds to the dots' own."""
     epilogue_is_a_kernel: bool
     fuses_into_consumer: bool = False
-    """It is part of the kernel that uses its result. If it does neither, cuBLAS applies it."""
+    """The epilogue becomes part of the kernel that uses its result."""
     joins_a_gemm: bool = False
     """The epilogue reads another dot of the same operand, and XLA would run both as one."""
 
@@ -72,15 +71,15 @@ def baseline_of(
     inputs: Sequence[Node],
     outputs: Sequence[Node],
 ) -> XlaBaseline:
-    """As if the `inputs` were in memory. `copies` has those that are not."""
+    """It takes the `inputs` to be in memory. `copies.py` accounts for those that are not."""
     gemms = tuple(_gemm_of_views(dot, fused) for dot in fused)
     read = sum(load.bytes for load in expression.of_type(Load).values())
     if _fits_cublas(expression):
         return XlaBaseline(gemms, read, epilogue_is_a_kernel=False)
 
     read += sum(dot.bytes for dot in fused)
-    written = sum(node.bytes for node in outputs if node not in fused)
-    computed = (node for node in outputs if node not in fused)
+    computed = [node for node in outputs if node not in fused]
+    written = sum(node.bytes for node in computed)
     if any(node.op == "reduce" or region.must_be_stored(node, grown) for node in computed):
         joins_a_gemm = _reads_a_sibling(fused, inputs)
         return XlaBaseline(
@@ -106,20 +105,24 @@ def _gemm_of_views(dot: Node, fused: Sequence[Node]) -> Gemm:
 
 def _fits_cublas(expression: Expression) -> bool:
     """Whether the epilogue is at most a scale, a bias or a residual, and a ReLU, in that order."""
-    products = expression.of_type(Dot)
-    if len(products) > 1 or len(expression.results) > 1 or expression.of_type(Reduction):
-        return all(result in products for result in expression.results)
-    stages = iter(("multiply", "add", "maximum"))
-    on_the_product = set(products)
-    for i, step in expression.of_type(Operation).items():
-        others = [expression.instructions[arg] for arg in step.args if arg not in on_the_product]
-        if len(others) == len(step.args):
+    dots = expression.of_type(Dot)
+    if len(dots) > 1 or len(expression.results) > 1 or expression.of_type(Reduction):
+        return all(result in dots for result in expression.results)
+    remaining = ["multiply", "add", "maximum"]
+    after_dot = expression.downstream(dots)
+    for i, operation in expression.of_type(Operation).items():
+        if i not in after_dot:
             continue
-        on_the_product.add(i)
-        if len(others) != 1 or step.op not in stages:
+        others = [expression[arg] for arg in operation.args if arg not in after_dot]
+        if (
+            not isinstance(operation, Pointwise)
+            or operation.op not in remaining
+            or len(others) != 1
+        ):
             return False
-        if step.op == "multiply" and not isinstance(others[0], Constant):
+        if operation.op == "multiply" and not isinstance(others[0], Constant):
             return False
-        if step.op == "maximum" and others[0] != Constant("0.0", step.dtype):
+        if operation.op == "maximum" and others[0] != Constant("0.0", operation.dtype):
             return False
+        remaining = remaining[remaining.index(operation.op) + 1 :]
     return True

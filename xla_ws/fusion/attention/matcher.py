@@ -1,8 +1,11 @@
 """Matches a dot whose result goes on, element for element, into a second dot."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from xla_ws.fusion.attention import forward
+from xla_ws.fusion.attention.spec import AttentionSpec
+from xla_ws.fusion.attention.split import KeySplitter
 from xla_ws.fusion.matcher import Context
 from xla_ws.fusion.softmax.matcher import SoftmaxMatcher
 from xla_ws.fusion.softmax.scores import Scores
@@ -16,4 +19,11 @@ class AttentionMatcher(SoftmaxMatcher):
         return bool(scores.chained_dots)
 
     def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
-        return forward.fuse(scores, context.dependence, context.options)
+        return list(map(_with_splitter, forward.fuse(scores, context.dependence, context.options)))
+
+
+def _with_splitter(fusion: Fusion) -> Fusion:
+    """Only the forward kernel can share out its keys."""
+    if isinstance(fusion.spec, AttentionSpec):
+        return dataclasses.replace(fusion, splitter=KeySplitter(fusion.spec))
+    return fusion

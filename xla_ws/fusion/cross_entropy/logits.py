@@ -1,6 +1,6 @@
 """Sorts out the uses of a dot's result that a softmax reduces to a loss.
 
-One sweep of the vocabulary gives the `statistics` of a row. The `gradients` are dots and sums of
+One pass over the vocabulary gives the `statistics` of a row. The `gradients` are dots and sums of
 what `grad` computes from the logits and those statistics. XLA keeps any other use.
 """
 
@@ -20,100 +20,128 @@ from xla_ws.pointwise import is_rounding_sensitive
 from xla_ws.utils.closure import closure
 
 _SUMMARIES = {"reduce", "stablehlo.reduce", "stablehlo.gather"}
+"""XLA can compute these of a tile without writing the tile to memory."""
+_SECOND_PASS = (
+    "it takes a second pass over logits that are scaled, capped or biased (put the softmax's"
+    " maximum under `stop_gradient`)"
+)
 
 
 class Logits:
     def __init__(self, scores: Scores, space: Space, dependence: Dependence) -> None:
         self.scores, self.space, self.dependence = scores, space, dependence
         self.at = scores.positions(space)
+        """Where each node of the tile keeps a point of the space."""
         self._reductions = [node for node in scores.reductions if is_used(node)]
-        maxima = (node for node in scores.reductions if node.attributes["reducer"] == "maximum")
-        self.vocabulary = self.reduced(next(maxima))[1]
+        self._maxima = list(filter(_is_maximum, self._reductions))
+        _, self.vocabulary = self.reduced(next(filter(_is_maximum, scores.reductions)))
 
     def reduced(self, reduction: Node) -> tuple[Index, Axes]:
+        """Where a point of the space goes in a reduction's result, and the axes that it loses."""
         return indexing.reduced(reduction, self.at[reduction.operands[0]])
 
     def statistics(self) -> list[Node]:
         """The reductions over the vocabulary whose other inputs can be ready before the dot."""
-        scores, available = self.scores, self.dependence.available_to([self.scores.first])
+        scores = self.scores
+        is_available = self.dependence.available_to([scores.first])
         ready = {scores.first}
+
+        def is_ready(operand: Node) -> bool:
+            return operand in ready if operand in scores.own_nodes else is_available(operand)
+
         for node in scores.own_nodes:
-            is_row = node not in scores.reductions or self._is_along_rows(node)
-            if is_row and all(
-                x in ready if x in scores.own_nodes else available(x) for x in node.operands
-            ):
+            if node in scores.reductions and not self._is_over_the_vocabulary(node):
+                continue
+            if all(map(is_ready, node.operands)):
                 ready.add(node)
         return [x for x in self._reductions if x in ready and x not in scores.after_comparing]
 
     def gradients(self, statistics: Collection[Node]) -> list[Node]:
         """The dots, then the sums over the tokens, such as a bias's gradient."""
-        contractions = [dot for dot in self.scores.chained_dots if is_used(dot)]
         tokens = set(self.space.axes("scores")).difference(self.vocabulary)
-        others = (
-            x for x in self._reductions if x not in statistics and x not in self.scores.between
-        )
-        sums = (x for x in others if x.attributes["reducer"] == "add")
-        return [*contractions, *(x for x in sums if tokens <= set(self.reduced(x)[1]))]
+        gradients = [dot for dot in self.scores.chained_dots if is_used(dot)]
+        for node in self._reductions:
+            if node in statistics or node in self.scores.between or _is_maximum(node):
+                continue
+            _, over = self.reduced(node)
+            if tokens.issubset(over):
+                gradients.append(node)
+        return gradients
 
-    def needed(self, taken: Collection[Node]) -> Node | None:
-        """The logits that XLA still reads. Raises `Refusal` if it could not agree with us."""
-        scores = self.scores
+    def read_by_xla(self, fused: Collection[Node]) -> Node | None:
+        """The logits that XLA still needs, if our kernels compute the uses `fused`.
+
+        Raises `Refusal` if XLA would have to write another array of their size, or if its own
+        copy of the scores could disagree with the kernel's statistics.
+        """
+        scores, late = self.scores, self._after_reductions
         uses = [
             (node, user)
             for node in scores.tile
             for user in node.users
-            if user not in scores.tile and user not in taken and is_used(user)
+            if user not in scores.tile and user not in fused and is_used(user)
         ]
-        if any(node in self._late and user.op not in _SUMMARIES for node, user in uses):
+        if any(node in late and user.op not in _SUMMARIES for node, user in uses):
             raise Refusal(ELSEWHERE)
-        if any(node in self._late or user in scores.between for node, user in uses):
-            early = self.upstream(x.operands[0] for x in self._maxima)
-            if not all(map(_is_exact, early)):
-                raise Refusal(
-                    "it takes a second pass over logits that are scaled, capped or biased (put the"
-                    " softmax's maximum under `stop_gradient`)"
-                )
+        if any(node in late or user in scores.between for node, user in uses):
+            before_maxima = self.upstream(node.operands[0] for node in self._maxima)
+            if not all(map(_is_exact, before_maxima)):
+                raise Refusal(_SECOND_PASS)
         return scores.first if uses else None
 
     def upstream(self, nodes: Iterable[Node]) -> dict[Node, None]:
-        """Within the tile."""
+        """`nodes`, and all within the tile that they are computed from."""
         tile = self.scores.tile
         return closure(nodes, lambda n: (x for x in n.operands if x in tile), len(tile))
 
     @functools.cached_property
-    def coarse(self) -> list[Node]:
-        """The 16-bit values that are rounded as written. A loss shows its logsumexp to all."""
+    def rounded(self) -> list[Node]:
+        """The 16-bit values that must be rounded as the program writes.
+
+        They lead to a rounding-sensitive operation, or to a maximum. The latter counts because
+        other code may combine the loss's logsumexp with logits that XLA has rounded.
+        """
         tile = self.scores.tile
-        jumps = (n for n in tile if n.is_pointwise and is_rounding_sensitive(n.op, n.dtype))
-        before = self.upstream(x for n in (*jumps, *self._maxima) for x in n.operands if x in tile)
-        return [node for node in before if node not in self._late and node.dtype in dtypes.HALVES]
+        sensitive = [n for n in tile if n.is_pointwise and is_rounding_sensitive(n.op, n.dtype)]
+        operands = (x for node in (*sensitive, *self._maxima) for x in node.operands if x in tile)
+        return [
+            node
+            for node in self.upstream(operands)
+            if node not in self._after_reductions and node.dtype in dtypes.HALVES
+        ]
 
     @property
     def post_dominators(self) -> list[Node]:
         """The floats through which every use of the logits goes, from the dot on."""
         node = self.scores.first
         found = [node]
-        while len(users := list(filter(is_used, node.users))) == 1 and users[0] in self.scores.tile:
+        while True:
+            users = list(filter(is_used, node.users))
+            if len(users) != 1 or users[0] not in self.scores.tile:
+                return found
             node = users[0]
             if node.is_pointwise and dtypes.is_float(node.dtype):
                 found.append(node)
-        return found
-
-    @property
-    def _maxima(self) -> list[Node]:
-        return [node for node in self._reductions if node.attributes["reducer"] == "maximum"]
 
     @functools.cached_property
-    def _late(self) -> dict[Node, None]:
+    def _after_reductions(self) -> dict[Node, None]:
         nodes = self.scores.own_nodes
         return closure(self._reductions, lambda n: (u for u in n.users if u in nodes), len(nodes))
 
-    def _is_along_rows(self, reduction: Node) -> bool:
-        over = self.reduced(reduction)[1]
-        is_total = reduction.attributes["reducer"] == "add" and reduction not in self.scores.between
-        return set(self.vocabulary) <= set(over) if is_total else over == self.vocabulary
+    def _is_over_the_vocabulary(self, reduction: Node) -> bool:
+        """A sum that never comes back into the tile may be over the tokens too."""
+        _, over = self.reduced(reduction)
+        if _is_maximum(reduction) or reduction in self.scores.between:
+            return over == self.vocabulary
+        return set(self.vocabulary).issubset(over)
+
+
+def _is_maximum(reduction: Node) -> bool:
+    """Any other reduction in the graph is a sum."""
+    return bool(reduction.attributes["reducer"] == "maximum")
 
 
 def _is_exact(node: Node) -> bool:
+    """Whether XLA and a kernel get the same bits for it, from the same saved logits."""
     widens = node.op == "convert" and node.dtype.itemsize > node.operands[0].dtype.itemsize
     return widens or node.is_view or node.op in ("dot", "select")

@@ -1,9 +1,9 @@
-"""The two ways in which logits wait in memory for their gradient.
+"""The two forms in which logits wait in memory for their gradient.
 
-Logits that the program rounds to 16 bits are kept as they are, so XLA can read them too. For those
-that it has in f32, bf16 would leave a logit of 100 off by up to a quarter. So a kernel keeps each
-as its distance in f16 from the peak of its group. The likely tokens are nearest to that, and lose
-the least.
+Logits that the program rounds to 16 bits are saved as they are, so XLA can read them too. For those
+that it has in f32, bf16 would leave a logit of 100 off by up to a quarter. So a kernel saves each
+as its distance in f16 from the block max, which it saves in f32. The likely tokens are nearest to
+the maximum, and lose the least: `[100.3, 99.1, 20.0]` is saved as 100.3 and `[0, -1.2, -80.3]`.
 """
 
 from dataclasses import dataclass
@@ -11,102 +11,104 @@ from dataclasses import dataclass
 import numpy as np
 
 from xla_ws.dtypes import BF16, F32, F32_MAX, DType
-from xla_ws.fusion.ir.expression import Builder, Expression, renumbered
+from xla_ws.fusion.ir.expression import Builder, Expression, Rewriter
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, row_major
-from xla_ws.fusion.ir.instructions import (
-    BlockMax,
-    Load,
-    Operation,
-    Pointwise,
-    Probability,
-)
+from xla_ws.fusion.ir.instructions import BlockMax, Id, Load, Pointwise, Probability
 from xla_ws.fusion.ir.multiples import factor
-from xla_ws.fusion.matmul.matcher import groups_of
+from xla_ws.fusion.matmul.spec import groups_of
 from xla_ws.fusion.spec import ArrayType
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.utils.integers import round_up
 
-_ALIGNED, _PADDED = ALIGNMENT // 2, 64
-"""A vocabulary that is no multiple of the first is padded to one of the second."""
+MOST_LOGITS = 2**30
+"""The most logits that are saved for a gradient. They take 2 GiB."""
+_ALIGNED_COLUMNS = ALIGNMENT // 2
+"""The 16-bit elements that must divide a row for TMA to address it."""
+PADDED_COLUMNS = 64
+"""A row that needs padding is padded to whole cache lines, of this many 16-bit elements."""
 _F16_MAX = float(np.finfo(np.float16).max)
-_SCALES = 2**-4, 2**8
-"""From what is kept to the scores. Beyond these, f16's range would show."""
+_MIN_SCALE, _MAX_SCALE = 2**-4, 2**8
+"""The factors from the saved value to the scores, beyond which f16's range would show."""
 
 
-def row_pitch(size: int) -> int:
-    return round_up(size, _PADDED) if size % _ALIGNED else size
+def can_be_relative(expression: Expression) -> bool:
+    """Whether the scores are a moderate positive multiple of the marked value.
 
-
-def kept(expression: Expression) -> int:
-    """The step that marks what is saved."""
-    return next(i for i, step in expression.of_type(Operation).items() if step.op == "kept")
-
-
-def peaks_with_the_scores(expression: Expression) -> bool:
-    weight = next(iter(expression.of_type(Probability).values()))
-    scale = factor(expression, weight.args[0], kept(expression))
-    return scale is not None and _SCALES[0] <= scale <= _SCALES[1]
+    Only then are the values nearest to the block max those with the highest probabilities.
+    """
+    probability = next(iter(expression.of_type(Probability).values()))
+    scale = factor(expression, probability.args[0], _marked(expression))
+    return scale is not None and _MIN_SCALE <= scale <= _MAX_SCALE
 
 
 @dataclass(frozen=True)
-class Saved:
-    """`dtype` is the array's. Distances pass for bf16, so that the gradient can overwrite them."""
-
+class SavedLogits:
     tokens: Axes
     vocabulary: Axis
     dtype: DType
+    """The array's type. Distances in f16 may pass for bf16, so that the gradient can reuse it."""
     is_relative: bool
+    """Whether the array holds distances from the block max."""
+
+    @property
+    def row_pitch(self) -> int:
+        size = self.vocabulary.size
+        return round_up(size, PADDED_COLUMNS) if size % _ALIGNED_COLUMNS else size
 
     def arrays(self, along: Axis) -> list[tuple[ArrayType, Index]]:
-        """The logits, then any peaks. `along` is the vocabulary, padded or not."""
-        pitch, groups = row_pitch(self.vocabulary.size), (groups_of((along,)), *self.tokens)
-        shape = (*(axis.size for axis in self.tokens), pitch)
-        logits = ArrayType(shape, self.dtype), row_major(self.tokens) * pitch + row_major((along,))
-        peaks = ArrayType.over(groups, F32), row_major(groups)
-        return [logits, peaks] if self.is_relative else [logits]
+        """The logits, then any block maxima. `along` is the vocabulary, padded or not."""
+        shape = (*(axis.size for axis in self.tokens), self.row_pitch)
+        index = row_major(self.tokens) * self.row_pitch + row_major((along,))
+        arrays = [(ArrayType(shape, self.dtype), index)]
+        if self.is_relative:
+            blocks = (groups_of((along,)), *self.tokens)
+            arrays.append((ArrayType.over(blocks, F32), row_major(blocks)))
+        return arrays
 
-    def written(self, expression: Expression) -> tuple[Expression, list[int]]:
-        """`expression` with further steps, and those that give the `arrays`."""
-        logits = kept(expression)
+    def written(self, expression: Expression) -> tuple[Expression, list[Id]]:
+        """`expression` with further instructions at its end, and those that give the `arrays`."""
         if not self.is_relative:
-            return expression, [logits]
-        steps, number = Builder(), list[int]()
-        for step in expression.instructions:
-            number.append(steps.add(renumbered(step, number.__getitem__)))
-        peak = steps.add(BlockMax((number[logits],), F32, over=(self.vocabulary,)))
-        distance = steps.apply("subtract", number[logits], _finite(steps, peak))
-        if _can_be_masked(expression, logits):
-            distance = steps.apply("maximum", distance, steps.constant(-_F16_MAX))
+            return expression, [_marked(expression)]
+        new = Rewriter(expression)
+        results = new.run(lambda *_: None).results
+        logits = new.new_ids[_marked(expression)]
+        block_max = new.add(BlockMax((logits,), F32, over=(self.vocabulary,)))
+        distance = new.apply("subtract", logits, _finite(new, block_max))
+        if _can_be_masked(expression):
+            # A finite fill must stay finite: an entropy's gradient multiplies it by zero.
+            distance = new.apply("maximum", distance, new.constant(-_F16_MAX))
         if self.dtype == BF16:
-            distance = steps.add(Pointwise("f16_as_bf16", (distance,), BF16))
-        return steps.expression(number[i] for i in expression.results), [distance, peak]
+            distance = new.add(Pointwise("f16_as_bf16", (distance,), BF16))
+        return new.expression(results), [distance, block_max]
 
     def read(self, expression: Expression, first_input: int, along: Axis) -> Expression:
-        """`expression`, with loads of the `arrays` in place of what was kept."""
-        steps, number = Builder(), list[int]()
-        logits, *peaks = (
-            steps.add(Load(n, index, array.dtype))
+        """`expression`, with loads of the `arrays` in place of the marked value."""
+        new = Rewriter(expression)
+        loads = [
+            new.add(Load(n, index, array.dtype))
             for n, (array, index) in enumerate(self.arrays(along), first_input)
-        )
-        if peaks:
-            distances = steps.apply("bf16_as_f16", logits) if self.dtype == BF16 else logits
-            logits = steps.apply("add", distances, _finite(steps, *peaks))
-        marked = kept(expression)
-        for i, step in enumerate(expression.instructions):
-            number.append(
-                logits if i == marked else steps.add(renumbered(step, number.__getitem__))
-            )
-        return steps.expression(number[i] for i in expression.results).pruned()
+        ]
+        logits = self._from_distances(new, *loads) if self.is_relative else loads[0]
+        marked = _marked(expression)
+        return new.run(lambda _new, i, _instruction: logits if i == marked else None).pruned()
+
+    def _from_distances(self, builder: Builder, distance: Id, block_max: Id) -> Id:
+        if self.dtype == BF16:
+            distance = builder.apply("bf16_as_f16", distance)
+        return builder.apply("add", distance, _finite(builder, block_max))
 
 
-def _finite(steps: Builder, peak: int) -> int:
-    """An infinite peak would make its whole group NaN."""
-    return steps.apply("clamp", steps.constant(-F32_MAX), peak, steps.constant(F32_MAX))
+def _marked(expression: Expression) -> Id:
+    """The instruction with which the `Extractor` has marked the value to save."""
+    return next(i for i, x in expression.of_type(Pointwise).items() if x.op == "kept")
 
 
-def _can_be_masked(expression: Expression, logits: int) -> bool:
-    """A finite fill must stay finite: an entropy's gradient multiplies it by zero."""
-    steps = (expression.instructions[i] for i in expression.upstream([logits]))
-    return any(
-        isinstance(step, Operation) and step.op in ("select", "add", "subtract") for step in steps
-    )
+def _finite(builder: Builder, block_max: Id) -> Id:
+    """An infinite maximum would make its whole block NaN."""
+    return builder.apply("clamp", builder.constant(-F32_MAX), block_max, builder.constant(F32_MAX))
+
+
+def _can_be_masked(expression: Expression) -> bool:
+    before = expression.upstream([_marked(expression)])
+    ops = (x.op for i, x in expression.of_type(Pointwise).items() if i in before)
+    return any(op in ("select", "add", "subtract") for op in ops)

@@ -1,0 +1,120 @@
+"""Extracts a region's outputs as the results of one expression, over one tile space."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xla_ws.dtypes import F32
+from xla_ws.fusion.analysis.extract import Extractor
+from xla_ws.fusion.analysis.region import Region
+from xla_ws.fusion.ir import indexing
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.indexing import Axes, Axis, Index, Inexpressible, Space, row_major
+from xla_ws.fusion.ir.instructions import Dot, Id, Stack, Sum
+from xla_ws.hlo.graph import JOINS, Node
+from xla_ws.utils.closure import closure
+
+
+@dataclass(frozen=True)
+class Extracted:
+    """The expression has a result for each output, which is stored at its index."""
+
+    axes: Axes
+    expression: Expression
+    output_indices: tuple[Index, ...]
+    inputs: tuple[Node, ...]
+    dots: tuple[Node, ...]
+
+
+def extract(region: Region, outputs: Sequence[Node]) -> Extracted:
+    """Raises `Inexpressible` if affine indices into one tile space cannot reach every output.
+
+    The tile space has the shape of the first output. But if the region joins several parts, as
+    the gradient of a gate does with `concatenate`, it has the shape of one part.
+    """
+    needed = closure(outputs, lambda n: (x for x in n.operands if x in region), len(region))
+    join = next((node for node in region if node.op in JOINS and node in needed), None)
+    first = join.operands[0] if join else _tile_of(outputs[0])
+    space = Space(result=first.shape)
+    return space.refined_for(lambda: _Extraction(region, outputs, space, first).run(join))
+
+
+class _Extraction:
+    """One attempt, with the space's axes as they are cut so far. `first` has the space's shape."""
+
+    def __init__(self, region: Region, outputs: Sequence[Node], space: Space, first: Node) -> None:
+        self._region, self._outputs, self._space, self._first = region, outputs, space, first
+        self._extractor = Extractor(region, space, first.size)
+        self._builder = self._extractor.builder
+        self._indices = {first: space.index("result")}
+        """Where each node keeps a point of the space, as far as that is known yet."""
+        self._results: dict[Node, Id] = {}
+
+    def run(self, join: Node | None) -> Extracted:
+        if join:
+            self._stack_parts(join)
+        self._evaluate_tiles()
+        self._sum_tiles()
+        return Extracted(
+            self._space.axes("result"),
+            self._builder.expression(self._results[y] for y in self._outputs),
+            tuple(self._indices[y] for y in self._outputs),
+            tuple(self._extractor.inputs),
+            tuple(sorted(self._extractor.dots, key=lambda node: node.position)),
+        )
+
+    def _stack_parts(self, join: Node) -> None:
+        """An output of the join's size is evaluated once for each part, and stored as a `Stack`."""
+        for node, parts in self._part_indices(join).items():
+            if node not in self._outputs:
+                continue
+            tiles = tuple(self._extractor.evaluate(node, index) for index in parts)
+            stride = parts[1].offset - parts[0].offset
+            are_evenly_spaced = parts == [parts[0] + Index(n * stride) for n in range(len(parts))]
+            if not are_evenly_spaced or not self._follow_from_dots(tiles):
+                raise Inexpressible
+            axis = Axis("part", 1, len(parts))
+            self._results[node] = self._builder.add(Stack(tiles, node.dtype, along=axis))
+            self._indices[node] = parts[0] + row_major((axis,)) * stride
+
+    def _part_indices(self, join: Node) -> dict[Node, list[Index]]:
+        """Where the nodes of the join's size keep each of its parts."""
+        index = self._indices[self._first]
+        parts = {join: [indexing.joined(join, index, n) for n in range(indexing.parts(join))]}
+        for node in self._region:
+            known = [parts[x] for x in node.operands if x in parts]
+            if known and node.size == join.size:
+                parts[node] = [indexing.after(node, part) for part in known[0]]
+        return parts
+
+    def _follow_from_dots(self, tiles: Sequence[Id]) -> bool:
+        so_far = self._builder.expression()
+        return so_far.downstream(so_far.of_type(Dot)).issuperset(tiles)
+
+    def _evaluate_tiles(self) -> None:
+        """Evaluating a tile places the nodes behind it, and so any other tile that shares one."""
+        tiles = dict.fromkeys(map(_tile_of, self._outputs))
+        while True:
+            self._indices = self._extractor.full_indices() | self._indices
+            unevaluated = [node for node in tiles if node not in self._results]
+            if not unevaluated:
+                return
+            placed = [node for node in unevaluated if node in self._indices]
+            if not placed:
+                raise Inexpressible
+            for node in placed:
+                self._results[node] = self._extractor.evaluate(node, self._indices[node])
+
+    def _sum_tiles(self) -> None:
+        for total in self._outputs:
+            if total.op != "reduce":
+                continue
+            tile = _tile_of(total)
+            if tile.size != self._first.size:
+                raise Inexpressible
+            self._indices[total], over = indexing.reduced(total, self._indices[tile])
+            self._results[total] = self._builder.add(Sum((self._results[tile],), F32, over=over))
+
+
+def _tile_of(output: Node) -> Node:
+    """The value that an output stores or sums."""
+    return output.operands[0] if output.op == "reduce" else output

@@ -1,0 +1,131 @@
+"""What a matmul kernel must compute, and which axes are its rows and which its columns."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypedDict
+
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.indexing import Axes, Axis, Inexpressible, extent
+from xla_ws.fusion.ir.instructions import Dot, Id, Load, Pointwise, Reduction
+from xla_ws.fusion.ir.widening import is_widening
+from xla_ws.fusion.spec import KernelSpec, Result
+from xla_ws.utils.integers import ceil_div
+
+GROUP = 256
+"""The positions of a `grouped` axis that share a value. It is the width of the widest tile."""
+
+
+@dataclass(frozen=True)
+class MatmulSpec(KernelSpec):
+    """A result is a tile, a `Stack` of tiles, or a reduction over at least all the columns."""
+
+    kind: ClassVar[str] = "matmul"
+
+    overwrites: Load | None = None
+    """An input that lies as the first output does, and gives it its memory."""
+    grouped: Axis | None = None
+    """A row or a column axis. An index may also run along `groups_of` it."""
+
+    @functools.cached_property
+    def phases(self) -> list[dict[Id, Dot]]:
+        """The dots of each main loop.
+
+        `silu(x @ w) * (x @ u)` has one loop with two accumulators. `x @ w + y @ u` has two loops,
+        one after the other, that add to one accumulator.
+        """
+        dots = self.expression.of_type(Dot)
+        if not dots or _can_share_an_accumulator(self.expression):
+            return [{i: dot} for i, dot in dots.items()]
+        return [dots]
+
+    @property
+    def stored(self) -> list[Result]:
+        return [y for y in self.results if not isinstance(self.expression[y.id], Reduction)]
+
+    @property
+    def reduced(self) -> list[Result]:
+        return [y for y in self.results if isinstance(self.expression[y.id], Reduction)]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        leading_dots = (next(iter(phase.values())) for phase in self.phases)
+        return {**super().sizes, "k": sum(extent(dot.over) for dot in leading_dots)}
+
+
+def groups_of(axes: Axes, size: int = GROUP) -> Axis:
+    """An axis that counts off the positions of `axes` by `size`. The last group may be short."""
+    return Axis("group", 1, ceil_div(extent(axes), size))
+
+
+class TileSpace(TypedDict):
+    """Some fields of a `KernelSpec`. The expression's dots have the rows on their left."""
+
+    batch: Axes
+    rows: Axes
+    columns: Axes
+    contracted: Axes
+    expression: Expression
+
+
+def tile_space(expression: Expression, axes: Axes) -> TileSpace:
+    """Sorts `axes` into rows, columns and batch, and swaps the dots' operands to agree with that.
+
+    The columns are the side that is reduced, since a thread holds many columns of one row. With
+    no reduction they are the side along which the output runs. So `(x @ w).T` is computed as
+    `w.T @ x.T`, and so is the dot in `(x @ w).sum(0)`.
+    """
+    dots = expression.of_type(Dot)
+    reduced = [set(x.over) for x in expression.of_type(Reduction).values() if x.over]
+    may_be_columns = set(axes).intersection(*reduced)
+
+    def rows_and_columns(oriented: Sequence[Dot]) -> tuple[Axes, Axes]:
+        left = {axis for dot in oriented for axis in dot.lhs.index.axes}
+        right = {axis for dot in oriented for axis in dot.rhs.index.axes}
+        rows, columns = left - right, (right - left) & may_be_columns
+        return tuple(a for a in axes if a in rows), tuple(a for a in axes if a in columns)
+
+    def merit(oriented: Sequence[Dot]) -> tuple[int, Sequence[bool]]:
+        """The smallest batch is best, and after that the innermost columns."""
+        rows, columns = rows_and_columns(oriented)
+        return extent(rows + columns), [axis in columns for axis in reversed(axes)]
+
+    orientations = itertools.product(*((dot, dot.swapped) for dot in dots.values()))
+    best = max(orientations, key=merit)
+    rows, columns = rows_and_columns(best)
+    if reduced and not columns:
+        raise Inexpressible
+    return TileSpace(
+        batch=tuple(axis for axis in axes if axis not in rows + columns),
+        rows=rows,
+        columns=columns,
+        contracted=best[0].over,
+        expression=expression.with_instructions(dict(zip(dots, best, strict=True))),
+    )
+
+
+def _can_share_an_accumulator(expression: Expression) -> bool:
+    """Their operands must also lie alike, since the dots then share a ring of buffers."""
+    layouts = {
+        (_is_k_major(dot.lhs, dot), _is_k_major(dot.rhs, dot))
+        for dot in expression.of_type(Dot).values()
+    }
+    return _only_adds_its_dots(expression) and len(layouts) == 1
+
+
+def _is_k_major(operand: Load, dot: Dot) -> bool:
+    return any(operand.index.stride(axis) == 1 for axis in dot.over)
+
+
+def _only_adds_its_dots(expression: Expression) -> bool:
+    """Whether nothing sees a dot's result, or rounds it, before all of them are added."""
+    dots, uses = expression.of_type(Dot), expression.uses()
+    dots_in_sum = dict.fromkeys(dots, 1)
+    for i, instruction in expression.of_type(Pointwise).items():
+        is_linear = instruction.op == "add" or is_widening(instruction)
+        terms = [arg for arg in instruction.args if arg in dots_in_sum]
+        are_private = all(uses[term] == 1 and term not in expression.rounded for term in terms)
+        if terms and is_linear and are_private:
+            dots_in_sum[i] = sum(dots_in_sum[term] for term in terms)
+    return len(dots) in dots_in_sum.values()
