@@ -143,6 +143,19 @@ def test_logits_that_cublas_would_round_once_stay_with_xla_between_two_jits(logi
         assert report.fusions or "passes between programs" in report.skipped[0].reason
 
 
+@pytest.mark.parametrize(
+    ("combine", "shape"), [(jnp.multiply, ()), (jnp.divide, (8, 1, 1)), (jnp.add, (8, 2048, 2048))]
+)
+def test_the_gradient_of_a_temperature_or_a_bias_is_not_taken_for_a_logsumexp(combine, shape):
+    def loss(q, k, v, learned):
+        s = combine(jnp.einsum("bqhd,bkhd->bhqk", q, k), learned)
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(s), v).astype(F32).sum()
+
+    report = xla_ws.inspect(jax.grad(loss, range(4)), *[spec(4, 2048, 8, 64)] * 3, spec(*shape))
+    assert {x["kind"] for x in report.to_dict()["fusions"]} == {"attention", "attention_backward"}
+    assert not report.skipped
+
+
 def flash_attention_by_hand(q, k, v):
     """Gives what dV is made of: each row of the probabilities, computed again, sums to one."""
     s = causal(scores(q, k, BF16)).astype(F32)
