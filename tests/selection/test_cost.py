@@ -382,6 +382,21 @@ def test_kernels_that_win_on_an_h200_are_fused(case):
     assert on_h200(case)
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes", "pays"),
+    [
+        ("Adam", (4096, 4096, 2048), False),
+        ("Adam", (3072, 6528, 3328), False),
+        ("momentum", (6400, 1920, 1792), False),
+        ("gradient accumulation", (3328, 3456, 512), True),
+    ],
+)
+def test_an_epilogue_pays_for_streaming_an_optimizers_state(name, sizes, pays):
+    """On an H200, such kernels of Adam and momentum run at 0.7 to 0.8 times XLA's speed."""
+    function, types = abstract(sweep.update(name, sizes).program)
+    assert bool(xla_ws.inspect(function, *types, target="h200").fusions) == pays
+
+
 def test_a_large_tile_with_a_long_epilogue_waits_for_its_code():
     def stalls(epilogue, *tile):
         (choice,) = on_h200(sweep.matmul(epilogue, (960, 3264, 384)), force=True)

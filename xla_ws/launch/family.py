@@ -41,7 +41,7 @@ class Estimate:
     running: float
     """The launch, the ramp and all the tiles, with the relayout copies that TMA needs."""
     stalls: float = 0
-    """What the launch waits for once: its code, and the stores of its last tile."""
+    """What the tensor cores wait for: the code, the epilogue's matrices and the last stores."""
     skipped_share: float = 0
     """The share of `running` that a mask should save when it arrives at run time."""
     handicap: float = 0

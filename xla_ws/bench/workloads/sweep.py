@@ -14,6 +14,7 @@ from jax import Array
 
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import Row
+from xla_ws.bench.workloads import updates
 from xla_ws.bench.workloads.operands import FORMS, Operand, from_memory
 from xla_ws.bench.workloads.programs import Program, attention_flops, with_backward
 from xla_ws.judging import race
@@ -90,6 +91,8 @@ def unseen(seed: int = 0) -> Suite:
             decoding(of_decoding(), form),
             loss(of_loss(), rng.random() < 0.5, form),
         ]
+    for name in 4 * list(updates.UPDATES):
+        cases.append(update(name, (size(1024, 8192), size(1024, 8192), size(512, 8192))))
     return Suite(_SIZES, tuple(cases), times_only_fused=True)
 
 
@@ -129,6 +132,11 @@ def matmul(epilogue: str, sizes: _Sizes, form: str | None = None) -> Case:
     operands = Operand((m, k)), *[Operand((k, n), k**-0.5, form)] * 2
     flops = 2 * m * n * k * (1 + (epilogue == "gated"))
     return _case(epilogue, sizes, flops, EPILOGUES[epilogue], operands)
+
+
+def update(name: str, sizes: _Sizes) -> Case:
+    program = functools.partial(updates.program, name, *sizes)
+    return brief_case(name, sizes, 2 * math.prod(sizes), program)
 
 
 def attention(shape: _Sizes, causal: bool, backward: bool, form: str | None = None) -> Case:

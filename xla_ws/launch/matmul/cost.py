@@ -29,6 +29,11 @@ _DRAINED_COLUMNS = 128
 """The columns of the last tile whose stores the ramp covers."""
 _DRAIN = 12e-9
 """Seconds for each further column, which waits for a staging buffer with no MMA to hide that."""
+_BUFFERED_BYTES = 8
+"""For each element of a tile, the epilogue's traffic that its buffers hide."""
+_UNBUFFERED_RATE = 24
+"""Bytes a cycle at which one SM moves the rest, with subtiles of `_FULL_RATE_COLUMNS` or more."""
+_FULL_RATE_COLUMNS = 32
 
 
 def seconds(spec: MatmulSpec, p: MatmulParameters, card: Card, fetches_fade: bool) -> Estimate:
@@ -45,7 +50,22 @@ def seconds(spec: MatmulSpec, p: MatmulParameters, card: Card, fetches_fade: boo
     # While one CTA stalls, the memory is busy with the others.
     stalled = overlapped(cycles / card.clock + fetching + draining, spec.bytes / card.bandwidth)
     running = LAUNCH + roofline.RAMP + busy + relayouts + _merging_time(spec)
-    return Estimate(running, stalls=stalled - busy)
+    return Estimate(running, stalls=stalled - busy + _streaming_time(spec, tiling, p, card))
+
+
+def _streaming_time(spec: MatmulSpec, tiling: Tiling, p: MatmulParameters, card: Card) -> float:
+    """How long the tensor cores idle while the epilogues read and write whole tiles.
+
+    Adam's step reads three f32 matrices and writes three. That is 24 bytes for each element, and
+    the next tile's MMAs cannot start until they have passed through a few small buffers.
+    """
+    if not (loads := roofline.tile_loads(spec)):
+        return 0
+    moved = sum(x.dtype.itemsize for x in (*loads, *spec.stored))
+    unbuffered = max(moved - _BUFFERED_BYTES, 0) * p.tile_m * p.tile_n
+    rate = _UNBUFFERED_RATE * min(p.piece / _FULL_RATE_COLUMNS, 1)
+    waves = ceil_div(Counts.of(tiling, p).tiles, card.sms)
+    return waves * unbuffered / rate / card.clock
 
 
 def epilogue_slots(spec: MatmulSpec) -> int:
