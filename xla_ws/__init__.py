@@ -12,4 +12,5 @@ except (ImportError, AttributeError) as error:
     message = f"xla_ws does not work with jax {jax.__version__}: {error}. {advice}"
     raise ImportError(message) from error
 
+__version__ = "0.2.0.dev0"
 __all__ = ["enabled", "inspect", "register", "unregister"]

@@ -34,7 +34,7 @@ def register(**options: Any) -> None:
     """Turns the backend on for every `jax.jit` from here on, in every thread.
 
     The options are `target`, `simulate`, `force`, `strict`, `kinds`, `warp_specialize`,
-    `deterministic`, `narrow_float32`, `configs` and `tune`. A second call replaces them.
+    `deterministic`, `narrow_float32`, `configs`, `tune` and `dump_to`. A second call replaces them.
     """
     _switch_to(_prepare("register", options))
 
@@ -134,7 +134,7 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
             tuner.while_compiling(lowering.module, options, card)
         rewriter = Rewriter(lowering.module, options, card, lowering.host_callbacks)
         report = rewriter.splice(lowering.platforms[0])
-        module = rewriter.module.finish() if report.fusions else lowering.module
+        module = rewriter.finish() if report.fusions else lowering.module
     except LimitError as error:
         _log_once(f"one is past a limit: {error}")
         return lowering.module

@@ -44,6 +44,7 @@ class Options:
     narrow_float32: bool = False
     configs: Path | None = None
     tune: bool = False
+    dump_to: Path | None = None
 
     @property
     def is_deterministic(self) -> bool:
@@ -106,7 +107,9 @@ def parse(given: Mapping[str, Any], known_kinds: Collection[str] = ()) -> Option
         elif name == "kinds":
             checked[name] = _kinds(value, known_kinds)
         elif name == "configs":
-            checked[name] = _path(value)
+            checked[name] = _path(value, "configs must be the path of a file")
+        elif name == "dump_to":
+            checked[name] = _path(value, "dump_to must be the path of a folder")
         elif isinstance(value, bool):
             checked[name] = value
         else:
@@ -131,10 +134,10 @@ def _stamp(path: Path | None) -> object:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _path(value: Any) -> Path:
+def _path(value: Any, rule: str) -> Path:
     name = os.fsdecode(value) if isinstance(value, str | bytes | os.PathLike) else ""
     if not name or "\0" in name:
-        raise OptionError(f"configs must be the path of a file, not {value!r}")
+        raise OptionError(f"{rule}, not {value!r}")
     return Path(os.path.expanduser(name)).absolute()
 
 

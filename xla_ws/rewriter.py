@@ -15,6 +15,7 @@ from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.module import Module, Replacement
 from xla_ws.launch.build import build_all
 from xla_ws.options import Options
+from xla_ws.report.dump import Dump
 from xla_ws.report.report import Fused, Report
 from xla_ws.selection.groups import FusionGroup, config_file, surveys
 from xla_ws.targets.cards import Card
@@ -26,7 +27,10 @@ class Rewriter:
     def __init__(
         self, original: Any, options: Options, card: Card, host_callbacks: Sequence[Any] = ()
     ) -> None:
+        self._dump = Dump(options.dump_to, original) if options.dump_to else None
+        self._dump_module("0_original", original)
         self.module = Module(original, host_callbacks)
+        self._dump_module("1_canonical", self.module.mlir)
         self._options, self._card = options, card
         self._accepted: list[FusionGroup] = []
         self._skipped: list[Skipped] = []
@@ -71,6 +75,16 @@ class Rewriter:
             self._share_with_xla(graph, node)
         return self._report(fused)
 
+    def finish(self) -> Any:
+        """The module with the calls in it, for XLA to compile."""
+        module = self.module.finish()
+        self._dump_module("2_spliced", module)
+        return module
+
+    def _dump_module(self, stage: str, module: Any) -> None:
+        if self._dump:
+            self._dump.module(stage, module)
+
     def _splice(self, graph: Graph, fusion: Fusion, replacement: Replacement) -> None:
         beside = fusion.dots[0]
         self.module.splice(graph, fusion.inputs, fusion.outputs, replacement, beside, fusion.across)
@@ -85,7 +99,10 @@ class Rewriter:
             self.module.share(graph, node)
 
     def _report(self, fused: Sequence[Fused]) -> Report:
-        return Report(self._card.name, tuple(fused), tuple(self._skipped), self._readings)
+        report = Report(self._card.name, tuple(fused), tuple(self._skipped), self._readings)
+        if self._dump:
+            self._dump.kernels(report)
+        return report
 
     def _give_up(self, group: FusionGroup, error: Exception) -> None:
         """Raises under `strict`. Otherwise warns, once for all equal failures on one line."""

@@ -7,6 +7,7 @@ import jax
 import pytest
 from jax.extend.mlir import ir
 
+import xla_ws
 from tests.support.harness import ON_GPU, spec
 from xla_ws import jax_internals
 from xla_ws.cli.main import main
@@ -264,3 +265,9 @@ def test_inspect_a_written_file_that_calls_itself(capsys, folder):
 def test_bench_gives_no_timings_of_the_simulator(capsys):
     assert main(["bench", "matmul", "--simulate"]) == 1
     assert "Hopper GPU" in capsys.readouterr().err
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"xla-ws {xla_ws.__version__}\n"

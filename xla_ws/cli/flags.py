@@ -31,6 +31,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help=f"a comma-separated subset of {', '.join(KINDS)}",
     )
     group.add_argument("--configs", metavar="FILE", help="a file of tuned parameters")
+    group.add_argument("--dump-to", metavar="DIR", help="write the IR of every stage there")
     for name, meaning in _SWITCHES.items():
         flag = "--" + name.replace("_", "-")
         group.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from absl.flags import argparse_flags
 
-from xla_ws import compatibility
+from xla_ws import __version__, compatibility
 from xla_ws.cli import annotate, bench, flags, inspect, run, tune
 from xla_ws.errors import XlaWsError
 
@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse_flags.ArgumentParser(
         prog="xla-ws", description="Warp-specialized Hopper kernels for plain JAX programs."
     )
+    parser.add_argument("--version", action="version", version=f"xla-ws {__version__}")
     commands = parser.add_subparsers(
         dest="command", required=True, parser_class=argparse.ArgumentParser
     )

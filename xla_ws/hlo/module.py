@@ -66,6 +66,11 @@ class Module:
         """A graph for each block that holds a dot."""
         return list(self._readers)
 
+    @property
+    def mlir(self) -> ir.Module:
+        """The copy, as it stands."""
+        return self._module
+
     def outlined(self, sites: Sequence[outline.Site]) -> list[outline.Step]:
         """The outline of each function, for the report."""
         values = {node: x for reader in self._readers.values() for node, x in reader.values.items()}

@@ -28,6 +28,12 @@ def operations(block: ir.Block) -> list[ir.Operation]:
     return [view.operation for view in block.operations]
 
 
+def module_name(module: ir.Module) -> str:
+    """JAX names a module after its function, as in `jit_train_step`."""
+    attributes = module.operation.attributes
+    return ir.StringAttr(attributes["sym_name"]).value if "sym_name" in attributes else "module"
+
+
 def functions(module: ir.Module) -> list[ir.Operation]:
     return [op for op in operations(module.body) if op.name == "func.func"]
 

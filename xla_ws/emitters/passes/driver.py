@@ -1,6 +1,6 @@
 """The passes, in order."""
 
-from xla_ws.emitters.ir.program import Program
+from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.ir.synchronized import Partition
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.passes.barriers import insert_barriers
@@ -13,10 +13,17 @@ from xla_ws.emitters.passes.shared_memory import stage_stores
 
 def specialize(program: Program, p: BlockLevelParameters) -> tuple[Partition, ...]:
     """Turns a program for one thread of control into partitions that meet at barriers."""
-    body = assign_roles(program.body)
-    body = insert_barriers(body, p)
-    if not p.warp_specialize:
-        body = prefetch(body)
-    if p.alternate and p.consumers > 1:
-        body = ping_pong(body, p)
+    *_, body = after_each_pass(program, p).values()
     return tuple(map(stage_stores, partition(body, p)))
+
+
+def after_each_pass(program: Program, p: BlockLevelParameters) -> dict[str, Block]:
+    """The program's body after each of the passes that come before it is partitioned."""
+    bodies = {}
+    body = bodies["roles"] = assign_roles(program.body)
+    body = bodies["barriers"] = insert_barriers(body, p)
+    if not p.warp_specialize:
+        body = bodies["prefetch"] = prefetch(body)
+    if p.alternate and p.consumers > 1:
+        bodies["ping_pong"] = ping_pong(body, p)
+    return bodies

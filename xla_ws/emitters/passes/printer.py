@@ -44,6 +44,16 @@ def print_gluon(tile_program: Program, partitions: Sequence[Partition]) -> str:
     return "\n\n\n".join([imports, *helpers, *functions]) + "\n"
 
 
+def print_block(block: Block, roles: bool = False) -> str:
+    """A tile program at any stage, to be read. With `roles`, each line says who will run it."""
+
+    def role(statement: Statement | None) -> str:
+        name = statement.role.name if statement else None
+        return f"{name or '':10}".lower() if roles else ""
+
+    return "\n".join(role(statement) + text for text, statement in _block(block, by_warp=False))
+
+
 def swizzle(shape: Sequence[int], dtype: DType) -> int:
     """The bytes over which a tile's rows are swizzled in shared memory.
 
@@ -169,6 +179,12 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
             return f"for {s.variable.name} in {kind}({_terms(bounds)}):"
         case program.If():
             return f"if {_term(s.condition)}:"
+        case program.Copy():
+            return f"copy({s.tensor.name}[{_terms(s.at)}], to={_term(s.window)})"
+        case program.Store():
+            verb = "add" if s.adds else "store"
+            value = f"{_term(s.value)}.T" if s.transposed else _term(s.value)
+            return f"{verb}({value}, to={s.tensor.name}[{_terms(s.at)}])"
         case program.Write():
             return f"{_term(s.window)}.store({_term(s.value)})"
         case program.Put():
@@ -198,7 +214,7 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
             return f"tma.store_wait({s.pending})"
         case synchronized.Fence():
             return "hopper.fence_async_shared()"
-    raise TypeError(f"a pass should have removed {s}")
+    raise TypeError(f"{s} is not a statement")
 
 
 def _slot(ring: Barrier | Buffer, slot: Value) -> str:
