@@ -122,7 +122,7 @@ def test_a_random_loss_is_fused_and_meets_the_contract(seed, monkeypatch):
     sizes = draw.choice([9, 64, 129]), draw.choice([40, 64, 264]), draw.choice([40, 256, 257, 777])
     dtype = draw.choice([BF16, BF16, F16])
     if draw.random() < 0.4:
-        monkeypatch.setattr(saving, "MOST_LOGITS", sizes[0] * sizes[2])
+        monkeypatch.setattr(saving, "MAX_LOGITS", sizes[0] * sizes[2])
     fn = draw.choice([lambda f: f, training, training])(per_token(loss, head))
     report = check(fn, *example(*sizes, dtype=dtype), warp_specialize=draw.random() < 0.8)
     assert set(kinds(report)) == {"cross_entropy"}

@@ -15,7 +15,7 @@ from xla_ws.hlo.graph import JOINS, VIEWS, Node
 from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
 
-_MOST_NODES = 64
+_MAX_NODES = 64
 """How far a search through the graph goes."""
 _LARGE = 4
 """An array counts as large beside one that has at most this many times its elements."""
@@ -135,7 +135,7 @@ def _sources(root: Node, is_absorbed: Callable[[Node], bool]) -> dict[Node, int]
             return ()
         return node.operands[:1] if _name(node) in _INDEXED else node.operands
 
-    reached = closure([root], operands, _MOST_NODES)
+    reached = closure([root], operands, _MAX_NODES)
     elements = {root: root.size}
     sources = {}
     for node in sorted(reached, key=lambda x: -x.position):
@@ -237,7 +237,7 @@ def _behind(node: Node, names: Collection[str]) -> Iterator[Node]:
 
 def _users(node: Node) -> list[Node]:
     """The users of `node` and of its views."""
-    views = closure([node], lambda x: (user for user in x.users if user.is_view), _MOST_NODES)
+    views = closure([node], lambda x: (user for user in x.users if user.is_view), _MAX_NODES)
     return [user for view in views for user in view.users]
 
 

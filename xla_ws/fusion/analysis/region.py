@@ -15,7 +15,7 @@ _NEARBY = 30
 """The nodes after a sum among which we look for its way back into a tile."""
 _LOOK_AHEAD = 60
 """A value from which more nodes than this follow is taken to be used."""
-_MOST_PARTS = 4
+_MAX_PARTS = 4
 """The most parts in a join that a region follows."""
 
 _FUSED_BY_XLA = {"reduce", *JOINS} | {
@@ -42,7 +42,7 @@ def grow(dots: Sequence[Node], views: Collection[str], available: Callable[[Node
         region[node] = frozenset({node} if node in dots else ()).union(*upstream)
         for user in node.users:
             follows = user.is_pointwise or user.op in views
-            growth = _MOST_PARTS if user.op in JOINS else 1
+            growth = _MAX_PARTS if user.op in JOINS else 1
             if follows and user not in seen and 0 < user.size <= growth * node.size:
                 seen.add(user)
                 heapq.heappush(frontier, (user.position, user))

@@ -119,7 +119,7 @@ def _chunk_width(logits: int, vocabulary: Axis, dtype: DType) -> int:
     A chunk takes no more memory than all the logits would in 16 bits, and at most half of what
     saved logits may take.
     """
-    most_bytes = min(saving.MOST_LOGITS, max(2 * logits, _FEW_BYTES))
+    most_bytes = min(saving.MAX_LOGITS, max(2 * logits, _FEW_BYTES))
     chunks = ceil_div(logits * dtype.itemsize, most_bytes)
     width = ceil_div(vocabulary.size, chunks)
     return round_up(width, GROUP if width > 8 * GROUP else saving.PADDED_COLUMNS)

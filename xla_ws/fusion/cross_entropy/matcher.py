@@ -62,7 +62,7 @@ def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
     gradients = logits.gradients(statistics)
     for_xla = logits.read_by_xla({*statistics, *gradients})
     tile_type = _tile_type(gradients, dot, operand_type, narrowed)
-    may_save = bool(gradients) and tile_type == operand_type and dot.size <= saving.MOST_LOGITS
+    may_save = bool(gradients) and tile_type == operand_type and dot.size <= saving.MAX_LOGITS
     agreement = _with_saving(tentative, trial, for_xla, may_save)
 
     first = forward.fusion(statistics, agreement, for_xla, across)

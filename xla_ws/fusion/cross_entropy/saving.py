@@ -20,7 +20,7 @@ from xla_ws.fusion.spec import ArrayType
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.utils.integers import round_up
 
-MOST_LOGITS = 2**30
+MAX_LOGITS = 2**30
 """The most logits that are saved for a gradient. They take 2 GiB."""
 _ALIGNED_COLUMNS = ALIGNMENT // 2
 """The 16-bit elements that must divide a row for TMA to address it."""
