@@ -316,7 +316,7 @@ def test_deterministic_kernels_add_nothing_to_memory_and_repeat_their_bits(monke
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("alternate", [False, True])
-def test_blocks_that_take_several_tiles(monkeypatch, is_causal, alternate):
+def test_ctas_that_take_several_tiles(monkeypatch, is_causal, alternate):
     best = choice.best_parameters
     changes = {"persistent": True, "alternate": alternate}
     monkeypatch.setattr(choice, "best_parameters", lambda *xs: replace(best(*xs), **changes))
@@ -328,9 +328,9 @@ def test_blocks_that_take_several_tiles(monkeypatch, is_causal, alternate):
 
 @pytest.mark.parametrize("resident", [False, True])
 def test_a_last_band_of_fewer_heads(monkeypatch, resident):
-    def changed(work, card):
-        holds = resident and work.kind == "attention"
-        return replace(best(work, card), persistent=False, band=2, resident=holds)
+    def changed(kernel_spec, card):
+        forward_only = {"resident": resident} if kernel_spec.kind == "attention" else {}
+        return replace(best(kernel_spec, card), persistent=False, band=2, **forward_only)
 
     best = choice.best_parameters
     monkeypatch.setattr(choice, "best_parameters", changed)
@@ -381,7 +381,7 @@ def test_the_gradient_at_65536_tokens_needs_under_3_gib():
     assert all(jnp.isfinite(x).all() for x in compiled([q / 4, q[:, ::-1], q]))
 
 
-def top(s, **options):
+def row_max(s, **options):
     return jax.lax.stop_gradient(s.max(-1, keepdims=True, **options))
 
 
@@ -394,16 +394,16 @@ def divided_late(weigh, divide=jnp.divide):
 
 
 TINY_SUMS = {
-    "a floor": divided_late(lambda s: jnp.exp(s - jnp.maximum(top(s), 20))),
-    "a shift": divided_late(lambda s: jnp.exp(s - top(s) - 16)),
-    "a factor": divided_late(lambda s: jnp.exp(s - top(s)) * 1e-7),
+    "a floor": divided_late(lambda s: jnp.exp(s - jnp.maximum(row_max(s), 20))),
+    "a shift": divided_late(lambda s: jnp.exp(s - row_max(s) - 16)),
+    "a factor": divided_late(lambda s: jnp.exp(s - row_max(s)) * 1e-7),
     "empty rows": divided_late(
         lambda s: jnp.where(
-            keep := positions(s)[0] < 120, jnp.exp((x := jnp.where(keep, s, -1e9)) - top(x)), 0
+            keep := positions(s)[0] < 120, jnp.exp((x := jnp.where(keep, s, -1e9)) - row_max(x)), 0
         ),
         lambda o, total: o / (total + 1e-6),
     ),
-    "a checkpoint": divided_late(lambda s: jnp.exp(s - 6 * top(s)), jax.checkpoint(jnp.divide)),
+    "a checkpoint": divided_late(lambda s: jnp.exp(s - 6 * row_max(s)), jax.checkpoint(jnp.divide)),
 }
 
 
@@ -415,7 +415,7 @@ def test_a_gradient_divided_by_a_tiny_sum_stays_within_f16(name):
 
 @pytest.mark.parametrize("initial", [None, -jnp.inf])
 def test_a_division_after_the_second_dot_fuses_in_f16(initial):
-    fn = divided_late(lambda s: jnp.exp(s - top(s, initial=initial)))
+    fn = divided_late(lambda s: jnp.exp(s - row_max(s, initial=initial)))
     assert kinds(check(fn, *qkv(130, 130, dtype=F16), kinds=["attention"])) == BOTH
 
 
@@ -429,7 +429,7 @@ def in_f32(weigh, cast=F16):
 
 def with_empty_rows(s):
     keep = causal(s) & (positions(s)[0] < 100)
-    e = jnp.where(keep, jnp.exp((x := jnp.where(keep, s, -1e9)) - top(x)), 0)
+    e = jnp.where(keep, jnp.exp((x := jnp.where(keep, s, -1e9)) - row_max(x)), 0)
     return e / (e.sum(-1, keepdims=True) + 1e-15)
 
 

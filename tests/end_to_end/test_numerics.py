@@ -54,12 +54,12 @@ def drawn(length=256, depth=64, dtype=F32):
 # Values that are computed twice.
 
 
-def confident(tokens=64, width=128, words=1024, top=17.0):
-    """As after fine-tuning: the right word's logit is near `top`, and the loss near zero."""
+def confident(tokens=64, width=128, words=1024, logit=17.0):
+    """As after fine-tuning: the right word scores about `logit`, and the loss is near zero."""
     table = normal(0, words, width, scale=width**-0.5, dtype=F32)
     labels = np.random.default_rng(1).integers(0, words, tokens, np.int32)
     rows = table[labels]
-    x = top * rows / (rows**2).sum(-1, keepdims=True) + normal(2, tokens, width, dtype=F32)
+    x = logit * rows / (rows**2).sum(-1, keepdims=True) + normal(2, tokens, width, dtype=F32)
     return x.astype(BF16), table.astype(BF16), labels
 
 
@@ -183,7 +183,7 @@ def test_log_probabilities_do_not_depend_on_what_else_a_program_computes(logits)
         chosen = jnp.take_along_axis(jax.nn.log_softmax(z), labels[:, None], 1)[:, 0]
         return chosen, (z.argmax(-1) == labels).mean() if has_metric else None
 
-    x, table, labels = confident(top=8.0)
+    x, table, labels = confident(logit=8.0)
     args = x.at[:, 0].set(-20), table.at[:, 0].set(1), labels
     xla, _ = as_written(functools.partial(fn, False))(*args)
     for has_metric in (False, True):
@@ -369,6 +369,6 @@ def test_logits_of_any_size(size, dtype):
         z = jnp.dot(x, table.T, preferred_element_type=dtype).astype(F32) * 0.7
         return -jnp.take_along_axis(jax.nn.log_softmax(z), labels[:, None], 1).mean()
 
-    x, table, labels = confident(top=0.0)
+    x, table, labels = confident(logit=0.0)
     fn = jax.value_and_grad(loss, (0, 1))
     assert "cross_entropy" in kinds(check_uncapped(fn, (x * size).astype(BF16), table, labels))

@@ -28,6 +28,9 @@ from xla_ws.hlo.graph import Node
 from xla_ws.options import Options
 from xla_ws.utils.closure import closure
 
+_FORWARD_ACCUMULATORS = 1
+"""How many chained dots the forward kernel's registers can sum."""
+
 _XLA_PASSES_WITH_SOFTMAX = 3
 """XLA reads the scores twice and writes the probabilities, on top of the two dots' own traffic."""
 _XLA_PASSES_WITHOUT_SOFTMAX = 2
@@ -85,8 +88,7 @@ def _with_online_softmax(whole: Whole, options: Options, exact_row_term: bool) -
 def _reductions_of_one_kv_loop(whole: Whole) -> set[Id]:
     """The reductions over the keys that need neither dP nor another's final value.
 
-    P is no obstacle, since an online softmax computes it from the running maximum. The kernel has
-    one accumulator, so only the first chained dot is taken.
+    P is no obstacle, since an online softmax computes it from the running maximum.
     """
     expression = whole.expression
     probabilities = expression.of_type(Probability)
@@ -97,7 +99,7 @@ def _reductions_of_one_kv_loop(whole: Whole) -> set[Id]:
     too_late = expression.downstream([*reductions, *dp], stop=probabilities)
     ready = [i for i, x in reductions.items() if x.over == whole.keys and x.args[0] not in too_late]
     chained_dots = [i for i in ready if isinstance(expression[i], ChainedDot)]
-    return set(ready).difference(chained_dots[1:])
+    return set(ready).difference(chained_dots[_FORWARD_ACCUMULATORS:])
 
 
 def _outputs_of_each_pass(
