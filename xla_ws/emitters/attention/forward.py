@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 from xla_ws.dtypes import F16
 from xla_ws.emitters.attention import split_operands
-from xla_ws.emitters.attention.kv_loop import COLUMN, PREVIOUS_COLUMN, STEP, KvLoop
+from xla_ws.emitters.attention.kv_loop import COLUMN, PREVIOUS_COLUMN, STEP, BlockRange, KvLoop
 from xla_ws.emitters.attention.parameters import ForwardParameters
 from xla_ws.emitters.attention.tiling import AttentionTiling, along_features, padded
 from xla_ws.emitters.hopper.register_tiles import (
@@ -111,11 +111,13 @@ class _Emitter:
             *dict.fromkeys((*masked.start, *full.start)),
             *(Let(x.acc, Zeros(x.fragment)) for x in self._accumulations),
         )
+        later_masked = BlockRange(True, 1, bounds.masked_count, bounds.masked_block(STEP))
+        full_blocks = BlockRange(False, bounds.full_low, self._end_of_full_blocks(), STEP)
         over_keys = (
             *self._load_queries,
             *self._first_step(masked, bounds.masked_block(0)),
-            *self._steps(masked, 1, bounds.masked_count, bounds.masked_block(STEP)),
-            *self._steps(full, bounds.full_low, self._end_of_full_blocks(), STEP),
+            *self._steps(masked, later_masked),
+            *self._steps(full, full_blocks),
             Let(PREVIOUS_COLUMN, COLUMN),
             *self._start_pv(),
             *self._wait_for_pv(),
@@ -124,20 +126,20 @@ class _Emitter:
 
     def _first_step(self, softmax: OnlineSoftmax, block: Value) -> Block:
         return (
-            Let(COLUMN, block * self._p.tile_n),
+            Let(COLUMN, block * self._p.tile_n, note="The first block, which has no p @ v yet."),
             *self._start_qk,
             MmaWait(0, (_SCORES,)),
             *softmax.step,
             *self._narrow(softmax),
         )
 
-    def _steps(self, softmax: OnlineSoftmax, start: Value, stop: Value, block: Value) -> Block:
-        if start == stop:
+    def _steps(self, softmax: OnlineSoftmax, blocks: BlockRange) -> Block:
+        if blocks.start == blocks.stop:
             return ()
         pv_mmas = sum(len(x.mmas) for x in self._accumulations)
         body = (
             Let(PREVIOUS_COLUMN, COLUMN),
-            Let(COLUMN, block * self._p.tile_n),
+            Let(COLUMN, blocks.block * self._p.tile_n),
             *self._start_qk,
             *self._start_pv(),
             MmaWait(pv_mmas, (_SCORES,)),
@@ -146,7 +148,7 @@ class _Emitter:
             *self._narrow(softmax),
             *(s for x in self._accumulations for s in softmax.rescale(x.acc, x.fragment)),
         )
-        return (Loop(STEP, start, stop, 1, body),)
+        return (Loop(STEP, blocks.start, blocks.stop, 1, body, note=blocks.note),)
 
     def _end_of_full_blocks(self) -> Value:
         low, high = self._loop.bounds.full_low, self._loop.bounds.full_high

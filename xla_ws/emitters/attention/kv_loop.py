@@ -66,9 +66,13 @@ class BlockRange:
     block: Value
     condition: Value | None = None
 
+    @property
+    def note(self) -> str:
+        return "The masked blocks." if self.is_masked else "The full blocks, which need no mask."
+
     def loop(self, columns: Side, step: Block) -> Statement:
         body = Let(COLUMN, self.block * columns.size), *step
-        loop = Loop(STEP, self.start, self.stop, 1, body)
+        loop = Loop(STEP, self.start, self.stop, 1, body, note=self.note)
         return loop if self.condition is None else If(self.condition, (loop,))
 
 

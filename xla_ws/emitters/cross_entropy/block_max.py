@@ -27,12 +27,13 @@ def first_pass(evaluator: Evaluator, logits: Id, in_bounds: Value | None) -> Blo
         Let(_SO_FAR, call("maximum({0}, {1})", _SO_FAR, subtile)),
         Let(_SUBTILES, call("{0} + ({1},)", _SUBTILES, subtile)),
     )
+    note = "A first pass finds each row's block max."
     return (
         *evaluator.preamble,
         Let(_SO_FAR, call("{0} - float('inf')", Zeros(evaluator.fragment))),
         Let(_SUBTILES, call("()")),
         *evaluator.vector_copies,
-        Loop(SUBTILE, 0, evaluator.subtiles, 1, body, unrolled=True),
+        Loop(SUBTILE, 0, evaluator.subtiles, 1, body, unrolled=True, note=note),
         Let(_BLOCK_MAX, row_maximum(_SO_FAR)),
     )
 

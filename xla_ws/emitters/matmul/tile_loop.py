@@ -110,11 +110,12 @@ class TileLoop:
             before = (*no_tile, *start, *self._clear(), *self._split(), *placeholders)
             catch_up = self._finish_previous_tile(epilogue, deferred, finish)
             tiles = self._over_tiles((*catch_up, *multiply_and_store))
-            body = (*before, tiles, *epilogue.run(deferred), *finish)
+            after = epilogue.run(deferred, note="The last tile's deferred subtiles.")
+            body = (*before, tiles, *after, *finish)
         return Program(self._spec.kind, self.arguments.in_order, body, self._grid)
 
-    def _over_tiles(self, work: Block) -> Loop:
-        body = (*self._locate_tile(), *self._clear(), *work)
+    def _over_tiles(self, one_tile: Block) -> Loop:
+        body = (*self._locate_tile(), *self._clear(), *one_tile)
         return Loop(_TILE, CTA, self._counts.tiles, self._grid, body)
 
     def _locate_tile(self) -> Block:
@@ -134,7 +135,8 @@ class TileLoop:
         """Runs each deferred subtile under one of this tile's first steps."""
         has_previous = call("{0} > {1}", _TILE, CTA)
         step = substitute(self._steps[0], {K: SUBTILE - deferred.start})
-        statements = epilogue.run(deferred, before_each=step, store_if=has_previous)
+        note = "The previous tile's deferred subtiles run under this tile's first MMAs."
+        statements = epilogue.run(deferred, before_each=step, store_if=has_previous, note=note)
         if finish:
             statements += (If(has_previous, finish),)
         return (*statements, *(Let(_for_epilogue(x), x) for x in self._coordinates))
@@ -143,8 +145,9 @@ class TileLoop:
         """Every step that no deferred subtile has taken. It leaves the accumulators in subtiles."""
         if not self._steps:
             return ()
+        first_steps = [self._deferred if n == 0 else 0 for n in range(len(self._steps))]
         loops = (
-            Loop(K, self._deferred if n == 0 else 0, self._counts.steps[n], 1, step)
+            Loop(K, first_steps[n], self._counts.steps[n], 1, step, note="The main loop.")
             for n, step in enumerate(self._steps)
         )
         return (*loops, MmaWait(0, tuple(self._accumulators)), *self._split())

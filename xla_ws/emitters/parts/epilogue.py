@@ -35,13 +35,19 @@ class Epilogue(Evaluator):
         address = self._arguments.output_pointer(result) + self._offset(result.index)
         self.preamble.append(put_rows(address, value, self.tile.rows))
 
-    def run(self, subtiles: range, before_each: Block = (), store_if: Value | None = None) -> Block:
+    def run(
+        self,
+        subtiles: range,
+        before_each: Block = (),
+        store_if: Value | None = None,
+        note: str = "The epilogue.",
+    ) -> Block:
         """The statements that evaluate and store some of the subtiles."""
         if not subtiles:
             return ()
         stores = self._stores if store_if is None else (If(store_if, self._stores),)
         body = (*before_each, *self.per_subtile, *stores)
-        loop = Loop(SUBTILE, subtiles.start, subtiles.stop, 1, body, unrolled=True)
+        loop = Loop(SUBTILE, subtiles.start, subtiles.stop, 1, body, unrolled=True, note=note)
         return (*self.vector_copies, loop)
 
     def _narrowed(self, i: Id, dtype: DType) -> Value:
