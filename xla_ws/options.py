@@ -16,8 +16,6 @@ from xla_ws.errors import OptionError, advice
 from xla_ws.targets.cards import CARDS
 from xla_ws.xla_flags import XlaFlags
 
-KINDS = ("matmul", "attention", "cross_entropy")  # STAGED: for configs/keys. See launch/kinds.py.
-
 
 @dataclass(frozen=True)
 class _EveryKind:

@@ -12,7 +12,6 @@ from xla_ws.configs.entry import Entry
 from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.version_1 import old_digests
-from xla_ws.emitters.parameters import with_defaults
 from xla_ws.errors import ConfigError, FinalRefusal, ParameterError
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.plan import Skipped, plan
@@ -57,11 +56,6 @@ class FusionGroup:
 
     def records(self, entries: Sequence[Entry]) -> dict[Key, Entry]:
         """New entries for its fusions as a file holds them, with an expression for its reader."""
-        # STAGED: until `worklist.estimates` calls `to_dict` in place of `dataclasses.asdict`.
-        entries = [
-            dataclasses.replace(x, parameters=x.parameters and with_defaults(x.parameters))
-            for x in entries
-        ]
         texts = ("; ".join(describe(fusion.whole)) for fusion in self.fusions)
         triples = zip(self.keys, entries, texts, strict=True)
         return {key: dataclasses.replace(entry, expression=text) for key, entry, text in triples}

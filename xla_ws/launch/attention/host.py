@@ -115,7 +115,7 @@ def _mask_loads(spec: KernelSpec) -> list[Load]:
 
 
 def _softmaxes_after(node: Node) -> int:
-    """Each takes a maximum of what follows from `node`, or has become a call that reads it."""
+    """Each takes a maximum of what follows from `node`."""
     reached = node, *following(node, _MAX_NODES)
     maxima = [x for x in reached if x.op == "reduce" and x.attributes["reducer"] == "maximum"]
-    return len(maxima) + sum(x.op == "func.call" for x in node.users)
+    return len(maxima)

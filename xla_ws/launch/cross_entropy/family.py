@@ -6,9 +6,9 @@ from xla_ws.emitters.cross_entropy import program
 from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts.arguments import Arguments
-from xla_ws.fusion.cross_entropy.matcher import CrossEntropySpec
+from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.fusion.ir.instructions import Probability
-from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch.family import Estimate

@@ -10,7 +10,7 @@ from xla_ws.emitters.matmul.tiling import Counts, tile
 from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
 from xla_ws.fusion import split
 from xla_ws.fusion.ir.instructions import Load
-from xla_ws.fusion.matmul.matcher import GROUP, MatmulSpec
+from xla_ws.fusion.matmul.spec import GROUP, MatmulSpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch.family import SHORTEST_PART
 from xla_ws.launch.matmul.cost import epilogue_slots

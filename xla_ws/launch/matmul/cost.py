@@ -7,7 +7,7 @@ from xla_ws.emitters.matmul.tiling import Counts, Phase, Tiling, tile
 from xla_ws.emitters.parts.placement import Placement
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Probability
-from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.launch import roofline
 from xla_ws.launch.family import Estimate
 from xla_ws.launch.roofline import LAUNCH, OPERAND_BYTES, overlapped
@@ -61,7 +61,7 @@ def _streaming_time(spec: MatmulSpec, tiling: Tiling, p: MatmulParameters, card:
     """
     if not (loads := roofline.tile_loads(spec)):
         return 0
-    moved = sum(x.dtype.itemsize for x in (*loads, *spec.stored))
+    moved = sum(x.dtype.itemsize for x in loads) + sum(y.dtype.itemsize for y in spec.stored)
     unbuffered = max(moved - _BUFFERED_BYTES, 0) * p.tile_m * p.tile_n
     rate = _UNBUFFERED_RATE * min(p.piece / _FULL_RATE_COLUMNS, 1)
     waves = ceil_div(Counts.of(tiling, p).tiles, card.sms)

@@ -9,7 +9,7 @@ from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tiling import tile
 from xla_ws.emitters.parameters import StoredParameters
 from xla_ws.emitters.parts.arguments import Arguments
-from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode

@@ -3,7 +3,7 @@
 from jax import Array
 
 from xla_ws.fusion.ir.instructions import Id, Max
-from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.launch.host import merging, packing
 from xla_ws.launch.host.code import HostCode, RawOutputs
 
