@@ -27,9 +27,7 @@ from tests.support.tuned_programs import (
     with_gradient,
 )
 from xla_ws import backend
-from xla_ws.configs.keys.format import formats
 from xla_ws.configs.keys.key import Key
-from xla_ws.launch.kinds import FAMILIES
 from xla_ws.targets.cards import DEFAULT_CARD
 
 VERSION_2 = json.loads(Path(__file__).with_name("keys_version_2.json").read_text())
@@ -52,10 +50,6 @@ def positions():
 
 def of_positions(mask):
     return masked(lambda: mask(*positions()))
-
-
-def test_each_family_has_a_key_format():
-    assert formats().keys() == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("name", VERSION_2)

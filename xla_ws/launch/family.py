@@ -15,6 +15,7 @@ from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.launch.host.code import HostCode
+from xla_ws.launch.keys.format import KeyFormat
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
 from xla_ws.targets.mma import WARPGROUP
@@ -56,6 +57,7 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
 
     spec_type: type[Spec]
     parameter_type: type[Parameters]
+    key_format: KeyFormat
     size_names: ClassVar[tuple[str, ...]] = "batch", "m", "n", "k"
     """The keys of `spec.sizes`, which a config entry's shape must have."""
     splits_freely: ClassVar[bool] = False

@@ -7,12 +7,12 @@ import numpy as np
 
 from xla_ws.configs.keys import constants
 from xla_ws.configs.keys.constants import ConstantArray, Values
-from xla_ws.configs.keys.masks import Part
 from xla_ws.configs.keys.subject import Subject
-from xla_ws.configs.keys.terms import Term
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, in_order, row_major
 from xla_ws.fusion.ir.instructions import Constant, Id, Instruction, Iota, Load, Pointwise
+from xla_ws.launch.keys.masks import Part
+from xla_ws.launch.keys.terms import Term
 
 type Inputs = Mapping[int, ConstantArray]
 """Those of a fusion's inputs that are constant."""

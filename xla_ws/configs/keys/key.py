@@ -11,13 +11,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xla_ws.configs.keys import constant_masks, masks
+from xla_ws.configs.keys import constant_masks
 from xla_ws.configs.keys.subject import Subject
-from xla_ws.configs.keys.terms import Term
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
+from xla_ws.launch.keys import masks
+from xla_ws.launch.keys.terms import Term
 from xla_ws.launch.kinds import name_of
 from xla_ws.targets.cards import Card
 

@@ -5,15 +5,16 @@ import itertools
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.configs.keys import terms
 from xla_ws.configs.keys.constants import ConstantArray
-from xla_ws.configs.keys.format import KeyFormat, formats
-from xla_ws.configs.keys.outline import Outline
-from xla_ws.configs.keys.terms import Term
 from xla_ws.fusion.ir.indexing import Index
 from xla_ws.fusion.ir.instructions import Dot, Id, Load
 from xla_ws.fusion.spec import Computation, Fusion, KernelSpec
 from xla_ws.fusion.wrappers import ChunkLoop
+from xla_ws.launch.keys import terms
+from xla_ws.launch.keys.format import KeyFormat
+from xla_ws.launch.keys.outline import Outline
+from xla_ws.launch.keys.terms import Term
+from xla_ws.launch.kinds import family_of
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,14 @@ class Subject:
     @classmethod
     def of(cls, fusion: Fusion) -> "Subject":
         is_saved = tuple(not node.operands for node in fusion.outputs)
-        constants = _constant_inputs(fusion) if formats()[fusion.spec.kind].has_masks else ()
+        constants = _constant_inputs(fusion) if family_of(fusion.spec).key_format.has_masks else ()
         return cls(
             fusion.spec, fusion.whole, fusion.baseline.fuses_into_consumer, is_saved, constants
         )
 
     @property
     def format(self) -> KeyFormat:
-        return formats()[self.spec.kind]
+        return family_of(self.spec).key_format
 
     def layout(self, index: Index) -> str:
         """The letters for an array's order in memory, which `Outline` explains."""

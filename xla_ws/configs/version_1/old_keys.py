@@ -13,16 +13,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_ws import dtypes
-from xla_ws.configs.keys import key, masks, outline
-from xla_ws.configs.keys.attention.format import KEYS_STATIONARY, QUERIES_STATIONARY, TRAINING
-from xla_ws.configs.keys.format import formats
+from xla_ws.configs.keys import key
 from xla_ws.configs.keys.key import Key, Shape
-from xla_ws.configs.keys.matmul.format import FUSES_INTO_CONSUMER
-from xla_ws.configs.keys.outline import Outline
 from xla_ws.configs.keys.subject import Subject
-from xla_ws.configs.keys.terms import REDUCTIONS, Term, Terms, upstream
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.spec import ArrayType
+from xla_ws.launch.attention.key_format import KEYS_STATIONARY, QUERIES_STATIONARY, TRAINING
+from xla_ws.launch.keys import masks, outline
+from xla_ws.launch.keys.outline import Outline
+from xla_ws.launch.keys.terms import REDUCTIONS, Term, Terms, upstream
+from xla_ws.launch.kinds import FAMILIES
+from xla_ws.launch.matmul.key_format import FUSES_INTO_CONSUMER
 
 _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",
@@ -113,7 +114,7 @@ def readings(old: OldKey) -> tuple[Key, ...]:
 
 
 def _comparable(seen: Outline, card: str, kind: str, shape: Shape) -> Key:
-    format = formats()[kind]
+    format = FAMILIES[kind].key_format
     parts = masks.described(format.mask_parts(seen), lambda leaf: leaf.dtype or leaf.op)
     return Key(
         card,

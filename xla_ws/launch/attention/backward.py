@@ -16,6 +16,7 @@ from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch import roofline
 from xla_ws.launch.attention import common, cost, host
+from xla_ws.launch.attention.key_format import BackwardFormat
 from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.xla_cost import XlaProfile
@@ -30,6 +31,7 @@ _MASKED_INSTRUCTIONS = 40
 class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
     spec_type = AttentionBackwardSpec
     parameter_type = AttentionParameters
+    key_format = BackwardFormat()
 
     def emit(
         self, spec: AttentionBackwardSpec, p: AttentionParameters, sms: int

@@ -19,6 +19,7 @@ from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch import roofline
 from xla_ws.launch.attention import common, cost, host
+from xla_ws.launch.attention.key_format import ForwardFormat
 from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.launch.family import SHORTEST_PART, Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode
@@ -43,6 +44,7 @@ _TRANSPOSED = 2.3
 class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
     spec_type = AttentionSpec
     parameter_type = ForwardParameters
+    key_format = ForwardFormat()
     size_names = "batch", "m", "n", "k", "v"
     splits_freely = True
 

@@ -11,6 +11,7 @@ from xla_ws.fusion.ir.instructions import Probability
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
+from xla_ws.launch.cross_entropy.key_format import CrossEntropyFormat
 from xla_ws.launch.family import Estimate
 from xla_ws.launch.matmul import cost
 from xla_ws.launch.matmul.family import MatmulFamily
@@ -25,6 +26,7 @@ _MEMORY_PASS = MatmulParameters(2 * MMA_ROWS, 256, stages=2, warps=2 * WARPGROUP
 
 class CrossEntropyFamily(MatmulFamily):
     spec_type = CrossEntropySpec
+    key_format = CrossEntropyFormat()
 
     def emit(self, spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
         assert isinstance(spec, CrossEntropySpec)

@@ -13,8 +13,10 @@ from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode
+from xla_ws.launch.keys.format import KeyFormat
 from xla_ws.launch.matmul import candidates, cost
 from xla_ws.launch.matmul.host import MatmulHostCode
+from xla_ws.launch.matmul.key_format import MatmulFormat
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
 
@@ -24,6 +26,7 @@ class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
 
     spec_type = MatmulSpec
     parameter_type = MatmulParameters
+    key_format: KeyFormat = MatmulFormat()
 
     def emit(self, spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
         return program.emit(spec, p, sms)

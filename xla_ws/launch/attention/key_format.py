@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from xla_ws.configs.keys.outline import Outline, arrow, is_large, is_tile
-from xla_ws.configs.keys.softmax import SoftmaxFormat
 from xla_ws.fusion.attention import masks
 from xla_ws.fusion.attention.backward import AttentionBackwardSpec
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.spec import KernelSpec
+from xla_ws.launch.keys.outline import Outline, arrow, is_large, is_tile
+from xla_ws.launch.keys.softmax import SoftmaxFormat
 
 TRAINING = "saves for backward"
 KEYS_STATIONARY = "keeps keys"
@@ -45,6 +45,3 @@ class BackwardFormat(_AttentionFormat):
     def mask_axes(self, spec: KernelSpec) -> tuple[Axes, Axes]:
         assert isinstance(spec, AttentionBackwardSpec)
         return (spec.columns, spec.rows) if spec.keys_are_stationary else (spec.rows, spec.columns)
-
-
-FORMATS = {"attention": ForwardFormat(), "attention_backward": BackwardFormat()}

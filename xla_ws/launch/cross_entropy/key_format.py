@@ -1,9 +1,9 @@
 """The keys of a loss's two kernels, which are of one kind and differ in their `variant`."""
 
-from xla_ws.configs.keys.masks import Part
-from xla_ws.configs.keys.outline import Outline, is_tile
-from xla_ws.configs.keys.softmax import SoftmaxFormat
-from xla_ws.configs.keys.terms import Term
+from xla_ws.launch.keys.masks import Part
+from xla_ws.launch.keys.outline import Outline, is_tile
+from xla_ws.launch.keys.softmax import SoftmaxFormat
+from xla_ws.launch.keys.terms import Term
 from xla_ws.utils.closure import closure
 
 
@@ -37,6 +37,3 @@ def _differentiates_a_cap(outline: Outline) -> bool:
         return () if term.op == "exponential" else term.args
 
     return any(is_tile(term.layout) for term in closure(outline.results, args, len(outline.terms)))
-
-
-FORMATS = {"cross_entropy": CrossEntropyFormat()}

@@ -3,10 +3,10 @@
 import collections
 from collections.abc import Sequence
 
-from xla_ws.configs.keys.format import KeyFormat
-from xla_ws.configs.keys.outline import Outline, arrow
-from xla_ws.configs.keys.terms import RELATIONS, Term
 from xla_ws.fusion.spec import KernelSpec
+from xla_ws.launch.keys.format import KeyFormat
+from xla_ws.launch.keys.outline import Outline, arrow
+from xla_ws.launch.keys.terms import RELATIONS, Term
 
 FUSES_INTO_CONSUMER = "rides"
 _CUBLAS_EPILOGUE = "cublas epilogue"
@@ -67,6 +67,3 @@ def _fits_cublas(outline: Outline) -> bool:
                 return False
             term = next(arg for arg in term.args if arg.is_tile)
     return len(outline.results) == 1 and term.op == "dot"
-
-
-FORMATS = {"matmul": MatmulFormat()}

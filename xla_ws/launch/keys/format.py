@@ -1,15 +1,12 @@
 """How each kind of fusion words the fields of its keys."""
 
-import functools
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from xla_ws.configs.keys.masks import Part
-from xla_ws.configs.keys.outline import Outline
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.spec import KernelSpec
-from xla_ws.launch.kinds import KINDS
+from xla_ws.launch.keys.masks import Part
+from xla_ws.launch.keys.outline import Outline
 
 
 class KeyFormat(ABC):
@@ -48,13 +45,3 @@ class KeyFormat(ABC):
     def mask_suffix(self, spec: KernelSpec) -> str:
         """What follows the name of a constant mask."""
         return ""
-
-
-@functools.cache
-def formats() -> dict[str, KeyFormat]:
-    """The format of each `KernelSpec.kind`, from `FORMATS` in `keys/<kind>/format.py`.
-
-    They cannot be part of the registry in `launch`, which may not import this package.
-    """
-    modules = (importlib.import_module(f"{__package__}.{kind}.format") for kind in KINDS)
-    return {kind: format for module in modules for kind, format in module.FORMATS.items()}

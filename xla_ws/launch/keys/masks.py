@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from xla_ws.configs.keys.terms import RELATIONS, Term, upstream
+from xla_ws.launch.keys.terms import RELATIONS, Term, upstream
 from xla_ws.utils.closure import closure
 
 type Naming = Callable[[Term], str]

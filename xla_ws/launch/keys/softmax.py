@@ -1,8 +1,8 @@
 """What the keys of all kernels with a softmax have in common."""
 
-from xla_ws.configs.keys import masks
-from xla_ws.configs.keys.format import KeyFormat
-from xla_ws.configs.keys.outline import Outline, is_tile, operands
+from xla_ws.launch.keys import masks
+from xla_ws.launch.keys.format import KeyFormat
+from xla_ws.launch.keys.outline import Outline, is_tile, operands
 
 _COSTLY = {
     *("exponential", "exponential_minus_one", "log", "log_plus_one", "logistic", "power"),

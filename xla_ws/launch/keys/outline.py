@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from xla_ws.configs.keys.terms import DOTS, Term, upstream
+from xla_ws.launch.keys.terms import DOTS, Term, upstream
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""What is particular to the keys of attention."""
