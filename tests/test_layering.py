@@ -1,9 +1,14 @@
 """Imports go one way, in the order that `docs/architecture.md` gives."""
 
 import ast
+import collections
 import graphlib
 import re
 from pathlib import Path
+
+import pytest
+
+from xla_ws.launch.kinds import KINDS
 
 ROOT = Path(__file__).parents[1]
 MODULES = {
@@ -54,3 +59,34 @@ def test_nothing_imports_what_comes_after_it():
 
 def test_no_modules_form_a_cycle():
     graphlib.TopologicalSorter(IMPORTS).prepare()
+
+
+def names_in(path):
+    """The identifiers, imported modules and strings of a file, but for its docstrings."""
+    nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if node not in docstrings:
+            yield from (value for _, value in ast.iter_fields(node) if isinstance(value, str))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_the_kinds_folders_and_the_registry_name_a_kind(kind):
+    """The benchmarks are users' programs, and version 1 of the configs is a closed format."""
+    pattern = re.compile(kind.replace("_", ".?"), re.IGNORECASE)
+    # Any kind may build on the matmul's main loop.
+    folders = {kind, *(KINDS if kind == "matmul" else ()), "bench", "version_1"}
+    mentions = [
+        f"{module}: {name}"
+        for module, path in MODULES.items()
+        if folders.isdisjoint(module.split(".")) and module != "xla_ws.launch.kinds"
+        for name in names_in(path)
+        if pattern.search(name) and name != "_xla_collective_matmul"
+    ]
+    assert not mentions
+
+
+def test_no_folder_is_crowded():
+    files = (path for root in ("xla_ws", "tests") for path in (ROOT / root).rglob("[!_]*.py"))
+    counts = collections.Counter(path.parent for path in files)
+    assert not [folder for folder, count in counts.items() if count > 16]

@@ -52,7 +52,7 @@ class Refusal(Exception):
 
 
 class FinalRefusal(Refusal):
-    """Every dot of the offer stays with XLA: none is offered again in a smaller fusion."""
+    """Every dot of the fusion group stays with XLA: none is tried again in a smaller fusion."""
 
 
 def advice(word: str, known: Collection[str]) -> str:

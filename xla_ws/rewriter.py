@@ -92,9 +92,7 @@ class Rewriter:
     def _share_with_xla(self, graph: Graph, node: Node) -> None:
         """Has XLA's own dots read a kernel's input, where they would make a second copy of it."""
         if node.op == "reshard":
-            # STAGED: `share_reshard` should take these dots as an argument.
-            node.users = [user for user in node.users if user in self._left_to_xla]
-            self.module.share_reshard(graph, node)
+            self.module.share_reshard(graph, node, self._left_to_xla)
         elif is_worth_sharing(node, self._left_to_xla):
             self.module.share(graph, node)
 

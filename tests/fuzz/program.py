@@ -106,7 +106,7 @@ class Program:
         return arrays
 
     def __str__(self):
-        lines = [f"# seed {self.seed}, {self.options}, {self.sms} multiprocessors"]
+        lines = [f"# seed {self.seed}, {self.options}, {self.sms} SMs"]
         for x, distribution in self.inputs.items():
             poison = f" with one {self.poison[x]}" if x in self.poison else ""
             lines.append(f"# {x}: {x.dtype}{list(x.shape)} {distribution}{poison}")

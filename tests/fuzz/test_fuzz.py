@@ -25,8 +25,8 @@ def program(q, k, v):
 STORED = r"\.store\((?!gl\.)(\w+)"
 FAULTS = {
     "no rescaling": (
-        r"convert_layout\(shrink,",
-        "convert_layout(shrink * 0 + 1,",
+        r"convert_layout\(correction,",
+        "convert_layout(correction * 0 + 1,",
         "misses the bound",
     ),
     "a mask off by one": (" <= ", " < ", "misses the bound"),

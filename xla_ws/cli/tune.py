@@ -49,10 +49,10 @@ def main(arguments: argparse.Namespace) -> int:
     with limits.planning(*modules):
         store.check_writable(path)
         (tuner.estimate if arguments.estimate else tuner.run)(modules)
-        offers, console = tuner.groups(modules), Console(width=240)
-    if offers:
-        console.print(_table(offers))
-    entries = [entry for offer in offers for entry in offer.entries]
+        groups, console = tuner.groups(modules), Console(width=240)
+    if groups:
+        console.print(_table(groups))
+    entries = [entry for group in groups for entry in group.entries]
     done = sum(bool(x and (x.is_final or arguments.estimate)) for x in entries)
     measured = sum(map(len, tuner.measured))
     held = f"entries for {done} of {text.count(len(entries), 'fusion')} on the {card.name}"
@@ -61,17 +61,17 @@ def main(arguments: argparse.Namespace) -> int:
     return int(done < len(entries) and time.monotonic() < tuner.deadline)
 
 
-def _table(offers: Sequence[FusionGroup]) -> Table:
+def _table(groups: Sequence[FusionGroup]) -> Table:
     table = Table("kind", "source", "shape", "run", "parameters", "basis", box=None)
     for heading in ("µs", "XLA's µs"):
         table.add_column(heading, justify="right")
-    for row in (row for offer in offers for row in _rows(offer)):
+    for row in (row for group in groups for row in _rows(group)):
         table.add_row(*map(Text, row))
     return table
 
 
-def _rows(offer: FusionGroup) -> Iterator[list[str]]:
-    for n, (fusion, entry) in enumerate(zip(offer.fusions, offer.entries, strict=True)):
+def _rows(group: FusionGroup) -> Iterator[list[str]]:
+    for n, (fusion, entry) in enumerate(zip(group.fusions, group.entries, strict=True)):
         spec, source = fusion.spec, text.local(str(fusion.dots[0].locate()))
         row = [spec.kind, source, text.pairs(spec.sizes)]
         if entry:

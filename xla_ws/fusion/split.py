@@ -23,7 +23,7 @@ def split(fusion: Fusion, parts: int) -> Fusion:
         return fusion
     spec, splitter = fusion.spec, fusion.splitter
     if splitter is None:
-        raise _refused(parts, f"that is for a matmul or for attention, not for {spec.kind}")
+        raise _refused(parts, f"a kernel for {spec.kind} has no sum to cut")
     if obstacle := splitter.obstacle(parts):
         raise _refused(parts, obstacle)
 

@@ -1,7 +1,7 @@
 """A module opened for rewriting: its graphs, and calls spliced in where their nodes were."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,14 +135,14 @@ class Module:
         op.result.replace_all_uses_except(barrier.results[0], barrier.operation)
         self._replaced[op.result] = barrier.results[0]
 
-    def share_reshard(self, graph: Graph, node: Node) -> None:
+    def share_reshard(self, graph: Graph, node: Node, left_to_xla: Container[Node]) -> None:
         """Has XLA's dots ask for a resharded value in the words of the call that reads it.
 
         The partitioner then finds the call's copy. Left to itself it may gather the value again,
         or abort on a copy whose sharding has another form than its own.
         """
         assert graph.mesh and node.sharding
-        for dot in (x for x in node.users if x.op == "dot" and "obstacle" not in x.attributes):
+        for dot in (x for x in node.users if x in left_to_xla and "obstacle" not in x.attributes):
             op = self._operation(graph, dot)
             with self._context, op.location, ir.InsertionPoint(op):
                 wanted = shardy.written(node.sharding, graph.mesh)

@@ -101,6 +101,6 @@ def instruction_slots(expression: Expression, i: Id) -> int:
         case Pointwise(op="as_written"):  # One instruction rounds the value before it.
             return 1
         case Pointwise():
-            _, slots = expression.form(i)
+            _, slots = expression.template_and_cost(i)
             return slots
     return 0

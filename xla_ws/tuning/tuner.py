@@ -23,7 +23,7 @@ from xla_ws.selection.groups import FusionGroup, config_file, tuning_file
 from xla_ws.targets.cards import Card
 from xla_ws.tuning.compilers import Compilers
 from xla_ws.tuning.trial import Trial
-from xla_ws.tuning.worklist import agenda, estimates, identity
+from xla_ws.tuning.worklist import estimates, identity, worklist
 from xla_ws.utils import progress
 
 _ROUNDS = 2
@@ -63,7 +63,7 @@ class Tuner:
     def groups(self, modules: Sequence[Any]) -> list[FusionGroup]:
         """The distinct groups that are worth an entry."""
         lookup = self.lookup()
-        each = (x for module in modules for x in agenda(module, self.options, lookup, self.kinds))
+        each = (x for module in modules for x in worklist(module, self.options, lookup, self.kinds))
         return list({identity(group): group for group in each}.values())
 
     @property

@@ -19,7 +19,7 @@ _FALLBACK_KINDS = {matcher.name for matcher in MATCHERS if matcher.is_fallback}
 """After a refusal their matchers propose ever smaller fusions of the same dot."""
 
 
-def agenda(
+def worklist(
     original: Any, options: Options, lookup: Lookup, kinds: Collection[str]
 ) -> list[FusionGroup]:
     """The distinct fusion groups, with those that take most of the program's time first."""

@@ -37,7 +37,7 @@ _SCORES, _DP = Var("scores"), Var("dp")
 
 
 @functools.lru_cache(maxsize=256)
-def layout(spec: AttentionBackwardSpec) -> AttentionTiling:
+def tiling_of(spec: AttentionBackwardSpec) -> AttentionTiling:
     operands = [dot.rhs if spec.keys_are_stationary else dot.lhs for dot in spec.dots]
     queries = tiled_run(spec.queries, [load.index for load in operands])
     outer = spec.batch + tuple(axis for axis in spec.queries if axis not in queries)
@@ -49,7 +49,7 @@ def layout(spec: AttentionBackwardSpec) -> AttentionTiling:
 class BackwardArithmetic:
     """A spec's expression as the kernel evaluates it, and what the host prepares for that."""
 
-    exits: list[Result]
+    live_outs: list[Result]
     """The live-outs: those of the spec's results that follow from a dot, and so need the kernel."""
     expression: Expression
     """It gives each live-out under the mask, then each without it, then `has_large_scores`."""
@@ -59,20 +59,22 @@ class BackwardArithmetic:
     """What XLA prepares after the scales, as instructions of `source`."""
 
     def results(self, is_masked: bool) -> dict[Result, Id]:
-        count = len(self.exits)
+        count = len(self.live_outs)
         first = 0 if is_masked else count
-        return dict(zip(self.exits, self.expression.results[first : first + count], strict=True))
+        return dict(
+            zip(self.live_outs, self.expression.results[first : first + count], strict=True)
+        )
 
     @property
     def has_large_scores(self) -> Load | None:
         """A flag that is one for a head that must take every block as a masked one."""
-        flags = (self.expression[i] for i in self.expression.results[2 * len(self.exits) :])
+        flags = (self.expression[i] for i in self.expression.results[2 * len(self.live_outs) :])
         return next((flag for flag in flags if isinstance(flag, Load)), None)
 
 
 @functools.lru_cache(maxsize=256)
 def arithmetic(spec: AttentionBackwardSpec) -> BackwardArithmetic:
-    tiling = layout(spec)
+    tiling = tiling_of(spec)
     after_dots = spec.expression.downstream(spec.expression.of_type(Dot))
     live_outs = [y for y in spec.results if y.id in after_dots]
     masked = Expression(spec.expression.instructions, tuple(y.id for y in live_outs))
@@ -87,7 +89,7 @@ def arithmetic(spec: AttentionBackwardSpec) -> BackwardArithmetic:
 def emit(
     spec: AttentionBackwardSpec, p: AttentionParameters, sms: int
 ) -> tuple[Program, Arguments]:
-    loop = KvLoop(spec, layout(spec), p, sms, masks_all=arithmetic(spec).has_large_scores)
+    loop = KvLoop(spec, tiling_of(spec), p, sms, masks_all=arithmetic(spec).has_large_scores)
     return loop.program(_Emitter(spec, p, loop).one_tile()), loop.arguments
 
 

@@ -58,7 +58,7 @@ _F16_SCALE = 2.0**13
 
 
 @functools.lru_cache(maxsize=256)
-def layout(spec: AttentionSpec) -> AttentionTiling:
+def tiling_of(spec: AttentionSpec) -> AttentionTiling:
     queries = tiled_run(spec.rows, [spec.dots[0].lhs.index, spec.output_indices[0]])
     outer = spec.batch + tuple(axis for axis in spec.rows if axis not in queries)
     mask = masks.find(spec.expression)
@@ -66,7 +66,7 @@ def layout(spec: AttentionSpec) -> AttentionTiling:
 
 
 def emit(spec: AttentionSpec, p: ForwardParameters, sms: int) -> tuple[Program, Arguments]:
-    loop = KvLoop(spec, layout(spec), p, sms, starts_masked=True)
+    loop = KvLoop(spec, tiling_of(spec), p, sms, starts_masked=True)
     return loop.program(_Emitter(spec, p, loop).one_tile()), loop.arguments
 
 

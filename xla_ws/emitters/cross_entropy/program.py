@@ -17,10 +17,10 @@ from xla_ws.emitters.parts.evaluator import Evaluator
 from xla_ws.emitters.parts.softmax import OnlineSoftmax
 from xla_ws.emitters.parts.tile import Tile
 from xla_ws.errors import ParameterError
-from xla_ws.fusion.cross_entropy.matcher import CrossEntropySpec
+from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.fusion.ir.indexing import Axis
 from xla_ws.fusion.ir.instructions import BlockMax
-from xla_ws.fusion.matmul.matcher import GROUP, groups_of
+from xla_ws.fusion.matmul.spec import GROUP, groups_of
 
 
 def emit(spec: CrossEntropySpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:

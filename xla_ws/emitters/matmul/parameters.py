@@ -14,9 +14,9 @@ class MatmulParameters(BlockLevelParameters):
     """Columns whose epilogue waits in registers, to run under the next tile's MMAs."""
 
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {
-        "resident": "only attention's forward pass has resident queries",
+        "resident": "a matmul has no queries to keep in registers",
         "persistent": "a matmul is always persistent",
-        "alternate": "only the consumers of attention take turns",
+        "alternate": "a matmul's consumers do not take turns",
     }
 
     def with_fewer_registers(self) -> Self | None:

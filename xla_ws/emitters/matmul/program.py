@@ -6,7 +6,7 @@ from xla_ws.emitters.matmul.tile_loop import TileLoop
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
 from xla_ws.emitters.parts.reductions import RowReductions
-from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.matmul.spec import MatmulSpec
 
 
 def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:

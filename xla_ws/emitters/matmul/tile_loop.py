@@ -29,7 +29,7 @@ from xla_ws.emitters.parts.scheduler import CTA, persistent_grid, swizzled
 from xla_ws.emitters.parts.tile import Side, Tile
 from xla_ws.fusion.ir.indexing import Axes, row_major
 from xla_ws.fusion.ir.instructions import Constant
-from xla_ws.fusion.matmul.matcher import MatmulSpec, groups_of
+from xla_ws.fusion.matmul.spec import MatmulSpec, groups_of
 from xla_ws.fusion.spec import Result
 
 _TILE, _ROW, _COLUMN = Var("tile"), Var("row"), Var("column")
@@ -39,11 +39,11 @@ class TileLoop:
     """An emitter makes an `Epilogue` on `epilogue_tile`, binds its dots and asks for `program`."""
 
     def __init__(self, spec: MatmulSpec, p: MatmulParameters, sms: int) -> None:
-        self.arguments, self.tiling = Arguments(), tiling.tile(spec)
+        self.arguments, self.tiling = Arguments(), tiling.tiling_of(spec)
         self._spec, self._p = spec, p
         self._counts = tiling.Counts.of(self.tiling, p)
         self._grid = persistent_grid(self._counts.tiles, sms)
-        self._deferred = self._counts.deferred_pieces(p, sms)
+        self._deferred = self._counts.deferred_subtiles(p, sms)
 
         self._batch: dict[Axes, Var] = {
             (axis,): Var(f"batch{n}") for n, axis in enumerate(self.tiling.outer)

@@ -11,7 +11,7 @@ from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Placement, tiled_run
 from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import Dot, Id, Load
-from xla_ws.fusion.matmul.matcher import MatmulSpec
+from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.mma import MmaAtom
 from xla_ws.utils.integers import ceil_div
@@ -61,7 +61,7 @@ class Counts:
         steps = tuple(phase.steps(p) for phase in tiling.phases)
         return cls(m, n, extent(tiling.outer) * m * n, steps)
 
-    def deferred_pieces(self, p: MatmulParameters, sms: int) -> int:
+    def deferred_subtiles(self, p: MatmulParameters, sms: int) -> int:
         """How many subtiles are deferred. Each needs a step of a next tile to run under."""
         if not self.steps or self.tiles <= sms:
             return 0
@@ -69,7 +69,7 @@ class Counts:
 
 
 @functools.lru_cache(maxsize=256)
-def tile(spec: MatmulSpec) -> Tiling:
+def tiling_of(spec: MatmulSpec) -> Tiling:
     """Tiles along the axes that let TMA use the operands and the first output where they lie."""
     first_output = [y.index for y in spec.stored[:1]]
     m = tiled_run(spec.rows, [dot.lhs.index for dot in spec.dots] + first_output)

@@ -75,7 +75,7 @@ def applied(expression: Expression, i: Id, args: list[Value]) -> Value:
 
     if ALL_OPS[op].literals:
         args = _with_literals(operands, args)
-    template, _ = expression.form(i)
+    template, _ = expression.template_and_cost(i)
     value = Call(_with_named_fields(template, instruction, source), tuple(args))
     is_rounded = i in expression.rounded and op not in _COPIES
     return rounded(value, dtype) if is_rounded else value

@@ -7,8 +7,6 @@ multiplied by a correction. For the blocks [1, 2] and [4]:
     row_max = 4    row_sum = row_sum * exp(2 - 4) + exp(4 - 4)
 """
 
-import math
-
 from xla_ws.emitters.hopper.register_tiles import column_of, converted, row_maximum
 from xla_ws.emitters.ir.program import Block, Let
 from xla_ws.emitters.ir.terms import Fragment, Value, Var, call
@@ -24,11 +22,11 @@ from xla_ws.fusion.ir.instructions import (
     Sum,
 )
 from xla_ws.fusion.softmax import softmax_scale
+from xla_ws.fusion.softmax.softmax_scale import LOG2_E
 
 _NEW_MAX, _BASE, _CORRECTION = Var("new_max"), Var("base"), Var("correction")
 _SLOPE, _OFFSET, _PREVIOUS_OFFSET = Var("slope"), Var("offset"), Var("previous_offset")
 
-_LOG2_E = math.log2(math.e)
 _LARGEST_OFFSET = 2.0**26
 """Up to here, an offset's rounding moves a probability by a factor of four at most."""
 
@@ -112,7 +110,7 @@ class OnlineSoftmax:
         """`(score - base) * slope`, which takes one more instruction and suits any scores."""
         score, row_max = probability.args
         running, scores = self.running[row_max], self._reductions.terms(score, Max)
-        slope = repr(probability.scale * _LOG2_E)
+        slope = repr(probability.scale * LOG2_E)
         self._evaluator.per_subtile += [
             Let(_NEW_MAX, call("maximum({0}, {1})", running, row_maximum(scores))),
             Let(_BASE, _zero_if_empty(_NEW_MAX)),
@@ -151,7 +149,7 @@ def _base_and_slope(row_max: Value, scale: float) -> tuple[Value, Value]:
     A large base takes a power of two for its slope, since the rounding of their product could
     overflow the exponential. Scores of that size lie too far apart for the slope to matter.
     """
-    slope, steep = scale * _LOG2_E, softmax_scale.steep_slope(scale)
+    slope, steep = scale * LOG2_E, softmax_scale.steep_slope(scale)
     base = call(f"maximum({{0}}, {-softmax_scale.largest_score(scale)!r})", row_max)
     choice = f"gl.where(gl.abs({{0}}) < {_LARGEST_OFFSET / slope:.5e}, {slope!r}, {steep!r})"
     return base, call(choice, row_max)

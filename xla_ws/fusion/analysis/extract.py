@@ -21,7 +21,7 @@ from xla_ws.fusion.ir.instructions import (
     Pointwise,
     Sum,
 )
-from xla_ws.fusion.numerics.cancellation import EXACT, magnifies_rounding
+from xla_ws.fusion.numerics.cancellation import EXACT, is_cancellation_sensitive
 from xla_ws.hlo.graph import JOINS, Node
 from xla_ws.pointwise import OPS, is_rounding_sensitive
 from xla_ws.utils.closure import closure
@@ -199,7 +199,7 @@ class Extractor:
         """
         if root in self._recomputed:
             return True
-        if magnifies_rounding(root):
+        if is_cancellation_sensitive(root):
             return False
         tree, slots, loaded_bytes = self._computation_of(root)
         is_private = all(user in self._region for user in root.users)
@@ -222,7 +222,7 @@ class Extractor:
             node = pending.pop()
             if node in tree or (self._is_large(root) and not self._is_large(node)):
                 continue
-            if magnifies_rounding(node):
+            if is_cancellation_sensitive(node):
                 loaded_bytes += node.bytes
                 continue
             tree.add(node)

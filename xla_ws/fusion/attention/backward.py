@@ -32,14 +32,10 @@ from xla_ws.fusion.ir.instructions import (
     is_evaluable,
 )
 from xla_ws.fusion.softmax import live_outs
-from xla_ws.fusion.softmax.live_outs import Whole
+from xla_ws.fusion.softmax.live_outs import Extracted
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import Fusion
-
-_MOST_ACCUMULATORS = 2
-"""How many chained dots a kernel's registers can sum at once, beside the tiles of S and dP."""
-_WIDEST_PAIRED_ACCUMULATOR = 128
-"""One with more features takes all the registers that a thread has for accumulators."""
+from xla_ws.targets.limits import MAX_CHAINED_DOTS, WIDEST_PAIRED_ACCUMULATOR
 
 _XLA_PASSES = 5
 """How often XLA's backward pass reads or writes an array as large as S, apart from its dots."""
@@ -68,9 +64,9 @@ def fuse(
     dots = [x for x in (scores.gradient, *sources) if x is not None and x.op == "dot"]
     is_available = dependence.available_to(dots)
 
-    whole = cutter.whole
+    extracted = cutter.extracted
     reductions = _reductions_of_tiles(cutter, outputs)
-    queries = _query_axes(whole.expression, whole.keys, reductions.values())
+    queries = _query_axes(extracted.expression, extracted.keys, reductions.values())
     fusions: list[Fusion] = []
 
     def add(kernel: _Kernel) -> None:
@@ -78,9 +74,9 @@ def fuse(
         if not all(map(is_available, inputs)):
             raise Refusal("an operand of its backward pass depends on that pass")
         spec = AttentionBackwardSpec(
-            batch=tuple(axis for axis in whole.axes if axis not in whole.keys + queries),
-            rows=whole.keys if kernel.keys_are_stationary else queries,
-            columns=queries if kernel.keys_are_stationary else whole.keys,
+            batch=tuple(axis for axis in extracted.axes if axis not in extracted.keys + queries),
+            rows=extracted.keys if kernel.keys_are_stationary else queries,
+            columns=queries if kernel.keys_are_stationary else extracted.keys,
             keys_are_stationary=kernel.keys_are_stationary,
             deterministic=deterministic,
             **fields,
@@ -95,7 +91,7 @@ def fuse(
         fusions.append(Fusion(spec, fused, inputs, nodes, baseline))
 
     # What is left to compute depends on what has been saved, so the row sums are cut out first.
-    for i in _read_again(whole.expression, reductions):
+    for i in _read_again(extracted.expression, reductions):
         add(_row_sum_kernel(cutter, i))
     for kernel in _gradient_kernels(cutter, outputs, reductions, queries, deterministic):
         add(kernel)
@@ -104,11 +100,11 @@ def fuse(
 
 def _reductions_of_tiles(cutter: Cutter, outputs: Sequence[Output]) -> dict[Id, Reduction]:
     """The reductions that backward kernels must do. Each sums over all of the keys, or none."""
-    keys = set(cutter.whole.keys)
+    keys = set(cutter.extracted.keys)
     needed = cutter.still_needed(y.id for y in outputs)
     reductions = {
         i: x
-        for i, x in cutter.whole.expression.of_type(Reduction).items()
+        for i, x in cutter.extracted.expression.of_type(Reduction).items()
         if i in needed and not isinstance(x, Probability) and _needs_a_kernel(cutter, i)
     }
     for x in reductions.values():
@@ -120,7 +116,7 @@ def _reductions_of_tiles(cutter: Cutter, outputs: Sequence[Output]) -> dict[Id, 
 
 def _needs_a_kernel(cutter: Cutter, i: Id) -> bool:
     """Whether it needs S or dP, and does not just follow from what earlier kernels have saved."""
-    return not cutter.still_needed([i]).isdisjoint(cutter.whole.expression.of_type(Dot))
+    return not cutter.still_needed([i]).isdisjoint(cutter.extracted.expression.of_type(Dot))
 
 
 def _query_axes(expression: Expression, keys: Axes, reductions: Collection[Reduction]) -> Axes:
@@ -153,11 +149,11 @@ def _read_again(expression: Expression, reductions: Collection[Id]) -> list[Id]:
 
 
 def _row_sum_kernel(cutter: Cutter, i: Id) -> _Kernel:
-    whole = cutter.whole
-    reduction = whole.expression[i]
-    if not isinstance(reduction, Sum) or reduction.over != whole.keys:
+    extracted = cutter.extracted
+    reduction = extracted.expression[i]
+    if not isinstance(reduction, Sum) or reduction.over != extracted.keys:
         raise Refusal(_NO_SUCH_REDUCTION)
-    return _Kernel([cutter.save(i, row_axes(whole))], keys_are_stationary=False)
+    return _Kernel([cutter.save(i, row_axes(extracted))], keys_are_stationary=False)
 
 
 def _gradient_kernels(
@@ -167,52 +163,56 @@ def _gradient_kernels(
     queries: Axes,
     deterministic: bool,
 ) -> list[_Kernel]:
-    whole = cutter.whole
+    extracted = cutter.extracted
     for_kernels = [y for y in outputs if _needs_a_kernel(cutter, y.id)]
     for_xla = [y for y in outputs if y not in for_kernels]
     xla_computes = cutter.still_needed(y.id for y in for_xla)
-    if not for_kernels or not all(is_evaluable(whole.expression[i]) for i in xla_computes):
+    if not for_kernels or not all(is_evaluable(extracted.expression[i]) for i in xla_computes):
         raise Refusal(_NO_SUCH_REDUCTION)
 
-    like_dq = [y for y in for_kernels if _sums_over_keys_alone(whole, y.id, queries)]
+    like_dq = [y for y in for_kernels if _sums_over_keys_alone(extracted, y.id, queries)]
     like_dk = [y for y in for_kernels if y not in like_dq]
-    kernels = [_Kernel(group, keys_are_stationary=True) for group in _grouped(whole, like_dk)]
+    kernels = [_Kernel(group, keys_are_stationary=True) for group in _grouped(extracted, like_dk)]
 
-    is_only_dq = len(like_dq) == 1 and isinstance(whole.expression[like_dq[0].id], ChainedDot)
-    has_room = all(x <= _WIDEST_PAIRED_ACCUMULATOR for x in _accumulator_widths(whole, reductions))
+    is_only_dq = len(like_dq) == 1 and isinstance(extracted.expression[like_dq[0].id], ChainedDot)
+    has_room = all(
+        x <= WIDEST_PAIRED_ACCUMULATOR for x in _accumulator_widths(extracted, reductions)
+    )
     if kernels and is_only_dq and has_room and not deterministic:
         kernels[-1].outputs.extend(like_dq)  # Each CTA adds its share to memory.
     else:
-        kernels += [_Kernel(group, keys_are_stationary=False) for group in _grouped(whole, like_dq)]
+        kernels += [
+            _Kernel(group, keys_are_stationary=False) for group in _grouped(extracted, like_dq)
+        ]
     kernels[-1].outputs.extend(for_xla)
     return kernels
 
 
-def _sums_over_keys_alone(whole: Whole, i: Id, queries: Axes) -> bool:
-    x = whole.expression[i]
+def _sums_over_keys_alone(extracted: Extracted, i: Id, queries: Axes) -> bool:
+    x = extracted.expression[i]
     over = set(x.over) if isinstance(x, Reduction) else set()
-    return over.issuperset(whole.keys) and over.isdisjoint(queries)
+    return over.issuperset(extracted.keys) and over.isdisjoint(queries)
 
 
-def _grouped(whole: Whole, outputs: Sequence[Output]) -> list[list[Output]]:
+def _grouped(extracted: Extracted, outputs: Sequence[Output]) -> list[list[Output]]:
     """Fills one kernel after another, each with as many outputs as its registers can sum."""
     groups: list[list[Output]] = []
     for output in outputs:
-        if groups and _fit_in_registers(whole, [*groups[-1], output]):
+        if groups and _fit_in_registers(extracted, [*groups[-1], output]):
             groups[-1].append(output)
         else:
             groups.append([output])
     return groups
 
 
-def _fit_in_registers(whole: Whole, outputs: Sequence[Output]) -> bool:
-    widths = _accumulator_widths(whole, (y.id for y in outputs))
+def _fit_in_registers(extracted: Extracted, outputs: Sequence[Output]) -> bool:
+    widths = _accumulator_widths(extracted, (y.id for y in outputs))
     if len(widths) <= 1:
         return True
-    return len(widths) <= _MOST_ACCUMULATORS and max(widths) <= _WIDEST_PAIRED_ACCUMULATOR
+    return len(widths) <= MAX_CHAINED_DOTS and max(widths) <= WIDEST_PAIRED_ACCUMULATOR
 
 
-def _accumulator_widths(whole: Whole, ids: Iterable[Id]) -> list[int]:
+def _accumulator_widths(extracted: Extracted, ids: Iterable[Id]) -> list[int]:
     """The number of features of each chained dot among `ids`."""
-    chained_dots = whole.expression.of_type(ChainedDot)
+    chained_dots = extracted.expression.of_type(ChainedDot)
     return [extent(chained_dots[i].along) for i in ids if i in chained_dots]

@@ -17,7 +17,7 @@ from xla_ws.dtypes import F32, DType
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.indexing import Axes, Index, row_major
 from xla_ws.fusion.ir.instructions import Dot, Id, Instruction, Load, Pointwise, Probability, Sum
-from xla_ws.fusion.softmax.live_outs import LiveOut, Whole
+from xla_ws.fusion.softmax.live_outs import Extracted, LiveOut
 from xla_ws.fusion.spec import ArrayType
 from xla_ws.hlo.graph import Node
 
@@ -41,19 +41,19 @@ class SpecFields(TypedDict):
     operand_type: DType
 
 
-def row_axes(whole: Whole) -> Axes:
+def row_axes(extracted: Extracted) -> Axes:
     """The axes of a row value, such as the row max: all but the keys."""
-    return tuple(axis for axis in whole.axes if axis not in whole.keys)
+    return tuple(axis for axis in extracted.axes if axis not in extracted.keys)
 
 
 class Cutter:
     """Remembers what the kernels so far have saved, so cut them in the order in which they run."""
 
-    def __init__(self, whole: Whole, first: Node, operand_type: DType, exact: bool) -> None:
+    def __init__(self, extracted: Extracted, first: Node, operand_type: DType, exact: bool) -> None:
         """`exact` keeps the row sum out of the exponent, where a whole row shares its rounding."""
-        self.whole = whole
+        self.extracted = extracted
         self._first, self._operand_type, self._exact = first, operand_type, exact
-        self._inputs = list(whole.inputs)
+        self._inputs = list(extracted.inputs)
         self._saved: dict[Id, Load] = {}
         self._saved_by_next_kernel: dict[Id, Load] = {}
 
@@ -66,7 +66,7 @@ class Cutter:
 
     def still_needed(self, roots: Iterable[Id]) -> set[Id]:
         """The instructions that the next kernel would have to compute, to give `roots`."""
-        return self.whole.expression.upstream(roots, stop=self._saved).difference(self._saved)
+        return self.extracted.expression.upstream(roots, stop=self._saved).difference(self._saved)
 
     def cut(
         self, outputs: Sequence[Output], transposed: bool = False
@@ -89,7 +89,7 @@ class Cutter:
         return fields, inputs
 
     def _expression_for(self, results: Sequence[Id], transposed: bool) -> Expression:
-        rewriter = Rewriter(Expression(self.whole.expression.instructions, tuple(results)))
+        rewriter = Rewriter(Expression(self.extracted.expression.instructions, tuple(results)))
         loads = {i: rewriter.add(load) for i, load in self._saved.items()}
 
         def rule(new: Rewriter, i: Id, x: Instruction) -> Id | None:
@@ -106,7 +106,7 @@ class Cutter:
 
     def _saved_divisor(self, probability: Id) -> Id | None:
         """The row sum of `probability`, if that is saved and the program divides a tile by it."""
-        expression = self.whole.expression
+        expression = self.extracted.expression
         pointwise, sums = expression.of_type(Pointwise), expression.of_type(Sum)
         tiles = expression.downstream([probability], stop=self._saved)
         divisors = {x.args[1] for i, x in pointwise.items() if i in tiles and x.op == "divide"}

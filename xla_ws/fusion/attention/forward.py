@@ -20,7 +20,7 @@ from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Probability, Reduction
 from xla_ws.fusion.numerics import roundings
 from xla_ws.fusion.softmax import live_outs, softmax_scale
-from xla_ws.fusion.softmax.live_outs import Whole
+from xla_ws.fusion.softmax.live_outs import Extracted
 from xla_ws.fusion.softmax.online import online
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import Fusion
@@ -29,7 +29,7 @@ from xla_ws.options import Options
 from xla_ws.utils.closure import closure
 
 _FORWARD_ACCUMULATORS = 1
-"""How many chained dots the forward kernel's registers can sum."""
+"""The online softmax rescales one output, so the forward kernel has one chained dot."""
 
 _XLA_PASSES_WITH_SOFTMAX = 3
 """XLA reads the scores twice and writes the probabilities, on top of the two dots' own traffic."""
@@ -40,19 +40,19 @@ _FEW_ELEMENTS = 256
 
 def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusion, ...]:
     """The forward kernel, then any for the backward pass. Raises `Refusal` if there are none."""
-    whole = live_outs.whole(scores)
-    exact_row_term = _needs_exact_row_term(scores, whole)
-    whole = _with_online_softmax(whole, options, exact_row_term)
+    extracted = live_outs.extract(scores)
+    exact_row_term = _needs_exact_row_term(scores, extracted)
+    extracted = _with_online_softmax(extracted, options, exact_row_term)
 
-    operand_type = precision.operand_type(scores, whole, options.narrow_float32)
+    operand_type = precision.operand_type(scores, extracted, options.narrow_float32)
     if operand_type == dtypes.F16:
-        whole = precision.with_bounded_tiles(scores, whole)
+        extracted = precision.with_bounded_tiles(scores, extracted)
     if not options.narrow_float32:
-        whole = precision.with_wide_operands(scores, whole, operand_type, exact_row_term)
+        extracted = precision.with_wide_operands(scores, extracted, operand_type, exact_row_term)
 
-    reductions = _reductions_of_one_kv_loop(whole)
-    now, later = _outputs_of_each_pass(whole, reductions)
-    cutter = Cutter(whole, scores.first, operand_type, exact_row_term)
+    reductions = _reductions_of_one_kv_loop(extracted)
+    now, later = _outputs_of_each_pass(extracted, reductions)
+    cutter = Cutter(extracted, scores.first, operand_type, exact_row_term)
     saved = _save_for_backward(cutter, reductions, later)
     forward = _forward_fusion(scores, cutter, reductions, [*now, *saved])
     if not all(map(dependence.available_to([scores.first]), forward.inputs)):
@@ -60,7 +60,7 @@ def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusi
     return forward, *backward.fuse(scores, cutter, later, dependence, options.is_deterministic)
 
 
-def _needs_exact_row_term(scores: Scores, whole: Whole) -> bool:
+def _needs_exact_row_term(scores: Scores, extracted: Extracted) -> bool:
     """Whether D must be summed as the program writes it, from `P * dP`, and not from `dO * O`.
 
     O comes from a P that was rounded to 16 bits, so `dO * O` gives a whole row of dS one error.
@@ -68,8 +68,8 @@ def _needs_exact_row_term(scores: Scores, whole: Whole) -> bool:
     as that of a temperature.
     """
     return any(
-        set(whole.keys).isdisjoint(x.index.axes) or _is_summed_to_a_few(x.node)
-        for x in whole.exits
+        set(extracted.keys).isdisjoint(x.index.axes) or _is_summed_to_a_few(x.node)
+        for x in extracted.live_outs
         if x.source.op != "dot" and x.source in scores.after_gradient
     )
 
@@ -79,41 +79,43 @@ def _is_summed_to_a_few(gradient: Node) -> bool:
     return any(node.size < _FEW_ELEMENTS for node in followers)
 
 
-def _with_online_softmax(whole: Whole, options: Options, exact_row_term: bool) -> Whole:
-    expression = roundings.in_attention(whole.expression, options)
-    expression = online(expression, whole.keys, whole.has_output, exact_row_term)
-    return dataclasses.replace(whole, expression=softmax_scale.factored(expression))
+def _with_online_softmax(extracted: Extracted, options: Options, exact_row_term: bool) -> Extracted:
+    expression = roundings.in_the_scores(extracted.expression, options)
+    expression = online(expression, extracted.keys, extracted.has_output, exact_row_term)
+    return dataclasses.replace(extracted, expression=softmax_scale.factored(expression))
 
 
-def _reductions_of_one_kv_loop(whole: Whole) -> set[Id]:
+def _reductions_of_one_kv_loop(extracted: Extracted) -> set[Id]:
     """The reductions over the keys that need neither dP nor another's final value.
 
     P is no obstacle, since an online softmax computes it from the running maximum.
     """
-    expression = whole.expression
+    expression = extracted.expression
     probabilities = expression.of_type(Probability)
     if len(probabilities) > 1:
         raise Refusal("it takes the exponential of two different scores")
     reductions = {i: x for i, x in expression.of_type(Reduction).items() if i not in probabilities}
     _, *dp = expression.of_type(Dot)
     too_late = expression.downstream([*reductions, *dp], stop=probabilities)
-    ready = [i for i, x in reductions.items() if x.over == whole.keys and x.args[0] not in too_late]
+    ready = [
+        i for i, x in reductions.items() if x.over == extracted.keys and x.args[0] not in too_late
+    ]
     chained_dots = [i for i in ready if isinstance(expression[i], ChainedDot)]
     return set(ready).difference(chained_dots[_FORWARD_ACCUMULATORS:])
 
 
 def _outputs_of_each_pass(
-    whole: Whole, reductions: Collection[Id]
+    extracted: Extracted, reductions: Collection[Id]
 ) -> tuple[list[Output], list[Output]]:
     """The outputs that follow from the forward kernel's `reductions` alone, and the others."""
-    expression = whole.expression
+    expression = extracted.expression
     _, *dp = expression.of_type(Dot)
     unfinished = set(expression.of_type(Reduction))
     unfinished -= {*reductions, *expression.of_type(Probability)}
     too_late = expression.downstream([*unfinished, *dp])
 
-    outputs = [Output(i, x) for i, x in zip(expression.results, whole.exits, strict=True)]
-    if whole.has_output and outputs[0].id in too_late:
+    outputs = [Output(i, x) for i, x in zip(expression.results, extracted.live_outs, strict=True)]
+    if extracted.has_output and outputs[0].id in too_late:
         raise Refusal("what it does between its softmax and its second dot takes a pass of its own")
     return [y for y in outputs if y.id not in too_late], [y for y in outputs if y.id in too_late]
 
@@ -122,29 +124,31 @@ def _save_for_backward(
     cutter: Cutter, reductions: Collection[Id], later: Sequence[Output]
 ) -> list[Output]:
     """An output for each of `reductions` that the backward pass needs: m, l and `P @ V`, say."""
-    whole = cutter.whole
-    needed = whole.expression.upstream([y.id for y in later], stop=reductions)
+    extracted = cutter.extracted
+    needed = extracted.expression.upstream([y.id for y in later], stop=reductions)
     saved = []
     for i in sorted(needed.intersection(reductions)):
-        x = whole.expression[i]
-        axes = _output_axes(whole) + x.along if isinstance(x, ChainedDot) else row_axes(whole)
+        x = extracted.expression[i]
+        axes = (
+            _output_axes(extracted) + x.along if isinstance(x, ChainedDot) else row_axes(extracted)
+        )
         saved.append(cutter.save(i, axes))
     return saved
 
 
-def _output_axes(whole: Whole) -> Axes:
+def _output_axes(extracted: Extracted) -> Axes:
     """The row axes, in the order in which the output should lie in memory.
 
     The row term reads the saved O beside dO, so if there is a dO, they lie alike.
     """
-    s, *dp = whole.expression.of_type(Dot).values()
+    s, *dp = extracted.expression.of_type(Dot).values()
     if dp:
         model = dp[0].lhs.index
-    elif whole.has_output:
-        model = whole.exits[0].index
+    elif extracted.has_output:
+        model = extracted.live_outs[0].index
     else:
         model = s.lhs.index
-    return model.nested(row_axes(whole))
+    return model.nested(row_axes(extracted))
 
 
 def _forward_fusion(
@@ -152,12 +156,14 @@ def _forward_fusion(
 ) -> Fusion:
     if not outputs:
         raise Refusal("nothing sums over its keys")
-    whole = cutter.whole
-    batch, queries = _batch_and_queries(whole, reductions)
+    extracted = cutter.extracted
+    batch, queries = _batch_and_queries(extracted, reductions)
     fields, inputs = cutter.cut(outputs)
-    spec = AttentionSpec(batch=batch, rows=queries, columns=whole.keys, **fields)
+    spec = AttentionSpec(batch=batch, rows=queries, columns=extracted.keys, **fields)
 
-    dots = (scores.first, whole.exits[0].source) if whole.has_output else (scores.first,)
+    dots = (
+        (scores.first, extracted.live_outs[0].source) if extracted.has_output else (scores.first,)
+    )
     if spec.operand_type == dtypes.F16:
         precision.check_f16_forward(spec, scores, dots[-1])
     if not scores.has_softmax and not _has_heads(spec):
@@ -169,17 +175,17 @@ def _forward_fusion(
     return Fusion(spec, dots, inputs, tuple(y.live_out.node for y in outputs), baseline)
 
 
-def _batch_and_queries(whole: Whole, reductions: Collection[Id]) -> tuple[Axes, Axes]:
+def _batch_and_queries(extracted: Extracted, reductions: Collection[Id]) -> tuple[Axes, Axes]:
     """An axis counts among the queries if Q varies along it, and neither K nor V does.
 
     So in grouped-query attention the heads of one group are queries, and share a tile.
     """
-    expression = whole.expression
+    expression = extracted.expression
     s, *_ = expression.of_type(Dot).values()
     values = [x.values for i, x in expression.of_type(ChainedDot).items() if i in reductions]
     kv_axes = {axis for load in (s.rhs, *values) for axis in load.index.axes}
 
-    axes = _output_axes(whole)
+    axes = _output_axes(extracted)
     queries = tuple(axis for axis in axes if axis in s.lhs.index.axes and axis not in kv_axes)
     return tuple(axis for axis in axes if axis not in queries), queries
 

@@ -16,19 +16,19 @@ from xla_ws.fusion.attention.probabilities import cannot_cancel, fit_f16
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Instruction, Load, Reduction
-from xla_ws.fusion.softmax.live_outs import Whole
+from xla_ws.fusion.softmax.live_outs import Extracted
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
 
 
-def operand_type(scores: Scores, whole: Whole, narrow_float32: bool) -> DType:
+def operand_type(scores: Scores, extracted: Extracted, narrow_float32: bool) -> DType:
     """The one type in which all the dots multiply.
 
     f32 leaks into attention, as when P is not cast before `P @ V`. So here one 16-bit operand
     decides the type of a dot. The dots for dQ, dK and dV read the same arrays as those for S, O
     and dP, and follow them.
     """
-    deciding = [scores.first, *_output_dots(whole), *filter(None, [scores.gradient])]
+    deciding = [scores.first, *_output_dots(extracted), *filter(None, [scores.gradient])]
     halves = {dtype for dot in deciding for dtype in _stored_types(dot)}.intersection(HALVES)
     half: DType | None = None
     if len(halves) == 1:
@@ -40,33 +40,39 @@ def operand_type(scores: Scores, whole: Whole, narrow_float32: bool) -> DType:
         must_stay_f32 = dot in deciding and _stored_types(dot) == {F32} and not narrow_float32
         return dot_nodes.operand_type(dot, narrowed=None if must_stay_f32 else half)
 
-    chained_dots = [x.source for x in whole.exits if x.source.op == "dot"]
+    chained_dots = [x.source for x in extracted.live_outs if x.source.op == "dot"]
     types = {type_of(dot) for dot in (*deciding, *chained_dots)}
     if len(types) > 1:
         raise Refusal("one of its dots is in bf16 and another in f16")
     return types.pop()
 
 
-def with_bounded_tiles(scores: Scores, whole: Whole) -> Whole:
+def with_bounded_tiles(scores: Scores, extracted: Extracted) -> Extracted:
     """For f16: bounds the tile of each backward chained dot that has an operand in f32."""
-    wide = [i for i, dot in _backward_dots(scores, whole) if dot_nodes.is_wide(dot)]
+    wide = [i for i, dot in _backward_dots(scores, extracted) if dot_nodes.is_wide(dot)]
     if not wide:
-        return whole
-    return dataclasses.replace(whole, expression=bounds.bounded(whole.expression, whole.keys, wide))
+        return extracted
+    return dataclasses.replace(
+        extracted, expression=bounds.bounded(extracted.expression, extracted.keys, wide)
+    )
 
 
-def with_wide_operands(scores: Scores, whole: Whole, dtype: DType, exact_row_term: bool) -> Whole:
+def with_wide_operands(
+    scores: Scores, extracted: Extracted, dtype: DType, exact_row_term: bool
+) -> Extracted:
     """Marks the operands of which one rounding to `dtype` would lose too much.
 
     With `exact_row_term` the backward pass sums D itself, and reads no saved output.
     """
-    chained_dots = [x.source for x in whole.exits if x.source in scores.chained_dots]
+    chained_dots = [x.source for x in extracted.live_outs if x.source in scores.chained_dots]
     dots = [scores.first, *filter(None, [scores.gradient]), *chained_dots]
     if not any(map(dot_nodes.is_wide, dots)):
-        return whole
+        return extracted
     if dtype == F16:
-        _check_f16_arrays(scores, whole)
-    wide_tiles = _wide_tiles(scores, whole, counts_row_term=dtype == BF16 and not exact_row_term)
+        _check_f16_arrays(scores, extracted)
+    wide_tiles = _wide_tiles(
+        scores, extracted, counts_row_term=dtype == BF16 and not exact_row_term
+    )
 
     def split(load: Load) -> Load:
         return dataclasses.replace(load, is_split=load.dtype == F32 and dtype == BF16)
@@ -78,10 +84,10 @@ def with_wide_operands(scores: Scores, whole: Whole, dtype: DType, exact_row_ter
             return new.add(dataclasses.replace(x, values=split(x.values), is_wide=i in wide_tiles))
         return None
 
-    return dataclasses.replace(whole, expression=whole.expression.rewrite(rule))
+    return dataclasses.replace(extracted, expression=extracted.expression.rewrite(rule))
 
 
-def _wide_tiles(scores: Scores, whole: Whole, counts_row_term: bool) -> set[Id]:
+def _wide_tiles(scores: Scores, extracted: Extracted, counts_row_term: bool) -> set[Id]:
     """The chained dots whose tile must keep more than 8 bits.
 
     Where the program rounds dP to 16 bits, each element of dS has an error of that size already.
@@ -89,27 +95,29 @@ def _wide_tiles(scores: Scores, whole: Whole, counts_row_term: bool) -> set[Id]:
     which all that the keys share must cancel, needs a wide dS, and dK does not. For that dS to sum
     to zero, the saved output that gives its row term needs a wide P as well.
     """
-    chained_dots = whole.expression.of_type(ChainedDot)
-    backward = dict(_backward_dots(scores, whole))
+    chained_dots = extracted.expression.of_type(ChainedDot)
+    backward = dict(_backward_dots(scores, extracted))
     dp_is_rounded = scores.gradient is not None and scores.gradient.dtype != F32
     wide = set()
     for i, dot in backward.items():
-        sums_over_queries = set(whole.keys).isdisjoint(chained_dots[i].over)
+        sums_over_queries = set(extracted.keys).isdisjoint(chained_dots[i].over)
         is_coarse_anyway = dp_is_rounded and sums_over_queries and dot in scores.after_gradient
         if _has_f32_tile(scores, dot) and not is_coarse_anyway:
             wide.add(i)
 
-    has_wide_output = any(_has_f32_tile(scores, dot) for dot in _output_dots(whole))
-    has_wide_row_term = counts_row_term and any(chained_dots[i].over == whole.keys for i in wide)
+    has_wide_output = any(_has_f32_tile(scores, dot) for dot in _output_dots(extracted))
+    has_wide_row_term = counts_row_term and any(
+        chained_dots[i].over == extracted.keys for i in wide
+    )
     if has_wide_output or has_wide_row_term:
         wide |= chained_dots.keys() - backward.keys()
     return wide
 
 
-def _check_f16_arrays(scores: Scores, whole: Whole) -> None:
+def _check_f16_arrays(scores: Scores, extracted: Extracted) -> None:
     """Only tiles and gradients are scaled into the range of f16. Q, K and V are not."""
     arrays = [(scores.first, x) for x in scores.first.operands]
-    arrays += [(dot, dot.operands[1 - scores.chained_dots[dot]]) for dot in _output_dots(whole)]
+    arrays += [(dot, dot.operands[1 - scores.chained_dots[dot]]) for dot in _output_dots(extracted)]
     if any(dot_nodes.is_wide(dot) and dot_nodes.origin(x).dtype == F32 for dot, x in arrays):
         raise Refusal("it multiplies in f16, and its f32 queries, keys or values need more range")
 
@@ -139,18 +147,18 @@ def _tile_fits_f16(expression: Expression, scores: Scores, last_dot: Node) -> bo
     return len(expression.of_type(Reduction)) == 1 and dot_nodes.origin(tile).dtype == F16
 
 
-def _output_dots(whole: Whole) -> list[Node]:
+def _output_dots(extracted: Extracted) -> list[Node]:
     """The dot `P @ V`, if anything needs it."""
-    return [whole.exits[0].source] if whole.has_output else []
+    return [extracted.live_outs[0].source] if extracted.has_output else []
 
 
-def _backward_dots(scores: Scores, whole: Whole) -> list[tuple[Id, Node]]:
+def _backward_dots(scores: Scores, extracted: Extracted) -> list[tuple[Id, Node]]:
     """The results such as dQ, dK and dV, each with the dot that gives it in the program."""
-    sources = (x.source for x in whole.exits)
+    sources = (x.source for x in extracted.live_outs)
     return [
         (i, dot)
-        for i, dot in zip(whole.expression.results, sources, strict=True)
-        if dot in scores.chained_dots and dot not in _output_dots(whole)
+        for i, dot in zip(extracted.expression.results, sources, strict=True)
+        if dot in scores.chained_dots and dot not in _output_dots(extracted)
     ]
 
 

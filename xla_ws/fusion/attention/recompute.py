@@ -30,8 +30,8 @@ from xla_ws.fusion.ir.instructions import (
     Probability,
 )
 from xla_ws.fusion.softmax import softmax_scale
+from xla_ws.fusion.softmax.softmax_scale import LOG2_E
 
-_LOG2_E = math.log2(math.e)
 _LARGEST_OFFSET = 256.0
 """The most that an FMA may subtract in a softmax's exponent. Its rounding then moves P by 1e-5."""
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-10, 1e10
@@ -81,7 +81,7 @@ def _has_large_row_max(
     for fill in (-math.inf, *harmless):
         is_filled = builder.compare(row_max, "==", builder.constant(fill))
         row_max = builder.apply("select", is_filled, builder.constant(0), row_max)
-    limit = builder.constant(_LARGEST_OFFSET / (scale * _LOG2_E))
+    limit = builder.constant(_LARGEST_OFFSET / (scale * LOG2_E))
     is_large = builder.compare(builder.apply("abs", row_max), ">", limit)
     flags = builder.apply("select", is_large, builder.constant(1), builder.constant(0))
     return builder.add(Max((flags,), F32, over=queries))
@@ -146,8 +146,8 @@ def _as_exp2(builder: Builder, probability: Probability, subtracts_first: bool) 
     """
     apply, constant = builder.apply, builder.constant
     score, row_max, *row_sum = probability.args
-    base, slope = builder.base(row_max), probability.scale * _LOG2_E
-    offsets = [apply("multiply", apply("log", x), constant(-_LOG2_E)) for x in row_sum]
+    base, slope = builder.base(row_max), probability.scale * LOG2_E
+    offsets = [apply("multiply", apply("log", x), constant(-LOG2_E)) for x in row_sum]
     if subtracts_first or not probability.is_moderate:
         score = apply("difference", score, base)
     else:

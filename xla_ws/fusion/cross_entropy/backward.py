@@ -18,10 +18,11 @@ from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axis, row_major
 from xla_ws.fusion.ir.instructions import Load, Sum
 from xla_ws.fusion.matmul.spec import GROUP, tile_space
-from xla_ws.fusion.softmax.live_outs import Contracted, LiveOut
+from xla_ws.fusion.softmax.live_outs import ChainedDotNode, LiveOut
 from xla_ws.fusion.spec import ArrayType, Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.hlo.graph import Node
+from xla_ws.targets.limits import CACHE_LINE_HALVES
 from xla_ws.utils.integers import ceil_div, round_up
 
 _FEW_BYTES = 2**28
@@ -101,9 +102,9 @@ def _extract(
     results, live_outs = [], []
     for node in gradients:
         if node in sides:
-            chained = Contracted.of(node, sides[node], logits.at, logits.space)
+            chained = ChainedDotNode.of(node, sides[node], logits.at, logits.space)
             index = chained.result_at
-            results.append(extractor.builder.add(chained.step(extractor)))
+            results.append(extractor.builder.add(chained.instruction(extractor)))
         else:
             index, over = logits.reduced(node)
             tile = node.operands[0]
@@ -122,4 +123,4 @@ def _chunk_width(logits: int, vocabulary: Axis, dtype: DType) -> int:
     most_bytes = min(saving.MAX_LOGITS, max(2 * logits, _FEW_BYTES))
     chunks = ceil_div(logits * dtype.itemsize, most_bytes)
     width = ceil_div(vocabulary.size, chunks)
-    return round_up(width, GROUP if width > 8 * GROUP else saving.PADDED_COLUMNS)
+    return round_up(width, GROUP if width > 8 * GROUP else CACHE_LINE_HALVES)

@@ -16,7 +16,6 @@ from xla_ws.fusion.cross_entropy.agreement import Agreement
 from xla_ws.fusion.cross_entropy.forward import Statistics
 from xla_ws.fusion.cross_entropy.logits import Logits
 from xla_ws.fusion.cross_entropy.saving import SavedLogits
-from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.fusion.ir.indexing import Inexpressible, Space
 from xla_ws.fusion.matcher import Context
 from xla_ws.fusion.matmul.spec import tile_space
@@ -27,8 +26,6 @@ from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import MeshAxes
 from xla_ws.options import Options
-
-__all__ = ["CrossEntropyMatcher", "CrossEntropySpec"]  # STAGED: import the spec from `spec`.
 
 
 class CrossEntropyMatcher(SoftmaxMatcher):

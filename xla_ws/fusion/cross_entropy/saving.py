@@ -17,15 +17,11 @@ from xla_ws.fusion.ir.instructions import BlockMax, Id, Load, Pointwise, Probabi
 from xla_ws.fusion.ir.multiples import factor
 from xla_ws.fusion.matmul.spec import groups_of
 from xla_ws.fusion.spec import ArrayType
-from xla_ws.targets.cards import ALIGNMENT
+from xla_ws.targets.limits import ALIGNED_HALVES, CACHE_LINE_HALVES
 from xla_ws.utils.integers import round_up
 
 MAX_LOGITS = 2**30
 """The most logits that are saved for a gradient. They take 2 GiB."""
-_ALIGNED_COLUMNS = ALIGNMENT // 2
-"""The 16-bit elements that must divide a row for TMA to address it."""
-PADDED_COLUMNS = 64
-"""A row that needs padding is padded to whole cache lines, of this many 16-bit elements."""
 _F16_MAX = float(np.finfo(np.float16).max)
 _MIN_SCALE, _MAX_SCALE = 2**-4, 2**8
 """The factors from the saved value to the scores, beyond which f16's range would show."""
@@ -53,7 +49,7 @@ class SavedLogits:
     @property
     def row_pitch(self) -> int:
         size = self.vocabulary.size
-        return round_up(size, PADDED_COLUMNS) if size % _ALIGNED_COLUMNS else size
+        return round_up(size, CACHE_LINE_HALVES) if size % ALIGNED_HALVES else size
 
     def arrays(self, along: Axis) -> list[tuple[ArrayType, Index]]:
         """The logits, then any block maxima. `along` is the vocabulary, padded or not."""

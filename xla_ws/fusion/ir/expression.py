@@ -89,7 +89,7 @@ class Expression:
         args = (arg for x in pointwise if is_rounding_sensitive(x.op, x.dtype) for arg in x.args)
         return frozenset(self.upstream(args, stop=reductions).difference(reductions))
 
-    def form(self, i: Id) -> tuple[str, int]:
+    def template_and_cost(self, i: Id) -> tuple[str, int]:
         """The template that evaluates an operation, and its cost."""
         instruction = self[i]
         assert isinstance(instruction, Operation)

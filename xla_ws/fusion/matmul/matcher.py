@@ -13,7 +13,7 @@ from xla_ws.fusion.ir.instructions import Dot
 from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.matmul import epilogue
-from xla_ws.fusion.matmul.spec import GROUP, MatmulSpec, groups_of, tile_space
+from xla_ws.fusion.matmul.spec import MatmulSpec, tile_space
 from xla_ws.fusion.matmul.split import ContractionSplitter
 from xla_ws.fusion.numerics import roundings
 from xla_ws.fusion.softmax import shards
@@ -21,11 +21,8 @@ from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import ArrayType, Fusion
 from xla_ws.hlo.graph import JOINS, Node
 from xla_ws.options import Options
+from xla_ws.targets.limits import MAX_DOTS
 
-__all__ = ["GROUP", "MatmulMatcher", "MatmulSpec", "groups_of"]  # STAGED: import from `spec`.
-
-MAX_DOTS = 4
-"""The most dots in one kernel. Each may need an accumulator in registers."""
 _MAX_PARTNERS = 4 * MAX_DOTS
 """How many later dots are considered as partners of one. Most never meet it in an expression."""
 
@@ -136,7 +133,7 @@ def _fusion(grown: Region, summed: Sequence[Node], dtype: DType, options: Option
     if len(found.expression.of_type(Dot)) > MAX_DOTS:
         raise Inexpressible
 
-    rounded = roundings.in_a_matmul(found.expression, outputs, options)
+    rounded = roundings.in_an_epilogue(found.expression, outputs, options)
     spec = MatmulSpec(
         **tile_space(rounded, found.axes),
         operand_type=dtype,

@@ -11,10 +11,11 @@ from xla_ws.fusion.ir.indexing import Axes, Axis, Inexpressible, extent
 from xla_ws.fusion.ir.instructions import Dot, Id, Load, Pointwise, Reduction
 from xla_ws.fusion.ir.widening import is_widening
 from xla_ws.fusion.spec import KernelSpec, Result
+from xla_ws.targets.limits import WIDEST_TILE
 from xla_ws.utils.integers import ceil_div
 
-GROUP = 256
-"""The positions of a `grouped` axis that share a value. It is the width of the widest tile."""
+GROUP = WIDEST_TILE
+"""The positions of a `grouped` axis that share a value."""
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,7 @@ from xla_ws.fusion.ir.instructions import Dot, Id, Instruction, Load, Operation,
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import ArrayType, Split, Splitter
 from xla_ws.fusion.split import obstacle_on_the_host
-from xla_ws.targets.cards import ALIGNMENT
-
-_ALIGNED_TERMS = ALIGNMENT // 2
-"""The 16-bit elements that must divide each of TMA's strides, and so the length of a part."""
+from xla_ws.targets.limits import ALIGNED_HALVES
 
 
 @dataclass(frozen=True)
@@ -32,8 +29,8 @@ class ContractionSplitter(Splitter):
         if len({dot.over for dot in self.spec.dots}) > 1:
             return "its dots have sums of their own"
         terms = extent(self.spec.contracted)
-        if terms % (parts * _ALIGNED_TERMS):
-            return f"{terms} terms are no multiple of {parts * _ALIGNED_TERMS}"
+        if terms % (parts * ALIGNED_HALVES):
+            return f"{terms} terms are no multiple of {parts * ALIGNED_HALVES}"
         return obstacle_on_the_host(self.spec.expression.of_type(Operation).values())
 
     def split(self, parts: int) -> Split:

@@ -25,11 +25,8 @@ _NEARBY = 100
 """The nodes that a search visits at most."""
 
 
-def magnifies_rounding(node: Node) -> bool:
-    """Whether a value is cancellation-sensitive.
-
-    A mask or a decay that is made of vectors is not, and would be far larger to load.
-    """
+def is_cancellation_sensitive(node: Node) -> bool:
+    """A mask or a decay that is made of vectors is not, and would be far larger to load."""
     if node.op == "subtract":
         a, b = node.operands
         return _may_cancel(a, shift=b) or _may_cancel(b, shift=a)

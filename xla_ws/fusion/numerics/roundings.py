@@ -42,7 +42,7 @@ _NEARBY = 60
 """The nodes after an output among which an exponential is looked for."""
 
 
-def in_a_matmul(expression: Expression, outputs: Iterable[Node], options: Options) -> Expression:
+def in_an_epilogue(expression: Expression, outputs: Iterable[Node], options: Options) -> Expression:
     """Rounds each dot, and all between a dot and an exponential, which may be XLA's.
 
     A dot that is only added to something stays in f32, as it does in cuBLAS. The result is
@@ -60,7 +60,7 @@ def in_a_matmul(expression: Expression, outputs: Iterable[Node], options: Option
     return _rounded_at_fan_outs(_as_written(expression, roots, options))
 
 
-def in_attention(expression: Expression, options: Options) -> Expression:
+def in_the_scores(expression: Expression, options: Options) -> Expression:
     """Rounds the scores, unless their maximum is taken here and no one else sees it."""
     maxima, exponents = expression.of_type(Max).keys(), _exponents(expression)
     has_a_private_max = bool(maxima) and maxima.isdisjoint(expression.results)

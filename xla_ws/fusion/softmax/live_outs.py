@@ -20,10 +20,8 @@ from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.fusion.softmax.invariance import stand_ins
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
+from xla_ws.targets.limits import MAX_HEAD_DIMENSION
 from xla_ws.utils.closure import closure
-
-MAX_HEAD_DIMENSION = 256
-"""No MMA has more columns."""
 
 _NARROWINGS = [(dtypes.F32, half) for half in dtypes.HALVES]
 
@@ -67,7 +65,7 @@ def _is_free_in_a_store(node: Node, user: Node) -> bool:
 
 
 @dataclass(frozen=True)
-class Whole:
+class Extracted:
     """The forward and backward passes as one expression, with a result for each live-out.
 
     Its dots are the scores and, if there is one, the gradient of the probabilities. Each has the
@@ -78,11 +76,11 @@ class Whole:
     keys: Axes
     expression: Expression
     inputs: tuple[Node, ...]
-    exits: tuple[LiveOut, ...]
+    live_outs: tuple[LiveOut, ...]
     has_output: bool
 
 
-def whole(scores: Scores) -> Whole:
+def extract(scores: Scores) -> Extracted:
     """Raises `Refusal` if some value cannot stay in the tile."""
     dot, side = next(iter(scores.chained_dots.items()))
     depths = [dot_nodes.sizes(x).k for x in (scores.first, scores.gradient) if x is not None]
@@ -90,13 +88,13 @@ def whole(scores: Scores) -> Whole:
         raise Refusal(f"its head dimension is over {MAX_HEAD_DIMENSION}")
     space = Space(scores=scores.first.shape)
     try:
-        return space.refined_for(lambda: _Search(scores, space).whole())
+        return space.refined_for(lambda: _Search(scores, space).extract())
     except Inexpressible:
         raise Refusal("its scores are rearranged in a way that tiles cannot follow") from None
 
 
 @dataclass(frozen=True)
-class Contracted:
+class ChainedDotNode:
     """A chained dot of the graph, seen from the tile's space.
 
     It sums its operand in the tile over the axes `over`, and its result gains the axes `along`.
@@ -111,14 +109,14 @@ class Contracted:
     along: Axes
 
     @classmethod
-    def of(cls, dot: Node, side: int, at: Mapping[Node, Index], space: Space) -> "Contracted":
+    def of(cls, dot: Node, side: int, at: Mapping[Node, Index], space: Space) -> "ChainedDotNode":
         tile, values = dot.operands[side], dot.operands[1 - side]
         along = space.inner(_width(dot, side))
         values_at, result_at = dot_nodes.other_indices(dot, side, at[tile], row_major(along))
         over = in_order(set(at[tile].axes) - set(result_at.axes))
         return cls(dot, (tile, at[tile]), values, values_at, result_at, over, along)
 
-    def step(self, extractor: Extractor) -> ChainedDot:
+    def instruction(self, extractor: Extractor) -> ChainedDot:
         args = (extractor.evaluate(*self.tile),)
         values = extractor.dot_operand(self.values, self.values_at)
         dtype, source = self.dot.dtype, self.dot.locate()
@@ -132,14 +130,14 @@ class _Search:
         self._scores, self._space = scores, space
         self._positions = scores.positions(space)
         self._dots = {
-            dot: Contracted.of(dot, side, self._positions, space)
+            dot: ChainedDotNode.of(dot, side, self._positions, space)
             for dot, side in scores.chained_dots.items()
             if _width(dot, side) <= MAX_HEAD_DIMENSION
         }
         self._keys = self._find_keys()
         self._stand_ins = stand_ins(scores, space, self._positions, self._keys)
 
-    def whole(self) -> Whole:
+    def extract(self) -> Extracted:
         scores = self._scores
         dots = [dot for dot in self._dots if self._fits(dot) and self._is_used(dot)]
         output = next(filter(self._is_forward, dots), None)
@@ -156,12 +154,12 @@ class _Search:
         extractor.evaluate(scores.first, positions[scores.first])  # It must be the first dot.
         results = [self._extract(source, extractor) for source in sources]
         live_outs = tuple(self._live_out(source, region, extractor.inputs) for source in sources)
-        return Whole(
+        return Extracted(
             axes=self._space.axes("scores"),
             keys=self._keys,
             expression=self._expression(extractor, results),
             inputs=tuple(extractor.inputs),
-            exits=live_outs,
+            live_outs=live_outs,
             has_output=output is not None,
         )
 
@@ -232,7 +230,7 @@ class _Search:
 
     def _extract(self, source: Node, extractor: Extractor) -> Id:
         if source in self._dots:
-            return extractor.builder.add(self._dots[source].step(extractor))
+            return extractor.builder.add(self._dots[source].instruction(extractor))
         return extractor.evaluate(source, self._index(source))
 
     def _live_out(self, source: Node, region: Collection[Node], read: Collection[Node]) -> LiveOut:

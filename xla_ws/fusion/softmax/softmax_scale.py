@@ -26,6 +26,7 @@ from xla_ws.fusion.ir.instructions import Dot, Id, Instruction, Pointwise, Proba
 from xla_ws.fusion.ir.multiples import multiples
 from xla_ws.fusion.ir.selects import choices
 
+LOG2_E = math.log2(math.e)
 _LEAST_SCALE, _GREATEST_SCALE = 1e-10, 1e4
 
 
@@ -133,7 +134,7 @@ def fills(expression: Expression, score: Id) -> list[float]:
 
 def steep_slope(scale: float) -> float:
     """The least power of two that is over the scale of `exp2`'s argument."""
-    return 2.0 ** math.ceil(math.log2(scale * math.log2(math.e)))
+    return 2.0 ** math.ceil(math.log2(scale * LOG2_E))
 
 
 def largest_score(scale: float) -> float:

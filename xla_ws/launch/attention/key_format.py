@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from xla_ws.fusion.attention import masks
-from xla_ws.fusion.attention.backward import AttentionBackwardSpec
+from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.keys.outline import Outline, arrow, is_large, is_tile

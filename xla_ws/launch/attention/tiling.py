@@ -8,6 +8,6 @@ from xla_ws.fusion.spec import KernelSpec
 
 def tiling_of(spec: KernelSpec) -> AttentionTiling:
     if isinstance(spec, AttentionSpec):
-        return forward.layout(spec)
+        return forward.tiling_of(spec)
     assert isinstance(spec, AttentionBackwardSpec)
-    return backward.layout(spec)
+    return backward.tiling_of(spec)

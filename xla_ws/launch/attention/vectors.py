@@ -42,7 +42,7 @@ def prepare(spec: AttentionBackwardSpec, inputs: Sequence[Array]) -> Prepared:
         _pitched(x, load, queries) for load, x in zip(arithmetic.vectors, values, strict=True)
     ]
     outputs = {}
-    for y in spec.results[len(arithmetic.exits) :]:  # These follow from no dot.
+    for y in spec.results[len(arithmetic.live_outs) :]:  # These follow from no dot.
         (flat,) = evaluated(spec.expression, {y.id: y.index}, inputs)
         outputs[y.output] = flat.reshape(spec.outputs[y.output].shape)
     return Prepared([*scaled, *vectors], outputs)

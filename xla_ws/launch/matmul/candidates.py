@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from xla_ws.emitters.hopper import registers
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.matmul.tiling import Counts, tile
+from xla_ws.emitters.matmul.tiling import Counts, tiling_of
 from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
 from xla_ws.fusion import split
 from xla_ws.fusion.ir.instructions import Load
@@ -32,7 +32,7 @@ _MAX_DEFERRED_REDUCTIONS = 4
 
 def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
     """Largest tile first, each with as many stages as its operands alone leave room for."""
-    phase = tile(spec).phases[0]
+    phase = tiling_of(spec).phases[0]
     dots, budget = len(phase.dots), _register_budget(spec)
     for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
         consumers = min(tile_m // MMA_ROWS, 2)
@@ -69,7 +69,7 @@ def splits(fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
             spec = split.split(fusion, parts).spec
             assert isinstance(spec, MatmulSpec)
             for p in tiles(spec, card):
-                if Counts.of(tile(spec), p).tiles <= card.sms:
+                if Counts.of(tiling_of(spec), p).tiles <= card.sms:
                     yield dataclasses.replace(p, split_k=parts)
 
 

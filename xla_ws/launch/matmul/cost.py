@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.matmul.tiling import Counts, Phase, Tiling, tile
+from xla_ws.emitters.matmul.tiling import Counts, Phase, Tiling, tiling_of
 from xla_ws.emitters.parts.placement import Placement
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Probability
@@ -38,7 +38,7 @@ _FULL_RATE_COLUMNS = 32
 
 def seconds(spec: MatmulSpec, p: MatmulParameters, card: Card, fetches_fade: bool) -> Estimate:
     """If `fetches_fade`, the wait for the epilogue's code shrinks with more waves of tiles."""
-    tiling, slots = tile(spec), epilogue_slots(spec)
+    tiling, slots = tiling_of(spec), epilogue_slots(spec)
     cycles = _cycles(tiling, slots, p, card)
     busy = roofline.busy_time(spec, cycles, card)
     relayouts = roofline.relayout_time(_arrays(tiling), card)
@@ -85,7 +85,7 @@ def _cycles(tiling: Tiling, slots: int, p: MatmulParameters, card: Card) -> floa
     main_loops = sum(x.steps(p) * _step_cycles(x, p, busy_share, card) for x in tiling.phases)
 
     # Every tile but the last hides some of its epilogue under the next tile's MMAs.
-    deferred_share = counts.deferred_pieces(p, card.sms) * p.piece / p.tile_n
+    deferred_share = counts.deferred_subtiles(p, card.sms) * p.piece / p.tile_n
     epilogues = waves - (waves - 1) * deferred_share * (1 - _DEFERRED_COST)
     straddling = sum(x.straddles_lines(y.dtype.itemsize) for y, x in tiling.outputs.items())
     all_slots = epilogues * slots + waves * straddling * _STRADDLING_SLOTS

@@ -6,7 +6,7 @@ from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.matmul import program
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.matmul.tiling import tile
+from xla_ws.emitters.matmul.tiling import tiling_of
 from xla_ws.emitters.parameters import StoredParameters
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.fusion.matmul.spec import MatmulSpec
@@ -46,7 +46,7 @@ class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
         yield {"piece": 2 * p.piece}
 
     def check(self, spec: MatmulSpec, p: MatmulParameters, given: Collection[str]) -> None:
-        phases = tile(spec).phases
+        phases = tiling_of(spec).phases
         dots_at_once = len(phases[0].dots) if phases else 0
         check_accumulators(p, dots_at_once * p.tile_n, given)
 

@@ -1,0 +1,20 @@
+"""What one Hopper kernel can hold. The matchers cut a program into kernels within these limits."""
+
+from xla_ws.dtypes import BF16
+from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
+from xla_ws.targets.mma import MMA_MAX_COLUMNS
+
+WIDEST_TILE = MMA_MAX_COLUMNS
+MAX_HEAD_DIMENSION = MMA_MAX_COLUMNS
+"""A chained dot gives all of its features in one MMA."""
+
+MAX_DOTS = 4
+"""The most dots before one epilogue. Each may need an accumulator in registers."""
+MAX_CHAINED_DOTS = 2
+"""How many chained dots a kernel's registers can sum at once, beside the tiles of S and dP."""
+WIDEST_PAIRED_ACCUMULATOR = 128
+"""One with more features takes all the registers that a thread has for accumulators."""
+
+ALIGNED_HALVES = ALIGNMENT // BF16.itemsize
+"""The 16-bit elements that must divide a stride for TMA to take it."""
+CACHE_LINE_HALVES = CACHE_LINE // BF16.itemsize
