@@ -90,9 +90,9 @@ class Expression:
         return frozenset(self.upstream(args, stop=reductions).difference(reductions))
 
     def template_and_cost(self, i: Id) -> tuple[str, int]:
-        """The template that evaluates an operation, and its cost."""
+        """The template that evaluates a pointwise operation, and its cost."""
         instruction = self[i]
-        assert isinstance(instruction, Operation)
+        assert isinstance(instruction, Pointwise)
         op = ALL_OPS[instruction.op]
         if op.bfloat16 and instruction.dtype == dtypes.BF16 and i not in self.rounded:
             return op.bfloat16

@@ -4,7 +4,7 @@ import ast
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
@@ -74,7 +74,6 @@ class Constant:
 class Operation:
     """An instruction whose arguments are earlier instructions."""
 
-    op: Any  # STAGED: goes once nothing reads the `op` of a reduction or a stack.
     args: tuple[Id, ...]
     dtype: DType
     source: Source
@@ -98,7 +97,6 @@ class Pointwise(Operation):
 class Stack(Operation):
     """A result that has each argument at its own position `along` one more axis."""
 
-    op: ClassVar[str] = "stack"  # type: ignore[misc]  # STAGED
     args: tuple[Id, ...]
     dtype: DType
     along: Axis
@@ -123,26 +121,20 @@ class Sum(Reduction):
     The sum is corrected by it whenever the row max grows.
     """
 
-    op: ClassVar[str] = "add"  # type: ignore[misc]  # STAGED
-
 
 @dataclass(frozen=True)
 class Max(Reduction):
-    op: ClassVar[str] = "maximum"  # type: ignore[misc]  # STAGED
+    """The greatest value of its argument."""
 
 
 @dataclass(frozen=True)
 class AnyTrue(Reduction):
     """One if its argument, which is one or zero, is one anywhere. Otherwise it is zero."""
 
-    op: ClassVar[str] = "any"  # type: ignore[misc]  # STAGED
-
 
 @dataclass(frozen=True)
 class BlockMax(Reduction):
     """The greatest value within one block of columns, or zero if that is infinity."""
-
-    op: ClassVar[str] = "peak"  # type: ignore[misc]  # STAGED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,7 +146,6 @@ class Probability(Reduction):
     third argument, the row sum, the result is divided by it.
     """
 
-    op: ClassVar[str] = "weight"  # type: ignore[misc]  # STAGED
     scale: float = 1.0
     is_moderate: bool = False
     """Whether the scores hold no penalty that would overflow when it is scaled."""
@@ -164,8 +155,6 @@ class Probability(Reduction):
 class ShiftedScore(Reduction):
     """`score - row_max`, with the same arguments as the `Probability` whose logarithm it is."""
 
-    op: ClassVar[str] = "distance"  # type: ignore[misc]  # STAGED
-
 
 @dataclass(frozen=True, kw_only=True)
 class ChainedDot(Reduction):
@@ -174,7 +163,6 @@ class ChainedDot(Reduction):
     A second argument is a bound on the tile, by which it is scaled into the range of f16.
     """
 
-    op: ClassVar[str] = "contract"  # type: ignore[misc]  # STAGED
     values: Load
     along: Axes
     is_wide: bool = False
@@ -188,7 +176,5 @@ def is_evaluable(instruction: Instruction) -> bool:
     """Whether it can be handed back to XLA."""
     if isinstance(instruction, Pointwise):
         is_built_in = instruction.op in ("convert", "compare", "finite_abs", "as_written")
-        return is_built_in or (
-            instruction.op in ALL_OPS and ALL_OPS[instruction.op].lax is not None
-        )
+        return is_built_in or ALL_OPS[instruction.op].lax is not None
     return not isinstance(instruction, Operation) or isinstance(instruction, Sum | Max)
