@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 @gluon.jit
 def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
-    """Equal pieces of a tile, left to right. No value leaves its thread."""
+    """Splits a tile into equal subtiles, from left to right. No value leaves its thread."""
     if count == 1:
         return (x,)
     else:
@@ -17,7 +17,7 @@ def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def warp_wait(barrier: gl.shared_memory_descriptor, parity: gl.tensor) -> gl.tuple:
-    """Around its own waits and arrivals, Triton would make the partition's warps meet."""
+    """Each warp waits by itself. Triton's own call would make the partition's warps meet first."""
     text: gl.constexpr = """{ .reg .pred done; AGAIN:
         mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra.uni AGAIN; }"""
     return gl.inline_asm(text, "r,r,~{memory}", [barrier, gl.to_tensor(parity)])
@@ -25,21 +25,22 @@ def warp_wait(barrier: gl.shared_memory_descriptor, parity: gl.tensor) -> gl.tup
 
 @gluon.jit
 def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) -> gl.tuple:
+    """One thread of each warp arrives, without waiting for the other warps."""
     text: gl.constexpr = """{ .reg .pred first; bar.warp.sync -1; elect.sync _|first, -1;
         and.pred first, first, $1; @first mbarrier.arrive.shared::cta.b64 _, [$0]; }"""
     return gl.inline_asm(text, "r,b,~{memory}", [barrier, gl.to_tensor(pred)])
 
 
 @gluon.jit
-def packed_bf16(x: gl.tensor) -> gl.tensor:
-    """A conversion in pairs. LLVM would move a select past its own, and unpack each pair for it."""
+def to_bf16x2(x: gl.tensor) -> gl.tensor:
+    """Converts in pairs. LLVM would move a select past a plain conversion, and unpack for it."""
     text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(text, "=r,f,f", [x], gl.bfloat16, True, 2)
 
 
 @gluon.jit
 def rounded_bf16(x: gl.tensor) -> gl.tensor:
-    """In one instruction: a pair of bf16 whose lower half is zero has the bits of an f32."""
+    """Rounds in one instruction: a pair of bf16 whose lower half is zero is also an f32."""
     text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
     return gl.inline_asm_elementwise(text, "=r,f", [x], gl.float32, True, 1)
 
@@ -66,7 +67,7 @@ def fast_exp2(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def product(x: gl.tensor, y: gl.tensor) -> gl.tensor:
-    """Never part of an FMA, so that all its uses see the same rounding."""
+    """This never joins an FMA, so that all its uses see the same rounding."""
     return gl.inline_asm_elementwise(
         "mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], gl.float32, True, 1
     )
@@ -74,16 +75,16 @@ def product(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def consumer(y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, queries_full,
-        queries_empty, keys_full, keys_empty, mma_go, values_full, values_empty, PART:
+        queries_empty, keys_full, keys_empty, ping_pong, values_full, values_empty, CONSUMER:
         gl.constexpr):
     layout_128: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
     layout_8: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16])
     layout_64: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
-    staging_turn = 0
-    mma_turn = 0
-    queries_turn = 0
-    keys_turn = 0
-    values_turn = 0
+    staging_state = 0
+    ping_pong_state = 0
+    queries_state = 0
+    keys_state = 0
+    values_state = 0
     for pair in range(gl.program_id(0) * 2, 512, 264):
         for tile in range(pair, gl.minimum(pair + 2, 512)):
             batch0 = tile // 16 // 8
@@ -94,26 +95,27 @@ def consumer(y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, qu
             full_low = gl.load(block_map + row_tile * 4 + 1)
             full_high = gl.load(block_map + row_tile * 4 + 2)
             high = gl.load(block_map + row_tile * 4 + 3)
-            rows = row + (gl.arange(0, 64, gl.SliceLayout(1, layout_128))[:, None] + PART * 64)
+            rows = row + (gl.arange(0, 64, gl.SliceLayout(1, layout_128))[:, None] + CONSUMER * 64)
             v2 = gl.cast(rows, gl.int32)
             # tests/snapshots/programs.py  out, pullback = jax.vjp(attend, q, k, v)
             v4 = v2 + gl.full([], 0, gl.int32)
-            row_maximum15 = gl.full_like(gl.arange(0, 64, gl.SliceLayout(1, layout_128))[:, None] + PART * 64, float('-inf'), dtype=gl.float32)
-            offset = gl.full_like(gl.arange(0, 64, gl.SliceLayout(1, layout_128))[:, None] + PART * 64, float('-inf'), dtype=gl.float32)
+            row_max15 = gl.full_like(gl.arange(0, 64, gl.SliceLayout(1, layout_128))[:, None] + CONSUMER * 64, float('-inf'), dtype=gl.float32)
+            offset = gl.full_like(gl.arange(0, 64, gl.SliceLayout(1, layout_128))[:, None] + CONSUMER * 64, float('-inf'), dtype=gl.float32)
             acc = gl.zeros([64, 128], gl.float32, layout_128)
-            total = gl.zeros([64, 8], gl.float32, layout_8)
-            warp_wait(queries_full.index(0), queries_turn & 1)
-            held_queries = gl.convert_layout(queries.index(0).slice(PART * 64, 64, 0).load(layout_128), gl.DotOperandLayout(0, layout_128, 2))
+            row_sums = gl.zeros([64, 8], gl.float32, layout_8)
+            warp_wait(queries_full.index(0), queries_state & 1)
+            resident_queries = gl.convert_layout(queries.index(0).slice(CONSUMER * 64, 64, 0).load(layout_128), gl.DotOperandLayout(0, layout_128, 2))
             hopper.fence_async_shared()
             warp_arrive(queries_empty.index(0))
-            queries_turn = queries_turn + 1
+            queries_state = queries_state + 1
+            # The first block, which has no p @ v yet.
             column = (low + gl.where(low < full_low, 0, full_high - full_low)) * 128
-            warp_wait(keys_full.index(keys_turn % 2), keys_turn // 2 & 1)
+            warp_wait(keys_full.index(keys_state % 2), keys_state // 2 & 1)
             # tests/snapshots/programs.py  out, pullback = jax.vjp(attend, q, k, v)
-            scores = hopper.warpgroup_mma(held_queries, keys.index(keys_turn % 2).permute((1, 0)), gl.zeros([64, 128], gl.float32, layout_128), use_acc=False, is_async=True)
-            keys_turn = keys_turn + 1
+            scores = hopper.warpgroup_mma(resident_queries, keys.index(keys_state % 2).permute((1, 0)), gl.zeros([64, 128], gl.float32, layout_128), use_acc=False, is_async=True)
+            keys_state = keys_state + 1
             scores = hopper.warpgroup_mma_wait(0, deps=(scores,))
-            warp_arrive(keys_empty.index((keys_turn - 1) % 2))
+            warp_arrive(keys_empty.index((keys_state - 1) % 2))
             columns = column + gl.arange(0, 128, gl.SliceLayout(0, layout_128))[None, :]
             v0 = scores
             v5 = gl.cast(columns, gl.int32)
@@ -121,30 +123,31 @@ def consumer(y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, qu
             v8 = gl.where(v6, gl.full([], True, gl.int1), gl.full([], False, gl.int1))
             v9 = gl.full([], True, gl.int1) & v8
             v14 = gl.where(v9, v0, gl.full([], -3.4028234663852886e+38, gl.float32))
-            row_maximum15 = maximum(row_maximum15, row_maximum(v14))
-            slope = gl.where(gl.abs(row_maximum15) < 526272000.0, 0.1275174286422308, 0.25)
-            last_offset = offset
-            offset = product(maximum(row_maximum15, -3.4028234663852886e+38), slope)
-            shrink = fast_exp2(last_offset - offset)
+            row_max15 = maximum(row_max15, row_maximum(v14))
+            slope = gl.where(gl.abs(row_max15) < 526272000.0, 0.1275174286422308, 0.25)
+            previous_offset = offset
+            offset = product(maximum(row_max15, -3.4028234663852886e+38), slope)
+            correction = fast_exp2(previous_offset - offset)
             v22 = fast_exp2(gl.fma(v14, slope, -offset))
-            narrow = packed_bf16(v22)
+            probabilities = to_bf16x2(v22)
+            # The masked blocks.
             for j in range(1, high - low - (full_high - full_low)):
                 column = (low + j + gl.where(low + j < full_low, 0, full_high - full_low)) * 128
-                warp_wait(keys_full.index(keys_turn % 2), keys_turn // 2 & 1)
-                warp_wait(mma_go.index(PART), mma_turn & 1 ^ 1 >> PART)
+                warp_wait(keys_full.index(keys_state % 2), keys_state // 2 & 1)
+                warp_wait(ping_pong.index(CONSUMER), ping_pong_state & 1 ^ 1 >> CONSUMER)
                 # tests/snapshots/programs.py  out, pullback = jax.vjp(attend, q, k, v)
-                scores = hopper.warpgroup_mma(held_queries, keys.index(keys_turn % 2).permute((1, 0)), gl.zeros([64, 128], gl.float32, layout_128), use_acc=False, is_async=True)
-                keys_turn = keys_turn + 1
-                acc_weights = gl.convert_layout(narrow, gl.DotOperandLayout(0, layout_128, 2))
-                total_weights = gl.convert_layout(narrow, gl.DotOperandLayout(0, layout_8, 2))
-                warp_wait(values_full.index(values_turn % 2), values_turn // 2 & 1)
-                acc = hopper.warpgroup_mma(acc_weights, values.index(values_turn % 2), acc, is_async=True)
-                values_turn = values_turn + 1
-                total = hopper.warpgroup_mma(total_weights, ones.index(0).permute((1, 0)), total, is_async=True)
-                warp_arrive(mma_go.index((PART + 1) % 2))
-                mma_turn = mma_turn + 1
+                scores = hopper.warpgroup_mma(resident_queries, keys.index(keys_state % 2).permute((1, 0)), gl.zeros([64, 128], gl.float32, layout_128), use_acc=False, is_async=True)
+                keys_state = keys_state + 1
+                acc_lhs = gl.convert_layout(probabilities, gl.DotOperandLayout(0, layout_128, 2))
+                row_sums_lhs = gl.convert_layout(probabilities, gl.DotOperandLayout(0, layout_8, 2))
+                warp_wait(values_full.index(values_state % 2), values_state // 2 & 1)
+                acc = hopper.warpgroup_mma(acc_lhs, values.index(values_state % 2), acc, is_async=True)
+                values_state = values_state + 1
+                row_sums = hopper.warpgroup_mma(row_sums_lhs, ones.index(0).permute((1, 0)), row_sums, is_async=True)
+                warp_arrive(ping_pong.index((CONSUMER + 1) % 2))
+                ping_pong_state = ping_pong_state + 1
                 scores = hopper.warpgroup_mma_wait(2, deps=(scores,))
-                warp_arrive(keys_empty.index((keys_turn - 1) % 2))
+                warp_arrive(keys_empty.index((keys_state - 1) % 2))
                 columns = column + gl.arange(0, 128, gl.SliceLayout(0, layout_128))[None, :]
                 v0 = scores
                 v5 = gl.cast(columns, gl.int32)
@@ -152,58 +155,59 @@ def consumer(y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, qu
                 v8 = gl.where(v6, gl.full([], True, gl.int1), gl.full([], False, gl.int1))
                 v9 = gl.full([], True, gl.int1) & v8
                 v14 = gl.where(v9, v0, gl.full([], -3.4028234663852886e+38, gl.float32))
-                row_maximum15 = maximum(row_maximum15, row_maximum(v14))
-                slope = gl.where(gl.abs(row_maximum15) < 526272000.0, 0.1275174286422308, 0.25)
-                last_offset = offset
-                offset = product(maximum(row_maximum15, -3.4028234663852886e+38), slope)
-                shrink = fast_exp2(last_offset - offset)
+                row_max15 = maximum(row_max15, row_maximum(v14))
+                slope = gl.where(gl.abs(row_max15) < 526272000.0, 0.1275174286422308, 0.25)
+                previous_offset = offset
+                offset = product(maximum(row_max15, -3.4028234663852886e+38), slope)
+                correction = fast_exp2(previous_offset - offset)
                 v22 = fast_exp2(gl.fma(v14, slope, -offset))
-                acc, total, acc_weights, total_weights = hopper.warpgroup_mma_wait(0, deps=(acc, total, acc_weights, total_weights))
-                warp_arrive(values_empty.index((values_turn - 1) % 2))
-                narrow = packed_bf16(v22)
-                acc = acc * gl.convert_layout(shrink, layout_128)
-                total = total * gl.convert_layout(shrink, layout_8)
+                acc, row_sums, acc_lhs, row_sums_lhs = hopper.warpgroup_mma_wait(0, deps=(acc, row_sums, acc_lhs, row_sums_lhs))
+                warp_arrive(values_empty.index((values_state - 1) % 2))
+                probabilities = to_bf16x2(v22)
+                acc = acc * gl.convert_layout(correction, layout_128)
+                row_sums = row_sums * gl.convert_layout(correction, layout_8)
+            # The full blocks, which need no mask.
             for j in range(full_low, full_high):
                 column = j * 128
-                warp_wait(keys_full.index(keys_turn % 2), keys_turn // 2 & 1)
-                warp_wait(mma_go.index(PART), mma_turn & 1 ^ 1 >> PART)
+                warp_wait(keys_full.index(keys_state % 2), keys_state // 2 & 1)
+                warp_wait(ping_pong.index(CONSUMER), ping_pong_state & 1 ^ 1 >> CONSUMER)
                 # tests/snapshots/programs.py  out, pullback = jax.vjp(attend, q, k, v)
-                scores = hopper.warpgroup_mma(held_queries, keys.index(keys_turn % 2).permute((1, 0)), gl.zeros([64, 128], gl.float32, layout_128), use_acc=False, is_async=True)
-                keys_turn = keys_turn + 1
-                acc_weights = gl.convert_layout(narrow, gl.DotOperandLayout(0, layout_128, 2))
-                total_weights = gl.convert_layout(narrow, gl.DotOperandLayout(0, layout_8, 2))
-                warp_wait(values_full.index(values_turn % 2), values_turn // 2 & 1)
-                acc = hopper.warpgroup_mma(acc_weights, values.index(values_turn % 2), acc, is_async=True)
-                values_turn = values_turn + 1
-                total = hopper.warpgroup_mma(total_weights, ones.index(0).permute((1, 0)), total, is_async=True)
-                warp_arrive(mma_go.index((PART + 1) % 2))
-                mma_turn = mma_turn + 1
+                scores = hopper.warpgroup_mma(resident_queries, keys.index(keys_state % 2).permute((1, 0)), gl.zeros([64, 128], gl.float32, layout_128), use_acc=False, is_async=True)
+                keys_state = keys_state + 1
+                acc_lhs = gl.convert_layout(probabilities, gl.DotOperandLayout(0, layout_128, 2))
+                row_sums_lhs = gl.convert_layout(probabilities, gl.DotOperandLayout(0, layout_8, 2))
+                warp_wait(values_full.index(values_state % 2), values_state // 2 & 1)
+                acc = hopper.warpgroup_mma(acc_lhs, values.index(values_state % 2), acc, is_async=True)
+                values_state = values_state + 1
+                row_sums = hopper.warpgroup_mma(row_sums_lhs, ones.index(0).permute((1, 0)), row_sums, is_async=True)
+                warp_arrive(ping_pong.index((CONSUMER + 1) % 2))
+                ping_pong_state = ping_pong_state + 1
                 scores = hopper.warpgroup_mma_wait(2, deps=(scores,))
-                warp_arrive(keys_empty.index((keys_turn - 1) % 2))
+                warp_arrive(keys_empty.index((keys_state - 1) % 2))
                 columns = column + gl.arange(0, 128, gl.SliceLayout(0, layout_128))[None, :]
                 u0 = scores
-                row_maximum15 = maximum(row_maximum15, row_maximum(u0))
-                slope = gl.where(gl.abs(row_maximum15) < 526272000.0, 0.1275174286422308, 0.25)
-                last_offset = offset
-                offset = product(maximum(row_maximum15, -3.4028234663852886e+38), slope)
-                shrink = fast_exp2(last_offset - offset)
+                row_max15 = maximum(row_max15, row_maximum(u0))
+                slope = gl.where(gl.abs(row_max15) < 526272000.0, 0.1275174286422308, 0.25)
+                previous_offset = offset
+                offset = product(maximum(row_max15, -3.4028234663852886e+38), slope)
+                correction = fast_exp2(previous_offset - offset)
                 u22 = fast_exp2(gl.fma(u0, slope, -offset))
-                acc, total, acc_weights, total_weights = hopper.warpgroup_mma_wait(0, deps=(acc, total, acc_weights, total_weights))
-                warp_arrive(values_empty.index((values_turn - 1) % 2))
-                narrow = packed_bf16(u22)
-                acc = acc * gl.convert_layout(shrink, layout_128)
-                total = total * gl.convert_layout(shrink, layout_8)
-            acc_weights = gl.convert_layout(narrow, gl.DotOperandLayout(0, layout_128, 2))
-            total_weights = gl.convert_layout(narrow, gl.DotOperandLayout(0, layout_8, 2))
-            warp_wait(values_full.index(values_turn % 2), values_turn // 2 & 1)
-            acc = hopper.warpgroup_mma(acc_weights, values.index(values_turn % 2), acc, is_async=True)
-            values_turn = values_turn + 1
-            total = hopper.warpgroup_mma(total_weights, ones.index(0).permute((1, 0)), total, is_async=True)
-            acc, total, acc_weights, total_weights = hopper.warpgroup_mma_wait(0, deps=(acc, total, acc_weights, total_weights))
-            warp_arrive(values_empty.index((values_turn - 1) % 2))
-            rows = row + (gl.arange(0, 64, gl.SliceLayout(1, layout_64))[:, None] + PART * 64)
-            v15 = gl.convert_layout(row_maximum15, layout_64, assert_trivial=True)
-            v25 = gl.convert_layout(row_maximum(total), layout_64) * (1.0 / rounded_bf16(gl.convert_layout(fast_exp2(gl.fma(maximum(row_maximum15, -3.4028234663852886e+38), gl.where(gl.abs(row_maximum15) < 526272000.0, 0.1275174286422308, 0.25), -product(maximum(row_maximum15, -3.4028234663852886e+38), gl.where(gl.abs(row_maximum15) < 526272000.0, 0.1275174286422308, 0.25)))), layout_64, assert_trivial=True)))
+                acc, row_sums, acc_lhs, row_sums_lhs = hopper.warpgroup_mma_wait(0, deps=(acc, row_sums, acc_lhs, row_sums_lhs))
+                warp_arrive(values_empty.index((values_state - 1) % 2))
+                probabilities = to_bf16x2(u22)
+                acc = acc * gl.convert_layout(correction, layout_128)
+                row_sums = row_sums * gl.convert_layout(correction, layout_8)
+            acc_lhs = gl.convert_layout(probabilities, gl.DotOperandLayout(0, layout_128, 2))
+            row_sums_lhs = gl.convert_layout(probabilities, gl.DotOperandLayout(0, layout_8, 2))
+            warp_wait(values_full.index(values_state % 2), values_state // 2 & 1)
+            acc = hopper.warpgroup_mma(acc_lhs, values.index(values_state % 2), acc, is_async=True)
+            values_state = values_state + 1
+            row_sums = hopper.warpgroup_mma(row_sums_lhs, ones.index(0).permute((1, 0)), row_sums, is_async=True)
+            acc, row_sums, acc_lhs, row_sums_lhs = hopper.warpgroup_mma_wait(0, deps=(acc, row_sums, acc_lhs, row_sums_lhs))
+            warp_arrive(values_empty.index((values_state - 1) % 2))
+            rows = row + (gl.arange(0, 64, gl.SliceLayout(1, layout_64))[:, None] + CONSUMER * 64)
+            v15 = gl.convert_layout(row_max15, layout_64, assert_trivial=True)
+            v25 = gl.convert_layout(row_maximum(row_sums), layout_64) * (1.0 / rounded_bf16(gl.convert_layout(fast_exp2(gl.fma(maximum(row_max15, -3.4028234663852886e+38), gl.where(gl.abs(row_max15) < 526272000.0, 0.1275174286422308, 0.25), -product(maximum(row_max15, -3.4028234663852886e+38), gl.where(gl.abs(row_max15) < 526272000.0, 0.1275174286422308, 0.25)))), layout_64, assert_trivial=True)))
             v16 = v15 * 0.0883883461356163
             v18 = minimum(v16, 3.4028234663852886e+38)
             v19 = v15 == -3.4028234663852886e+38
@@ -214,31 +218,32 @@ def consumer(y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, qu
             v26 = v25 * v24
             gl.store(y1 + (batch0 * 16384 + batch1 * 2048 + rows), v15)
             gl.store(y2 + (batch0 * 16384 + batch1 * 2048 + rows), v25)
-            acc_pieces = split_columns(acc, 2)
-            for piece in gl.static_range(0, 2):
+            acc_subtiles = split_columns(acc, 2)
+            # The epilogue.
+            for subtile in gl.static_range(0, 2):
                 # tests/snapshots/programs.py  out, pullback = jax.vjp(attend, q, k, v)
-                v27 = gl.convert_layout(acc_pieces[piece], layout_64, assert_trivial=True) * (1.0 / rounded_bf16(gl.convert_layout(fast_exp2(gl.fma(maximum(row_maximum15, -3.4028234663852886e+38), gl.where(gl.abs(row_maximum15) < 526272000.0, 0.1275174286422308, 0.25), -product(maximum(row_maximum15, -3.4028234663852886e+38), gl.where(gl.abs(row_maximum15) < 526272000.0, 0.1275174286422308, 0.25)))), layout_64, assert_trivial=True)))
+                v27 = gl.convert_layout(acc_subtiles[subtile], layout_64, assert_trivial=True) * (1.0 / rounded_bf16(gl.convert_layout(fast_exp2(gl.fma(maximum(row_max15, -3.4028234663852886e+38), gl.where(gl.abs(row_max15) < 526272000.0, 0.1275174286422308, 0.25), -product(maximum(row_max15, -3.4028234663852886e+38), gl.where(gl.abs(row_max15) < 526272000.0, 0.1275174286422308, 0.25)))), layout_64, assert_trivial=True)))
                 v28 = v27 * v24
                 v29 = v28 / v26
                 tma.store_wait(1)
-                staging.index(staging_turn % 2 + PART * 2).reinterpret(gl.bfloat16, [64, 64], gl.NVMMASharedLayout(128, 16)).store(v29.to(gl.bfloat16))
+                staging.index(staging_state % 2 + CONSUMER * 2).reinterpret(gl.bfloat16, [64, 64], gl.NVMMASharedLayout(128, 16)).store(v29.to(gl.bfloat16))
                 hopper.fence_async_shared()
-                tma.async_store(y0, [batch0, batch1, row + PART * 64, piece * 64], staging.index(staging_turn % 2 + PART * 2).reinterpret(gl.bfloat16, [64, 64], gl.NVMMASharedLayout(128, 16)))
-                staging_turn = staging_turn + 1
+                tma.async_store(y0, [batch0, batch1, row + CONSUMER * 64, subtile * 64], staging.index(staging_state % 2 + CONSUMER * 2).reinterpret(gl.bfloat16, [64, 64], gl.NVMMASharedLayout(128, 16)))
+                staging_state = staging_state + 1
                 tma.store_wait(1)
-                staging.index(staging_turn % 2 + PART * 2).store(v27)
+                staging.index(staging_state % 2 + CONSUMER * 2).store(v27)
                 hopper.fence_async_shared()
-                tma.async_store(y3, [batch0, batch1, row + PART * 64, piece * 64], staging.index(staging_turn % 2 + PART * 2))
-                staging_turn = staging_turn + 1
+                tma.async_store(y3, [batch0, batch1, row + CONSUMER * 64, subtile * 64], staging.index(staging_state % 2 + CONSUMER * 2))
+                staging_state = staging_state + 1
     tma.store_wait(0)
 
 
 @gluon.jit
 def producer(x0, x1, x2, block_map, queries, keys, values, queries_empty, queries_full, keys_empty,
         keys_full, values_empty, values_full):
-    queries_turn = 0
-    keys_turn = 0
-    values_turn = 0
+    queries_state = 0
+    keys_state = 0
+    values_state = 0
     for pair in range(gl.program_id(0) * 2, 512, 264):
         for tile in range(pair, gl.minimum(pair + 2, 512)):
             batch0 = tile // 16 // 8
@@ -249,42 +254,45 @@ def producer(x0, x1, x2, block_map, queries, keys, values, queries_empty, querie
             full_low = gl.load(block_map + row_tile * 4 + 1)
             full_high = gl.load(block_map + row_tile * 4 + 2)
             high = gl.load(block_map + row_tile * 4 + 3)
-            mbarrier.wait(queries_empty.index(0), queries_turn & 1 ^ 1)
+            mbarrier.wait(queries_empty.index(0), queries_state & 1 ^ 1)
             mbarrier.expect(queries_full.index(0), 32768)
             tma.async_load(x0, [batch0, batch1, row, 0], queries_full.index(0), queries.index(0))
-            queries_turn = queries_turn + 1
+            queries_state = queries_state + 1
+            # The first block, which has no p @ v yet.
             column = (low + gl.where(low < full_low, 0, full_high - full_low)) * 128
-            mbarrier.wait(keys_empty.index(keys_turn % 2), keys_turn // 2 & 1 ^ 1)
-            mbarrier.expect(keys_full.index(keys_turn % 2), 32768)
-            tma.async_load(x1, [batch0, batch1, column, 0], keys_full.index(keys_turn % 2), keys.index(keys_turn % 2))
-            keys_turn = keys_turn + 1
+            mbarrier.wait(keys_empty.index(keys_state % 2), keys_state // 2 & 1 ^ 1)
+            mbarrier.expect(keys_full.index(keys_state % 2), 32768)
+            tma.async_load(x1, [batch0, batch1, column, 0], keys_full.index(keys_state % 2), keys.index(keys_state % 2))
+            keys_state = keys_state + 1
+            # The masked blocks.
             for j in range(1, high - low - (full_high - full_low)):
-                last_column = column
+                previous_column = column
                 column = (low + j + gl.where(low + j < full_low, 0, full_high - full_low)) * 128
-                mbarrier.wait(keys_empty.index(keys_turn % 2), keys_turn // 2 & 1 ^ 1)
-                mbarrier.expect(keys_full.index(keys_turn % 2), 32768)
-                tma.async_load(x1, [batch0, batch1, column, 0], keys_full.index(keys_turn % 2), keys.index(keys_turn % 2))
-                keys_turn = keys_turn + 1
-                mbarrier.wait(values_empty.index(values_turn % 2), values_turn // 2 & 1 ^ 1)
-                mbarrier.expect(values_full.index(values_turn % 2), 32768)
-                tma.async_load(x2, [batch0, batch1, last_column, 0], values_full.index(values_turn % 2), values.index(values_turn % 2))
-                values_turn = values_turn + 1
+                mbarrier.wait(keys_empty.index(keys_state % 2), keys_state // 2 & 1 ^ 1)
+                mbarrier.expect(keys_full.index(keys_state % 2), 32768)
+                tma.async_load(x1, [batch0, batch1, column, 0], keys_full.index(keys_state % 2), keys.index(keys_state % 2))
+                keys_state = keys_state + 1
+                mbarrier.wait(values_empty.index(values_state % 2), values_state // 2 & 1 ^ 1)
+                mbarrier.expect(values_full.index(values_state % 2), 32768)
+                tma.async_load(x2, [batch0, batch1, previous_column, 0], values_full.index(values_state % 2), values.index(values_state % 2))
+                values_state = values_state + 1
+            # The full blocks, which need no mask.
             for j in range(full_low, full_high):
-                last_column = column
+                previous_column = column
                 column = j * 128
-                mbarrier.wait(keys_empty.index(keys_turn % 2), keys_turn // 2 & 1 ^ 1)
-                mbarrier.expect(keys_full.index(keys_turn % 2), 32768)
-                tma.async_load(x1, [batch0, batch1, column, 0], keys_full.index(keys_turn % 2), keys.index(keys_turn % 2))
-                keys_turn = keys_turn + 1
-                mbarrier.wait(values_empty.index(values_turn % 2), values_turn // 2 & 1 ^ 1)
-                mbarrier.expect(values_full.index(values_turn % 2), 32768)
-                tma.async_load(x2, [batch0, batch1, last_column, 0], values_full.index(values_turn % 2), values.index(values_turn % 2))
-                values_turn = values_turn + 1
-            last_column = column
-            mbarrier.wait(values_empty.index(values_turn % 2), values_turn // 2 & 1 ^ 1)
-            mbarrier.expect(values_full.index(values_turn % 2), 32768)
-            tma.async_load(x2, [batch0, batch1, last_column, 0], values_full.index(values_turn % 2), values.index(values_turn % 2))
-            values_turn = values_turn + 1
+                mbarrier.wait(keys_empty.index(keys_state % 2), keys_state // 2 & 1 ^ 1)
+                mbarrier.expect(keys_full.index(keys_state % 2), 32768)
+                tma.async_load(x1, [batch0, batch1, column, 0], keys_full.index(keys_state % 2), keys.index(keys_state % 2))
+                keys_state = keys_state + 1
+                mbarrier.wait(values_empty.index(values_state % 2), values_state // 2 & 1 ^ 1)
+                mbarrier.expect(values_full.index(values_state % 2), 32768)
+                tma.async_load(x2, [batch0, batch1, previous_column, 0], values_full.index(values_state % 2), values.index(values_state % 2))
+                values_state = values_state + 1
+            previous_column = column
+            mbarrier.wait(values_empty.index(values_state % 2), values_state // 2 & 1 ^ 1)
+            mbarrier.expect(values_full.index(values_state % 2), 32768)
+            tma.async_load(x2, [batch0, batch1, previous_column, 0], values_full.index(values_state % 2), values.index(values_state % 2))
+            values_state = values_state + 1
 
 
 @gluon.jit
@@ -308,9 +316,9 @@ def attention(block_map, x0, x1, x2, y0, y1, y2, y3):
     keys_empty = mbarrier.allocate_mbarrier(2)
     for slot in gl.static_range(2):
         mbarrier.init(keys_empty.index(slot), count=8)
-    mma_go = mbarrier.allocate_mbarrier(2)
+    ping_pong = mbarrier.allocate_mbarrier(2)
     for slot in gl.static_range(2):
-        mbarrier.init(mma_go.index(slot), count=4)
+        mbarrier.init(ping_pong.index(slot), count=4)
     values_full = mbarrier.allocate_mbarrier(2)
     for slot in gl.static_range(2):
         mbarrier.init(values_full.index(slot), count=1)
@@ -319,8 +327,8 @@ def attention(block_map, x0, x1, x2, y0, y1, y2, y3):
         mbarrier.init(values_empty.index(slot), count=8)
     gl.warp_specialize(
         [
-            (consumer, (y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, queries_full, queries_empty, keys_full, keys_empty, mma_go, values_full, values_empty, 0)),
-            (consumer, (y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, queries_full, queries_empty, keys_full, keys_empty, mma_go, values_full, values_empty, 1)),
+            (consumer, (y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, queries_full, queries_empty, keys_full, keys_empty, ping_pong, values_full, values_empty, 0)),
+            (consumer, (y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, queries_full, queries_empty, keys_full, keys_empty, ping_pong, values_full, values_empty, 1)),
             (producer, (x0, x1, x2, block_map, queries, keys, values, queries_empty, queries_full, keys_empty, keys_full, values_empty, values_full)),
         ],
         worker_num_warps=[4, 1],

@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 @gluon.jit
 def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
-    """Equal pieces of a tile, left to right. No value leaves its thread."""
+    """Splits a tile into equal subtiles, from left to right. No value leaves its thread."""
     if count == 1:
         return (x,)
     else:
@@ -16,7 +16,7 @@ def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def warp_wait(barrier: gl.shared_memory_descriptor, parity: gl.tensor) -> gl.tuple:
-    """Around its own waits and arrivals, Triton would make the partition's warps meet."""
+    """Each warp waits by itself. Triton's own call would make the partition's warps meet first."""
     text: gl.constexpr = """{ .reg .pred done; AGAIN:
         mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra.uni AGAIN; }"""
     return gl.inline_asm(text, "r,r,~{memory}", [barrier, gl.to_tensor(parity)])
@@ -24,6 +24,7 @@ def warp_wait(barrier: gl.shared_memory_descriptor, parity: gl.tensor) -> gl.tup
 
 @gluon.jit
 def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) -> gl.tuple:
+    """One thread of each warp arrives, without waiting for the other warps."""
     text: gl.constexpr = """{ .reg .pred first; bar.warp.sync -1; elect.sync _|first, -1;
         and.pred first, first, $1; @first mbarrier.arrive.shared::cta.b64 _, [$0]; }"""
     return gl.inline_asm(text, "r,b,~{memory}", [barrier, gl.to_tensor(pred)])
@@ -31,7 +32,7 @@ def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) ->
 
 @gluon.jit
 def rounded_bf16(x: gl.tensor) -> gl.tensor:
-    """In one instruction: a pair of bf16 whose lower half is zero has the bits of an f32."""
+    """Rounds in one instruction: a pair of bf16 whose lower half is zero is also an f32."""
     text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
     return gl.inline_asm_elementwise(text, "=r,f", [x], gl.float32, True, 1)
 
@@ -49,30 +50,32 @@ def fast_logistic(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def consumer(y0, lhs, rhs, staging, lhs_full, lhs_empty, PART: gl.constexpr):
+def consumer(y0, lhs, rhs, staging, lhs_full, lhs_empty, CONSUMER: gl.constexpr):
     layout_256: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16])
     layout_32: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 32, 16])
-    staging_turn = 0
-    lhs_turn = 0
+    staging_state = 0
+    lhs_state = 0
     for tile in range(gl.program_id(0), 128, 128):
-        band = tile // 128 * 8
-        inner = tile % 128
-        row = (band + inner % 8) * 128
-        column = inner // 8 * 128
+        group_start = tile // 128 * 8
+        in_group = tile % 128
+        row = (group_start + in_group % 8) * 128
+        column = in_group // 8 * 128
         acc0 = gl.zeros([64, 256], gl.float32, layout_256)
+        # The main loop.
         for k in range(0, 64):
-            warp_wait(lhs_full.index(lhs_turn % 4), lhs_turn // 4 & 1)
+            warp_wait(lhs_full.index(lhs_state % 4), lhs_state // 4 & 1)
             # tests/snapshots/programs.py  return jax.nn.silu(x @ w) * (x @ u)
-            acc0 = hopper.warpgroup_mma(lhs.index(lhs_turn % 4).slice(PART * 64, 64, 0), rhs.index(lhs_turn % 4), acc0, is_async=True)
-            lhs_turn = lhs_turn + 1
+            acc0 = hopper.warpgroup_mma(lhs.index(lhs_state % 4).slice(CONSUMER * 64, 64, 0), rhs.index(lhs_state % 4), acc0, is_async=True)
+            lhs_state = lhs_state + 1
             acc0 = hopper.warpgroup_mma_wait(1, deps=(acc0,))
-            warp_arrive(lhs_empty.index((lhs_turn - 2) % 4), pred=k > 0)
+            warp_arrive(lhs_empty.index((lhs_state - 2) % 4), pred=k > 0)
         acc0 = hopper.warpgroup_mma_wait(0, deps=(acc0,))
-        warp_arrive(lhs_empty.index((lhs_turn - 1) % 4))
-        acc0_pieces = split_columns(acc0, 8)
-        for piece in gl.static_range(0, 4):
-            v0 = rounded_bf16(gl.convert_layout(acc0_pieces[piece], layout_32, assert_trivial=True))
-            v4 = rounded_bf16(gl.convert_layout(acc0_pieces[piece + 4], layout_32, assert_trivial=True))
+        warp_arrive(lhs_empty.index((lhs_state - 1) % 4))
+        acc0_subtiles = split_columns(acc0, 8)
+        # The epilogue.
+        for subtile in gl.static_range(0, 4):
+            v0 = rounded_bf16(gl.convert_layout(acc0_subtiles[subtile], layout_32, assert_trivial=True))
+            v4 = rounded_bf16(gl.convert_layout(acc0_subtiles[subtile + 4], layout_32, assert_trivial=True))
             v1 = v0
             # tests/snapshots/programs.py  return jax.nn.silu(x @ w) * (x @ u)
             v2 = fast_logistic(v1)
@@ -80,28 +83,29 @@ def consumer(y0, lhs, rhs, staging, lhs_full, lhs_empty, PART: gl.constexpr):
             v5 = v4
             v6 = v3 * v5
             tma.store_wait(1)
-            staging.index(staging_turn % 2 + PART * 2).store(v6.to(gl.bfloat16))
+            staging.index(staging_state % 2 + CONSUMER * 2).store(v6.to(gl.bfloat16))
             hopper.fence_async_shared()
-            tma.async_store(y0, [row + PART * 64, column + piece * 32], staging.index(staging_turn % 2 + PART * 2))
-            staging_turn = staging_turn + 1
+            tma.async_store(y0, [row + CONSUMER * 64, column + subtile * 32], staging.index(staging_state % 2 + CONSUMER * 2))
+            staging_state = staging_state + 1
     tma.store_wait(0)
 
 
 @gluon.jit
 def producer(x0, x1, x2, lhs, rhs, lhs_empty, lhs_full):
-    lhs_turn = 0
+    lhs_state = 0
     for tile in range(gl.program_id(0), 128, 128):
-        band = tile // 128 * 8
-        inner = tile % 128
-        row = (band + inner % 8) * 128
-        column = inner // 8 * 128
+        group_start = tile // 128 * 8
+        in_group = tile % 128
+        row = (group_start + in_group % 8) * 128
+        column = in_group // 8 * 128
+        # The main loop.
         for k in range(0, 64):
-            mbarrier.wait(lhs_empty.index(lhs_turn % 4), lhs_turn // 4 & 1 ^ 1)
-            mbarrier.expect(lhs_full.index(lhs_turn % 4), 49152)
-            tma.async_load(x0, [row, k * 64], lhs_full.index(lhs_turn % 4), lhs.index(lhs_turn % 4))
-            tma.async_load(x1, [k * 64, column], lhs_full.index(lhs_turn % 4), rhs.index(lhs_turn % 4).slice(0, 128, 1))
-            tma.async_load(x2, [k * 64, column], lhs_full.index(lhs_turn % 4), rhs.index(lhs_turn % 4).slice(128, 128, 1))
-            lhs_turn = lhs_turn + 1
+            mbarrier.wait(lhs_empty.index(lhs_state % 4), lhs_state // 4 & 1 ^ 1)
+            mbarrier.expect(lhs_full.index(lhs_state % 4), 49152)
+            tma.async_load(x0, [row, k * 64], lhs_full.index(lhs_state % 4), lhs.index(lhs_state % 4))
+            tma.async_load(x1, [k * 64, column], lhs_full.index(lhs_state % 4), rhs.index(lhs_state % 4).slice(0, 128, 1))
+            tma.async_load(x2, [k * 64, column], lhs_full.index(lhs_state % 4), rhs.index(lhs_state % 4).slice(128, 128, 1))
+            lhs_state = lhs_state + 1
 
 
 @gluon.jit
