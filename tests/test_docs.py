@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import pytest
 
 import xla_ws
-from tests.support.harness import ON_GPU, spec
+from tests.support.harness import ON_GPU, skip_if_the_plugin_is_foreign, spec
 from xla_ws.cli.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -134,3 +134,25 @@ def test_the_demo_says_that_it_simulates(capsys):
     printed = capsys.readouterr().out
     assert "1 fusion in 1 kernel" in printed
     assert "simulator" in printed
+
+
+def test_the_architectures_listings_are_in_its_programs_dump(tmp_path):
+    skip_if_the_plugin_is_foreign()
+    defined = {}
+    exec(block("docs/architecture.md", "python"), defined)
+    with xla_ws.enabled(target="h100", dump_to=tmp_path):
+        traced = jax.jit(defined["layer"]).trace(defined["x"], defined["w"])
+        traced.lower(lowering_platforms=("cuda",))
+    dumped = "".join(path.read_text() for path in tmp_path.glob("*/*"))
+    lines = "".join(blocks("docs/architecture.md", "text")).splitlines()
+    assert len(lines) > 30
+    assert [x for x in lines if x.removesuffix("...").strip() not in dumped] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_module_that_a_page_names_exists(page):
+    roots = "|".join(x.name for x in (ROOT / "xla_ws").iterdir() if x.is_dir())
+    named = re.findall(rf"`((?:xla_ws|tests|{roots})/[a-z_0-9/.]+)`", prose(page))
+    files = [str(path) for root in ("xla_ws", "tests") for path in (ROOT / root).rglob("*")]
+    known = {form for file in files for form in (file, file + "/", file.removesuffix(".py"))}
+    assert [x for x in named if not any(form.endswith("/" + x) for form in known)] == []

@@ -9,6 +9,7 @@ from xla_ws.emitters.passes.driver import after_each_pass
 from xla_ws.emitters.passes.printer import print_block
 from xla_ws.errors import InputError
 from xla_ws.fusion.describe import describe
+from xla_ws.fusion.ir.verify import listing
 from xla_ws.hlo import walk
 from xla_ws.report.report import Fused, Report
 
@@ -61,7 +62,7 @@ def _stages(fused: Fused) -> dict[str, str]:
     spec, kernel = fused.bound.spec, fused.bound.kernel
     passes = after_each_pass(kernel.program, fused.bound.parameters)
     stages = {
-        "expression.txt": "\n".join(describe(spec)),
+        "expression.txt": "\n".join((*describe(spec), "", listing(spec.expression))),
         "tile_program.txt": print_block(kernel.program.body),
         **{f"{name}.txt": print_block(body, roles=True) for name, body in passes.items()},
         "partitions.py": kernel.source,
