@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.fusion.attention.tiles import HEAD, KEY, QUERY, Attention, evaluate
+from tests.fusion.attention.tiles import HEAD, KEY, QUERY, SPACE, Attention
 from xla_ws.fusion.attention import masks, reach
 
 
@@ -17,7 +17,7 @@ def forward(a, score, **fields):
 def dead_elements(a, mask):
     """As the block map finds them: from the scores with the dot set to zero."""
     without_dot = a.inputs | {a.q.input: 0 * a.inputs[a.q.input]}
-    (score,) = evaluate(a.expression(mask.roots), without_dot)
+    (score,) = SPACE.evaluate(a.expression(mask.roots), without_dot)
     return (score < score.max(2, keepdims=True) - mask.margin)[0, :, :, 0]
 
 
@@ -124,7 +124,7 @@ def test_the_unmasked_score_is_the_dot_alone(spelling):
     score = CAUSAL[spelling](a)
     output = forward(a, score).results[0]
     mask = masks.find(a.expression([output]))
-    (unmasked,) = evaluate(masks.unmasked(a.expression([score]), mask), a.inputs)
+    (unmasked,) = SPACE.evaluate(masks.unmasked(a.expression([score]), mask), a.inputs)
     np.testing.assert_array_equal(unmasked, a.value(a.s))
 
 
@@ -140,5 +140,5 @@ def test_the_reach_of_a_dot_of_at_most_1000(score, expected):
     a = Attention()
     root = score(a)
     without_dot = a.inputs | {a.q.input: 0 * a.inputs[a.q.input]}
-    magnitude = lambda i: abs(evaluate(a.expression([i]), without_dot)[0]).max()
+    magnitude = lambda i: abs(SPACE.evaluate(a.expression([i]), without_dot)[0]).max()
     assert reach.reach(a.expression(), root, 1000, magnitude) == expected

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.fusion.attention.tiles import AXES, FEATURE, HEAD, KEY, QUERY, Attention, evaluate
+from tests.fusion.attention.tiles import AXES, FEATURE, HEAD, KEY, QUERY, SPACE, Attention
 from xla_ws.dtypes import BF16, F16
 from xla_ws.fusion.attention.bounds import bounded
 from xla_ws.fusion.attention.ranges import Scaling
@@ -73,7 +73,7 @@ MEASURED = {
 def test_a_bound_holds_and_wastes_little_range(name):
     a = Attention(F16)
     expression = tile_and_bound(a, (REASONED | MEASURED)[name](a))
-    tile, bound = evaluate(expression, a.inputs)
+    tile, bound = SPACE.evaluate(expression, a.inputs)
     assert is_measured(expression) == (name in MEASURED)
     assert (abs(tile) <= bound).all()
     assert bound.max() < 32 * abs(tile).max()
@@ -83,14 +83,16 @@ def test_a_bound_holds_and_wastes_little_range(name):
 def test_a_row_that_is_cleared_after_the_softmax_has_a_bound_of_zero(kept, cleared_rows):
     a = Attention(F16)
     tile = a.apply("multiply", normalized(a), a.where(kept(a), a.dp(), 0.0))
-    _, bound = evaluate(tile_and_bound(a, tile), a.inputs)
+    _, bound = SPACE.evaluate(tile_and_bound(a, tile), a.inputs)
     assert np.flatnonzero(bound[0] == 0).tolist() == cleared_rows
 
 
 def test_a_bound_passes_over_elements_that_are_not_finite():
     a = Attention(F16)
     a.inputs[a.do.input][:, 0, :, 0] = np.inf
-    _, bound = evaluate(tile_and_bound(a, a.apply("multiply", normalized(a), a.dp())), a.inputs)
+    _, bound = SPACE.evaluate(
+        tile_and_bound(a, a.apply("multiply", normalized(a), a.dp())), a.inputs
+    )
     assert np.isfinite(bound).all()
 
 
@@ -127,7 +129,7 @@ def scale_inputs(spec, scaling, inputs):
         added[scaled.copy.input] = inputs[operand.input] * added[scaled.scales.input]
     for i, load in scaling.tiles.items():
         dot = spec.expression[i]
-        (bound,) = evaluate(spec.expression.giving([dot.args[1]]), inputs)
+        (bound,) = SPACE.evaluate(spec.expression.giving([dot.args[1]]), inputs)
         if dot.values in scaling.operands:
             bound = bound / added[scaling.operands[dot.values].scales.input]
         added[load.input] = scale(bound, load)
@@ -149,15 +151,15 @@ def test_scaled_gradients_of_any_size_survive_f16(size):
     assert len(inputs) == scaling.inputs
 
     plain = backward_spec(a, BF16).expression
-    truths = evaluate(plain, a.inputs)
+    truths = SPACE.evaluate(plain, a.inputs)
 
     def worst_error_of_a_head(results):
         norm = lambda x: np.linalg.norm(x.reshape(HEAD.size, -1), axis=1)
         return np.max([norm(x - y) / norm(y) for x, y in zip(results, truths, strict=True)])
 
-    assert worst_error_of_a_head(evaluate(scaled, inputs)) < 1e-12
-    assert worst_error_of_a_head(evaluate(scaled, inputs, in_f16)) < 5e-3
-    assert not worst_error_of_a_head(evaluate(plain, a.inputs, in_f16)) < 0.5
+    assert worst_error_of_a_head(SPACE.evaluate(scaled, inputs)) < 1e-12
+    assert worst_error_of_a_head(SPACE.evaluate(scaled, inputs, in_f16)) < 5e-3
+    assert not worst_error_of_a_head(SPACE.evaluate(plain, a.inputs, in_f16)) < 0.5
 
 
 def test_only_do_is_scaled_and_no_scale_spans_heads():

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.fusion.attention.tiles import HEAD, KEY, QUERY, Attention, evaluate
+from tests.fusion.attention.tiles import HEAD, KEY, QUERY, SPACE, Attention
 from xla_ws.dtypes import F32
 from xla_ws.fusion.attention import masks, recompute, vectors
 from xla_ws.fusion.ir.instructions import Pointwise, Probability
@@ -75,7 +75,9 @@ def test_both_variants_keep_the_value(name):
     a = Backward()
     tile = TILES[name](a)
     written = a.expression([tile])
-    careful, fast, *_ = evaluate(recompute.shortened(written, written, (KEY,), (QUERY,)), a.inputs)
+    careful, fast, *_ = SPACE.evaluate(
+        recompute.shortened(written, written, (KEY,), (QUERY,)), a.inputs
+    )
     np.testing.assert_allclose(careful, a.value(tile), rtol=1e-10)
     np.testing.assert_allclose(fast, a.value(tile), rtol=1e-10)
 
@@ -104,21 +106,21 @@ def test_a_factor_that_may_be_zero_is_not_divided_by(has_common_tile):
     if has_common_tile:
         terms = [a.apply("multiply", x, a.p) for x in terms]
     tile = a.apply("add", *terms)
-    np.testing.assert_allclose(evaluate(shortened(a, tile), a.inputs)[0], a.value(tile))
+    np.testing.assert_allclose(SPACE.evaluate(shortened(a, tile), a.inputs)[0], a.value(tile))
 
 
 def test_a_cleared_element_stays_zero_beside_an_infinite_row_value():
     a = Backward()
     infinite = a.load(HEAD, QUERY, values=math.inf * a.value(a.l))
     tile = a.where(a.causal(), a.apply("multiply", a.p, infinite), 0.0)
-    np.testing.assert_array_equal(evaluate(shortened(a, tile), a.inputs)[0], a.value(tile))
+    np.testing.assert_array_equal(SPACE.evaluate(shortened(a, tile), a.inputs)[0], a.value(tile))
 
 
 def test_only_a_head_with_large_scores_is_flagged():
     sizes = np.ones((HEAD.size, 1, 1, 1))
     sizes[3] = 1e5
     a = Backward(size=sizes)
-    *_, flags = evaluate(shortened(a, ds_as_a_product(a)), a.inputs)
+    *_, flags = SPACE.evaluate(shortened(a, ds_as_a_product(a)), a.inputs)
     assert np.flatnonzero(flags).tolist() == [3]
 
 
@@ -128,7 +130,7 @@ def test_only_a_head_with_large_scores_is_flagged():
 def test_a_row_of_fills_is_flagged_only_if_it_can_lie_in_an_unmasked_block(fill, is_flagged):
     """The first row is masked whole. -1e6 is too near to count as a mask."""
     a = Backward(lambda a: a.where(a.compare(a.position(KEY), "<", a.position(QUERY)), a.s, fill))
-    *_, flags = evaluate(shortened(a, ds_as_a_product(a)), a.inputs)
+    *_, flags = SPACE.evaluate(shortened(a, ds_as_a_product(a)), a.inputs)
     assert (flags == is_flagged).all()
 
 
@@ -143,5 +145,7 @@ def test_xla_prepares_two_vectors_and_the_kernel_computes_no_row_value():
     assert all(x.index.stride(QUERY) == 1 for x in loads)
     assert all(x.index.stride(HEAD) % vectors.VECTOR_PITCH == 0 for x in loads)
     assert not any(kernel.axes[i] == {HEAD, QUERY} for i in kernel.of_type(Pointwise))
-    prepared = {x.input: evaluate(source.giving([i]), a.inputs)[0] for x, i in loads.items()}
-    np.testing.assert_allclose(evaluate(kernel, a.inputs | prepared)[0], a.value(ds), rtol=1e-10)
+    prepared = {x.input: SPACE.evaluate(source.giving([i]), a.inputs)[0] for x, i in loads.items()}
+    np.testing.assert_allclose(
+        SPACE.evaluate(kernel, a.inputs | prepared)[0], a.value(ds), rtol=1e-10
+    )

@@ -1,19 +1,17 @@
-"""Small attention expressions that are written by hand, and their values in NumPy."""
+"""Small attention expressions, built directly, with random inputs for them."""
 
 import numpy as np
 
+from tests.support.expressions import TileSpace
 from xla_ws.dtypes import BF16, F32
 from xla_ws.fusion.ir.expression import Builder
 from xla_ws.fusion.ir.indexing import Axis, row_major
 from xla_ws.fusion.ir.instructions import (
-    AnyTrue,
     ChainedDot,
-    Constant,
     Dot,
     Iota,
     Load,
     Max,
-    Pointwise,
     Probability,
     Sum,
 )
@@ -21,11 +19,7 @@ from xla_ws.fusion.ir.instructions import (
 HEAD, QUERY, KEY = Axis("scores", 60, 8), Axis("scores", 10, 6), Axis("scores", 1, 10)
 FEATURE = Axis("inner4", 1, 4)
 AXES = HEAD, QUERY, KEY, FEATURE
-"""Every array here has a dimension for each of these, of size one if it does not vary along it."""
-
-
-def shape(axes):
-    return [axis.size if axis in axes else 1 for axis in AXES]
+SPACE = TileSpace(AXES)
 
 
 class Attention(Builder):
@@ -43,7 +37,7 @@ class Attention(Builder):
     def array(self, *axes, dtype=F32, values=None):
         number = len(self.inputs)
         if values is None:
-            values = np.random.default_rng(number).standard_normal(shape(axes))
+            values = np.random.default_rng(number).standard_normal(SPACE.shape(axes))
         self.inputs[number] = values
         return Load(number, row_major(axes), dtype)
 
@@ -84,68 +78,4 @@ class Attention(Builder):
         return self.load(HEAD, QUERY, values=self.value(row))
 
     def value(self, i):
-        return evaluate(self.expression([i]), self.inputs)[0]
-
-
-_OPS = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "difference": np.subtract,
-    "multiply": np.multiply,
-    "divide": np.divide,
-    "negate": np.negative,
-    "abs": np.abs,
-    "finite_abs": lambda x: np.where(np.isfinite(x), abs(x), 0),
-    "minimum": np.minimum,
-    "log": np.log,
-    "fast_exp2": np.exp2,
-    "tanh": np.tanh,
-    "sine": np.sin,
-    "convert": lambda x: x,
-    "select": np.where,
-}
-_RELATIONS = {"==": np.equal, "<=": np.less_equal, "<": np.less, ">": np.greater}
-
-
-def evaluate(expression, inputs, operand=lambda x: x):
-    """The results in float64. `operand` is applied to all that an MMA reads, and may round it."""
-    values = {}
-
-    def reduced(function, x, over):
-        x = np.broadcast_to(x, np.broadcast_shapes(x.shape, shape(over)))
-        return function(x, tuple(map(AXES.index, over)), keepdims=True)
-
-    def value_of(x):
-        match x:
-            case Load():
-                return inputs[x.input]
-            case Constant():
-                return np.full(shape(()), x.value)
-            case Iota():
-                (axis,) = x.index.axes
-                return np.arange(axis.size).reshape(shape([axis]))
-            case Dot():
-                return reduced(np.sum, operand(value_of(x.lhs)) * operand(value_of(x.rhs)), x.over)
-        args = [values[arg] for arg in x.args]
-        match x:
-            case Pointwise(op="compare"):
-                return _RELATIONS[dict(x.attributes)["relation"]](*args)
-            case Pointwise():
-                return _OPS[x.op](*args)
-            case Probability():
-                score, row_max, *row_sum = args
-                base = np.where(row_max == -np.inf, 0, row_max)
-                return np.exp((score - base) * x.scale) / (row_sum[0] if row_sum else 1)
-            case ChainedDot():
-                total = reduced(np.sum, operand(args[0]) * operand(value_of(x.values)), x.over)
-                return total / args[1] if len(args) > 1 else total
-            case Sum():
-                return reduced(np.sum, args[0], x.over)
-            case Max() | AnyTrue():
-                return reduced(np.max, args[0], x.over)
-        raise NotImplementedError(x)
-
-    with np.errstate(all="ignore"):
-        for i in sorted(expression.upstream(expression.results)):
-            values[i] = value_of(expression[i])
-    return [values[i] for i in expression.results]
+        return SPACE.evaluate(self.expression([i]), self.inputs)[0]

@@ -1,6 +1,6 @@
 """Looking through widenings, constant factors and masks."""
 
-from tests.fusion.ir.evaluation import KEYS, Program
+from tests.fusion.ir.programs import KEYS, Program
 from xla_ws.dtypes import BF16, BOOL, F32, HALVES
 from xla_ws.fusion.ir.multiples import factor
 from xla_ws.fusion.ir.selects import choices

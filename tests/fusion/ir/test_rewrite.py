@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fusion.ir.evaluation import KEYS, Program, ops
+from tests.fusion.ir.programs import KEYS, Program, ops
 from xla_ws.fusion.ir.expression import Rewriter
 from xla_ws.fusion.ir.instructions import Id, Load, Pointwise
 from xla_ws.fusion.ir.verify import MalformedExpression

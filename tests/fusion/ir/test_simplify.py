@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.fusion.ir.evaluation import KEYS, Program, ops
+from tests.fusion.ir.programs import KEYS, Program, ops
 from xla_ws.dtypes import BF16, F32, I32
 from xla_ws.fusion.ir.instructions import Constant
 from xla_ws.fusion.ir.simplify import simplified

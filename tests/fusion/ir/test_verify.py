@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.fusion.ir.evaluation import FEATURES, KEYS, QUERIES
+from tests.fusion.ir.programs import FEATURES, KEYS, QUERIES
 from xla_ws.dtypes import BF16, BOOL, F32, I32
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axis, row_major

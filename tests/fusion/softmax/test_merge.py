@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.fusion.ir.evaluation import Program
+from tests.fusion.ir.programs import Program
 from xla_ws.fusion.softmax import merge
 
 INF = np.inf

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.fusion.ir.evaluation import FEATURES, KEYS, QUERIES, Program
+from tests.fusion.ir.programs import FEATURES, KEYS, QUERIES, Program
 from xla_ws.dtypes import BF16, BOOL, F32
 from xla_ws.fusion.ir.instructions import ChainedDot, Max, Probability, Reduction, ShiftedScore, Sum
 from xla_ws.fusion.softmax.online import online
