@@ -5,7 +5,7 @@ tests = $(foreach x,$(1),$(wildcard tests/test_$(x).py tests/*/test_$(x).py))
 
 # What JAX's way of lowering a program can break: the hook, matching, regions and XLA's compiler.
 HOOK := jax_internals backend
-MATCHING := xla_gpu habits plan pointwise special_functions frontend_attributes constants \
+MATCHING := xla_gpu jax_features plan pointwise special_functions frontend_attributes constants \
 	keys attention_backward cross_entropy regions meshes alignment assembler whole_models
 
 .PHONY: demo test test-newest lint snapshots accept-snapshots
@@ -21,7 +21,7 @@ test-newest: .venv/.development
 	PYTHONPATH=.venv/newest-cuda JAX_PLATFORMS=cpu $(PYTEST) --maxprocesses 4 \
 		$(call tests,$(MATCHING) $(HOOK)) -k "not random and not registers"
 	PYTHONPATH=.venv/newest JAX_PLATFORMS=cpu $(PYTEST) --maxprocesses 4 \
-		$(call tests,$(HOOK) habits special_functions)
+		$(call tests,$(HOOK) jax_features special_functions)
 
 snapshots: .venv/.development
 	$(BIN)/python -m tests.snapshots compare

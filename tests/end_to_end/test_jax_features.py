@@ -251,7 +251,7 @@ def test_cuda_graphs_hold_the_kernels_and_follow_new_buffers(tmp_path):
 def python(script, folder, **environment):
     """In a folder of its own, beside a copy of the programs."""
     folder.mkdir(exist_ok=True)
-    (folder / "test_habits.py").write_bytes(Path(__file__).read_bytes())
+    (folder / "test_jax_features.py").write_bytes(Path(__file__).read_bytes())
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     done = subprocess.run(
         [sys.executable, "-c", script],
@@ -283,12 +283,12 @@ def test_a_serialized_executable_runs_in_a_process_without_xla_ws(tmp_path):
 
 
 CACHED = """
-import collections, json, jax, test_habits
-from xla_ws.launch import compiler
+import collections, json, jax, test_jax_features
+from xla_ws.launch.cuda import compiler
 events, real = collections.Counter(), compiler._compile
 compiler._compile = lambda *args: events.update(["kernels"]) or real(*args)
 jax.monitoring.register_event_listener(lambda name, **_: events.update([name.split("/")[-1]]))
-result = test_habits.compiled_step()(*test_habits.step_arguments())
+result = test_jax_features.compiled_step()(*test_jax_features.step_arguments())
 print(json.dumps([events, [float(abs(x).sum(dtype="float32")) for x in jax.tree.leaves(result)]]))
 """
 
