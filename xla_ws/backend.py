@@ -27,7 +27,7 @@ from xla_ws.tuning import tuner
 _listeners: list[Callable[[Report], None]] = []
 
 _generation: Any = jax.make_user_context(None)
-"""Part of the key of every cache in JAX. A new value retires all that they hold."""
+"""Part of the key of every cache in JAX. A new value invalidates all that they hold."""
 
 
 def register(**options: Any) -> None:
@@ -53,7 +53,10 @@ def enabled(**options: Any) -> contextlib.AbstractContextManager[None]:
 def recording() -> Iterator[list[Report]]:
     """Collects the report of every module with a dot that the backend sees, in any thread."""
     reports: list[Report] = []
-    listener: Callable[[Report], None] = lambda report: reports.append(report)  # noqa: E731
+
+    def listener(report: Report) -> None:
+        reports.append(report)
+
     _listeners.append(listener)
     try:
         yield reports
@@ -106,7 +109,7 @@ def _switch_to(options: Options | None) -> None:
 
 def _current_rewrite() -> Rewrite | None:
     options = active.value
-    return options and _rewrite_under(options)
+    return None if options is None else _rewrite_under(options)
 
 
 @functools.cache
@@ -121,6 +124,7 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
         return lowering.module
     if (card := _card_for(options, lowering)) is None:
         return lowering.module
+    # A module with no 16-bit dot is planned only if f32 may be narrowed, or a report is wanted.
     if not (_listeners or options.narrow_float32 or walk.may_multiply_halves(lowering.module)):
         return lowering.module
     # A host that fell back alone would compile another program than the rest, and they could hang.
@@ -128,10 +132,8 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
     options = dataclasses.replace(options, strict=options.strict or has_peers).under(lowering.flags)
     try:
         limits.check_module(lowering.module)
-        if options.tune and (obstacle := cannot_time(options, card, lowering.device)):
-            warnings.warn(f"xla_ws does not tune: {obstacle}", XlaWsWarning, stacklevel=1)
-        elif options.tune:
-            tuner.while_compiling(lowering.module, options, card)
+        if options.tune:
+            _tune(options, card, lowering)
         rewriter = Rewriter(lowering.module, options, card, lowering.host_callbacks)
         report = rewriter.splice(lowering.platforms[0])
         module = rewriter.finish() if report.fusions else lowering.module
@@ -152,9 +154,17 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
     return module
 
 
+def _tune(options: Options, card: Card, lowering: Lowering) -> None:
+    if obstacle := cannot_time(options, card, lowering.device):
+        warnings.warn(f"xla_ws does not tune: {obstacle}", XlaWsWarning, stacklevel=1)
+    else:
+        tuner.while_compiling(lowering.module, options, card)
+
+
 def cannot_time(options: Options, card: Card, runs_on: Any = None) -> str | None:
     """Why this process cannot tune for a card, or for a program's device, if it cannot."""
-    present = card_of(device := jax.local_devices()[0])
+    device = jax.local_devices()[0]
+    present = card_of(device)
     if options.simulate or not present or present.name != card.name:
         where = "the simulator" if options.simulate else device.device_kind
         return f"kernels would have to run on an {card.name.upper()}, and the device is {where}"

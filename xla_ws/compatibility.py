@@ -21,9 +21,9 @@ TESTED = {
 @functools.cache
 def check() -> None:
     """Raises if the hook cannot work, and else warns once of any untested versions."""
-    if breaches := "; ".join(jax_internals.breaches()):
+    if causes := "; ".join(jax_internals.incompatibilities()):
         raise CompatibilityError(
-            f"xla_ws cannot hook into jax {jax.__version__}: {breaches}. "
+            f"xla_ws cannot hook into jax {jax.__version__}: {causes}. "
             f"Install {_tested('jax')}, or a newer xla_ws."
         )
     if untested := [name for name in TESTED if not _is_tested(name)]:

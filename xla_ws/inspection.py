@@ -27,7 +27,7 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Report:
 
 
 def preview_lowered(call: jax.stages.Lowered, options: Options) -> tuple[Report, Module]:
-    """Under the call's own compiler options, and for its own device."""
+    """Previews a call under its own compiler options, and for its own device."""
     options = options.under(jax_internals.flags_of(call))
     return preview(jax_internals.module_of(call), options, jax_internals.device_of(call))
 

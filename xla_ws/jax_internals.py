@@ -19,7 +19,7 @@ _missing: list[str] = []
 
 
 def _private(name: str) -> Any:
-    """A name that is gone is reported by `breaches`, and does not stop the import."""
+    """A name that is gone is reported by `incompatibilities`, and does not stop the import."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -65,7 +65,7 @@ _constants: weakref.WeakKeyDictionary[Any, Sequence[Any]] = weakref.WeakKeyDicti
 """For each module, the values of its `jax.const` arguments. They are part of its jaxpr."""
 
 
-def breaches() -> Iterator[str]:
+def incompatibilities() -> Iterator[str]:
     """What this JAX lacks. It lowers nothing: that would start JAX's backends before the user."""
     if _missing:
         yield from (f"{name} is missing" for name in _missing)
@@ -211,7 +211,11 @@ def is_any_call_under_way() -> bool:
 
 
 def operations_named(module: Any, *names: str) -> list[Any]:
-    """Found by patterns that never apply. `Operation.walk` takes 40 times as long to pass an op."""
+    """The operations of a module that have one of these names.
+
+    It finds them with rewrite patterns that never apply, since `Operation.walk` takes 40 times as
+    long to pass over an operation.
+    """
     found = []
 
     def decline(op: Any, _: Any) -> bool:

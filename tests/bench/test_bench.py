@@ -69,10 +69,11 @@ def command(monkeypatch, capsys, folder):
     """Runs the whole command on any device, with one call for a timing."""
     monkeypatch.setattr(bench, "_device", lambda simulate: "a device")
     monkeypatch.setattr(race, "race", functools.partial(race.race, rounds=2))
-    monkeypatch.setattr(race, "SPELL", 1e-9)
+    monkeypatch.setattr(race, "INTERVAL", 1e-9)
 
     def run(*arguments):
-        status = main(["bench", *arguments, "--force", *["--simulate"] * (not ON_GPU)])
+        simulate = [] if ON_GPU else ["--simulate"]
+        status = main(["bench", *arguments, "--force", *simulate])
         return status, *capsys.readouterr()
 
     return run

@@ -165,7 +165,8 @@ def hlo_calls(depth, width):
     text = "HloModule m\ng0 { x = f32[] constant(0) }\n"
     for n in range(1, depth + 1):
         body = "".join(f"x{i} = f32[] call(), to_apply=g{n - 1}\n" for i in range(width))
-        text += f"{'ENTRY ' * (n == depth)}g{n} {{ {body}}}\n"
+        entry = "ENTRY " if n == depth else ""
+        text += f"{entry}g{n} {{ {body}}}\n"
     return text
 
 
@@ -231,7 +232,8 @@ sys.exit(3)
 def test_run_passes_on_arguments_and_exit_status_and_ends_with_a_summary(folder):
     (folder / "script.py").write_text(SCRIPT)
     words = ["script.py", "--force", "-v", "--", "--help", "a b"]
-    done = command("run", "--force", *["--simulate"] * (not ON_GPU), *words)
+    simulate = [] if ON_GPU else ["--simulate"]
+    done = command("run", "--force", *simulate, *words)
     assert (done.returncode, done.stdout) == (3, f"__main__ {words} 4096\n")
     assert "2 fusions in 2 kernels, 0 dots left to XLA" in done.stderr
     assert "my_model.py:6" in done.stderr

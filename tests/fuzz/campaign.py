@@ -138,6 +138,6 @@ def summary(done):
             *(f"{count} {remark}" for remark, count in remarks.most_common()),
             f"{sum(x.blunt for x in done)} of {sum(x.outputs for x in done)} outputs judged had "
             f"a bound above {BLUNT:.0%} of their norm",
-            f"{len(failed)} failed{':' * bool(failed)} {' '.join(map(str, failed))}".strip(),
+            f"{len(failed)} failed: {' '.join(map(str, failed))}" if failed else "0 failed",
         ]
     )

@@ -154,7 +154,8 @@ def _differentiated(w, forward, parameters, outputs, scale):
         w.write(f"f = lambda {at}: {call}")
         if kind == "vjp":
             w.write(f"outputs, pullback = jax.vjp(f, {at})")
-            result = f"{'outputs, ' * w.chance(0.7)}pullback({like(outputs)})"
+            primals = "outputs, " if w.chance(0.7) else ""
+            result = f"{primals}pullback({like(outputs)})"
         elif kind == "jvp":
             result = f"jax.jvp(f, [{at}], {like(wanted)})"
         else:

@@ -156,7 +156,8 @@ class Trial:
     def outputs(self, draw):
         arguments = self._program.arguments(draw)
         xla, ours = self._xla(arguments), self._ours(*arguments)
-        if (mine := list(map(jax.typeof, ours))) != (theirs := list(map(jax.typeof, xla))):
+        mine, theirs = list(map(jax.typeof, ours)), list(map(jax.typeof, xla))
+        if mine != theirs:
             raise Violation(f"the results are {mine}, and XLA's are {theirs}")
         return list(map(Output, _wide(ours), _wide(xla), self._exact(arguments)))
 

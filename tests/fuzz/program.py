@@ -1,4 +1,4 @@
-"""A program as source text, with a recipe for each input, so that one can draw them again."""
+"""A program as source text, with a distribution for each input, so that one can draw them again."""
 
 import linecache
 from dataclasses import dataclass

@@ -66,7 +66,7 @@ def project(w, x, width, axis=-1):
 
 def einsum(w, stem, left, right, result, widened=0.15):
     (a, x), (b, y) = (left, right) if w.chance(0.8) else (right, left)
-    extra = ", preferred_element_type=f32" * w.chance(widened)
+    extra = ", preferred_element_type=f32" if w.chance(widened) else ""
     return w.let(stem, f"jnp.einsum('{a},{b}->{result}', {x}, {y}{extra})")
 
 
@@ -128,7 +128,8 @@ def reduction(w, x):
     axes = tuple(sorted(w.shuffled(range(len(x.shape)))[: w.pick(1, 1, 1, 2)]))
     kind = w.pick("mean", "mean", "sum", "sum", "max", "min")
     keep = w.chance(0.5)
-    y = w.let("r", f"{x}.{kind}({axes}{', keepdims=True' * keep})")
+    keepdims = ", keepdims=True" if keep else ""
+    y = w.let("r", f"{x}.{kind}({axes}{keepdims})")
     y = w.let("r", f"{y} / {round((x.size // y.size) ** 0.5)}") if kind == "sum" else y
     w.share(y, 0.5)
     return w.let("x", w.pick(*BINARY).format(x, y)) if keep else w.pick(x, y)

@@ -164,8 +164,8 @@ def test_a_scan_is_a_frame_with_its_backward_pass():
 
 
 def test_layers_are_drawn_once_even_with_no_locations(tmp_path, monkeypatch):
-    monkeypatch.setattr(document, "_MOST_ROWS", 5)
-    monkeypatch.setattr(sources, "_MOST_LINES", 5)
+    monkeypatch.setattr(document, "_MAX_ROWS", 5)
+    monkeypatch.setattr(sources, "_MAX_LINES", 5)
     path = tmp_path / "layers.mlir"
     path.write_text(jax.jit(layers).lower(MLP[0], [MLP[1:]] * 8).as_text())
     html = document.render(*inspection.preview(files.load(path), options.parse({})), "title")

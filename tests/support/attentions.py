@@ -69,6 +69,13 @@ def retention(s):
     return w / jnp.maximum(abs(w.sum(-1, keepdims=True)), 0.1)
 
 
+def with_a_free_maximum(s, m):
+    """Unlike `jax.nn.softmax`, it lets the gradient flow through the row max."""
+    masked = jnp.where(m, s, LOWEST)
+    e = jnp.exp(masked - masked.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
 MASKS = {
     "none": lambda s, lengths: True,
     "causal": lambda s, lengths: causal(s),
@@ -97,10 +104,7 @@ SOFTMAXES = {
     ),
     "two maxima": lambda s, m: softmax((x := jnp.where(m, s, LOWEST)) - x.max(-1, keepdims=True)),
     "mask after exp": masked_late,
-    "free maximum": lambda s, m: (
-        (e := jnp.exp((x := jnp.where(m, s, LOWEST)) - x.max(-1, keepdims=True)))
-        / e.sum(-1, keepdims=True)
-    ),
+    "free maximum": with_a_free_maximum,
     "no maximum": lambda s, m: (e := jnp.where(m, jnp.exp(s), 0)) / (1 + e.sum(-1, keepdims=True)),
 }
 PENALTIES = {
@@ -140,7 +144,8 @@ def random_attention(seed, differentiated=False):
     # An appended sink needs 16 keys, and the gradient over a few is too small to judge.
     fewest = 127 if differentiated else 20 if spelling == "appended sink" else 2
     queries = choose([1, 127, 129, 300, 1025])
-    keys = choose([fewest, 127, 129, *[384, 1025] * (queries < 300)])
+    long_keys = [384, 1025] if queries < 300 else []
+    keys = choose([fewest, 127, 129, *long_keys])
     layout, depth = choose(["bsh", "bhs", "sbh"]), choose([32, 40, 64, 72, 128, 256])
     dtype = BF16 if spelling == "no maximum" else choose([BF16, BF16, F16])
     is_mapped = seed % 4 == 3  # If only the values are, their batch counts as part of their width.

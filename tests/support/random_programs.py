@@ -131,7 +131,8 @@ def random_program(seed):
         y = activation(y) * gate[0] if gate else y
         outputs = []
         for step, keep in zip(steps, kept, strict=True):
-            outputs += [y] * keep
+            if keep:
+                outputs.append(y)
             y = step(y, args)
         return [*outputs, y.T.reshape(-1) if flattened else y]
 

@@ -1,4 +1,4 @@
-"""What is raced."""
+"""A benchmark case is a program with its contenders, and a suite is a list of cases."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -35,7 +35,7 @@ class Case:
     repeats: int = 1
     """How often one call does the work."""
     is_brief: bool = False
-    """One of many: it compiles beside the others, and races for shorter spells."""
+    """Whether it is one of many, and so compiles in parallel and is timed for shorter intervals."""
 
     def repeated(self, times: int) -> "Case":
         """Short work runs several times in a call, or the host would set its pace."""
@@ -51,9 +51,10 @@ class Case:
 @dataclass(frozen=True)
 class Suite:
     sizes: str
+    """What the numbers in each case's `sizes` are. It heads their column."""
     cases: tuple[Case, ...]
     needs: tuple[str, ...] = ()
-    """Optional packages."""
+    """The optional packages that its cases import."""
     is_tuned: bool = False
     """Whether its cases are tuned first, and the result races the default options."""
     times_only_fused: bool = False

@@ -61,7 +61,7 @@ def case_of_module(name: str, module: Any) -> Case:
 
 
 def _on_host(x: Any) -> Any:
-    """Other cases need the device first. A scalar would lose its weak type."""
+    """Frees the device for earlier cases. A scalar stays, since it would lose its weak type."""
     return jax.device_get(x) if x.ndim else x
 
 

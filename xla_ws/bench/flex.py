@@ -30,7 +30,7 @@ class Pending:
 def attention(
     *arrays: Array, causal: bool, cap: float | None = None, scale: float | None = None
 ) -> Callable[..., Pending] | None:
-    """For q, k, v and perhaps a cotangent. None without a CUDA build of PyTorch."""
+    """Takes q, k, v and perhaps a cotangent. Gives None without a CUDA build of PyTorch."""
     try:
         torch = importlib.import_module("torch")
         flex = importlib.import_module("torch.nn.attention.flex_attention")
@@ -50,9 +50,8 @@ def attention(
 
     def run(*_: Array) -> Pending:
         out = compiled(*qkv, **variant)
-        return Pending(
-            torch, (out, *(torch.autograd.grad(out, qkv, cotangent) if cotangent else ()))
-        )
+        gradients = torch.autograd.grad(out, qkv, cotangent) if cotangent else ()
+        return Pending(torch, (out, *gradients))
 
     try:
         run()

@@ -24,14 +24,17 @@ type OnFailure = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedCase:
+    """A case whose programs are compiled, or are being compiled."""
+
     case: Case
     contenders: dict[str, Future[tuple[Compiled, float]]]
-    """With the seconds that each took to compile. Equal programs may share one."""
+    """Each comes with the seconds that it took to compile. Equal programs may share one."""
     fusions: int
     exact: Future[Compiled]
+    """The reference, in f32. It takes the case's sample of the arguments."""
     xla: Future[Compiled] | None
-    """These two take the case's sample. If that is all of it, XLA is among the contenders."""
+    """Plain XLA on that sample. A case with no sample has XLA among its contenders instead."""
 
 
 def abstract(program: Callable[..., Program], *given: Any) -> tuple[Callable[..., Any], Any]:
@@ -47,7 +50,9 @@ def abstract(program: Callable[..., Program], *given: Any) -> tuple[Callable[...
     return functions[0], types
 
 
-def prepare(case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFailure) -> Prepared:
+def prepare(
+    case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFailure
+) -> PreparedCase:
     """Compiles under the `given` options. Makes no array.
 
     The contenders compile one at a time, since their compile times are results, unless the case is
@@ -62,10 +67,13 @@ def prepare(case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFai
         submit = functools.partial(pool.submit, _compile, lowered, time.perf_counter() - start)
         if case.is_brief:
             text = lowered.as_text()
-            future = by_text[text] = by_text.get(text) or submit()
+            if text not in by_text:
+                by_text[text] = submit()
+            contenders[name] = by_text[text]
         else:
-            (future := submit()).result()
-        contenders[name] = future
+            future = submit()
+            future.result()
+            contenders[name] = future
 
     def untuned(jitted: Any, args: Any) -> Future[Compiled]:
         return pool.submit(jitted.lower(*args).compile, race.UNTUNED)
@@ -88,10 +96,10 @@ def prepare(case: Case, given: dict[str, Any], pool: Executor, on_failure: OnFai
             with reporting(on_failure, f"{name} is left out: "):
                 enter(name, abstract(peer)[0])
     fusions = sum(len(report.fusions) for report in reports)
-    return Prepared(case, contenders, fusions, exact, xla)
+    return PreparedCase(case, contenders, fusions, exact, xla)
 
 
-def measure(prepared: Prepared, on_failure: OnFailure, on_round: Callable[[], None]) -> Row:
+def measure(prepared: PreparedCase, on_failure: OnFailure, on_round: Callable[[], None]) -> Row:
     case = prepared.case
     with options.active(None):  # As one jit, a model's initializers take minutes to compile.
         args = jax.device_put(case.program(*case.given)[1])
@@ -104,10 +112,11 @@ def measure(prepared: Prepared, on_failure: OnFailure, on_round: Callable[[], No
                 contenders[name], compile_seconds[name] = contender, time.perf_counter() - start
 
     ours, contenders = _check(prepared, contenders, args, on_failure)
-    spell = race.SPELL / 3 if case.is_brief else race.SPELL
+    interval = race.INTERVAL / 3 if case.is_brief else race.INTERVAL
+    raced = race.race(contenders, args, on_round=on_round, seconds=interval)
     timings = {
         name: dataclasses.replace(timing, seconds=timing.seconds / case.repeats)
-        for name, timing in race.race(contenders, args, on_round=on_round, seconds=spell).items()
+        for name, timing in raced.items()
     }
     seconds = timings["xla_ws"].seconds
     return {
@@ -143,7 +152,7 @@ def _compile(lowered: Lowered, seconds: float) -> tuple[Compiled, float]:
 
 
 def _check(
-    prepared: Prepared, contenders: dict[str, Any], args: Any, on_failure: OnFailure
+    prepared: PreparedCase, contenders: dict[str, Any], args: Any, on_failure: OnFailure
 ) -> tuple[accuracy.Accuracy, dict[str, Any]]:
     """Our accuracy, and the contenders that compute the function. It holds two results at most."""
     case = prepared.case

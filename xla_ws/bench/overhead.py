@@ -64,8 +64,10 @@ def table(title: str, costs: list[Cost]) -> Table:
 
 
 def _duration(seconds: float) -> str:
-    unit, scale = next(x for x in (("µs", 1e6), ("ms", 1e3), ("s", 1)) if abs(seconds) * x[1] < 1e3)
-    return f"{seconds * scale:.2f} {unit}"
+    for unit, scale in (("µs", 1e6), ("ms", 1e3)):
+        if abs(seconds) * scale < 1e3:
+            return f"{seconds * scale:.2f} {unit}"
+    return f"{seconds:.2f} s"
 
 
 def _no_dot(count: int, given: dict[str, Any]) -> Cost:
@@ -80,7 +82,7 @@ def _no_dot(count: int, given: dict[str, Any]) -> Cost:
 
 
 def _one_call(given: dict[str, Any]) -> Cost:
-    """Of the least function there is. The target is the noise of this measurement."""
+    """The cost of calling the identity function. The target is the noise of this measurement."""
     x, chosen = jnp.zeros(()), backend.parse_options(given)
     functions = {active: jax.jit(lambda x: x) for active in (None, chosen)}
 
@@ -96,7 +98,10 @@ def _one_call(given: dict[str, Any]) -> Cost:
 
 
 def _analyses(given: dict[str, Any]) -> list[Cost]:
-    """All but Triton's work. Kernels are emitted once, so growth is judged from a second run."""
+    """The cost of all that the backend does in lowering, except for Triton's compilation.
+
+    Kernels are emitted only once, so the growth with depth is judged against a second run.
+    """
     deep = dataclasses.replace(MODEL, layers=GROWTH * MODEL.layers)
     xla, rewrite = _lowered(*_training(MODEL), given)
     first, second = _cpu_seconds(rewrite), _cpu_seconds(rewrite)

@@ -21,7 +21,7 @@ from xla_ws.utils import progress
 type OnCaseFailure = Callable[[Case, str], None]
 
 
-def without_unfused(suite: Suite, given: dict[str, Any]) -> tuple[Suite, list[Case]]:
+def split_by_fusion(suite: Suite, given: dict[str, Any]) -> tuple[Suite, list[Case]]:
     """The suite with the cases that are to be timed, and the cases that are left to XLA."""
     if not suite.times_only_fused:
         return suite, []

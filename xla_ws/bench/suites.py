@@ -19,7 +19,7 @@ _TOKENS = _FULL.batch * _FULL.seq
 
 def _layer(builder: programs.Builder, grad: bool = True, inner: int | None = None) -> Case:
     """`inner` is the hidden size or the vocabulary."""
-    name = builder.__name__ + "_grad" * grad
+    name = f"{builder.__name__}_grad" if grad else builder.__name__
     build = functools.partial(programs.build, builder, grad, "full")
     if inner is None:
         return Case(name, (), build)

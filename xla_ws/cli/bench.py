@@ -16,7 +16,7 @@ from rich.console import Console
 from xla_ws import backend
 from xla_ws.bench import custom, optional, overhead, plot, suites
 from xla_ws.bench.case import Case, Suite
-from xla_ws.bench.run import run, without_unfused
+from xla_ws.bench.run import run, split_by_fusion
 from xla_ws.bench.table import table
 from xla_ws.bench.workloads import sweep
 from xla_ws.cli import flags, targets
@@ -40,6 +40,65 @@ def main(arguments: argparse.Namespace) -> int:
     simulate = backend.parse_options(given).simulate
     if arguments.plot:
         plot.check(arguments.plot)
+    chosen = _chosen_suites(arguments)
+    device = _device(simulate) if chosen else jax.local_devices()[0].device_kind
+
+    results = _Results(device, Console(width=240, stderr=arguments.json))
+    for target, suite in chosen.items():
+        results.add_suite(target, suite, given)
+    if "overhead" in arguments.programs:
+        results.add_overhead(overhead.measure(given, _has_gpu(simulate)))
+
+    if arguments.json:
+        print(json.dumps(results.to_dict(), indent=2))
+    if arguments.plot and results.rows:
+        plot.write(arguments.plot, results.title, results.rows)
+    return 1 if results.failures else 0
+
+
+class _Results:
+    """Prints each table as soon as it is measured, and collects the figures for `--json`."""
+
+    def __init__(self, device: str, console: Console) -> None:
+        self.title = f"{device}, median of {race.ROUNDS}"
+        self.rows: list[dict[str, Any]] = []
+        self.failures: list[dict[str, Any]] = []
+        self._device, self._console = device, console
+        self._sections: dict[str, Any] = {}
+
+    def add_suite(self, target: str, suite: Suite, given: dict[str, Any]) -> None:
+        with contextlib.redirect_stdout(sys.stderr):  # A user's function may print.
+            timed, left = split_by_fusion(suite, given)
+            rows = run(timed, given, functools.partial(self._add_failure, target))
+        self.rows += [{"target": target, **row} for row in rows]
+        if rows:
+            self._console.print(table(f"{target} on {self.title}", suite.sizes, rows), "")
+        if left:
+            names = [_named(target, case) for case in left]
+            self._sections.setdefault("left_to_xla", []).extend(names)
+            self._print_text(_left_to_xla(target, suite, left))
+        if rows and (suite.is_tuned or suite.times_only_fused):
+            self._sections[target] = figures = sweep.summary(rows)
+            self._print_text(sweep.describe(figures))
+
+    def add_overhead(self, costs: list[overhead.Cost]) -> None:
+        self._console.print(overhead.table(f"overhead on {self._device}", costs), "")
+        self._sections["overhead"] = [dataclasses.asdict(cost) for cost in costs]
+
+    def to_dict(self) -> dict[str, Any]:
+        common = {"device": self._device, "results": self.rows, "failures": self.failures}
+        return common | self._sections
+
+    def _add_failure(self, target: str, case: Case, cause: str) -> None:
+        self.failures.append({**_named(target, case), "cause": cause})
+        print(f"xla-ws: {case.name}: {cause}", file=sys.stderr)
+
+    def _print_text(self, text: str) -> None:
+        self._console.print(text, "", markup=False, highlight=False)
+
+
+def _chosen_suites(arguments: argparse.Namespace) -> dict[str, Suite]:
+    """The suite of each target but `overhead`, which is measured in another way."""
     chosen = {x: _suite(x, arguments.mode) for x in arguments.programs if x != "overhead"}
     if arguments.seed is not None:
         if "unseen" not in chosen:
@@ -47,40 +106,11 @@ def main(arguments: argparse.Namespace) -> int:
         chosen["unseen"] = sweep.unseen(arguments.seed)
     if arguments.plot and not chosen:
         raise InputError("overhead has no plot: leave out --plot")
-    device = _device(simulate) if chosen else jax.local_devices()[0].device_kind
-    console = Console(width=240, stderr=arguments.json)
-    title = f"{device}, median of {race.ROUNDS}"
-    results: list[dict[str, Any]] = []
-    failures: list[dict[str, Any]] = []
+    return chosen
 
-    def on_failure(target: str, case: Case, cause: str) -> None:
-        failures.append({"target": target, "work": case.name, "sizes": case.sizes, "cause": cause})
-        print(f"xla-ws: {case.name}: {cause}", file=sys.stderr)
 
-    printed: dict[str, Any] = {"device": device, "results": results, "failures": failures}
-    for target, whole in chosen.items():
-        with contextlib.redirect_stdout(sys.stderr):  # A user's function may print.
-            suite, left = without_unfused(whole, given)
-            rows = run(suite, given, functools.partial(on_failure, target))
-        results += [{"target": target, **row} for row in rows]
-        if rows:
-            console.print(table(f"{target} on {title}", suite.sizes, rows), "")
-        if left:
-            names = [{"target": target, "work": case.name, "sizes": case.sizes} for case in left]
-            printed.setdefault("left_to_xla", []).extend(names)
-            console.print(_left_to_xla(target, whole, left), "", markup=False, highlight=False)
-        if rows and (suite.is_tuned or suite.times_only_fused):
-            printed[target] = figures = sweep.summary(rows)
-            console.print(sweep.describe(figures), "", markup=False, highlight=False)
-    if "overhead" in arguments.programs:
-        costs = overhead.measure(given, _has_gpu(simulate))
-        console.print(overhead.table(f"overhead on {device}", costs), "")
-        printed["overhead"] = [dataclasses.asdict(cost) for cost in costs]
-    if arguments.json:
-        print(json.dumps(printed, indent=2))
-    if arguments.plot and results:
-        plot.write(arguments.plot, title, results)
-    return 1 if failures else 0
+def _named(target: str, case: Case) -> dict[str, Any]:
+    return {"target": target, "work": case.name, "sizes": case.sizes}
 
 
 def _left_to_xla(target: str, suite: Suite, left: list[Case]) -> str:

@@ -38,7 +38,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def for_configs(arguments: argparse.Namespace) -> tuple[Options, Path, frozenset[str]]:
-    """For a command that picks `--kinds` of the fusions that are planned with all kinds on."""
+    """The options, the config file and the kinds for `tune` and `annotate`.
+
+    These plan with every kind on. `--kinds` only picks the fusions that they then act on.
+    """
     given = given_options(arguments)
     picked = parse_options(given)
     if not picked.configs:

@@ -44,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _print_as_python_would(error: Exception, script: str) -> None:
-    """Without the frames that led to the script."""
+    """Prints the traceback without the frames that led to the script."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename != script:
         frames = frames.tb_next
@@ -52,7 +52,7 @@ def _print_as_python_would(error: Exception, script: str) -> None:
 
 
 def _summarize(reports: Sequence[Report], configs: str | None) -> None:
-    """On standard error, so that the script's output stays its own."""
+    """Prints to standard error, so that the script's output stays its own."""
     sys.stdout.flush()
     console = Console(stderr=True, soft_wrap=True)
     if not reports:

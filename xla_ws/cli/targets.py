@@ -119,8 +119,6 @@ def _as_input_error(target: str) -> Iterator[None]:
         cause = next(iter(str(error).strip().splitlines()), "")
         own = target.rpartition(":")[0]
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [
-            wrapper.lineno for wrapper in frames if Path(wrapper.filename) == Path(own).resolve()
-        ]
+        lines = [frame.lineno for frame in frames if Path(frame.filename) == Path(own).resolve()]
         line = f"line {lines[-1]}: " if lines else ""
         raise InputError(f"{target}: {line}{type(error).__name__}: {cause}") from None

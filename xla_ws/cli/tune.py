@@ -48,17 +48,24 @@ def main(arguments: argparse.Namespace) -> int:
         raise XlaWsError(f"{obstacle}; --estimate stores the cost model's choices with no GPU")
     with limits.planning(*modules):
         store.check_writable(path)
-        (tuner.estimate if arguments.estimate else tuner.run)(modules)
-        groups, console = tuner.groups(modules), Console(width=240)
+        if arguments.estimate:
+            tuner.estimate(modules)
+        else:
+            tuner.run(modules)
+        groups = tuner.groups(modules)
+
+    console = Console(width=240)
     if groups:
         console.print(_table(groups))
     entries = [entry for group in groups for entry in group.entries]
     done = sum(bool(x and (x.is_final or arguments.estimate)) for x in entries)
     measured = sum(map(len, tuner.measured))
     held = f"entries for {done} of {text.count(len(entries), 'fusion')} on the {card.name}"
-    spec = f"{measured} measured in {time.monotonic() - start:.0f} s"
-    console.print(Text(f"{text.local(str(path))} has {held}; {spec}"), soft_wrap=True)
-    return int(done < len(entries) and time.monotonic() < tuner.deadline)
+    progress = f"{measured} measured in {time.monotonic() - start:.0f} s"
+    console.print(Text(f"{text.local(str(path))} has {held}; {progress}"), soft_wrap=True)
+    # Running out of the budget is not a failure.
+    has_failed = done < len(entries) and time.monotonic() < tuner.deadline
+    return 1 if has_failed else 0
 
 
 def _table(groups: Sequence[FusionGroup]) -> Table:

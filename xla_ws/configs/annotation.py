@@ -37,7 +37,7 @@ class Annotation:
         return self.fusion is None or self.fusion in (digest(subject), old_digest(subject))
 
     def renamed(self, digests: Mapping[str, str]) -> "Annotation":
-        """With its digest translated, if that is among `digests`."""
+        """The annotation with its digest translated, if that is among `digests`."""
         if self.fusion is None:
             return self
         return replace(self, fusion=digests.get(self.fusion, self.fusion))

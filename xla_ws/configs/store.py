@@ -8,7 +8,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +19,8 @@ from xla_ws.errors import ConfigError
 from xla_ws.utils import atomic
 
 type Table = Mapping[Key | OldKey, Entry]
+type _Stored = tuple[Key | OldKey, Entry, bytes]
+"""An entry of a file, with its key and its text."""
 
 FILE_BYTES = 64 * 2**20
 _PADDING = re.compile("[ \t\r\n\ufeff]*")
@@ -61,8 +63,8 @@ def _table(data: bytes, name: str) -> Table:
     return table
 
 
-def _entries(data: bytes, place: str) -> Iterator[tuple[Key | OldKey, Entry, bytes]]:
-    """The entries on one line, each with its text."""
+def _entries(data: bytes, place: str) -> Iterator[_Stored]:
+    """The entries on one line."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -91,14 +93,7 @@ def _merged(data: bytes, entries: Mapping[Key, Entry]) -> bytes:
     """The contents of a file after `write` has put `entries` into it."""
     newline = b"\r\n" if b"\r\n" in data else b"\n"
     lines = [(text, _good_entries(text)) for text in data.splitlines(keepends=True)]
-    pending = dict(entries)
-    for key, old, _ in (x for _, found in lines for x in found):
-        if isinstance(key, OldKey) or key not in pending:
-            continue
-        if old.trust > pending[key].trust:
-            del pending[key]
-        elif old.note:
-            pending[key] = dataclasses.replace(pending[key], note=old.note)
+    pending = _winners(entries, (x for _, found in lines for x in found))
     replaced, result = set(pending), []
     for text, found in lines:
         if replaced.isdisjoint(key for key, _, _ in found):
@@ -109,10 +104,24 @@ def _merged(data: bytes, entries: Mapping[Key, Entry]) -> bytes:
                 result.append(own + newline)
             elif key in pending:
                 result.append(line(key, pending.pop(key)) + newline)
-    return b"".join((*result, *(line(*pair) + newline for pair in pending.items())))
+    result += [line(key, entry) + newline for key, entry in pending.items()]
+    return b"".join(result)
 
 
-def _good_entries(text: bytes) -> list[tuple[Key | OldKey, Entry, bytes]]:
+def _winners(entries: Mapping[Key, Entry], stored: Iterable[_Stored]) -> dict[Key, Entry]:
+    """The new entries that no stored one outranks. Each takes over its predecessor's note."""
+    winners = dict(entries)
+    for key, old, _ in stored:
+        if isinstance(key, OldKey) or key not in winners:
+            continue
+        if old.trust > winners[key].trust:
+            del winners[key]
+        elif old.note:
+            winners[key] = dataclasses.replace(winners[key], note=old.note)
+    return winners
+
+
+def _good_entries(text: bytes) -> list[_Stored]:
     try:
         return list(_entries(text, ""))
     except ConfigError:

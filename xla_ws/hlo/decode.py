@@ -190,7 +190,10 @@ def _concatenate(op: ir.Operation) -> Meaning | None:
 
 
 def _pad(op: ir.Operation) -> Meaning | None:
-    """Only a pad of one dimension by whole multiples of the operand, like a concatenation."""
+    """A pad is decoded only if it adds whole multiples of the operand along one dimension.
+
+    It is then like a concatenation.
+    """
     low, high = _ints(op, "edge_padding_low"), _ints(op, "edge_padding_high")
     padded = [d for d, edges in enumerate(zip(low, high, strict=True)) if any(edges)]
     if len(padded) != 1 or any(_ints(op, "interior_padding")) or min(low + high) < 0:

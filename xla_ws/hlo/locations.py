@@ -10,7 +10,7 @@ from pathlib import PurePath
 from jax.extend.mlir import ir
 
 _LIBRARIES = PurePath(sysconfig.get_path("stdlib")), PurePath(__file__).parents[1]
-_MOST_PARTS = 4096
+_MAX_PARTS = 4096
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _frames(location: ir.Location) -> Iterator[Source]:
 def _parts(location: ir.Location) -> Iterator[ir.Location]:
     """Goes innermost first, and only so far, since shared parts can spell a vast tree."""
     pending = [location]
-    for _ in range(_MOST_PARTS):
+    for _ in range(_MAX_PARTS):
         if not pending:
             return
         yield (part := pending.pop())

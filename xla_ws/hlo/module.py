@@ -15,7 +15,7 @@ from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.regions import barriers, opening
 from xla_ws.hlo.safeguards import alignment
-from xla_ws.hlo.safeguards.logits import Logits
+from xla_ws.hlo.safeguards.logits import LogitCopies
 from xla_ws.hlo.sharding import hints, manual, propagation, shardy
 from xla_ws.hlo.sharding.local import LocalReader
 from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes
@@ -54,7 +54,7 @@ class Module:
         with self._context, ir.Location.unknown():
             self._module = normalize.normalized_copy(original)
             constants.embed(self._module, jax_internals.constant_arguments(original))
-            self._logits = Logits(self._module)
+            self._logits = LogitCopies(self._module)
             self._meshes = shardy.Meshes(self._module)
             mesh, refusal = self._learn_shardings()
             self._contracted = special_functions.contract(self._module)

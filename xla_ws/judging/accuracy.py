@@ -20,15 +20,15 @@ _NOISE_FACTOR = 32
 
 @dataclass(frozen=True)
 class Distance:
-    """Of one array from the reference."""
+    """How far one array is from the reference."""
 
     array: str
     elements: int
     is_float: bool
     error: float
-    """The L2 norm of the difference, or else the number of elements that differ."""
+    """For floats, the L2 norm of the difference. Otherwise, the number of elements that differ."""
     norm: float
-    """The reference's, or else the number of elements."""
+    """For floats, the L2 norm of the reference. Otherwise, the number of elements."""
 
     @property
     def relative(self) -> float:
@@ -68,7 +68,7 @@ def contract(ours: Sequence[Distance], xla: Sequence[Distance]) -> Accuracy:
 
 
 def same_function(peer: Sequence[Distance], xla: Sequence[Distance]) -> Accuracy:
-    """A peer is not held to our contract."""
+    """A loose check that a peer computes the same function. It is not held to our contract."""
     return _worst(peer, xla, factor=10, slack=0.05)
 
 
@@ -82,11 +82,11 @@ def _worst(
             return factor * x.error + _FEW / 2
         if x.is_noise:
             return _NOISE_FACTOR * factor * x.error
-        luckless = max(x.error, usual * x.norm) if x.elements < _FEW else x.error
-        return factor * luckless + slack * x.norm
+        typical_error = max(x.error, usual * x.norm) if x.elements < _FEW else x.error
+        return factor * typical_error + slack * x.norm
 
     def share(pair: tuple[Distance, Distance]) -> float:
-        """Of the bound. There is none where XLA's own result is not finite."""
+        """Our error as a share of its bound. Where XLA's result is not finite, it is zero."""
         error, limit = pair[0].error, bound(pair[1])
         if not error or not math.isfinite(limit):
             return 0
@@ -102,7 +102,10 @@ def _is_float(x: Array) -> bool:
 
 @jax.jit(compiler_options=UNTUNED)
 def _norms(x: Array, exact: Array) -> Array:
-    """A unit, and the error and the norm in it: squares of Adam's moments would underflow."""
+    """A unit, and then the error and the reference's norm as multiples of that unit.
+
+    Without it, the squares of tiny values such as Adam's moments would underflow.
+    """
     if not _is_float(x):
         return jnp.array([1, (x != exact).sum(dtype=float), float(x.size)])
     x, finite = x.astype(exact.dtype), jnp.isfinite(exact)

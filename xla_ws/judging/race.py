@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 
 ROUNDS = 7
-SPELL = 0.15
+INTERVAL = 0.15
+"""The seconds for which a contender is timed in each round."""
 UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """Compiler options that leave XLA's dots untuned, for a function that does not race XLA."""
-_LEAST_CALL = 150e-6
-_MOST_REPEATS = 24
+_MIN_CALL_SECONDS = 150e-6
+_MAX_REPEATS = 24
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def race(
     args: Sequence[Any],
     rounds: int = ROUNDS,
     on_round: Callable[[], None] = lambda: None,
-    seconds: float = SPELL,
+    seconds: float = INTERVAL,
 ) -> dict[str, Timing]:
     """Times each compiled contender on the same arguments.
 
@@ -55,13 +56,15 @@ def race(
 
 def repeats_for(seconds: float) -> int:
     """How often to run work of this length in one call, so that the host keeps ahead of the GPU."""
-    return min(math.ceil(_LEAST_CALL / seconds), _MOST_REPEATS)
+    return min(math.ceil(_MIN_CALL_SECONDS / seconds), _MAX_REPEATS)
 
 
 def repeated(function: Callable[..., Any], times: int) -> Callable[..., Any]:
-    """Gives the last result, and whether an element of each other is a number: XLA can drop none.
+    """Runs `function` several times in one call, in such a way that XLA can drop none of the runs.
 
-    The elements themselves would be judged, and one number's error can be large by chance.
+    The call gives the last run's result, and for each earlier result whether its first element is a
+    number. If it gave those elements, the accuracy check would judge them, and one number's error
+    can be large by chance.
     """
     function = jax.jit(function)
 
@@ -78,7 +81,10 @@ def repeated(function: Callable[..., Any], times: int) -> Callable[..., Any]:
 def _sustain(
     function: Callable[..., Any], args: Sequence[Any], expected: float, seconds: float
 ) -> float:
-    """Seconds a call. Calls are queued in batches, no longer than the `expected` time needs."""
+    """Calls `function` for about `seconds`, and gives the mean time of a call.
+
+    Calls are queued in batches. A batch is no longer than is needed if each takes `expected`.
+    """
     start, calls, batch = time.perf_counter(), 0, min(20, math.ceil(seconds / expected))
     while not calls or time.perf_counter() - start < seconds:
         for _ in range(batch - 1):

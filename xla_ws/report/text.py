@@ -22,7 +22,7 @@ def render(report: Entry) -> RenderableType:
 
 
 def plain(report: Entry) -> str:
-    """With no colour and no folded lines, for files and pipes."""
+    """Renders it with no colour and no folded lines, for files and pipes."""
     text = io.StringIO()
     Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(render(report))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
@@ -85,7 +85,7 @@ def mismatch(entry: Entry) -> dict[str, str]:
 
 
 def _unlike(value: str | Entry, other: Any) -> str:
-    """Of a shape, only the sizes that differ."""
+    """The value as text. Of a shape, it shows only the sizes that differ."""
     if isinstance(value, str):
         return f'"{value}"'
     return pairs({name: size for name, size in value.items() if other.get(name) != size})

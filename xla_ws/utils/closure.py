@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 def closure[T](
     start: Iterable[T], neighbours: Callable[[T], Iterable[T]], limit: int = 400
 ) -> dict[T, None]:
-    """Breadth first, and only so far."""
+    """The nodes that `start` leads to, breadth first. It stops after about `limit` new ones."""
     seen = dict.fromkeys(start)
     queue = list(seen)
     limit += len(seen)

@@ -1,7 +1,8 @@
-"""Single kernels' work, written as a user would write it, each with its peers."""
+"""Cases of one matmul or one attention, written as a user would write them, with their peers."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -27,9 +28,17 @@ _PLAIN = ("full", _LONG), ("causal", _LONG), ("causal", _SHORT)
 
 
 def _matmul(name: str, function: Callable[..., Array], m: int, n: int, k: int) -> Case:
-    weights = (((k, n), k**-0.5),) * (function.__code__.co_argcount - 1)
-    flops, force = 2 * len(weights) * m * n * k, name.endswith("forced")
-    return Case(name, (m, n, k), lambda: (function, normal(((m, k), 1), *weights)), flops, m, force)
+    """`function` takes the activations, and then a weight for each of its dots."""
+    dots = function.__code__.co_argcount - 1
+    operands = [((m, k), 1.0)] + [((k, n), k**-0.5)] * dots
+    return Case(
+        name,
+        (m, n, k),
+        lambda: (function, normal(*operands)),
+        flops=2 * dots * m * n * k,
+        tokens=m,
+        force=name.endswith("forced"),
+    )
 
 
 def _gated(x: Array, w: Array, u: Array) -> Array:
@@ -48,28 +57,33 @@ def _two_heads(x: Array) -> Array:
 
 
 def _attention(name: str, shape: _Shape, backward: bool) -> Case:
-    (batch, length, _, _), causal = shape, name != "full"
-    whole: Callable[..., Any] = with_backward if backward else lambda function: function
+    batch, length, _, _ = shape
+    causal = name != "full"
     library = functools.partial(jax.nn.dot_product_attention, is_causal=causal)
-    plain, cudnn = (functools.partial(library, implementation=x) for x in ("xla", "cudnn"))
-    is_capped, capped = (
-        name.endswith("cap"),
-        functools.partial(flex.attention, causal=True, cap=_CAP),
-    )
-    return Case(
+
+    def program(attend: Callable[..., Array]) -> Program:
+        if backward:
+            return with_backward(attend), normal(*[(shape, 1)] * 4)
+        return attend, normal(*[(shape, 1)] * 3)
+
+    case = Case(
         f"{name}, {'with backward' if backward else 'forward'}",
         shape,
-        lambda: (whole(_capped if is_capped else plain), normal(*[(shape, 1)] * (3 + backward))),
+        lambda: program(functools.partial(library, implementation="xla")),
         attention_flops(shape, causal, backward),
         tokens=batch * length,
-        peers={} if is_capped else {"cudnn": lambda: (whole(cudnn), ())},
-        foreign={"flex": capped} if is_capped else {},
+        peers={"cudnn": lambda: program(functools.partial(library, implementation="cudnn"))},
         sample=_two_heads,
     )
+    if not name.endswith("cap"):
+        return case
+    # The library's function has no cap, so FlexAttention takes cuDNN's place.
+    capped_flex = functools.partial(flex.attention, causal=True, cap=_CAP)
+    return replace(case, program=lambda: program(_capped), peers={}, foreign={"flex": capped_flex})
 
 
 def _decoding(batch: int, queries: int, keys: int, heads: int, kv_heads: int) -> Case:
-    """Against a cache that is three quarters full, with a head dim of 128."""
+    """A few queries attend to a cache that is three quarters full, with a head dim of 128."""
 
     def program(implementation: Any = "xla") -> Program:
         def attend(q: Array, k: Array, v: Array, lengths: Array) -> Array:
@@ -85,7 +99,7 @@ def _decoding(batch: int, queries: int, keys: int, heads: int, kv_heads: int) ->
 
 
 def _mixed(operand: str, shape: _Shape) -> Case:
-    """Causal attention with scores in f32, and so one `operand` of a dot."""
+    """Causal attention whose scores are in f32, as is the named `operand` of one of its dots."""
 
     def attend(q: Array, k: Array, v: Array) -> Array:
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=F32) * shape[3] ** -0.5
@@ -104,7 +118,7 @@ def _mixed(operand: str, shape: _Shape) -> Case:
 
 
 def _attention_in_f16(name: str, shape: _Shape) -> Case:
-    """With no scale, since Pallas's has none."""
+    """The scores are not scaled, since Pallas's kernel takes no scale."""
     causal, operands = name == "causal", ((shape, shape[3] ** -0.5), (shape, 1), (shape, 1))
     library = functools.partial(jax.nn.dot_product_attention, is_causal=causal, scale=1.0)
     return Case(

@@ -43,7 +43,7 @@ SIZES = {
 
 
 def normal(*operands: tuple[tuple[int, ...], float], dtype: Any = BF16) -> tuple[Array, ...]:
-    """From the shape and the standard deviation of each."""
+    """Draws an array for each pair of a shape and a standard deviation."""
     return tuple(
         (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
         for seed, (shape, scale) in enumerate(operands)
@@ -61,7 +61,8 @@ def with_backward(function: Callable[..., Array]) -> Callable[..., tuple[Array, 
 def attention_flops(shape: tuple[int, ...], causal: bool, backward: bool) -> float:
     """Causal work counts half, and the backward pass 2.5 times the forward."""
     batch, length, heads, width = shape
-    return 4 * batch * heads * length**2 * width / (1 + causal) * (3.5 if backward else 1)
+    forward = 4 * batch * heads * length**2 * width * (0.5 if causal else 1.0)
+    return 3.5 * forward if backward else forward
 
 
 class Draw:
@@ -181,7 +182,8 @@ def pair_bias_attention(d: Dims, r: Draw) -> Program:
 
     ws = [r.normal(model, heads, width, scale=model**-0.5) for _ in range(4)]
     primal = r.normal(rows, n, model), r.normal(n, n, 128), r.weight(128, heads), ws
-    valid = (jnp.arange(n) < n - 9) & (jnp.arange(rows) < rows - 1)[:, None]  # last row: padding
+    # The last row is all padding.
+    valid = (jnp.arange(n) < n - 9) & (jnp.arange(rows) < rows - 1)[:, None]
     return fn, (primal, valid.astype(BF16))
 
 

@@ -23,8 +23,9 @@ from xla_ws.utils.integers import round_up
 type _Sizes = tuple[int, ...]
 
 _SIZES = "M, N, K; or batch, sequence, heads, head dim"
-_LEAST_SPEEDUP = 0.97
-_MOST_REGRET = 1.07
+_MIN_SPEEDUP = 0.97
+_MAX_REGRET = 1.07
+"""Regret is the time with default options over the time when tuned."""
 _PEAK_FLOPS = 600e12
 _SHORTEST = 5e-6
 
@@ -111,13 +112,13 @@ def summary(rows: Sequence[Row]) -> dict[str, Any]:
 def describe(figures: dict[str, Any]) -> str:
     least = (
         f"least speedup over plain XLA: {figures['least_speedup']:.2f}x ({figures['least_at']}); "
-        f"target {_LEAST_SPEEDUP}x"
+        f"target {_MIN_SPEEDUP}x"
     )
     if "regret" not in figures:
         return least
     return (
         f"{least}\ntime with default options over time when tuned, as a geometric mean: "
-        f"{figures['regret']:.3f}; target {_MOST_REGRET}"
+        f"{figures['regret']:.3f}; target {_MAX_REGRET}"
     )
 
 
@@ -130,8 +131,8 @@ def matmul(epilogue: str, sizes: _Sizes, form: str | None = None) -> Case:
     """`form` is that of the weights."""
     m, n, k = sizes
     operands = Operand((m, k)), *[Operand((k, n), k**-0.5, form)] * 2
-    flops = 2 * m * n * k * (1 + (epilogue == "gated"))
-    return _case(epilogue, sizes, flops, EPILOGUES[epilogue], operands)
+    dots = 2 if epilogue == "gated" else 1
+    return _case(epilogue, sizes, 2 * m * n * k * dots, EPILOGUES[epilogue], operands)
 
 
 def update(name: str, sizes: _Sizes) -> Case:
@@ -143,10 +144,8 @@ def attention(shape: _Sizes, causal: bool, backward: bool, form: str | None = No
     """`form` is that of the keys and the values."""
     function = functools.partial(jax.nn.dot_product_attention, is_causal=causal)
     operands = [Operand(shape), *[Operand(shape, form=form)] * 2]
-    name, flops = (
-        "causal attention" if causal else "attention",
-        attention_flops(shape, causal, backward),
-    )
+    name = "causal attention" if causal else "attention"
+    flops = attention_flops(shape, causal, backward)
     if not backward:
         return _case(name, shape, flops, function, operands)
     operands.append(Operand(shape))

@@ -17,10 +17,10 @@ from xla_ws.launch.keys.terms import Term
 type Inputs = Mapping[int, ConstantArray]
 """Those of a fusion's inputs that are constant."""
 
-_MOST_ELEMENTS = 2**20
+_MAX_ELEMENTS = 2**20
 """A larger mask is judged by some of its rows, unless the program holds it as an array."""
 _FEWEST_ROWS = 16
-_LEAST_BIAS = -1000.0
+_MIN_BIAS = -1000.0
 """A bias below this hides its score."""
 
 
@@ -50,7 +50,7 @@ def named(subject: Subject, parts: list[Part]) -> tuple[str, list[Part]]:
 
 def _hidden(part: Part, values: Values) -> Values:
     if part.role == "bias":
-        return np.asarray(values < _LEAST_BIAS)
+        return np.asarray(values < _MIN_BIAS)
     return np.asarray(values != 0 if part.role == "hides" else values == 0)
 
 
@@ -74,7 +74,7 @@ class _Sample:
         used = frozenset[Axis]().union(*(expression.axes[root] for root in roots))
         needed = sorted(expression.upstream(roots))
         arrays = (inputs[load.input] for i, load in expression.of_type(Load).items() if i in needed)
-        budget = max([_MOST_ELEMENTS, *(array.stored_elements for array in arrays)])
+        budget = max([_MAX_ELEMENTS, *(array.stored_elements for array in arrays)])
 
         outer, inner = in_order(used.difference(keys)), in_order(used.intersection(keys))
         count = min(extent(outer), max(budget // extent(inner), _FEWEST_ROWS))

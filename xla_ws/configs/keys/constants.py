@@ -15,7 +15,7 @@ from xla_ws.utils.closure import closure
 
 type Values = np.ndarray[Any, Any]
 
-_MOST_INSTRUCTIONS = 200
+_MAX_INSTRUCTIONS = 200
 _OPS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -70,8 +70,8 @@ class ConstantArray:
 
     @classmethod
     def of(cls, root: Node) -> "ConstantArray | None":
-        nodes = closure([root], lambda x: x.operands if _is_known(x) else (), _MOST_INSTRUCTIONS)
-        if len(nodes) >= _MOST_INSTRUCTIONS or not all(map(_is_known, nodes)):
+        nodes = closure([root], lambda x: x.operands if _is_known(x) else (), _MAX_INSTRUCTIONS)
+        if len(nodes) >= _MAX_INSTRUCTIONS or not all(map(_is_known, nodes)):
             return None
         numbers = {node: n for n, node in enumerate(nodes)}
         return cls(tuple(_instruction(node, numbers) for node in nodes))

@@ -174,7 +174,7 @@ class _Loops(Pair):
         super().__init__(links, [iterations.forward.value], [iterations.backward.value])
 
     def _is_free(self, value: ir.Value) -> bool:
-        """Only the counter is, since the backward loop can work it out from its own."""
+        """Only the counter is free, since the backward loop can work it out from its own."""
         return value == self._forward_pin.operands[0]
 
     def _hand_over(self, values: Sequence[ir.Value], to: ir.Operation) -> list[ir.Value]:

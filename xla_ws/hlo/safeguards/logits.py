@@ -35,7 +35,7 @@ _COPIES = {
 _TO_A_LOGSUMEXP = {*_COPIES, *(f"stablehlo.{name}" for name in ("abs", "log", "add"))}
 
 
-class Logits:
+class LogitCopies:
     """Finds the copies of a kernel's logits that XLA computes.
 
     A copy is known by the length of its dot's sum, since chunks can differ in all other sizes.

@@ -44,8 +44,15 @@ def collapse(block: Sequence[Step], look: Callable[[Step], Hashable]) -> list[Bo
             first = [Repeat(steps, times=times, first=_linked(first, reads))]
         boxes += first
     _linked(boxes, reads)
+    _link_ends(before, boxes, after, reads)
+    return [box for box in (before, *boxes, after) if box.steps]
 
-    # Nearly every box reads a weight, and many give a result. Such edges would bury the others.
+
+def _link_ends(before: Box, boxes: list[Box], after: Box, reads: dict[Step, list[Step]]) -> None:
+    """Joins the first and the last box only to the boxes that would otherwise hang loose.
+
+    Nearly every box reads a weight, and many give a result. Such edges would bury the others.
+    """
     read = {x for box in boxes for x in box.reads}
     results, prepared = {x for step in after.steps for x in reads[step]}, set(before.steps)
     givers = [box for box in boxes if not results.isdisjoint(box.steps)]
@@ -53,7 +60,6 @@ def collapse(block: Sequence[Step], look: Callable[[Step], Hashable]) -> list[Bo
     after.reads = [box for box in givers if box not in read] or givers[-1:]
     for box in [box for box in takers if not box.reads] or takers[:1]:
         box.reads.append(before)
-    return [box for box in (before, *boxes, after) if box.steps]
 
 
 def _past_views(block: Sequence[Step]) -> dict[Step, list[Step]]:

@@ -14,7 +14,7 @@ from xla_ws.report.page.markup import Content, Markup, clipped, python, table, t
 from xla_ws.report.page.sources import Sources
 from xla_ws.report.report import Fused, Report
 
-_MOST_ROWS, _LETTERS = 40, 100
+_MAX_ROWS, _LETTERS = 40, 100
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _GRAPH = (
     "Fusions are in colour, and XLA's other operations in grey. Most edges from arguments and to "
@@ -143,8 +143,8 @@ def _places(noun: str, groups: Sequence[list[Item]], sources: Sources) -> Markup
         line = tag("code", python(clipped(sources.text(source), _LETTERS)))
         return len(items), sources.link(source), tag("code", operands), line
 
-    rows = list(map(row, groups[:_MOST_ROWS]))
-    if rest := sum(map(len, groups[_MOST_ROWS:])):
+    rows = list(map(row, groups[:_MAX_ROWS]))
+    if rest := sum(map(len, groups[_MAX_ROWS:])):
         rows.append((rest, "elsewhere", None, None))
     return table((noun, "source", "", ""), rows)
 

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 _GAP, _ROW_GAP = 14, 26
-_MOST_IN_A_ROW = 3
+_MAX_IN_A_ROW = 3
 _LONGEST_EDGE = 24
 """The limit, in rows. Edges from a forward pass to its backward pass would fill the page."""
 _SWEEPS = 6
@@ -43,17 +43,7 @@ class _Place:
 def arrange[T](reads: Mapping[T, Sequence[T]], sizes: Mapping[T, Point]) -> Arrangement[T]:
     """In `reads`, a vertex comes after all that it reads."""
     places = {v: _Place(row, sizes[v][0]) for v, row in _rows(reads).items()}
-    trunks = {v: [place] for v, place in places.items()}
-    routes = {}
-    for target, sources in reads.items():
-        for source in sources:
-            trunk, length = trunks[source], places[target].row - places[source].row
-            if length <= _LONGEST_EDGE:
-                while len(trunk) < length:
-                    trunk.append(_link(trunk[-1], _Place(trunk[-1].row + 1)))
-                routes[source, target] = [*trunk[:length], _link(trunk[length - 1], places[target])]
-
-    everything = list(itertools.chain(*trunks.values()))
+    everything, routes = _routed(reads, places)
     rows: list[list[_Place]] = [[] for _ in {place.row for place in everything}]
     for place in everything:
         rows[place.row].append(place)
@@ -85,9 +75,25 @@ def _rows[T](reads: Mapping[T, Sequence[T]]) -> dict[T, int]:
     taken: collections.Counter[int] = collections.Counter()
     for v, sources in reads.items():
         highest = max((rows[x] + 1 for x in sources), default=0)
-        rows[v] = next(row for row in itertools.count(highest) if taken[row] < _MOST_IN_A_ROW)
+        rows[v] = next(row for row in itertools.count(highest) if taken[row] < _MAX_IN_A_ROW)
         taken[rows[v]] += 1
     return rows
+
+
+def _routed[T](
+    reads: Mapping[T, Sequence[T]], places: Mapping[T, _Place]
+) -> tuple[list[_Place], dict[tuple[T, T], list[_Place]]]:
+    """All places, with those added where edges pass a row, and the places along each edge."""
+    trunks = {v: [place] for v, place in places.items()}
+    routes = {}
+    for target, sources in reads.items():
+        for source in sources:
+            trunk, length = trunks[source], places[target].row - places[source].row
+            if length <= _LONGEST_EDGE:
+                while len(trunk) < length:
+                    trunk.append(_link(trunk[-1], _Place(trunk[-1].row + 1)))
+                routes[source, target] = [*trunk[:length], _link(trunk[length - 1], places[target])]
+    return list(itertools.chain(*trunks.values())), routes
 
 
 def _link(upper: _Place, lower: _Place) -> _Place:

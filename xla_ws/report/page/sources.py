@@ -11,7 +11,7 @@ from xla_ws.report.page.markup import Content, Markup, indent, python, separated
 from xla_ws.report.text import count
 
 _CONTEXT = 2
-_MOST_LINES = 100
+_MAX_LINES = 100
 """How many lines of a file are marked. StableHLO with no locations has new ones for every layer."""
 _NONE = "No dot has a source line."
 
@@ -23,7 +23,7 @@ class Sources:
             for source in (x for x in item.lines if x.line):
                 badges = marks[source.file].setdefault(source.line, {})
                 badges.setdefault(item.badge.name, item.badge)
-        self._marks = {file: dict(sorted(x.items())[:_MOST_LINES]) for file, x in marks.items()}
+        self._marks = {file: dict(sorted(x.items())[:_MAX_LINES]) for file, x in marks.items()}
         self._hidden = {file: len(x) - len(self._marks[file]) for file, x in marks.items()}
         self._numbers = {file: n for n, file in enumerate(self._marks)}
         self._texts = {file: _excerpts(file, lines) for file, lines in self._marks.items()}
