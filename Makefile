@@ -8,13 +8,21 @@ HOOK := jax_internals backend
 MATCHING := xla_gpu jax_features plan pointwise special_functions frontend_attributes constants \
 	keys attention_backward cross_entropy regions meshes alignment assembler whole_models
 
-.PHONY: demo test test-newest lint snapshots accept-snapshots
+# The tests that simulate few kernels, and compile almost none.
+FAST := tests/fusion tests/emitters tests/simulator tests/targets tests/selection tests/configs \
+	tests/report tests/snapshots $(call tests,kinds layering backend failures) \
+	--ignore tests/configs/test_shipped.py --ignore tests/fusion/test_matmul_gradients.py
+
+.PHONY: demo test test-fast test-newest lint snapshots accept-snapshots
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.development
 	$(PYTEST) --maxprocesses 12
+
+test-fast: .venv/.development
+	$(PYTEST) --maxprocesses 4 $(FAST)
 
 test-newest: .venv/.development
 	scripts/newest-jax
