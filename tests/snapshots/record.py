@@ -88,6 +88,7 @@ def _host_wrapper(fused):
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in launched.whole.inputs]
         jaxpr = jax.make_jaxpr(function)(*types)
     text = re.sub(r"callback=.*", "callback", str(jaxpr))
+    text = re.sub(r"<function \S+ at 0x\w+>", "<function>", text)
     return "\n".join((text, *(str(np.asarray(x).tolist()) for x in jaxpr.consts)))
 
 
