@@ -61,32 +61,26 @@ def test_no_modules_form_a_cycle():
     graphlib.TopologicalSorter(IMPORTS).prepare()
 
 
-def names_in(path):
-    """The identifiers, imported modules and strings of a file, but for its docstrings."""
-    nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
-    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
-    for node in nodes:
-        if node not in docstrings:
-            yield from (value for _, value in ast.iter_fields(node) if isinstance(value, str))
+def strings_in(module):
+    nodes = ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8")))
+    return {node.value for node in nodes if isinstance(node, ast.Constant)}
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_kinds_folders_and_the_registry_name_a_kind(kind):
-    """The benchmarks are users' programs, and version 1 of the configs is a closed format."""
-    pattern = re.compile(kind.replace("_", ".?"), re.IGNORECASE)
-    # Any kind may build on the matmul's main loop.
-    folders = {kind, *(KINDS if kind == "matmul" else ()), "bench", "version_1"}
-    mentions = [
-        f"{module}: {name}"
-        for module, path in MODULES.items()
-        if folders.isdisjoint(module.split(".")) and module != "xla_ws.launch.kinds"
-        for name in names_in(path)
-        if pattern.search(name) and name != "_xla_collective_matmul"
-    ]
-    assert not mentions
+    """Nothing else imports from those folders, or holds the name of the kind or of its families.
+
+    The benchmarks are users' programs, and version 1 of the configs is a closed format. Any kind
+    may build on the matmul's main loop.
+    """
+    names = {kind, *(family.spec_type.kind for family in KINDS[kind].families)}
+    exempt = {kind, *(KINDS if kind == "matmul" else ()), "bench", "version_1", "kinds"}
+    others = [module for module in MODULES if exempt.isdisjoint(module.split("."))]
+    assert [x for x in others if any(kind in other.split(".") for other in IMPORTS[x])] == []
+    assert [x for x in others if names & strings_in(x)] == []
 
 
 def test_no_folder_is_crowded():
     files = (path for root in ("xla_ws", "tests") for path in (ROOT / root).rglob("[!_]*.py"))
     counts = collections.Counter(path.parent for path in files)
-    assert not [folder for folder, count in counts.items() if count > 16]
+    assert not [folder for folder, count in counts.items() if count > 15]

@@ -98,13 +98,13 @@ def test_flags_are_not_options():
 @pytest.fixture
 def planned(monkeypatch):
     """The flags that each module was planned under."""
-    seen, rewriter = [], backend.Rewriter
+    seen, rewriter = [], backend.ModuleRewriter
 
     def watched(module, given, *rest):
         seen.append(XlaFlags(given.is_deterministic, given.allows_excess_precision))
         return rewriter(module, given, *rest)
 
-    monkeypatch.setattr(backend, "Rewriter", watched)
+    monkeypatch.setattr(backend, "ModuleRewriter", watched)
     return seen
 
 

@@ -17,8 +17,9 @@ from xla_ws.hlo import limits, walk
 from xla_ws.jax_internals import Lowering, Rewrite
 from xla_ws.launch.kinds import KINDS
 from xla_ws.options import Options, active, parse
+from xla_ws.report import dump
 from xla_ws.report.report import Report
-from xla_ws.rewriter import Rewriter
+from xla_ws.rewriter import ModuleRewriter
 from xla_ws.selection.groups import config_file
 from xla_ws.targets import cards
 from xla_ws.targets.cards import DEFAULT_CARD, Card
@@ -82,6 +83,8 @@ def _prepare(caller: str, given: dict[str, Any]) -> Options:
     compatibility.check()
     if path := config_file(options):
         store.read(path)
+    if options.dump_to:
+        dump.prepare(options.dump_to)
     if jax_internals.is_staging():
         warnings.warn(
             f"xla_ws.{caller}() inside a traced function does not apply to that function: options "
@@ -134,7 +137,7 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
         limits.check_module(lowering.module)
         if options.tune:
             _tune(options, card, lowering)
-        rewriter = Rewriter(lowering.module, options, card, lowering.host_callbacks)
+        rewriter = ModuleRewriter(lowering.module, options, card, lowering.host_callbacks)
         report = rewriter.splice(lowering.platforms[0])
         module = rewriter.finish() if report.fusions else lowering.module
     except LimitError as error:

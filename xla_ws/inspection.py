@@ -11,7 +11,7 @@ from xla_ws.hlo import limits
 from xla_ws.hlo.module import Module
 from xla_ws.options import Options, active
 from xla_ws.report.report import Report
-from xla_ws.rewriter import Rewriter
+from xla_ws.rewriter import ModuleRewriter
 from xla_ws.targets import cards
 from xla_ws.targets.cards import DEFAULT_CARD, Card
 
@@ -35,7 +35,7 @@ def preview_lowered(call: jax.stages.Lowered, options: Options) -> tuple[Report,
 def preview(module: Any, options: Options, device: Any = None) -> tuple[Report, Module]:
     """The report, and the copy of the module that its nodes belong to."""
     with limits.planning(module):
-        rewriter = Rewriter(module, options, card_for(options, device))
+        rewriter = ModuleRewriter(module, options, card_for(options, device))
         return rewriter.preview(), rewriter.module
 
 
@@ -64,6 +64,7 @@ def lowered(
                 args, kwargs = with_arrays(arrays)
                 return [y for y in jax.tree.leaves(fn(*args, **kwargs)) if is_array(y)]
 
+            call.__name__ = getattr(fn, "__name__", "call")  # JAX names the module after it.
             traced = jax.jit(call).trace(arrays)
         return traced.lower(lowering_platforms=("cuda",))
 

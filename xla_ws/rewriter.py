@@ -21,7 +21,7 @@ from xla_ws.selection.groups import FusionGroup, config_file, surveys
 from xla_ws.targets.cards import Card
 
 
-class Rewriter:
+class ModuleRewriter:
     """Plans a module when it is made. `splice` then builds the kernels and puts in their calls."""
 
     def __init__(

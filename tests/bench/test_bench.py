@@ -107,7 +107,7 @@ def test_the_sweep_tunes_first_and_races_the_result(command, monkeypatch, folder
     sweep = SUITES["sweep"]
     assert len(sweep.cases) >= 60
     monkeypatch.setitem(SUITES, "sweep", replace(sweep, cases=sweep.cases[6:7]))
-    monkeypatch.setattr(candidates, "_MOST_TILES", 1)
+    monkeypatch.setattr(candidates, "_MAX_TILES", 1)
     monkeypatch.setattr(FAMILIES["matmul"], "neighbours", lambda p: [])
     status, out, _ = command("sweep", "--json", "--configs", "kept.jsonl")
     printed = json.loads(out)

@@ -200,7 +200,7 @@ def test_a_bad_line_is_named_with_its_field_at_registration(path, text, message)
         ({"tile_m": 128, "tile_n": 256, "stages": 8}, '"stages": .*shared memory'),
         ({"tile_m": 256, "tile_n": 256}, '"tile_n": .*registers'),
         ({"split_k": 3}, '"split_k": .*512 terms are no multiple of 24'),
-        ({"persistent": False}, '"persistent": a matmul is always'),
+        ({"persistent": False}, '"persistent": this kernel is always'),
     ],
 )
 def test_a_parameter_that_the_fusion_cannot_have_is_named(path, parameters, message):

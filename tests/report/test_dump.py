@@ -44,7 +44,7 @@ def test_each_stage_has_a_file(tmp_path):
 def test_inspect_dumps_the_passes_that_each_kernel_takes(tmp_path):
     gradient = jax.grad(lambda *xs: jax.nn.dot_product_attention(*xs).astype(jnp.float32).sum())
     xla_ws.inspect(gradient, *[spec(2, 2048, 8, 128)] * 3, dump_to=tmp_path)
-    names = {path.name for path in tmp_path.glob("*/*")}
+    names = {path.name for path in tmp_path.glob("jit__lambda*/*")}
     assert {"attention_0.4_ping_pong.txt", "attention_backward_1.4_partitions.py"} <= names
 
 
@@ -72,6 +72,6 @@ def test_an_error_keeps_the_stages_before_it(tmp_path, monkeypatch):
 def test_a_bad_folder_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="file: cannot dump there"):
-        dump(layer, tmp_path / "file")
+        xla_ws.enabled(dump_to=tmp_path / "file")
     with pytest.raises(OptionError, match="dump_to must be the path of a folder, not True"):
         dump(layer, True)

@@ -12,7 +12,7 @@ from xla_ws import backend, jax_internals, options
 from xla_ws.configs.lookup import Lookup
 from xla_ws.jax_internals import Lowering
 from xla_ws.launch.config import LaunchConfig
-from xla_ws.rewriter import Rewriter
+from xla_ws.rewriter import ModuleRewriter
 from xla_ws.targets import cuda_driver
 from xla_ws.targets.cards import CARDS
 
@@ -152,7 +152,7 @@ def test_the_real_driver_agrees_with_the_cards_figures(install):
 def test_slow_tensor_cores_count_in_the_estimates():
     def estimates(card):
         module = jax.jit(jnp.matmul).lower(spec(8192, 8192), spec(8192, 8192)).compiler_ir()
-        report = Rewriter(module, options.parse({"force": True}), card).preview()
+        report = ModuleRewriter(module, options.parse({"force": True}), card).preview()
         (fusion,) = report.to_dict()["fusions"]
         return fusion["estimated_seconds"], fusion["estimated_xla_seconds"]
 

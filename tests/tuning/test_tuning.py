@@ -81,7 +81,7 @@ def clock(monkeypatch):
             return [*[2.0] * (len(contenders) - 1), 1.0]
 
     monkeypatch.setattr(trial, "_seconds", clock := Clock())
-    monkeypatch.setattr(candidates, "_MOST_TILES", 2)
+    monkeypatch.setattr(candidates, "_MAX_TILES", 2)
     for kind, family in FAMILIES.items():
         changes = [] if kind.startswith("attention") else [{"stages": 2}]
         monkeypatch.setattr(family, "neighbours", lambda p, changes=changes: changes)

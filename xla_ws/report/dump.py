@@ -1,7 +1,9 @@
 """Writes the IR of every stage into a folder, for the option `dump_to`."""
 
+import contextlib
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +23,9 @@ class Dump:
 
     def __init__(self, parent: Path, module: Any) -> None:
         name = re.sub(r"\W", "_", walk.module_name(module), flags=re.ASCII)[:_LONGEST_NAME]
-        try:
+        prepare(parent)
+        with _naming(parent):
             self._folder = _new_folder(parent, name)
-        except OSError as error:
-            raise InputError(f"{parent}: cannot dump there: {error.strerror}") from None
 
     def module(self, stage: str, module: Any) -> None:
         self._write(f"{stage}.mlir", module.operation.get_asm(large_elements_limit=64))
@@ -38,15 +39,26 @@ class Dump:
 
     def _write(self, name: str, text: str) -> None:
         path = self._folder / name
-        try:
+        with _naming(path):
             path.write_text(text.rstrip("\n") + "\n", encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"{path}: cannot dump there: {error.strerror}") from None
+
+
+def prepare(parent: Path) -> None:
+    """Makes the folder that holds the dumps. Raises `InputError` if it cannot."""
+    with _naming(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: cannot dump there: {error.strerror}") from None
 
 
 def _new_folder(parent: Path, name: str) -> Path:
     """`name_0`, or the next that no other module, thread or process has taken."""
-    parent.mkdir(parents=True, exist_ok=True)
     numbers = itertools.count()
     while True:
         folder = parent / f"{name}_{next(numbers)}"

@@ -75,7 +75,7 @@ def mismatch(entry: Entry) -> dict[str, str]:
     rows = {"for": f"{entry['kind']} {pairs(entry['shape'])}".strip()}
     nearest = entry["nearest"]
     if not nearest:
-        return {**rows, "nearest": "none, since no fusion was offered"}
+        return {**rows, "nearest": "none, since the program has no fusion"}
     rows["nearest"] = f"{nearest['kind']} at {local(nearest['source'])}"
     for name, values in nearest["differences"].items():
         stored, found = values["entry"], values["fusion"]

@@ -23,21 +23,21 @@ def annotate(
 ) -> tuple[int, int]:
     """Edits `original`. Gives the number of fusions annotated, and of those that have no entry.
 
-    A dot may be in a function that is called from several places, and is offered in several
+    A dot may be in a function that is called from several places, and is proposed in several
     fusions if the first is refused. Then each annotation says which fusion it is for.
     """
     dots = walk.dots(original)
     earlier = [
         list(annotation.parse(annotations.read(x, CONFIG), user_source(x.location))) for x in dots
     ]
-    offered = collections.defaultdict[int, set[Key]](set)
+    proposed = collections.defaultdict[int, set[Key]](set)
     found = collections.defaultdict[int, dict[Subject, Entry]](dict)
     annotated = unknown = 0
     for group in _groups(original, dots, options, lookup):
         for fusion, key, entry in zip(group.fusions, group.keys, group.entries, strict=True):
             sites = [group.module.attribute(group.graph, SITE, dot) for dot in fusion.dots]
             for site in sites:
-                offered[site].add(key)
+                proposed[site].add(key)
             if not key.is_among(kinds):
                 continue
             if entry and (group.choices or entry.run == "xla"):
@@ -47,7 +47,7 @@ def annotate(
                 unknown += 1
 
     for site, entries in found.items():
-        new = _annotations(entries, offered[site])
+        new = _annotations(entries, proposed[site])
         replaced = {(x.kind, x.fusion) for x in new}
         replaced |= {(x.spec.kind, annotation.old_digest(x)) for x in entries}
         kept = (x for x in earlier[site] if (x.kind, x.fusion) not in replaced)
@@ -57,9 +57,9 @@ def annotate(
     return annotated, unknown
 
 
-def _annotations(entries: dict[Subject, Entry], offered: set[Key]) -> list[Annotation]:
+def _annotations(entries: dict[Subject, Entry], proposed: set[Key]) -> list[Annotation]:
     """The annotations of one dot. Only version 1 can tell apart fusions that have one key."""
-    counts = collections.Counter(key.kind for key in offered)
+    counts = collections.Counter(key.kind for key in proposed)
     by_digest = collections.defaultdict[str, list[Subject]](list)
     for subject in entries:
         by_digest[annotation.digest(subject)].append(subject)

@@ -7,8 +7,8 @@ from xla_ws.errors import ParameterError
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.completion import completed
 
-_MOST_TILES = 4
-_MOST_SPLITS = 2
+_MAX_TILES = 4
+_MAX_SPLITS = 2
 _HOPELESS = 1.5
 """A candidate whose estimate is this many times that of the cost model's choice is not tried."""
 _TILE = "tile_m", "tile_n", "consumers", "split_k"
@@ -17,8 +17,8 @@ _TILE = "tile_m", "tile_n", "consumers", "split_k"
 
 def tiles(modelled: Choice) -> list[Choice]:
     """The cost model's choice, and then its closest rivals."""
-    whole = _promising(modelled, modelled.tiles(), _MOST_TILES)
-    parts = _promising(modelled, modelled.splits(), _MOST_SPLITS)
+    whole = _promising(modelled, modelled.tiles(), _MAX_TILES)
+    parts = _promising(modelled, modelled.splits(), _MAX_SPLITS)
     wanted = ({name: getattr(p, name) for name in _TILE} for p in (*whole, *parts))
     return _distinct(modelled, wanted)
 

@@ -19,14 +19,14 @@ from xla_ws.launch.cuda.compiler import Binary
 
 type Compiled = tuple[BlockLevelParameters, Binary]
 
-_MOST_PROCESSES = 32
+_MAX_PROCESSES = 32
 
 
 class Compilers:
     """One core is left free for the thread that times."""
 
     def __init__(self) -> None:
-        count = min(max(len(os.sched_getaffinity(0)) - 1, 1), _MOST_PROCESSES)
+        count = min(max(len(os.sched_getaffinity(0)) - 1, 1), _MAX_PROCESSES)
         self._threads = ThreadPoolExecutor(count, "xla_ws")
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
         self._all: list[subprocess.Popen[bytes]] = []

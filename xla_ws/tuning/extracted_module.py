@@ -41,7 +41,10 @@ class _Prelude(NamedTuple):
 
 
 class ExtractedModule:
-    """Both versions start from the sources of the `copies`, and else from the fusions' inputs."""
+    """A fusion group as a program of its own, in XLA's version and in ours.
+
+    Both start from the sources of the `copies`, or else from the fusions' inputs.
+    """
 
     def __init__(self, group: FusionGroup) -> None:
         self.fusions = fusions = group.fusions
@@ -55,11 +58,13 @@ class ExtractedModule:
         starts = {copy.node: _starts(copy) for copy in self.copies}
         derived |= {x: nodes for x, nodes in starts.items() if x not in nodes}
 
+        # The arguments are the inputs that are drawn, and what XLA's version reads beside them.
         wanted = dict.fromkeys((*inputs, *(x for nodes in derived.values() for x in nodes)))
         drawn = [x for x in wanted if x not in derived and x not in outputs]
         self._results = [y for y in outputs if y.op != "result"]
         unread = (x for x in excerpt.between(drawn, self._results) if not excerpt.is_plain(x))
         self._arguments = [*drawn, *unread]
+
         in_fp8 = {x for nodes in starts.values() for x in nodes if _widens_fp8(x)}
         self.types = [
             jax.ShapeDtypeStruct(x.shape, _FP8 if x in in_fp8 else x.dtype) for x in self._arguments
@@ -186,7 +191,7 @@ def _holds_elements(source: Node, copy: Copy) -> bool:
 
 
 def _operands(fusion: Fusion) -> Iterator[tuple[Node, float]]:
-    """Each with the standard deviation under which the dot's is one."""
+    """Each dot operand, with the standard deviation that gives the dot's result one of 1."""
     for load in fusion.whole.expression.operands:
         yield fusion.inputs[load.input], (fusion.spec.sizes["k"] or 1) ** -0.25
 

@@ -46,7 +46,7 @@ class Tuner:
     _tried: set[tuple[Key, ...]] = field(default_factory=set)
 
     def run(self, modules: Sequence[Any]) -> None:
-        """A verdict can change what is offered, so it plans again until nothing is new."""
+        """A verdict can change what is proposed, so it plans again until nothing is new."""
         while self._has_time and (groups := self._pending(modules)):
             store.check_writable(self.path)
             self._tried.update(group.keys for group in groups)

@@ -3,7 +3,7 @@
 from tests.fusion.ir.programs import KEYS, Program
 from xla_ws.dtypes import BF16, BOOL, F32, HALVES
 from xla_ws.fusion.ir.multiples import factor
-from xla_ws.fusion.ir.selects import choices
+from xla_ws.fusion.ir.selects import as_masked
 from xla_ws.fusion.ir.widening import unwidened
 
 
@@ -44,4 +44,4 @@ def test_a_mask_is_read_as_it_was_written():
     x, mask, fill = p.dot(), p.load(KEYS, dtype=BOOL), p.constant(-1e9)
     for keeps in (True, False):
         masked = p.masked(x, mask, keeps, fill)
-        assert list(choices(p.expression(), masked)) == [(mask, keeps, x, p[fill])]
+        assert list(as_masked(p.expression(), masked)) == [(mask, keeps, x, p[fill])]

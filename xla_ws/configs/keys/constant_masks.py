@@ -12,7 +12,7 @@ from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, in_order, row_major
 from xla_ws.fusion.ir.instructions import Constant, Id, Instruction, Iota, Load, Pointwise
 from xla_ws.launch.keys.masks import Part
-from xla_ws.launch.keys.terms import Term
+from xla_ws.launch.keys.terms import KeyTerm
 
 type Inputs = Mapping[int, ConstantArray]
 """Those of a fusion's inputs that are constant."""
@@ -27,7 +27,7 @@ _MIN_BIAS = -1000.0
 def named(subject: Subject, parts: list[Part]) -> tuple[str, list[Part]]:
     """One name for all that the constant `parts` hide, and the parts that this name covers."""
     expression, inputs = subject.whole.expression, dict(subject.constants)
-    first_ids: dict[Term, Id] = {}
+    first_ids: dict[KeyTerm, Id] = {}
     for i, term in subject.terms.items():
         first_ids.setdefault(term, i)
     ids = {part: first_ids[part.term] for part in parts if part.term in first_ids}

@@ -18,7 +18,7 @@ from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch.keys import masks
-from xla_ws.launch.keys.terms import Term
+from xla_ws.launch.keys.terms import KeyTerm
 from xla_ws.launch.kinds import name_of
 from xla_ws.targets.cards import Card
 
@@ -97,7 +97,7 @@ def key_of(subject: Subject, card: str) -> Key:
 def _mask(subject: Subject) -> str:
     """Names the constant parts of the mask together, and then each that arrives at run time."""
 
-    def name(leaf: Term) -> str:
+    def name(leaf: KeyTerm) -> str:
         return f"{leaf.dtype or leaf.op}[{leaf.layout}]"
 
     parts = subject.format.mask_parts(subject.outline)

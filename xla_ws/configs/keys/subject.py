@@ -13,7 +13,7 @@ from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch.keys import terms
 from xla_ws.launch.keys.format import KeyFormat
 from xla_ws.launch.keys.outline import Outline
-from xla_ws.launch.keys.terms import Term
+from xla_ws.launch.keys.terms import KeyTerm
 from xla_ws.launch.kinds import family_of
 
 
@@ -49,7 +49,7 @@ class Subject:
         return "".join(letter for letter, _ in runs) or "1"
 
     @functools.cached_property
-    def terms(self) -> dict[Id, Term]:
+    def terms(self) -> dict[Id, KeyTerm]:
         """The term of each instruction in the expression of the `whole`."""
         return terms.of_instructions(self.whole.expression, self.layout)
 

@@ -21,7 +21,7 @@ from xla_ws.fusion.spec import ArrayType
 from xla_ws.launch.attention.key_format import KEYS_STATIONARY, QUERIES_STATIONARY, TRAINING
 from xla_ws.launch.keys import masks, outline
 from xla_ws.launch.keys.outline import Outline
-from xla_ws.launch.keys.terms import REDUCTIONS, Term, Terms, upstream
+from xla_ws.launch.keys.terms import REDUCTIONS, KeyTerm, Terms, upstream
 from xla_ws.launch.kinds import FAMILIES
 from xla_ws.launch.matmul.key_format import FUSES_INTO_CONSUMER
 
@@ -161,7 +161,7 @@ def _sides(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(inputs.split()), tuple(outputs.split())
 
 
-def _forward_contexts(results: tuple[Term, ...], types: tuple[str, ...]) -> list[str]:
+def _forward_contexts(results: tuple[KeyTerm, ...], types: tuple[str, ...]) -> list[str]:
     """Guesses whether a forward kernel was one for training.
 
     Such a kernel saved bare reductions in f32. The program's own outputs can be bare reductions
@@ -176,7 +176,9 @@ def _forward_contexts(results: tuple[Term, ...], types: tuple[str, ...]) -> list
     return ["", TRAINING] if bare else [""]
 
 
-def _backward_contexts(terms: list[Term], reader: "_Reader", others: tuple[str, ...]) -> list[str]:
+def _backward_contexts(
+    terms: list[KeyTerm], reader: "_Reader", others: tuple[str, ...]
+) -> list[str]:
     """Guesses which side was stationary, from the layout of the saved row max.
 
     That was the first input, if there was one, and it lies along the queries.
@@ -196,10 +198,10 @@ class _Reader:
 
     def __init__(self, input_types: tuple[str, ...], logits: int | None) -> None:
         self._types, self._logits, self._terms = input_types, logits, Terms()
-        self._assigned: dict[str, Term] = {}
-        self._ranks: dict[Term, tuple[int, str]] = {}
+        self._assigned: dict[str, KeyTerm] = {}
+        self._ranks: dict[KeyTerm, tuple[int, str]] = {}
 
-    def results(self, text: str) -> tuple[Term, ...]:
+    def results(self, text: str) -> tuple[KeyTerm, ...]:
         if not _CHARACTERS.fullmatch(text):
             raise ValueError(text)
         for statement in ast.parse(text).body:
@@ -210,11 +212,11 @@ class _Reader:
                     raise ValueError(text)
         return tuple(term for name, term in self._assigned.items() if name.startswith("y"))
 
-    def rank(self, load: Term) -> tuple[int, str]:
+    def rank(self, load: KeyTerm) -> tuple[int, str]:
         """Inputs were numbered in the order of their first use."""
         return self._ranks[load]
 
-    def _term(self, node: ast.expr) -> Term:
+    def _term(self, node: ast.expr) -> KeyTerm:
         apply = self._terms.apply
         match node:
             case ast.Constant(int(value) | float(value)):
@@ -236,15 +238,15 @@ class _Reader:
                 return apply(op, *map(self._term, args))
         raise ValueError(ast.dump(node))
 
-    def _named(self, name: str) -> Term:
+    def _named(self, name: str) -> KeyTerm:
         if name == "iota":
-            return Term("iota")
+            return KeyTerm("iota")
         if name in ("inf", "nan"):
             return self._terms.constant(float(name))
         if given := _INPUT.fullmatch(name):
             number = int(given[1])
             layout = "mn" if number == self._logits else ""
-            load = self._terms.leaf(name, Term("load", dtype=self._types[number], layout=layout))
+            load = self._terms.leaf(name, KeyTerm("load", dtype=self._types[number], layout=layout))
             self._ranks[load] = number, name
             return load
         return self._assigned[name]

@@ -21,7 +21,7 @@ _REGISTER_FILE = HOPPER.registers_per_sm // WARPGROUP_THREADS
 """What a thread would have if its warpgroup had the SM to itself."""
 _GRANULE = 8
 """Registers are handed out in multiples of this."""
-_MOST_AFTER_SETMAXNREG = 256
+_MAX_AFTER_SETMAXNREG = 256
 _FOR_SCALARS = 24
 """A consumer's addresses and counters."""
 
@@ -34,7 +34,7 @@ def at_launch(warpgroups: int) -> int:
 def consumer_registers(p: BlockLevelParameters) -> int:
     """A consumer's even share of what the producer leaves."""
     share = (_REGISTER_FILE - PRODUCER_REGISTERS) // p.warpgroups
-    return _whole_granules(min(share, _MOST_AFTER_SETMAXNREG))
+    return _whole_granules(min(share, _MAX_AFTER_SETMAXNREG))
 
 
 def accumulator_limit(p: BlockLevelParameters) -> int:

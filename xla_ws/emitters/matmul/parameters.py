@@ -14,9 +14,9 @@ class MatmulParameters(BlockLevelParameters):
     """Columns whose epilogue waits in registers, to run under the next tile's MMAs."""
 
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {
-        "resident": "a matmul has no queries to keep in registers",
-        "persistent": "a matmul is always persistent",
-        "alternate": "a matmul's consumers do not take turns",
+        "resident": "this kernel has no queries to keep in registers",
+        "persistent": "this kernel is always persistent",
+        "alternate": "this kernel's consumers do not take turns",
     }
 
     def with_fewer_registers(self) -> Self | None:

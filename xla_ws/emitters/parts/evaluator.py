@@ -30,7 +30,7 @@ SUBTILE = Var("subtile")
 
 _TMA_DESTINATION = 128
 """The address of any slot that TMA writes is a multiple of this many bytes."""
-_MOST_MATRICES = 4
+_MAX_MATRICES = 4
 """With more coming by TMA, they would crowd the main loop's stages out of shared memory."""
 
 
@@ -151,7 +151,7 @@ class Evaluator:
         rows, columns = self.tile.rows, self.tile.columns
         placed = placement.in_place(load.index, load.dtype, rows.axes, columns.axes)
         matrices = sum(isinstance(statement, Copy) for statement in self.per_subtile)
-        if placed is None or matrices == _MOST_MATRICES:
+        if placed is None or matrices == _MAX_MATRICES:
             return None
         start = tma_coordinates(placed, self.tile.outer, rows.start, self._first_column)
         copy, window = self._copy(load, placed, start, (rows.size, self.fragment.columns))

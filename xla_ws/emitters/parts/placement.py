@@ -9,7 +9,7 @@ from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 from xla_ws.targets.mma import MMA_ROWS
 from xla_ws.utils.integers import round_up
 
-_MOST_PADDING = 1.5
+_MAX_PADDING = 1.5
 """The most that rounding up to whole MMAs may multiply a tiled run by."""
 _MAX_RANK = 5
 _MAX_COORDINATE = 2**31 - 1
@@ -77,7 +77,7 @@ def tiled_run(axes: Axes, indices: Sequence[Index]) -> Axes:
 
     best = max(runs(axes, indices), key=merit, default=())
     padded = round_up(extent(best), MMA_ROWS)
-    return best if padded <= _MOST_PADDING * extent(best) else axes
+    return best if padded <= _MAX_PADDING * extent(best) else axes
 
 
 def in_place(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement | None:

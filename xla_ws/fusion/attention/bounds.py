@@ -31,7 +31,7 @@ from xla_ws.fusion.ir.instructions import (
     Sum,
     is_evaluable,
 )
-from xla_ws.fusion.ir.selects import Choice, choices
+from xla_ws.fusion.ir.selects import MaskedValue, as_masked
 
 type _Given = frozenset[Condition]
 """A bound need only hold for the elements that these conditions keep."""
@@ -80,7 +80,7 @@ class _Reasoning:
         return self._new.apply("abs", value)
 
     def _of_tile(self, i: Id, given: _Given) -> Id | None:
-        for choice in choices(self._source, i):
+        for choice in as_masked(self._source, i):
             if choice.fill.value == 0:
                 return self._of_cleared(choice, given)
         match x := self._source[i]:
@@ -136,7 +136,7 @@ class _Reasoning:
                 bound = self._new.apply("minimum", bound, self._new.new_ids[i])
         return bound
 
-    def _of_cleared(self, choice: Choice, given: _Given) -> Id | None:
+    def _of_cleared(self, choice: MaskedValue, given: _Given) -> Id | None:
         """The bound of `where(condition, kept, 0)`, which is zero in a row that is cleared whole.
 
         Such a row has no output, so a norm after it may give it a huge dO. That must not cost the

@@ -36,7 +36,7 @@ from xla_ws.fusion.ir.instructions import (
     is_evaluable,
 )
 from xla_ws.fusion.ir.multiples import multiples
-from xla_ws.fusion.ir.selects import choices
+from xla_ws.fusion.ir.selects import as_masked
 
 FAR = 1e8
 """A penalty beyond this is taken for a mask. Scores in practice come nowhere near it."""
@@ -208,7 +208,7 @@ def _dot_has_bounded_effect(expression: Expression, score: Id, huge: Iterable[Id
 def _only_replaces(expression: Expression, score: Id) -> bool:
     """Whether nothing but constant factors and selects of constants lead from a dot to `score`."""
     *_, (unscaled, _) = multiples(expression, score)
-    choice = next(choices(expression, unscaled), None)
+    choice = next(as_masked(expression, unscaled), None)
     if choice is None:
         return isinstance(expression[unscaled], Dot)
     return _only_replaces(expression, choice.kept)
@@ -224,7 +224,7 @@ def _mask_without_softmax(expression: Expression) -> Mask | None:
     from_dot = expression.downstream(expression.of_type(Dot))
     cleared_by: dict[Condition, list[Id]] = collections.defaultdict(list)
     for i in expression.of_type(Pointwise):
-        for choice in choices(expression, i):
+        for choice in as_masked(expression, i):
             if choice.fill.value == 0 and choice.condition not in from_dot:
                 cleared_by[choice.condition, choice.keeps].append(i)
 

@@ -126,9 +126,9 @@ def check_f16_forward(spec: AttentionSpec, scores: Scores, last_dot: Node) -> No
     """Refuses a forward kernel that could leave the range of f16, since it scales nothing."""
     expression, chained_dot = spec.expression, spec.chained_dot
     if not _tile_fits_f16(expression, scores, last_dot):
-        raise Refusal("before they are normalized, its weights could leave the range of f16")
+        raise Refusal("before they are normalized, its probabilities could leave the range of f16")
     if chained_dot and chained_dot.is_wide and not cannot_cancel(expression, chained_dot.args[0]):
-        raise Refusal("it multiplies in f16, and its f32 weights need more range")
+        raise Refusal("it multiplies in f16, and its f32 probabilities need more range")
     # With no softmax, any two dots in a row may pass for attention, and any operand be a gradient.
     if not scores.has_softmax and any(x.dtype == F32 for x in expression.operands):
         raise Refusal("it has no softmax, and an f32 operand could leave the range of f16")

@@ -14,7 +14,7 @@ from xla_ws import dtypes
 from xla_ws.fusion.attention.masks import Condition
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Id, Iota, Load, Pointwise, Probability, Reduction, Sum
-from xla_ws.fusion.ir.selects import choices
+from xla_ws.fusion.ir.selects import as_masked
 from xla_ws.fusion.ir.widening import unwidened
 
 
@@ -32,7 +32,7 @@ def factors(expression: Expression, tile: Id, probability: Id) -> Factors:
     if tile == probability:
         return Factors()
     if probability in expression.upstream([tile]):
-        for condition, keeps, kept, fill in choices(expression, tile):
+        for condition, keeps, kept, fill in as_masked(expression, tile):
             if fill.value == 0:
                 inner = factors(expression, kept, probability)
                 return Factors(inner.values, inner.conditions | {(condition, keeps)})
@@ -67,7 +67,7 @@ def fit_f16(expression: Expression, probability: Id, chained_dot: Id) -> bool:
 def _keeps_greatest_element(expression: Expression, tile: Id, probability: Id) -> bool:
     """Whether a tile is P, under no mask but one that the row max has seen."""
     score = unwidened(expression, expression.of_type(Probability)[probability].args[0])
-    score_masks = {(x.condition, x.keeps) for x in choices(expression, score)}
+    score_masks = {(x.condition, x.keeps) for x in as_masked(expression, score)}
     besides = factors(expression, tile, probability)
     return not besides.values and besides.conditions <= score_masks
 

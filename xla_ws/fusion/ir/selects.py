@@ -7,7 +7,7 @@ from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Constant, Id, Pointwise
 
 
-class Choice(NamedTuple):
+class MaskedValue(NamedTuple):
     """The value `kept` where `condition == keeps`, and `fill` elsewhere."""
 
     condition: Id
@@ -16,11 +16,11 @@ class Choice(NamedTuple):
     fill: Constant
 
 
-def choices(expression: Expression, i: Id) -> Iterator[Choice]:
-    """Each way to read an instruction as a `Choice`. A select of two constants has two."""
+def as_masked(expression: Expression, i: Id) -> Iterator[MaskedValue]:
+    """Each way to read an instruction as a `MaskedValue`. A select of two constants has two."""
     select = expression[i]
     if isinstance(select, Pointwise) and select.op == "select":
         condition, if_true, if_false = select.args
         for keeps, kept, other in ((True, if_true, if_false), (False, if_false, if_true)):
             if isinstance(fill := expression[other], Constant):
-                yield Choice(condition, keeps, kept, fill)
+                yield MaskedValue(condition, keeps, kept, fill)

@@ -15,7 +15,7 @@ from xla_ws.utils.closure import closure
 
 
 @dataclass(frozen=True)
-class Extracted:
+class ExtractedEpilogue:
     """The expression has a result for each output, which is stored at its index."""
 
     axes: Axes
@@ -25,7 +25,7 @@ class Extracted:
     dots: tuple[Node, ...]
 
 
-def extract(region: Region, outputs: Sequence[Node]) -> Extracted:
+def extract(region: Region, outputs: Sequence[Node]) -> ExtractedEpilogue:
     """Raises `Inexpressible` if affine indices into one tile space cannot reach every output.
 
     The tile space has the shape of the first output. But if the region joins several parts, as
@@ -49,12 +49,12 @@ class _Extraction:
         """Where each node keeps a point of the space, as far as that is known yet."""
         self._results: dict[Node, Id] = {}
 
-    def run(self, join: Node | None) -> Extracted:
+    def run(self, join: Node | None) -> ExtractedEpilogue:
         if join:
             self._stack_parts(join)
         self._evaluate_tiles()
         self._sum_tiles()
-        return Extracted(
+        return ExtractedEpilogue(
             self._space.axes("result"),
             self._builder.expression(self._results[y] for y in self._outputs),
             tuple(self._indices[y] for y in self._outputs),

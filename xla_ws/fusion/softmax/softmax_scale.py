@@ -24,10 +24,10 @@ from xla_ws.dtypes import F32, F32_MAX
 from xla_ws.fusion.ir.expression import Builder, Expression, Rewriter
 from xla_ws.fusion.ir.instructions import Dot, Id, Instruction, Pointwise, Probability, Reduction
 from xla_ws.fusion.ir.multiples import multiples
-from xla_ws.fusion.ir.selects import choices
+from xla_ws.fusion.ir.selects import as_masked
 
 LOG2_E = math.log2(math.e)
-_LEAST_SCALE, _GREATEST_SCALE = 1e-10, 1e4
+_MIN_SCALE, _MAX_SCALE = 1e-10, 1e4
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Score:
     @classmethod
     def of(cls, expression: Expression, score: Id) -> "_Score":
         *_, (value, scale) = multiples(expression, score)
-        choice = next(choices(expression, value), None)
+        choice = next(as_masked(expression, value), None)
         if choice is None or value in expression.rounded:
             return cls(value, scale)
         inner = cls.of(expression, choice.kept)
@@ -111,7 +111,7 @@ def factored(expression: Expression) -> Expression:
     is_moderate = _is_moderate(expression, score.unscaled)
     if score.scale == 1 and not is_moderate:
         return expression
-    if not (_LEAST_SCALE < score.scale < _GREATEST_SCALE and score.keeps_fills_apart):
+    if not (_MIN_SCALE < score.scale < _MAX_SCALE and score.keeps_fills_apart):
         return expression
 
     def rule(new: Rewriter, i: Id, _: Instruction) -> Id | None:

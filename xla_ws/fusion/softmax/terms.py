@@ -32,7 +32,7 @@ from xla_ws.fusion.ir.instructions import (
 )
 from xla_ws.fusion.ir.widening import unwidened
 
-_MOST_TERMS = 8
+_MAX_TERMS = 8
 
 
 class Guard(NamedTuple):
@@ -238,7 +238,7 @@ class Expansion:
 
     def _product(self, left: Terms | None, right: Terms | None) -> Terms | None:
         """When the row max grows, a sum is corrected for one factor of each type, but not two."""
-        if left is None or right is None or len(left) * len(right) > _MOST_TERMS:
+        if left is None or right is None or len(left) * len(right) > _MAX_TERMS:
             return None
         terms = tuple(a * b for a in left for b in right)
         for kind in (Probability, ShiftedScore):
@@ -282,7 +282,7 @@ class Expansion:
 
 
 def _added(left: Terms | None, right: Terms | None) -> Terms | None:
-    if left is None or right is None or len(left) + len(right) > _MOST_TERMS:
+    if left is None or right is None or len(left) + len(right) > _MAX_TERMS:
         return None
     return left + right
 

@@ -3,7 +3,7 @@
 from xla_ws.launch.keys.masks import Part
 from xla_ws.launch.keys.outline import Outline, is_tile
 from xla_ws.launch.keys.softmax import SoftmaxFormat
-from xla_ws.launch.keys.terms import Term
+from xla_ws.launch.keys.terms import KeyTerm
 from xla_ws.utils.closure import closure
 
 
@@ -33,7 +33,7 @@ def _differentiates_a_cap(outline: Outline) -> bool:
     The cap itself need not show, since it may have been applied before they were saved.
     """
 
-    def args(term: Term) -> tuple[Term, ...]:
+    def args(term: KeyTerm) -> tuple[KeyTerm, ...]:
         return () if term.op == "exponential" else term.args
 
     return any(is_tile(term.layout) for term in closure(outline.results, args, len(outline.terms)))

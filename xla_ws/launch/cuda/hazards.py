@@ -27,7 +27,7 @@ _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, (0x[0-9a-f]+)")
 _FILLER = re.compile(r"(?<=, 0x7610, )R\d+")
 """A `PRMT` that moves a 16-bit value takes the unused half of its result from any register."""
 _JUMPS = "BRA", "BRX", "BRXU", "JMP", "JMX", "JMXU"
-_MOST_GROUPS = 8
+_MAX_GROUPS = 8
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def _after(instruction: _Instruction, groups: _Groups) -> _Groups:
         current = current.union(instruction.mma.accumulator)
     if instruction.is_mma and instruction.text.endswith("gsb0"):
         closed, current = [*closed, current], frozenset()
-    if len(closed) > _MOST_GROUPS:  # A loop with no wait must still come to a fixed point.
+    if len(closed) > _MAX_GROUPS:  # A loop with no wait must still come to a fixed point.
         closed[:2] = [closed[0] | closed[1]]
     if wait := _WAIT.match(instruction.text):
         closed = closed[max(0, len(closed) - int(wait[1], 16)) :]

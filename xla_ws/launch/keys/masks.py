@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from xla_ws.launch.keys.terms import RELATIONS, Term, upstream
+from xla_ws.launch.keys.terms import RELATIONS, KeyTerm, upstream
 from xla_ws.utils.closure import closure
 
-type Naming = Callable[[Term], str]
+type Naming = Callable[[KeyTerm], str]
 """Gives the name of a load or an iota."""
 
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
-_MOST_ADDENDS = 32
+_MAX_ADDENDS = 32
 _LARGEST_SIZE = 2**26
 """A greater constant is taken for the value that fills masked scores, and not for a size."""
 
@@ -20,7 +20,7 @@ _LARGEST_SIZE = 2**26
 class Part:
     """A value that joins the scores and does not depend on them."""
 
-    term: Term
+    term: KeyTerm
     role: str
     """A condition `keeps` or `hides` a score where it is true. Others are a `bias` or a `scale`."""
 
@@ -29,11 +29,11 @@ class Part:
         return self.role in ("keeps", "hides")
 
 
-def probabilities(terms: Iterable[Term]) -> list[Term]:
+def probabilities(terms: Iterable[KeyTerm]) -> list[KeyTerm]:
     return [term for term in terms if term.op == "exponential" and term.is_tile]
 
 
-def parts(terms: list[Term]) -> list[Part]:
+def parts(terms: list[KeyTerm]) -> list[Part]:
     """The parts that lead to the softmax, or with no softmax to any tile."""
     tiles = probabilities(terms) or [term for term in terms if term.is_tile]
     scores = closure(tiles, lambda term: (arg for arg in term.args if arg.is_tile), len(terms))
@@ -51,7 +51,7 @@ def described(found: Iterable[Part], name: Naming) -> list[str]:
     return sorted(words)
 
 
-def _joining(score: Term) -> Iterator[Part]:
+def _joining(score: KeyTerm) -> Iterator[Part]:
     if score.op == "select" and not score.args[0].is_tile:
         yield Part(score.args[0], "keeps" if score.args[1].is_tile else "hides")
     elif score.op in ("add", "subtract", "multiply", "divide"):
@@ -77,16 +77,16 @@ def _pieces(part: Part) -> list[Part]:
     return []
 
 
-def _fill(term: Term) -> float:
+def _fill(term: KeyTerm) -> float:
     return math.inf if term.value is None else term.value
 
 
-def _is_given(term: Term) -> bool:
+def _is_given(term: KeyTerm) -> bool:
     """Whether it varies, and follows from no dot."""
     return bool(_leaves(term)) and not any(x.op == "dot" for x in upstream([term]))
 
 
-def _leaves(term: Term) -> list[Term]:
+def _leaves(term: KeyTerm) -> list[KeyTerm]:
     return [x for x in upstream([term]) if x.op in ("load", "iota")]
 
 
@@ -100,7 +100,7 @@ def _described(part: Part, name: Naming) -> str:
     return _atom(term, name) if part.role == "keeps" else f"not {_atom(term, name)}"
 
 
-def _comparison(relation: str, left: Term, right: Term, name: Naming) -> str:
+def _comparison(relation: str, left: KeyTerm, right: KeyTerm, name: Naming) -> str:
     """Writes a comparison of integers as `sum < bound`, or with `==` or `!=`.
 
     So `k >= q - 63` and `q - k < 64` get the same words.
@@ -112,10 +112,10 @@ def _comparison(relation: str, left: Term, right: Term, name: Naming) -> str:
     return _difference(lesser, greater, "<", int(relation in ("<=", ">=")), name)
 
 
-def _difference(left: Term, right: Term, relation: str, bound: float, name: Naming) -> str:
+def _difference(left: KeyTerm, right: KeyTerm, relation: str, bound: float, name: Naming) -> str:
     """Writes `left - right` as a sorted sum, with its constants moved into the `bound`."""
     addends, pending = list[str](), [(1.0, left), (-1.0, right)]
-    for _ in range(_MOST_ADDENDS):
+    for _ in range(_MAX_ADDENDS):
         if not pending:
             break
         factor, term = pending.pop()
@@ -126,7 +126,7 @@ def _difference(left: Term, right: Term, relation: str, bound: float, name: Nami
                 pending += (factor, a), (factor if term.op == "add" else -factor, b)
             case "negate", (a,):
                 pending.append((-factor, a))
-            case "multiply", (Term("constant") as scale, a) | (a, Term("constant") as scale):
+            case "multiply", (KeyTerm("constant") as scale, a) | (a, KeyTerm("constant") as scale):
                 pending.append((factor * _rounded(_fill(scale)), a))
             case _:
                 size = "" if abs(factor) == 1 else f"{abs(factor):g} * "
@@ -136,7 +136,7 @@ def _difference(left: Term, right: Term, relation: str, bound: float, name: Nami
     return f"{' '.join(sorted(addends)).removeprefix('+ ')} {relation} {bound + 0:.10g}"
 
 
-def _atom(term: Term, name: Naming) -> str:
+def _atom(term: KeyTerm, name: Naming) -> str:
     """Names a leaf. Any other term is named by the leaves and sizes that it depends on."""
     if not term.args:
         return name(term)

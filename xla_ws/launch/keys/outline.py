@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from xla_ws.launch.keys.terms import DOTS, Term, upstream
+from xla_ws.launch.keys.terms import DOTS, KeyTerm, upstream
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class Outline:
     `kn`. A scalar's layout is `1`.
     """
 
-    results: tuple[Term, ...]
-    first_dot: Term | None
+    results: tuple[KeyTerm, ...]
+    first_dot: KeyTerm | None
     operand_layouts: tuple[str, ...]
     """The layouts of the operands of the kernel's dots, with those of the first dot first."""
     other_layouts: tuple[str, ...]
@@ -28,21 +28,21 @@ class Outline:
     """What the expression does not tell. See `KeyFormat.context`."""
 
     @functools.cached_property
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[KeyTerm]:
         return upstream(self.results)
 
     @property
-    def dots(self) -> list[Term]:
+    def dots(self) -> list[KeyTerm]:
         return [term for term in self.terms if term.op == "dot"]
 
     @property
-    def other_loads(self) -> set[Term]:
+    def other_loads(self) -> set[KeyTerm]:
         """The loads that are results, or that something other than a dot reads."""
         args = (arg for term in self.terms if term.op not in DOTS for arg in term.args)
         return {term for term in (*self.results, *args) if term.op == "load"}
 
 
-def operands(terms: Iterable[Term]) -> set[Term]:
+def operands(terms: Iterable[KeyTerm]) -> set[KeyTerm]:
     """The loads that the dots and chained dots among `terms` multiply."""
     return {arg for term in terms if term.op in DOTS for arg in term.args if arg.op == "load"}
 

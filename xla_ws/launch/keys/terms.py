@@ -64,14 +64,14 @@ _NEUTRAL = {"add": 0, "multiply": 1, "or": 0, "and": 1, "maximum": -math.inf, "m
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class KeyTerm:
     """`op` is a pointwise operation, a relation, a reduction, `dot`, `load`, `iota` or `constant`.
 
     A `dot` multiplies two loads. A `chained_dot` multiplies a computed tile with a load.
     """
 
     op: str
-    args: tuple["Term", ...] = ()
+    args: tuple["KeyTerm", ...] = ()
     value: float | None = None
     """The value of a constant."""
     dtype: str = ""
@@ -82,7 +82,7 @@ class Term:
     """Whether it follows from a dot, element for element."""
 
 
-def upstream(roots: Iterable[Term]) -> list[Term]:
+def upstream(roots: Iterable[KeyTerm]) -> list[KeyTerm]:
     return list(closure(roots, lambda term: term.args, sys.maxsize))
 
 
@@ -90,21 +90,21 @@ class Terms:
     """Makes terms in their simplest form. Equal terms are one object."""
 
     def __init__(self) -> None:
-        self._made: dict[Hashable, Term] = {}
+        self._made: dict[Hashable, KeyTerm] = {}
 
-    def leaf(self, identity: Hashable, term: Term) -> Term:
+    def leaf(self, identity: Hashable, term: KeyTerm) -> KeyTerm:
         return self._made.setdefault((term.op, identity), term)
 
-    def constant(self, value: float) -> Term:
-        return self.leaf(value, Term("constant", value=float(value)))
+    def constant(self, value: float) -> KeyTerm:
+        return self.leaf(value, KeyTerm("constant", value=float(value)))
 
-    def apply(self, op: str, *args: Term) -> Term:
+    def apply(self, op: str, *args: KeyTerm) -> KeyTerm:
         if simpler := self._simpler(op, args):
             return simpler
         is_tile = op == "dot" or (op not in REDUCTIONS and any(arg.is_tile for arg in args))
-        return self._made.setdefault((op, args), Term(op, args, is_tile=is_tile))
+        return self._made.setdefault((op, args), KeyTerm(op, args, is_tile=is_tile))
 
-    def _simpler(self, op: str, args: tuple[Term, ...]) -> Term | None:
+    def _simpler(self, op: str, args: tuple[KeyTerm, ...]) -> KeyTerm | None:
         values = [arg.value for arg in args]
         if op in _ROUNDINGS:
             return args[0]
@@ -113,11 +113,11 @@ class Terms:
         if op in _NEUTRAL and _NEUTRAL[op] in values:
             return args[1 - values.index(_NEUTRAL[op])]
         match op, args:
-            case "subtract", (x, Term(value=0)):
+            case "subtract", (x, KeyTerm(value=0)):
                 return x
-            case "select", (condition, Term(value=1), Term(value=0)):
+            case "select", (condition, KeyTerm(value=1), KeyTerm(value=0)):
                 return condition
-            case "select", (Term("constant", value=holds), first, second):
+            case "select", (KeyTerm("constant", value=holds), first, second):
                 return first if holds else second
             case "square", (x,):
                 return self.apply("multiply", x, x)
@@ -125,25 +125,29 @@ class Terms:
                 return self.apply("minimum", self.apply("maximum", x, low), high)
             case "divide", (numerator, denominator):
                 return self._logistic(numerator, denominator)
-            case _, (Term("select", (condition, first, second)), bound) if op in RELATIONS:
+            case _, (KeyTerm("select", (condition, first, second)), bound) if op in RELATIONS:
                 return self._comparison_of_fills(op, condition, first, second, bound)
         return None
 
-    def _logistic(self, numerator: Term, denominator: Term) -> Term | None:
+    def _logistic(self, numerator: KeyTerm, denominator: KeyTerm) -> KeyTerm | None:
         """Recognizes JAX's spellings: `1 / (1 + exp(-x))`, and one with `exp(-abs(x))`."""
         match denominator.op, denominator.args:
-            case "add", (Term(value=1), power) | (power, Term(value=1)):
+            case "add", (KeyTerm(value=1), power) | (power, KeyTerm(value=1)):
                 pass
             case _:
                 return None
         match numerator, power:
-            case Term(value=1), Term("exponential", (Term("negate", (x,)),)):
+            case KeyTerm(value=1), KeyTerm("exponential", (KeyTerm("negate", (x,)),)):
                 return self.apply("logistic", x)
-            case Term("select"), Term("exponential", (Term("negate", (Term("abs", (x,)),)),)):
+            case KeyTerm("select"), KeyTerm(
+                "exponential", (KeyTerm("negate", (KeyTerm("abs", (x,)),)),)
+            ):
                 return self.apply("logistic", x) if power in numerator.args else None
         return None
 
-    def _comparison_of_fills(self, relation: str, condition: Term, *constants: Term) -> Term | None:
+    def _comparison_of_fills(
+        self, relation: str, condition: KeyTerm, *constants: KeyTerm
+    ) -> KeyTerm | None:
         """Recovers a mask that was made into a penalty and then compared with a constant.
 
         For example, `where(mask, 0, -1e30) > -1` is `mask`.
@@ -157,20 +161,20 @@ class Terms:
         return condition if holds else self.apply("not", condition)
 
 
-def of_instructions(expression: Expression, layout: Callable[[Index], str]) -> dict[Id, Term]:
+def of_instructions(expression: Expression, layout: Callable[[Index], str]) -> dict[Id, KeyTerm]:
     made = Terms()
-    terms: dict[Id, Term] = {}
+    terms: dict[Id, KeyTerm] = {}
 
-    def load(x: Load) -> Term:
-        term = Term("load", dtype=dtypes.short_name(x.dtype), layout=layout(x.index))
+    def load(x: Load) -> KeyTerm:
+        term = KeyTerm("load", dtype=dtypes.short_name(x.dtype), layout=layout(x.index))
         return made.leaf((x.input, x.index), term)
 
-    def term_of(x: Instruction) -> Term:
+    def term_of(x: Instruction) -> KeyTerm:
         match x:
             case Load():
                 return load(x)
             case Iota():
-                return made.leaf(x.index, Term("iota", layout=layout(x.index)))
+                return made.leaf(x.index, KeyTerm("iota", layout=layout(x.index)))
             case Constant():
                 return made.constant(x.value)
             case Dot():

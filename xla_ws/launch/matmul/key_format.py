@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.keys.format import KeyFormat
 from xla_ws.launch.keys.outline import Outline, arrow
-from xla_ws.launch.keys.terms import RELATIONS, Term
+from xla_ws.launch.keys.terms import RELATIONS, KeyTerm
 
 FUSES_INTO_CONSUMER = "rides"
 _CUBLAS_EPILOGUE = "cublas epilogue"
@@ -46,7 +46,7 @@ class MatmulFormat(KeyFormat):
         return FUSES_INTO_CONSUMER if fuses_into_consumer else ""
 
 
-def _name(term: Term) -> str | None:
+def _name(term: KeyTerm) -> str | None:
     """What the key calls an operation. None leaves it out, as for a constant factor."""
     if term.op == "multiply" and any(arg.op == "constant" for arg in term.args):
         return None
