@@ -4,6 +4,7 @@ XLA's loop fusions take in nearly every producer. Its GEMM fusions take in conve
 views and joins, but no gather, no update, and no arithmetic on several computed arrays.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -92,6 +93,7 @@ def _of_operand(node: Node, read: int, fused: Sequence[Node]) -> Copy | None:
     uses = [(dot, x) for dot in fused for x in dot.operands if node in dot_nodes.lineage(x)]
     is_in_a_loop = bool(uses) and all(_has_a_vector(dot) for dot, _ in uses)
 
+    @functools.cache
     def is_absorbed(x: Node) -> bool:
         if not _is_computed_on_the_fly(x, by_dots=True) or _quantizes(x):
             return False
@@ -236,9 +238,11 @@ def _behind(node: Node, names: Collection[str]) -> Iterator[Node]:
 
 
 def _users(node: Node) -> list[Node]:
-    """The users of `node` and of its views."""
-    views = closure([node], lambda x: (user for user in x.users if user.is_view), _MAX_NODES)
-    return [user for view in views for user in view.users]
+    """The nearest users of `node` and of its views. A constant has some in every layer."""
+    reached = closure(
+        [node], lambda x: x.users[:_MAX_NODES] if x is node or x.is_view else (), _MAX_NODES
+    )
+    return list(reached)[1:]
 
 
 def _is_large(node: Node, beside: Node) -> bool:

@@ -44,16 +44,19 @@ class LogitCopies:
     def __init__(self, module: ir.Module) -> None:
         self._module = module
         self._lengths: set[int] = set()
+        # The searches from the dots of a residual stream overlap, and decoding is slow.
+        self._name_of = functools.cache(decode.name_of)
+        self._is_transparent = functools.cache(flow.is_transparent)
 
     def note_fused(self, dot: ir.Operation) -> None:
         """Marks the copies of a dot that a kernel takes. Call it before its uses are replaced."""
         length = _length_of_sum(dot)
-        if length in self._lengths or not _roundings_before_exp(dot):
+        if length in self._lengths or not self._roundings_before_exp(dot):
             return
         self._lengths.add(length)
         for other in walk.dots(self._module):
             if _length_of_sum(other) == length:
-                for op in _roundings_before_exp(other):
+                for op in self._roundings_before_exp(other):
                     annotations.write(op, _MARK, True)
 
     def keep_roundings(self) -> None:
@@ -68,12 +71,13 @@ class LogitCopies:
 
         The other program may have no fusion, and then nothing makes it round as a kernel does.
         """
-        operations = _roundings_before_exp(dot)
+        if not (operations := self._roundings_before_exp(dot)):
+            return False
         forms = flow.after(dot.result, lambda op: decode.name_of(op) in NON_REPEATING_VIEWS)
         uses = (op for x in forms for op in flow.users(x) if op in operations)
         if not any(decode.name_of(op) in _IN_CUBLAS for op in uses):
             return False
-        tile = set(flow.after(dot.result, flow.is_transparent))
+        tile = set(flow.after(dot.result, self._is_transparent))
         users = {op for x in tile for op in flow.users(x)}
         reductions = [op for op in users if decode.name_of(op) == "reduce"]
         if rows := {_size(op.result) for op in reductions if decode.reducer_of(op) == "maximum"}:
@@ -81,6 +85,23 @@ class LogitCopies:
             return self._is_returned([op.result for op in reductions if _size(op.result) in rows])
         shifts = (op.operands[1] for op in users if decode.name_of(op) == "subtract")
         return self._is_passed_in([x for x in shifts if decode.array_type(x)[1] == dtypes.F32])
+
+    def _roundings_before_exp(self, dot: ir.Operation) -> list[ir.Operation]:
+        """The 16-bit operations from `dot` up to each exponent that follows from it."""
+        reached = set(flow.after(dot.result, self._is_transparent))
+
+        def sources(value: ir.Value) -> list[ir.Value]:
+            return [x for x in value.owner.operands if x in reached]
+
+        powers = (x for x in reached if self._name_of(x.owner.operation) in EXPONENTIALS)
+        exponents = [x for power in powers for x in sources(power)]
+        operations = (value.owner.operation for value in closure(exponents, sources))
+        return [
+            op
+            for op in operations
+            if decode.array_type(op.result)[1] in dtypes.HALVES
+            and self._name_of(op) not in (*NON_REPEATING_VIEWS, "select")
+        ]
 
     @functools.cached_property
     def _boundaries(self) -> Boundaries:
@@ -111,21 +132,3 @@ def _length_of_sum(dot: ir.Operation) -> int:
     name, attributes = decode.meaning_of(dot)
     contracted = attributes["dot"].contracted[0] if name == "dot" else ()
     return math.prod(dot.operands[0].type.shape[d] for d in contracted)
-
-
-def _roundings_before_exp(dot: ir.Operation) -> list[ir.Operation]:
-    """The 16-bit operations from `dot` up to each exponent that follows from it."""
-    reached = set(flow.after(dot.result, flow.is_transparent))
-
-    def sources(value: ir.Value) -> list[ir.Value]:
-        return [x for x in value.owner.operands if x in reached]
-
-    powers = (x for x in reached if decode.name_of(x.owner.operation) in EXPONENTIALS)
-    exponents = [x for power in powers for x in sources(power)]
-    operations = (value.owner.operation for value in closure(exponents, sources))
-    return [
-        op
-        for op in operations
-        if decode.array_type(op.result)[1] in dtypes.HALVES
-        and decode.name_of(op) not in (*NON_REPEATING_VIEWS, "select")
-    ]
