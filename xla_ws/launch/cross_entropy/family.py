@@ -40,8 +40,8 @@ class CrossEntropyFamily(MatmulFamily):
         return iter(())
 
     def seconds(self, spec: MatmulSpec, p: MatmulParameters, card: Card) -> Estimate:
-        """By measurement, the wait for its code does not fade with more waves of tiles."""
-        return cost.seconds(spec, p, card, fetches_fade=False)
+        """By measurement, the wait for its code does not shrink with more waves of tiles."""
+        return cost.seconds(spec, p, card, amortizes_fetch=False)
 
     def xla_profile(self, fusion: Fusion) -> XlaProfile:
         exponentials = len(fusion.spec.expression.of_type(Probability))

@@ -36,24 +36,26 @@ _UNBUFFERED_RATE = 24
 _FULL_RATE_COLUMNS = 32
 
 
-def seconds(spec: MatmulSpec, p: MatmulParameters, card: Card, fetches_fade: bool) -> Estimate:
-    """If `fetches_fade`, the wait for the epilogue's code shrinks with more waves of tiles."""
+def seconds(spec: MatmulSpec, p: MatmulParameters, card: Card, amortizes_fetch: bool) -> Estimate:
+    """With `amortizes_fetch`, the wait for the epilogue's code is shared among waves of tiles."""
     tiling, slots = tiling_of(spec), epilogue_slots(spec)
-    cycles = _cycles(tiling, slots, p, card)
+    counts = Counts.of(tiling, p)
+    waves = ceil_div(counts.tiles, card.sms)
+    cycles = _cycles(tiling, counts, waves, slots, p, card)
     busy = roofline.busy_time(spec, cycles, card)
     relayouts = roofline.relayout_time(_arrays(tiling), card)
 
     fetching = roofline.fetch_time(slots, p)
-    if fetches_fade:
-        fetching /= ceil_div(Counts.of(tiling, p).tiles, card.sms)
+    if amortizes_fetch:
+        fetching /= waves
     draining = max(p.tile_n - _DRAINED_COLUMNS, 0) * _DRAIN if spec.stored else 0
     # While one CTA stalls, the memory is busy with the others.
     stalled = overlapped(cycles / card.clock + fetching + draining, spec.bytes / card.bandwidth)
     running = LAUNCH + roofline.RAMP + busy + relayouts + _merging_time(spec)
-    return Estimate(running, stalls=stalled - busy + _streaming_time(spec, tiling, p, card))
+    return Estimate(running, stalls=stalled - busy + _streaming_time(spec, waves, p, card))
 
 
-def _streaming_time(spec: MatmulSpec, tiling: Tiling, p: MatmulParameters, card: Card) -> float:
+def _streaming_time(spec: MatmulSpec, waves: int, p: MatmulParameters, card: Card) -> float:
     """How long the tensor cores idle while the epilogues read and write whole tiles.
 
     Adam's step reads three f32 matrices and writes three. That is 24 bytes for each element, and
@@ -64,7 +66,6 @@ def _streaming_time(spec: MatmulSpec, tiling: Tiling, p: MatmulParameters, card:
     moved = sum(x.dtype.itemsize for x in loads) + sum(y.dtype.itemsize for y in spec.stored)
     unbuffered = max(moved - _BUFFERED_BYTES, 0) * p.tile_m * p.tile_n
     rate = _UNBUFFERED_RATE * min(p.piece / _FULL_RATE_COLUMNS, 1)
-    waves = ceil_div(Counts.of(tiling, p).tiles, card.sms)
     return waves * unbuffered / rate / card.clock
 
 
@@ -77,10 +78,10 @@ def epilogue_slots(spec: MatmulSpec) -> int:
     return arithmetic + stores * roofline.SLOTS_TO_MOVE + reductions
 
 
-def _cycles(tiling: Tiling, slots: int, p: MatmulParameters, card: Card) -> float:
+def _cycles(
+    tiling: Tiling, counts: Counts, waves: int, slots: int, p: MatmulParameters, card: Card
+) -> float:
     """Those of the SM that has most tiles."""
-    counts = Counts.of(tiling, p)
-    waves = ceil_div(counts.tiles, card.sms)
     busy_share = min(counts.tiles / card.sms, 1)
     main_loops = sum(x.steps(p) * _step_cycles(x, p, busy_share, card) for x in tiling.phases)
 

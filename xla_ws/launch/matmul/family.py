@@ -51,7 +51,7 @@ class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
         check_accumulators(p, dots_at_once * p.tile_n, given)
 
     def seconds(self, spec: MatmulSpec, p: MatmulParameters, card: Card) -> Estimate:
-        return cost.seconds(spec, p, card, fetches_fade=True)
+        return cost.seconds(spec, p, card, amortizes_fetch=True)
 
     def xla_profile(self, fusion: Fusion) -> XlaProfile:
         return XlaProfile(merges_dots=True)
