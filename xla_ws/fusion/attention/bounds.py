@@ -14,7 +14,6 @@ measured, as `rowsum(|tile|)`, which takes one more kernel.
 from collections.abc import Collection
 
 from xla_ws.dtypes import F32
-from xla_ws.fusion.attention.masks import Condition
 from xla_ws.fusion.attention.probabilities import factors
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.indexing import Axes
@@ -31,9 +30,9 @@ from xla_ws.fusion.ir.instructions import (
     Sum,
     is_evaluable,
 )
-from xla_ws.fusion.ir.selects import MaskedValue, as_masked
+from xla_ws.fusion.ir.selects import Guard, MaskedValue, as_masked
 
-type _Given = frozenset[Condition]
+type _Given = frozenset[Guard]
 """A bound need only hold for the elements that these conditions keep."""
 
 
@@ -144,7 +143,7 @@ class _Reasoning:
         """
         new = self._new
         condition, keeps, kept, _ = choice
-        bound = self._of(kept, given | {(condition, keeps)})
+        bound = self._of(kept, given | {choice.guard})
         if bound is None:
             return None
 

@@ -11,10 +11,9 @@ is near enough. But if the row is then divided by its own sum, the program has `
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.fusion.attention.masks import Condition
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Id, Iota, Load, Pointwise, Probability, Reduction, Sum
-from xla_ws.fusion.ir.selects import as_masked
+from xla_ws.fusion.ir.selects import Guard, as_masked
 from xla_ws.fusion.ir.widening import unwidened
 
 
@@ -23,7 +22,7 @@ class Factors:
     """What a tile has besides P. For `where(keep, P * gate, 0)` that is `gate` and `keep`."""
 
     values: frozenset[Id] = frozenset()
-    conditions: frozenset[Condition] = frozenset()
+    conditions: frozenset[Guard] = frozenset()
     """The tile is zero unless all of them hold."""
 
 
@@ -32,10 +31,10 @@ def factors(expression: Expression, tile: Id, probability: Id) -> Factors:
     if tile == probability:
         return Factors()
     if probability in expression.upstream([tile]):
-        for condition, keeps, kept, fill in as_masked(expression, tile):
-            if fill.value == 0:
-                inner = factors(expression, kept, probability)
-                return Factors(inner.values, inner.conditions | {(condition, keeps)})
+        for choice in as_masked(expression, tile):
+            if choice.fill.value == 0:
+                inner = factors(expression, choice.kept, probability)
+                return Factors(inner.values, inner.conditions | {choice.guard})
         x = expression[tile]
         if isinstance(x, Pointwise) and x.op == "multiply":
             a, b = (factors(expression, arg, probability) for arg in x.args)
@@ -67,7 +66,7 @@ def fit_f16(expression: Expression, probability: Id, chained_dot: Id) -> bool:
 def _keeps_greatest_element(expression: Expression, tile: Id, probability: Id) -> bool:
     """Whether a tile is P, under no mask but one that the row max has seen."""
     score = unwidened(expression, expression.of_type(Probability)[probability].args[0])
-    score_masks = {(x.condition, x.keeps) for x in as_masked(expression, score)}
+    score_masks = {x.guard for x in as_masked(expression, score)}
     besides = factors(expression, tile, probability)
     return not besides.values and besides.conditions <= score_masks
 

@@ -7,6 +7,13 @@ from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Constant, Id, Pointwise
 
 
+class Guard(NamedTuple):
+    """An element is kept where `condition == keeps`."""
+
+    condition: Id
+    keeps: bool
+
+
 class MaskedValue(NamedTuple):
     """The value `kept` where `condition == keeps`, and `fill` elsewhere."""
 
@@ -14,6 +21,10 @@ class MaskedValue(NamedTuple):
     keeps: bool
     kept: Id
     fill: Constant
+
+    @property
+    def guard(self) -> Guard:
+        return Guard(self.condition, self.keeps)
 
 
 def as_masked(expression: Expression, i: Id) -> Iterator[MaskedValue]:

@@ -38,8 +38,9 @@ from xla_ws.fusion.ir.instructions import (
     ShiftedScore,
     Sum,
 )
+from xla_ws.fusion.ir.selects import Guard
 from xla_ws.fusion.ir.widening import unwidened
-from xla_ws.fusion.softmax.terms import Expansion, Guard, Shifted, Term, Terms
+from xla_ws.fusion.softmax.terms import Expansion, Shifted, Term, Terms
 
 
 def online(

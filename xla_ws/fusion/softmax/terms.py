@@ -30,16 +30,10 @@ from xla_ws.fusion.ir.instructions import (
     ShiftedScore,
     Sum,
 )
+from xla_ws.fusion.ir.selects import Guard
 from xla_ws.fusion.ir.widening import unwidened
 
 _MAX_TERMS = 8
-
-
-class Guard(NamedTuple):
-    """An element is kept where `condition == keeps`, and is zero elsewhere."""
-
-    condition: Id
-    keeps: bool
 
 
 class RowOp(NamedTuple):
@@ -55,6 +49,7 @@ class Term:
 
     factors: tuple[Id, ...] = ()
     guards: frozenset[Guard] = frozenset()
+    """The product is zero unless all of them hold."""
     finish: tuple[RowOp, ...] = ()
     assumes: frozenset[Guard] = frozenset()
     """The term is right only where these hold. Each is dropped once the term is guarded by it."""
