@@ -36,6 +36,8 @@ _XLA_PASSES_WITH_SOFTMAX = 3
 _XLA_PASSES_WITHOUT_SOFTMAX = 2
 _FEW_ELEMENTS = 256
 """In a result with fewer, rounding errors do not average out."""
+_NEARBY = 256
+"""The nodes after a gradient among which such a result is looked for."""
 
 
 def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusion, ...]:
@@ -75,7 +77,7 @@ def _needs_exact_row_term(scores: Scores, extracted: Extracted) -> bool:
 
 
 def _is_summed_to_a_few(gradient: Node) -> bool:
-    followers = closure([gradient], lambda node: filter(passes, node.users), limit=_FEW_ELEMENTS)
+    followers = closure([gradient], lambda node: filter(passes, node.users), _NEARBY)
     return any(node.size < _FEW_ELEMENTS for node in followers)
 
 
@@ -155,15 +157,13 @@ def _forward_fusion(
     scores: Scores, cutter: Cutter, reductions: Collection[Id], outputs: Sequence[Output]
 ) -> Fusion:
     if not outputs:
-        raise Refusal("nothing sums over its keys")
+        raise Refusal(live_outs.NO_SUM)
     extracted = cutter.extracted
     batch, queries = _batch_and_queries(extracted, reductions)
     fields, inputs = cutter.cut(outputs)
     spec = AttentionSpec(batch=batch, rows=queries, columns=extracted.keys, **fields)
 
-    dots = (
-        (scores.first, extracted.live_outs[0].source) if extracted.has_output else (scores.first,)
-    )
+    dots = scores.first, *extracted.output_dots
     if spec.operand_type == dtypes.F16:
         precision.check_f16_forward(spec, scores, dots[-1])
     if not scores.has_softmax and not _has_heads(spec):

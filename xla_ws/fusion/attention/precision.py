@@ -28,7 +28,7 @@ def operand_type(scores: Scores, extracted: Extracted, narrow_float32: bool) -> 
     decides the type of a dot. The dots for dQ, dK and dV read the same arrays as those for S, O
     and dP, and follow them.
     """
-    deciding = [scores.first, *_output_dots(extracted), *filter(None, [scores.gradient])]
+    deciding = [scores.first, *extracted.output_dots, *filter(None, [scores.gradient])]
     halves = {dtype for dot in deciding for dtype in _stored_types(dot)}.intersection(HALVES)
     half: DType | None = None
     if len(halves) == 1:
@@ -105,7 +105,7 @@ def _wide_tiles(scores: Scores, extracted: Extracted, counts_row_term: bool) -> 
         if _has_f32_tile(scores, dot) and not is_coarse_anyway:
             wide.add(i)
 
-    has_wide_output = any(_has_f32_tile(scores, dot) for dot in _output_dots(extracted))
+    has_wide_output = any(_has_f32_tile(scores, dot) for dot in extracted.output_dots)
     has_wide_row_term = counts_row_term and any(
         chained_dots[i].over == extracted.keys for i in wide
     )
@@ -117,7 +117,7 @@ def _wide_tiles(scores: Scores, extracted: Extracted, counts_row_term: bool) -> 
 def _check_f16_arrays(scores: Scores, extracted: Extracted) -> None:
     """Only tiles and gradients are scaled into the range of f16. Q, K and V are not."""
     arrays = [(scores.first, x) for x in scores.first.operands]
-    arrays += [(dot, dot.operands[1 - scores.chained_dots[dot]]) for dot in _output_dots(extracted)]
+    arrays += [(dot, dot.operands[1 - scores.chained_dots[dot]]) for dot in extracted.output_dots]
     if any(dot_nodes.is_wide(dot) and dot_nodes.origin(x).dtype == F32 for dot, x in arrays):
         raise Refusal("it multiplies in f16, and its f32 queries, keys or values need more range")
 
@@ -147,18 +147,13 @@ def _tile_fits_f16(expression: Expression, scores: Scores, last_dot: Node) -> bo
     return len(expression.of_type(Reduction)) == 1 and dot_nodes.origin(tile).dtype == F16
 
 
-def _output_dots(extracted: Extracted) -> list[Node]:
-    """The dot `P @ V`, if anything needs it."""
-    return [extracted.live_outs[0].source] if extracted.has_output else []
-
-
 def _backward_dots(scores: Scores, extracted: Extracted) -> list[tuple[Id, Node]]:
     """The results such as dQ, dK and dV, each with the dot that gives it in the program."""
     sources = (x.source for x in extracted.live_outs)
     return [
         (i, dot)
         for i, dot in zip(extracted.expression.results, sources, strict=True)
-        if dot in scores.chained_dots and dot not in _output_dots(extracted)
+        if dot in scores.chained_dots and dot not in extracted.output_dots
     ]
 
 

@@ -30,7 +30,7 @@ ELSEWHERE = (
     " in a `cond`, or a `scan` that `unroll` does not divide, use `jax.checkpoint`)"
 )
 _OTHER_AXIS = "its scores are reduced along another axis than the keys"
-_NO_SUM = "nothing sums over its keys"
+NO_SUM = "nothing sums over its keys"
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,11 @@ class Extracted:
     inputs: tuple[Node, ...]
     live_outs: tuple[LiveOut, ...]
     has_output: bool
+
+    @property
+    def output_dots(self) -> list[Node]:
+        """The dot `P @ V`, if anything needs it."""
+        return [self.live_outs[0].source] if self.has_output else []
 
 
 def extract(scores: Scores) -> Extracted:
@@ -142,7 +147,7 @@ class _Search:
         dots = [dot for dot in self._dots if self._fits(dot) and self._is_used(dot)]
         output = next(filter(self._is_forward, dots), None)
         if output is None and scores.gradient is None:
-            raise Refusal(_OTHER_AXIS if scores.has_softmax else _NO_SUM)
+            raise Refusal(_OTHER_AXIS if scores.has_softmax else NO_SUM)
         dots.sort(key=lambda dot: dot is not output)
         region = self._region(dots)
         sources = [*dots, *self._needed_by_xla(region, dots)]
@@ -197,7 +202,7 @@ class _Search:
         roots = (*map(self._tile_of, dots), *reductions)
         region = closure(roots, self._operands, len(self._scores.nodes))
         if not region:
-            raise Refusal(_NO_SUM)
+            raise Refusal(NO_SUM)
         return region
 
     def _needed_by_xla(self, region: Collection[Node], dots: list[Node]) -> list[Node]:
