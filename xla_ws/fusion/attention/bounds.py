@@ -58,6 +58,8 @@ class _Reasoning:
     def __init__(self, new: Rewriter, keys: Axes, tile: Id) -> None:
         self._new, self._source, self._keys, self._tile = new, new.source, keys, tile
         _, *self._dp = new.source.of_type(Dot)
+        reductions = new.source.of_type(Reduction)
+        self._row_reductions = {i for i, x in reductions.items() if x.over == keys}
         self._found: dict[tuple[Id, _Given], Id | None] = {}
 
     def bound(self) -> Id | None:
@@ -159,17 +161,14 @@ class _Reasoning:
 
     def _is_ds(self, tile: Id) -> bool:
         """Whether it is made of both P and dP."""
-        parts = self._source.upstream([tile], stop=self._row_reductions())
+        parts = self._source.upstream([tile], stop=self._row_reductions)
         return self._source.probability in parts and not parts.isdisjoint(self._dp)
 
     def _xla_can_compute(self, row: Id) -> bool:
         """Whether XLA can compute a row value from the reductions, which kernels save."""
-        saved = self._row_reductions()
+        saved = self._row_reductions
         needed = self._source.upstream([row], stop=saved) - saved
         return all(is_evaluable(self._source[i]) for i in needed)
-
-    def _row_reductions(self) -> set[Id]:
-        return {i for i, x in self._source.of_type(Reduction).items() if x.over == self._keys}
 
     def _is_row(self, i: Id) -> bool:
         return self._source.axes[i].isdisjoint(self._keys)
