@@ -322,27 +322,28 @@ def test_an_unspecialized_kernel_gives_the_same_bits_through_triton_call():
 
 RAGGED = {
     "layers": """
-from test_launch import ragged_example
+from tests.launch.test_launch import ragged_example
 programs = map(ragged_example, ("gated", "transposed", "batched", "layer"))
 """,
     "random": """
-from random_programs import random_program
+from tests.support.random_programs import random_program
 programs = map(random_program, range(6))
 """,
     "deferred": """
-from test_launch import gated, layer, normal
+from tests.launch.test_launch import gated, layer, normal
 x, w, u = normal(0, 3001, 203), normal(1, 203, 2999), normal(2, 200, 2008)
 programs = [(layer, (x, w, w[0], x[:, :1])), (gated, (x[:, :200], u, u[::-1]))]
 """,
     "attention": """
-from test_attention_backward import DPA, normal, qkv, with_gradients
+from tests.end_to_end.test_attention_backward import DPA, normal, qkv, with_gradients
 causal = with_gradients(lambda *xs: DPA(*xs, is_causal=True), 3)
 programs = [(causal, qkv(333, 333, 72, 72, group=2)), (causal, qkv(129, 129, 40, 40))]
 programs += [(with_gradients(DPA, 4), (*qkv(127, 201), normal(3, 1, 2, 127, 201)))]
 """,
     "training": """
-import jax, losses
-from harness import normal
+import jax
+from tests.support import losses
+from tests.support.harness import normal
 def loss(x, w, b, head):
     hidden = jax.nn.gelu(x @ w + b)
     return losses.integer_labels(hidden @ head, jax.numpy.arange(len(x))).mean()
@@ -356,6 +357,13 @@ for fn, args in programs:
     with xla_ws.enabled(force=True, strict=True):
         jax.block_until_ready(jax.jit(fn)(*args))
 """
+
+
+@pytest.mark.parametrize("kind", RAGGED)
+def test_the_scripts_for_memcheck_trace_without_a_gpu(kind):
+    defined = {}
+    exec(RAGGED[kind], defined)
+    assert [jax.eval_shape(fn, *args) for fn, args in defined["programs"]]
 
 
 @pytest.mark.gpu
