@@ -122,7 +122,7 @@ def test_weights_and_random_keys_stay_arguments():
 
 @passes_constants
 def test_a_mask_too_large_for_a_module_is_read_at_run_time(monkeypatch):
-    monkeypatch.setattr(constants, "MOST_BYTES", CAUSAL.nbytes - 1)
+    monkeypatch.setattr(constants, "MAX_BYTES", CAUSAL.nbytes - 1)
     fn = attention(MASKINGS["NumPy"])
     assert f"tensor<{SEQ}x{SEQ}xi1>" not in constant_types(fn, *qkv())
     assert check(fn, *qkv())["fusions"]

@@ -22,7 +22,7 @@ from xla_ws.hlo.sharding import hints
 from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
 
-MOST_BYTES = 2**28
+MAX_BYTES = 2**28
 """The limit for all constants together. XLA cannot take 2 GiB, and is slow well before that."""
 
 _FOLLOWED = {*OPS, *VIEWS, *JOINS, "broadcast_in_dim"}
@@ -32,7 +32,7 @@ def embed(module: ir.Module, values: Sequence[Any]) -> None:
     """`values` are those of the arguments that JAX has made of constants. The signature stays."""
     if not values:
         return
-    boundaries, room = Boundaries(module), MOST_BYTES
+    boundaries, room = Boundaries(module), MAX_BYTES
     for argument, value in zip(_arguments(module), values, strict=True):
         fits = decode.nbytes(argument) <= room
         if fits and _is_readable(value, argument) and _is_wanted(argument, boundaries):

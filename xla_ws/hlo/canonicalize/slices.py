@@ -177,10 +177,8 @@ class _Widener:
 
     def _wide_broadcast(self, op: ir.Operation, depth: int) -> ir.Value | None:
         x, shape = op.operands[0], self._wide_shape(op.result)
-        wide_type, dimensions = (
-            build.like(op.result, shape),
-            list(decode.meaning_of(op)[1]["dimensions"]),
-        )
+        wide_type = build.like(op.result, shape)
+        dimensions = list(decode.meaning_of(op)[1]["dimensions"])
         if self._repeats_along_rows(op, dimensions):
             return stablehlo.broadcast_in_dim(
                 wide_type, self._widened(x, depth), list(range(self._last))

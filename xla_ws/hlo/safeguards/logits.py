@@ -80,9 +80,11 @@ class LogitCopies:
         tile = set(flow.after(dot.result, self._is_transparent))
         users = {op for x in tile for op in flow.users(x)}
         reductions = [op for op in users if decode.name_of(op) == "reduce"]
-        if rows := {_size(op.result) for op in reductions if decode.reducer_of(op) == "maximum"}:
+        maxima = [op.result for op in reductions if decode.reducer_of(op) == "maximum"]
+        if rows := set(map(decode.size, maxima)):
             # A sum of another size is no part of the softmax. It may be the gradient of a bias.
-            return self._is_returned([op.result for op in reductions if _size(op.result) in rows])
+            statistics = [op.result for op in reductions if decode.size(op.result) in rows]
+            return self._is_returned(statistics)
         shifts = (op.operands[1] for op in users if decode.name_of(op) == "subtract")
         return self._is_passed_in([x for x in shifts if decode.array_type(x)[1] == dtypes.F32])
 
@@ -122,10 +124,6 @@ class LogitCopies:
 
         arguments = (x for x in closure(values, earlier) if not walk.owner(x))
         return any(x.owner.owner.operation.name == "func.func" for x in arguments)
-
-
-def _size(value: ir.Value) -> int:
-    return math.prod(value.type.shape)
 
 
 def _length_of_sum(dot: ir.Operation) -> int:
