@@ -1,4 +1,7 @@
-"""Writes a fusion's expression as Python, in words that the program's author will recognize."""
+"""Writes a fusion's expression as Python, in words that the program's author will recognize.
+
+Config files hold this text, and the keys of version 1 are matched by it. So its words must stay.
+"""
 
 import ast
 import collections
@@ -34,12 +37,14 @@ _NAMES = {
     "select": "where",
     "not": "invert",
 }
-_REDUCTIONS: dict[type[Operation], str] = {
+OPERATION_NAMES: dict[type[Operation], str] = {
     Sum: "sum",
     Max: "amax",
     AnyTrue: "any",
     BlockMax: "peak",
+    Stack: "stack",
 }
+"""The keys in config files use these names too."""
 _LONGEST_TERM = 120
 
 
@@ -102,10 +107,10 @@ def _term(instruction: Instruction, args: list[str], inputs: _InputNames) -> str
         case ShiftedScore():
             return f"({args[0]} - {args[1]})"
         case Stack():
-            return f"stack({', '.join(args)})"
+            return f"{OPERATION_NAMES[Stack]}({', '.join(args)})"
         case Pointwise():
             return _pointwise(instruction, args)
-    return f"{_REDUCTIONS[type(instruction)]}({args[0]})"
+    return f"{OPERATION_NAMES[type(instruction)]}({args[0]})"
 
 
 def _pointwise(instruction: Pointwise, args: list[str]) -> str:

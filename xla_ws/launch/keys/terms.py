@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_ws import dtypes
+from xla_ws.fusion.describe import OPERATION_NAMES
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Index
 from xla_ws.fusion.ir.instructions import (
@@ -24,7 +25,6 @@ from xla_ws.fusion.ir.instructions import (
     Iota,
     Load,
     Max,
-    Operation,
     Pointwise,
     Probability,
     ShiftedScore,
@@ -42,16 +42,7 @@ RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
     ">=": operator.ge,
 }
 DOTS = "dot", "chained_dot"
-
-_STORED_NAMES: dict[type[Operation], str] = {
-    Sum: "sum",
-    Max: "amax",
-    AnyTrue: "any",
-    BlockMax: "peak",
-    Stack: "stack",
-}
-"""What users' files call the operations that are not pointwise. These names must not change."""
-REDUCTIONS = *(_STORED_NAMES[x] for x in (Sum, Max, AnyTrue, BlockMax)), "chained_dot"
+REDUCTIONS = *(OPERATION_NAMES[x] for x in (Sum, Max, AnyTrue, BlockMax)), "chained_dot"
 
 _ROUNDINGS = "convert", "as_written", "kept", "reduce_precision", "f16_as_bf16", "bf16_as_f16"
 _ARITHMETIC: dict[str, Callable[..., float]] = {
@@ -184,14 +175,14 @@ def of_instructions(expression: Expression, layout: Callable[[Index], str]) -> d
             case Pointwise():
                 return made.apply(dict(x.attributes).get("relation", x.op), *args)
             case Stack():
-                return made.apply(_STORED_NAMES[Stack], *args)
+                return made.apply(OPERATION_NAMES[Stack], *args)
             case ChainedDot():
                 return made.apply("chained_dot", args[0], load(x.values))
             case ShiftedScore():
                 return made.apply("subtract", args[0], args[1])
             case Probability():
                 return made.apply("exponential", made.apply("subtract", args[0], args[1]))
-        return made.apply(_STORED_NAMES[type(x)], args[0])
+        return made.apply(OPERATION_NAMES[type(x)], args[0])
 
     for i, instruction in expression.items():
         terms[i] = term_of(instruction)
