@@ -31,7 +31,7 @@ class Miss:
 
 
 class Matcher(abc.ABC):
-    """Finds one kind of fusion in a graph, which it does not change."""
+    """Finds one kind of fusion in a graph, which it leaves as it found it."""
 
     name: ClassVar[str]
     """The kind, as the option `kinds` spells it."""

@@ -17,7 +17,8 @@ def partial(node: Node) -> MeshAxes:
 def whole_rows(scores: Scores) -> Iterator[tuple[Scores, MeshAxes]]:
     """The scores as if their rows' reductions gave the results of all devices, and those devices.
 
-    It hides the all-reduces, so a fusion that computes such a reduction must do its own.
+    It hides the all-reduces, so a fusion that computes such a reduction must do its own. They are
+    relabelled in the planner's copy of the graph, and only until the block ends.
     """
     row_max = next(x for x in scores.reductions if x.attributes["reducer"] == "maximum")
     across = partial(row_max)
