@@ -14,7 +14,6 @@ from jax.sharding import PartitionSpec as P
 
 import xla_ws
 from tests.support.harness import (
-    F32,
     ON_GPU,
     assert_contract,
     check,
@@ -25,7 +24,6 @@ from tests.support.harness import (
 )
 from xla_ws import backend, options
 from xla_ws.errors import BuildError, LimitError, OptionError, XlaWsWarning
-from xla_ws.hlo import limits
 from xla_ws.jax_internals import Lowering
 from xla_ws.launch import build
 from xla_ws.launch.host import dispatch
@@ -156,20 +154,6 @@ def test_a_module_with_nothing_to_fuse_is_untouched():
     fn = lambda x, w: jax.nn.silu((x.astype("float32") + 1) @ w)
     plain = jax.jit(lambda *xs: fn(*xs)).trace(X, W).lower(lowering_platforms=("cuda",))
     assert lowered_for_h100(fn, X, W, force=True).as_text() == plain.as_text()
-
-
-def test_an_f32_program_is_not_even_read_unless_a_dot_could_be_narrow(monkeypatch):
-    def is_read(fn, *args, **given):
-        read.clear()
-        lowered_for_h100(fn, *args, **given, kinds=[])
-        return bool(read)
-
-    read, x = [], spec(64, 64, dtype=F32)
-    monkeypatch.setattr(limits, "check_module", read.append)
-    assert not is_read(layer, x, x)
-    assert is_read(layer, x, x, narrow_float32=True)
-    assert is_read(lambda x: layer(x.astype(F32), x.astype(F32)), X)
-    assert is_read(lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"), x)
 
 
 def test_equal_options_share_an_executable():

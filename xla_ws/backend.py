@@ -127,9 +127,6 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
         return lowering.module
     if (card := _card_for(options, lowering)) is None:
         return lowering.module
-    # A module with no 16-bit dot is planned only if f32 may be narrowed, or a report is wanted.
-    if not (_listeners or options.narrow_float32 or walk.may_multiply_halves(lowering.module)):
-        return lowering.module
     # A host that fell back alone would compile another program than the rest, and they could hang.
     has_peers = jax.process_count() > 1
     options = dataclasses.replace(options, strict=options.strict or has_peers).under(lowering.flags)

@@ -11,11 +11,13 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
 from xla_ws.hlo import frontend, walk
-from xla_ws.hlo.graph import DotAttributes, Node
+from xla_ws.hlo.graph import DotAttributes, Node, Precision
 from xla_ws.pointwise import OPS
 
 type Meaning = tuple[str, dict[str, Any]]
 """A node's `op` and its `attributes`."""
+
+_PRECISIONS = {"DEFAULT": Precision.DEFAULT, "HIGH": Precision.TF32, "HIGHEST": Precision.F32}
 
 UNHANDLED: dtypes.DType = np.dtype(object)
 _COMMON = {ir.BF16Type: dtypes.BF16, ir.F32Type: dtypes.F32}
@@ -114,10 +116,11 @@ def _ints(op: ir.Operation, name: str) -> tuple[int, ...]:
 def dot_attributes(op: ir.Operation) -> DotAttributes:
     attributes = op.attributes
     precisions = attributes["precision_config"] if "precision_config" in attributes else ()  # noqa: SIM401
-    precise = any(stablehlo.PrecisionAttr(p).value != "DEFAULT" for p in precisions)
+    asked = (_PRECISIONS[stablehlo.PrecisionAttr(p).value] for p in precisions)
+    precision = max(asked, default=Precision.DEFAULT)
     if op.name == "stablehlo.dot":
         last = op.operands[0].type.rank - 1
-        return DotAttributes(((), ()), ((last,), (0,)), precise, None, frontend.pin(op))
+        return DotAttributes(((), ()), ((last,), (0,)), precision, None, frontend.pin(op))
 
     rounds_to = None
     if "algorithm" in attributes:
@@ -125,15 +128,23 @@ def dot_attributes(op: ir.Operation) -> DotAttributes:
         operand = str(algorithm.lhs_precision_type)
         one_pass = algorithm.num_primitive_operations == 1 and operand in ("bf16", "f16")
         rounds_to = dtypes.FROM_MLIR[operand] if one_pass else None
-        precise = not one_pass
+        precision = Precision.DEFAULT if one_pass else _precision_of(algorithm)
     numbers = stablehlo.DotDimensionNumbers(attributes["dot_dimension_numbers"])
     return DotAttributes(
         (tuple(numbers.lhs_batching_dimensions), tuple(numbers.rhs_batching_dimensions)),
         (tuple(numbers.lhs_contracting_dimensions), tuple(numbers.rhs_contracting_dimensions)),
-        precise,
+        precision,
         rounds_to,
         frontend.pin(op),
     )
+
+
+def _precision_of(algorithm: stablehlo.DotAlgorithm) -> Precision:
+    operand = str(algorithm.lhs_precision_type)
+    if operand not in ("bf16", "tf32", "f32"):
+        return Precision.OTHER
+    is_tf32 = operand == "tf32" and algorithm.num_primitive_operations == 1
+    return Precision.TF32 if is_tf32 else Precision.F32
 
 
 def _constant(op: ir.Operation) -> Meaning | None:

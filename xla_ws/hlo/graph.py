@@ -4,6 +4,7 @@ Once a block has been read, its graph does not change. The planner works on a co
 """
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -20,14 +21,26 @@ JOINS = frozenset({"concatenate", "pad"})
 TRANSFERS = frozenset({"reshard", "all_reduce"})
 
 
+class Precision(enum.IntEnum):
+    """What a dot asks of its f32 operands. Each is more than the one before."""
+
+    DEFAULT = enum.auto()
+    """XLA rounds them to TF32."""
+    TF32 = enum.auto()
+    """The same, but asked for by name, so that `narrow_float32` does not apply."""
+    F32 = enum.auto()
+    """The highest precision, or an algorithm of several passes."""
+    OTHER = enum.auto()
+    """An algorithm in a type that kernels lack, such as f64 or fp8."""
+
+
 @dataclass(frozen=True)
 class DotAttributes:
     """The attributes of a dot. Each pair holds the left operand's dimensions, then the right's."""
 
     batch: tuple[tuple[int, ...], tuple[int, ...]]
     contracted: tuple[tuple[int, ...], tuple[int, ...]]
-    precise: bool
-    """The program asks for more than the default precision."""
+    precision: Precision
     rounds_to: DType | None
     """The program asks for one pass with the operands rounded to this type."""
     pinned_by: str | None

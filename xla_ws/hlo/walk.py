@@ -15,14 +15,6 @@ def dots(module: ir.Module) -> list[ir.Operation]:
     return jax_internals.operations_named(module, *DOTS)
 
 
-def may_multiply_halves(module: ir.Module) -> bool:
-    """Whether a dot or a conversion reads 16-bit floats, or a dot names its algorithm."""
-    readers = [*dots(module), *jax_internals.operations_named(module, "stablehlo.convert")]
-    read = (x.type.element_type for op in readers for x in op.operands)
-    is_half = any(isinstance(element, ir.BF16Type | ir.F16Type) for element in read)
-    return is_half or any("algorithm" in op.attributes for op in readers)
-
-
 def operations(block: ir.Block) -> list[ir.Operation]:
     """A snapshot, so that the block can be edited while it is walked."""
     return [view.operation for view in block.operations]

@@ -12,7 +12,6 @@ result then takes one of four ways. With stationary keys:
 import functools
 from dataclasses import dataclass, field
 
-from xla_ws.emitters.attention import split_operands
 from xla_ws.emitters.attention.exchange import Exchange
 from xla_ws.emitters.attention.gradient_stores import GradientStores
 from xla_ws.emitters.attention.kv_loop import COLUMN, PREVIOUS_COLUMN, KvLoop, Operand
@@ -21,6 +20,7 @@ from xla_ws.emitters.attention.tiling import AttentionTiling, along_features
 from xla_ws.emitters.hopper.register_tiles import as_operand, column_of, row_sum
 from xla_ws.emitters.ir.program import Block, Let, Mma, MmaWait, Program, Statement, wait_for
 from xla_ws.emitters.ir.terms import Fragment, Value, Var, Window, Zeros, all_of
+from xla_ws.emitters.parts import split_operands
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import Evaluator, quote
 from xla_ws.emitters.parts.placement import tiled_run
@@ -224,7 +224,7 @@ class _Emitter:
         if len(dot.args) > 1 and y not in self._stores.scales:
             self._stores.scales[y] = evaluator.value(dot.args[1])
         name = f"{evaluator.prefix}{dot.args[0]}_narrow"
-        parts = split_operands.part_variables(name, split_operands.splits_tile(dot, dtype))
+        parts = split_operands.part_variables(name, dot.tile_parts(dtype))
         outgoing.statements += split_operands.narrow(parts, tile, dtype)
 
         if not _sums_over(dot, loop.rows):

@@ -9,7 +9,6 @@ import dataclasses
 from collections.abc import Sequence
 
 from xla_ws.dtypes import DType
-from xla_ws.emitters.attention import split_operands
 from xla_ws.emitters.attention.gradient_stores import GradientStores
 from xla_ws.emitters.attention.kv_loop import PREVIOUS_COLUMN, KvLoop
 from xla_ws.emitters.attention.parameters import AttentionParameters
@@ -17,6 +16,7 @@ from xla_ws.emitters.attention.tiling import along_features
 from xla_ws.emitters.hopper.mma import atom_for
 from xla_ws.emitters.ir.program import Block, Let, Mma, Write, wait_for
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Var, Window, Zeros
+from xla_ws.emitters.parts import split_operands
 from xla_ws.emitters.parts.evaluator import quote
 from xla_ws.emitters.parts.pointwise import narrowed
 from xla_ws.errors import ParameterError
@@ -38,17 +38,17 @@ class Exchange:
         stores: GradientStores,
     ) -> None:
         """`values` are the parts of the dot's other operand, which is stationary."""
-        is_split = split_operands.splits_tile(dot, dtype)
+        parts = dot.tile_parts(dtype)
         self._dtype, self._has_two_slots = dtype, p.exchange_stages > 1
         # Two parts of a tile that wait for a single slot would not fit in registers, so they are
         # multiplied in their own step.
-        self._is_late = self._has_two_slots or not is_split
+        self._is_late = self._has_two_slots or parts == 1
         self._columns, features = loop.columns, along_features(dot.along)
         if self._is_late:
             self._columns = dataclasses.replace(loop.columns, start=PREVIOUS_COLUMN)
         self._tile = [
             Buffer(name, dtype, (p.tile_m, p.tile_n)).whole
-            for name in split_operands.part_names("exchange", is_split)
+            for name in split_operands.part_names("exchange", parts)
         ]
 
         # The consumers share out the rows of the result. Those are the tile's columns if it has

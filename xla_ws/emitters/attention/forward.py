@@ -19,7 +19,6 @@ import functools
 from dataclasses import dataclass
 
 from xla_ws.dtypes import F16
-from xla_ws.emitters.attention import split_operands
 from xla_ws.emitters.attention.kv_loop import COLUMN, PREVIOUS_COLUMN, STEP, BlockRange, KvLoop
 from xla_ws.emitters.attention.parameters import ForwardParameters
 from xla_ws.emitters.attention.tiling import AttentionTiling, along_features, padded
@@ -33,7 +32,7 @@ from xla_ws.emitters.hopper.register_tiles import (
 )
 from xla_ws.emitters.ir.program import Block, Let, Loop, Mma, MmaWait, Program
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros, call
-from xla_ws.emitters.parts import placement, pointwise
+from xla_ws.emitters.parts import placement, pointwise, split_operands
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
 from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator, quote
@@ -89,8 +88,8 @@ class _Emitter:
     def __init__(self, spec: AttentionSpec, p: ForwardParameters, loop: KvLoop) -> None:
         self._spec, self._p, self._loop = spec, p, loop
         dot, dtype = spec.chained_dot, spec.operand_type
-        self._is_split = dot is not None and split_operands.splits_tile(dot, dtype)
-        self._probabilities = split_operands.part_variables("probabilities", self._is_split)
+        self._parts = 1 if dot is None else dot.tile_parts(dtype)
+        self._probabilities = split_operands.part_variables("probabilities", self._parts)
         self._scale = _F16_SCALE if dot is not None and dot.is_wide and dtype == F16 else 1.0
         """What the probabilities are multiplied by before they are rounded to 16 bits."""
         sums_by_mma = spec.saves_mean or padded(spec.features) <= _SHORT_MMA
@@ -192,7 +191,7 @@ class _Emitter:
         return copies, accumulations
 
     def _accumulation(self, acc: Var, columns: int, rhs: list[Window]) -> _Accumulation:
-        lhs = split_operands.part_variables(f"{acc.name}_lhs", self._is_split)
+        lhs = split_operands.part_variables(f"{acc.name}_lhs", self._parts)
         return _Accumulation(acc, Fragment(self._p.tile_m, columns), lhs, rhs)
 
     def _start_pv(self) -> Block:
@@ -251,7 +250,7 @@ class _Emitter:
             if probability is None:
                 return total
             probability = relabelled(probability, fragment)
-            if by_mma and not self._is_split:
+            if by_mma and self._parts == 1:
                 # A one-hot row must give its value exactly, however its probability was rounded.
                 probability = pointwise.rounded(probability, self._spec.operand_type)
             return call("{0} * (1.0 / {1})", total, probability)

@@ -12,13 +12,12 @@ import dataclasses
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.emitters.attention import split_operands
 from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.attention.scheduler import ROW, ROW_TILE, TileScheduler
 from xla_ws.emitters.attention.tiling import AttentionTiling, padded
 from xla_ws.emitters.ir.program import Block, If, Let, Loop, Program, Statement
 from xla_ws.emitters.ir.terms import Value, Var, Window, call
-from xla_ws.emitters.parts import placement
+from xla_ws.emitters.parts import placement, split_operands
 from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import copy_to_shared
@@ -145,8 +144,8 @@ class KvLoop:
         placed = placement.of_input(load.index, load.dtype, dtype, side.axes, features)
         start = tma_coordinates(placed, self.tile.outer, side.start, 0)
         copies, windows = [], []
-        for n, part_name in enumerate(split_operands.part_names(name, load.is_split)):
-            part = n if load.is_split else None
+        for n, part_name in enumerate(split_operands.part_names(name, load.parts)):
+            part = n if load.parts > 1 else None
             tensor = self.arguments.tensor(load, dtype, placed, part_name, part)
             copy, window = copy_to_shared(part_name, tensor, start, shape, placed.transposed)
             copies.append(copy)

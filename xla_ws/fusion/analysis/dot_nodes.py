@@ -8,7 +8,7 @@ from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.ir.indexing import Index, ravel, unravel
-from xla_ws.hlo.graph import DotAttributes, Node
+from xla_ws.hlo.graph import DotAttributes, Node, Precision
 
 
 def operand_type(dot: Node, narrowed: DType | None) -> DType:
@@ -34,7 +34,7 @@ def operand_type(dot: Node, narrowed: DType | None) -> DType:
         return attributes.rounds_to
     if len(stored) == 1 and dtypes.F32 not in stored:
         return stored.pop()
-    if attributes.precise:
+    if attributes.precision > Precision.DEFAULT:
         raise Refusal("it asks for more precision than 16-bit operands give")
     if dtypes.F32 not in stored:
         raise Refusal("it mixes bf16 and f16: cast one operand to the other's type")

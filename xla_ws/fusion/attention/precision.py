@@ -75,7 +75,7 @@ def with_wide_operands(
     )
 
     def split(load: Load) -> Load:
-        return dataclasses.replace(load, is_split=load.dtype == F32 and dtype == BF16)
+        return dataclasses.replace(load, parts=2 if load.dtype == F32 and dtype == BF16 else 1)
 
     def rule(new: Rewriter, i: Id, x: Instruction) -> Id | None:
         if isinstance(x, Dot):

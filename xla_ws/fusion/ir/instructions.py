@@ -27,8 +27,8 @@ class Load:
     input: int
     index: Index
     dtype: DType
-    is_split: bool = False
-    """Whether it is a dot's f32 operand, which MMAs read as a high and a low part in bf16."""
+    parts: int = 1
+    """With more than one, it is a dot's f32 operand, which MMAs read as a sum of parts in bf16."""
 
     @property
     def bytes(self) -> int:
@@ -167,6 +167,11 @@ class ChainedDot(Reduction):
     along: Axes
     is_wide: bool = False
     """Whether the tile must keep the accuracy and the range of TF32."""
+
+    def tile_parts(self, operand_type: DType) -> int:
+        """How many parts the tile is rounded to. In f16, one has the accuracy of TF32."""
+        is_split = self.is_wide and operand_type == dtypes.BF16
+        return max(self.values.parts, 2) if is_split else 1
 
 
 type Instruction = Load | Dot | Iota | Constant | Operation

@@ -1,9 +1,8 @@
 """A roofline for the KV loop, which the forward and the backward pass share."""
 
-from xla_ws.emitters.attention import split_operands
 from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.attention.tiling import AttentionTiling, padded
-from xla_ws.emitters.parts import placement
+from xla_ws.emitters.parts import placement, split_operands
 from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import ChainedDot, Load
 from xla_ws.fusion.spec import KernelSpec
@@ -53,10 +52,6 @@ def fills_the_card(spec: KernelSpec, card: Card) -> bool:
     return tiling_of(spec).tiles(MMA_ROWS) > card.sms
 
 
-def parts_of(operand: Load) -> int:
-    return 2 if operand.is_split else 1
-
-
 def _step_cycles(
     spec: KernelSpec, p: AttentionParameters, card: Card, slots_per_score: int
 ) -> float:
@@ -69,7 +64,7 @@ def _step_cycles(
         computing = multiplying + arithmetic
     tiling = tiling_of(spec)
     streaming_features = sum(
-        padded(features) * parts_of(load)
+        padded(features) * load.parts
         for load, (side, features) in _operands(spec, tiling).items()
         if side == tiling.n
     )
@@ -89,9 +84,8 @@ def _operands(spec: KernelSpec, tiling: AttentionTiling) -> dict[Load, tuple[Axe
 
 
 def _multiplications_per_score(spec: KernelSpec) -> int:
-    """Each low part of an operand takes an MMA more."""
-    count = sum(padded(x.over) * (parts_of(x.lhs) + parts_of(x.rhs) - 1) for x in spec.dots)
-    for dot in spec.expression.of_type(ChainedDot).values():
-        low_tiles = 1 if split_operands.splits_tile(dot, spec.operand_type) else 0
-        count += padded(dot.along) * (parts_of(dot.values) + low_tiles)
-    return count
+    """Operands in several parts take several MMAs."""
+    dots = [(x.over, x.lhs.parts, x.rhs.parts) for x in spec.dots]
+    for x in spec.expression.of_type(ChainedDot).values():
+        dots.append((x.along, x.tile_parts(spec.operand_type), x.values.parts))
+    return sum(padded(axes) * len(split_operands.products(a, b)) for axes, a, b in dots)

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Iterator
 
-from xla_ws.emitters.attention import forward, split_operands
+from xla_ws.emitters.attention import forward
 from xla_ws.emitters.attention.parameters import ForwardParameters
 from xla_ws.emitters.attention.tiling import padded
 from xla_ws.emitters.ir.program import Program
@@ -61,7 +61,7 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
         depth, width = padded(spec.contracted), padded(spec.features)
         is_light = width <= 128 and _slots_per_score(spec) <= 12
         is_cramped = not is_light or (_splits_probabilities(spec) and width > 64)
-        query_columns = depth * cost.parts_of(spec.dots[0].lhs)
+        query_columns = depth * spec.dots[0].lhs.parts
         has_room_for_stages = max(depth, width) < _LONG_MMA and not roofline.tile_loads(spec)
         for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
             if is_cramped and tile_n > 64:
@@ -142,7 +142,7 @@ def _slots_per_score(spec: AttentionSpec) -> int:
 def _splits_probabilities(spec: AttentionSpec) -> bool:
     """Whether they go into the second dot as a high and a low part."""
     dot = spec.chained_dot
-    return dot is not None and split_operands.splits_tile(dot, spec.operand_type)
+    return dot is not None and dot.tile_parts(spec.operand_type) > 1
 
 
 def _xla_transposes(fusion: Fusion, operand: Load) -> bool:

@@ -89,7 +89,7 @@ def _as_multiplied(x: Array, operand: Load, spec: KernelSpec) -> Array:
 
     A conversion would not do: XLA drops those, and may compute even a 16-bit dO afresh in f32.
     """
-    if operand.is_split:
+    if operand.parts > 1:
         return jnp.add(*high_and_low(x))
     bits = jnp.finfo(F32).nexp, jnp.finfo(spec.operand_type).nmant
     return lax.reduce_precision(x.astype(F32), *bits)
