@@ -202,8 +202,7 @@ def one_head(q, k, v, axis=-1, precision=None):
     [
         (one_head, BF16, "used elsewhere"),
         (lambda *xs: one_head(*xs, axis=0)[0], BF16, "another axis"),
-        (lambda *xs: one_head(*xs, precision="highest")[0], F32, "more precision"),
-        (lambda *xs: one_head(*xs)[0], F32, "narrow_float32=True"),
+        (one_head, F32, "used elsewhere"),
         (lambda q, k, v: one_head(q, k, jnp.tile(v, 5))[0], BF16, "over 256"),
     ],
 )

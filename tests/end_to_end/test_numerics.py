@@ -280,10 +280,10 @@ def test_small_f32_probabilities_keep_their_precision_in_f16():
     assert kinds(check(fn, *(x.astype(F16) for x in (q, k, v)))) == ["attention"]
 
 
-def test_f32_queries_beside_f16_keys_stay_with_xla():
-    q, kv = spec(2, 256, 64, dtype=F32), spec(2, 256, 64, dtype=F16)
-    report = xla_ws.inspect(attention, q, kv, kv, force=True, kinds="attention")
-    assert not report.fusions and "need more range" in report.skipped[0].reason
+def test_f32_queries_beside_f16_keys_keep_their_range():
+    q, k, v = drawn()
+    args = q.astype(F32) * 1e6, (k / 1e3).astype(F16), v.astype(F16)
+    assert kinds(check_uncapped(attention, *args)) == ["attention"]
 
 
 def test_narrow_float32_rounds_an_f32_operand_once():

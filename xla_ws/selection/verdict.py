@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from xla_ws.configs.entry import Entry
+from xla_ws.dtypes import F32
 from xla_ws.errors import FinalRefusal, Refusal
+from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch import cost
@@ -44,10 +46,12 @@ def expected_refusal(
 def is_lenient(fusions: Sequence[Fusion]) -> bool:
     """Kernels have the benefit of the doubt where XLA's estimate is only a lower bound.
 
-    That is so for attention that XLA would multiply in TF32. Our estimate is then taken without
-    its stalls, and with a small margin. That can cost some microseconds.
+    That is so for attention whose 16-bit operands XLA would widen, to multiply in TF32. Our
+    estimate is then taken without its stalls, and with a small margin. That can cost some
+    microseconds.
     """
-    if not any(gemm.is_wide for x in fusions for gemm in x.baseline.gemms):
+    wide = (dot for x in fusions for dot in x.dots if dot_nodes.is_wide(dot))
+    if all(dot_nodes.origin(operand).dtype == F32 for dot in wide for operand in dot.operands):
         return False
     return any(family_of(x.spec).xla_profile(x).is_lower_bound_in_tf32 for x in fusions)
 

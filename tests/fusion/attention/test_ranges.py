@@ -5,8 +5,9 @@ import pytest
 
 from tests.fusion.attention.tiles import AXES, FEATURE, HEAD, KEY, QUERY, SPACE, Attention
 from xla_ws.dtypes import BF16, F16
-from xla_ws.fusion.attention.bounds import bounded
-from xla_ws.fusion.attention.ranges import Scaling
+from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
+from xla_ws.fusion.attention.numerics.bounds import bounded
+from xla_ws.fusion.attention.numerics.ranges import Scaling
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.ir.instructions import Sum
 from xla_ws.fusion.spec import ArrayType
@@ -111,6 +112,7 @@ def backward_spec(a, operand_type=F16):
         columns=(KEY,),
         contracted=(FEATURE,),
         operand_type=operand_type,
+        arithmetic=Arithmetic.MIXED,
         keys_are_stationary=False,
         deterministic=True,
     )

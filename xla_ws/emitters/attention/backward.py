@@ -26,7 +26,7 @@ from xla_ws.emitters.parts.evaluator import Evaluator, quote
 from xla_ws.emitters.parts.placement import tiled_run
 from xla_ws.emitters.parts.tile import Side
 from xla_ws.fusion.attention import masks, recompute, vectors
-from xla_ws.fusion.attention.ranges import Scaling
+from xla_ws.fusion.attention.numerics.ranges import Scaling
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes
@@ -204,7 +204,9 @@ class _Emitter:
             lhs = self._operand(dot.lhs, loop.rows, dot.over)
             rhs = split_operands.transposed(self._operand(dot.rhs, loop.columns, dot.over))
             zeros = Zeros(evaluator.fragment)
-            dots[i] = split_operands.dot(target, lhs, rhs, zeros, quote(dot.source))
+            # Whichever side a kernel holds, its scores must be the forward kernel's to the bit.
+            mirrored = self._spec.keys_are_stationary
+            dots[i] = split_operands.dot(target, lhs, rhs, zeros, quote(dot.source), mirrored)
 
         issued = [mma for mmas in dots.values() for mma in mmas]
         pending = len(issued)

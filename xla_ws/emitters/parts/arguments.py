@@ -29,7 +29,7 @@ class Binding:
     overwrites: int | None = None
     """The input whose memory an output takes over."""
     part: int | None = None
-    """For an operand that is split, this is 0 for the high part and 1 for the low."""
+    """For an operand that is split, the number of its part, from 0 for the high one."""
 
     @property
     def is_fresh(self) -> bool:

@@ -13,6 +13,9 @@ from xla_ws.emitters.ir.program import Let, Mma
 from xla_ws.emitters.ir.terms import Value, Var, Window
 from xla_ws.emitters.parts.pointwise import narrowed_in_pairs, widened
 
+F32_PARTS = 3
+"""So many parts in bf16 hold all the bits of an f32."""
+
 _SUFFIXES = {1: ("",), 2: ("", "_low"), 3: ("", "_middle", "_low")}
 
 
@@ -34,9 +37,14 @@ def narrow(parts: Sequence[Var], tile: Value, dtype: DType) -> tuple[Let, ...]:
 
 
 def products(lhs_parts: int, rhs_parts: int) -> list[tuple[int, int]]:
-    """The pairs of parts that a dot multiplies."""
+    """The pairs of parts that a dot multiplies, in order.
+
+    The tensor cores truncate each sum to the accumulator's last bit. That matters only with three
+    parts, and then the smallest products go first, while the accumulator is small too.
+    """
     depth = max(lhs_parts, rhs_parts)
-    return [(a, b) for a in range(lhs_parts) for b in range(rhs_parts) if a + b < depth]
+    pairs = [(a, b) for a in range(lhs_parts) for b in range(rhs_parts) if a + b < depth]
+    return sorted(pairs, key=sum, reverse=True) if depth == F32_PARTS else pairs
 
 
 def dot(
@@ -45,9 +53,17 @@ def dot(
     rhs: Sequence[Window],
     zeros: Value | None = None,
     note: str = "",
+    mirrored: bool = False,
 ) -> list[Mma]:
-    """The MMAs that add `lhs @ rhs` to `target`, or to `zeros` if those are given."""
-    first, *others = ((lhs[a], rhs[b]) for a, b in products(len(lhs), len(rhs)))
+    """The MMAs that add `lhs @ rhs` to `target`, or to `zeros` if those are given.
+
+    A `mirrored` dot adds its products in the order of `rhs.T @ lhs.T`, and so has the same bits.
+    """
+    if mirrored:
+        pairs = [(a, b) for b, a in products(len(rhs), len(lhs))]
+    else:
+        pairs = products(len(lhs), len(rhs))
+    first, *others = ((lhs[a], rhs[b]) for a, b in pairs)
     addend = target if zeros is None else zeros
     return [
         Mma(target, *first, addend, accumulate=zeros is None, note=note),

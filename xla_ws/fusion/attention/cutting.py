@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from xla_ws.dtypes import F32, DType
+from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.indexing import Axes, Index, row_major
 from xla_ws.fusion.ir.instructions import Dot, Id, Instruction, Load, Pointwise, Probability, Sum
@@ -31,7 +32,7 @@ class Output:
 
 
 class SpecFields(TypedDict):
-    """The fields that every `KernelSpec` has, but for its batch, rows and columns."""
+    """The fields that the specs of both passes have, but for their batch, rows and columns."""
 
     expression: Expression
     inputs: tuple[ArrayType, ...]
@@ -39,6 +40,7 @@ class SpecFields(TypedDict):
     output_indices: tuple[Index, ...]
     contracted: Axes
     operand_type: DType
+    arithmetic: Arithmetic
 
 
 def row_axes(extracted: Extracted) -> Axes:
@@ -49,9 +51,16 @@ def row_axes(extracted: Extracted) -> Axes:
 class Cutter:
     """Remembers what the kernels so far have saved, so cut them in the order in which they run."""
 
-    def __init__(self, extracted: Extracted, first: Node, operand_type: DType, exact: bool) -> None:
+    def __init__(
+        self,
+        extracted: Extracted,
+        first: Node,
+        arithmetic: Arithmetic,
+        operand_type: DType,
+        exact: bool,
+    ) -> None:
         """`exact` keeps the row sum out of the exponent, where a whole row shares its rounding."""
-        self.extracted = extracted
+        self.extracted, self._arithmetic = extracted, arithmetic
         self._first, self._operand_type, self._exact = first, operand_type, exact
         self._inputs = list(extracted.inputs)
         self._saved: dict[Id, Load] = {}
@@ -85,6 +94,7 @@ class Cutter:
             output_indices=tuple(y.live_out.index for y in outputs),
             contracted=next(iter(expression.of_type(Dot).values())).over,
             operand_type=self._operand_type,
+            arithmetic=self._arithmetic,
         )
         return fields, inputs
 

@@ -10,11 +10,14 @@ from collections.abc import Collection, Sequence
 
 from xla_ws import dtypes
 from xla_ws.errors import Refusal
+from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.region import passes
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
-from xla_ws.fusion.attention import backward, precision
+from xla_ws.fusion.attention import backward
 from xla_ws.fusion.attention.cutting import Cutter, Output, row_axes
+from xla_ws.fusion.attention.numerics import precision
+from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic, choose, dots_of
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Probability, Reduction
@@ -46,15 +49,28 @@ def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusi
     exact_row_term = _needs_exact_row_term(scores, extracted)
     extracted = _with_online_softmax(extracted, options, exact_row_term)
 
-    operand_type = precision.operand_type(scores, extracted, options.narrow_float32)
-    if operand_type == dtypes.F16:
-        extracted = precision.with_bounded_tiles(scores, extracted)
-    if not options.narrow_float32:
-        extracted = precision.with_wide_operands(scores, extracted, operand_type, exact_row_term)
+    def kernels(arithmetic: Arithmetic, dtype: dtypes.DType) -> tuple[Fusion, ...]:
+        marked = extracted
+        if dtype == dtypes.F16:
+            marked = precision.with_bounded_tiles(scores, marked)
+        if arithmetic is not Arithmetic.NARROWED:
+            marked = precision.with_wide_operands(scores, marked, arithmetic, dtype, exact_row_term)
+        cutter = Cutter(marked, scores.first, arithmetic, dtype, exact_row_term)
+        return _both_passes(scores, cutter, dependence, options)
 
-    reductions = _reductions_of_one_kv_loop(extracted)
-    now, later = _outputs_of_each_pass(extracted, reductions)
-    cutter = Cutter(extracted, scores.first, operand_type, exact_row_term)
+    try:
+        return kernels(*choose(scores, extracted, options.narrow_float32))
+    except precision.OutOfRange:
+        if not any(map(dot_nodes.is_wide, dots_of(scores, extracted))):
+            raise
+    return kernels(Arithmetic.TWO_PARTS, dtypes.BF16)
+
+
+def _both_passes(
+    scores: Scores, cutter: Cutter, dependence: Dependence, options: Options
+) -> tuple[Fusion, ...]:
+    reductions = _reductions_of_one_kv_loop(cutter.extracted)
+    now, later = _outputs_of_each_pass(cutter.extracted, reductions)
     saved = _save_for_backward(cutter, reductions, later)
     forward = _forward_fusion(scores, cutter, reductions, [*now, *saved])
     if not all(map(dependence.available_to([scores.first]), forward.inputs)):

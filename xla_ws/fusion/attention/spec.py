@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from xla_ws import dtypes
-from xla_ws.fusion.attention.probabilities import cannot_cancel
+from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
+from xla_ws.fusion.attention.numerics.probabilities import cannot_cancel
 from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import ChainedDot, Id, Reduction, Sum
 from xla_ws.fusion.spec import KernelSpec
@@ -20,6 +21,7 @@ class AttentionSpec(KernelSpec):
 
     kind: ClassVar[str] = "attention"
 
+    arithmetic: Arithmetic
     parts: Axes = ()
     """A batch axis along which several CTAs share out a row's keys. See `fusion.split`."""
 
@@ -72,6 +74,7 @@ class AttentionBackwardSpec(KernelSpec):
 
     kind: ClassVar[str] = "attention_backward"
 
+    arithmetic: Arithmetic
     keys_are_stationary: bool
     """Whether the rows are the keys, and the queries stream past. Otherwise it is the reverse."""
     deterministic: bool

@@ -167,11 +167,13 @@ class ChainedDot(Reduction):
     along: Axes
     is_wide: bool = False
     """Whether the tile must keep the accuracy and the range of TF32."""
+    wide_parts: int = 2
+    """How many parts in bf16 a wide tile is split into. Three have the accuracy of f32."""
 
     def tile_parts(self, operand_type: DType) -> int:
         """How many parts the tile is rounded to. In f16, one has the accuracy of TF32."""
         is_split = self.is_wide and operand_type == dtypes.BF16
-        return max(self.values.parts, 2) if is_split else 1
+        return self.wide_parts if is_split else 1
 
 
 type Instruction = Load | Dot | Iota | Constant | Operation

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from xla_ws.fusion.attention import masks
-from xla_ws.fusion.attention.spec import AttentionBackwardSpec
+from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
+from xla_ws.fusion.attention.spec import AttentionBackwardSpec, AttentionSpec
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.keys.outline import Outline, arrow, is_large, is_tile
@@ -12,6 +13,8 @@ from xla_ws.launch.keys.softmax import SoftmaxFormat
 TRAINING = "saves for backward"
 KEYS_STATIONARY = "keeps keys"
 QUERIES_STATIONARY = "keeps queries"
+_ARITHMETICS = {Arithmetic.TWO_PARTS: "in two parts", Arithmetic.THREE_PARTS: "in three parts"}
+"""The other arithmetics have no words."""
 
 
 class _AttentionFormat(SoftmaxFormat):
@@ -28,7 +31,8 @@ class _AttentionFormat(SoftmaxFormat):
 
 class ForwardFormat(_AttentionFormat):
     def context(self, spec: KernelSpec, is_saved: Sequence[bool], fuses_into_consumer: bool) -> str:
-        return TRAINING if any(is_saved) else ""
+        assert isinstance(spec, AttentionSpec)
+        return _with_arithmetic(TRAINING if any(is_saved) else "", spec.arithmetic)
 
 
 class BackwardFormat(_AttentionFormat):
@@ -40,8 +44,13 @@ class BackwardFormat(_AttentionFormat):
 
     def context(self, spec: KernelSpec, is_saved: Sequence[bool], fuses_into_consumer: bool) -> str:
         assert isinstance(spec, AttentionBackwardSpec)
-        return KEYS_STATIONARY if spec.keys_are_stationary else QUERIES_STATIONARY
+        stationary = KEYS_STATIONARY if spec.keys_are_stationary else QUERIES_STATIONARY
+        return _with_arithmetic(stationary, spec.arithmetic)
 
     def mask_axes(self, spec: KernelSpec) -> tuple[Axes, Axes]:
         assert isinstance(spec, AttentionBackwardSpec)
         return (spec.columns, spec.rows) if spec.keys_are_stationary else (spec.rows, spec.columns)
+
+
+def _with_arithmetic(words: str, arithmetic: Arithmetic) -> str:
+    return ", ".join(filter(None, [words, _ARITHMETICS.get(arithmetic)]))

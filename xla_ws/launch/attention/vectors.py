@@ -1,5 +1,6 @@
 """What XLA computes beside a backward kernel: all that has one value to a query, or to a head."""
 
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ from jax import Array, lax
 
 from xla_ws.dtypes import F32
 from xla_ws.emitters.attention import backward
-from xla_ws.fusion.attention.ranges import Scaling
+from xla_ws.fusion.attention.numerics.ranges import Scaling
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.attention.vectors import VECTOR_PITCH
 from xla_ws.fusion.ir.indexing import Axes, extent, row_major
@@ -19,7 +20,7 @@ from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.launch.host.code import Prepared
 from xla_ws.launch.host.evaluate import evaluated, finite_abs
-from xla_ws.launch.host.packing import high_and_low, laid_out, resized, strided
+from xla_ws.launch.host.packing import bf16_parts, laid_out, resized, strided
 from xla_ws.utils.integers import round_up
 
 _SCALED_TO = 2.0**14
@@ -90,6 +91,6 @@ def _as_multiplied(x: Array, operand: Load, spec: KernelSpec) -> Array:
     A conversion would not do: XLA drops those, and may compute even a 16-bit dO afresh in f32.
     """
     if operand.parts > 1:
-        return jnp.add(*high_and_low(x))
+        return functools.reduce(jnp.add, bf16_parts(x, operand.parts))
     bits = jnp.finfo(F32).nexp, jnp.finfo(spec.operand_type).nmant
     return lax.reduce_precision(x.astype(F32), *bits)

@@ -28,7 +28,7 @@ def pack(x: Array, binding: Binding) -> Array:
     dimensions = binding.packing.dimensions
     x = strided(x, binding.index, tuple(axis for d in dimensions for axis in d.axes))
     if binding.part is not None:
-        x = high_and_low(x)[binding.part]
+        x = bf16_parts(x, binding.part + 1)[-1]
     x = lax.convert_element_type(x, binding.argument.dtype)
     x = resized(x.reshape([d.size for d in dimensions]), binding.packing.packed_shape[-1])
     # If all this comes to one contiguous slice, XLA would pass that in place.
@@ -36,15 +36,18 @@ def pack(x: Array, binding: Binding) -> Array:
     return x if is_aligned else lax.optimization_barrier(x)
 
 
-def high_and_low(x: Array) -> tuple[Array, Array]:
-    """Two f32 arrays that bf16 holds exactly, and whose sum has the first 16 bits of `x`.
+def bf16_parts(x: Array, count: int) -> list[Array]:
+    """f32 arrays that bf16 holds exactly, from high to low. Each adds 8 bits of `x` to their sum.
 
     XLA would drop a pair of conversions. The high part is clipped, or it could round to infinity.
     """
     limits = jnp.finfo(jnp.bfloat16)
-    largest = float(limits.max)
-    high = lax.reduce_precision(x.clip(-largest, largest), limits.nexp, limits.nmant)
-    return high, lax.reduce_precision(x - high, limits.nexp, limits.nmant)
+    largest, rest = float(limits.max), x.astype(jnp.float32)
+    split = [lax.reduce_precision(rest.clip(-largest, largest), limits.nexp, limits.nmant)]
+    while len(split) < count:
+        rest -= split[-1]
+        split.append(lax.reduce_precision(rest, limits.nexp, limits.nmant))
+    return split
 
 
 def unpack(y: Array, binding: Binding, shape: tuple[int, ...]) -> Array:

@@ -1,18 +1,19 @@
-"""Chooses the type of attention's MMAs, and keeps the accuracy and range that the program has.
+"""Keeps the accuracy and the range that the program has, in MMAs of 16 bits.
 
 XLA runs a dot with an f32 operand in TF32, so a kernel must do as well. In bf16 such an operand is
-split into a high and a low part, which take an MMA each. Together they have 16 bits of mantissa
-and the range of f32. f16 has TF32's mantissa already, and lacks its range. Gradients are scaled
-into that range (see `ranges`), and whatever else could leave it is refused.
+split into a high and a low part, which together have 16 bits of mantissa and the range of f32.
+With a third part they have all of its bits. f16 has TF32's mantissa already, and lacks its range.
+Gradients are scaled into that range (see `ranges`), and whatever else could leave it is refused.
 """
 
 import dataclasses
 
-from xla_ws.dtypes import BF16, F16, F32, HALVES, DType
+from xla_ws.dtypes import BF16, F16, F32, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes
-from xla_ws.fusion.attention import bounds
-from xla_ws.fusion.attention.probabilities import cannot_cancel, fit_f16
+from xla_ws.fusion.attention.numerics import bounds
+from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic, dots_of, has_f16
+from xla_ws.fusion.attention.numerics.probabilities import cannot_cancel, fit_f16
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Instruction, Load, Reduction
@@ -21,30 +22,8 @@ from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
 
 
-def operand_type(scores: Scores, extracted: Extracted, narrow_float32: bool) -> DType:
-    """The one type in which all the dots multiply.
-
-    f32 leaks into attention, as when P is not cast before `P @ V`. So here one 16-bit operand
-    decides the type of a dot. The dots for dQ, dK and dV read the same arrays as those for S, O
-    and dP, and follow them.
-    """
-    deciding = [scores.first, *extracted.output_dots, *filter(None, [scores.gradient])]
-    halves = {dtype for dot in deciding for dtype in _stored_types(dot)}.intersection(HALVES)
-    half: DType | None = None
-    if len(halves) == 1:
-        (half,) = halves
-    elif narrow_float32:
-        half = BF16
-
-    def type_of(dot: Node) -> DType:
-        must_stay_f32 = dot in deciding and _stored_types(dot) == {F32} and not narrow_float32
-        return dot_nodes.operand_type(dot, narrowed=None if must_stay_f32 else half)
-
-    chained_dots = [x.source for x in extracted.live_outs if x.source.op == "dot"]
-    types = {type_of(dot) for dot in (*deciding, *chained_dots)}
-    if len(types) > 1:
-        raise Refusal("one of its dots is in bf16 and another in f16")
-    return types.pop()
+class OutOfRange(Refusal):
+    """A value could leave the range of f16."""
 
 
 def with_bounded_tiles(scores: Scores, extracted: Extracted) -> Extracted:
@@ -58,30 +37,33 @@ def with_bounded_tiles(scores: Scores, extracted: Extracted) -> Extracted:
 
 
 def with_wide_operands(
-    scores: Scores, extracted: Extracted, dtype: DType, exact_row_term: bool
+    scores: Scores, extracted: Extracted, arithmetic: Arithmetic, dtype: DType, exact_row_term: bool
 ) -> Extracted:
     """Marks the operands of which one rounding to `dtype` would lose too much.
 
     With `exact_row_term` the backward pass sums D itself, and reads no saved output.
     """
-    chained_dots = [x.source for x in extracted.live_outs if x.source in scores.chained_dots]
-    dots = [scores.first, *filter(None, [scores.gradient]), *chained_dots]
-    if not any(map(dot_nodes.is_wide, dots)):
+    dots = dots_of(scores, extracted)
+    if arithmetic is Arithmetic.MIXED and not any(map(dot_nodes.is_wide, dots)):
         return extracted
     if dtype == F16:
         _check_f16_arrays(scores, extracted)
-    wide_tiles = _wide_tiles(
-        scores, extracted, counts_row_term=dtype == BF16 and not exact_row_term
-    )
+    if dtype == BF16 and any(map(has_f16, dots)):  # Even a tile in f16 has more bits than one part.
+        wide_tiles = set(extracted.expression.of_type(ChainedDot))
+    else:
+        counts_row_term = dtype == BF16 and not exact_row_term
+        wide_tiles = _wide_tiles(scores, extracted, counts_row_term)
 
     def split(load: Load) -> Load:
-        return dataclasses.replace(load, parts=2 if load.dtype == F32 and dtype == BF16 else 1)
+        is_split = dtype == BF16 and load.dtype != BF16
+        return dataclasses.replace(load, parts=arithmetic.parts if is_split else 1)
 
     def rule(new: Rewriter, i: Id, x: Instruction) -> Id | None:
         if isinstance(x, Dot):
             return new.add(dataclasses.replace(x, lhs=split(x.lhs), rhs=split(x.rhs)))
         if isinstance(x, ChainedDot):
-            return new.add(dataclasses.replace(x, values=split(x.values), is_wide=i in wide_tiles))
+            marked = dataclasses.replace(x, is_wide=i in wide_tiles, wide_parts=arithmetic.parts)
+            return new.add(dataclasses.replace(marked, values=split(x.values)))
         return None
 
     return dataclasses.replace(extracted, expression=extracted.expression.rewrite(rule))
@@ -119,19 +101,23 @@ def _check_f16_arrays(scores: Scores, extracted: Extracted) -> None:
     arrays = [(scores.first, x) for x in scores.first.operands]
     arrays += [(dot, dot.operands[1 - scores.chained_dots[dot]]) for dot in extracted.output_dots]
     if any(dot_nodes.is_wide(dot) and dot_nodes.origin(x).dtype == F32 for dot, x in arrays):
-        raise Refusal("it multiplies in f16, and its f32 queries, keys or values need more range")
+        raise OutOfRange(
+            "it multiplies in f16, and its f32 queries, keys or values need more range"
+        )
 
 
 def check_f16_forward(spec: AttentionSpec, scores: Scores, last_dot: Node) -> None:
     """Refuses a forward kernel that could leave the range of f16, since it scales nothing."""
     expression, chained_dot = spec.expression, spec.chained_dot
     if not _tile_fits_f16(expression, scores, last_dot):
-        raise Refusal("before they are normalized, its probabilities could leave the range of f16")
+        raise OutOfRange(
+            "before they are normalized, its probabilities could leave the range of f16"
+        )
     if chained_dot and chained_dot.is_wide and not cannot_cancel(expression, chained_dot.args[0]):
-        raise Refusal("it multiplies in f16, and its f32 probabilities need more range")
+        raise OutOfRange("it multiplies in f16, and its f32 probabilities need more range")
     # With no softmax, any two dots in a row may pass for attention, and any operand be a gradient.
     if not scores.has_softmax and any(x.dtype == F32 for x in expression.operands):
-        raise Refusal("it has no softmax, and an f32 operand could leave the range of f16")
+        raise OutOfRange("it has no softmax, and an f32 operand could leave the range of f16")
 
 
 def _tile_fits_f16(expression: Expression, scores: Scores, last_dot: Node) -> bool:
@@ -155,10 +141,6 @@ def _backward_dots(scores: Scores, extracted: Extracted) -> list[tuple[Id, Node]
         for i, dot in zip(extracted.expression.results, sources, strict=True)
         if dot in scores.chained_dots and dot not in extracted.output_dots
     ]
-
-
-def _stored_types(dot: Node) -> set[DType]:
-    return {dot_nodes.origin(x).dtype for x in dot.operands}
 
 
 def _has_f32_tile(scores: Scores, dot: Node) -> bool:

@@ -14,7 +14,7 @@ measured, as `rowsum(|tile|)`, which takes one more kernel.
 from collections.abc import Collection
 
 from xla_ws.dtypes import F32
-from xla_ws.fusion.attention.probabilities import factors
+from xla_ws.fusion.attention.numerics.probabilities import factors
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import (

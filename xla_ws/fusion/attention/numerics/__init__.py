@@ -1,0 +1,1 @@
+"""How attention multiplies f32 operands in 16 bits, and keeps their accuracy and range."""

@@ -1,0 +1,120 @@
+"""Chooses how attention's dots multiply. One arithmetic serves all the dots of both passes."""
+
+import enum
+from collections.abc import Sequence
+
+from xla_ws.dtypes import BF16, F16, F32, HALVES, DType
+from xla_ws.errors import Refusal
+from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.ir.instructions import ChainedDot, Dot
+from xla_ws.fusion.softmax.live_outs import Extracted
+from xla_ws.fusion.softmax.scores import Scores
+from xla_ws.hlo.graph import Node, Precision
+from xla_ws.targets.limits import WIDEST_PAIRED_ACCUMULATOR
+
+
+class Arithmetic(enum.Enum):
+    NARROWED = enum.auto()
+    """Each f32 operand is rounded once, as `narrow_float32` allows."""
+    MIXED = enum.auto()
+    """In the program's own 16-bit type. Any f32 operand is split for bf16, or scaled for f16."""
+    TWO_PARTS = enum.auto()
+    """Whatever is not in bf16 is split into two parts that are, with more than TF32's accuracy."""
+    THREE_PARTS = enum.auto()
+    """Likewise into three, with the accuracy of f32."""
+
+    @property
+    def parts(self) -> int:
+        """How many an operand has, if it is split."""
+        return 3 if self is Arithmetic.THREE_PARTS else 2
+
+
+def choose(scores: Scores, extracted: Extracted, narrow_float32: bool) -> tuple[Arithmetic, DType]:
+    """The cheapest arithmetic that is accurate enough, and the type of its MMAs.
+
+    f32 leaks into attention, as when P is not cast before `P @ V`. So here one 16-bit operand
+    decides the type of a dot. The dots for dQ, dK and dV read the same arrays as those for S, O
+    and dP, and follow them.
+    """
+    deciding = [scores.first, *extracted.output_dots, *filter(None, [scores.gradient])]
+    dots = dots_of(scores, extracted)
+    for dot in dots:
+        _check(dot)
+    mixed = [dot for dot in dots if _own_type(dot) is None]
+    precision = max((dot.attributes["dot"].precision for dot in mixed), default=Precision.DEFAULT)
+    if precision == Precision.OTHER:
+        raise Refusal("it asks for an algorithm in a type that kernels lack")
+    if precision == Precision.F32:
+        _check_room_for_three_parts(extracted)
+        return Arithmetic.THREE_PARTS, BF16
+
+    narrows = narrow_float32 and precision == Precision.DEFAULT
+    half = _shared_half(deciding)
+    types = {dtype for dtype in map(_own_type, dots) if dtype is not None}
+    if mixed:
+        types.add(BF16 if half is None else half)
+    if len(types) > 1 and not mixed:
+        raise Refusal("one of its dots is in bf16 and another in f16")
+    if len(types) > 1 or not all(map(dot_nodes.is_wide, mixed)):
+        return Arithmetic.TWO_PARTS, BF16
+    if narrows:
+        return Arithmetic.NARROWED, types.pop()
+    has_f32_dot = any(stored_types(dot) == {F32} for dot in deciding if dot in mixed)
+    if has_f32_dot or (mixed and half is None):
+        return Arithmetic.TWO_PARTS, BF16
+    return Arithmetic.MIXED, types.pop()
+
+
+def dots_of(scores: Scores, extracted: Extracted) -> list[Node]:
+    """The program's dots that the kernels replace."""
+    chained_dots = (x.source for x in extracted.live_outs if x.source in scores.chained_dots)
+    return [scores.first, *filter(None, [scores.gradient]), *chained_dots]
+
+
+def stored_types(dot: Node) -> set[DType]:
+    return {dot_nodes.origin(x).dtype for x in dot.operands}
+
+
+def has_f16(dot: Node) -> bool:
+    return F16 in (*stored_types(dot), dot.attributes["dot"].rounds_to)
+
+
+def _own_type(dot: Node) -> DType | None:
+    """The 16-bit type in which XLA multiplies it, if there is one."""
+    rounds_to: DType | None = dot.attributes["dot"].rounds_to
+    stored, *others = stored_types(dot)
+    if rounds_to is None and stored in HALVES and not others:
+        return stored
+    return rounds_to
+
+
+def _shared_half(dots: Sequence[Node]) -> DType | None:
+    """The 16-bit type of their operands, if there is exactly one."""
+    halves = {dtype for dot in dots for dtype in stored_types(dot)}.intersection(HALVES)
+    return halves.pop() if len(halves) == 1 else None
+
+
+def _check_room_for_three_parts(extracted: Extracted) -> None:
+    expression = extracted.expression
+    depths = (x.over for x in expression.of_type(Dot).values())
+    widths = (x.along for x in expression.of_type(ChainedDot).values())
+    if max(map(extent, (*depths, *widths))) > WIDEST_PAIRED_ACCUMULATOR:
+        raise Refusal(
+            f"at the highest precision, a head dimension over {WIDEST_PAIRED_ACCUMULATOR}"
+            " does not fit in an SM"
+        )
+
+
+def _check(dot: Node) -> None:
+    """Refuses a dot that no arithmetic can run."""
+    if obstacle := dot.attributes.get("obstacle"):
+        raise Refusal(obstacle)
+    if pinned_by := dot.attributes["dot"].pinned_by:
+        raise Refusal(f"a fusion would break its XLA metadata `{pinned_by}`")
+    if dot_nodes.is_empty(dot):
+        raise Refusal("it is empty")
+    for node in (*dot.operands, dot):
+        if node.dtype not in (*HALVES, F32):
+            what = "dynamic shapes or other types" if node.dtype.kind == "O" else node.dtype.name
+            raise Refusal(f"it works on {what}, and kernels multiply bf16, f16 or f32")
