@@ -19,6 +19,7 @@ from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import abstract
 from xla_ws.bench.models import gpt2
 from xla_ws.bench.suites import SUITES
+from xla_ws.bench.workloads import float32
 from xla_ws.bench.workloads.operands import FORMS, Operand, from_memory
 from xla_ws.bench.workloads.sweep import unseen
 from xla_ws.cli import bench
@@ -115,6 +116,19 @@ def test_the_sweep_tunes_first_and_races_the_result(command, monkeypatch, folder
     assert (status, list(row["timings"])) == (0, ["xla_ws", "xla", "tuned"])
     assert printed["sweep"]["least_speedup"] == row["speedup"]["xla"]
     assert '"basis": "measured"' in (folder / "kept.jsonl").read_text()
+
+
+def test_the_f32_suite_is_checked_and_raced_at_a_tiny_size(command, monkeypatch):
+    names = [case.name for case in SUITES["f32"].cases]
+    monkeypatch.setitem(SUITES, "f32", Suite("sizes", float32.cases("tiny")))
+    if not ON_GPU:  # XLA has no TF32 on a CPU, so its error there is no yardstick.
+        monkeypatch.setattr(accuracy, "contract", accuracy.same_function)
+    status, out, err = command("f32", "--json")
+    rows = json.loads(out)["results"]
+    assert (status, [row["work"] for row in rows]) == (0, names), err
+    for row in rows:
+        can_narrow = not row["work"].endswith(("highest", "1e±15"))
+        assert ("narrow_float32" in row["memory"]) == can_narrow
 
 
 def test_the_unseen_sizes_are_the_same_on_every_run_and_none_is_the_sweeps():

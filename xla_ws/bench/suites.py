@@ -8,7 +8,7 @@ from types import ModuleType
 from xla_ws.bench import optional
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.models.common import NEW_TOKENS
-from xla_ws.bench.workloads import copies, kernels, layers, programs, sweep
+from xla_ws.bench.workloads import copies, float32, kernels, layers, programs, sweep
 from xla_ws.errors import InputError
 
 MODELS = "gpt2", "llama", "gemma", "vit"
@@ -66,6 +66,7 @@ SUITES = {
         "batch, sequence, heads, head dim", (*kernels.ATTENTIONS, *map(_layer, programs.ATTENTION))
     ),
     "mixed": Suite("batch, sequence, heads, head dim", kernels.MIXED),
+    "f32": Suite("sizes", float32.cases()),
     "decode": Suite(
         "batch, queries, keys, heads, KV heads",
         (_layer(programs.decode_step, grad=False), *kernels.DECODINGS),

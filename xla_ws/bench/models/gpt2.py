@@ -112,8 +112,8 @@ def inference(config: Config) -> Program:
     return functools.partial(logits, config), (init(config, jax.random.key(0)), tokens)
 
 
-def training(config: Config) -> Program:
-    params = init(config, jax.random.key(0))
+def training(config: Config, dtype: Any = jnp.bfloat16) -> Program:
+    params = init(config, jax.random.key(0), dtype)
     text = random_text(config.batch, config.seq, config.vocab)
     return momentum_training(functools.partial(losses, config), params, *text)
 
