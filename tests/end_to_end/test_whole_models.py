@@ -56,10 +56,13 @@ def test_generation_meets_the_contract(name, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_training_with_the_backend_follows_plain_jax(capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train_gpt.py"])
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_training_with_the_backend_follows_plain_jax(dtype, capsys, monkeypatch, tmp_path):
+    curves = tmp_path / "curves.csv"
+    monkeypatch.setattr(sys, "argv", ["train_gpt.py", "--dtype", dtype, "--save", str(curves)])
     runpy.run_path(str(EXAMPLES / "train_gpt.py"), run_name="__main__")
     assert "no more than a seed does" in capsys.readouterr().out
+    assert curves.read_text().splitlines()[-1].startswith("300,")
 
 
 @pytest.mark.skipif(not os.environ.get("XLA_WS_TEST_DOWNLOADS"), reason="set XLA_WS_TEST_DOWNLOADS")
