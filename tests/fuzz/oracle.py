@@ -14,7 +14,7 @@ import xla_ws
 from xla_ws import backend
 from xla_ws.targets.cards import CARDS
 
-from .references import Exact, Jittering, Spreading, as_written, jit_like_a_gpu
+from .references import Exact, Jittering, Spreading, as_written, in_float64, jit_like_a_gpu, wide
 
 ON_GPU = backend.card_of(jax.local_devices()[0]) is not None
 
@@ -132,7 +132,7 @@ class Trial:
         self._ours = ours.compile()
         self._yardstick = as_written(jaxpr_as_fun(self._jaxpr))
         self._exact, self._spread, self._jittered = (
-            _in_float64(self._evaluator(x)) for x in (Exact(), Spreading(), Jittering())
+            in_float64(self._evaluator(x)) for x in (Exact(), Spreading(), Jittering())
         )
         self.allowances = set()
 
@@ -159,7 +159,7 @@ class Trial:
         mine, theirs = list(map(jax.typeof, ours)), list(map(jax.typeof, xla))
         if mine != theirs:
             raise Violation(f"the results are {mine}, and XLA's are {theirs}")
-        return list(map(Output, _wide(ours), _wide(xla), self._exact(arguments)))
+        return list(map(Output, wide(ours), wide(xla), self._exact(arguments)))
 
     def _errors(self, draw):
         outputs = self.outputs(draw)
@@ -184,7 +184,7 @@ class Trial:
     def _allow_for_poison(self, outputs, draw):
         """Poison is masked from an element if no finite number in its place changes that."""
         cured = [self._program.arguments(draw, antidote) for antidote in ANTIDOTES]
-        references = _wide(self._xla(cured[0])), *map(self._exact, cured)
+        references = wide(self._xla(cured[0])), *map(self._exact, cured)
         for y, xla, exact, *others in zip(outputs, *references, strict=True):
             is_masked = np.all([np.isclose(x, exact, 1e-12, 0) for x in others], axis=0)
             stayed = abs(y.ours - y.exact) <= abs(y.ours - exact)
@@ -201,7 +201,7 @@ class Trial:
         poisoned, cured = (self._program.arguments(draw, x) for x in (None, ANTIDOTES[0]))
         exact = self._exact(poisoned)
         for phase in range(JITTERS):
-            jittered = _in_float64(self._evaluator(Jittering(phase)))
+            jittered = in_float64(self._evaluator(Jittering(phase)))
             for y, *runs in zip(outputs, exact, jittered(poisoned), jittered(cured), strict=True):
                 before, after, without = map(np.isfinite, runs)
                 self._note(Allowance.SIGN, y.excuse((before != after) & without))
@@ -222,16 +222,6 @@ class Trial:
             raise
 
 
-def _in_float64(function):
-    jitted = jax.jit(function)
-
-    def run(arguments):
-        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-            return _wide(jitted(*arguments))
-
-    return run
-
-
 def lowered(program, function, platform):
     """With the backend forced on, and the kinds of kernel that it has."""
     card = dataclasses.replace(CARDS["h100"], sms=program.sms)
@@ -245,7 +235,3 @@ def lowered(program, function, platform):
         traced = jit(function).trace(*(x.spec for x in program.inputs))
         result = traced.lower(lowering_platforms=(platform,))
     return result, {fused.bound.spec.kind for report in reports for fused in report.fusions}
-
-
-def _wide(arrays):
-    return [np.asarray(x).astype(np.float64) for x in arrays]

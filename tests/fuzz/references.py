@@ -17,6 +17,27 @@ from xla_ws.options import Options
 _jit_as_written = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 
+def operand_bits(dot):
+    """The bits of mantissa to which a GPU rounds the operands of a `dot_general`."""
+    asked = str(dot.params["precision"])
+    return 7 if "BF16_BF16" in asked else 23 if "HIGHEST" in asked else 10
+
+
+def in_float64(function):
+    """Jitted for the CPU. It takes a list of arrays, and gives a list of NumPy arrays."""
+    jitted = jax.jit(function)
+
+    def run(arguments):
+        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+            return wide(jitted(*arguments))
+
+    return run
+
+
+def wide(arrays):
+    return [np.asarray(x).astype(np.float64) for x in arrays]
+
+
 class _ComputedOnce(Widening):
     """Computed twice, with other FMAs, a value might not equal its own maximum."""
 
@@ -105,8 +126,7 @@ class GpuDots(_ComputedOnce):
             return [jnp.where(abs(args[0]) >= 8, jnp.sign(args[0]), jnp.tanh(args[0]))]
         if name != "dot_general" or dtype not in (jnp.bfloat16, np.float16, np.float32):
             return super()._apply(eqn, args)
-        asked = str(eqn.params["precision"])
-        bits = 7 if "BF16_BF16" in asked else 23 if "HIGHEST" in asked else 10
+        bits = operand_bits(eqn)
         operands = [lax.reduce_precision(jnp.asarray(x, np.float32), 8, bits) for x in args]
         in_f32 = {"precision": None, "preferred_element_type": np.dtype(np.float32)}
         return [eqn.primitive.bind(*operands, **eqn.params | in_f32).astype(dtype)]

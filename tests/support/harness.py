@@ -11,6 +11,7 @@ import pytest
 
 import xla_ws
 from tests.fuzz.references import as_written, jit_like_a_gpu
+from tests.support.lines import SLACK, LineJudge
 from tests.support.reference import exact, exact_each
 from xla_ws import backend
 
@@ -95,6 +96,16 @@ def check_each(fn, inputs, caps=None, **options):
     xla = as_written(fn)
     for result, args, truth, cap in zip(results, inputs, truths, caps, strict=True):
         assert_close(result, xla(*args), truth, cap)
+    return report
+
+
+def check_lines(fn, *args, slack=SLACK, may_vanish=False, **options):
+    """Asserts the contract for each row and each column of every result, and returns the report.
+
+    With `may_vanish`, a result may be finite where XLA's has a NaN from a masked position.
+    """
+    result, report = fused(fn, *args, **options)
+    LineJudge(fn, *args).check(result, args, slack, may_vanish)
     return report
 
 

@@ -1,0 +1,116 @@
+"""Monte Carlo arithmetic: runs in float64 that show what errors a program's roundings cause."""
+
+import random
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tests.fuzz.references import Exact, in_float64, operand_bits
+
+_F32 = jnp.finfo(np.float32)
+_EXPONENT = np.uint64(0x7FF << 52)
+_SUMS = {"dot_general", "reduce_sum"}
+_PRODUCTS = {"mul", "div"}
+_MOVES = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "select_n"}
+_ROUNDED = {
+    *(*_SUMS, *_PRODUCTS, "add", "add_any", "sub", "square", "integer_pow", "pow", "sqrt", "rsqrt"),
+    *("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos"),
+    "convert_element_type",
+}
+
+
+def noisy_runs(jaxpr):
+    """A function of the arguments and a number, which gives other noise for each number."""
+    run = in_float64(lambda *xs: _Noisy().evaluate(jaxpr, *xs))
+
+    def nudged(x, number):
+        """The noise is a hash of each value, so a few ulps of float64 draw all of it anew."""
+        if not jnp.issubdtype(x.dtype, np.floating):
+            return x
+        return x.astype(np.float64) * (1 + (number + 1) * 2.0**-50)
+
+    return lambda arguments, number: run([nudged(np.asarray(x), number) for x in arguments])
+
+
+class _Noisy(Exact):
+    """Each rounding that XLA does on a GPU becomes an error of up to half an ulp.
+
+    Equal values get equal errors, so those of a constant row add up as real ones do. A sum is also
+    off by an f32 rounding of its terms. A dot's result gets that error anew wherever it is
+    multiplied, because a kernel may sum it in another order for each use. Without that,
+    `dP - rowsum(P * dP)` would cancel exactly in a one-hot row.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self._random = random.Random(0)
+        self._terms = {}
+
+    def _apply(self, eqn, args):
+        name = eqn.primitive.name
+        if name not in _ROUNDED | _MOVES or not _is_float(eqn.outvars[0]):
+            return super()._apply(eqn, args)
+        if name == "dot_general":
+            operands = zip(args, eqn.invars, strict=True)
+            args = [self._operand(x, atom, operand_bits(eqn)) for x, atom in operands]
+        (result,) = super()._apply(eqn, args)
+        terms = self._sum_of_terms(eqn, args)
+        if terms is not None and name not in _MOVES:
+            result += self._error(terms, _F32.nmant)
+        if name in _ROUNDED and not _widens(eqn):
+            result = self._stored(result, jnp.finfo(eqn.outvars[0].aval.dtype))
+        if terms is not None and name != "reduce_sum":
+            self._terms[id(result)] = result, terms
+        return [result]
+
+    def _operand(self, x, atom, bits):
+        is_rounded = _is_float(atom) and jnp.finfo(atom.aval.dtype).nmant > bits
+        return x + self._error(x, bits) if is_rounded else x
+
+    def _sum_of_terms(self, eqn, args):
+        """The sum of their magnitudes, if the result is a sum or a multiple of a dot's result."""
+        name = eqn.primitive.name
+        if name in _SUMS:
+            return super()._apply(eqn, [abs(x) for x in args])[0]
+        if name in _PRODUCTS | _MOVES:
+            for i, x in enumerate(args[:1] if name == "div" else args):
+                if id(x) in self._terms:
+                    terms = self._terms[id(x)][1]
+                    return abs(super()._apply(eqn, [*args[:i], terms, *args[i + 1 :]])[0])
+        return None
+
+    def _stored(self, x, info):
+        """f16 has subnormals. The wider types may flush theirs to zero."""
+        is_subnormal = abs(x) < float(info.tiny)
+        rounded = x + self._error(x, info.nmant)
+        if info.dtype != np.float16:
+            return jnp.where(is_subnormal, 0, rounded)
+        error = self._uniform(x) * float(info.smallest_subnormal)
+        return jnp.where(is_subnormal & (x != 0), x + error, rounded)
+
+    def _error(self, x, bits):
+        """It is zero for a value that has no more bits, such as a `tanh` that has reached one."""
+        binade = lax.bitcast_convert_type(_bits_of(x) & _EXPONENT, np.float64)
+        is_inexact = jnp.isfinite(x) & (lax.reduce_precision(x, 11, bits) != x)
+        return jnp.where(is_inexact, self._uniform(x) * binade * 2.0**-bits, 0)
+
+    def _uniform(self, x):
+        """Between -0.5 and 0.5, by a multiplicative hash that differs for each operation."""
+        hashed = _bits_of(x) * np.uint64(self._random.getrandbits(64) | 1)
+        return hashed.astype(np.float64) * 2.0**-64 - 0.5
+
+
+def _bits_of(x):
+    return lax.bitcast_convert_type(jnp.asarray(x, np.float64), np.uint64)
+
+
+def _is_float(atom):
+    return jnp.issubdtype(atom.aval.dtype, np.floating)
+
+
+def _widens(eqn):
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    source, target = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
+    return source == target or (_is_float(eqn.invars[0]) and source.itemsize < target.itemsize)
