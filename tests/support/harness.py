@@ -61,6 +61,14 @@ def fused_each(fn, inputs, **options):
     return results, reports[-1].to_dict()
 
 
+def compiled(fn, *args, **options):
+    """`fn` with the backend forced on, for any arguments of these types, and the report."""
+    options = {"simulate": not ON_GPU, "force": True, "strict": True, **options}
+    with xla_ws.enabled(**options), backend.recording() as reports, jit_like_a_gpu() as jit:
+        executable = jit(lambda *xs: fn(*xs)).lower(*args).compile()
+    return executable, reports[-1].to_dict()
+
+
 def skip_if_the_plugin_is_foreign():
     plugins = importlib.metadata.distributions(name="jax-cuda13-plugin")
     if (plugin := next(plugins, None)) and plugin.version != jaxlib.__version__:

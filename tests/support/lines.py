@@ -69,20 +69,31 @@ def misses(ours, xla, exact, noisy, slack=SLACK):
 
     Only the elements that are finite in all three lists count.
     """
-    runs = functools.cache(lambda: [noisy(number) for number in range(RUNS)])
-    found = []
+    noisy, found = functools.cache(noisy), []
     for i, (mine, theirs, true) in enumerate(zip(ours, xla, exact, strict=True)):
         counts = np.isfinite(mine) & np.isfinite(theirs) & np.isfinite(true)
         for axis in _directions(true.shape):
             norms = functools.partial(_norms, axis=axis, counts=counts)
-            error, yardstick, norm = norms(mine - true), norms(theirs - true), norms(true)
-            if (error > 2 * yardstick + slack * norm).any():
-                errors = np.array([norms(run[i] - true) for run in runs()])
-                yardstick = np.maximum(yardstick, errors.mean(0) + DEVIATIONS * errors.std(0))
-            bound = 2 * yardstick + slack * norm
-            if (error > bound).any():
+            error, norm = norms(mine - true), norms(true)
+            noisy_errors = (norms(noisy(number)[i] - true) for number in range(RUNS))
+            for yardstick in _yardsticks(norms(theirs - true), noisy_errors):
+                bound = 2 * yardstick + slack * norm
+                if not (error > bound).any():
+                    break
+            else:
                 found.append(_worst(i, axis, error, bound, norm))
     return found
+
+
+def _yardsticks(xla_error, noisy_errors):
+    """They only grow, so the first that is met spares the other runs."""
+    yield xla_error
+    greatest, errors = xla_error, []
+    for error in noisy_errors:
+        errors.append(error)
+        greatest = np.maximum(greatest, error)
+        yield greatest
+    yield np.maximum(greatest, np.mean(errors, 0) + DEVIATIONS * np.std(errors, 0))
 
 
 def _directions(shape):

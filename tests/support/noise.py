@@ -10,13 +10,12 @@ from tests.fuzz.references import Exact, in_float64, operand_bits
 
 _F32 = jnp.finfo(np.float32)
 _EXPONENT = np.uint64(0x7FF << 52)
-_SUMS = {"dot_general", "reduce_sum"}
 _PRODUCTS = {"mul", "div"}
 _MOVES = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "select_n"}
 _ROUNDED = {
-    *(*_SUMS, *_PRODUCTS, "add", "add_any", "sub", "square", "integer_pow", "pow", "sqrt", "rsqrt"),
+    *(*_PRODUCTS, "add", "add_any", "sub", "square", "integer_pow", "pow", "sqrt", "rsqrt"),
     *("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos"),
-    "convert_element_type",
+    *("dot_general", "reduce_sum", "convert_element_type"),
 }
 
 
@@ -37,48 +36,69 @@ class _Noisy(Exact):
     """Each rounding that XLA does on a GPU becomes an error of up to half an ulp.
 
     Equal values get equal errors, so those of a constant row add up as real ones do. A sum is also
-    off by an f32 rounding of its terms. A dot's result gets that error anew wherever it is
-    multiplied, because a kernel may sum it in another order for each use. Without that,
-    `dP - rowsum(P * dP)` would cancel exactly in a one-hot row.
+    off by an f32 rounding of its terms.
+
+    A kernel may swap a sum with the dot that gives its terms, as `rowsum(dO * O)` does for
+    `rowsum(dP * P)`. So a sum draws that dot's errors anew. Otherwise they would cancel in
+    `dP - rowsum(dP * P)`, and a one-hot row would have to be exactly zero.
     """
 
     def __init__(self):
         super().__init__()
         self._random = random.Random(0)
-        self._terms = {}
+        self._spreads = {}
+        """For a dot's result and its multiples, the width of the range of their errors."""
 
     def _apply(self, eqn, args):
         name = eqn.primitive.name
         if name not in _ROUNDED | _MOVES or not _is_float(eqn.outvars[0]):
             return super()._apply(eqn, args)
         if name == "dot_general":
-            operands = zip(args, eqn.invars, strict=True)
-            args = [self._operand(x, atom, operand_bits(eqn)) for x, atom in operands]
-        (result,) = super()._apply(eqn, args)
-        terms = self._sum_of_terms(eqn, args)
-        if terms is not None and name not in _MOVES:
-            result += self._error(terms, _F32.nmant)
+            result, spread = self._dot(eqn, args)
+        elif name == "reduce_sum":
+            result, spread = self._sum(eqn, *args), None
+        else:
+            result, spread = self._exactly(eqn, *args), self._inherited_spread(eqn, args)
         if name in _ROUNDED and not _widens(eqn):
             result = self._stored(result, jnp.finfo(eqn.outvars[0].aval.dtype))
-        if terms is not None and name != "reduce_sum":
-            self._terms[id(result)] = result, terms
+        if spread is not None:
+            self._spreads[id(result)] = result, spread
         return [result]
 
-    def _operand(self, x, atom, bits):
-        is_rounded = _is_float(atom) and jnp.finfo(atom.aval.dtype).nmant > bits
-        return x + self._error(x, bits) if is_rounded else x
+    def _exactly(self, eqn, *args):
+        return super()._apply(eqn, list(args))[0]
 
-    def _sum_of_terms(self, eqn, args):
-        """The sum of their magnitudes, if the result is a sum or a multiple of a dot's result."""
+    def _dot(self, eqn, args):
+        bits, operands = operand_bits(eqn), list(args)
+        spread = self._exactly(eqn, *map(abs, args)) * float(_F32.eps)
+        summing_error = self._within(spread)
+        terms = jnp.sqrt(self._exactly(eqn, *map(jnp.square, args)))
+        for i, atom in enumerate(eqn.invars):
+            if _is_float(atom) and jnp.finfo(atom.aval.dtype).nmant > bits:
+                operands[i] += self._error(args[i], bits)
+                spread = jnp.hypot(spread, terms * 2.0**-bits)
+        return self._exactly(eqn, *operands) + summing_error, spread
+
+    def _sum(self, eqn, x):
+        if id(x) in self._spreads:
+            x += self._within(self._spreads[id(x)][1])
+        return self._exactly(eqn, x) + self._error(self._exactly(eqn, abs(x)), _F32.nmant)
+
+    def _inherited_spread(self, eqn, args):
         name = eqn.primitive.name
-        if name in _SUMS:
-            return super()._apply(eqn, [abs(x) for x in args])[0]
-        if name in _PRODUCTS | _MOVES:
-            for i, x in enumerate(args[:1] if name == "div" else args):
-                if id(x) in self._terms:
-                    terms = self._terms[id(x)][1]
-                    return abs(super()._apply(eqn, [*args[:i], terms, *args[i + 1 :]])[0])
+        if name not in _PRODUCTS | _MOVES:
+            return None
+        for i, x in enumerate(args[:1] if name == "div" else args):
+            if id(x) in self._spreads:
+                others = list(args)
+                if name == "select_n":
+                    others[1:] = map(jnp.zeros_like, args[1:])
+                others[i] = self._spreads[id(x)][1]
+                return abs(self._exactly(eqn, *others))
         return None
+
+    def _within(self, spread):
+        return jnp.where(jnp.isfinite(spread), self._uniform(spread) * spread, 0)
 
     def _stored(self, x, info):
         """f16 has subnormals. The wider types may flush theirs to zero."""
