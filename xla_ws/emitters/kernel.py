@@ -1,14 +1,16 @@
 """A fusion's kernel: its Gluon source, and all that a launch needs to know of it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xla_ws.emitters.ir.program import Mma, Program, statements
+from xla_ws.dtypes import I32
+from xla_ws.emitters.ir.program import If, Mma, Program, statements
 from xla_ws.emitters.ir.synchronized import CopyIn, CopyOut, Partition
-from xla_ws.emitters.ir.terms import Pointer, Tensor, Window
+from xla_ws.emitters.ir.terms import Pointer, Tensor, Window, call
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.parts.arguments import Arguments, Binding
+from xla_ws.emitters.parts.arguments import CONDITION, Arguments, Binding
 from xla_ws.emitters.passes import shared_memory
 from xla_ws.emitters.passes.driver import specialize
 from xla_ws.emitters.passes.printer import print_gluon, swizzle
@@ -68,6 +70,7 @@ class BoundKernel:
     kernel: Kernel
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
+    card: Card
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,8 +85,10 @@ def bind[Spec: KernelSpec, Parameters: BlockLevelParameters](
     @functools.cache
     def attempt(p: Parameters) -> BoundKernel:
         program, arguments = emit(spec, p, card.sms)
+        if spec.is_conditional:
+            program = _conditional(program, arguments)
         kernel = Kernel(program, specialize(program, p))
-        return BoundKernel(spec, p, kernel, tuple(arguments.inputs), tuple(arguments.outputs))
+        return BoundKernel(spec, p, kernel, tuple(arguments.inputs), tuple(arguments.outputs), card)
 
     def needed(p: Parameters) -> int:
         return attempt(p).kernel.shared_memory
@@ -91,6 +96,13 @@ def bind[Spec: KernelSpec, Parameters: BlockLevelParameters](
     bound = attempt(shared_memory.fit(parameters, card.shared_memory, needed))
     check_mmas(bound.kernel.program, card.architecture)
     return bound
+
+
+def _conditional(program: Program, arguments: Arguments) -> Program:
+    is_set = call("gl.load({0}) != 0", arguments.table(CONDITION, I32))
+    return dataclasses.replace(
+        program, arguments=arguments.in_order, body=(If(is_set, program.body),), is_conditional=True
+    )
 
 
 def check_mmas(program: Program, architecture: Architecture) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
-from xla_ws.dtypes import DType
+from xla_ws.dtypes import F16, DType
 from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.analysis.xla_baseline import XlaBaseline
 from xla_ws.fusion.ir.expression import Expression
@@ -56,6 +56,15 @@ class Computation:
         return [Result(n, i, array.dtype, index) for n, (i, array, index) in enumerate(parts)]
 
 
+@dataclass(frozen=True)
+class Prologue:
+    """Computes one of a kernel's inputs from others, over `axes` that run through its elements."""
+
+    input: int
+    expression: Expression
+    axes: Axes
+
+
 @dataclass(frozen=True, kw_only=True)
 class KernelSpec(Computation):
     """What a kernel must compute. It holds no nodes, so equal fusions share a kernel.
@@ -72,6 +81,19 @@ class KernelSpec(Computation):
     contracted: Axes
     operand_type: DType
     """The type in which the tensor cores multiply."""
+    prologues: tuple[Prologue, ...] = ()
+    """For the converted operands that need not be in memory themselves."""
+    is_conditional: bool = False
+    """Whether the kernel does nothing unless a flag is set, as a fallback does."""
+
+    @property
+    def converted_inputs(self) -> list[int]:
+        return sorted({x.input for x in self.expression.operands if x.is_converted})
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether it multiplies in scaled f16, where XLA would use TF32."""
+        return self.operand_type == F16 and bool(self.converted_inputs)
 
     @property
     def dots(self) -> list[Dot]:

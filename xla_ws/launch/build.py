@@ -21,6 +21,7 @@ from xla_ws.launch.cuda import compiler
 from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.launch.host import dispatch, wrappers
 from xla_ws.launch.kinds import family_of
+from xla_ws.launch.scaled.function import with_fallback
 from xla_ws.targets.cards import Card
 
 _SELF_CONTAINED = mlir.LoweringParameters(hoist_constants_as_args=False)
@@ -70,10 +71,27 @@ def as_function(
     bound: BoundKernel, binary: Binary | None, wrapper: Computation | None
 ) -> wrappers.Function:
     """The kernel with its host code and wrapper. With no `binary`, it runs on the simulator."""
+
+    def build(spec: KernelSpec, parameters: BlockLevelParameters) -> dispatch.Call:
+        return _call(*_kernel(spec, parameters, bound.card, simulate=binary is None))
+
+    call = _call(bound, binary)
+    function = with_fallback(call, build) if bound.spec.is_scaled else call
+    return wrappers.around(wrapper, function) if wrapper else function
+
+
+def _kernel(
+    spec: KernelSpec, parameters: BlockLevelParameters, card: Card, simulate: bool
+) -> tuple[BoundKernel, Binary | None]:
+    if simulate:
+        return family_of(spec).bind(spec, parameters, card), None
+    return compiled(spec, parameters, card)
+
+
+def _call(bound: BoundKernel, binary: Binary | None) -> dispatch.Call:
     kernel = bound.kernel
     launcher = dispatch.on_gpu(kernel, binary) if binary else dispatch.on_simulator(kernel)
-    function = dispatch.as_function(family_of(bound.spec).host_code(bound), launcher)
-    return wrappers.around(wrapper, function) if wrapper else function
+    return dispatch.Call(family_of(bound.spec).host_code(bound), launcher)
 
 
 @functools.lru_cache(maxsize=256)
@@ -85,11 +103,9 @@ def _build(
     platform: str,
     simulate: bool,
 ) -> Built:
-    if simulate:
-        bound, binary = family_of(spec).bind(spec, parameters, card), None
-    else:
-        bound, binary = compiled(spec, parameters, card)
-    function = jax.jit(as_function(bound, binary, wrapper), keep_unused=True)
+    bound, binary = _kernel(spec, parameters, card, simulate)
+    fusion = as_function(bound, binary, wrapper)
+    function = jax.jit(lambda *inputs: fusion(*inputs), keep_unused=True)
     # A callback is lowered for the default device, which on a GPU's host is not the CPU.
     device = jax.default_device("cpu") if platform == "cpu" else contextlib.nullcontext()
     with options.own_settings(), device:

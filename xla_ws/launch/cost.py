@@ -11,6 +11,7 @@ from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch import xla_cost
 from xla_ws.launch.family import Family, estimate
 from xla_ws.launch.roofline import LAUNCH, copy_time
+from xla_ws.launch.scaled import cost as scaled_cost
 from xla_ws.targets.cards import DEFAULT_CARD, Card
 
 
@@ -25,7 +26,8 @@ def fusion_time(family: Family, fusion: Fusion, p: BlockLevelParameters, card: C
         seconds = kernel.running + LAUNCH
     else:
         seconds = kernel.running
-    return seconds * (1 - kernel.skipped_share)
+    around = scaled_cost.seconds(fusion, card) if fusion.spec.is_scaled else 0
+    return seconds * (1 - kernel.skipped_share) + around
 
 
 def _split_time(family: Family, fusion: Fusion, p: BlockLevelParameters, card: Card) -> float:
@@ -54,6 +56,7 @@ def traffic(family: Family, fusion: Fusion, card: Card = DEFAULT_CARD) -> int:
     """The bytes to hold against `fusion.baseline.bytes`, with all that copies add to that gap."""
     copying = sum(copy.traffic for copy in fusion.copies if not copy.is_shared)
     copying -= xla_cost.from_sources(fusion, family.xla_profile(fusion), card).bytes
+    copying += scaled_cost.traffic(fusion)
     if isinstance(fusion.wrapper, ChunkLoop):
         gemms = sum(gemm.bytes for gemm in fusion.baseline.gemms)
         return fusion.wrapper.count * fusion.spec.bytes + gemms + copying

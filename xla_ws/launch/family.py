@@ -16,6 +16,7 @@ from xla_ws.errors import ParameterError
 from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.keys.format import KeyFormat
+from xla_ws.launch.scaled.guard import RangeGuard
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
 from xla_ws.targets.mma import WARPGROUP
@@ -100,6 +101,10 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
     def host_code(self, bound: BoundKernel) -> HostCode:
         """What XLA computes around the kernel."""
         return HostCode(bound)
+
+    def range_guard(self, bound: BoundKernel) -> RangeGuard:
+        """For a kernel in scaled f16."""
+        raise NotImplementedError(f"{type(self).__name__} has no kernels in scaled f16")
 
     def bind(self, spec: Spec, p: Parameters, card: Card) -> BoundKernel:
         """The kernel after all passes, with `p` cut down to fit. Equal fusions share one."""

@@ -27,7 +27,7 @@ def expected_refusal(
 
     `seconds` are the fusions' times without their copies.
     """
-    if not any(x.baseline.saves_a_pass for x in fusions):
+    if not any(x.baseline.saves_a_pass or x.spec.is_scaled for x in fusions):
         return Refusal("cuBLAS does as well: a kernel would save no pass over memory")
     if is_lenient(fusions):
         margins = [_LENIENT_MARGIN] * len(fusions)

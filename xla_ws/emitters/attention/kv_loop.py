@@ -19,7 +19,7 @@ from xla_ws.emitters.ir.program import Block, If, Let, Loop, Program, Statement
 from xla_ws.emitters.ir.terms import Value, Var, Window, call
 from xla_ws.emitters.parts import placement, split_operands
 from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
-from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.emitters.parts.arguments import BLOCK_MAP, Arguments
 from xla_ws.emitters.parts.evaluator import copy_to_shared
 from xla_ws.emitters.parts.tile import Side, Tile
 from xla_ws.fusion.ir.indexing import Axes, extent, row_major
@@ -165,7 +165,7 @@ class KvLoop:
     def _from_block_map(self) -> Bounds:
         per_map = self.tiling.row_tiles(self.rows.size) * len(_MAP_ENTRY)
         own_map = linearize(row_major(self.tiling.map_axes) * per_map, self.tile.outer)
-        entry = self.arguments.block_map(dtypes.I32) + own_map + ROW_TILE * len(_MAP_ENTRY)
+        entry = self.arguments.table(BLOCK_MAP, dtypes.I32) + own_map + ROW_TILE * len(_MAP_ENTRY)
         for n, variable in enumerate(_MAP_ENTRY):
             self._finding_bounds.append(Let(variable, call("gl.load({0})", entry + n)))
         return Bounds(*_MAP_ENTRY)

@@ -67,6 +67,30 @@ def row_maximum(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def shift_in(words: gl.tensor, x: gl.tensor) -> gl.tensor:
+    """Appends the first four bits of each f32, in one funnel shift."""
+    return words << 4 | (x.to(gl.uint32, bitcast=True) >> 28).to(words.dtype)
+
+
+@gluon.jit
+def bitwise_or(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return x | y
+
+
+@gluon.jit
+def row_or(x: gl.tensor) -> gl.tensor:
+    return gl.reduce(x, 1, bitwise_or, keep_dims=True)
+
+
+@gluon.jit
+def or_over_warp_rows(x: gl.tensor, layout: gl.constexpr) -> gl.tensor:
+    """Merges each column over the 16 rows that a warp holds, which takes no shared memory."""
+    by_warp = x.reshape([x.shape[0] // 16, 16, x.shape[1]])
+    merged = by_warp | gl.reduce(by_warp, 1, bitwise_or, keep_dims=True)
+    return gl.convert_layout(merged.reshape([x.shape[0], x.shape[1]]), layout, assert_trivial=True)
+
+
+@gluon.jit
 def sign(x: gl.tensor) -> gl.tensor:
     return gl.where(x > 0, 1, gl.where(x < 0, 0 - gl.full([], 1, x.dtype), x))
 

@@ -133,6 +133,8 @@ class Program:
     body: Block
     grid: int
     """How many CTAs run it."""
+    is_conditional: bool = False
+    """Whether its whole body is under a condition, so that it may write nothing."""
 
 
 def wait_for(mmas: Sequence[Mma], pending: int = 0) -> Block:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from xla_ws.dtypes import DType
-from xla_ws.emitters.ir.program import Block, Copy, Mma, MmaWait
+from xla_ws.emitters.ir.program import Block, Copy, MmaWait
 from xla_ws.emitters.ir.terms import Buffer, Value, Var, Window
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tiling import Phase
+from xla_ws.emitters.parts import split_operands
 from xla_ws.emitters.parts.addressing import Positions, delinearize, tma_coordinates
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import quote
@@ -43,12 +44,10 @@ def step(phase: Phase, p: MatmulParameters, arguments: Arguments, tile: Tile) ->
     for acc, group in accumulators(phase, p).items():
         dots = list(group.values())
         lhs_start, rhs_start = (tile.rows.start, depth), (depth, tile.columns.start)
-        lhs = shared.window("lhs", [dots[0].lhs], phase.lhs, lhs_start, (p.tile_m, p.tile_k))
-        rhs = shared.window(
-            "rhs", [x.rhs for x in dots], phase.rhs, rhs_start, (p.tile_k, p.tile_n)
-        )
-        mmas.append(Mma(acc, lhs, rhs, acc, note=quote(dots[0].source)))
-    previous_step_done = MmaWait(len(mmas), tuple(mma.target for mma in mmas))
+        lhs = shared.parts("lhs", [dots[0].lhs], phase.lhs, lhs_start, (p.tile_m, p.tile_k))
+        rhs = shared.parts("rhs", [x.rhs for x in dots], phase.rhs, rhs_start, (p.tile_k, p.tile_n))
+        mmas += split_operands.dot(acc, lhs, rhs, note=quote(dots[0].source))
+    previous_step_done = MmaWait(len(mmas), tuple(accumulators(phase, p)))
     return (*shared.copies, *mmas, previous_step_done)
 
 
@@ -58,31 +57,34 @@ class _SharedOperands:
     def __init__(self, arguments: Arguments, dtype: DType, outer: Positions) -> None:
         self.copies: list[Copy] = []
         self._arguments, self._dtype, self._outer = arguments, dtype, outer
-        self._windows: dict[str, dict[tuple[Load, ...], Window]] = {"lhs": {}, "rhs": {}}
+        self._windows: dict[str, dict[tuple[Load, ...], list[Window]]] = {"lhs": {}, "rhs": {}}
 
-    def window(
+    def parts(
         self,
         side: str,
         loads: Sequence[Load],
         placements: Mapping[Load, Placement],
         start: tuple[Value, Value],
         shape: tuple[int, int],
-    ) -> Window:
-        """A window that holds a tile of each of the `loads`, side by side."""
+    ) -> list[Window]:
+        """For each part of the `loads`, a window that holds a tile of each, side by side."""
         known = self._windows[side]
         if tuple(loads) in known:
             return known[tuple(loads)]
-        name = f"{side}{len(known)}" if known else side
-        rows, columns = shape[0], shape[1] * len(loads)
-        transposed = placements[loads[0]].transposed
+        parts, transposed = loads[0].parts, placements[loads[0]].transposed
+        names = split_operands.part_names(f"{side}{len(known)}" if known else side, parts)
+        windows = [self._window(x, shape[0], shape[1] * len(loads), transposed) for x in names]
+        for part, use in enumerate(split_operands.part_names(side, parts)):
+            for n, load in enumerate(loads):
+                placed, number = placements[load], part if parts > 1 else None
+                tensor = self._arguments.tensor(load, self._dtype, placed, use, number)
+                coordinates = tma_coordinates(placed, self._outer, *start)
+                own = windows[part].part(1, n, len(loads))
+                self.copies.append(Copy(tensor, coordinates, own.T if transposed else own))
+        known[tuple(loads)] = windows
+        return windows
+
+    def _window(self, name: str, rows: int, columns: int, transposed: bool) -> Window:
         if transposed:
-            window = Buffer(f"{name}_t", self._dtype, (columns, rows)).whole.T
-        else:
-            window = Buffer(name, self._dtype, (rows, columns)).whole
-        for n, load in enumerate(loads):
-            tensor = self._arguments.tensor(load, self._dtype, placements[load], side)
-            coordinates = tma_coordinates(placements[load], self._outer, *start)
-            part = window.part(1, n, len(loads))
-            self.copies.append(Copy(tensor, coordinates, part.T if transposed else part))
-        known[tuple(loads)] = window
-        return window
+            return Buffer(f"{name}_t", self._dtype, (columns, rows)).whole.T
+        return Buffer(name, self._dtype, (rows, columns)).whole

@@ -1,12 +1,16 @@
 """The tile program of a matmul, whose epilogue stores tiles and sums rows."""
 
-from xla_ws.emitters.ir.program import Program
+from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.matmul.tile_loop import TileLoop
+from xla_ws.emitters.matmul.tile_loop import TWO_OVER_LIMIT, TileLoop
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
+from xla_ws.emitters.parts.range_check import RangeCheck
 from xla_ws.emitters.parts.reductions import RowReductions
 from xla_ws.fusion.matmul.spec import MatmulSpec
+
+PRODUCT = "product"
+"""The name under which a kernel in scaled f16 records the range of its accumulator."""
 
 
 def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
@@ -20,5 +24,10 @@ def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Argu
     for i in sums.running:
         sums.update(i)
     start = (*epilogue.preamble, *sums.reset())
-    finish = tuple(loop.store_partial(epilogue.tile, y, sums.running[y.id]) for y in spec.reduced)
+    finish: Block = tuple(loop.store_partial(epilogue.tile, y, sums.running[y.id]) for y in spec.reduced)
+    if spec.is_scaled:
+        check = RangeCheck(PRODUCT, loop.arguments, epilogue.tile, p.piece)
+        (product,) = loop.products(epilogue).values()
+        epilogue.per_subtile.append(check.update(product, TWO_OVER_LIMIT))
+        start, finish = (*start, check.reset()), (*finish, *check.store())
     return loop.program(epilogue, start, finish), loop.arguments

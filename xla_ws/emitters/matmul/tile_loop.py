@@ -22,17 +22,19 @@ from xla_ws.emitters.matmul.main_loop import K
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts import placement, pointwise
 from xla_ws.emitters.parts.addressing import delinearize, linearize
-from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.emitters.parts.arguments import SCALES, Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue, put_rows
 from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator
 from xla_ws.emitters.parts.scheduler import CTA, persistent_grid, swizzled
 from xla_ws.emitters.parts.tile import Side, Tile
 from xla_ws.fusion.ir.indexing import Axes, row_major
-from xla_ws.fusion.ir.instructions import Constant
+from xla_ws.fusion.ir.instructions import Constant, Id
 from xla_ws.fusion.matmul.spec import MatmulSpec, groups_of
 from xla_ws.fusion.spec import Result
 
 _TILE, _ROW, _COLUMN = Var("tile"), Var("row"), Var("column")
+_UNIT, TWO_OVER_LIMIT = Var("unit"), Var("two_over_limit")
+"""The `scales` of a kernel in scaled f16: what its product counts in, and one for `RangeCheck`."""
 
 
 class TileLoop:
@@ -72,10 +74,16 @@ class TileLoop:
         for phase in self.tiling.phases[1:]:
             for i in phase.dots:
                 evaluator.bind(i, pointwise.constant(Constant("-0.0", F32)))
-        for acc, dots in self._accumulators.items():
-            for n, i in enumerate(dots):
-                number = SUBTILE + n * evaluator.subtiles
-                evaluator.bind(i, subtile_of(_subtiles(acc), number, evaluator.fragment))
+        for i, product in self.products(evaluator).items():
+            evaluator.bind(i, product * _UNIT if self._spec.is_scaled else product)
+
+    def products(self, evaluator: Evaluator) -> dict[Id, Value]:
+        """The current subtile of each dot, as its MMAs leave it."""
+        return {
+            i: subtile_of(_subtiles(acc), SUBTILE + n * evaluator.subtiles, evaluator.fragment)
+            for acc, dots in self._accumulators.items()
+            for n, i in enumerate(dots)
+        }
 
     def store_partial(self, tile: Tile, result: Result, value: Value) -> Put:
         """Stores one tile's part of a reduction along the columns. XLA merges the parts."""
@@ -112,6 +120,10 @@ class TileLoop:
             tiles = self._over_tiles((*catch_up, *multiply_and_store))
             after = epilogue.run(deferred, note="The last tile's deferred subtiles.")
             body = (*before, tiles, *after, *finish)
+        if self._spec.is_scaled:
+            scales = self.arguments.table(SCALES, F32)
+            variables = enumerate((_UNIT, TWO_OVER_LIMIT))
+            body = (*(Let(x, call("gl.load({0})", scales + n)) for n, x in variables), *body)
         return Program(self._spec.kind, self.arguments.in_order, body, self._grid)
 
     def _over_tiles(self, one_tile: Block) -> Loop:

@@ -94,6 +94,6 @@ def _phase(dots: dict[Id, Dot], m: Axes, n: Axes, dtype: DType) -> Phase:
         atom_for(dtype),
         outer_k=tuple(axis for axis in first.over if axis not in k),
         k=k,
-        lhs={x: placement.of_input(x.index, x.dtype, dtype, m, k) for x in lhs},
-        rhs={x: placement.of_input(x.index, x.dtype, dtype, k, n) for x in rhs},
+        lhs={x: placement.of_operand(x, dtype, m, k) for x in lhs},
+        rhs={x: placement.of_operand(x, dtype, k, n) for x in rhs},
     )

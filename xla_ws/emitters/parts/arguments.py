@@ -1,12 +1,12 @@
 """A kernel's arguments, and the array of the fusion that each one stands for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.emitters.ir.terms import Pointer, Tensor
-from xla_ws.emitters.parts.placement import Placement
-from xla_ws.fusion.ir.indexing import Index
+from xla_ws.emitters.parts.placement import Dimension, Placement
+from xla_ws.fusion.ir.indexing import Axes, Index, extent
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.cards import ALIGNMENT
@@ -14,13 +14,15 @@ from xla_ws.utils.integers import round_up
 
 IN_EXPRESSION = "expression"
 """The use of a tensor that the expression loads, as against one that an MMA reads."""
+BLOCK_MAP, SCALES, CONDITION = "block_map", "scales", "condition"
+"""The tables that the host can make for a kernel."""
 
 
 @dataclass(frozen=True)
 class Binding:
     argument: Tensor | Pointer
     array: int | None
-    """Its number among the fusion's inputs, or among its outputs. The block map has none."""
+    """Its number among the fusion's inputs, or among its outputs. A table or a record has none."""
     index: Index
     packing: Placement | None = None
     """The relayout copy that XLA makes for the kernel, or from the kernel's result."""
@@ -30,6 +32,12 @@ class Binding:
     """The input whose memory an output takes over."""
     part: int | None = None
     """For an operand that is split, the number of its part, from 0 for the high one."""
+    is_converted: bool = False
+    """Whether the kernel reads the input's converted copy, or a part of that."""
+
+    @property
+    def name(self) -> str:
+        return self.argument.name
 
     @property
     def is_fresh(self) -> bool:
@@ -55,7 +63,8 @@ class Arguments:
             shape = tuple(d.start + d.size for d in placed.dimensions)
             tensor = _tensor(self._name(load), dtype, shape, placed)
             self._tensors[load, use] = tensor
-            self.inputs.append(Binding(tensor, load.input, load.index, _copy(placed), part=part))
+            binding = Binding(tensor, load.input, load.index, _copy(placed), part=part)
+            self.inputs.append(replace(binding, is_converted=load.is_converted))
         return self._tensors[load, use]
 
     def pointer(self, load: Load) -> Pointer:
@@ -65,11 +74,19 @@ class Arguments:
             self.inputs.append(Binding(self._pointers[load], load.input, load.index))
         return self._pointers[load]
 
-    def block_map(self, dtype: DType) -> Pointer:
-        """The table that the host makes of the blocks that each tile must visit."""
-        pointer = Pointer("block_map", dtype)
-        self.inputs.append(Binding(pointer, None, Index()))
-        return pointer
+    def table(self, name: str, dtype: DType) -> Pointer:
+        """An input that the host makes for the kernel, such as a block map."""
+        binding = Binding(Pointer(name, dtype), None, Index())
+        if binding not in self.inputs:
+            self.inputs.append(binding)
+        return Pointer(name, dtype)
+
+    def record(self, name: str, dtype: DType, dimensions: tuple[Axes, ...]) -> Pointer:
+        """A dense output that only the host code reads."""
+        strides = (extent(sum(dimensions[d + 1 :], ())) for d in range(len(dimensions)))
+        placed = Placement(tuple(map(Dimension, dimensions, strides)), transposed=False)
+        self.outputs.append(Binding(Pointer(name, dtype), None, Index(), placed))
+        return Pointer(name, dtype)
 
     def output(
         self,

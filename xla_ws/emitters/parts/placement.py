@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from xla_ws.dtypes import DType
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent
+from xla_ws.fusion.ir.instructions import Load
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 from xla_ws.targets.mma import MMA_ROWS
 from xla_ws.utils.integers import round_up
@@ -109,6 +110,11 @@ def of_input(index: Index, dtype: DType, wanted: DType, rows: Axes, columns: Axe
     unit = (CACHE_LINE if is_long else ALIGNMENT) // wanted.itemsize
     dimensions = _row_major(_others(index, rows, columns), major, minor, unit)
     return Placement(dimensions, transposed, packed=True)
+
+
+def of_operand(load: Load, wanted: DType, rows: Axes, columns: Axes) -> Placement:
+    """As `of_input`. A converted operand has the type `wanted` already."""
+    return of_input(load.index, wanted if load.is_converted else load.dtype, wanted, rows, columns)
 
 
 def of_output(

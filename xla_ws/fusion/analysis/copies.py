@@ -73,7 +73,8 @@ def find_copies(
 
     The dots' operands are those of the `whole` fusion, and other loads count only in its `kernel`.
     """
-    operands = whole.operands
+    # A converted operand is copied whatever it comes from, and `launch/scaled/cost` prices that.
+    operands = [load for load in whole.operands if not load.is_converted]
     every_load = {*operands, *kernel.of_type(Load).values()}
     found = []
     for number, node in enumerate(inputs):

@@ -11,11 +11,8 @@ from xla_ws.fusion.ir.indexing import Index, ravel, unravel
 from xla_ws.hlo.graph import DotAttributes, Node, Precision
 
 
-def operand_type(dot: Node, narrowed: DType | None) -> DType:
-    """The 16-bit type in which `dot` multiplies. Raises `Refusal` if there is none.
-
-    `narrowed` is the type to which an f32 operand may be rounded, if there is one.
-    """
+def check(dot: Node) -> None:
+    """Raises `Refusal` if no kernel could take `dot`, in whatever type it multiplied."""
     attributes: DotAttributes = dot.attributes["dot"]
     written = [operand.dtype for operand in dot.operands]
     if obstacle := dot.attributes.get("obstacle"):
@@ -27,8 +24,16 @@ def operand_type(dot: Node, narrowed: DType | None) -> DType:
     for dtype in (*written, dot.dtype):
         if dtype not in (*dtypes.HALVES, dtypes.F32):
             what = "dynamic shapes or other types" if dtype.kind == "O" else dtype.name
-            raise Refusal(f"it works on {what}, and kernels multiply bf16 or f16")
+            raise Refusal(f"it works on {what}, and kernels multiply bf16, f16 or f32")
 
+
+def operand_type(dot: Node, narrowed: DType | None) -> DType:
+    """The 16-bit type in which `dot` multiplies with no scale. Raises `Refusal` if there is none.
+
+    `narrowed` is the type to which an f32 operand may be rounded, if there is one.
+    """
+    check(dot)
+    attributes: DotAttributes = dot.attributes["dot"]
     stored = {origin(operand).dtype for operand in dot.operands}
     if attributes.rounds_to is not None:
         return attributes.rounds_to

@@ -52,13 +52,15 @@ class Extractor:
         stand_ins: Mapping[Node, Node] = {},
         rounded: Collection[Node] = (),
         marked: Node | None = None,
+        recomputes: bool = True,
     ) -> None:
         """`size` is the number of points in the tile space.
 
         `positions` say where the operands of reductions keep a point of the space. A key of
         `stand_ins` is replaced by its value. The nodes `rounded` are rounded as the program
         writes, and so is all that leads to them. The node `marked` is followed by a `kept`
-        instruction, by which it can be found after the expression is rewritten.
+        instruction, by which it can be found after the expression is rewritten. Without
+        `recomputes`, every value from outside the region is loaded.
         """
         self.builder = Builder()
         self.inputs: dict[Node, int] = {}
@@ -66,7 +68,7 @@ class Extractor:
         self.dots: dict[Node, None] = {}
         self._region, self._space, self._size = region, space, size
         self._positions, self._stand_ins = positions, stand_ins
-        self._rounded, self._marked = rounded, marked
+        self._rounded, self._marked, self._may_recompute = rounded, marked, recomputes
         self._recomputed: set[Node] = set()
         self._ids: dict[Element, Id] = {}
 
@@ -199,7 +201,7 @@ class Extractor:
         """
         if root in self._recomputed:
             return True
-        if is_cancellation_sensitive(root):
+        if not self._may_recompute or is_cancellation_sensitive(root):
             return False
         tree, slots, loaded_bytes = self._computation_of(root)
         is_private = all(user in self._region for user in root.users)

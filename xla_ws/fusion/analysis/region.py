@@ -93,25 +93,30 @@ def sums(region: Region) -> list[Node]:
     return totals if is_spared else []
 
 
-def must_be_stored(node: Node, region: Collection[Node]) -> bool:
+def must_be_stored(
+    node: Node, region: Collection[Node], but_for: Callable[[Node], bool] = lambda _: False
+) -> bool:
     """Whether XLA too would write `node` to memory: some user cannot compute it on the fly."""
-    return any(_reads_memory(user) for user in node.users if user not in region)
+
+    def reads_memory(user: Node) -> bool:
+        if user.is_view:
+            return any(map(reads_memory, user.users))
+        return not (user.is_pointwise or user.op in _FUSED_BY_XLA or but_for(user))
+
+    return any(reads_memory(user) for user in node.users if user not in region)
 
 
-def _reads_memory(user: Node) -> bool:
-    if user.is_view:
-        return any(map(_reads_memory, user.users))
-    return not user.is_pointwise and user.op not in _FUSED_BY_XLA
-
-
-def outputs(region: Region, summed: Collection[Node]) -> list[Node]:
+def outputs(
+    region: Region, summed: Collection[Node], converts: Callable[[Node], bool]
+) -> list[Node]:
     """The values to store, if the kernel also computes the sums `summed`.
 
     A value that only feeds XLA's own fusions need not be stored: they can recompute it from an
     earlier one. Under `grad` that leaves the pre-activations in place of every derivative factor.
+    A dot that `converts` its operands counts as such a fusion, since XLA computes those copies.
     Of the cuts at equal depth from the dots, this takes the narrowest, and the deepest on a tie.
     """
-    stored = {node for node in region if must_be_stored(node, region)}
+    stored = {node for node in region if must_be_stored(node, region, but_for=converts)}
     wanted = {node for node in region if set(node.users).difference(region, summed)}
     depth: dict[Node, int] = {}
     for node in region:

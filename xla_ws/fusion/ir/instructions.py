@@ -29,10 +29,14 @@ class Load:
     dtype: DType
     parts: int = 1
     """With more than one, it is a dot's f32 operand, which MMAs read as a sum of parts in bf16."""
+    is_converted: bool = False
+    """Whether MMAs read a copy of the whole array in their own type. See `launch/scaled/`."""
 
     @property
     def bytes(self) -> int:
-        return extent(self.index.axes) * self.dtype.itemsize
+        """What the kernel reads."""
+        itemsize = self.parts * dtypes.F16.itemsize if self.is_converted else self.dtype.itemsize
+        return extent(self.index.axes) * itemsize
 
 
 @dataclass(frozen=True)

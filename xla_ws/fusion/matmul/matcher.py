@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from xla_ws.dtypes import BF16, DType
+from xla_ws.dtypes import BF16, F16, DType
 from xla_ws.errors import Refusal
-from xla_ws.fusion.analysis import dot_nodes, region
+from xla_ws.fusion.analysis import dot_nodes, prologue, region, scaled
 from xla_ws.fusion.analysis.region import Region
 from xla_ws.fusion.analysis.xla_baseline import baseline_of
 from xla_ws.fusion.ir.indexing import Inexpressible
@@ -88,6 +88,8 @@ def _regions(dot: Node, context: Context) -> Iterator[Region]:
 
 def _dot_sets(dot: Node, context: Context) -> list[list[Node]]:
     """`dot` with the dots that are added to it, with those that share an operand, and alone."""
+    if scaled.applies(dot, context.options):
+        return [[dot]]  # Each has scales of its own, and a range to check.
     depth = dot_nodes.contracted_size(dot)
     siblings = (
         x for x in dot_nodes.sharing_an_operand(dot) if dot_nodes.contracted_size(x) == depth
@@ -113,6 +115,8 @@ def _with_partners(dot: Node, others: Iterable[Node], context: Context) -> list[
 
 
 def _multiply_alike(dot: Node, other: Node, options: Options) -> bool:
+    if scaled.applies(other, options):
+        return False
     try:
         return _operand_type(other, options) == _operand_type(dot, options)
     except Refusal:
@@ -120,24 +124,34 @@ def _multiply_alike(dot: Node, other: Node, options: Options) -> bool:
 
 
 def _operand_type(dot: Node, options: Options) -> DType:
+    if scaled.applies(dot, options):
+        dot_nodes.check(dot)
+        return F16
     return dot_nodes.operand_type(dot, BF16 if options.narrow_float32 else None)
 
 
 def _fusion(grown: Region, summed: Sequence[Node], dtype: DType, options: Options) -> Fusion:
     """The fusion that computes a region and the sums `summed`. It may raise `Inexpressible`."""
-    stored = sorted(region.outputs(grown, summed), key=lambda node: (-node.bytes, -node.position))
-    outputs = (*stored, *summed)
+    stored = region.outputs(grown, summed, converts=lambda user: scaled.applies(user, options))
+    outputs = (*sorted(stored, key=lambda node: (-node.bytes, -node.position)), *summed)
     if not outputs:
         raise Refusal("nothing uses its result")
     found = epilogue.extract(grown, outputs)
-    if len(found.expression.of_type(Dot)) > MAX_DOTS:
+    is_scaled = any(scaled.applies(dot, options) for dot in found.dots)
+    if len(found.expression.of_type(Dot)) > (1 if is_scaled else MAX_DOTS):
         raise Inexpressible
 
     rounded = roundings.in_an_epilogue(found.expression, outputs, options)
+    inputs, prologues = list(found.inputs), []
+    if is_scaled:
+        rounded = scaled.with_converted_operands(rounded)
+        for operand in dict.fromkeys(found.inputs[x.input] for x in rounded.operands):
+            prologues.append(prologue.find(operand, inputs))
     spec = MatmulSpec(
         **tile_space(rounded, found.axes),
         operand_type=dtype,
-        inputs=ArrayType.each(found.inputs),
+        prologues=tuple(filter(None, prologues)),
+        inputs=ArrayType.each(inputs),
         outputs=ArrayType.each(outputs),
         output_indices=found.output_indices,
     )
@@ -146,4 +160,4 @@ def _fusion(grown: Region, summed: Sequence[Node], dtype: DType, options: Option
         raise Inexpressible
     baseline = baseline_of(simplified(found.expression), grown, found.dots, found.inputs, outputs)
     splitter = ContractionSplitter(spec)
-    return Fusion(spec, found.dots, found.inputs, outputs, baseline, splitter=splitter)
+    return Fusion(spec, found.dots, tuple(inputs), outputs, baseline, splitter=splitter)

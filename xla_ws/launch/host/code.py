@@ -12,6 +12,8 @@ from xla_ws.targets.cards import Card
 
 type RawOutputs = Mapping[int, tuple[Array, Binding]]
 """The arrays as the kernel wrote them, by the number of the output that each is for."""
+type Records = Mapping[str, Array]
+"""What the kernel wrote for the host code alone, by the argument's name."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class HostCode:
         return Prepared()
 
     def table(self, inputs: Sequence[Array]) -> Array:
-        """The kernel's argument that is bound to no array, such as a block map."""
+        """The kernel's block map."""
         raise NotImplementedError(f"{type(self).__name__} makes no table")
 
     def merge(self, raw: RawOutputs) -> dict[int, Array]:

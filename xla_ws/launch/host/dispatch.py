@@ -2,7 +2,8 @@
 
 import base64
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,14 +13,14 @@ from jax import Array, ShapeDtypeStruct
 
 from xla_ws import dtypes
 from xla_ws.emitters.kernel import Descriptor, Kernel
-from xla_ws.emitters.parts.arguments import Binding
+from xla_ws.emitters.parts.arguments import BLOCK_MAP, Binding
 from xla_ws.errors import BuildError
-from xla_ws.fusion.spec import ArrayType
+from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.cuda import libraries
 from xla_ws.launch.cuda.assembler import CAPABILITY
 from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.launch.host import packing
-from xla_ws.launch.host.code import HostCode
+from xla_ws.launch.host.code import HostCode, Prepared, RawOutputs, Records
 from xla_ws.simulator.run import simulate
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.targets.mma import WARP
@@ -33,34 +34,75 @@ _LENGTH_DELIMITED = 2
 """The wire type of a protocol buffer's nested message."""
 
 
-def as_function(host: HostCode, launcher: Launcher) -> Callable[..., list[Array]]:
-    """A function from the inputs of the host code's spec to its outputs."""
-    bound, spec = host.bound, host.bound.spec
-    types = [_raw_type(b, spec.outputs[b.array or 0]) for b in bound.outputs]
+@dataclass(frozen=True)
+class Launched:
+    """What one launch has given, before any of it is put together."""
 
-    def fusion(*inputs: Array) -> list[Array]:
-        prepared = host.prepare(inputs)
+    prepared: Prepared
+    raw: RawOutputs
+    records: Records
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel with its host code: a function from the inputs of its spec to the outputs."""
+
+    host: HostCode
+    launcher: Launcher
+
+    def __call__(self, *inputs: Array) -> list[Array]:
+        return self.finish(self.launch(inputs))
+
+    def launch(
+        self,
+        inputs: Sequence[Array],
+        converted: Mapping[int, Sequence[Array]] = {},
+        tables: Mapping[str, Array] = {},
+        amending: Launched | None = None,
+    ) -> Launched:
+        """`converted` has the parts of each converted input. `amending` gives up its outputs."""
+        bound = self.host.bound
+        prepared = self.host.prepare(inputs)
         arrays = *inputs, *prepared.inputs
-        arguments = [
-            host.table(inputs) if b.array is None else packing.pack(arrays[b.array], b)
-            for b in bound.inputs
-        ]
+
+        def argument(b: Binding) -> Array:
+            if b.array is None:
+                return self.host.table(inputs) if b.name == BLOCK_MAP else tables[b.name]
+            if b.is_converted:
+                return packing.pack(converted[b.array][b.part or 0], replace(b, part=None))
+            return packing.pack(arrays[b.array], b)
+
+        arguments = list(map(argument, bound.inputs))
+        types = [_raw_type(b, bound.spec) for b in bound.outputs]
         initial = []
         for binding, like in zip(bound.outputs, types, strict=True):
-            if binding.overwrites is not None:
+            if amending:
+                initial.append(_taken_over(amending.raw, binding, like))
+            elif binding.overwrites is not None:
                 initial.append(inputs[binding.overwrites])
             elif binding.zeroed:
                 initial.append(_zeros_after(prepared.inputs or arguments, like))
 
-        written = launcher(arguments, initial, types[len(initial) :])
+        written = self.launcher(arguments, initial, types[len(initial) :])
 
-        raw = {b.array or 0: (y, b) for y, b in zip(written, bound.outputs, strict=True)}
-        outputs = {**prepared.outputs, **host.merge(raw)}
+        pairs = list(zip(written, bound.outputs, strict=True))
+        raw = {b.array: (y, b) for y, b in pairs if b.array is not None}
+        return Launched(prepared, raw, {b.name: y for y, b in pairs if b.array is None})
+
+    def finish(self, launched: Launched) -> list[Array]:
+        spec, raw = self.host.bound.spec, launched.raw
+        outputs = {**launched.prepared.outputs, **self.host.merge(raw)}
         for n in raw.keys() - outputs:
             outputs[n] = packing.unpack(*raw[n], spec.outputs[n].shape)
         return [outputs[n].astype(array.dtype) for n, array in enumerate(spec.outputs)]
 
-    return fusion
+
+def _taken_over(earlier: RawOutputs, binding: Binding, like: ShapeDtypeStruct) -> Array:
+    assert binding.array is not None
+    array, its_binding = earlier[binding.array]
+    if (array.dtype, its_binding.packing) != (like.dtype, binding.packing):
+        raise BuildError("the fallback lays out its results otherwise than the kernel does")
+    return array
 
 
 def _zeros_after(arrays: Sequence[Array], like: ShapeDtypeStruct) -> Array:
@@ -70,7 +112,11 @@ def _zeros_after(arrays: Sequence[Array], like: ShapeDtypeStruct) -> Array:
     return jnp.full(like.shape, few >> 31, like.dtype)
 
 
-def _raw_type(binding: Binding, array: ArrayType) -> ShapeDtypeStruct:
+def _raw_type(binding: Binding, spec: KernelSpec) -> ShapeDtypeStruct:
+    if binding.array is None:
+        assert binding.packing
+        return ShapeDtypeStruct(binding.packing.packed_shape, binding.argument.dtype)
+    array = spec.outputs[binding.array]
     shape = binding.packing.packed_shape if binding.packing else array.shape
     dtype = array.dtype if array.dtype == dtypes.BOOL else binding.argument.dtype
     return ShapeDtypeStruct(shape, dtype)

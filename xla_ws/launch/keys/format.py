@@ -8,6 +8,9 @@ from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.keys.masks import Part
 from xla_ws.launch.keys.outline import Outline
 
+SCALED = "scaled f16"
+"""In a key's `variant`, this tells a kernel from the one that `narrow_float32` would give."""
+
 
 class KeyFormat(ABC):
     """The words are in users' files, so a change to any of them needs a new version."""

@@ -23,6 +23,8 @@ _STRADDLING_LOAD = 1.25
 _STRADDLING_SLOTS = 12
 """Issue slots for a store of such rows."""
 _PROBABILITY_SLOTS = 5
+_SCALING_SLOTS = 4
+"""To take the scale out of a product in scaled f16, and to check its range."""
 _DEFERRED_COST = 0.5
 """An epilogue that runs under MMAs still takes power and shared-memory cycles from them."""
 _DRAINED_COLUMNS = 128
@@ -75,6 +77,7 @@ def epilogue_slots(spec: MatmulSpec) -> int:
     probabilities = len(spec.expression.of_type(Probability))
     reductions = len(spec.reduced) + probabilities * _PROBABILITY_SLOTS
     arithmetic = roofline.issue_slots(spec, spec.expression)
+    arithmetic += _SCALING_SLOTS if spec.is_scaled else 0
     return arithmetic + stores * roofline.SLOTS_TO_MOVE + reductions
 
 

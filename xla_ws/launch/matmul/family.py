@@ -15,8 +15,10 @@ from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.keys.format import KeyFormat
 from xla_ws.launch.matmul import candidates, cost
+from xla_ws.launch.matmul.guard import MatmulGuard
 from xla_ws.launch.matmul.host import MatmulHostCode
 from xla_ws.launch.matmul.key_format import MatmulFormat
+from xla_ws.launch.scaled.guard import RangeGuard
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
 
@@ -58,3 +60,6 @@ class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
 
     def host_code(self, bound: BoundKernel) -> HostCode:
         return MatmulHostCode(bound)
+
+    def range_guard(self, bound: BoundKernel) -> RangeGuard:
+        return MatmulGuard(bound)

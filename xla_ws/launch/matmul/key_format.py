@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from xla_ws.fusion.spec import KernelSpec
-from xla_ws.launch.keys.format import KeyFormat
+from xla_ws.launch.keys.format import SCALED, KeyFormat
 from xla_ws.launch.keys.outline import Outline, arrow
 from xla_ws.launch.keys.terms import RELATIONS, KeyTerm
 
@@ -43,7 +43,8 @@ class MatmulFormat(KeyFormat):
         return _CUBLAS_EPILOGUE if _fits_cublas(outline) else ""
 
     def context(self, spec: KernelSpec, is_saved: Sequence[bool], fuses_into_consumer: bool) -> str:
-        return FUSES_INTO_CONSUMER if fuses_into_consumer else ""
+        words = {FUSES_INTO_CONSUMER: fuses_into_consumer, SCALED: spec.is_scaled}
+        return ", ".join(word for word, applies in words.items() if applies)
 
 
 def _name(term: KeyTerm) -> str | None:

@@ -1,0 +1,36 @@
+"""Marks the dots that XLA would run in TF32, for a kernel that runs them in scaled f16.
+
+f16 has TF32's ten bits of mantissa, at twice the rate. It lacks the range, so each operand is first
+multiplied by a power of two. `launch/scaled/` does that, and falls back where it is not enough.
+"""
+
+import dataclasses
+
+from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.instructions import Dot, Load
+from xla_ws.hlo.graph import Node, Precision
+from xla_ws.options import Options
+
+
+def applies(dot: Node, options: Options) -> bool:
+    """Whether `dot` needs the accuracy and the range of TF32, and no more."""
+    if dot.op != "dot" or not dot_nodes.is_wide(dot):
+        return False
+    precision = dot.attributes["dot"].precision
+    if precision == Precision.DEFAULT:
+        return not options.narrow_float32
+    return bool(precision == Precision.TF32)
+
+
+def with_converted_operands(expression: Expression) -> Expression:
+    """`expression`, with the operands of each `Dot` read from converted copies."""
+
+    def converted(load: Load) -> Load:
+        return dataclasses.replace(load, is_converted=True)
+
+    dots = {
+        i: dataclasses.replace(x, lhs=converted(x.lhs), rhs=converted(x.rhs))
+        for i, x in expression.of_type(Dot).items()
+    }
+    return expression.with_instructions(dots)

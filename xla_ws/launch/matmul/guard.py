@@ -1,0 +1,48 @@
+"""A matmul in scaled f16 is right if each line of its product outweighs what f16 has lost."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.program import PRODUCT
+from xla_ws.fusion.ir.indexing import extent
+from xla_ws.launch.host.code import Records
+from xla_ws.launch.scaled.conversion import is_normal
+from xla_ws.launch.scaled.guard import Operands, RangeGuard
+from xla_ws.launch.scaled.records import has_small_line
+
+_TILE_K = 32
+"""With two parts to an operand, a stage is then as large as the usual one."""
+
+
+class MatmulGuard(RangeGuard):
+    def scales(self, operands: Operands) -> Array:
+        return jnp.stack([self._unit(operands), 2 / self._limit(operands)])
+
+    def is_in_range(self, operands: Operands, records: Records) -> Array:
+        """A NaN or an infinity would pass for a large element, and hide the small ones."""
+        is_finite = jnp.isfinite(self._limit(operands))
+        return is_finite & is_normal(self._unit(operands)) & ~has_small_line(records, PRODUCT)
+
+    def fallback_parameters(self) -> MatmulParameters:
+        p = self.bound.parameters
+        assert isinstance(p, MatmulParameters)
+        return dataclasses.replace(p, tile_k=_TILE_K, deferred=0)
+
+    def _unit(self, operands: Operands) -> Array:
+        (dot,) = self.bound.spec.dots
+        return operands[dot.lhs.input].unit * operands[dot.rhs.input].unit
+
+    def _limit(self, operands: Operands) -> Array:
+        """It is never zero, which would make NaNs of a product of zeros."""
+        spec = self.bound.spec
+        (dot,) = spec.dots
+        lhs, rhs = (
+            operands[x.input].least_product(
+                extent(dot.over), extent(set(x.index.axes).difference(spec.batch))
+            )
+            for x in (dot.lhs, dot.rhs)
+        )
+        return jnp.maximum(lhs + rhs, 1)

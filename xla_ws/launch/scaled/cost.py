@@ -1,0 +1,42 @@
+"""What a kernel in scaled f16 needs around it, when its fallback does not run."""
+
+from xla_ws.dtypes import F16
+from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.ir.instructions import Load
+from xla_ws.fusion.spec import Fusion
+from xla_ws.launch.roofline import SMALL_KERNEL
+from xla_ws.targets.cards import Card
+
+_CONVERSION_KERNELS = 3
+"""Two find the greatest magnitude, and one converts."""
+_GUARD_KERNELS = 5
+"""One makes the scales, and the others read the records."""
+
+
+def seconds(fusion: Fusion, card: Card) -> float:
+    """The fallback and its splits are launched in any case."""
+    operands = fusion.spec.converted_inputs
+    converting = sum(_CONVERSION_KERNELS * SMALL_KERNEL / _readers(fusion, n) for n in operands)
+    guarding = (_GUARD_KERNELS + len(operands) + 1) * SMALL_KERNEL
+    return converting + guarding + traffic(fusion) / card.bandwidth
+
+
+def traffic(fusion: Fusion) -> int:
+    """The fusion's share of the bytes that converting its operands adds to XLA's own."""
+    spec = fusion.spec
+    prologues = {x.input: x.expression for x in spec.prologues}
+    total = 0
+    for n in spec.converted_inputs:
+        node = fusion.inputs[n]
+        if n in prologues:  # XLA's own version reads the sources once, and writes the operand.
+            sources = sum(x.bytes for x in prologues[n].of_type(Load).values())
+            moved = sources - node.bytes
+        else:
+            moved = 2 * node.bytes
+        total += (moved + node.size * F16.itemsize) // _readers(fusion, n)
+    return total
+
+
+def _readers(fusion: Fusion, operand: int) -> int:
+    """The dots that share one conversion."""
+    return max(len(set(dot_nodes.readers(fusion.inputs[operand]))), 1)
