@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--workers", type=int, default=1, help="processes (default: 1)")
     parser.add_argument("--limit", type=float, default=120, help="seconds for one program")
     parser.add_argument("--budget", type=float, help="seconds after which to stop and sum up")
+    parser.add_argument("--f32", action="store_true", help="write f32 programs, not 16-bit ones")
     parser.add_argument("--show", action="store_true", help="only print the programs")
     parser.add_argument("--build", action="store_true", help="only compile them for an H100")
     arguments = parser.parse_args()
@@ -27,16 +28,17 @@ def main():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     from .generator import generate
 
+    program = functools.partial(generate, f32=arguments.f32)
     if arguments.show:
-        print(*map(generate, seeds), sep="\n\n")
+        print(*map(program, seeds), sep="\n\n")
         return 0
-    task = functools.partial(campaign.attempt, build_only=arguments.build)
+    task = functools.partial(campaign.attempt, build_only=arguments.build, f32=arguments.f32)
     done, start = [], time.monotonic()
     for outcome in campaign.outcomes(seeds, arguments.workers, arguments.limit, task):
         done.append(outcome)
         seconds = time.monotonic() - start
         if outcome.failure:
-            print(f"seed {outcome.seed} {outcome.failure}\n{generate(outcome.seed)}\n", flush=True)
+            print(f"seed {outcome.seed} {outcome.failure}\n{program(outcome.seed)}\n", flush=True)
         if len(done) % 100 == 0 and len(done) < len(seeds):
             print(f"after {seconds:.0f} s: {campaign.summary(done)}\n", flush=True)
         if arguments.budget and seconds > arguments.budget:

@@ -32,13 +32,13 @@ class Outcome:
     blunt: int = 0
 
 
-def attempt(seed, build_only=False):
+def attempt(seed, build_only=False, f32=False):
     from .generator import generate
     from .oracle import NoYardstick, Trial, Violation, lowered
 
     kinds = frozenset()
     try:
-        program = generate(seed)
+        program = generate(seed, f32)
         if build_only:
             return Outcome(seed, None, frozenset(lowered(program, program.function(), "cuda")[1]))
         trial = Trial(program)

@@ -6,7 +6,7 @@ import numpy as np
 
 from xla_ws.launch.kinds import KINDS
 
-from . import softmaxes, steps
+from . import ranges, softmaxes, steps
 from .program import Integers, Normal, Program
 from .writer import Writer, listed
 
@@ -19,8 +19,9 @@ _GRADIENT_SCALES = 1, 2**-6, 2**-11
 """Small gradients test the range of f16."""
 
 
-def generate(seed):
-    w = Writer(seed)
+def generate(seed, f32=False):
+    """With `f32`, the program computes in f32 or has f32 weights, and its data has f32's range."""
+    w = Writer(seed, f32)
     is_differentiated = w.chance(0.5)
     last = _body(w, w.share(softmaxes.tokens(w)), w.weighted({1: 6, 2: 3, 3: 1}), is_differentiated)
     others = [x for x in w.scopes[0].shared if x != last and x not in w.inputs]
@@ -29,6 +30,8 @@ def generate(seed):
     forward, w.scopes[0].lines = dataclasses.replace(w.scopes[0]), []
     parameters = list(w.inputs)
     function = w.define("forward", parameters, forward, f"[{listed(outputs)}]")
+    if w.is_f32 and (precision := w.weighted({None: 6, "high": 1, "highest": 2})):
+        function = f"jax.default_matmul_precision('{precision}')({function})"
     if is_differentiated:
         scale = _GRADIENT_SCALES[seed % len(_GRADIENT_SCALES)]
         function = _differentiated(w, function, parameters, outputs, scale)
@@ -37,13 +40,16 @@ def generate(seed):
         function, inputs = _batched(w, function)
     w.write(f"program = {function}")
 
+    if f32:
+        inputs = ranges.distorted_inputs(w, inputs)
     floats = [x for x in inputs if x.is_float]
     poisoned = w.shuffled(floats)[: w.weighted({0: 15, 1: 4, 2: 1})]
     poison = {x: w.pick(np.nan, np.inf, -np.inf) for x in poisoned}
     options = {"warp_specialize": w.chance(0.85), "deterministic": w.chance(0.2)}
     if w.chance(0.15):  # Then XLA has some of what would be planned together.
         options["kinds"] = w.shuffled(tuple(KINDS))[: w.pick(1, 2)]
-    return Program(seed, "\n".join(w.scopes[0].lines), inputs, poison, options, w.pick(1, 3, 132))
+    source, sms = "\n".join(w.scopes[0].lines), w.pick(1, 3, 132)
+    return Program(seed, source, inputs, poison, options, sms, w.is_f32)
 
 
 def _body(w, x, count, is_differentiated):

@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 import xla_ws
+from tests.support import lines
+from tests.support.noise import noisy_runs
 from xla_ws import backend
 from xla_ws.targets.cards import CARDS
 
@@ -27,6 +29,9 @@ NEAR_ZERO = 0.01
 """The share of values whose sign, and so their product with an infinity, rounding may decide."""
 JITTERS = 8
 """Each finds a sign that rounding decides about half of the time."""
+LINE_DRAWS = 5
+"""A rounding can tip a comparison too seldom for the noisy runs to show it. So a line that misses
+its bound is a fault if the same output has one in most of this many draws."""
 ANTIDOTES = (0.5, -3.0, 7.0)
 
 
@@ -34,6 +39,7 @@ class Allowance(enum.StrEnum):
     """What a program needed, beyond the plain bound."""
 
     DRAWS = "met the bound only together with further draws"
+    LINE = "missed the bound of a line in one draw, and met it in most"
     OVERFLOW = "differed where an intermediate of XLA's overflowed"
     SIGN = "gave a few infinities another sign"
     RESIDUE = "left a rounding error where terms cancel to zero"
@@ -134,23 +140,27 @@ class Trial:
         self._exact, self._spread, self._jittered = (
             in_float64(self._evaluator(x)) for x in (Exact(), Spreading(), Jittering())
         )
+        self._noisy = noisy_runs(self._jaxpr)
         self.allowances = set()
 
     @np.errstate(all="ignore")
     def judge(self):
         """The errors of each output. Raises `Violation`."""
-        totals, draws = self._errors(0), 1
+        first = self._with_allowances(0)
+        totals, draws = _errors(first, 0), 1
         missed = [i for i, total in enumerate(totals) if total.exceed()]
         hopeless = {i for i in missed if totals[i].exceed(HOPELESS)}
         while missed:
             if draws == DRAWS or (draws > 3 and hopeless):
                 i = min(hopeless or missed)
                 raise Violation(f"output {i} misses the bound over {draws} draws: {totals[i]}")
-            errors = self._errors(draws)
+            errors = _errors(self._with_allowances(draws), draws)
             hopeless = {i for i in hopeless if errors[i].exceed(HOPELESS)}
             totals = [a + b for a, b in zip(totals, errors, strict=True)]
             missed, draws = [i for i in missed if totals[i].exceed()], draws + 1
             self.allowances.add(Allowance.DRAWS)
+        if self._program.is_f32:
+            self._judge_lines(first)
         return totals
 
     def outputs(self, draw):
@@ -161,14 +171,38 @@ class Trial:
             raise Violation(f"the results are {mine}, and XLA's are {theirs}")
         return list(map(Output, wide(ours), wide(xla), self._exact(arguments)))
 
-    def _errors(self, draw):
+    def _judge_lines(self, first):
+        suspects = self._missed_lines(first, 0)
+        if not suspects:
+            return
+        others = [self._missed_lines(self._with_allowances(x), x) for x in range(1, LINE_DRAWS)]
+        for i, miss in suspects.items():
+            if 1 + sum(i in missed for missed in others) > LINE_DRAWS / 2:
+                raise Violation(f"a line misses the bound in most draws: {miss}")
+        self.allowances.add(Allowance.LINE)
+
+    def _missed_lines(self, outputs, draw):
+        """One miss for each output that has any."""
+        poisoned, cured = (self._program.arguments(draw, x) for x in (None, ANTIDOTES[0]))
+
+        def noisy(number):
+            run = self._noisy(poisoned, number)
+            if not self._program.poison:
+                return run
+            pairs = zip(run, self._noisy(cured, number), strict=True)
+            return [np.where(np.isfinite(x), x, without) for x, without in pairs]
+
+        ours, xla, exact = zip(*((y.ours, y.xla, y.exact) for y in outputs), strict=True)
+        return {miss.output: miss for miss in lines.misses(ours, xla, exact, noisy)}
+
+    def _with_allowances(self, draw):
         outputs = self.outputs(draw)
         for i, y in enumerate(outputs):
             self._note(Allowance.OVERFLOW, y.excuse(~np.isfinite(y.xla) & np.isfinite(y.exact)))
             if np.sum(y.spoiled & y.misplaced) <= NEAR_ZERO * np.sum(y.spoiled):
                 self._note(Allowance.SIGN, y.excuse(y.spoiled))
             if y.is_a_residue:
-                jittered = self._jittered(self._program.arguments(draw))[i]
+                jittered = self._with_noise(self._program.arguments(draw))[i]
                 y.xla = np.where(np.isfinite(y.xla), jittered, y.xla)
                 self.allowances.add(Allowance.RESIDUE)
         if self._program.poison:
@@ -179,7 +213,11 @@ class Trial:
         has_an_infinity = np.isinf(list(self._program.poison.values())).any()
         if has_an_infinity and any(y.misplaced.any() for y in outputs):
             self._allow_for_signs(outputs, draw)
-        return [y.errors(f"output {i} of draw {draw}") for i, y in enumerate(outputs)]
+        return outputs
+
+    def _with_noise(self, arguments):
+        """Only the noisy runs know that a dot rounds its f32 operands."""
+        return self._noisy(arguments, 0) if self._program.is_f32 else self._jittered(arguments)
 
     def _allow_for_poison(self, outputs, draw):
         """Poison is masked from an element if no finite number in its place changes that."""
@@ -220,6 +258,10 @@ class Trial:
             if "UNIMPLEMENTED" in str(error):
                 raise NoYardstick from error
             raise
+
+
+def _errors(outputs, draw):
+    return [y.errors(f"output {i} of draw {draw}") for i, y in enumerate(outputs)]
 
 
 def lowered(program, function, platform):

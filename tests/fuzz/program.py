@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from tests.support.hard_data import magnitudes
+
 NAMES = {
     "jax": jax,
     "jnp": jnp,
@@ -21,6 +23,7 @@ NAMES = {
     "i32": jnp.int32,
     "policies": jax.checkpoint_policies,
     "checkpoint_name": checkpoint_name,
+    "magnitudes": lambda n, decades: magnitudes(np.random.default_rng(n), n, -decades, decades),
 }
 """All that the source may use."""
 
@@ -86,6 +89,8 @@ class Program:
     options: dict
     sms: int
     """On a small card, each block takes several tiles even at these sizes."""
+    is_f32: bool = False
+    """Whether it computes in f32, so that each row and each column of its results is judged."""
 
     def function(self):
         file = f"<seed {self.seed}>"

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from . import ranges
 from .program import Integers, Normal
 from .steps import LARGEST, einsum, pointwise, project
 
@@ -38,12 +39,12 @@ def attention(w, x):
     heads = w.pick(*(n for n in (1, 2, 2, 4) if n == 1 or n * batch * queries * keys <= LARGEST))
     shared = w.pick(*(n for n in (heads, heads, heads // 2, 1) if n))
     depth = w.pick(*HEAD_DIMENSIONS)
-    peak = w.weighted({1: 12, 8: 3, 1e3: 1, 1e12 if w.half == "bf16" else 1e3 / 4: 1})
+    peak = w.weighted({1: 12, 8: 3, 1e3: 1, 1e3 / 4 if w.dtype == "f16" else 1e12: 1})
 
     def operand(stem, length, count, width):
         shape = batch, length, count, width
         if length == queries and not is_bare and w.chance(0.9 if stem == "q" else 0.35):
-            return w.let(stem, f"{w.cast(project(w, x, count * width), w.half)}.reshape{shape}")
+            return w.let(stem, f"{w.cast(project(w, x, count * width), w.dtype)}.reshape{shape}")
         order = w.pick([0, 1, 2, 3], [0, 1, 2, 3], [0, 2, 1, 3], w.shuffled(range(4)))
         dtype = "f32" if w.chance(0.08) else None
         drawn = activations(w, w.pick(0, 0.3), peak if stem == "q" else 1)
@@ -54,12 +55,14 @@ def attention(w, x):
     q, k = operand("q", queries, heads, depth), operand("k", keys, shared, depth)
     k = q if k.shape == q.shape and w.chance(0.05) else k
     if w.chance(0.15):
-        out = _library_attention(w, q, k, operand("v", keys, shared, depth))
+        attend, v = _library_attention, operand("v", keys, shared, depth)
     else:
         width = depth if w.chance(0.7) else w.pick(*HEAD_DIMENSIONS)
-        out = _written_attention(
-            w, q, k, k if w.chance(0.05) else operand("v", keys, shared, width)
-        )
+        attend, v = _written_attention, k if w.chance(0.05) else operand("v", keys, shared, width)
+    channels, columns = ranges.factors(w, depth), ranges.factors(w, v.shape[-1])
+    q, k = ranges.scaled(w, q, -1, "*", channels), ranges.scaled(w, k, -1, "/", channels)
+    out = attend(w, *w.narrowed(q, k, ranges.scaled(w, v, -1, "*", columns)))
+    out = ranges.scaled(w, out, -1, "/", columns)
     return w.let("x", f"{out}.reshape({batch}, {queries}, -1)")
 
 
@@ -76,8 +79,8 @@ def _library_attention(w, q, k, v):
         "key_value_seq_lengths": lambda: lengths(keys),
     }
     given = "".join(f", {name}={make()}" for name, make in options.items() if w.chance(0.3))
-    # It asks for an f16 algorithm that XLA lacks on the CPU.
-    q, k, v = (w.cast(x, "bf16") for x in (q, k, v))
+    # For f16 it asks for an algorithm that XLA lacks on the CPU.
+    q, k, v = (w.cast(x, "f32" if w.is_f32 else "bf16") for x in (q, k, v))
     return w.let("o", f"nn.dot_product_attention({q}, {k}, {v}{given})")
 
 
@@ -285,7 +288,7 @@ def recomputed(w, x):
 
     Hand-written backward passes do that. A kernel may compute either copy, or both.
     """
-    x = w.cast(as_tokens(w, x), w.half)
+    x = w.cast(as_tokens(w, x), w.dtype)
     (batch, length, depth), scale = x.shape, w.pick(1, 4, 8)
     words = w.pick(*(n for n in VOCABULARIES[2:] if n == 64 or n * batch * length <= LARGEST))
     is_batched = w.chance(0.5)
@@ -303,7 +306,7 @@ def recomputed(w, x):
     p = w.let("p", f"jnp.exp({again} - {total})")
     if w.chance(0.4):
         return w.let("x", f"{p}.sum(-1, keepdims=True) * {x}")
-    return w.let("x", f"jnp.einsum('bqk,{letters}->bqd', {p}.astype({w.half}), {table})")
+    return w.let("x", f"jnp.einsum('bqk,{letters}->bqd', {p}.astype({w.dtype}), {table})")
 
 
 def _cross_entropy(w, s, labels):

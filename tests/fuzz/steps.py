@@ -3,10 +3,12 @@
 They keep values near one, so that an overflow seldom hides the rest of a program.
 """
 
+from . import ranges
 from .program import Normal
 
 LARGEST = 150_000
 WIDTHS = (1, 7, 8, 16, 24, 32, 64, 64, 72, 128, 136)
+PRECISIONS = "default", "high", "highest"
 
 SMOOTH = (
     *("nn.gelu({0})", "nn.gelu({0}, approximate=False)", "nn.silu({0})", "nn.sigmoid({0})"),
@@ -53,20 +55,30 @@ def pointwise(w, x):
 
 def project(w, x, width, axis=-1):
     """A dot with new weights. Its columns come last."""
-    x = w.cast(x, w.half) if w.chance(0.95) else x
+    x = w.cast(x, w.dtype) if w.chance(0.95) else x
     x = x if x.shape else w.let("x", f"{x}[None]")
     letters = "abcdefgh"[: len(x.shape)]
     summed, depth = letters[axis], x.shape[axis]
     order = w.pick(f"{summed}n", f"{summed}n", f"n{summed}")
     shape = [width if letter == "n" else depth for letter in order]
-    weights = w.input("w", shape, w.pick(*[w.half] * 5, "f32"), Normal(depth**-0.5))
-    weights, result = w.cast(weights, w.half), f"{letters.replace(summed, '')}n"
-    return einsum(w, "y", (letters, x), (order, weights), result)
+    stored = "f32" if w.style == "master weights" else w.pick(*[w.dtype] * 5, "f32")
+    weights = w.input("w", shape, stored, Normal(depth**-0.5))
+    weights, result = w.cast(weights, w.dtype), f"{letters.replace(summed, '')}n"
+    x, weights = w.narrowed(x, weights)
+    channels, columns = ranges.factors(w, depth), ranges.factors(w, width)
+    rows = ranges.factors(w, x.shape[-2]) if axis == -1 and len(x.shape) > 1 else None
+    x = ranges.scaled(w, ranges.scaled(w, x, axis, "*", channels), -2, "*", rows)
+    weights = ranges.scaled(w, weights, order.index(summed), "/", channels)
+    weights = ranges.scaled(w, weights, order.index("n"), "*", columns)
+    y = einsum(w, "y", (letters, x), (order, weights), result)
+    return ranges.scaled(w, ranges.scaled(w, y, -1, "/", columns), -2, "/", rows)
 
 
 def einsum(w, stem, left, right, result, widened=0.15):
     (a, x), (b, y) = (left, right) if w.chance(0.8) else (right, left)
     extra = ", preferred_element_type=f32" if w.chance(widened) else ""
+    if w.is_f32 and w.chance(0.05):
+        extra += f", precision='{w.pick(*PRECISIONS)}'"
     return w.let(stem, f"jnp.einsum('{a},{b}->{result}', {x}, {y}{extra})")
 
 
@@ -94,7 +106,7 @@ def product(w, x):
     other = w.earlier(lambda y: y.shape[:-1] == x.shape[:-1]) or x
     if x.size // x.shape[-2] * other.shape[-1] > LARGEST:
         return dense(w, x)
-    y = einsum(w, "y", ("...km", w.cast(x, w.half)), ("...kn", w.cast(other, w.half)), "...mn")
+    y = einsum(w, "y", ("...km", w.cast(x, w.dtype)), ("...kn", w.cast(other, w.dtype)), "...mn")
     return pointwise(w, w.let("x", f"{y} / {x.shape[-2]}"))
 
 

@@ -26,9 +26,17 @@ class Scope:
 
 
 class Writer:
-    def __init__(self, seed):
+    """`dtype` is the type of the activations, and of most inputs."""
+
+    def __init__(self, seed, f32=False):
         self.random = random.Random(seed)
-        self.half = self.pick("bf16", "bf16", "f16")
+        styles = {"pure": 6, "mixed": 3, "master weights": 1}
+        self.style = self.weighted(styles) if f32 else "16 bits"
+        self.is_f32 = self.style in ("pure", "mixed")
+        if f32:
+            self.dtype = "f32" if self.is_f32 else "bf16"
+        else:
+            self.dtype = self.pick("bf16", "bf16", "f16")
         self.inputs = {}
         self.scopes = [Scope()]
         self._values = {}
@@ -68,9 +76,16 @@ class Writer:
     def cast(self, x, dtype):
         return x if x.dtype == dtype else self.let("x", f"{x}.astype({dtype})")
 
+    def narrowed(self, *operands):
+        """In a program of mixed types, one of them may be cast to bf16."""
+        if self.style != "mixed" or self.chance(0.4):
+            return operands
+        chosen = self.random.randrange(len(operands))
+        return [self.cast(x, "bf16") if i == chosen else x for i, x in enumerate(operands)]
+
     def input(self, stem, shape, dtype=None, distribution=None, depth=None):
         """A new argument of the program. In a loop or a map it may differ from turn to turn."""
-        dtype, distribution = dtype or self.half, distribution or Normal()
+        dtype, distribution = dtype or self.dtype, distribution or Normal()
         depth = len(self.scopes) - 1 if depth is None else depth
         scope = self.scopes[depth]
         if depth and not (scope.length and self.chance(0.6)):
