@@ -6,10 +6,17 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from tests.support.hard_data import ATTENTION_CASES, attention_data, valid_length
-from tests.support.harness import compiled
+from tests.support.hard_data import (
+    ATTENTION_CASES,
+    DOT_CASES,
+    attention_data,
+    dot_data,
+    valid_length,
+)
+from tests.support.harness import BF16, F32, compiled, normal
 from tests.support.lines import SLACK, LineJudge
 
+M, K, N = 136, 72, 200
 SHAPE = 2, 184, 2, 16
 
 
@@ -59,3 +66,38 @@ def test_attention(precision, case):
     kinds = {"attention", "attention_backward"}
     slack = SLACK / 10 if precision == "highest" else SLACK
     check_fused(ATTENTIONS[precision], args, kinds, slack=slack, may_vanish="NaN" in case)
+
+
+@with_backward
+def scaled_dot(x, w):
+    return 0.3 * (x @ w)
+
+
+@with_backward
+def swish(x, w):
+    return jax.nn.silu(x @ w)
+
+
+@pytest.mark.parametrize("case", DOT_CASES)
+@pytest.mark.parametrize("program", [scaled_dot, swish], ids=lambda f: f.__name__)
+def test_a_matmul_with_an_epilogue(program, case):
+    check_fused(program, dot_data(case, M, K, N), {"matmul"})
+
+
+@pytest.mark.parametrize("case", DOT_CASES)
+@pytest.mark.parametrize("narrow", ["x", "w"])
+def test_a_dot_of_f32_and_bf16(narrow, case):
+    x, w, dy = dot_data(case, M, K, N)
+    x, w = (x.astype(BF16), w) if narrow == "x" else (x, w.astype(BF16))
+    check_fused(scaled_dot, (x, w, dy), {"matmul"})
+
+
+@with_backward
+def mlp(x, w, v):
+    return jax.nn.silu(x @ w) @ v
+
+
+@pytest.mark.parametrize("case", DOT_CASES)
+def test_an_mlp(case):
+    x, w, dy = dot_data(case, M, K, N, dy_shape=(M, K))
+    check_fused(mlp, (x, w, normal(0, N, K, scale=N**-0.5, dtype=F32), dy), {"matmul"})
