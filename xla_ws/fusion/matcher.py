@@ -2,10 +2,11 @@
 
 import abc
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from xla_ws.fusion.analysis.dependence import Dependence
+from xla_ws.fusion.analysis.prologue import Prologues
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.options import Options
@@ -18,6 +19,7 @@ class Context:
     graph: Graph
     dependence: Dependence
     options: Options
+    prologues: Prologues = field(default_factory=Prologues)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,8 @@ class Prologue:
     """Computes one of a kernel's inputs from others, over `axes` that run through its elements."""
 
     input: int
+    sources: tuple[int, ...]
+    """The kernel's inputs that the expression reads. It numbers them from zero."""
     expression: Expression
     axes: Axes
 

@@ -11,7 +11,7 @@ import jax
 from jax.interpreters import mlir
 
 from xla_ws import jax_internals, options
-from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.emitters.kernel import BoundKernel, Kernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
 from xla_ws.fusion.spec import Computation, KernelSpec
@@ -62,36 +62,32 @@ def compiled(
     leaner = parameters.with_fewer_registers()
     if leaner and (binary.spilled_bytes or binary.warnings or binary.hazard):
         return compiled(spec, leaner, card)
+    return bound, _checked(binary)
+
+
+def _checked(binary: Binary) -> Binary:
     if binary.hazard:
         raise BuildError(f"ptxas lets `{binary.hazard}` run before the MMA that it needs is done")
-    return bound, binary
+    return binary
 
 
 def as_function(
     bound: BoundKernel, binary: Binary | None, wrapper: Computation | None
 ) -> wrappers.Function:
     """The kernel with its host code and wrapper. With no `binary`, it runs on the simulator."""
-
-    def build(spec: KernelSpec, parameters: BlockLevelParameters) -> dispatch.Call:
-        return _call(*_kernel(spec, parameters, bound.card, simulate=binary is None))
-
-    call = _call(bound, binary)
-    function = with_fallback(call, build) if bound.spec.is_scaled else call
+    kernel = bound.kernel
+    launcher = dispatch.on_gpu(kernel, binary) if binary else dispatch.on_simulator(kernel)
+    call = dispatch.Call(family_of(bound.spec).host_code(bound), launcher)
+    function: wrappers.Function = call
+    if bound.spec.is_scaled:
+        function = with_fallback(call, _on_gpu if binary else dispatch.on_simulator)
     return wrappers.around(wrapper, function) if wrapper else function
 
 
-def _kernel(
-    spec: KernelSpec, parameters: BlockLevelParameters, card: Card, simulate: bool
-) -> tuple[BoundKernel, Binary | None]:
-    if simulate:
-        return family_of(spec).bind(spec, parameters, card), None
-    return compiled(spec, parameters, card)
-
-
-def _call(bound: BoundKernel, binary: Binary | None) -> dispatch.Call:
-    kernel = bound.kernel
-    launcher = dispatch.on_gpu(kernel, binary) if binary else dispatch.on_simulator(kernel)
-    return dispatch.Call(family_of(bound.spec).host_code(bound), launcher)
+@functools.lru_cache(maxsize=256)
+def _on_gpu(kernel: Kernel) -> dispatch.Launcher:
+    """For the kernels that run around one in scaled f16."""
+    return dispatch.on_gpu(kernel, _checked(compiler.compile_kernel(kernel)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -103,7 +99,10 @@ def _build(
     platform: str,
     simulate: bool,
 ) -> Built:
-    bound, binary = _kernel(spec, parameters, card, simulate)
+    if simulate:
+        bound, binary = family_of(spec).bind(spec, parameters, card), None
+    else:
+        bound, binary = compiled(spec, parameters, card)
     fusion = as_function(bound, binary, wrapper)
     function = jax.jit(lambda *inputs: fusion(*inputs), keep_unused=True)
     # A callback is lowered for the default device, which on a GPU's host is not the CPU.

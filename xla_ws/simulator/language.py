@@ -84,7 +84,9 @@ def _where(condition: Any, x: Any, y: Any) -> Any:
     return np.where(condition, x, y)
 
 
-def _reduce(x: Tensor, axis: int, combine: Callable[..., Tensor], keep_dims: bool) -> Tensor:
+def _reduce(
+    x: Tensor, axis: int, combine: Callable[..., Tensor], keep_dims: bool = False
+) -> Tensor:
     """Combines halves until one value is left. A tile's sides are powers of two."""
     while x.shape[axis] > 1:
         x = combine(*map(Tensor, np.split(values(x), 2, axis)))
@@ -112,9 +114,10 @@ _PURE: dict[str, Any] = {
     "inline_asm_elementwise": registers.inline_asm,
     "full_like": lambda x, value, dtype: _full(x.shape, value, dtype),
     "load": Pointer.load,
+    "num_warps": lambda: None,  # Only a layout asks.
     "reduce": _reduce,
     "store": Pointer.store,
-    "sum": lambda x, axis, keep_dims: _reduce(x, axis, operator.add, keep_dims),
+    "sum": lambda x, axis, keep_dims=False: _reduce(x, axis, operator.add, keep_dims),
     "maximum": registers.extremum(np.fmax, np.maximum),
     "minimum": registers.extremum(np.fmin, np.minimum),
     "split": lambda x: (x[..., 0], x[..., 1]),

@@ -32,10 +32,9 @@ def simulate(
     with np.errstate(all="ignore"):
         for cta in range(subject.program.grid):
             machine.run(cta, names[subject.program.name](*arguments))
-    fresh = arguments[len(inputs) :]
-    if subject.program.is_conditional and not any(output.written.any() for output in fresh):
+    if subject.program.is_conditional:
         return
-    for output in fresh:
+    for output in arguments[len(inputs) :]:
         if not output.written.all():
             first = np.argwhere(~output.written)[0].tolist()
             raise UnwrittenOutput(f"nothing writes {output.name} at {first}")

@@ -53,6 +53,11 @@ class ExtractedModule:
 
         # A derived input is not drawn at random, but computed from the nodes that it maps to.
         derived = _tied(inputs, outputs) if len(fusions) > 1 else {}
+        derived |= {
+            x.inputs[prologue.input]: [x.inputs[n] for n in prologue.sources]
+            for x in fusions
+            for prologue in x.spec.prologues
+        }
         copies = {x.node: x for fusion in fusions for x in fusion.copies if x.node not in derived}
         self.copies = [x for x in copies.values() if _can_be_timed(x, {*inputs, *outputs})]
         starts = {copy.node: _starts(copy) for copy in self.copies}

@@ -67,6 +67,45 @@ def row_maximum(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def few_numbers(pointer: gl.tensor, count: gl.constexpr, width: gl.constexpr) -> gl.tensor:
+    """Each warp loads all of them, and zeros up to `width`, so that it can reduce them alone."""
+    layout: gl.constexpr = gl.BlockedLayout([(width + 31) // 32], [32], [gl.num_warps()], [0])
+    at = gl.arange(0, width, layout)
+    return gl.load(pointer + at, at < count, other=0)
+
+
+@gluon.jit
+def greatest_of(pointer: gl.tensor, count: gl.constexpr, width: gl.constexpr) -> gl.tensor:
+    return gl.reduce(few_numbers(pointer, count, width), 0, maximum)
+
+
+@gluon.jit
+def total_of(pointer: gl.tensor, count: gl.constexpr, width: gl.constexpr) -> gl.tensor:
+    return gl.sum(few_numbers(pointer, count, width), 0)
+
+
+@gluon.jit
+def f16_unit(x: gl.tensor) -> gl.tensor:
+    """The power of two in which `x` counts from 2**15 to 2**16, as far as f32 has one."""
+    exponent = gl.maximum(x.to(gl.int32, bitcast=True) >> 23 & 255, 16) - 15
+    return gl.where(x == 0.0, 1.0, (exponent << 23).to(gl.float32, bitcast=True))
+
+
+@gluon.jit
+def reciprocal_of_power(x: gl.tensor) -> gl.tensor:
+    """A division would be approximate."""
+    return (0x7F000000 - x.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def scaled_to_f16(x: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """Only zero becomes zero. Whatever else is too small becomes the least f16 of its sign."""
+    least: gl.constexpr = 2.0**-24
+    signed_least = gl.minimum(gl.maximum(x * 2.0**127, -least), least)
+    return gl.where(gl.abs(x * scale) < least, signed_least, x * scale).to(gl.float16)
+
+
+@gluon.jit
 def shift_in(words: gl.tensor, x: gl.tensor) -> gl.tensor:
     """Appends the first four bits of each f32, in one funnel shift."""
     return words << 4 | (x.to(gl.uint32, bitcast=True) >> 28).to(words.dtype)

@@ -134,7 +134,7 @@ class Program:
     grid: int
     """How many CTAs run it."""
     is_conditional: bool = False
-    """Whether its whole body is under a condition, so that it may write nothing."""
+    """Whether what it writes depends on a flag, so that it may leave an output unwritten."""
 
 
 def wait_for(mmas: Sequence[Mma], pending: int = 0) -> Block:

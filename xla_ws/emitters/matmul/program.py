@@ -5,8 +5,8 @@ from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tile_loop import TWO_OVER_LIMIT, TileLoop
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
-from xla_ws.emitters.parts.range_check import RangeCheck
 from xla_ws.emitters.parts.reductions import RowReductions
+from xla_ws.emitters.scaled.range_check import RangeCheck
 from xla_ws.fusion.matmul.spec import MatmulSpec
 
 PRODUCT = "product"
@@ -24,7 +24,9 @@ def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Argu
     for i in sums.running:
         sums.update(i)
     start = (*epilogue.preamble, *sums.reset())
-    finish: Block = tuple(loop.store_partial(epilogue.tile, y, sums.running[y.id]) for y in spec.reduced)
+    finish: Block = tuple(
+        loop.store_partial(epilogue.tile, y, sums.running[y.id]) for y in spec.reduced
+    )
     if spec.is_scaled:
         check = RangeCheck(PRODUCT, loop.arguments, epilogue.tile, p.piece)
         (product,) = loop.products(epilogue).values()

@@ -29,6 +29,10 @@ class Epilogue(Evaluator):
         else:
             self._store(tensor, placed, self.tile.outer, self._narrowed(result.id, result.dtype))
 
+    def store_value(self, result: Result, placed: Placement, value: Value) -> None:
+        """Stores a value that the emitter has made for a result, in the result's type."""
+        self._store(self._arguments.output(result, placed), placed, self.tile.outer, value)
+
     def store_rows(self, result: Result) -> None:
         """Stores a result that has one value to a row."""
         value = pointwise.narrowed(self.value(result.id), result.dtype)

@@ -1,15 +1,17 @@
 """Finds what a converted operand can be computed from, so that it need not be in memory itself.
 
-XLA converts an operand to f16 in the loop that computes it. Only the fallback needs it in f32, and
-that seldom runs. So the fallback computes `gelu(h)` again from `h`, which the gradient keeps in any
-case, and nothing ever writes it.
+The kernel that converts `gelu(h)` to f16 computes it from `h`. So does the one that splits it for
+the fallback. The gradient keeps `h` in any case, and nothing ever writes `gelu(h)` in f32.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from xla_ws.dtypes import F32
 from xla_ws.fusion.analysis import region
 from xla_ws.fusion.analysis.extract import Extractor
-from xla_ws.fusion.ir.indexing import Inexpressible, Space, row_major
+from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.indexing import Axes, Inexpressible, Space, row_major
 from xla_ws.fusion.ir.instructions import Operation
 from xla_ws.fusion.spec import Prologue
 from xla_ws.hlo.graph import Node
@@ -21,32 +23,55 @@ _LARGE = 8
 """A source counts as large beside an operand with fewer than this many times its elements."""
 
 
-def find(operand: Node, inputs: list[Node]) -> Prologue | None:
-    """The prologue of one of a fusion's `inputs`, if it has one. Its sources join the `inputs`."""
-    if not operand.is_pointwise or _is_stored_for_others(operand):
+class Found(NamedTuple):
+    sources: list[Node]
+    expression: Expression
+    axes: Axes
+
+
+class Prologues:
+    """Remembers each operand's prologue, since only dots that agree on it share a conversion."""
+
+    def __init__(self) -> None:
+        self._found: dict[Node, Found | None] = {}
+
+    def of(
+        self, inputs: Sequence[Node], operands: Iterable[int]
+    ) -> tuple[tuple[Prologue, ...], tuple[Node, ...]]:
+        """The prologues that some of a fusion's `inputs` have, and those with the sources."""
+        numbers = {node: n for n, node in enumerate(inputs)}
+        prologues = []
+        for n in operands:
+            if inputs[n] not in self._found:
+                self._found[inputs[n]] = _find(inputs[n])
+            if found := self._found[inputs[n]]:
+                sources = tuple(numbers.setdefault(x, len(numbers)) for x in found.sources)
+                prologues.append(Prologue(n, sources, found.expression, found.axes))
+        return tuple(prologues), tuple(numbers)
+
+
+def _find(operand: Node) -> Found | None:
+    # A 16-bit operand's other readers may have rounded it otherwise than a kernel would.
+    if operand.dtype != F32 or not operand.is_pointwise or _is_stored_for_others(operand):
         return None
     *_, nodes = _growing(operand)
     if not nodes:
         return None
     space = Space(operand=operand.shape)
 
-    def extract() -> tuple[Prologue, list[Node]]:
+    def extract() -> Found:
         extractor = Extractor(nodes, space, operand.size, recomputes=False)
-        extractor.inputs = {node: n for n, node in enumerate(inputs)}
         axes = space.axes("operand")
         result = extractor.evaluate(operand, row_major(axes))
-        expression = extractor.builder.expression([result])
-        return Prologue(inputs.index(operand), expression, axes), list(extractor.inputs)
+        return Found(list(extractor.inputs), extractor.builder.expression([result]), axes)
 
     try:
-        prologue, with_sources = space.refined_for(extract)
+        found = space.refined_for(extract)
     except Inexpressible:
         return None
     # Where a rounding decides the result, ours could fall on the other side from XLA's.
-    if not prologue.expression.rounded.isdisjoint(prologue.expression.of_type(Operation)):
-        return None
-    inputs[:] = with_sources
-    return prologue
+    is_sensitive = not found.expression.rounded.isdisjoint(found.expression.of_type(Operation))
+    return None if is_sensitive else found
 
 
 def _growing(operand: Node) -> Iterator[set[Node]]:

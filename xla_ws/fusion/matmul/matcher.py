@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from xla_ws.dtypes import BF16, F16, DType
 from xla_ws.errors import Refusal
-from xla_ws.fusion.analysis import dot_nodes, prologue, region, scaled
+from xla_ws.fusion.analysis import dot_nodes, region, scaled
 from xla_ws.fusion.analysis.region import Region
 from xla_ws.fusion.analysis.xla_baseline import baseline_of
 from xla_ws.fusion.ir.indexing import Inexpressible
@@ -63,7 +63,7 @@ def candidates(dot: Node, context: Context) -> Iterator[Fusion]:
         sums = region.sums(grown)
         for summed in (sums, []) if sums else ([],):
             try:
-                fusion = _fusion(grown, summed, dtype, context.options)
+                fusion = _fusion(grown, summed, dtype, context)
             except Inexpressible:
                 continue
             if dot in fusion.dots:
@@ -130,8 +130,9 @@ def _operand_type(dot: Node, options: Options) -> DType:
     return dot_nodes.operand_type(dot, BF16 if options.narrow_float32 else None)
 
 
-def _fusion(grown: Region, summed: Sequence[Node], dtype: DType, options: Options) -> Fusion:
+def _fusion(grown: Region, summed: Sequence[Node], dtype: DType, context: Context) -> Fusion:
     """The fusion that computes a region and the sums `summed`. It may raise `Inexpressible`."""
+    options = context.options
     stored = region.outputs(grown, summed, converts=lambda user: scaled.applies(user, options))
     outputs = (*sorted(stored, key=lambda node: (-node.bytes, -node.position)), *summed)
     if not outputs:
@@ -142,15 +143,14 @@ def _fusion(grown: Region, summed: Sequence[Node], dtype: DType, options: Option
         raise Inexpressible
 
     rounded = roundings.in_an_epilogue(found.expression, outputs, options)
-    inputs, prologues = list(found.inputs), []
     if is_scaled:
         rounded = scaled.with_converted_operands(rounded)
-        for operand in dict.fromkeys(found.inputs[x.input] for x in rounded.operands):
-            prologues.append(prologue.find(operand, inputs))
+    converted = sorted({x.input for x in rounded.operands if x.is_converted})
+    prologues, inputs = context.prologues.of(found.inputs, converted)
     spec = MatmulSpec(
         **tile_space(rounded, found.axes),
         operand_type=dtype,
-        prologues=tuple(filter(None, prologues)),
+        prologues=prologues,
         inputs=ArrayType.each(inputs),
         outputs=ArrayType.each(outputs),
         output_indices=found.output_indices,
@@ -160,4 +160,4 @@ def _fusion(grown: Region, summed: Sequence[Node], dtype: DType, options: Option
         raise Inexpressible
     baseline = baseline_of(simplified(found.expression), grown, found.dots, found.inputs, outputs)
     splitter = ContractionSplitter(spec)
-    return Fusion(spec, found.dots, tuple(inputs), outputs, baseline, splitter=splitter)
+    return Fusion(spec, found.dots, inputs, outputs, baseline, splitter=splitter)

@@ -13,11 +13,15 @@ from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch.cross_entropy.key_format import CrossEntropyFormat
 from xla_ws.launch.family import Estimate
-from xla_ws.launch.matmul import candidates, cost
+from xla_ws.launch.matmul import cost
 from xla_ws.launch.matmul.family import MatmulFamily
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.pointwise import ALL_OPS
 from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
+
+_MEMORY_PASS = MatmulParameters(2 * MMA_ROWS, 256, stages=2, warps=2 * WARPGROUP, piece=128, band=1)
+"""For the gradient of saved logits, which has no dot. Only wide pieces keep its memory busy."""
 
 
 class CrossEntropyFamily(MatmulFamily):
@@ -29,7 +33,7 @@ class CrossEntropyFamily(MatmulFamily):
         return program.emit(spec, p, sms)
 
     def candidates(self, spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
-        return super().candidates(spec, card) if spec.dots else iter([candidates.MEMORY_PASS])
+        return super().candidates(spec, card) if spec.dots else iter([_MEMORY_PASS])
 
     def splits(self, spec: MatmulSpec, fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
         """The softmax needs whole logits."""

@@ -76,7 +76,7 @@ class Call:
         types = [_raw_type(b, bound.spec) for b in bound.outputs]
         initial = []
         for binding, like in zip(bound.outputs, types, strict=True):
-            if amending:
+            if amending and binding.array is not None:
                 initial.append(_taken_over(amending.raw, binding, like))
             elif binding.overwrites is not None:
                 initial.append(inputs[binding.overwrites])

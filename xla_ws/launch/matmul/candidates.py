@@ -16,10 +16,7 @@ from xla_ws.launch.family import SHORTEST_PART
 from xla_ws.launch.matmul.cost import epilogue_slots
 from xla_ws.launch.roofline import OPERAND_BYTES, tile_loads
 from xla_ws.targets.cards import Card
-from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
-
-MEMORY_PASS = MatmulParameters(2 * MMA_ROWS, 256, stages=2, warps=2 * WARPGROUP, piece=128, band=1)
-"""For a kernel with no dot. Only wide pieces keep its memory busy."""
+from xla_ws.targets.mma import MMA_ROWS
 
 _TILE_K = 64
 _MAX_STAGES = 8

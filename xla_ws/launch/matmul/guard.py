@@ -9,8 +9,7 @@ from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.program import PRODUCT
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.launch.host.code import Records
-from xla_ws.launch.scaled.conversion import is_normal
-from xla_ws.launch.scaled.guard import Operands, RangeGuard
+from xla_ws.launch.scaled.guard import Operands, RangeGuard, is_normal
 from xla_ws.launch.scaled.records import has_small_line
 
 _TILE_K = 32

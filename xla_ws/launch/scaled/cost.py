@@ -2,13 +2,12 @@
 
 from xla_ws.dtypes import F16
 from xla_ws.fusion.analysis import dot_nodes
-from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch.roofline import SMALL_KERNEL
 from xla_ws.targets.cards import Card
 
 _CONVERSION_KERNELS = 3
-"""Two find the greatest magnitude, and one converts."""
+"""Its three steps."""
 _GUARD_KERNELS = 5
 """One makes the scales, and the others read the records."""
 
@@ -24,15 +23,12 @@ def seconds(fusion: Fusion, card: Card) -> float:
 def traffic(fusion: Fusion) -> int:
     """The fusion's share of the bytes that converting its operands adds to XLA's own."""
     spec = fusion.spec
-    prologues = {x.input: x.expression for x in spec.prologues}
+    computed = {prologue.input for prologue in spec.prologues}
     total = 0
     for n in spec.converted_inputs:
         node = fusion.inputs[n]
-        if n in prologues:  # XLA's own version reads the sources once, and writes the operand.
-            sources = sum(x.bytes for x in prologues[n].of_type(Load).values())
-            moved = sources - node.bytes
-        else:
-            moved = 2 * node.bytes
+        # With a prologue, XLA's own version reads the same sources, and writes the operand.
+        moved = -node.bytes if n in computed else node.bytes
         total += (moved + node.size * F16.itemsize) // _readers(fusion, n)
     return total
 

@@ -1,14 +1,50 @@
 """What a family must say of its kernels in scaled f16."""
 
 import abc
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax import Array
 
+from xla_ws.dtypes import F32
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.launch.host.code import Records
-from xla_ws.launch.scaled.conversion import Scaled
+
+SMALLEST = 2.0**-24
+"""The least f16, and so the most by which the lack of range can move a scaled element."""
+TOLERANCE = 2.0**-11
+"""TF32's own rounding."""
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """An array as `elements * unit`. `greatest` and `total` are of the elements' magnitudes.
+
+    Only zero has become zero, so a product that is zero is so in the program too.
+    """
+
+    elements: Array
+    unit: Array
+    greatest: Array
+    total: Array
+
+    def least_product(self, terms: int, elements: int) -> Array:
+        """How large a dot with this must be to outweigh what its other operand lacks in range.
+
+        The dot has so many `terms`, and one matrix of it reads so many `elements` of this array.
+        Errors of either sign add up as a root. Those of one sign, as in a constant row, add up.
+        """
+        mean = jnp.minimum(self.total / elements, self.greatest)
+        return SMALLEST / TOLERANCE * (math.sqrt(terms) * self.greatest / 2 + terms * mean)
+
+
+def is_normal(x: Array) -> Array:
+    """Whether a positive f32 has neither overflowed nor underflowed."""
+    return (x >= jnp.finfo(F32).tiny) & jnp.isfinite(x)
+
 
 type Operands = Mapping[int, Scaled]
 """The converted inputs of a kernel, by number."""

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xla_ws.emitters.parts import range_check
+from xla_ws.emitters.scaled import range_check
 from xla_ws.launch.host.code import Records
 
 

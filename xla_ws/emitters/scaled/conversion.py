@@ -1,0 +1,133 @@
+"""The tile program that converts an operand to f16, under a power of two that suits that range.
+
+The best scale follows from the greatest magnitude, but to find that first would read the operand
+twice. So the kernel converts under a guess and measures as it goes. It is launched in three steps:
+
+    SAMPLE    each CTA converts one tile, only to measure it
+    GUESS     all is converted, under a scale that leaves room above the sample
+    SETTLE    nothing is done if the guess was good. Otherwise all is converted again.
+
+Each launch reads the `magnitudes` of the one before, and writes its own:
+
+    unit, greatest, total,    each CTA's greatest,    each CTA's total
+
+An element is its f16 times `unit`. The next two sum up the launch before, in those units.
+"""
+
+import enum
+
+from xla_ws.dtypes import F16, F32, I32
+from xla_ws.emitters.ir.program import Block, Let, Loop, Program, Put
+from xla_ws.emitters.ir.terms import Pointer, Value, Var, Zeros, all_of, call
+from xla_ws.emitters.matmul import tiling
+from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.parts.addressing import delinearize
+from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.emitters.parts.epilogue import Epilogue
+from xla_ws.emitters.parts.scheduler import CTA, persistent_grid
+from xla_ws.emitters.parts.tile import Side, Tile
+from xla_ws.fusion.ir.indexing import Axis
+from xla_ws.fusion.matmul.spec import MatmulSpec
+from xla_ws.utils.integers import ceil_div
+
+STEP, EARLIER, MAGNITUDES = "step", "earlier", "magnitudes"
+"""The names of its two tables, and of its record."""
+SUMMARY = 3
+"""How many numbers come before those of the CTAs."""
+
+_HEADROOM = 16.0
+"""How many times the sample's greatest magnitude the guess has room for, at the least."""
+_LEAST_GREATEST, _F16_MAX = 2.0**10, 65504.0
+"""A guess is good if it takes the greatest magnitude to between these."""
+
+_TURN, _TILE, _ROW, _COLUMN = Var("turn"), Var("tile"), Var("row"), Var("column")
+_STEP, _UNIT, _SCALE, _IS_DONE = Var("own_step"), Var("unit"), Var("scale"), Var("is_done")
+_GREATEST, _TOTAL = Var("greatest"), Var("total")
+_MAXIMA, _SUMS, _MAGNITUDE = Var("maxima"), Var("sums"), Var("magnitude")
+
+
+class Step(enum.IntEnum):
+    SAMPLE = 0
+    GUESS = 1
+    SETTLE = 2
+
+
+def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
+    """The spec's one result is the operand, and its output is in f16."""
+    arguments, tiled = Arguments(), tiling.tiling_of(spec)
+    counts = tiling.Counts.of(tiled, p)
+    grid = persistent_grid(counts.tiles, sms)
+    rows = Side(tiled.m, _ROW, p.tile_m, Var("rows"))
+    columns = Side(tiled.n, _COLUMN, p.tile_n, Var("columns"))
+    tile = Tile(delinearize(_TILE // (counts.m * counts.n), tiled.outer), rows, columns)
+
+    epilogue = Epilogue(spec.expression, arguments, tile, p.piece)
+    ((result, placed),) = tiled.outputs.items()
+    value = epilogue.masked(result.id, all_of(rows.in_bounds, columns.in_bounds))
+    epilogue.store_value(result, placed, call("scaled_to_f16({0}, {1})", value, _SCALE))
+    epilogue.per_subtile += [
+        Let(_MAGNITUDE, call("gl.abs({0})", value) + Zeros(epilogue.fragment)),
+        Let(_MAXIMA, call("maximum({0}, {1})", _MAXIMA, _MAGNITUDE)),
+        Let(_SUMS, _SUMS + _MAGNITUDE),
+    ]
+    assert result.dtype == F16
+
+    one_tile = (
+        Let(_TILE, _tile_of_turn(counts.tiles, grid)),
+        Let(_ROW, _TILE // counts.n % counts.m * p.tile_m),
+        Let(_COLUMN, _TILE % counts.n * p.tile_n),
+        *epilogue.preamble,
+        *epilogue.run(range(epilogue.subtiles), note="The conversion."),
+    )
+    turns = call(
+        f"gl.where({{0}} == {Step.SAMPLE:d}, {grid}, gl.where({{1}}, 0, {counts.tiles}))",
+        _STEP,
+        _IS_DONE,
+    )
+    record = arguments.record(MAGNITUDES, F32, ((), (Axis("numbers", 1, SUMMARY + 2 * grid),)))
+    body = (
+        *_choose_unit(arguments, grid),
+        *(Let(x, Zeros(epilogue.fragment)) for x in (_MAXIMA, _SUMS)),
+        Loop(_TURN, CTA, turns, grid, one_tile),
+        *_store_magnitudes(record, grid),
+    )
+    return Program("conversion", arguments.in_order, body, grid, is_conditional=True), arguments
+
+
+def _tile_of_turn(tiles: int, grid: int) -> Value:
+    """A sample's tiles are spread over the rows, and over the columns too."""
+    waves = ceil_div(tiles, grid)
+    spread = call("gl.minimum({0}, {1})", _TURN * waves + _TURN % waves, tiles - 1)
+    return call(f"gl.where({{0}} == {Step.SAMPLE:d}, {{1}}, {{2}})", _STEP, spread, _TURN)
+
+
+def _choose_unit(arguments: Arguments, grid: int) -> Block:
+    earlier, guess = arguments.table(EARLIER, F32), Var("guess")
+    settles = call(f"{{0}} == {Step.SETTLE:d}", _STEP)
+    fits = call(
+        f"({{0}} == 0.0) | ({{0}} >= {{1}} * {_LEAST_GREATEST}) & ({{0}} <= {{1}} * {_F16_MAX})",
+        _GREATEST,
+        guess,
+    )
+    room = call(f"gl.where({{0}}, {2**16 / _F16_MAX}, {_HEADROOM})", settles)
+    width = 1 << grid.bit_length()
+    return (
+        Let(_STEP, call("gl.load({0})", arguments.table(STEP, I32))),
+        Let(guess, call("gl.load({0})", earlier)),
+        Let(_GREATEST, call("greatest_of({0}, {1}, {2})", earlier + SUMMARY, grid, width)),
+        Let(_TOTAL, call("total_of({0}, {1}, {2})", earlier + (SUMMARY + grid), grid, width)),
+        Let(_IS_DONE, call("{0} & {1}", settles, fits)),
+        Let(_UNIT, call("gl.where({0}, {1}, f16_unit({2}))", _IS_DONE, guess, _GREATEST * room)),
+        Let(_SCALE, call("reciprocal_of_power({0})", _UNIT)),
+    )
+
+
+def _store_magnitudes(record: Pointer, grid: int) -> Block:
+    is_first = call("{0} == 0", CTA)
+    summary = _UNIT, _GREATEST * _SCALE, _TOTAL * _SCALE
+    greatest = call("gl.reduce(gl.reduce({0}, 1, maximum), 0, maximum)", _MAXIMA)
+    return (
+        *(Put(record + n, value, is_first) for n, value in enumerate(summary)),
+        Put(record + SUMMARY + CTA, greatest, None),
+        Put(record + (SUMMARY + grid) + CTA, call("gl.sum(gl.sum({0}, 1), 0)", _SUMS), None),
+    )

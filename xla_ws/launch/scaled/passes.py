@@ -1,0 +1,105 @@
+"""The two passes over memory that give an operand to a kernel in scaled f16, and to its fallback.
+
+Their inputs are only the operand's sources. So each kernel that reads an operand asks for the same
+calls, and XLA makes them once for all.
+"""
+
+import math
+
+from xla_ws.dtypes import BF16, F16, F32, DType
+from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.fusion.ir.expression import Builder, Expression, Rewriter
+from xla_ws.fusion.ir.indexing import Axes, Space, extent, row_major
+from xla_ws.fusion.ir.instructions import Id, Load, Pointwise
+from xla_ws.fusion.matmul.spec import MatmulSpec
+from xla_ws.fusion.spec import ArrayType, KernelSpec, Prologue
+from xla_ws.launch import roofline
+from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
+
+_ROWS, _COLUMNS = 2 * MMA_ROWS, 64
+"""The tile is small, so that a long prologue's code stays in the instruction cache."""
+_MAX_SLOTS = 5
+_RING_SHARE = 0.75
+"""The share of shared memory that the sources' tiles may take."""
+_TF32 = ("exponent_bits", 8), ("mantissa_bits", 10)
+_BF16_MAX = 2.0**128 - 2.0**120
+
+
+def prologue_of(spec: KernelSpec, operand: int) -> Prologue:
+    """With no other, it loads the array as a matrix whose rows suit TMA, whatever its own are."""
+    for prologue in spec.prologues:
+        if prologue.input == operand:
+            return prologue
+    array = spec.inputs[operand]
+    size = math.prod(array.shape)
+    width = math.gcd(size, _COLUMNS)
+    axes = Space(operand=(size // width, width)).axes("operand")
+    builder = Builder()
+    load = builder.add(Load(0, row_major(axes), array.dtype))
+    return Prologue(operand, (operand,), builder.expression([load]), axes)
+
+
+def conversion(spec: KernelSpec, prologue: Prologue) -> MatmulSpec:
+    return _pass(spec, prologue, prologue.expression, F16, is_conditional=False)
+
+
+def split(spec: KernelSpec, prologue: Prologue) -> MatmulSpec:
+    """It gives a high and a low part in bf16, and runs only if the fallback does.
+
+    The operand is first rounded to TF32, so that the fallback multiplies the same numbers as the
+    kernel in f16 does. One pass of a program may fall back, and the other not.
+    """
+    new = Rewriter(prologue.expression)
+    (value,) = new.run(lambda *_: None).results
+    expression = new.expression(_high_and_low(new, value))
+    return _pass(spec, prologue, expression, BF16, is_conditional=True)
+
+
+def parameters(spec: MatmulSpec, card: Card) -> MatmulParameters:
+    slot_bytes = _ROWS * _COLUMNS * sum(x.dtype.itemsize for x in roofline.tile_loads(spec))
+    slots = int(_RING_SHARE * card.shared_memory) // max(slot_bytes, 1)
+    return MatmulParameters(
+        _ROWS,
+        _COLUMNS,
+        warps=2 * WARPGROUP,
+        piece=_COLUMNS,
+        band=1,
+        operand_stages=max(min(slots, _MAX_SLOTS), 2),
+    )
+
+
+def _pass(
+    spec: KernelSpec, prologue: Prologue, expression: Expression, dtype: DType, is_conditional: bool
+) -> MatmulSpec:
+    rows, columns = _rows_and_columns(prologue.axes)
+    count = len(expression.results)
+    return MatmulSpec(
+        expression=expression,
+        inputs=tuple(spec.inputs[n] for n in prologue.sources),
+        outputs=(ArrayType(spec.inputs[prologue.input].shape, dtype),) * count,
+        output_indices=(row_major(prologue.axes),) * count,
+        batch=(),
+        rows=rows,
+        columns=columns,
+        contracted=(),
+        operand_type=dtype,
+        is_conditional=is_conditional,
+    )
+
+
+def _high_and_low(builder: Builder, value: Id) -> tuple[Id, Id]:
+    """The high part is clipped, or it could round to infinity."""
+    wide = builder.add(Pointwise("convert", (value,), F32))
+    rounded = builder.add(Pointwise("reduce_precision", (wide,), F32, _TF32))
+    bounds = builder.constant(-_BF16_MAX), builder.constant(_BF16_MAX)
+    clipped = builder.apply("clamp", bounds[0], rounded, bounds[1])
+    high = builder.add(Pointwise("convert", (clipped,), BF16))
+    return high, builder.add(Pointwise("subtract", (rounded, high), BF16))
+
+
+def _rows_and_columns(axes: Axes) -> tuple[Axes, Axes]:
+    """The columns are the innermost axes that fill a tile, or else all but the outermost."""
+    wide_enough = (n for n in range(1, len(axes)) if extent(axes[n:]) >= _COLUMNS)
+    first = max(wide_enough, default=1 if len(axes) > 1 else 0)
+    return axes[:first], axes[first:]
