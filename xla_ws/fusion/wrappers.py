@@ -63,7 +63,9 @@ class ChunkLoop(Computation):
         """Each load that runs along `cut`, with the kernel's load of one chunk of it."""
         along = dict.fromkeys(load for load in self.expression.loads if self.cut in load.index.axes)
         return {
-            load: Load(n, row_major(self.narrowed(load.index.nesting)), load.dtype)
+            load: dataclasses.replace(
+                load, input=n, index=row_major(self.narrowed(load.index.nesting))
+            )
             for n, load in enumerate(along, len(self.inputs) + 1)
         }
 

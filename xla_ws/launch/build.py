@@ -20,8 +20,11 @@ from xla_ws.launch.choice import Choice
 from xla_ws.launch.cuda import compiler
 from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.launch.host import dispatch, wrappers
+from xla_ws.launch.host.chunks import Chunks
+from xla_ws.launch.host.code import Function
 from xla_ws.launch.kinds import family_of
-from xla_ws.launch.scaled.function import with_fallback
+from xla_ws.launch.scaled.chunks import ScaledChunks
+from xla_ws.launch.scaled.function import WithFallback
 from xla_ws.targets.cards import Card
 
 _SELF_CONTAINED = mlir.LoweringParameters(hoist_constants_as_args=False)
@@ -71,17 +74,17 @@ def _checked(binary: Binary) -> Binary:
     return binary
 
 
-def as_function(
-    bound: BoundKernel, binary: Binary | None, wrapper: Computation | None
-) -> wrappers.Function:
+def as_function(bound: BoundKernel, binary: Binary | None, wrapper: Computation | None) -> Function:
     """The kernel with its host code and wrapper. With no `binary`, it runs on the simulator."""
     kernel = bound.kernel
     launcher = dispatch.on_gpu(kernel, binary) if binary else dispatch.on_simulator(kernel)
     call = dispatch.Call(family_of(bound.spec).host_code(bound), launcher)
-    function: wrappers.Function = call
+    function: Function = call
+    chunks: type[Chunks] = Chunks
     if bound.spec.is_scaled:
-        function = with_fallback(call, _on_gpu if binary else dispatch.on_simulator)
-    return wrappers.around(wrapper, function) if wrapper else function
+        function = WithFallback(call, _on_gpu if binary else dispatch.on_simulator)
+        chunks = ScaledChunks
+    return wrappers.around(wrapper, function, chunks) if wrapper else function
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,7 +19,7 @@ from xla_ws.judging import race
 from xla_ws.launch import build
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.cuda.compiler import Binary
-from xla_ws.launch.host.wrappers import Function
+from xla_ws.launch.host.code import Function
 from xla_ws.selection.groups import FusionGroup
 from xla_ws.utils.closure import closure
 

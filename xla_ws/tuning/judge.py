@@ -10,7 +10,7 @@ from jax import Array
 
 from xla_ws.fusion.spec import Fusion
 from xla_ws.judging import accuracy
-from xla_ws.launch.host.wrappers import Function
+from xla_ws.launch.host.code import Function
 from xla_ws.tuning.extracted_module import Executable, ExtractedModule
 
 _ROUNDING = 2.0**-8

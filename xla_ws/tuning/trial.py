@@ -14,7 +14,7 @@ from xla_ws.errors import BuildError, XlaWsWarning
 from xla_ws.fusion.spec import Fusion
 from xla_ws.judging import race
 from xla_ws.launch.choice import Choice
-from xla_ws.launch.host.wrappers import Function
+from xla_ws.launch.host.code import Function
 from xla_ws.selection import choose
 from xla_ws.selection.groups import FusionGroup
 from xla_ws.selection.verdict import names_of

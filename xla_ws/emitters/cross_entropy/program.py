@@ -10,6 +10,7 @@ import dataclasses
 from xla_ws.emitters.cross_entropy import block_max
 from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.program import check_range
 from xla_ws.emitters.matmul.tile_loop import TileLoop
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
@@ -44,9 +45,13 @@ def emit(spec: CrossEntropySpec, p: MatmulParameters, sms: int) -> tuple[Program
         epilogue.store(result, placed, spec.overwrites if is_in_place else None)
     softmax = OnlineSoftmax(epilogue, loop.in_bounds)
     statistics = softmax.running | dict.fromkeys(maxima, block_max.VALUE)
-    finish = tuple(loop.store_partial(tile, y, statistics[y.id]) for y in spec.reduced)
+    start = softmax.start
+    finish: Block = tuple(loop.store_partial(tile, y, statistics[y.id]) for y in spec.reduced)
+    if spec.checks_lines:
+        check = check_range(loop, epilogue)
+        start, finish = (*start, check.reset()), (*finish, *check.store())
     placeholders = block_max.placeholders(epilogue) if maxima else ()
-    return loop.program(epilogue, softmax.start, finish, first_pass, placeholders), loop.arguments
+    return loop.program(epilogue, start, finish, first_pass, placeholders), loop.arguments
 
 
 def _check(spec: CrossEntropySpec, p: MatmulParameters) -> None:

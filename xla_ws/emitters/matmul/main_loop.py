@@ -46,7 +46,8 @@ def step(phase: Phase, p: MatmulParameters, arguments: Arguments, tile: Tile) ->
         lhs_start, rhs_start = (tile.rows.start, depth), (depth, tile.columns.start)
         lhs = shared.parts("lhs", [dots[0].lhs], phase.lhs, lhs_start, (p.tile_m, p.tile_k))
         rhs = shared.parts("rhs", [x.rhs for x in dots], phase.rhs, rhs_start, (p.tile_k, p.tile_n))
-        mmas += split_operands.dot(acc, lhs, rhs, note=quote(dots[0].source))
+        note = quote(dots[0].source)
+        mmas += split_operands.dot(acc, lhs, rhs, note=note, mirrored=phase.is_transposed)
     previous_step_done = MmaWait(len(mmas), tuple(accumulators(phase, p)))
     return (*shared.copies, *mmas, previous_step_done)
 

@@ -28,8 +28,14 @@ def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Argu
         loop.store_partial(epilogue.tile, y, sums.running[y.id]) for y in spec.reduced
     )
     if spec.is_scaled:
-        check = RangeCheck(PRODUCT, loop.arguments, epilogue.tile, p.piece)
-        (product,) = loop.products(epilogue).values()
-        epilogue.per_subtile.append(check.update(product, TWO_OVER_LIMIT))
+        check = check_range(loop, epilogue)
         start, finish = (*start, check.reset()), (*finish, *check.store())
     return loop.program(epilogue, start, finish), loop.arguments
+
+
+def check_range(loop: TileLoop, epilogue: Epilogue) -> RangeCheck:
+    """Has the epilogue update a check of the product, which the caller resets and stores."""
+    check = RangeCheck(PRODUCT, loop.arguments, epilogue.tile, epilogue.fragment.columns)
+    (product,) = loop.products(epilogue).values()
+    epilogue.per_subtile.append(check.update(product, TWO_OVER_LIMIT))
+    return check

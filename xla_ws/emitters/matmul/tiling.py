@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.dtypes import DType
 from xla_ws.emitters.hopper.mma import atom_for
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts import placement
@@ -30,6 +29,7 @@ class Phase:
     k: Axes
     lhs: dict[Load, Placement]
     rhs: dict[Load, Placement]
+    is_transposed: bool
 
     def steps(self, p: MatmulParameters) -> int:
         return extent(self.outer_k) * ceil_div(extent(self.k), p.tile_k)
@@ -78,15 +78,15 @@ def tiling_of(spec: MatmulSpec) -> Tiling:
         outer=spec.batch + tuple(axis for axis in spec.rows + spec.columns if axis not in m + n),
         m=m,
         n=n,
-        phases=tuple(_phase(dots, m, n, spec.operand_type) for dots in spec.phases),
+        phases=tuple(_phase(spec, dots, m, n) for dots in spec.phases),
         outputs={
             y: placement.of_output(y.index, dtypes.in_memory(y.dtype), m, n) for y in spec.stored
         },
     )
 
 
-def _phase(dots: dict[Id, Dot], m: Axes, n: Axes, dtype: DType) -> Phase:
-    first = next(iter(dots.values()))
+def _phase(spec: MatmulSpec, dots: dict[Id, Dot], m: Axes, n: Axes) -> Phase:
+    first, dtype = next(iter(dots.values())), spec.operand_type
     lhs, rhs = [dot.lhs for dot in dots.values()], [dot.rhs for dot in dots.values()]
     k = tiled_run(first.lhs.index.nested(first.over), [load.index for load in lhs + rhs])
     return Phase(
@@ -96,4 +96,5 @@ def _phase(dots: dict[Id, Dot], m: Axes, n: Axes, dtype: DType) -> Phase:
         k=k,
         lhs={x: placement.of_operand(x, dtype, m, k) for x in lhs},
         rhs={x: placement.of_operand(x, dtype, k, n) for x in rhs},
+        is_transposed=spec.is_transposed,
     )

@@ -6,6 +6,7 @@ multiplied by a power of two. `launch/scaled/` does that, and falls back where i
 
 import dataclasses
 
+from xla_ws.dtypes import BF16, F16, DType
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Dot, Load
@@ -21,6 +22,14 @@ def applies(dot: Node, options: Options) -> bool:
     if precision == Precision.DEFAULT:
         return not options.narrow_float32
     return bool(precision == Precision.TF32)
+
+
+def operand_type(dot: Node, options: Options) -> DType:
+    """The type in which `dot` multiplies, scaled or not. Raises `Refusal` if there is none."""
+    if applies(dot, options):
+        dot_nodes.check(dot)
+        return F16
+    return dot_nodes.operand_type(dot, BF16 if options.narrow_float32 else None)
 
 
 def with_converted_operands(expression: Expression) -> Expression:

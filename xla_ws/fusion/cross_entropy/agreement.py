@@ -4,9 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xla_ws.dtypes import DType
+from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.analysis.extract import Extractor
 from xla_ws.fusion.cross_entropy.logits import Logits
 from xla_ws.fusion.cross_entropy.saving import SavedLogits
+from xla_ws.fusion.cross_entropy.spec import ScaledLogits
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import Id
@@ -28,6 +30,7 @@ class Agreement:
     tokens: Axes = ()
     saved: SavedLogits | None = None
     """If it is None, the backward kernel multiplies again."""
+    scaled_logits: ScaledLogits | None = None
 
     def extractor(self, region: Collection[Node]) -> Extractor:
         logits = self.logits
@@ -38,4 +41,6 @@ class Agreement:
 
     def expression(self, extractor: Extractor, results: Sequence[Id]) -> Expression:
         expression = simplified(extractor.builder.expression(results))
+        if self.scaled_logits:
+            expression = scaled.with_converted_operands(expression)
         return roundings.with_xlas_reciprocals(expression, self.options)

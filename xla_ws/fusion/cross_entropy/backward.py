@@ -75,6 +75,8 @@ def fusion(
         output_indices=tuple(map(row_major, loop.kernel_results.values())),
         overwrites=overwrites,
         grouped=loop.chunk if saved and saved.is_relative else None,
+        scaled_logits=agreement.scaled_logits,
+        is_transposed=loop.chunk in space["rows"],
     )
 
     dots = tuple(node for node in gradients if node.op == "dot")

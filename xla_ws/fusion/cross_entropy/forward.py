@@ -123,6 +123,7 @@ def fusion(
         outputs=tuple(array for array, _ in kernel_arrays),
         output_indices=tuple(index for _, index in kernel_arrays),
         grouped=vocabulary if saved and saved.is_relative else None,
+        scaled_logits=agreement.scaled_logits,
     )
 
     results = list(whole.results)

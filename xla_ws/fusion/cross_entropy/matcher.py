@@ -3,29 +3,39 @@
 Under `grad` the forward kernel also stores the logits in 16 bits, and a second kernel turns them
 into their gradient in place. If they are too many for that, or the gradient is in f32, the second
 kernel multiplies again, a chunk of the vocabulary at a time. cuBLAS takes it from there.
+
+Operands in f32 are multiplied in scaled f16. The gradient of their logits needs the range of f32.
 """
 
 import dataclasses
 from collections.abc import Sequence
 
-from xla_ws.dtypes import BF16, F32, DType
+from xla_ws.dtypes import F32, DType
 from xla_ws.errors import Refusal
-from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.cross_entropy import backward, forward, saving
 from xla_ws.fusion.cross_entropy.agreement import Agreement
 from xla_ws.fusion.cross_entropy.forward import Statistics
 from xla_ws.fusion.cross_entropy.logits import Logits
 from xla_ws.fusion.cross_entropy.saving import SavedLogits
-from xla_ws.fusion.ir.indexing import Inexpressible, Space
+from xla_ws.fusion.cross_entropy.spec import ScaledLogits
+from xla_ws.fusion.ir.indexing import Inexpressible, Space, extent
+from xla_ws.fusion.ir.instructions import Probability
 from xla_ws.fusion.matcher import Context
 from xla_ws.fusion.matmul.spec import tile_space
 from xla_ws.fusion.softmax import shards
 from xla_ws.fusion.softmax.matcher import SoftmaxMatcher, is_a_loss
 from xla_ws.fusion.softmax.scores import Scores
+from xla_ws.fusion.softmax.slope import slope
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import MeshAxes
 from xla_ws.options import Options
+
+_NO_SLOPE = (
+    "its f32 logits are multiplied by a variable, or go through a function that is not known to be"
+    " gentle (apply a learned temperature to an operand of the dot)"
+)
 
 
 class CrossEntropyMatcher(SoftmaxMatcher):
@@ -47,9 +57,8 @@ class CrossEntropyMatcher(SoftmaxMatcher):
 
 def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
     """`across` are the devices that share out the vocabulary."""
-    narrowed = BF16 if options.narrow_float32 else None
     dot, wanted = logits.scores.first, logits.statistics()
-    operand_type = dot_nodes.operand_type(dot, narrowed)
+    operand_type = scaled.operand_type(dot, options)
     _check_rows(logits, wanted, across)
 
     # A trial extraction shows which statistics the kernel can give, and how to save the logits.
@@ -58,9 +67,11 @@ def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
     statistics = trial.computable()
     gradients = logits.gradients(statistics)
     for_xla = logits.read_by_xla({*statistics, *gradients})
-    tile_type = _tile_type(gradients, dot, operand_type, narrowed)
+    tile_type = _tile_type(gradients, dot, options)
     may_save = bool(gradients) and tile_type == operand_type and dot.size <= saving.MAX_LOGITS
     agreement = _with_saving(tentative, trial, for_xla, may_save)
+    if scaled.applies(dot, options):
+        agreement = dataclasses.replace(agreement, scaled_logits=_scaled_logits(logits, trial))
 
     first = forward.fusion(statistics, agreement, for_xla, across)
     if not gradients:
@@ -78,14 +89,26 @@ def _check_rows(logits: Logits, statistics: Sequence[Node], across: MeshAxes) ->
         raise Refusal("its maximum and its sums are taken over different devices")
 
 
-def _tile_type(
-    gradients: Sequence[Node], first: Node, operand_type: DType, narrowed: DType | None
-) -> DType:
-    """The type of the logits' gradient. If that is f32 it stays so, unless it may be `narrowed`."""
-    types = {dot_nodes.operand_type(x, narrowed or F32) for x in gradients if x.op == "dot"}
-    if not types and not narrowed:
-        types = {first.dtype}
-    return operand_type if types <= {operand_type} else F32
+def _tile_type(gradients: Sequence[Node], first: Node, options: Options) -> DType:
+    """The type of the logits' gradient. If that is f32 it stays so, unless it may be narrowed."""
+    dots = [x for x in gradients if x.op == "dot"]
+    types = {scaled.operand_type(x, options) for x in (first, *dots)}
+    if not dots and not options.narrow_float32:
+        types.add(first.dtype)
+    is_wide = any(scaled.applies(x, options) for x in (first, *dots))
+    return F32 if is_wide or len(types) > 1 else types.pop()
+
+
+def _scaled_logits(logits: Logits, statistics: Statistics) -> ScaledLogits:
+    expression = statistics.expression
+    bounds = []
+    for probability in expression.of_type(Probability).values():
+        bound = slope(expression, probability.args[0])
+        if bound is None:
+            raise Refusal(_NO_SLOPE)
+        bounds.append(bound * probability.scale)
+    space = tile_space(expression.giving(statistics.in_kernel), logits.space.axes("scores"))
+    return ScaledLogits(max(bounds), extent(space["rows"]), extent(space["columns"]))
 
 
 def _with_saving(

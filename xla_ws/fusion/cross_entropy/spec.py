@@ -7,7 +7,29 @@ from xla_ws.fusion.matmul.spec import MatmulSpec
 
 
 @dataclass(frozen=True)
+class ScaledLogits:
+    """What both passes judge the range of f16 by. It is of the whole dot, and not of a chunk."""
+
+    slope: float
+    """A bound on how fast a score moves with the dot."""
+    tokens: int
+    words: int
+    """The rows and the columns of one matrix of logits."""
+
+
+@dataclass(frozen=True)
 class CrossEntropySpec(MatmulSpec):
-    """A matmul whose columns are the vocabulary. With saved logits, the gradient's has no dot."""
+    """A matmul whose columns are the vocabulary. With saved logits, the gradient's has no dot.
+
+    A gradient that sums over the tokens has those as its columns, and `is_transposed`.
+    """
 
     kind: ClassVar[str] = "cross_entropy"
+
+    scaled_logits: ScaledLogits | None = None
+    """Both passes have it if the forward pass multiplies in scaled f16."""
+
+    @property
+    def checks_lines(self) -> bool:
+        """Whether it stores logits from scaled f16. Unlike a softmax, XLA may need small ones."""
+        return self.is_scaled and bool(self.stored) and self.expression.probability is not None

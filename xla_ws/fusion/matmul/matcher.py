@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from xla_ws.dtypes import BF16, F16, DType
+from xla_ws.dtypes import DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes, region, scaled
 from xla_ws.fusion.analysis.region import Region
@@ -58,7 +58,7 @@ class MatmulMatcher(Matcher):
 
 def candidates(dot: Node, context: Context) -> Iterator[Fusion]:
     """The legal fusions around `dot`, largest first. The last follows no views."""
-    dtype = _operand_type(dot, context.options)
+    dtype = scaled.operand_type(dot, context.options)
     for grown in _regions(dot, context):
         sums = region.sums(grown)
         for summed in (sums, []) if sums else ([],):
@@ -118,16 +118,9 @@ def _multiply_alike(dot: Node, other: Node, options: Options) -> bool:
     if scaled.applies(other, options):
         return False
     try:
-        return _operand_type(other, options) == _operand_type(dot, options)
+        return scaled.operand_type(other, options) == scaled.operand_type(dot, options)
     except Refusal:
         return False
-
-
-def _operand_type(dot: Node, options: Options) -> DType:
-    if scaled.applies(dot, options):
-        dot_nodes.check(dot)
-        return F16
-    return dot_nodes.operand_type(dot, BF16 if options.narrow_float32 else None)
 
 
 def _fusion(grown: Region, summed: Sequence[Node], dtype: DType, context: Context) -> Fusion:

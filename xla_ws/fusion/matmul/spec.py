@@ -28,6 +28,8 @@ class MatmulSpec(KernelSpec):
     """An input that lies as the first output does, and gives it its memory."""
     grouped: Axis | None = None
     """A row or a column axis. An index may also run along `groups_of` it."""
+    is_transposed: bool = False
+    """Whether its dot must have the bits of another kernel's, whose rows are its columns."""
 
     @functools.cached_property
     def phases(self) -> list[dict[Id, Dot]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from xla_ws.emitters.cross_entropy import program
 from xla_ws.emitters.ir.program import Program
+from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
@@ -11,10 +12,12 @@ from xla_ws.fusion.ir.instructions import Probability
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
+from xla_ws.launch.cross_entropy.guard import CrossEntropyGuard
 from xla_ws.launch.cross_entropy.key_format import CrossEntropyFormat
 from xla_ws.launch.family import Estimate
 from xla_ws.launch.matmul import cost
 from xla_ws.launch.matmul.family import MatmulFamily
+from xla_ws.launch.scaled.guard import RangeGuard
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.pointwise import ALL_OPS
 from xla_ws.targets.cards import Card
@@ -50,3 +53,6 @@ class CrossEntropyFamily(MatmulFamily):
             has_serial_epilogue=True,
             extra_slots=exponentials * ALL_OPS["exponential"].cost,
         )
+
+    def range_guard(self, bound: BoundKernel) -> RangeGuard:
+        return CrossEntropyGuard(bound)

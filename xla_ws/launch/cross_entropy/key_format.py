@@ -1,5 +1,10 @@
 """The keys of a loss's two kernels, which are of one kind and differ in their `variant`."""
 
+from collections.abc import Sequence
+
+from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
+from xla_ws.fusion.spec import KernelSpec
+from xla_ws.launch.keys.format import SCALED
 from xla_ws.launch.keys.masks import Part
 from xla_ws.launch.keys.outline import Outline, is_tile
 from xla_ws.launch.keys.softmax import SoftmaxFormat
@@ -14,12 +19,20 @@ class CrossEntropyFormat(SoftmaxFormat):
         return super().operations(outline)
 
     def variant(self, outline: Outline) -> str:
-        if _is_gradient(outline):
-            return "gradient, recomputes logits" if outline.dots else "gradient, loads logits"
-        return "stores logits" if any(map(is_tile, outline.output_layouts)) else ""
+        return ", ".join(filter(None, (_role(outline), outline.context)))
+
+    def context(self, spec: KernelSpec, is_saved: Sequence[bool], fuses_into_consumer: bool) -> str:
+        assert isinstance(spec, CrossEntropySpec)
+        return SCALED if spec.scaled_logits else ""
 
     def mask_parts(self, outline: Outline) -> list[Part]:
         return [] if _is_gradient(outline) else super().mask_parts(outline)
+
+
+def _role(outline: Outline) -> str:
+    if _is_gradient(outline):
+        return "gradient, recomputes logits" if outline.dots else "gradient, loads logits"
+    return "stores logits" if any(map(is_tile, outline.output_layouts)) else ""
 
 
 def _is_gradient(outline: Outline) -> bool:

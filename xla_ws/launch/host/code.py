@@ -1,6 +1,6 @@
 """What XLA computes before and after a kernel, beyond the relayout copies that any may need."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jax import Array
@@ -10,6 +10,7 @@ from xla_ws.emitters.parts.arguments import Binding
 from xla_ws.fusion.spec import Fusion
 from xla_ws.targets.cards import Card
 
+type Function = Callable[..., list[Array]]
 type RawOutputs = Mapping[int, tuple[Array, Binding]]
 """The arrays as the kernel wrote them, by the number of the output that each is for."""
 type Records = Mapping[str, Array]

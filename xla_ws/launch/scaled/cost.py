@@ -3,6 +3,7 @@
 from xla_ws.dtypes import F16
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.spec import Fusion
+from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch.roofline import SMALL_KERNEL
 from xla_ws.targets.cards import Card
 
@@ -14,23 +15,28 @@ _GUARD_KERNELS = 5
 
 def seconds(fusion: Fusion, card: Card) -> float:
     """The fallback and its splits are launched in any case."""
-    operands = fusion.spec.converted_inputs
+    operands = _converted(fusion)
     converting = sum(_CONVERSION_KERNELS * SMALL_KERNEL / _readers(fusion, n) for n in operands)
     guarding = (_GUARD_KERNELS + len(operands) + 1) * SMALL_KERNEL
-    return converting + guarding + traffic(fusion) / card.bandwidth
+    launches = fusion.wrapper.count if isinstance(fusion.wrapper, ChunkLoop) else 1
+    return converting + launches * guarding + traffic(fusion) / card.bandwidth
 
 
 def traffic(fusion: Fusion) -> int:
     """The fusion's share of the bytes that converting its operands adds to XLA's own."""
-    spec = fusion.spec
-    computed = {prologue.input for prologue in spec.prologues}
+    computed = {prologue.input for prologue in fusion.spec.prologues}
     total = 0
-    for n in spec.converted_inputs:
+    for n in _converted(fusion):
         node = fusion.inputs[n]
         # With a prologue, XLA's own version reads the same sources, and writes the operand.
         moved = -node.bytes if n in computed else node.bytes
         total += (moved + node.size * F16.itemsize) // _readers(fusion, n)
     return total
+
+
+def _converted(fusion: Fusion) -> set[int]:
+    """The fusion's own inputs, of which a kernel in a loop reads chunks."""
+    return {load.input for load in fusion.whole.expression.operands if load.is_converted}
 
 
 def _readers(fusion: Fusion, operand: int) -> int:

@@ -31,10 +31,9 @@ from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.host.dispatch import Call, Launcher
-from xla_ws.launch.host.wrappers import Function
 from xla_ws.launch.kinds import family_of
 from xla_ws.launch.scaled import passes
-from xla_ws.launch.scaled.guard import Scaled
+from xla_ws.launch.scaled.guard import Operands, Scaled
 
 type Build = Callable[[Kernel], Launcher]
 
@@ -42,24 +41,34 @@ _WORTH_SAMPLING = 2**21
 """An operand with fewer elements is read a second time from L2, which costs less than a launch."""
 
 
-def with_fallback(fast: Call, build: Build) -> Function:
-    bound = fast.host.bound
-    family = family_of(bound.spec)
-    guard = family.range_guard(bound)
-    operands = {n: _Operand(bound, n, build) for n in bound.spec.converted_inputs}
-    in_two_parts = family.bind(_in_two_parts(bound.spec), guard.fallback_parameters(), bound.card)
-    fallback = Call(family.host_code(in_two_parts), build(in_two_parts.kernel))
+class WithFallback:
+    def __init__(self, fast: Call, build: Build) -> None:
+        bound = fast.host.bound
+        family = family_of(bound.spec)
+        self._fast, self._bound, self._build = fast, bound, build
+        self._guard = family.range_guard(bound)
+        parameters = self._guard.fallback_parameters()
+        in_two_parts = family.bind(_in_two_parts(bound.spec), parameters, bound.card)
+        self._fallback = Call(family.host_code(in_two_parts), build(in_two_parts.kernel))
 
-    def fusion(*inputs: Array) -> list[Array]:
-        scaled = {n: operand.scaled(inputs) for n, operand in operands.items()}
+    def __call__(self, *inputs: Array) -> list[Array]:
+        numbers = self._bound.spec.converted_inputs
+        return self.run(inputs, {n: self.scaled(n, inputs) for n in numbers})
+
+    def scaled(self, number: int, inputs: Sequence[Array]) -> Scaled:
+        return _Operand(self._bound, number, self._build).scaled(inputs)
+
+    def run(self, inputs: Sequence[Array], scaled: Operands) -> list[Array]:
+        guard, fallback = self._guard, self._fallback
         in_f16 = {n: [x.elements] for n, x in scaled.items()}
-        first = fast.launch(inputs, in_f16, {SCALES: guard.scales(scaled)})
+        first = self._fast.launch(inputs, in_f16, {SCALES: guard.scales(scaled)})
 
         flag = jnp.asarray(~guard.is_in_range(scaled, first.records), I32)
-        parts = {n: operands[n].parts(inputs, flag) for n in in_two_parts.spec.converted_inputs}
+        parts = {
+            n: _Operand(self._bound, n, self._build).parts(inputs, flag)
+            for n in fallback.host.bound.spec.converted_inputs
+        }
         return fallback.finish(fallback.launch(inputs, parts, {CONDITION: flag}, amending=first))
-
-    return fusion
 
 
 class _Operand:
