@@ -73,7 +73,9 @@ class Chunks:
     def _parts(self, start: Array) -> list[Array]:
         """What the chunk at `start` gives to each result."""
         chunks = (self._chunk(load, self._arrays[load], start) for load in self._loop.sliced)
-        outputs = self._launch([*self._inputs, start, *chunks], start)
+        # XLA fails to compile a call that takes both a slice in place and that slice's start.
+        argument = lax.optimization_barrier(start) if self._loop.count > 1 else start
+        outputs = self._launch([*self._inputs, argument, *chunks], start)
         given = dict(zip(self._loop.kernel_results, outputs, strict=True))
         return [self._part(y, given, start) for y in self._loop.results]
 
