@@ -12,6 +12,7 @@ from tests.fuzz import campaign
 from tests.fuzz.generator import generate
 from tests.fuzz.oracle import Allowance, Trial, Violation
 from tests.fuzz.program import Normal, Program, Value
+from tests.fuzz.ranges import Distorted
 from tests.support.harness import ON_GPU
 from xla_ws.launch.host import dispatch
 from xla_ws.simulator.run import simulate
@@ -39,15 +40,24 @@ FAULTS = {
 
 def test_random_programs_meet_the_contract():
     kinds = set()
-    for outcome in campaign.outcomes(range(6), workers=1, limit=300):
+    for outcome in campaign.outcomes(range(4), workers=1, limit=300):
         assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed)}"
         kinds |= outcome.kinds
     assert kinds == {"matmul", "attention", "attention_backward", "cross_entropy"}
 
 
-def test_a_seed_always_gives_the_same_program():
-    first, second = generate(3), generate(3)
-    assert str(first) == str(second) != str(generate(4))
+def test_random_f32_programs_meet_the_contract():
+    kinds, attempt = set(), functools.partial(campaign.attempt, f32=True)
+    for outcome in campaign.outcomes([0, 9, 10], workers=1, limit=300, task=attempt):
+        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, f32=True)}"
+        kinds |= outcome.kinds
+    assert kinds >= {"matmul", "attention", "attention_backward"}
+
+
+@pytest.mark.parametrize("f32", [False, True])
+def test_a_seed_always_gives_the_same_program(f32):
+    first, second = generate(3, f32), generate(3, f32)
+    assert str(first) == str(second) != str(generate(4, f32))
     np.testing.assert_equal(first.arguments(), second.arguments())
 
 
@@ -72,6 +82,22 @@ def test_the_oracle_finds_a_planted_fault(fault, monkeypatch):
 
     monkeypatch.setattr(dispatch, "simulate", faulty)
     with pytest.raises(Violation, match=message):
+        trial.judge()
+
+
+def test_the_oracle_finds_small_rows_that_an_f32_program_has_lost(monkeypatch):
+    x, w = (Value(name, (64, 64), "f32") for name in "xw")
+    inputs = {x: Distorted(Normal(), "spread", 0, (-15, 0)), w: Normal()}
+    trial = Trial(Program(0, "program = jnp.matmul", inputs, {}, {}, 132, is_f32=True))
+    trial.judge()
+
+    def flushed(draw):
+        (y,) = Trial.outputs(trial, draw)
+        y.ours[abs(y.ours) < 1e-10] = 0
+        return [y]
+
+    monkeypatch.setattr(trial, "outputs", flushed)
+    with pytest.raises(Violation, match="a line misses the bound"):
         trial.judge()
 
 

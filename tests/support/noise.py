@@ -1,5 +1,6 @@
 """Monte Carlo arithmetic: runs in float64 that show what errors a program's roundings cause."""
 
+import math
 import random
 
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ class _Noisy(Exact):
     """Each rounding that XLA does on a GPU becomes an error of up to half an ulp.
 
     Equal values get equal errors, so those of a constant row add up as real ones do. A sum is also
-    off by an f32 rounding of its terms.
+    off by an f32 rounding of its terms, and a dot may lose products that underflow.
 
     A kernel may swap a sum with the dot that gives its terms, as `rowsum(dO * O)` does for
     `rowsum(dP * P)`. So a sum draws that dot's errors anew. Otherwise they would cancel in
@@ -70,7 +71,11 @@ class _Noisy(Exact):
 
     def _dot(self, eqn, args):
         bits, operands = operand_bits(eqn), list(args)
-        spread = self._exactly(eqn, *map(abs, args)) * float(_F32.eps)
+        total = self._exactly(eqn, *map(abs, args))
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        count = math.prod(args[0].shape[d] for d in contracted)
+        underflow = jnp.minimum(total, math.sqrt(count) * float(_F32.tiny))
+        spread = total * float(_F32.eps) + underflow
         summing_error = self._within(spread)
         terms = jnp.sqrt(self._exactly(eqn, *map(jnp.square, args)))
         for i, atom in enumerate(eqn.invars):
