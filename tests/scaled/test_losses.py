@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import xla_ws
 from tests.scaled.launches import recorded_launches
@@ -116,7 +117,11 @@ def test_a_token_that_is_not_finite_spoils_no_other(garbage):
 def test_spellings(loss):
     x, w, b, labels = example()
     args = x.reshape(2, -1, WIDTH), w, b, labels.reshape(2, -1)
-    assert_fused(check(training(loss, has_bias=loss is not losses.differentiated_maximum), *args))
+    compares_logits = loss is losses.differentiated_maximum
+    report = check(training(loss, has_bias=not compares_logits), *args)
+    assert_fused(report)
+    recomputes = report["fusions"][1]["sizes"]["k"] == WIDTH
+    assert recomputes != compares_logits
 
 
 @pytest.mark.parametrize("narrow", [0, 1])
@@ -139,6 +144,54 @@ def test_logits_that_leave_the_fusion_are_right_in_each_row(case, falls_back):
     with recorded_launches() as launches:
         assert_fused(check_lines(with_logits, *example(case), simulate=True))
     assert launches.fell_back == [falls_back]
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+@pytest.mark.parametrize(("case", "falls_back"), [("normal", False), ("one tiny row", True)])
+def test_each_tokens_greatest_logit_is_right_however_small(case, falls_back, has_gradient):
+    def logged(x, w, b, labels):
+        logits = x @ w
+        return losses.integer_labels(logits, labels).sum(), logits.max(-1)
+
+    program = jax.grad(logged, (0, 1), has_aux=True) if has_gradient else logged
+    with recorded_launches() as launches:
+        assert_fused(check_lines(program, *example(case), simulate=True), 1 + has_gradient)
+    assert launches.fell_back == [falls_back]
+
+
+def test_a_learned_temperature_leaves_the_loss_to_matmuls():
+    def tempered(x, w, b, labels):
+        return losses.integer_labels(x @ w * b[0], labels)
+
+    assert [fusion["kind"] for fusion in check(tempered, *example())["fusions"]] == ["matmul"]
+    report = xla_ws.inspect(tempered, *example(), kinds=["cross_entropy"]).to_dict()
+    assert "slope has no known bound" in report["skipped"][0]["reason"]
+
+
+@pytest.mark.parametrize("case", ["normal", "opposed channels"])
+@pytest.mark.parametrize("under", ["checkpoint", "scan"])
+def test_regions(under, case):
+    def total(x, w, b, labels):
+        @jax.checkpoint
+        def part(x, labels):
+            return losses.integer_labels(x @ w, labels).sum()
+
+        if under == "checkpoint":
+            return part(x, labels)
+        parts = x.reshape(2, -1, WIDTH), labels.reshape(2, -1)
+        return lax.scan(lambda total, xs: (total + part(*xs), None), F32(0), parts)[0]
+
+    report = check_lines(jax.value_and_grad(total, (0, 1)), *example(case))
+    assert not report["skipped"]
+    assert {fusion["kind"] for fusion in report["fusions"]} == {"cross_entropy"}
+
+
+def test_high_precision_is_not_narrowed():
+    def high(*args):
+        with jax.default_matmul_precision("high"):
+            return training()(*args)
+
+    assert_fused(check_lines(high, *example(), narrow_float32=True))
 
 
 def test_a_steep_scale_counts_against_the_range():

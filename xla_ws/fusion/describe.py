@@ -5,6 +5,7 @@ Config files hold this text, and the keys of version 1 are matched by it. So its
 
 import ast
 import collections
+import dataclasses
 
 from xla_ws import dtypes
 from xla_ws.fusion.ir.instructions import (
@@ -81,6 +82,7 @@ class _InputNames:
         self._views: dict[int, list[Load]] = collections.defaultdict(list)
 
     def __getitem__(self, load: Load) -> str:
+        load = dataclasses.replace(load, is_converted=False)
         views = self._views[load.input]
         if load not in views:
             views.append(load)

@@ -84,7 +84,8 @@ def _fused(fused: Fused, name: str) -> dict[str, Any]:
         "inputs": _arrays(whole.inputs),
         "outputs": _arrays(whole.outputs),
         "sharding": choice.fusion.mesh and _sharding(choice.fusion, choice.fusion.mesh),
-        "packed": [b.argument.name for b in fused.bound.inputs + fused.bound.outputs if b.packing],
+        "scaled_f16": spec.is_scaled,
+        "packed": _packed(fused.bound),
         "parameters": fused.bound.parameters.to_dict(),
         "origin": choice.origin,
         "launch": _launch(fused.bound.kernel, fused.binary),
@@ -92,6 +93,11 @@ def _fused(fused: Fused, name: str) -> dict[str, Any]:
         "estimated_seconds": choice.time,
         "estimated_xla_seconds": choice.xla_time,
     }
+
+
+def _packed(bound: BoundKernel) -> list[str]:
+    """A record is none of the fusion's arrays, and XLA makes no copy of it."""
+    return [b.name for b in bound.inputs + bound.outputs if b.packing and b.array is not None]
 
 
 def _launch(kernel: Kernel, binary: Binary | None) -> dict[str, Any]:

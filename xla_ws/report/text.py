@@ -16,6 +16,8 @@ from xla_ws.utils.printable import printable
 
 type Entry = dict[str, Any]
 
+_SCALED_F16 = "scaled f16, with a fallback on the device for data that needs the range of f32"
+
 
 def render(report: Entry) -> RenderableType:
     return Group(*_sections(report))
@@ -121,6 +123,7 @@ def details(fusion: Entry) -> dict[str, str]:
         "expression": fusion["expression"].replace("; ", "\n"),
         "shapes": f"{pairs(fusion['sizes'])}\n{'  '.join(arrays)}",
         "sharding": _sharding(fusion["sharding"]) if fusion["sharding"] else "",
+        "arithmetic": _SCALED_F16 if fusion["scaled_f16"] else "",
         "packed by XLA": ", ".join(fusion["packed"]),
         "parameters": pairs(fusion["parameters"]),
         "origin": local(fusion["origin"]),

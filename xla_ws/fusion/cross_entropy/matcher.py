@@ -15,6 +15,7 @@ from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.cross_entropy import backward, forward, saving
 from xla_ws.fusion.cross_entropy.agreement import Agreement
+from xla_ws.fusion.cross_entropy.exposure import shows_small_logits
 from xla_ws.fusion.cross_entropy.forward import Statistics
 from xla_ws.fusion.cross_entropy.logits import Logits
 from xla_ws.fusion.cross_entropy.saving import SavedLogits
@@ -33,8 +34,8 @@ from xla_ws.hlo.sharding.mesh import MeshAxes
 from xla_ws.options import Options
 
 _NO_SLOPE = (
-    "its f32 logits are multiplied by a variable, or go through a function that is not known to be"
-    " gentle (apply a learned temperature to an operand of the dot)"
+    "its f32 logits go through a function whose slope has no known bound (apply a learned"
+    " temperature to an operand of the dot)"
 )
 
 
@@ -69,9 +70,14 @@ def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
     for_xla = logits.read_by_xla({*statistics, *gradients})
     tile_type = _tile_type(gradients, dot, options)
     may_save = bool(gradients) and tile_type == operand_type and dot.size <= saving.MAX_LOGITS
-    agreement = _with_saving(tentative, trial, for_xla, may_save)
+    must_save = for_xla
     if scaled.applies(dot, options):
-        agreement = dataclasses.replace(agreement, scaled_logits=_scaled_logits(logits, trial))
+        are_exposed = bool(for_xla) or shows_small_logits(logits.scores, statistics)
+        scaled_logits = _scaled_logits(logits, trial, are_exposed)
+        tentative = dataclasses.replace(tentative, scaled_logits=scaled_logits)
+        if are_exposed and gradients:
+            must_save = dot
+    agreement = _with_saving(tentative, trial, must_save, may_save)
 
     first = forward.fusion(statistics, agreement, for_xla, across)
     if not gradients:
@@ -99,7 +105,7 @@ def _tile_type(gradients: Sequence[Node], first: Node, options: Options) -> DTyp
     return F32 if is_wide or len(types) > 1 else types.pop()
 
 
-def _scaled_logits(logits: Logits, statistics: Statistics) -> ScaledLogits:
+def _scaled_logits(logits: Logits, statistics: Statistics, are_exposed: bool) -> ScaledLogits:
     expression = statistics.expression
     bounds = []
     for probability in expression.of_type(Probability).values():
@@ -108,11 +114,11 @@ def _scaled_logits(logits: Logits, statistics: Statistics) -> ScaledLogits:
             raise Refusal(_NO_SLOPE)
         bounds.append(bound * probability.scale)
     space = tile_space(expression.giving(statistics.in_kernel), logits.space.axes("scores"))
-    return ScaledLogits(max(bounds), extent(space["rows"]), extent(space["columns"]))
+    return ScaledLogits(max(bounds), extent(space["rows"]), extent(space["columns"]), are_exposed)
 
 
 def _with_saving(
-    tentative: Agreement, trial: Statistics, for_xla: Node | None, may_save: bool
+    tentative: Agreement, trial: Statistics, must_save: Node | None, may_save: bool
 ) -> Agreement:
     """Settles whether the logits are saved as distances, saved as they are, or not saved."""
     logits, dtype = tentative.logits, tentative.operand_type
@@ -121,14 +127,14 @@ def _with_saving(
     tokens = space["batch"] + space["rows"]
     agreement = dataclasses.replace(tentative, tokens=tokens)
 
-    is_unrounded = not for_xla and not logits.rounded
+    is_unrounded = not must_save and not logits.rounded
     if may_save and is_unrounded and saving.can_be_relative(trial.expression):
         saved = SavedLogits(tokens, vocabulary, dtype, is_relative=True)
         return dataclasses.replace(agreement, saved=saved)
 
     narrow = [node for node in logits.post_dominators if node.dtype == dtype]
-    if for_xla or (may_save and narrow):
-        node = for_xla or narrow[-1]
+    if must_save or (may_save and narrow):
+        node = must_save or narrow[-1]
         saved = SavedLogits(tokens, vocabulary, node.dtype, is_relative=False)
         rounded = [*logits.rounded, node]
         return dataclasses.replace(agreement, rounded=rounded, marked=node, saved=saved)

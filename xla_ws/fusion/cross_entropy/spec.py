@@ -15,6 +15,11 @@ class ScaledLogits:
     tokens: int
     words: int
     """The rows and the columns of one matrix of logits."""
+    are_exposed: bool
+    """Whether the program sees small logits, so that their rows and columns need checking.
+
+    Only the forward kernel then multiplies, since no other could come to its verdict.
+    """
 
 
 @dataclass(frozen=True)
@@ -31,5 +36,5 @@ class CrossEntropySpec(MatmulSpec):
 
     @property
     def checks_lines(self) -> bool:
-        """Whether it stores logits from scaled f16. Unlike a softmax, XLA may need small ones."""
-        return self.is_scaled and bool(self.stored) and self.expression.probability is not None
+        """Whether it records the range of its product, as a matmul in scaled f16 does."""
+        return self.is_scaled and self.scaled_logits is not None and self.scaled_logits.are_exposed
