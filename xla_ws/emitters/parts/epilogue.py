@@ -56,11 +56,17 @@ class Epilogue(Evaluator):
 
     def _narrowed(self, i: Id, dtype: DType) -> Value:
         instruction = self.expression[i]
+        value = self.value(i) if self._has_whole_shape(i) else self.masked(i, None)
         is_select = isinstance(instruction, Pointwise) and instruction.op == "select"
         if is_select and dtype in dtypes.HALVES:
             # LLVM would move the select past a plain conversion, and unpack each pair for it.
-            return pointwise.narrowed_in_pairs(self.value(i), dtype)
-        return pointwise.narrowed(self.value(i), dtype)
+            return pointwise.narrowed_in_pairs(value, dtype)
+        return pointwise.narrowed(value, dtype)
+
+    def _has_whole_shape(self, i: Id) -> bool:
+        """A pass over a vector loads one row, where a dot would give all the rows of a tile."""
+        sides = self.tile.rows, self.tile.columns
+        return not any(self.expression.axes[i].isdisjoint(side.axes) for side in sides)
 
     def _store(self, tensor: Tensor, placed: Placement, outer: Positions, value: Value) -> None:
         start = tma_coordinates(placed, outer, self.tile.rows.start, self._first_column)

@@ -15,7 +15,9 @@ from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import ArrayType, KernelSpec, Prologue
 from xla_ws.launch import roofline
 from xla_ws.targets.cards import Card
+from xla_ws.targets.limits import ALIGNED_HALVES
 from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
+from xla_ws.utils.integers import round_up
 
 _ROWS, _COLUMNS = 2 * MMA_ROWS, 64
 """The tile is small, so that a long prologue's code stays in the instruction cache."""
@@ -33,7 +35,7 @@ def prologue_of(spec: KernelSpec, operand: int) -> Prologue:
             return prologue
     array = spec.inputs[operand]
     size = math.prod(array.shape)
-    width = math.gcd(size, _COLUMNS)
+    width = _width(array.shape)
     axes = Space(operand=(size // width, width)).axes("operand")
     builder = Builder()
     load = builder.add(Load(0, row_major(axes), array.dtype))
@@ -96,6 +98,20 @@ def _high_and_low(builder: Builder, value: Id) -> tuple[Id, Id]:
     clipped = builder.apply("clamp", bounds[0], rounded, bounds[1])
     high = builder.add(Pointwise("convert", (clipped,), BF16))
     return high, builder.add(Pointwise("subtract", (rounded, high), BF16))
+
+
+def _width(shape: tuple[int, ...]) -> int:
+    """The length of the rows into which an array is best cut: they should fill whole tiles."""
+    size = math.prod(shape)
+    if size % _COLUMNS == 0:
+        return _COLUMNS
+
+    def padded_size(width: int) -> int:
+        tiled = round_up(size // width, _ROWS) * round_up(width, _COLUMNS)
+        return tiled if width % ALIGNED_HALVES == 0 else 2 * tiled  # XLA then makes a copy.
+
+    own_rows = [math.prod(shape[d:]) for d in range(len(shape) + 1)]
+    return min((math.gcd(size, row * ALIGNED_HALVES) for row in own_rows), key=padded_size)
 
 
 def _rows_and_columns(axes: Axes) -> tuple[Axes, Axes]:
