@@ -62,7 +62,7 @@ def broken_build(monkeypatch):
         raise RuntimeError("out of luck")
 
     build._build.cache_clear()
-    monkeypatch.setattr(dispatch, "as_function", fail)
+    monkeypatch.setattr(dispatch, "Call", fail)
 
 
 def test_register_reaches_a_function_that_was_already_compiled_and_unregister_undoes_it():
@@ -151,7 +151,7 @@ def test_on_another_gpu_one_line_says_why(log):
 
 
 def test_a_module_with_nothing_to_fuse_is_untouched():
-    fn = lambda x, w: jax.nn.silu((x.astype("float32") + 1) @ w)
+    fn = lambda x, w: jax.nn.silu(jax.numpy.dot(x.astype("float32") + 1, w, precision="highest"))
     plain = jax.jit(lambda *xs: fn(*xs)).trace(X, W).lower(lowering_platforms=("cuda",))
     assert lowered_for_h100(fn, X, W, force=True).as_text() == plain.as_text()
 
@@ -199,7 +199,7 @@ def test_an_error_in_lowering_a_replacement_is_named(monkeypatch):
     primitive = jax.extend.core.Primitive("unlucky")
     primitive.def_abstract_eval(lambda x: x)
     jax.interpreters.mlir.register_lowering(primitive, lambda *_: 1 / 0)
-    monkeypatch.setattr(dispatch, "as_function", lambda *_: lambda x, w: [primitive.bind(x)])
+    monkeypatch.setattr(dispatch, "Call", lambda *_: lambda x, w: [primitive.bind(x)])
     build._build.cache_clear()
     with pytest.raises(BuildError, match="failed to build: division by zero"):
         fused(layer, X, W)

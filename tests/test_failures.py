@@ -74,7 +74,7 @@ def test_an_error_in_attentions_matcher_leaves_the_other_fusions(monkeypatch):
     [
         (rewriter, "Module", KeyError),
         (matmul, "candidates", KeyError),
-        (dispatch, "as_function", BuildError),
+        (dispatch, "Call", BuildError),
     ],
 )
 def test_with_several_processes_no_host_falls_back(monkeypatch, owner, name, raised):

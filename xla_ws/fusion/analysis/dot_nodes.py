@@ -5,10 +5,9 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from xla_ws import dtypes
-from xla_ws.dtypes import DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.ir.indexing import Index, ravel, unravel
-from xla_ws.hlo.graph import DotAttributes, Node, Precision
+from xla_ws.hlo.graph import DotAttributes, Node
 
 
 def check(dot: Node) -> None:
@@ -25,27 +24,6 @@ def check(dot: Node) -> None:
         if dtype not in (*dtypes.HALVES, dtypes.F32):
             what = "dynamic shapes or other types" if dtype.kind == "O" else dtype.name
             raise Refusal(f"it works on {what}, and kernels multiply bf16, f16 or f32")
-
-
-def operand_type(dot: Node, narrowed: DType | None) -> DType:
-    """The 16-bit type in which `dot` multiplies with no scale. Raises `Refusal` if there is none.
-
-    `narrowed` is the type to which an f32 operand may be rounded, if there is one.
-    """
-    check(dot)
-    attributes: DotAttributes = dot.attributes["dot"]
-    stored = {origin(operand).dtype for operand in dot.operands}
-    if attributes.rounds_to is not None:
-        return attributes.rounds_to
-    if len(stored) == 1 and dtypes.F32 not in stored:
-        return stored.pop()
-    if attributes.precision > Precision.DEFAULT:
-        raise Refusal("it asks for more precision than 16-bit operands give")
-    if dtypes.F32 not in stored:
-        raise Refusal("it mixes bf16 and f16: cast one operand to the other's type")
-    if narrowed is None:
-        raise Refusal("an operand is f32: cast it to bf16, or allow that with narrow_float32=True")
-    return narrowed
 
 
 def is_empty(node: Node) -> bool:

@@ -6,11 +6,12 @@ multiplied by a power of two. `launch/scaled/` does that, and falls back where i
 
 import dataclasses
 
-from xla_ws.dtypes import BF16, F16, DType
+from xla_ws.dtypes import BF16, F16, F32, DType
+from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Dot, Load
-from xla_ws.hlo.graph import Node, Precision
+from xla_ws.hlo.graph import DotAttributes, Node, Precision
 from xla_ws.options import Options
 
 
@@ -26,10 +27,22 @@ def applies(dot: Node, options: Options) -> bool:
 
 def operand_type(dot: Node, options: Options) -> DType:
     """The type in which `dot` multiplies, scaled or not. Raises `Refusal` if there is none."""
+    dot_nodes.check(dot)
     if applies(dot, options):
-        dot_nodes.check(dot)
         return F16
-    return dot_nodes.operand_type(dot, BF16 if options.narrow_float32 else None)
+    attributes: DotAttributes = dot.attributes["dot"]
+    stored = {dot_nodes.origin(operand).dtype for operand in dot.operands}
+    if attributes.rounds_to is not None:
+        return attributes.rounds_to
+    if F32 not in stored:
+        if len(stored) > 1:
+            raise Refusal("it mixes bf16 and f16: cast one operand to the other's type")
+        return stored.pop()
+    if attributes.precision == Precision.OTHER:
+        raise Refusal("it asks for an algorithm in a type that kernels lack")
+    if attributes.precision == Precision.F32:
+        raise Refusal("it asks for more precision than TF32, which only attention's kernels give")
+    return BF16  # `narrow_float32` allows that.
 
 
 def with_converted_operands(expression: Expression) -> Expression:
