@@ -1,16 +1,18 @@
 """Whole programs through XLA's real GPU compiler, which needs no device."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import PartitionSpec as P
 
 import xla_ws
 from tests.support import losses, meshes, xla_gpu
-from tests.support.harness import F32, spec, with_gradients
+from tests.support.harness import BF16, F32, spec, with_gradients
 from xla_ws.bench.measure import abstract
 from xla_ws.bench.models import llama
 
@@ -55,6 +57,37 @@ def test_a_models_training_step_holds_less_memory_than_xlas():
     plain, _ = xla_gpu.compiled(step, *args, plain=True)
     ours, theirs = (x.memory_analysis().temp_size_in_bytes for x in (program, plain))
     assert ours < theirs
+
+
+def conversions(program):
+    """Only the first of a conversion's steps has the f16 array as its first result."""
+    return len(re.findall(rf"= \(f16\[.*{xla_gpu.KERNEL}", program.as_text()))
+
+
+def test_each_operand_of_an_f32_mlps_gradient_is_converted_once():
+    def mlp(x, up, down):
+        return jax.nn.gelu(x @ up) @ down
+
+    shapes = (8192, 2048), (2048, 8192), (8192, 2048)
+    args = [spec(*shape, dtype=F32) for shape in shapes]
+    program, report = xla_gpu.compiled(with_gradients(mlp), *args, force=True)
+    assert kinds(report) == ["matmul"] * 6
+    assert conversions(program) == len(["x", "up", "down", "activation", "dy", "dh"])
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_a_loss_in_chunks_converts_no_chunk_and_holds_one(dtype):
+    """XLA takes a chunk of the head in place, in a call that also gets the chunk's start."""
+
+    def loss(x, w, b, labels):
+        return losses.integer_labels(x @ w.T + b, labels).mean()
+
+    args = spec(32768, 768, dtype=dtype), spec(50257, 768, dtype=dtype), spec(50257, dtype=dtype)
+    step = jax.value_and_grad(loss, (0, 1))
+    program, report = compiled_as_inspected(step, *args, spec(32768, dtype=jnp.int32))
+    assert kinds(report) == ["cross_entropy"] * 2
+    assert conversions(program) == (2 if dtype == F32 else 0)
+    assert program.memory_analysis().temp_size_in_bytes < 1.75 * 2**30
 
 
 def layer(x, w):

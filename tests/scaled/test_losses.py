@@ -10,11 +10,13 @@ from jax import lax
 
 import xla_ws
 from tests.scaled.launches import recorded_launches
-from tests.support import losses
+from tests.support import losses, meshes
 from tests.support.hard_data import dot_data
 from tests.support.harness import BF16, F32, check, check_lines, compiled, normal, spec
 from tests.support.lines import LineJudge
+from xla_ws.configs.keys.key import Key
 from xla_ws.fusion.cross_entropy import backward
+from xla_ws.targets.cards import DEFAULT_CARD
 
 TOKENS, WIDTH, WORDS = 136, 72, 301
 LABELS = np.random.default_rng(0).integers(0, WORDS, TOKENS, np.int32)
@@ -184,6 +186,30 @@ def test_regions(under, case):
     report = check_lines(jax.value_and_grad(total, (0, 1)), *example(case))
     assert not report["skipped"]
     assert {fusion["kind"] for fusion in report["fusions"]} == {"cross_entropy"}
+
+
+@pytest.mark.parametrize("scale", [1, 1e9])
+def test_each_shard_of_the_vocabulary_decides_for_itself(scale):
+    x, w, b, labels = example()
+    w = w[:, :300] * np.where(np.arange(300) == 0, scale, 1).astype(np.float32)
+    args = x, w, b[:300], labels % 300
+    over = meshes.mesh(d=2, m=2)
+    report, program, _ = meshes.compiled(over, "d -.m m d", training(), *args)
+    assert_fused(report)
+    with recorded_launches() as launches:
+        result = jax.block_until_ready(program(*meshes.placed(over, "d -.m m d", args)))
+    assert np.mean(launches.fell_back) == (0 if scale == 1 else 0.5)
+    LineJudge(training(), *args).check(result, args)
+
+
+@pytest.mark.parametrize("program", [training(), lambda x, w, b, y: jax.nn.logsumexp(x @ w, -1)])
+def test_its_keys_are_not_those_of_narrow_float32(program):
+    def keys(**options):
+        report = xla_ws.inspect(program, *example(), force=True, **options)
+        return {Key.of(fused.choice.fusion, DEFAULT_CARD) for fused in report.fusions}
+
+    assert {key.variant.split(", ")[-1] for key in keys()} == {"scaled f16"}
+    assert not any("scaled" in key.variant for key in keys(narrow_float32=True))
 
 
 def test_high_precision_is_not_narrowed():

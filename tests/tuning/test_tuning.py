@@ -189,6 +189,25 @@ def test_kernels_are_checked_where_xla_is_no_yardstick(path, clock, monkeypatch,
     assert (entry.run, entry.xla_seconds is not None) == ("kernel", is_narrowed)
 
 
+@pytest.mark.filterwarnings("error::xla_ws.errors.XlaWsWarning")
+def test_a_kernel_in_scaled_f16_is_tuned_with_its_prologue(path, clock):
+    def fn(h, w):
+        return jnp.tanh(jax.nn.gelu(h) @ w)
+
+    args = normal(0, 72, 64, dtype=F32), normal(1, 64, 96, scale=0.1, dtype=F32)
+    (entry,) = tune(path, fn, *args)
+    assert (entry.run, entry.basis) == ("kernel", "measured")
+    (fused,) = xla_ws.inspect(fn, *args, configs=path, target="h100").fusions
+    assert fused.bound.spec.prologues and str(path) in fused.choice.origin
+
+
+@pytest.mark.filterwarnings("error::xla_ws.errors.XlaWsWarning")
+def test_both_passes_of_an_f32_loss_are_tuned(path, clock):
+    fn = jax.value_and_grad(lambda x, w, y: losses.integer_labels(x @ w, y).mean(), (0, 1))
+    args = *(spec(*x.shape, dtype=F32) for x in SMALL), spec(72, dtype=jnp.int32)
+    assert [(x.run, x.basis) for x in tune(path, fn, *args)] == [("kernel", "measured")] * 2
+
+
 def test_an_interrupted_run_keeps_what_it_measured_and_the_next_goes_on(path, clock, monkeypatch):
     def interrupted(*args):
         if len(store.read(path)) == 2 and any(x.is_final for x in store.read(path).values()):
