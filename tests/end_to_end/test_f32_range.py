@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from tests.support.hard_data import (
@@ -101,3 +102,16 @@ def mlp(x, w, v):
 def test_an_mlp(case):
     x, w, dy = dot_data(case, M, K, N, dy_shape=(M, K))
     check_fused(mlp, (x, w, normal(0, N, K, scale=N**-0.5, dtype=F32), dy), {"matmul"})
+
+
+@with_backward
+def loss(x, w):
+    labels = np.arange(M)[:, None] * 7 % w.shape[1]
+    return -jnp.take_along_axis(jax.nn.log_softmax(x @ w), labels, 1)[:, 0]
+
+
+@pytest.mark.parametrize("case", DOT_CASES)
+@pytest.mark.parametrize("activations", [F32, BF16])
+def test_a_loss(activations, case):
+    x, w, dy = dot_data(case, M, K, 520, dy_shape=(M,))
+    check_fused(loss, (x.astype(activations), w, dy), {"cross_entropy"})
