@@ -33,6 +33,8 @@ _UNALIGNED_OVERHEAD = 2.1
 _PROLOGUE_OVERHEAD = 1.3
 """Over cuBLAS, for XLA's own GEMM when it computes an operand on the way."""
 _FP8_RATE = 2
+_F32_PASSES = 16
+"""A dot in full f32 runs on an SM's 128 FMA units, and not on its tensor cores."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +154,8 @@ def _spared_bytes(copy: Copy, read: int) -> int:
 def gemm_time(gemm: Gemm, card: Card, slowdown: float = 1) -> float:
     """XLA has tiles of every size and can split the sum, so assume that it fills the card."""
     passes = 2 if gemm.is_wide else 1  # TF32 has half the rate.
+    if gemm.is_full_f32:
+        passes = _F32_PASSES
     cycles = slowdown * math.prod(gemm.sizes) * passes / (card.fmas * card.sms)
     running = overlapped(_overhead(gemm) * cycles / card.clock, gemm.bytes / card.bandwidth)
     return running + 2 * gemm.unaligned_bytes / card.bandwidth

@@ -41,7 +41,7 @@ def namespace(machine: Machine) -> dict[str, Any]:
             **_PURE,
             allocate_shared_memory=allocate,
             inline_asm=machine.inline_asm,
-            program_id=lambda axis: machine.cta,
+            program_id=lambda axis: machine.cta if axis == 0 else 0,
             num_programs=lambda axis: machine.grid,
             warp_specialize=machine.warp_specialize,
         ),

@@ -7,6 +7,9 @@ result then takes one of four ways. With stationary keys:
     a dot over the rows (dQ)            goes through an `Exchange`, and is added to global memory
     a sum over the columns              accumulates in registers, and is stored after the loop
     anything else (a bias's gradient)   is stored in each step
+
+The tensor cores truncate as they add, so a long sum of theirs lacks the accuracy of f32. With three
+parts, each step's dV and dK therefore start from zero, and the threads add them up.
 """
 
 import functools
@@ -26,6 +29,7 @@ from xla_ws.emitters.parts.evaluator import Evaluator, quote
 from xla_ws.emitters.parts.placement import tiled_run
 from xla_ws.emitters.parts.tile import Side
 from xla_ws.fusion.attention import masks, recompute, vectors
+from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
 from xla_ws.fusion.attention.numerics.ranges import Scaling
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.ir.expression import Expression
@@ -201,7 +205,7 @@ class _Emitter:
         for target, (i, dot) in zip(
             (_SCORES, _DP), self._expression.of_type(Dot).items(), strict=False
         ):
-            lhs = self._operand(dot.lhs, loop.rows, dot.over)
+            lhs = loop.readdressed(self._operand(dot.lhs, loop.rows, dot.over))
             rhs = split_operands.transposed(self._operand(dot.rhs, loop.columns, dot.over))
             zeros = Zeros(evaluator.fragment)
             # Whichever side a kernel holds, its scores must be the forward kernel's to the bit.
@@ -247,7 +251,14 @@ class _Emitter:
         for operand, part in zip(lhs, parts, strict=True):
             outgoing.statements.append(Let(operand, as_operand(part, fragment)))
         rhs = self._operand(dot.values, self._loop.columns, dot.along)
-        outgoing.mmas += split_operands.dot(acc, lhs, rhs, note=quote(dot.source))
+        if self._spec.arithmetic is not Arithmetic.THREE_PARTS:
+            outgoing.mmas += split_operands.dot(acc, lhs, rhs, note=quote(dot.source))
+            return
+        # There are registers for only one such block, so each is added before the next starts.
+        # The last wait keeps LLVM from putting that off.
+        block = Var(f"{acc.name}_block")
+        mmas = split_operands.dot(block, lhs, rhs, Zeros(fragment), quote(dot.source))
+        outgoing.statements += [*mmas, *wait_for(mmas), Let(acc, acc + block), MmaWait(0, (acc,))]
 
     def _add_to_row_sum(self, y: Result, tile: Value) -> Let:
         total = Var(f"row_sum{y.output}")

@@ -53,11 +53,12 @@ class Exchange:
 
         # The consumers share out the rows of the result. Those are the tile's columns if it has
         # enough, and otherwise the features.
+        tile, values = (loop.readdressed(x, self._columns.start) for x in (self._tile, values))
         least = atom_for(dtype).rows * p.warpgroups
         if p.tile_n >= least:
-            lhs, rhs, rows, columns = self._tile, values, self._columns, features
+            lhs, rhs, rows, columns = tile, values, self._columns, features
         elif features.size >= least:
-            lhs, rhs, rows, columns = values, self._tile, features, self._columns
+            lhs, rhs, rows, columns = values, tile, features, self._columns
         else:
             message = f"{p.warpgroups} warpgroups cannot share tile_n={p.tile_n}"
             raise ParameterError("tile_n", message)

@@ -11,7 +11,8 @@ A CTA holds a tile of queries, and the keys and values stream past it. Each step
         wait for acc;     p = next_p;  acc *= correction
     acc += p @ v[-1]
 
-The blocks that need the mask come first.
+The blocks that need the mask come first. If all operands are split, each `p @ v` starts from zero
+and the threads add it to `acc`: see `adds_by_threads`.
 """
 
 import dataclasses
@@ -43,6 +44,7 @@ from xla_ws.fusion.attention import masks
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id
+from xla_ws.targets.limits import WIDEST_PAIRED_ACCUMULATOR
 
 _SCORES, _ACC, _ACC_SUBTILES = Var("scores"), Var("acc"), Var("acc_subtiles")
 _ROW_SUMS = Var("row_sums")
@@ -64,6 +66,15 @@ def tiling_of(spec: AttentionSpec) -> AttentionTiling:
     return AttentionTiling(outer, queries, spec.columns, mask, parts=spec.parts)
 
 
+def adds_by_threads(spec: AttentionSpec) -> bool:
+    """Whether the threads add up the blocks' `p @ v`, which takes registers for two outputs.
+
+    The tensor cores truncate as they add, so a long sum of theirs drifts towards zero. That would
+    cost three parts their accuracy. With two, it would give the row term of dS a bias.
+    """
+    return spec.arithmetic.splits_all and padded(spec.features) <= WIDEST_PAIRED_ACCUMULATOR
+
+
 def emit(spec: AttentionSpec, p: ForwardParameters, sms: int) -> tuple[Program, Arguments]:
     loop = KvLoop(spec, tiling_of(spec), p, sms, starts_masked=True)
     return loop.program(_Emitter(spec, p, loop).one_tile()), loop.arguments
@@ -78,10 +89,17 @@ class _Accumulation:
     lhs: list[Var]
     """The parts of the probabilities, in the layout that this MMA takes."""
     rhs: list[Window]
+    by_threads: bool
+
+    @property
+    def target(self) -> Var:
+        """What the MMAs write."""
+        return Var(f"{self.acc.name}_block") if self.by_threads else self.acc
 
     @property
     def mmas(self) -> list[Mma]:
-        return split_operands.dot(self.acc, self.lhs, self.rhs)
+        zeros = Zeros(self.fragment) if self.by_threads else None
+        return split_operands.dot(self.target, self.lhs, self.rhs, zeros)
 
 
 class _Emitter:
@@ -93,7 +111,7 @@ class _Emitter:
         self._scale = _F16_SCALE if dot is not None and dot.is_wide and dtype == F16 else 1.0
         """What the probabilities are multiplied by before they are rounded to 16 bits."""
         sums_by_mma = spec.saves_mean or padded(spec.features) <= _SHORT_MMA
-        self._sum_by_mma = spec.divisor if sums_by_mma else None
+        self._sum_by_mma = spec.divisor if sums_by_mma and not adds_by_threads(spec) else None
         """The row sum that the tensor cores take as `p @ ones`, so that the threads add nothing."""
 
         self._load_queries, self._start_qk = self._first_dot()
@@ -165,7 +183,7 @@ class _Emitter:
         scores = Fragment(p.tile_m, p.tile_n)
 
         load = queries.copies
-        lhs: list[Window] | list[Var] = queries.parts
+        lhs: list[Window] | list[Var] = loop.readdressed(queries.parts)
         if p.resident:
             lhs = resident = [Var(f"resident_{part.buffer.name}") for part in queries.parts]
             fragment = Fragment(p.tile_m, padded(spec.contracted))
@@ -192,7 +210,8 @@ class _Emitter:
 
     def _accumulation(self, acc: Var, columns: int, rhs: list[Window]) -> _Accumulation:
         lhs = split_operands.part_variables(f"{acc.name}_lhs", self._parts)
-        return _Accumulation(acc, Fragment(self._p.tile_m, columns), lhs, rhs)
+        fragment = Fragment(self._p.tile_m, columns)
+        return _Accumulation(acc, fragment, lhs, rhs, adds_by_threads(self._spec))
 
     def _start_pv(self) -> Block:
         operands = (
@@ -206,9 +225,10 @@ class _Emitter:
     def _wait_for_pv(self) -> Block:
         if not self._accumulations:
             return ()
-        accumulators = (x.acc for x in self._accumulations)
+        accumulators = (x.target for x in self._accumulations)
         operands = (part for x in self._accumulations for part in x.lhs)
-        return (MmaWait(0, (*accumulators, *operands)),)
+        additions = (Let(x.acc, x.acc + x.target) for x in self._accumulations if x.by_threads)
+        return (MmaWait(0, (*accumulators, *operands)), *additions)
 
     def _softmax(
         self, expression: Expression, in_bounds: Value | None, prefix: str

@@ -22,9 +22,9 @@ from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
 from xla_ws.emitters.parts.arguments import BLOCK_MAP, Arguments
 from xla_ws.emitters.parts.evaluator import copy_to_shared
 from xla_ws.emitters.parts.tile import Side, Tile
+from xla_ws.fusion.attention.spec import AttentionBackwardSpec, AttentionSpec
 from xla_ws.fusion.ir.indexing import Axes, extent, row_major
 from xla_ws.fusion.ir.instructions import Load
-from xla_ws.fusion.spec import KernelSpec
 from xla_ws.utils.integers import ceil_div
 
 STEP = Var("j")
@@ -86,7 +86,7 @@ class Operand:
 class KvLoop:
     def __init__(
         self,
-        spec: KernelSpec,
+        spec: AttentionSpec | AttentionBackwardSpec,
         tiling: AttentionTiling,
         p: AttentionParameters,
         sms: int,
@@ -98,6 +98,7 @@ class KvLoop:
         `masks_all` is one or zero for each head. Where it is one, every block counts as masked.
         """
         self.arguments, self.tiling = Arguments(), tiling
+        self._is_all_split = spec.arithmetic.splits_all
         self._spec, self._scheduler = spec, TileScheduler(tiling, p, sms)
         self.rows = Side(tiling.m, ROW, p.tile_m, Var("rows"))
         self.columns = Side(tiling.n, COLUMN, p.tile_n, Var("columns"))
@@ -151,6 +152,17 @@ class KvLoop:
             copies.append(copy)
             windows.append(window)
         return Operand(tuple(copies), windows)
+
+    def readdressed(self, parts: list[Window], column: Value = COLUMN) -> list[Window]:
+        """Parts that stay in one slot, with addresses that each step has to work out afresh.
+
+        The compilers would keep a descriptor in registers for each MMA instruction that reads
+        them, and with several parts those spill. So the slot gains a zero that seems to vary.
+        """
+        if not self._is_all_split:
+            return parts
+        zero = call("gl.minimum({0}, gl.program_id(1))", column)
+        return [dataclasses.replace(part, slot=zero) for part in parts]
 
     def _with_no_mask(self, starts_masked: bool) -> Bounds:
         """Only a block that reaches past the last key or the last column needs masking."""

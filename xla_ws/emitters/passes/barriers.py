@@ -70,7 +70,7 @@ def insert_barriers(body: Block, p: BlockLevelParameters) -> Block:
             return node
         pipeline = pipeline_of[node.buffer]
         ring = dataclasses.replace(node.buffer, slots=pipeline.full.slots)
-        return dataclasses.replace(node, buffer=ring, slot=pipeline.slot)
+        return dataclasses.replace(node, buffer=ring, slot=pipeline.slot + node.slot)
 
     states = tuple(Let(x.state, 0, role=x.writer | Role.CONSUMER) for x in pipelines)
     return states + rewrite(place_releases(guarded), in_its_slot)

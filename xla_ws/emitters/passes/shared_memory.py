@@ -86,10 +86,11 @@ def fit[P: BlockLevelParameters](parameters: P, limit: int, needed: Callable[[P]
 
 
 def _smaller_tiles[P: BlockLevelParameters](p: P) -> Iterator[P]:
-    """`p`, and then ever smaller tiles. The columns shrink first, down to half the rows."""
+    """`p`, then fewer columns down to half the rows, then fewer rows, then the fewest columns."""
     while True:
         yield p
-        if p.tile_n > max(p.tile_m // 2, _FEWEST_COLUMNS):
+        fewest = max(p.tile_m // 2, _FEWEST_COLUMNS) if p.tile_m > MMA_ROWS else _FEWEST_COLUMNS
+        if p.tile_n > fewest:
             half = p.tile_n // 2
             p = dataclasses.replace(p, tile_n=half, piece=min(p.piece, half))
         elif p.tile_m > MMA_ROWS:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from xla_ws.fusion.analysis import dot_nodes, region
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Constant, Dot, Load, Operation, Pointwise, Reduction
-from xla_ws.hlo.graph import Node
+from xla_ws.hlo.graph import Node, Precision
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 
 
@@ -22,6 +22,8 @@ class Gemm:
     """It runs in TF32."""
     straddles: bool
     """Some array's rows start in the middle of cache lines."""
+    is_full_f32: bool = False
+    """It is wide, and asks for more than TF32."""
 
     @classmethod
     def of(cls, dot: Node, merged: int = 1) -> "Gemm":
@@ -36,7 +38,9 @@ class Gemm:
         total = sum(x.bytes for x in arrays)
         padded = sum(x.bytes for x, row in rows if row % ALIGNMENT)
         straddles = any(row % CACHE_LINE for _, row in rows)
-        return cls(dot_nodes.sizes(dot), total, padded, dot_nodes.is_wide(dot), straddles)
+        is_wide = dot_nodes.is_wide(dot)
+        is_full_f32 = is_wide and dot.attributes["dot"].precision == Precision.F32
+        return cls(dot_nodes.sizes(dot), total, padded, is_wide, straddles, is_full_f32)
 
 
 @dataclass(frozen=True)

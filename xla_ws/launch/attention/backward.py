@@ -51,7 +51,7 @@ class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
                 band=common.band_of_heads(spec, tile_m, card),
                 persistent=False,
             )
-            is_last_resort = consumers * tile_n <= 64
+            is_last_resort = consumers * tile_n <= (32 if spec.arithmetic.splits_all else 64)
             if (is_last_resort or _fits(spec, p, card)) and _consumers_can_share(spec, p):
                 yield p
 
@@ -85,10 +85,19 @@ def _widths(spec: AttentionBackwardSpec, over_rows: bool) -> list[int]:
 
 
 def _fits(spec: AttentionBackwardSpec, p: AttentionParameters, card: Card) -> bool:
-    """A thread holds the sums over the columns, and a tile of each dot."""
-    columns = sum(_widths(spec, over_rows=False)) + len(spec.dots) * p.tile_n
+    """A thread holds the sums over the columns, and a tile of each dot.
+
+    If all operands are split, it holds the parts of those tiles, and its share of dQ beside them.
+    """
+    sums = sum(_widths(spec, over_rows=False))
+    if spec.arithmetic.splits_all:
+        columns = sums + len(spec.dots) * p.tile_n * spec.arithmetic.parts // 2
+        columns += sum(_widths(spec, over_rows=True)) * p.tile_n // p.tile_m
+        depth = sum(padded(dot.over) * max(dot.lhs.parts, dot.rhs.parts) for dot in spec.dots)
+    else:
+        columns = sums + len(spec.dots) * p.tile_n
+        depth = sum(padded(dot.over) for dot in spec.dots)
     held = registers.for_tile(p.tile_m, columns, p.consumers)
-    depth = sum(padded(dot.over) for dot in spec.dots)
     operand_bytes = roofline.OPERAND_BYTES * depth * (p.tile_m + p.stages * p.tile_n)
     has_registers = held <= registers.TILES_BESIDE_MODERATE_ARITHMETIC
     return has_registers and operand_bytes < 0.9 * card.shared_memory

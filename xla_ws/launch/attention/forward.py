@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from xla_ws.emitters.attention import forward
 from xla_ws.emitters.attention.parameters import ForwardParameters
 from xla_ws.emitters.attention.tiling import padded
+from xla_ws.emitters.hopper import registers
 from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import StoredParameters
@@ -66,6 +67,12 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
         for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
             if is_cramped and tile_n > 64:
                 continue
+            resident = is_light and query_columns <= 128
+            if spec.arithmetic.splits_all:
+                spare = _spare_columns(spec, tile_n)
+                if spare < 0:
+                    continue
+                resident = is_light and query_columns // 2 <= spare
             tile_m = consumers * MMA_ROWS
             yield ForwardParameters(
                 tile_m,
@@ -77,7 +84,7 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
                 band=common.band_of_heads(spec, tile_m, card),
                 persistent=width <= 128,
                 alternate=depth >= _LONG_MMA,
-                resident=is_light and query_columns <= 128,
+                resident=resident,
             )
 
     def splits(
@@ -139,8 +146,17 @@ def _slots_per_score(spec: AttentionSpec) -> int:
     return roofline.issue_slots(spec, spec.expression) + roofline.SLOTS_TO_MOVE
 
 
+def _spare_columns(spec: AttentionSpec, tile_n: int) -> int:
+    """The columns of f32 for which a consumer still has registers, beside its tiles in parts."""
+    outputs = padded(spec.features) * (2 if forward.adds_by_threads(spec) else 1)
+    parts = spec.chained_dot.tile_parts(spec.operand_type) if spec.chained_dot else 0
+    room = registers.columns_within(registers.TILES_BESIDE_MODERATE_ARITHMETIC, MMA_ROWS, 1)
+    unrounded = max(parts - 1, 1)  # The scores, and with three parts what the first has lost.
+    return room - outputs - unrounded * tile_n - parts * tile_n // 2
+
+
 def _splits_probabilities(spec: AttentionSpec) -> bool:
-    """Whether they go into the second dot as a high and a low part."""
+    """Whether they go into the second dot in several parts."""
     dot = spec.chained_dot
     return dot is not None and dot.tile_parts(spec.operand_type) > 1
 

@@ -25,6 +25,10 @@ class Arithmetic(enum.Enum):
     """Likewise into three, with the accuracy of f32."""
 
     @property
+    def splits_all(self) -> bool:
+        return self in (Arithmetic.TWO_PARTS, Arithmetic.THREE_PARTS)
+
+    @property
     def parts(self) -> int:
         """How many an operand has, if it is split."""
         return 3 if self is Arithmetic.THREE_PARTS else 2

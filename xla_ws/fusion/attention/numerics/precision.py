@@ -16,7 +16,15 @@ from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic, dots_of, has
 from xla_ws.fusion.attention.numerics.probabilities import cannot_cancel, fit_f16
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression, Rewriter
-from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Instruction, Load, Reduction
+from xla_ws.fusion.ir.instructions import (
+    ChainedDot,
+    Dot,
+    Id,
+    Instruction,
+    Load,
+    Probability,
+    Reduction,
+)
 from xla_ws.fusion.softmax.live_outs import Extracted
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
@@ -64,6 +72,9 @@ def with_wide_operands(
         if isinstance(x, ChainedDot):
             marked = dataclasses.replace(x, is_wide=i in wide_tiles, wide_parts=arithmetic.parts)
             return new.add(dataclasses.replace(marked, values=split(x.values)))
+        if isinstance(x, Probability) and arithmetic is Arithmetic.THREE_PARTS:
+            # The rounded offset of a moderate exponent would cost a row up to 1e-5.
+            return new.add(dataclasses.replace(x, is_moderate=False))
         return None
 
     return dataclasses.replace(extracted, expression=extracted.expression.rewrite(rule))
