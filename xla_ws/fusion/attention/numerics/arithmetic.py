@@ -44,7 +44,7 @@ def choose(scores: Scores, extracted: Extracted, narrow_float32: bool) -> tuple[
     deciding = [scores.first, *extracted.output_dots, *filter(None, [scores.gradient])]
     dots = dots_of(scores, extracted)
     for dot in dots:
-        _check(dot)
+        dot_nodes.check(dot)
     mixed = [dot for dot in dots if _own_type(dot) is None]
     precision = max((dot.attributes["dot"].precision for dot in mixed), default=Precision.DEFAULT)
     if precision == Precision.OTHER:
@@ -108,17 +108,3 @@ def _check_room_for_three_parts(extracted: Extracted) -> None:
             f"at the highest precision, a head dimension over {WIDEST_PAIRED_ACCUMULATOR}"
             " does not fit in an SM"
         )
-
-
-def _check(dot: Node) -> None:
-    """Refuses a dot that no arithmetic can run."""
-    if obstacle := dot.attributes.get("obstacle"):
-        raise Refusal(obstacle)
-    if pinned_by := dot.attributes["dot"].pinned_by:
-        raise Refusal(f"a fusion would break its XLA metadata `{pinned_by}`")
-    if dot_nodes.is_empty(dot):
-        raise Refusal("it is empty")
-    for node in (*dot.operands, dot):
-        if node.dtype not in (*HALVES, F32):
-            what = "dynamic shapes or other types" if node.dtype.kind == "O" else node.dtype.name
-            raise Refusal(f"it works on {what}, and kernels multiply bf16, f16 or f32")
