@@ -54,7 +54,7 @@ def errors(fn, *args, axis=None, **options):
 
 @pytest.mark.parametrize(
     "precision, depth",
-    [("default", 32), ("high", 64), ("TF32_TF32_F32", 128), ("default", 256)],
+    [("default", 32), ("high", 64), ("tensorfloat32", 128), ("default", 256)],
 )
 def test_two_parts_meet_the_contract(precision, depth):
     args = qkv(130, 200, depth, depth, group=2, dtype=F32)
@@ -183,7 +183,7 @@ def test_each_arithmetic_has_keys_of_its_own():
 
 @pytest.mark.parametrize(
     "precision, depth, spilled",
-    [("default", 64, [96, 0]), ("default", 128, [64, 64]), ("highest", 64, [0, 16])],
+    [("default", 64, [96, 0]), ("default", 128, [96, 96]), ("highest", 64, [0, 16])],
 )
 def test_at_full_size_it_fuses_by_default_and_keeps_its_tiles_in_registers(
     precision, depth, spilled

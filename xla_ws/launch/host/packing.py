@@ -42,8 +42,12 @@ def bf16_parts(x: Array, count: int) -> list[Array]:
     XLA would drop a pair of conversions. The high part is clipped, or it could round to infinity.
     """
     limits = jnp.finfo(jnp.bfloat16)
-    largest, rest = float(limits.max), x.astype(jnp.float32)
-    split = [lax.reduce_precision(rest.clip(-largest, largest), limits.nexp, limits.nmant)]
+    largest, x = float(limits.max), x.astype(jnp.float32)
+    clipped = x.clip(-largest, largest)
+    split = [lax.reduce_precision(clipped, limits.nexp, limits.nmant)]
+    # This is `x`. But were that a product, the subtraction could join it in an FMA, and the parts
+    # would differ from those that a backward loop makes of the saved `x`.
+    rest = jnp.where(abs(x) > largest, x, clipped)
     while len(split) < count:
         rest -= split[-1]
         split.append(lax.reduce_precision(rest, limits.nexp, limits.nmant))
