@@ -3,14 +3,14 @@
 import abc
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
-from xla_ws.dtypes import F16, DType
+from xla_ws.dtypes import BF16, F16, DType
 from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.analysis.xla_baseline import XlaBaseline
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Index, extent
-from xla_ws.fusion.ir.instructions import Dot, Id
+from xla_ws.fusion.ir.instructions import Dot, Id, Load
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes
 
@@ -96,6 +96,18 @@ class KernelSpec(Computation):
     def is_scaled(self) -> bool:
         """Whether it multiplies in scaled f16, where XLA would use TF32."""
         return self.operand_type == F16 and bool(self.converted_inputs)
+
+    @property
+    def fallback(self) -> Self:
+        """For one in scaled f16, the kernel on two parts of bf16 that overwrites its results."""
+
+        def split(load: Load) -> Load:
+            if not load.is_converted or load.dtype == BF16:
+                return replace(load, is_converted=False)
+            return replace(load, parts=2)
+
+        expression = self.expression.with_loads(split)
+        return replace(self, expression=expression, operand_type=BF16, is_conditional=True)
 
     @property
     def dots(self) -> list[Dot]:

@@ -19,6 +19,7 @@ from xla_ws.emitters.attention.exchange import Exchange
 from xla_ws.emitters.attention.gradient_stores import GradientStores
 from xla_ws.emitters.attention.kv_loop import COLUMN, PREVIOUS_COLUMN, KvLoop, Operand
 from xla_ws.emitters.attention.parameters import AttentionParameters
+from xla_ws.emitters.attention.row_records import RowRecords
 from xla_ws.emitters.attention.tiling import AttentionTiling, along_features
 from xla_ws.emitters.hopper.register_tiles import as_operand, column_of, row_sum
 from xla_ws.emitters.ir.program import Block, Let, Mma, MmaWait, Program, Statement, wait_for
@@ -31,6 +32,7 @@ from xla_ws.emitters.parts.tile import Side
 from xla_ws.fusion.attention import masks, recompute, vectors
 from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
 from xla_ws.fusion.attention.numerics.ranges import Scaling
+from xla_ws.fusion.attention.numerics.units import Units
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes
@@ -57,7 +59,7 @@ class BackwardArithmetic:
     """The live-outs: those of the spec's results that follow from a dot, and so need the kernel."""
     expression: Expression
     """It gives each live-out under the mask, then each without it, then `has_large_scores`."""
-    scaling: Scaling
+    scaling: Scaling | Units
     source: Expression
     vectors: dict[Load, Id]
     """What XLA prepares after the scales, as instructions of `source`."""
@@ -83,11 +85,15 @@ def arithmetic(spec: AttentionBackwardSpec) -> BackwardArithmetic:
     live_outs = [y for y in spec.results if y.id in after_dots]
     masked = Expression(spec.expression.instructions, tuple(y.id for y in live_outs))
     unmasked = masks.unmasked(masked, tiling.mask) if tiling.mask else masked
-    scaling = Scaling.of(spec)
+    scaling = Units.of(spec) if spec.is_scaled else Scaling.of(spec)
     masked, unmasked = scaling.applied(masked), scaling.applied(unmasked)
     source = recompute.shortened(masked, unmasked, tiling.keys, tiling.queries)
     expression, prepared = vectors.prepared(source, tiling.keys, tiling.queries, scaling.inputs)
     return BackwardArithmetic(live_outs, expression, scaling, source, prepared)
+
+
+def accumulator_of(y: Result) -> Var:
+    return Var(f"acc{y.output}")
 
 
 def emit(
@@ -126,6 +132,7 @@ class _Emitter:
         self._operands: dict[tuple[Load, Side], Operand] = {}
         self._accumulators: dict[Result, _Accumulator] = {}
         self._exchange: Exchange | None = None
+        self._records, self._watched = RowRecords(loop), _watched_result(spec)
 
     def one_tile(self) -> Block:
         loop = self._loop
@@ -145,11 +152,23 @@ class _Emitter:
             *self._copies(loop.rows),
             *dict.fromkeys(statement for x in evaluators for statement in x.preamble),
             *(self._clear(accumulator) for accumulator in self._accumulators.values()),
+            *([self._records.reset()] if self._watched else []),
             *(self._exchange.before_loop() if self._exchange else ()),
             *(blocks.loop(loop.columns, (*streaming, *step)) for blocks, step in steps.items()),
             *(self._exchange.after_loop() if self._exchange else ()),
             *(statement for y in self._accumulators for statement in self._store_accumulator(y)),
+            *self._record_rows(),
         )
+
+    def _record_rows(self) -> Block:
+        if self._watched is None:
+            return ()
+        statements: Block = ()
+        for y, accumulator in self._accumulators.items():
+            if accumulator.features is not None:
+                has_terms = self._records.has_nonzero if y == self._watched else None
+                statements += self._records.store(accumulator.variable, has_terms)
+        return statements
 
     def _step(self, evaluator: Evaluator, is_masked: bool) -> Block:
         results = self._arithmetic.results(is_masked)
@@ -232,6 +251,8 @@ class _Emitter:
         name = f"{evaluator.prefix}{dot.args[0]}_narrow"
         parts = split_operands.part_variables(name, dot.tile_parts(dtype))
         outgoing.statements += split_operands.narrow(parts, tile, dtype)
+        if y == self._watched:
+            outgoing.statements.append(self._records.watch(tile))
 
         if not _sums_over(dot, loop.rows):
             self._accumulate(y, dot, parts, outgoing)
@@ -244,7 +265,7 @@ class _Emitter:
     def _accumulate(
         self, y: Result, dot: ChainedDot, parts: list[Var], outgoing: _Outgoing
     ) -> None:
-        acc, features = Var(f"acc{y.output}"), along_features(dot.along)
+        acc, features = accumulator_of(y), along_features(dot.along)
         self._accumulators[y] = _Accumulator(acc, features)
         fragment = Fragment(self._p.tile_m, features.size)
         lhs = [Var(f"{part.name}_lhs{y.output}") for part in parts]
@@ -288,6 +309,20 @@ class _Emitter:
     def _copies(self, side: Side) -> Block:
         operands = (operand for (_, along), operand in self._operands.items() if along == side)
         return tuple(copy for operand in operands for copy in operand.copies)
+
+
+def _watched_result(spec: AttentionBackwardSpec) -> Result | None:
+    """In scaled f16, the sum over the queries whose tile tells which keys have a gradient at all.
+
+    That is dK if there is one. A key whose P is lost has lost its dS too.
+    """
+    if not spec.is_scaled or not spec.keys_are_stationary:
+        return None
+    chained_dots, after_dp = spec.expression.of_type(ChainedDot), Units.of(spec).after_dp
+    sums = (
+        y for y in spec.results if y.id in chained_dots and chained_dots[y.id].over != spec.keys
+    )
+    return max(sums, key=lambda y: y.id in after_dp, default=None)
 
 
 def _sums_over(reduction: Reduction, side: Side) -> bool:

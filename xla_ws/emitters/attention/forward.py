@@ -19,9 +19,10 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 
-from xla_ws.dtypes import F16
+from xla_ws.dtypes import F16, F32
 from xla_ws.emitters.attention.kv_loop import COLUMN, PREVIOUS_COLUMN, STEP, BlockRange, KvLoop
 from xla_ws.emitters.attention.parameters import ForwardParameters
+from xla_ws.emitters.attention.row_records import RowRecords
 from xla_ws.emitters.attention.tiling import AttentionTiling, along_features, padded
 from xla_ws.emitters.hopper.register_tiles import (
     as_operand,
@@ -34,19 +35,22 @@ from xla_ws.emitters.hopper.register_tiles import (
 from xla_ws.emitters.ir.program import Block, Let, Loop, Mma, MmaWait, Program
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros, call
 from xla_ws.emitters.parts import placement, pointwise, split_operands
-from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.emitters.parts.arguments import SCALES, Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
 from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator, quote
 from xla_ws.emitters.parts.placement import tiled_run
+from xla_ws.emitters.parts.reductions import MINUS_INFINITY
 from xla_ws.emitters.parts.scheduler import opaque
 from xla_ws.emitters.parts.softmax import OnlineSoftmax
 from xla_ws.fusion.attention import masks
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id
+from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Probability
 from xla_ws.targets.limits import WIDEST_PAIRED_ACCUMULATOR
 
-_SCORES, _ACC, _ACC_SUBTILES = Var("scores"), Var("acc"), Var("acc_subtiles")
+_SCORES, ACC, _ACC_SUBTILES = Var("scores"), Var("acc"), Var("acc_subtiles")
+_SCORE_UNIT, _VALUE_UNIT = Var("score_unit"), Var("value_unit")
+"""The `scales` of a kernel in scaled f16."""
 _ROW_SUMS = Var("row_sums")
 """The accumulator of `p @ ones`, every column of which holds the row sums."""
 
@@ -54,7 +58,7 @@ _NARROWEST_MMA = 8
 """The fewest columns that an MMA can have."""
 _SHORT_MMA = 64
 """Up to this many features, the tensor cores have time to spare."""
-_F16_SCALE = 2.0**13
+F16_SCALE = 2.0**13
 """This moves probabilities that the program has in f32 towards the top of the range of f16."""
 
 
@@ -108,11 +112,15 @@ class _Emitter:
         dot, dtype = spec.chained_dot, spec.operand_type
         self._parts = 1 if dot is None else dot.tile_parts(dtype)
         self._probabilities = split_operands.part_variables("probabilities", self._parts)
-        self._scale = _F16_SCALE if dot is not None and dot.is_wide and dtype == F16 else 1.0
+        self._scale = F16_SCALE if dot is not None and dot.is_wide and dtype == F16 else 1.0
         """What the probabilities are multiplied by before they are rounded to 16 bits."""
         sums_by_mma = spec.saves_mean or padded(spec.features) <= _SHORT_MMA
         self._sum_by_mma = spec.divisor if sums_by_mma and not adds_by_threads(spec) else None
         """The row sum that the tensor cores take as `p @ ones`, so that the threads add nothing."""
+
+        self._records = RowRecords(loop) if spec.is_scaled and dot is not None else None
+        self._watches_tile = dot is not None and dot.args[0] != spec.expression.probability
+        """Whether a row of the tile can be all zeros though it has scores, as under dropout."""
 
         self._load_queries, self._start_qk = self._first_dot()
         self._copy_values, self._accumulations = self._second_dots()
@@ -125,6 +133,8 @@ class _Emitter:
         full = self._softmax(unmasked, None, prefix="u")
 
         start = (
+            *self._load_units(),
+            *([self._records.reset()] if self._records else []),
             *dict.fromkeys((*masked.start, *full.start)),
             *(Let(x.acc, Zeros(x.fragment)) for x in self._accumulations),
         )
@@ -140,6 +150,13 @@ class _Emitter:
             *self._wait_for_pv(),
         )
         return (*start, *loop.unless_idle(over_keys), *self._epilogue(masked))
+
+    def _load_units(self) -> Block:
+        if not self._spec.is_scaled:
+            return ()
+        scales = self._loop.arguments.table(SCALES, F32)
+        units = (_SCORE_UNIT, _VALUE_UNIT) if self._spec.chained_dot else (_SCORE_UNIT,)
+        return tuple(Let(unit, call("gl.load({0})", scales + n)) for n, unit in enumerate(units))
 
     def _first_step(self, softmax: OnlineSoftmax, block: Value) -> Block:
         return (
@@ -202,7 +219,7 @@ class _Emitter:
             keys = dataclasses.replace(self._loop.columns, start=PREVIOUS_COLUMN)
             values = self._loop.operand("values", spec.chained_dot.values, keys, spec.features)
             copies = values.copies
-            accumulations.append(self._accumulation(_ACC, padded(spec.features), values.parts))
+            accumulations.append(self._accumulation(ACC, padded(spec.features), values.parts))
         if self._sum_by_mma is not None:
             ones = Buffer("ones", spec.operand_type, (_NARROWEST_MMA, p.tile_n), fill=1.0)
             accumulations.append(self._accumulation(_ROW_SUMS, _NARROWEST_MMA, [ones.whole.T]))
@@ -235,7 +252,8 @@ class _Emitter:
     ) -> OnlineSoftmax:
         loop = self._loop
         evaluator = Evaluator(expression, loop.arguments, loop.tile, self._p.tile_n, prefix)
-        evaluator.bind(min(expression.of_type(Dot)), _SCORES)
+        scores = _SCORES * _SCORE_UNIT if self._spec.is_scaled else _SCORES
+        evaluator.bind(min(expression.of_type(Dot)), scores)
         return OnlineSoftmax(evaluator, in_bounds, omitted=self._sum_by_mma)
 
     def _narrow(self, softmax: OnlineSoftmax) -> Block:
@@ -243,7 +261,19 @@ class _Emitter:
         if softmax.chained_tile is None:
             return ()
         scaled = _scaled(softmax.chained_tile, self._scale)
-        return split_operands.narrow(self._probabilities, scaled, self._spec.operand_type)
+        narrow = split_operands.narrow(self._probabilities, scaled, self._spec.operand_type)
+        if self._records and self._watches_tile:
+            return *narrow, self._records.watch(softmax.chained_tile)
+        return narrow
+
+    def _record_rows(self, softmax: OnlineSoftmax) -> Block:
+        if self._records is None:
+            return ()
+        if self._watches_tile:
+            return self._records.store(ACC, self._records.has_nonzero)
+        (probability,) = self._spec.expression.of_type(Probability).values()
+        has_scores = call(f"{{0}} != {MINUS_INFINITY}", softmax.running[probability.args[1]])
+        return self._records.store(ACC, has_scores)
 
     def _epilogue(self, softmax: OnlineSoftmax) -> Block:
         spec, loop = self._spec, self._loop
@@ -258,8 +288,9 @@ class _Emitter:
                 epilogue.store(y, placed)
             else:
                 epilogue.store_rows(y)
-        split = Let(_ACC_SUBTILES, split_columns(_ACC, epilogue.subtiles))
-        return (*epilogue.preamble, split, *epilogue.run(range(epilogue.subtiles)))
+        split = Let(_ACC_SUBTILES, split_columns(ACC, epilogue.subtiles))
+        stores = epilogue.run(range(epilogue.subtiles))
+        return (*epilogue.preamble, split, *stores, *self._record_rows(softmax))
 
     def _bind_totals(self, epilogue: Epilogue, softmax: OnlineSoftmax) -> None:
         """Gives each reduction the value that it has if the row max's probability is one."""
@@ -283,7 +314,8 @@ class _Emitter:
             epilogue.bind(row_sum, normalized(row_sum, total, by_mma=True), varies=False)
         for i in self._spec.expression.of_type(ChainedDot):
             total = _scaled(subtile_of(_ACC_SUBTILES, SUBTILE, fragment), 1 / self._scale)
-            epilogue.bind(i, normalized(i, total, by_mma=True))
+            total = normalized(i, total, by_mma=True)
+            epilogue.bind(i, total * _VALUE_UNIT if self._spec.is_scaled else total)
 
 
 def _scaled(value: Value, scale: float) -> Value:

@@ -142,7 +142,7 @@ class KvLoop:
     def operand(self, name: str, load: Load, side: Side, features: Axes) -> Operand:
         """A tile along one side, with all of a head dimension for its columns."""
         dtype, shape = self._spec.operand_type, (side.size, padded(features))
-        placed = placement.of_input(load.index, load.dtype, dtype, side.axes, features)
+        placed = placement.of_operand(load, dtype, side.axes, features)
         start = tma_coordinates(placed, self.tile.outer, side.start, 0)
         copies, windows = [], []
         for n, part_name in enumerate(split_operands.part_names(name, load.parts)):

@@ -1,15 +1,17 @@
 """Matches a dot whose result goes on, element for element, into a second dot."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from xla_ws.fusion.attention import forward
+from xla_ws.fusion.attention.numerics import scaled
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.attention.split import KeySplitter
 from xla_ws.fusion.matcher import Context
 from xla_ws.fusion.softmax.matcher import SoftmaxMatcher
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import Fusion
+from xla_ws.hlo.graph import Node
 
 
 class AttentionMatcher(SoftmaxMatcher):
@@ -19,7 +21,13 @@ class AttentionMatcher(SoftmaxMatcher):
         return bool(scores.chained_dots)
 
     def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
-        return list(map(_with_splitter, forward.fuse(scores, context.dependence, context.options)))
+        return forward.fuse(scores, context.dependence, context.options)
+
+    def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:
+        for group in super().match(anchor, context):
+            if scaled.can_serve(group) and (context.options.force or scaled.is_worth_it(group)):
+                yield [_with_splitter(scaled.in_scaled_f16(fusion)) for fusion in group]
+            yield list(map(_with_splitter, group))
 
 
 def _with_splitter(fusion: Fusion) -> Fusion:

@@ -1,7 +1,8 @@
 """What attention's kernels must compute."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from xla_ws import dtypes
 from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
@@ -24,6 +25,10 @@ class AttentionSpec(KernelSpec):
     arithmetic: Arithmetic
     parts: Axes = ()
     """A batch axis along which several CTAs share out a row's keys. See `fusion.split`."""
+
+    @property
+    def fallback(self) -> Self:
+        return dataclasses.replace(super().fallback, arithmetic=Arithmetic.TWO_PARTS)
 
     @property
     def chained_dot(self) -> ChainedDot | None:
@@ -78,6 +83,10 @@ class AttentionBackwardSpec(KernelSpec):
     keys_are_stationary: bool
     """Whether the rows are the keys, and the queries stream past. Otherwise it is the reverse."""
     deterministic: bool
+
+    @property
+    def fallback(self) -> Self:
+        return dataclasses.replace(super().fallback, arithmetic=Arithmetic.TWO_PARTS)
 
     @property
     def keys(self) -> Axes:

@@ -16,9 +16,11 @@ from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch import roofline
 from xla_ws.launch.attention import common, cost, host
+from xla_ws.launch.attention.guards.backward import BackwardGuard
 from xla_ws.launch.attention.key_format import BackwardFormat
 from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode
+from xla_ws.launch.scaled.guard import RangeGuard
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
 from xla_ws.targets.mma import MMA_ROWS
@@ -76,6 +78,9 @@ class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
 
     def host_code(self, bound: BoundKernel) -> HostCode:
         return host.BackwardHostCode(bound)
+
+    def range_guard(self, bound: BoundKernel) -> RangeGuard:
+        return BackwardGuard(bound)
 
 
 def _widths(spec: AttentionBackwardSpec, over_rows: bool) -> list[int]:

@@ -34,7 +34,7 @@ def running_time(
     waves = ceil_div(tiling.tiles(p.tile_m), card.sms)
     cycles = waves * (steps * step + (_TILE_CYCLES + masking))
     arrays = [
-        (load.bytes, placement.of_input(load.index, load.dtype, spec.operand_type, *axes))
+        (load.bytes, placement.of_operand(load, spec.operand_type, *axes))
         for load, axes in _operands(spec, tiling).items()
     ]
     busy = roofline.busy_time(spec, cycles, card)

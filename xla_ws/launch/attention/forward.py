@@ -20,10 +20,12 @@ from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch import roofline
 from xla_ws.launch.attention import common, cost, host
+from xla_ws.launch.attention.guards.forward import ForwardGuard
 from xla_ws.launch.attention.key_format import ForwardFormat
 from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.launch.family import SHORTEST_PART, Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode
+from xla_ws.launch.scaled.guard import RangeGuard
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
 from xla_ws.targets.mma import MMA_ROWS
@@ -140,6 +142,9 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
 
     def host_code(self, bound: BoundKernel) -> HostCode:
         return host.AttentionHostCode(bound)
+
+    def range_guard(self, bound: BoundKernel) -> RangeGuard:
+        return ForwardGuard(bound)
 
 
 def _slots_per_score(spec: AttentionSpec) -> int:

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from jax import Array
 
 from xla_ws.emitters.attention import backward
+from xla_ws.emitters.parts.arguments import BLOCK_MAP
 from xla_ws.fusion.analysis.region import following
+from xla_ws.fusion.attention.numerics.ranges import Scaling
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Load, Reduction
@@ -46,7 +48,7 @@ class AttentionHostCode(HostCode):
         return [sum(load.bytes for load in loads)] + [0] * _BOUNDS_KERNELS
 
     def _block_map_loads(self) -> list[Load]:
-        has_block_map = any(binding.array is None for binding in self.bound.inputs)
+        has_block_map = any(binding.name == BLOCK_MAP for binding in self.bound.inputs)
         return _mask_loads(self.bound.spec) if has_block_map else []
 
     def _block_map_readers(self, inputs: Sequence[Node]) -> int:
@@ -69,8 +71,10 @@ class AttentionHostCode(HostCode):
     def _conversions(self) -> Iterator[int]:
         """An output that CTAs add to is zeroed first, and converted from f32 afterwards."""
         for binding in self.bound.outputs:
+            if binding.array is None:
+                continue
             elements = extent(binding.index.axes)
-            wanted = self.bound.spec.outputs[binding.array or 0].dtype.itemsize
+            wanted = self.bound.spec.outputs[binding.array].dtype.itemsize
             stored = binding.argument.dtype.itemsize
             if binding.zeroed:
                 yield elements * stored
@@ -96,9 +100,14 @@ class BackwardHostCode(AttentionHostCode):
             yield sum(loads[i].bytes for i in source.upstream([reduction]).intersection(loads))
         if arithmetic.vectors:
             yield 2 * sum(load.bytes for load in arithmetic.vectors)
-        for operand in arithmetic.scaling.operands:
-            yield operand.bytes
-            yield 2 * operand.bytes
+        if isinstance(arithmetic.scaling, Scaling):
+            for operand in arithmetic.scaling.operands:
+                yield operand.bytes
+                yield 2 * operand.bytes
+        else:  # The guard reads the rows and the channels of each operand, and the rows of dQ.
+            for operand in self._spec.expression.operands:
+                yield from (operand.bytes, operand.bytes, 0, 0)
+            yield 2 * self._spec.dots[0].rhs.bytes
 
 
 def has_run_time_mask(spec: KernelSpec) -> bool:

@@ -7,13 +7,18 @@ from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec, AttentionSpec
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.spec import KernelSpec
+from xla_ws.launch.keys.format import SCALED
 from xla_ws.launch.keys.outline import Outline, arrow, is_large, is_tile
 from xla_ws.launch.keys.softmax import SoftmaxFormat
 
 TRAINING = "saves for backward"
 KEYS_STATIONARY = "keeps keys"
 QUERIES_STATIONARY = "keeps queries"
-_ARITHMETICS = {Arithmetic.TWO_PARTS: "in two parts", Arithmetic.THREE_PARTS: "in three parts"}
+_ARITHMETICS = {
+    Arithmetic.SCALED: SCALED,
+    Arithmetic.TWO_PARTS: "in two parts",
+    Arithmetic.THREE_PARTS: "in three parts",
+}
 """The other arithmetics have no words."""
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xla_ws.dtypes import F32
+from xla_ws.dtypes import F16, F32
 from xla_ws.emitters.attention import backward
 from xla_ws.fusion.attention.numerics.ranges import Scaling
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
@@ -36,7 +36,8 @@ def prepare(spec: AttentionBackwardSpec, inputs: Sequence[Array]) -> Prepared:
     inputs = [
         _as_multiplied(x, operands[n], spec) if n in operands else x for n, x in enumerate(inputs)
     ]
-    scaled = _scaled(spec, arithmetic.scaling, inputs)
+    scaling = arithmetic.scaling
+    scaled = _scaled(spec, scaling, inputs) if isinstance(scaling, Scaling) else []
     wanted = {i: load.index for load, i in arithmetic.vectors.items()}
     values = evaluated(arithmetic.source, wanted, [*inputs, *scaled])
     vectors = [
@@ -90,6 +91,8 @@ def _as_multiplied(x: Array, operand: Load, spec: KernelSpec) -> Array:
 
     A conversion would not do: XLA drops those, and may compute even a 16-bit dO afresh in f32.
     """
+    if operand.is_converted:  # Its fallback's parts have the same ten bits.
+        return lax.reduce_precision(x, jnp.finfo(F32).nexp, jnp.finfo(F16).nmant)
     if operand.parts > 1:
         return functools.reduce(jnp.add, bf16_parts(x, operand.parts))
     bits = jnp.finfo(F32).nexp, jnp.finfo(spec.operand_type).nmant

@@ -14,7 +14,7 @@ type Function = Callable[..., list[Array]]
 type RawOutputs = Mapping[int, tuple[Array, Binding]]
 """The arrays as the kernel wrote them, by the number of the output that each is for."""
 type Records = Mapping[str, Array]
-"""What the kernel wrote for the host code alone, by the argument's name."""
+"""All that the kernel wrote, by its arguments' names. Some is for the host code alone."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jax import Array, ShapeDtypeStruct
 
 from xla_ws import dtypes
 from xla_ws.emitters.kernel import Descriptor, Kernel
-from xla_ws.emitters.parts.arguments import BLOCK_MAP, Binding
+from xla_ws.emitters.parts.arguments import BLOCK_MAP, SCALES, Binding
 from xla_ws.errors import BuildError
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.cuda import libraries
@@ -58,10 +58,11 @@ class Call:
         inputs: Sequence[Array],
         converted: Mapping[int, Sequence[Array]] = {},
         tables: Mapping[str, Array] = {},
-        amending: Launched | None = None,
+        amending: RawOutputs | None = None,
     ) -> Launched:
-        """`converted` has the parts of each converted input. `amending` gives up its outputs."""
+        """`converted` has the parts of each converted input. It writes over `amending`."""
         bound = self.host.bound
+        inputs = [*inputs, tables[SCALES]] if SCALES in tables else inputs
         prepared = self.host.prepare(inputs)
         arrays = *inputs, *prepared.inputs
 
@@ -77,7 +78,7 @@ class Call:
         initial = []
         for binding, like in zip(bound.outputs, types, strict=True):
             if amending and binding.array is not None:
-                initial.append(_taken_over(amending.raw, binding, like))
+                initial.append(_taken_over(amending, binding, like))
             elif binding.overwrites is not None:
                 initial.append(inputs[binding.overwrites])
             elif binding.zeroed:
@@ -87,7 +88,7 @@ class Call:
 
         pairs = list(zip(written, bound.outputs, strict=True))
         raw = {b.array: (y, b) for y, b in pairs if b.array is not None}
-        return Launched(prepared, raw, {b.name: y for y, b in pairs if b.array is None})
+        return Launched(prepared, raw, {b.name: y for y, b in pairs})
 
     def finish(self, launched: Launched) -> list[Array]:
         spec, raw = self.host.bound.spec, launched.raw

@@ -11,24 +11,23 @@ The last two are always launched, and return at once unless a flag is set. So th
 for the device, and a CUDA graph can hold it all.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from xla_ws.dtypes import BF16, F32, I32
+from xla_ws.dtypes import F32, I32
 from xla_ws.emitters import kernel
 from xla_ws.emitters.kernel import BoundKernel, Emitter, Kernel
 from xla_ws.emitters.matmul import program
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts.arguments import CONDITION, SCALES
-from xla_ws.emitters.scaled import conversion
+from xla_ws.emitters.scaled import clearing, conversion
 from xla_ws.emitters.scaled.conversion import EARLIER, MAGNITUDES, STEP, SUMMARY, Step
-from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.matmul.spec import MatmulSpec
-from xla_ws.fusion.spec import KernelSpec
+from xla_ws.fusion.spec import ArrayType
+from xla_ws.launch.choice import best_parameters
 from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.host.dispatch import Call, Launcher
 from xla_ws.launch.kinds import family_of
@@ -47,8 +46,9 @@ class WithFallback:
         family = family_of(bound.spec)
         self._fast, self._bound, self._build = fast, bound, build
         self._guard = family.range_guard(bound)
-        parameters = self._guard.fallback_parameters()
-        in_two_parts = family.bind(_in_two_parts(bound.spec), parameters, bound.card)
+        spec, card = bound.spec.fallback, bound.card
+        parameters = self._guard.fallback_parameters() or best_parameters(spec, card)
+        in_two_parts = family.bind(spec, parameters, card)
         self._fallback = Call(family.host_code(in_two_parts), build(in_two_parts.kernel))
 
     def __call__(self, *inputs: Array) -> list[Array]:
@@ -68,7 +68,19 @@ class WithFallback:
             n: _Operand(self._bound, n, self._build).parts(inputs, flag)
             for n in fallback.host.bound.spec.converted_inputs
         }
-        return fallback.finish(fallback.launch(inputs, parts, {CONDITION: flag}, amending=first))
+        raw = dict(first.raw)
+        for binding in fallback.host.bound.outputs:
+            if binding.zeroed and binding.array is not None:
+                array, its_binding = raw[binding.array]
+                raw[binding.array] = self._cleared(array, flag), its_binding
+        return fallback.finish(fallback.launch(inputs, parts, {CONDITION: flag}, amending=raw))
+
+    def _cleared(self, array: Array, flag: Array) -> Array:
+        """Zeros in its place if the flag is set."""
+        spec, card = passes.clearing(ArrayType(array.shape, array.dtype)), self._bound.card
+        bound = kernel.bind(clearing.emit, spec, passes.parameters(spec, card), card)
+        (cleared,) = self._build(bound.kernel)([flag], [array], [])
+        return cleared
 
 
 class _Operand:
@@ -86,7 +98,9 @@ class _Operand:
         for step in Step:
             if step != Step.SAMPLE or spec.size >= _WORTH_SAMPLING:
                 tables = {STEP: jnp.asarray(np.int32(step)), EARLIER: magnitudes}
-                launched = call.launch(sources, tables=tables, amending=launched)
+                launched = call.launch(
+                    sources, tables=tables, amending=launched.raw if launched else None
+                )
                 magnitudes = launched.records[MAGNITUDES].reshape(-1)
         assert launched
         return Scaled(*call.finish(launched), *magnitudes[:SUMMARY])
@@ -102,13 +116,3 @@ class _Operand:
     def _call(self, emit: Emitter[MatmulSpec, MatmulParameters], spec: MatmulSpec) -> Call:
         bound = kernel.bind(emit, spec, passes.parameters(spec, self._card), self._card)
         return Call(HostCode(bound), self._build(bound.kernel))
-
-
-def _in_two_parts(spec: KernelSpec) -> KernelSpec:
-    def split(load: Load) -> Load:
-        if not load.is_converted or load.dtype == BF16:
-            return dataclasses.replace(load, is_converted=False)
-        return dataclasses.replace(load, parts=2)
-
-    expression = spec.expression.with_loads(split)
-    return dataclasses.replace(spec, expression=expression, operand_type=BF16, is_conditional=True)

@@ -62,6 +62,6 @@ class RangeGuard(abc.ABC):
     def is_in_range(self, operands: Operands, records: Records) -> Array:
         """Whether the kernel's results are as good as TF32's."""
 
-    @abc.abstractmethod
-    def fallback_parameters(self) -> BlockLevelParameters:
-        """The fallback overwrites the kernel's outputs, so it must lay them out alike."""
+    def fallback_parameters(self) -> BlockLevelParameters | None:
+        """The fallback overwrites the kernel's outputs. With None, any tile lays them out alike."""
+        return None

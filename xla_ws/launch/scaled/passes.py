@@ -1,10 +1,11 @@
-"""The two passes over memory that give an operand to a kernel in scaled f16, and to its fallback.
+"""The passes over memory that prepare the arrays of a kernel in scaled f16, and of its fallback.
 
 Their inputs are only the operand's sources. So each kernel that reads an operand asks for the same
 calls, and XLA makes them once for all.
 """
 
 import math
+from collections.abc import Sequence
 
 from xla_ws.dtypes import BF16, F16, F32, DType
 from xla_ws.emitters.matmul.parameters import MatmulParameters
@@ -29,11 +30,12 @@ _BF16_MAX = 2.0**128 - 2.0**120
 
 
 def prologue_of(spec: KernelSpec, operand: int) -> Prologue:
-    """With no other, it loads the array as a matrix whose rows suit TMA, whatever its own are."""
-    for prologue in spec.prologues:
-        if prologue.input == operand:
-            return prologue
-    array = spec.inputs[operand]
+    own = (prologue for prologue in spec.prologues if prologue.input == operand)
+    return next(own, None) or _plain_load(operand, spec.inputs[operand])
+
+
+def _plain_load(operand: int, array: ArrayType) -> Prologue:
+    """The array as a matrix whose rows suit TMA, whatever its own are."""
     size = math.prod(array.shape)
     width = _width(array.shape)
     axes = Space(operand=(size // width, width)).axes("operand")
@@ -43,7 +45,7 @@ def prologue_of(spec: KernelSpec, operand: int) -> Prologue:
 
 
 def conversion(spec: KernelSpec, prologue: Prologue) -> MatmulSpec:
-    return _pass(spec, prologue, prologue.expression, F16, is_conditional=False)
+    return _pass(spec.inputs, prologue, prologue.expression, F16, is_conditional=False)
 
 
 def split(spec: KernelSpec, prologue: Prologue) -> MatmulSpec:
@@ -55,7 +57,14 @@ def split(spec: KernelSpec, prologue: Prologue) -> MatmulSpec:
     new = Rewriter(prologue.expression)
     (value,) = new.run(lambda *_: None).results
     expression = new.expression(_high_and_low(new, value))
-    return _pass(spec, prologue, expression, BF16, is_conditional=True)
+    return _pass(spec.inputs, prologue, expression, BF16, is_conditional=True)
+
+
+def clearing(array: ArrayType) -> MatmulSpec:
+    """It fills an array with zeros, and runs only if the fallback does."""
+    builder = Builder()
+    zero = builder.expression([builder.constant(0)])
+    return _pass([array], _plain_load(0, array), zero, array.dtype, is_conditional=True)
 
 
 def parameters(spec: MatmulSpec, card: Card) -> MatmulParameters:
@@ -72,14 +81,18 @@ def parameters(spec: MatmulSpec, card: Card) -> MatmulParameters:
 
 
 def _pass(
-    spec: KernelSpec, prologue: Prologue, expression: Expression, dtype: DType, is_conditional: bool
+    inputs: Sequence[ArrayType],
+    prologue: Prologue,
+    expression: Expression,
+    dtype: DType,
+    is_conditional: bool,
 ) -> MatmulSpec:
     rows, columns = _rows_and_columns(prologue.axes)
     count = len(expression.results)
     return MatmulSpec(
         expression=expression,
-        inputs=tuple(spec.inputs[n] for n in prologue.sources),
-        outputs=(ArrayType(spec.inputs[prologue.input].shape, dtype),) * count,
+        inputs=tuple(inputs[n] for n in prologue.sources),
+        outputs=(ArrayType(inputs[prologue.input].shape, dtype),) * count,
         output_indices=(row_major(prologue.axes),) * count,
         batch=(),
         rows=rows,

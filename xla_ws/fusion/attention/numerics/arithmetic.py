@@ -19,6 +19,8 @@ class Arithmetic(enum.Enum):
     """Each f32 operand is rounded once, as `narrow_float32` allows."""
     MIXED = enum.auto()
     """In the program's own 16-bit type. Any f32 operand is split for bf16, or scaled for f16."""
+    SCALED = enum.auto()
+    """All is in f16 under powers of two, and two parts take over where that lacks the range."""
     TWO_PARTS = enum.auto()
     """Whatever is not in bf16 is split into two parts that are, with more than TF32's accuracy."""
     THREE_PARTS = enum.auto()

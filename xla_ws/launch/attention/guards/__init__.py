@@ -1,0 +1,1 @@
+"""Whether attention in scaled f16 has had the range that it needed."""

@@ -1,0 +1,78 @@
+"""The sizes of the rows and the channels of an operand in scaled f16, head by head."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array
+
+from xla_ws.dtypes import F32
+from xla_ws.fusion.ir.indexing import Axes, Index, extent, row_major
+from xla_ws.fusion.spec import KernelSpec
+from xla_ws.launch.host.packing import strided
+
+_LEAST_LINE = 2.0**-12
+"""A line with this root mean square loses less to the lack of range than to rounding."""
+_SPREAD = 16
+
+
+class Lines:
+    """Each of its arrays has a first dimension for the heads."""
+
+    def __init__(self, spec: KernelSpec, x: Array, index: Index) -> None:
+        """`x` at `index` lies along one side of the spec's tiles, and along some features."""
+        self._heads = spec.batch
+        self._nesting = (*(axis for axis in spec.batch if axis not in index.axes), *index.nesting)
+        self._side = spec.columns if set(spec.columns) & set(index.axes) else spec.rows
+        self._features = tuple(a for a in index.nesting if a not in spec.batch + self._side)
+        self._x = strided(x, index, self._nesting).astype(F32)
+        self.width = extent(self._features)
+
+    def row_squares(self, factor: Array | None = None) -> Array:
+        """Each row's sum of squares, after its head's `factor`."""
+        x = self._x
+        if factor is not None:
+            x *= strided(factor, row_major(self._heads), self._nesting)
+        return self._summed(x * x, self._side)
+
+    @functools.cached_property
+    def channel_squares(self) -> Array:
+        """Each channel's mean square."""
+        return self._summed(self._x * self._x, self._features) / self._length
+
+    @property
+    def mean_row_squares(self) -> Array:
+        return self.channel_squares.sum(1, keepdims=True)
+
+    @property
+    def modest_row_squares(self) -> Array:
+        """As `mean_row_squares`, but never far above the least row, which alone may count."""
+        return jnp.minimum(self.mean_row_squares, _SPREAD**2 * _least_nonzero(self.row_squares()))
+
+    @property
+    def mean_row_norm(self) -> Array:
+        """The norm of the mean of the rows."""
+        mean = self._summed(self._x, self._features) / self._length
+        return jnp.sqrt((mean * mean).sum(1, keepdims=True))
+
+    def has_channels_in_range(self) -> Array:
+        return (_least_nonzero(self.channel_squares) >= _LEAST_LINE**2).all()
+
+    def is_in_range(self) -> Array:
+        """Where the least row meets the least channel, the elements are smaller than in either."""
+        row, channel = _least_nonzero(self.row_squares()), _least_nonzero(self.channel_squares)
+        is_in_range = row * channel >= _LEAST_LINE**2 * self.mean_row_squares
+        return is_in_range.all() & self.has_channels_in_range()
+
+    @property
+    def _length(self) -> int:
+        return extent(axis for axis in self._side if axis in self._nesting)
+
+    def _summed(self, x: Array, line: Axes) -> Array:
+        """Keeps the heads and the axes `line`, as two dimensions."""
+        kept = tuple(axis for axis in self._nesting if axis in self._heads + line)
+        total = x.sum([d for d, axis in enumerate(self._nesting) if axis not in kept])
+        return strided(total, row_major(kept), self._heads + line).reshape(extent(self._heads), -1)
+
+
+def _least_nonzero(squares: Array) -> Array:
+    return jnp.where(squares == 0, jnp.inf, squares).min(1, keepdims=True)
