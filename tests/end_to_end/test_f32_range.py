@@ -113,5 +113,5 @@ def loss(x, w):
 @pytest.mark.parametrize("case", DOT_CASES)
 @pytest.mark.parametrize("activations", [F32, BF16])
 def test_a_loss(activations, case):
-    x, w, dy = dot_data(case, M, K, 520, dy_shape=(M,))
+    x, w, dy = dot_data(case, M, K, 264, dy_shape=(M,))
     check_fused(loss, (x.astype(activations), w, dy), {"cross_entropy"})
