@@ -345,9 +345,9 @@ def test_a_fill_that_the_scores_multiply_masks_nothing():
 
 
 def test_float32_queries_and_keys_are_not_narrowed_for_the_sake_of_16_bit_values():
-    q, k, v = qkv()
-    report = check(functools.partial(attention, softmax, "bsh"), q.astype(F32), k.astype(F32), v)
-    assert not any(fusion["kind"] == "attention" for fusion in report["fusions"])
+    q, k, v = qkv(dtype=F32)
+    report = check(functools.partial(attention, softmax, "bsh"), 8 * q, k, v.astype(BF16))
+    assert [fusion["kind"] for fusion in report["fusions"]] == ["attention"]
 
 
 def test_an_f32_output_under_a_mask():

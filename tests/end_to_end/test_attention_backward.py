@@ -508,7 +508,8 @@ def test_with_no_softmax_an_f32_gradient_does_not_pass_for_f16_values():
         return jnp.einsum("bhqk,bkhd->bqhd", p, v, preferred_element_type=F32)
 
     q, k, v = qkv(130, 130, dtype=F16)
-    check(gradients(fn), q / 8, k, v, normal(9, *q.shape, scale=1e5, dtype=F32))
+    # The values are small, so that the program's own dP stays within f16.
+    check(gradients(fn), q / 8, k, v / 256, normal(9, *q.shape, scale=1e5, dtype=F32))
 
 
 def test_with_no_softmax_an_f32_gradient_does_not_pass_for_f16_keys():
