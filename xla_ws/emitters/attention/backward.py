@@ -87,7 +87,8 @@ def arithmetic(spec: AttentionBackwardSpec) -> BackwardArithmetic:
     unmasked = masks.unmasked(masked, tiling.mask) if tiling.mask else masked
     scaling = Units.of(spec) if spec.is_scaled else Scaling.of(spec)
     masked, unmasked = scaling.applied(masked), scaling.applied(unmasked)
-    source = recompute.shortened(masked, unmasked, tiling.keys, tiling.queries)
+    lift = Units.PROBABILITY_SCALE if spec.is_scaled else 1
+    source = recompute.shortened(masked, unmasked, tiling.keys, tiling.queries, lift)
     expression, prepared = vectors.prepared(source, tiling.keys, tiling.queries, scaling.inputs)
     return BackwardArithmetic(live_outs, expression, scaling, source, prepared)
 

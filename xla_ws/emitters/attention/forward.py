@@ -41,7 +41,7 @@ from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator, quote
 from xla_ws.emitters.parts.placement import tiled_run
 from xla_ws.emitters.parts.reductions import MINUS_INFINITY
 from xla_ws.emitters.parts.scheduler import opaque
-from xla_ws.emitters.parts.softmax import OnlineSoftmax
+from xla_ws.emitters.parts.softmax import OnlineSoftmax, ScaledScores
 from xla_ws.fusion.attention import masks
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression
@@ -114,6 +114,12 @@ class _Emitter:
         self._probabilities = split_operands.part_variables("probabilities", self._parts)
         self._scale = F16_SCALE if dot is not None and dot.is_wide and dtype == F16 else 1.0
         """What the probabilities are multiplied by before they are rounded to 16 bits."""
+        self._lift = 1.0
+        """The same, if their exponent can take it."""
+        if spec.is_scaled and all(
+            x.is_moderate for x in spec.expression.of_type(Probability).values()
+        ):
+            self._scale, self._lift = 1.0, self._scale
         sums_by_mma = spec.saves_mean or padded(spec.features) <= _SHORT_MMA
         self._sum_by_mma = spec.divisor if sums_by_mma and not adds_by_threads(spec) else None
         """The row sum that the tensor cores take as `p @ ones`, so that the threads add nothing."""
@@ -252,9 +258,10 @@ class _Emitter:
     ) -> OnlineSoftmax:
         loop = self._loop
         evaluator = Evaluator(expression, loop.arguments, loop.tile, self._p.tile_n, prefix)
-        scores = _SCORES * _SCORE_UNIT if self._spec.is_scaled else _SCORES
-        evaluator.bind(min(expression.of_type(Dot)), scores)
-        return OnlineSoftmax(evaluator, in_bounds, omitted=self._sum_by_mma)
+        dot, is_scaled = min(expression.of_type(Dot)), self._spec.is_scaled
+        evaluator.bind(dot, _SCORES * _SCORE_UNIT if is_scaled else _SCORES)
+        scaled = ScaledScores(dot, _SCORES, _SCORE_UNIT, self._lift) if is_scaled else None
+        return OnlineSoftmax(evaluator, in_bounds, self._sum_by_mma, scaled)
 
     def _narrow(self, softmax: OnlineSoftmax) -> Block:
         """Rounds the probabilities to 16 bits for the next step's `p @ v`."""

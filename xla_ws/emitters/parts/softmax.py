@@ -7,6 +7,9 @@ multiplied by a correction. For the blocks [1, 2] and [4]:
     row_max = 4    row_sum = row_sum * exp(2 - 4) + exp(4 - 4)
 """
 
+import math
+from dataclasses import dataclass
+
 from xla_ws.emitters.hopper.register_tiles import column_of, converted, row_maximum
 from xla_ws.emitters.ir.program import Block, Let
 from xla_ws.emitters.ir.terms import Fragment, Value, Var, call
@@ -31,6 +34,18 @@ _LARGEST_OFFSET = 2.0**26
 """Up to here, an offset's rounding moves a probability by a factor of four at most."""
 
 
+@dataclass(frozen=True)
+class ScaledScores:
+    """What a moderate softmax in scaled f16 takes into its exponent's FMA, at no cost."""
+
+    dot: Id
+    product: Value
+    unit: Value
+    """The dot is `product` times this power of two."""
+    lift: float
+    """The power of two that all probabilities are multiplied by."""
+
+
 class OnlineSoftmax:
     """Adds the probabilities and every row reduction to an evaluator whose dots are bound.
 
@@ -39,8 +54,13 @@ class OnlineSoftmax:
     """
 
     def __init__(
-        self, evaluator: Evaluator, in_bounds: Value | None, omitted: Id | None = None
+        self,
+        evaluator: Evaluator,
+        in_bounds: Value | None,
+        omitted: Id | None = None,
+        scaled: ScaledScores | None = None,
     ) -> None:
+        self._scaled, self._in_bounds = scaled, in_bounds
         self._evaluator, self._expression = evaluator, evaluator.expression
         self._reductions = RowReductions(evaluator, in_bounds, omitted)
         self.running = self._reductions.running
@@ -78,7 +98,13 @@ class OnlineSoftmax:
         if probability is None or not probability.is_moderate or not self._has_probabilities(total):
             return None
         base, slope = _base_and_slope(self.running[probability.args[1]], probability.scale)
-        return call("fast_exp2(gl.fma({0}, {1}, -product({0}, {1})))", base, slope)
+        return call("fast_exp2(gl.fma({0}, {1}, -{2}))", base, slope, self._offset(base, slope))
+
+    def _offset(self, base: Value, slope: Value) -> Value:
+        offset = call("product({0}, {1})", base, slope)
+        if self._scaled is None:
+            return offset
+        return call(f"{{0}} - {math.log2(self._scaled.lift)}", offset)
 
     def _bind_probability(self, probability: Probability) -> None:
         if probability.is_moderate:
@@ -96,15 +122,20 @@ class OnlineSoftmax:
         """`score * slope - offset`. A row's probabilities all share the rounding of its offset."""
         score, row_max = probability.args
         running, scores = self.running[row_max], self._reductions.terms(score, Max)
+        block_max = row_maximum(scores)
+        factor: Value = _SLOPE
+        if self._scaled and self._scaled.dot == score and self._in_bounds is None:
+            scores, unit = self._scaled.product, self._scaled.unit
+            block_max, factor = row_maximum(scores) * unit, _SLOPE * unit
         base, slope = _base_and_slope(running, probability.scale)
         self._evaluator.per_subtile += [
-            Let(running, call("maximum({0}, {1})", running, row_maximum(scores))),
+            Let(running, call("maximum({0}, {1})", running, block_max)),
             Let(_SLOPE, slope),
             Let(_PREVIOUS_OFFSET, _OFFSET),
-            Let(_OFFSET, call("product({0}, {1})", base, _SLOPE)),
+            Let(_OFFSET, self._offset(base, _SLOPE)),
             Let(_CORRECTION, call("fast_exp2({0} - {1})", _PREVIOUS_OFFSET, _OFFSET)),
         ]
-        return call("gl.fma({0}, {1}, -{2})", scores, _SLOPE, _OFFSET)
+        return call("gl.fma({0}, {1}, -{2})", scores, factor, _OFFSET)
 
     def _exponent_by_subtraction(self, probability: Probability) -> Value:
         """`(score - base) * slope`, which takes one more instruction and suits any scores."""

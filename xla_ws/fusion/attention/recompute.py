@@ -38,20 +38,24 @@ _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-10, 1e10
 """Only constants between these are multiplied together, so that the product stays within f32."""
 
 
-def shortened(masked: Expression, unmasked: Expression, keys: Axes, queries: Axes) -> Expression:
+def shortened(
+    masked: Expression, unmasked: Expression, keys: Axes, queries: Axes, lift: float = 1
+) -> Expression:
     """One expression with the results of `masked`, and then those of `unmasked`.
 
     The masked variant subtracts the row max before it scales, and is right for scores of any size.
     The other saves that subtraction if it can. Then one more result follows: whether a head has a
     row max that is too large for it, and so must take the masked variant in every block.
+
+    The exponential gives P times `lift`, a power of two. A tile that needs it gets that for free.
     """
     first = Rewriter(masked)
-    careful = first.run(_Shortening(first, keys, subtracts_first=True).rule)
+    careful = first.run(_Shortening(first, keys, lift, subtracts_first=True).rule)
 
     second = Rewriter(unmasked)
     for instruction in careful.instructions:  # They keep their ids, and the variants share them.
         second.add(instruction)
-    fast = second.run(_Shortening(second, keys, subtracts_first=False).rule)
+    fast = second.run(_Shortening(second, keys, lift, subtracts_first=False).rule)
 
     results = [*careful.results, *fast.results]
     fills_of_all_blocks = _fills(unmasked)
@@ -93,8 +97,8 @@ class _Shortening:
     The scores are copied as they are, so that they are the forward pass's to the bit.
     """
 
-    def __init__(self, new: Rewriter, keys: Axes, subtracts_first: bool) -> None:
-        self._keys, self._subtracts_first = keys, subtracts_first
+    def __init__(self, new: Rewriter, keys: Axes, lift: float, subtracts_first: bool) -> None:
+        self._keys, self._lift, self._subtracts_first = keys, lift, subtracts_first
         self._factoring = Factoring(new)
         self._factored: dict[Id, Factored] = {}
         """Each instruction of the source so far, as a tile and a monomial."""
@@ -108,7 +112,9 @@ class _Shortening:
         if isinstance(x, Constant) and _is_moderate_factor(x):
             factored = Factored(None, Monomial(x.value))
         elif isinstance(x, Probability):
-            factored = Factored(_as_exp2(new, x, self._subtracts_first))
+            factored = Factored(
+                _as_exp2(new, x, self._lift, self._subtracts_first), Monomial(1 / self._lift)
+            )
         elif isinstance(x, Pointwise) and x.dtype == F32 and (is_row or i in self._after_scores):
             factored = self._factor(new, i, x)
 
@@ -136,23 +142,28 @@ class _Shortening:
         return None
 
 
-def _as_exp2(builder: Builder, probability: Probability, subtracts_first: bool) -> Id:
-    """`exp((S - m) * scale) / l`, with `c = scale * log2(e)`, as one of
+def _as_exp2(builder: Builder, probability: Probability, lift: float, subtracts_first: bool) -> Id:
+    """`lift * exp((S - m) * scale) / l`, with `c = scale * log2(e)`, as one of
 
         exp2(S * c + (-log2(l) - m * c))        one FMA, whose offset is rounded
         exp2((S - m) * c - log2(l))             a subtraction more, for scores that may be large
 
-    Without the third argument there is no `l`.
+    Without the third argument there is no `l`. The logarithm of `lift` joins the offset.
     """
     apply, constant = builder.apply, builder.constant
     score, row_max, *row_sum = probability.args
     base, slope = builder.base(row_max), probability.scale * LOG2_E
     offsets = [apply("multiply", apply("log", x), constant(-LOG2_E)) for x in row_sum]
+    if lift != 1:
+        offsets.append(constant(math.log2(lift)))
     if subtracts_first or not probability.is_moderate:
         score = apply("difference", score, base)
     else:
         offsets.append(apply("multiply", base, constant(-slope)))
-    exponent = apply("multiply", score, constant(slope))
+    factor = constant(slope)
+    if isinstance(x := builder[score], Pointwise) and x.op == "in_units":
+        score, factor = x.args[0], apply("multiply", x.args[1], factor)
+    exponent = apply("multiply", score, factor)
     if offsets:
         offset = functools.reduce(lambda a, b: apply("add", a, b), offsets)
         exponent = apply("add", exponent, offset)

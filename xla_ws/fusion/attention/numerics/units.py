@@ -4,7 +4,7 @@ Each operand counts in a unit of its own, `u`. Each tile is multiplied by a powe
 head, `b`, before it is rounded:
 
     S  = (Q @ K.T) * (uQ * uK)             dV = (f16(P * b).T @ dO) / (b / udO)
-    dP = (dO @ V.T) * (udO * uV)           dQ = (f16(dS * b) @ K) / (b / uK)
+    dP = (dO @ V.T) / (1 / udO / uV)       dQ = (f16(dS * b) @ K) / (b / uK)
 
 The host puts all of these into one table, which is the kernel's next input.
 """
@@ -25,7 +25,7 @@ class Units:
     """The loads from the table, in the order in which it holds them."""
 
     dots: dict[Id, Load]
-    """The unit of each dot's product."""
+    """The unit of S, and the reciprocal of that of dP. `factoring` cancels divisors for free."""
     gradient_scale: Load
     """The `b` of the tiles that follow from dP."""
     divisors: dict[Id, Load]
@@ -59,7 +59,8 @@ class Units:
 
         def rule(new: Rewriter, i: Id, x: Instruction) -> Id | None:
             if isinstance(x, Dot):
-                return new.apply("multiply", new.add(x), new.add(self.dots[i]))
+                op = "divide" if i in self.after_dp else "in_units"
+                return new.apply(op, new.add(x), new.add(self.dots[i]))
             if not isinstance(x, ChainedDot):
                 return None
             if i in self.after_dp:

@@ -48,7 +48,8 @@ class BackwardGuard(AttentionGuard):
     def scales(self, operands: Operands) -> Array:
         """The table that `Units` describes."""
         spec = self._spec
-        of_dots = jnp.stack([unit_of(dot, operands) for dot in spec.dots])
+        of_scores, *of_dp = (unit_of(dot, operands) for dot in spec.dots)
+        of_dots = jnp.stack([of_scores, *(1 / unit for unit in of_dp)])
         divisors = (self._divisor(i, operands) for i in self._units.divisors)
         for_each_head = (x.ravel() for x in (self._gradient_scale(operands), *divisors))
         return jnp.concatenate([of_dots, *for_each_head])
