@@ -59,6 +59,7 @@ class _Planner:
         """The first reason that each anchor was given, which is that of the largest pattern."""
         self._final_reasons: dict[Node, str] = {}
         """The anchors that no fusion may take any more."""
+        self._converted: set[Node] = set()
         self._warned: set[str] = set()
 
     def run(self) -> list[Skipped]:
@@ -91,6 +92,7 @@ class _Planner:
             return False
         # An error here would leave no graph to carry on with, so it is not made a refusal.
         self._contracted.contract(group)
+        self._converted.update(x.inputs[n] for x in group for n in x.whole.converted_inputs)
         return True
 
     def _accepted_group(self, anchor: Node, matchers: Sequence[Matcher]) -> Sequence[Fusion] | None:
@@ -135,7 +137,10 @@ class _Planner:
         """A matcher's fusion as `accept` gets it."""
         whole, kernel = fusion.whole.expression, fusion.spec.expression
         copies = find_copies(fusion.inputs, fusion.dots, whole, kernel)
-        fusion = dataclasses.replace(fusion, mesh=self._context.graph.mesh, copies=copies)
+        shared = (n for n in fusion.whole.converted_inputs if fusion.inputs[n] in self._converted)
+        fusion = dataclasses.replace(
+            fusion, mesh=self._context.graph.mesh, copies=copies, converted_before=frozenset(shared)
+        )
         return self._contracted.in_original(fusion)
 
     def _note(self, miss: Miss) -> None:

@@ -51,6 +51,10 @@ class Computation:
     output_indices: tuple[Index, ...]
 
     @property
+    def converted_inputs(self) -> list[int]:
+        return sorted({x.input for x in self.expression.operands if x.is_converted})
+
+    @property
     def results(self) -> list[Result]:
         parts = zip(self.expression.results, self.outputs, self.output_indices, strict=True)
         return [Result(n, i, array.dtype, index) for n, (i, array, index) in enumerate(parts)]
@@ -87,10 +91,6 @@ class KernelSpec(Computation):
     """For the converted operands that need not be in memory themselves."""
     is_conditional: bool = False
     """Whether the kernel does nothing unless a flag is set, as a fallback does."""
-
-    @property
-    def converted_inputs(self) -> list[int]:
-        return sorted({x.input for x in self.expression.operands if x.is_converted})
 
     @property
     def is_scaled(self) -> bool:
@@ -175,6 +175,8 @@ class Fusion:
 
     They depend on the fusions accepted before this one. The planner fills in these and the mesh.
     """
+    converted_before: frozenset[int] = field(default=frozenset(), compare=False)
+    """Its converted inputs that an earlier fusion converts too. The planner fills these in."""
 
     def with_copies(self, copies: Iterable[Copy]) -> "Fusion":
         return replace(self, copies=tuple(copies))

@@ -61,8 +61,6 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
     key_format: KeyFormat
     size_names: ClassVar[tuple[str, ...]] = "batch", "m", "n", "k"
     """The keys of `spec.sizes`, which a config entry's shape must have."""
-    splits_freely: ClassVar[bool] = False
-    """Whether a split sum is always considered, and not only for a slow kernel that must run."""
 
     def __init__(self, margin: Margin) -> None:
         self.margin = margin
@@ -78,6 +76,10 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
     def splits(self, spec: Spec, fusion: Fusion, card: Card) -> Iterator[Parameters]:
         """Each tile that leaves SMs idle, with the values of `split_k` that put them to work."""
         return iter(())
+
+    def splits_freely(self, spec: Spec) -> bool:
+        """Whether a split sum is always considered, not only for a slow kernel that must run."""
+        return False
 
     @abc.abstractmethod
     def neighbours(self, p: Parameters) -> Iterator[StoredParameters]:

@@ -30,6 +30,7 @@ _GRADIENT_KERNELS = 5
 _CUBLAS_OVERHEAD = 1.06
 _STRADDLING_OVERHEAD = 1.18
 _UNALIGNED_OVERHEAD = 2.1
+_TRANSPOSING_OVERHEAD = 1.25
 _PROLOGUE_OVERHEAD = 1.3
 """Over cuBLAS, for XLA's own GEMM when it computes an operand on the way."""
 _FP8_RATE = 2
@@ -156,6 +157,8 @@ def gemm_time(gemm: Gemm, card: Card, slowdown: float = 1) -> float:
     passes = 2 if gemm.is_wide else 1  # TF32 has half the rate.
     if gemm.is_full_f32:
         passes = _F32_PASSES
+    elif gemm.is_wide and not gemm.has_k_major_operand:
+        slowdown *= _TRANSPOSING_OVERHEAD
     cycles = slowdown * math.prod(gemm.sizes) * passes / (card.fmas * card.sms)
     running = overlapped(_overhead(gemm) * cycles / card.clock, gemm.bytes / card.bandwidth)
     return running + 2 * gemm.unaligned_bytes / card.bandwidth

@@ -67,7 +67,7 @@ def _choice(fusion: Fusion, entry: Entry | None, options: Options, card: Card) -
     choice = _configured(fusion, entry, card) if entry and entry.parameters else None
     if choice is None:
         choice = Choice.by_cost_model(fusion, card)
-        if choice.family.splits_freely:
+        if choice.family.splits_freely(fusion.spec):
             choice = _fastest_split(choice)
     if options.warp_specialize:
         return choice

@@ -24,6 +24,8 @@ class Gemm:
     """Some array's rows start in the middle of cache lines."""
     is_full_f32: bool = False
     """It is wide, and asks for more than TF32."""
+    has_k_major_operand: bool = True
+    """TF32's MMAs read no other, so without one cuBLAS must transpose both on the way."""
 
     @classmethod
     def of(cls, dot: Node, merged: int = 1) -> "Gemm":
@@ -40,7 +42,9 @@ class Gemm:
         straddles = any(row % CACHE_LINE for _, row in rows)
         is_wide = dot_nodes.is_wide(dot)
         is_full_f32 = is_wide and dot.attributes["dot"].precision == Precision.F32
-        return cls(dot_nodes.sizes(dot), total, padded, is_wide, straddles, is_full_f32)
+        summed = zip(dot.operands, dot.attributes["dot"].contracted, strict=True)
+        is_k_major = any(len(x.shape) - 1 in dimensions for x, dimensions in summed)
+        return cls(dot_nodes.sizes(dot), total, padded, is_wide, straddles, is_full_f32, is_k_major)
 
 
 @dataclass(frozen=True)

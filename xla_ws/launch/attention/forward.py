@@ -49,7 +49,6 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
     parameter_type = ForwardParameters
     key_format = ForwardFormat()
     size_names = "batch", "m", "n", "k", "v"
-    splits_freely = True
 
     def emit(
         self, spec: AttentionSpec, p: ForwardParameters, sms: int
@@ -98,6 +97,9 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
             for parts in (most, most // 2):
                 if parts > 1 and split.allows(fusion, parts):
                     yield dataclasses.replace(p, split_k=parts)
+
+    def splits_freely(self, spec: AttentionSpec) -> bool:
+        return True
 
     def neighbours(self, p: ForwardParameters) -> Iterator[StoredParameters]:
         yield common.other_depth(p)

@@ -22,6 +22,9 @@ _TILE_K = 64
 _MAX_STAGES = 8
 _OPERAND_STAGES = 3
 _SPLITS = 2, 4, 8, 16, 32, 64, 128
+_SCALED_WAVES = 3
+"""In scaled f16 a split need not save a pass to win, and can even out a half-empty wave."""
+_LARGEST_TILE = 128 * 256
 _BAND_BYTES = 16 * 2**20
 """What the left operands of a swizzle group can count on keeping in L2."""
 _LONGEST_DEFERRING = 2048
@@ -63,13 +66,16 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
 
 
 def splits(fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
-    """For each number of parts, the tiles with which all the parts run in one wave."""
+    """For each number of parts, the tiles with which all the parts run in one wave, or a few."""
+    waves = _SCALED_WAVES if fusion.spec.is_scaled else 1
+    if fusion.spec.is_scaled and fusion.spec.size > waves * card.sms * _LARGEST_TILE:
+        return
     for parts in _SPLITS:
         if fusion.spec.sizes["k"] >= parts * SHORTEST_PART and split.allows(fusion, parts):
             spec = split.split(fusion, parts).spec
             assert isinstance(spec, MatmulSpec)
             for p in tiles(spec, card):
-                if Counts.of(tiling_of(spec), p).tiles <= card.sms:
+                if Counts.of(tiling_of(spec), p).tiles <= waves * card.sms:
                     yield dataclasses.replace(p, split_k=parts)
 
 

@@ -24,8 +24,6 @@ from xla_ws.targets.cards import Card
 
 
 class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
-    """A split sum gives the epilogue back to XLA, so this family does not split freely."""
-
     spec_type = MatmulSpec
     parameter_type = MatmulParameters
     key_format: KeyFormat = MatmulFormat()
@@ -38,6 +36,10 @@ class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
 
     def splits(self, spec: MatmulSpec, fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
         return candidates.splits(fusion, card)
+
+    def splits_freely(self, spec: MatmulSpec) -> bool:
+        """A split gives the epilogue back to XLA, so only faster MMAs than cuBLAS's can win."""
+        return spec.is_scaled
 
     def neighbours(self, p: MatmulParameters) -> Iterator[StoredParameters]:
         yield {"stages": p.stages - 1}

@@ -15,30 +15,27 @@ _GUARD_KERNELS = 5
 
 def seconds(fusion: Fusion, card: Card) -> float:
     """The fallback and its splits are launched in any case."""
-    operands = _converted(fusion)
-    converting = sum(_CONVERSION_KERNELS * SMALL_KERNEL / _readers(fusion, n) for n in operands)
-    guarding = (_GUARD_KERNELS + len(operands) + 1) * SMALL_KERNEL
+    operands = fusion.whole.converted_inputs
+    converting = _CONVERSION_KERNELS * sum(_share(fusion, n) for n in operands)
+    guarding = _GUARD_KERNELS + len(operands) + 1
     launches = fusion.wrapper.count if isinstance(fusion.wrapper, ChunkLoop) else 1
-    return converting + launches * guarding + traffic(fusion) / card.bandwidth
+    return (converting + launches * guarding) * SMALL_KERNEL + traffic(fusion) / card.bandwidth
 
 
 def traffic(fusion: Fusion) -> int:
     """The fusion's share of the bytes that converting its operands adds to XLA's own."""
     computed = {prologue.input for prologue in fusion.spec.prologues}
-    total = 0
-    for n in _converted(fusion):
-        node = fusion.inputs[n]
-        # With a prologue, XLA's own version reads the same sources, and writes the operand.
-        moved = -node.bytes if n in computed else node.bytes
-        total += (moved + node.size * F16.itemsize) // _readers(fusion, n)
-    return total
+    total = 0.0
+    for n in fusion.whole.converted_inputs:
+        node, share = fusion.inputs[n], _share(fusion, n)
+        total += share * (node.bytes + node.size * F16.itemsize)
+        if n in computed:  # XLA's own dot would need it computed and written first.
+            total -= (share or 1) * 2 * node.bytes
+    return int(total)
 
 
-def _converted(fusion: Fusion) -> set[int]:
-    """The fusion's own inputs, of which a kernel in a loop reads chunks."""
-    return {load.input for load in fusion.whole.expression.operands if load.is_converted}
-
-
-def _readers(fusion: Fusion, operand: int) -> int:
-    """The dots that share one conversion."""
-    return max(len(set(dot_nodes.readers(fusion.inputs[operand]))), 1)
+def _share(fusion: Fusion, operand: int) -> float:
+    """The first fusion to read an operand counts on the other dots to share its conversion."""
+    if operand in fusion.converted_before:
+        return 0
+    return 1 / max(len(set(dot_nodes.readers(fusion.inputs[operand]))), 1)
