@@ -205,7 +205,9 @@ def test_a_kernel_in_scaled_f16_is_tuned_with_its_prologue(path, clock):
 def test_both_passes_of_an_f32_loss_are_tuned(path, clock):
     fn = jax.value_and_grad(lambda x, w, y: losses.integer_labels(x @ w, y).mean(), (0, 1))
     args = *(spec(*x.shape, dtype=F32) for x in SMALL), spec(72, dtype=jnp.int32)
-    assert [(x.run, x.basis) for x in tune(path, fn, *args)] == [("kernel", "measured")] * 2
+    tune(path, fn, *args)
+    entries = [entry for key, entry in store.read(path).items() if key.kind == "cross_entropy"]
+    assert [(x.run, x.basis) for x in entries] == [("kernel", "measured")] * 2
 
 
 def test_an_interrupted_run_keeps_what_it_measured_and_the_next_goes_on(path, clock, monkeypatch):
