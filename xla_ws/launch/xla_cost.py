@@ -31,6 +31,7 @@ _CUBLAS_OVERHEAD = 1.06
 _STRADDLING_OVERHEAD = 1.18
 _UNALIGNED_OVERHEAD = 2.1
 _TRANSPOSING_OVERHEAD = 1.25
+_TRANSPOSING_TILE = 128 * 128
 _PROLOGUE_OVERHEAD = 1.3
 """Over cuBLAS, for XLA's own GEMM when it computes an operand on the way."""
 _FP8_RATE = 2
@@ -158,10 +159,17 @@ def gemm_time(gemm: Gemm, card: Card, slowdown: float = 1) -> float:
     if gemm.is_full_f32:
         passes = _F32_PASSES
     elif gemm.is_wide and not gemm.has_k_major_operand:
-        slowdown *= _TRANSPOSING_OVERHEAD
+        slowdown *= _transposing_overhead(gemm, card)
     cycles = slowdown * math.prod(gemm.sizes) * passes / (card.fmas * card.sms)
     running = overlapped(_overhead(gemm) * cycles / card.clock, gemm.bytes / card.bandwidth)
     return running + 2 * gemm.unaligned_bytes / card.bandwidth
+
+
+def _transposing_overhead(gemm: Gemm, card: Card) -> float:
+    """cuBLAS has only large tiles for this, and seldom splits the sum to fill a wave with them."""
+    batch, m, n, _ = gemm.sizes
+    waves = batch * m * n / _TRANSPOSING_TILE / card.sms
+    return max(min(math.ceil(waves) / waves, 2), _TRANSPOSING_OVERHEAD)
 
 
 def _gemm_ramp(gemm: Gemm) -> float:

@@ -9,9 +9,6 @@ from xla_ws.emitters.parts.reductions import RowReductions
 from xla_ws.emitters.scaled.range_check import RangeCheck
 from xla_ws.fusion.matmul.spec import MatmulSpec
 
-PRODUCT = "product"
-"""The name under which a kernel in scaled f16 records the range of its accumulator."""
-
 
 def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
     loop = TileLoop(spec, p, sms)
@@ -35,7 +32,7 @@ def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Argu
 
 def check_range(loop: TileLoop, epilogue: Epilogue) -> RangeCheck:
     """Has the epilogue update a check of the product, which the caller resets and stores."""
-    check = RangeCheck(PRODUCT, loop.arguments, epilogue.tile, epilogue.fragment.columns)
+    check = RangeCheck(loop.arguments, epilogue.tile, epilogue.fragment.columns)
     (product,) = loop.products(epilogue).values()
     epilogue.per_subtile.append(check.update(product, TWO_OVER_LIMIT))
     return check

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from jax import Array
 
+from xla_ws.dtypes import F32
 from xla_ws.emitters.attention import backward
 from xla_ws.emitters.parts.arguments import BLOCK_MAP
 from xla_ws.fusion.analysis.region import following
@@ -17,6 +18,7 @@ from xla_ws.launch.attention import score_bound, vectors
 from xla_ws.launch.attention.block_map import block_map
 from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.launch.host.code import HostCode, Prepared
+from xla_ws.launch.host.packing import as_tf32
 from xla_ws.launch.roofline import LAUNCH, SMALL_KERNEL
 from xla_ws.targets.cards import Card
 
@@ -29,6 +31,17 @@ _BOUNDS_KERNELS = 5
 class AttentionHostCode(HostCode):
     def table(self, inputs: Sequence[Array]) -> Array:
         return block_map(self.bound.spec, self.bound.parameters, inputs)
+
+    def before_splitting(self, number: int, x: Array) -> Array:
+        """Queries and keys in two parts are rounded to TF32, as XLA and scaled f16 round them.
+
+        The scores may meet a logsumexp that either of those has computed.
+        """
+        scores = self.bound.spec.dots[0]
+        is_rounded = any(
+            side.input == number and side.parts == 2 for side in (scores.lhs, scores.rhs)
+        )
+        return as_tf32(x.astype(F32)) if is_rounded else x
 
     def seconds(self, fusion: Fusion, card: Card) -> float:
         """A block map's kernels are too small to have a ramp."""

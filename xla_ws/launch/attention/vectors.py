@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xla_ws.dtypes import F16, F32
+from xla_ws.dtypes import F32
 from xla_ws.emitters.attention import backward
 from xla_ws.fusion.attention.numerics.ranges import Scaling
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
@@ -20,7 +20,7 @@ from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.launch.host.code import Prepared
 from xla_ws.launch.host.evaluate import evaluated, finite_abs
-from xla_ws.launch.host.packing import bf16_parts, laid_out, resized, strided
+from xla_ws.launch.host.packing import as_tf32, bf16_parts, laid_out, resized, strided
 from xla_ws.utils.integers import round_up
 
 _SCALED_TO = 2.0**14
@@ -92,7 +92,7 @@ def _as_multiplied(x: Array, operand: Load, spec: KernelSpec) -> Array:
     A conversion would not do: XLA drops those, and may compute even a 16-bit dO afresh in f32.
     """
     if operand.is_converted:  # Its fallback's parts have the same ten bits.
-        return lax.reduce_precision(x, jnp.finfo(F32).nexp, jnp.finfo(F16).nmant)
+        return as_tf32(x)
     if operand.parts > 1:
         return functools.reduce(jnp.add, bf16_parts(x, operand.parts))
     bits = jnp.finfo(F32).nexp, jnp.finfo(spec.operand_type).nmant

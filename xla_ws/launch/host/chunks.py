@@ -22,6 +22,11 @@ class Chunks:
         self._loop, self._inputs, self._kernel = loop, inputs, kernel
         values = (dot.values for dot in loop.expression.of_type(ChainedDot).values())
         self._arrays = {x: self._padded(x, inputs[x.input]) for x in (*loop.sliced, *values)}
+        self._transposed = {
+            dot: self._k_major(dot)
+            for dot in loop.expression.of_type(ChainedDot).values()
+            if loop.operand_type == F32 and loop.cut not in dot.over + dot.values.index.axes
+        }
 
     def run(self) -> list[Array]:
         loop = self._loop
@@ -46,6 +51,16 @@ class Chunks:
         if dimension is None:
             return x
         return resized(x, self._loop.count * self._loop.width, dimension)
+
+    def _k_major(self, dot: ChainedDot) -> tuple[Array, Axes]:
+        """A copy of its values that runs along the sum. TF32 is slow unless one operand does.
+
+        XLA would fold a plain transpose into the GEMM, but it cannot see through a flat barrier.
+        """
+        nesting = dot.values.index.nesting
+        axes = tuple(sorted(nesting, key=lambda axis: axis in dot.over))
+        x = self._arrays[dot.values].transpose([nesting.index(axis) for axis in axes])
+        return lax.optimization_barrier(x.ravel()).reshape(x.shape), axes
 
     def _with_length(self, results: Sequence[Array], length: int) -> list[Array]:
         dimensions = (self._dimension(y.index) for y in self._loop.results)
@@ -87,11 +102,12 @@ class Chunks:
         dot = loop.expression[y.id]
         if not isinstance(dot, ChainedDot):
             return given[y.id]
-        values = self._chunk(dot.values, self._arrays[dot.values], start).astype(loop.operand_type)
+        chunk = self._chunk(dot.values, self._arrays[dot.values], start)
+        values, axes = self._transposed.get(dot, (chunk, dot.values.index.nesting))
         is_final = loop.count == 1 or loop.cut in y.index.axes
         return _contracted(
             (given[dot.args[0]], loop.axes),
-            (values, dot.values.index.nesting),
+            (values.astype(loop.operand_type), axes),
             y.index.nesting,
             y.dtype if is_final else F32,
         )

@@ -31,6 +31,10 @@ class HostCode:
     def __init__(self, bound: BoundKernel) -> None:
         self.bound = bound
 
+    def before_splitting(self, number: int, x: Array) -> Array:
+        """An input as it is to be split into parts."""
+        return x
+
     def prepare(self, inputs: Sequence[Array]) -> Prepared:
         return Prepared()
 

@@ -71,6 +71,8 @@ class Call:
                 return self.host.table(inputs) if b.name == BLOCK_MAP else tables[b.name]
             if b.is_converted:
                 return packing.pack(converted[b.array][b.part or 0], replace(b, part=None))
+            if b.part is not None:
+                return packing.pack(self.host.before_splitting(b.array, arrays[b.array]), b)
             return packing.pack(arrays[b.array], b)
 
         arguments = list(map(argument, bound.inputs))

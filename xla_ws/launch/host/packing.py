@@ -36,6 +36,11 @@ def pack(x: Array, binding: Binding) -> Array:
     return x if is_aligned else lax.optimization_barrier(x)
 
 
+def as_tf32(x: Array) -> Array:
+    """It has the exponent of f32, and the mantissa of f16."""
+    return lax.reduce_precision(x, jnp.finfo(jnp.float32).nexp, jnp.finfo(jnp.float16).nmant)
+
+
 def bf16_parts(x: Array, count: int) -> list[Array]:
     """f32 arrays that bf16 holds exactly, from high to low. Each adds 8 bits of `x` to their sum.
 
@@ -85,11 +90,15 @@ def strided(x: Array, index: Index, axes: Axes) -> Array:
     For the index `8 * i + j` over 2 by 3, 16 elements become [2, 8], and are then cut to [2, 3].
     """
     nested = index.nesting
-    x = lax.slice(x.reshape(math.prod(x.shape)), [index.offset], [math.prod(x.shape)])
-    for axis in nested:
+    x, offset = x.reshape(math.prod(x.shape)), index.offset
+    for n, axis in enumerate(nested):
         stride = index.stride(axis)
+        # What a row can hold of the offset waits for it, or each row would have to be shifted.
+        inner = sum(index.stride(a) * (a.size - 1) for a in nested[n + 1 :])
+        later = offset % stride if offset % stride + inner < stride else 0
+        x, offset = lax.slice_in_dim(x, offset - later, None, axis=-1), later
         x = resized(x, axis.size * stride).reshape(*x.shape[:-1], axis.size, stride)
-    x = resized(x, 1).reshape(x.shape[:-1])
+    x = lax.index_in_dim(x, offset, -1, keepdims=False)
     x = x.transpose([nested.index(axis) for axis in axes if axis in nested])
     kept = [d for d, axis in enumerate(axes) if axis in nested]
     return lax.broadcast_in_dim(x, [axis.size for axis in axes], kept)

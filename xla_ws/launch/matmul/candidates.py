@@ -16,7 +16,7 @@ from xla_ws.launch.family import SHORTEST_PART
 from xla_ws.launch.matmul.cost import epilogue_slots
 from xla_ws.launch.roofline import OPERAND_BYTES, tile_loads
 from xla_ws.targets.cards import Card
-from xla_ws.targets.mma import MMA_ROWS
+from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
 
 _TILE_K = 64
 _MAX_STAGES = 8
@@ -27,6 +27,9 @@ _SCALED_WAVES = 3
 _LARGEST_TILE = 128 * 256
 _BAND_BYTES = 16 * 2**20
 """What the left operands of a swizzle group can count on keeping in L2."""
+_CACHED_EPILOGUE = 128 * 256 * 40
+"""Each consumer has its own copy of the epilogue's code. With more issue slots in a tile than this,
+two copies overflow the SM's instruction cache, and one consumer of twice the warps is faster."""
 _LONGEST_DEFERRING = 2048
 """After a longer sum the epilogue is too small a part to be worth its registers."""
 _MAX_DEFERRED_REDUCTIONS = 4
@@ -62,6 +65,8 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
         # This was measured for one dot. A gate's two ran slower with a stage less.
         if dots == 1 and tile_loads(spec):
             p = _with_room_for_tile_loads(spec, p, stage_bytes, card)
+        if consumers > 1 and tile_m * tile_n * epilogue_slots(spec) > _CACHED_EPILOGUE:
+            p = dataclasses.replace(p, consumers=1, warps=consumers * WARPGROUP)
         yield p
 
 

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.matmul.program import PRODUCT
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.launch.host.code import Records
 from xla_ws.launch.scaled.guard import Operands, RangeGuard, is_normal
@@ -23,7 +22,7 @@ class MatmulGuard(RangeGuard):
     def is_in_range(self, operands: Operands, records: Records) -> Array:
         """A NaN or an infinity would pass for a large element, and hide the small ones."""
         is_finite = jnp.isfinite(self._limit(operands))
-        return is_finite & is_normal(self._unit(operands)) & ~has_small_line(records, PRODUCT)
+        return is_finite & is_normal(self._unit(operands)) & ~has_small_line(records)
 
     def fallback_parameters(self) -> MatmulParameters:
         p = self.bound.parameters

@@ -1,9 +1,10 @@
 """The sizes of the rows and the channels of an operand in scaled f16, head by head."""
 
 import functools
+import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from xla_ws.dtypes import F32
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, row_major
@@ -13,6 +14,7 @@ from xla_ws.launch.host.packing import strided
 _LEAST_LINE = 2.0**-12
 """A line with this root mean square loses less to the lack of range than to rounding."""
 _SPREAD = 16
+_SLABS = 16
 
 
 class Lines:
@@ -37,7 +39,7 @@ class Lines:
     @functools.cached_property
     def channel_squares(self) -> Array:
         """Each channel's mean square."""
-        return self._summed(self._x * self._x, self._features) / self._length
+        return self._channel_means(self._x * self._x)
 
     @property
     def mean_row_squares(self) -> Array:
@@ -51,7 +53,7 @@ class Lines:
     @property
     def mean_row_norm(self) -> Array:
         """The norm of the mean of the rows."""
-        mean = self._summed(self._x, self._features) / self._length
+        mean = self._channel_means(self._x)
         return jnp.sqrt((mean * mean).sum(1, keepdims=True))
 
     def has_channels_in_range(self) -> Array:
@@ -63,9 +65,15 @@ class Lines:
         is_in_range = row * channel >= _LEAST_LINE**2 * self.mean_row_squares
         return is_in_range.all() & self.has_channels_in_range()
 
-    @property
-    def _length(self) -> int:
-        return extent(axis for axis in self._side if axis in self._nesting)
+    def _channel_means(self, x: Array) -> Array:
+        """XLA is slow at a long sum down few columns, so a first loop adds up slabs of rows."""
+        sides = [d for d, axis in enumerate(self._nesting) if axis in self._side]
+        length = math.prod(x.shape[d] for d in sides)
+        if sides:
+            longest = max(sides, key=lambda d: x.shape[d])
+            slabs = jnp.split(x, math.gcd(x.shape[longest], _SLABS), longest)
+            x = lax.optimization_barrier(functools.reduce(jnp.add, slabs))
+        return self._summed(x, self._features) / length
 
     def _summed(self, x: Array, line: Axes) -> Array:
         """Keeps the heads and the axes `line`, as two dimensions."""
