@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import xla_ws
-from tests.scaled.launches import recorded_launches
+from tests.f32.launches import recorded_launches
 from tests.support import losses, meshes
 from tests.support.hard_data import dot_data
 from tests.support.harness import BF16, F32, check, check_lines, compiled, normal, spec
