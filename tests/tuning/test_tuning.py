@@ -23,6 +23,7 @@ from xla_ws.cli.main import main
 from xla_ws.configs import store
 from xla_ws.configs.lookup import Lookup
 from xla_ws.errors import BuildError, XlaWsWarning
+from xla_ws.fusion.attention.numerics import scaled
 from xla_ws.hlo.standalone import files
 from xla_ws.hlo.standalone.calling import Function
 from xla_ws.launch.cuda import compiler
@@ -109,6 +110,17 @@ def test_the_winner_is_stored_and_used_and_not_measured_again(path, clock):
     args = normal(0, 72, 64), normal(1, 64, 96, scale=0.1)
     (fusion,) = check(layer, *args, configs=path, force=False, target="h100")["fusions"]
     assert fusion["parameters"] == entry.parameters
+
+
+@pytest.mark.parametrize("is_scaled", [True, False])
+def test_attention_in_f32_is_measured_in_the_form_that_runs(path, clock, monkeypatch, is_scaled):
+    monkeypatch.setattr(scaled, "can_serve", lambda group: is_scaled)
+    fn, args = gradient(attention, 3), (*[spec(1, 64, 32, dtype=F32)] * 3, spec(1, dtype=jnp.int32))
+    entries = tune(path, fn, *args, given={"force": True})
+    assert [(x.run, x.basis) for x in entries] == [("kernel", "measured")] * 2
+    report = xla_ws.inspect(fn, *args, configs=path, target="h100", force=True).to_dict()
+    assert [x["scaled_f16"] for x in report["fusions"]] == [is_scaled] * 2
+    assert [x["parameters"] for x in report["fusions"]] == [x.parameters for x in entries]
 
 
 def test_one_disturbed_round_does_not_oust_the_cost_models_choice(path, clock, monkeypatch):

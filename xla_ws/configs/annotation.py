@@ -8,6 +8,7 @@ from xla_ws.configs.entry import PARAMETERS, VERSION, Entry, Fields
 from xla_ws.configs.keys.key import key_of
 from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.version_1 import old_keys
+from xla_ws.configs.version_1.old_arithmetic import later_arithmetic
 from xla_ws.errors import ConfigError
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.annotations import CONFIG
@@ -26,7 +27,8 @@ class Annotation:
     kind: str | None = None
     fusion: str | None = None
     """The digest of a key, for a dot that can be part of several fusions of its kind."""
-    version: int = VERSION
+    version: int | None = VERSION
+    """A record that names none is read as version 1, but is for any arithmetic."""
 
     def is_for_kind(self, kind: str) -> bool:
         """With no kind of its own, it is not for a further family, such as a backward pass."""
@@ -34,6 +36,8 @@ class Annotation:
 
     def applies_to(self, subject: Subject) -> bool:
         """Whether it is for this fusion, given that it is for its kind."""
+        if later_arithmetic(subject):
+            return self.version != 1 and (self.fusion is None or self.fusion == digest(subject))
         return self.fusion is None or self.fusion in (digest(subject), old_digest(subject))
 
     def renamed(self, digests: Mapping[str, str]) -> "Annotation":
@@ -73,11 +77,11 @@ def parse(attribute: Any, source: Source) -> Iterator[Annotation]:
         if not isinstance(record, Mapping):
             raise ConfigError(f"{place}: expected a dictionary, or an array of them")
         fields = Fields(record, place)
-        version = fields.version(default=1)
+        version = fields.version() if "version" in record else None
         fields.check_names((*_OWN, *PARAMETERS))
         given = Fields({name: x for name, x in record.items() if name in PARAMETERS}, place)
         entry = Entry(fields.run(), given.parameters(), place=place)
         kind = fields.optional_text("kind", FAMILIES)
-        if kind and version == 1:
+        if kind and version in (None, 1):
             entry = entry.from_version_1(kind)
         yield Annotation(entry, kind, fields.optional_text("fusion"), version)

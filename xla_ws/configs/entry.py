@@ -81,8 +81,8 @@ class Fields:
             return field_error(self.place, name, "it is missing")
         return field_error(self.place, name, f"expected {expected}, not {_shown(self.given[name])}")
 
-    def version(self, default: int | None = None) -> int:
-        version = self.given.get("version", default)
+    def version(self) -> int:
+        version = self.given.get("version")
         if type(version) is not int or version < 1:
             raise self.error("version", f"1 or {VERSION}")
         if version > VERSION:

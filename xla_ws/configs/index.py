@@ -8,6 +8,7 @@ from xla_ws.configs.keys.key import Key, Shape, key_of, shape_of
 from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.store import Table
 from xla_ws.configs.version_1 import likeness, old_keys
+from xla_ws.configs.version_1.old_arithmetic import later_arithmetic
 from xla_ws.configs.version_1.old_keys import OldKey
 
 
@@ -62,7 +63,8 @@ class Index:
     def _old_key(self, subject: Subject) -> OldKey | None:
         """Version 1 told more fusions apart, so several keys may match. The most similar wins."""
         spec = subject.spec
-        if not (alike := self._old.get((spec.kind, tuple(sorted(spec.sizes.items()))))):
+        alike = self._old.get((spec.kind, tuple(sorted(spec.sizes.items()))))
+        if not alike or later_arithmetic(subject):
             return None
         today = old_keys.old_key(subject, self._card)
         if today in self._table:

@@ -13,6 +13,7 @@ from xla_ws.configs.keys.key import Key, Shape, key_of
 from xla_ws.configs.keys.subject import Subject
 from xla_ws.configs.store import Table
 from xla_ws.configs.version_1 import old_keys
+from xla_ws.configs.version_1.old_arithmetic import later_arithmetic
 from xla_ws.configs.version_1.old_keys import OldKey
 from xla_ws.fusion.spec import Fusion
 
@@ -103,6 +104,8 @@ def _differences(key: Key | OldKey, subject: Subject) -> _Differences:
         return _differing(key, key_of(subject, key.card))
     # An entry of version 1 is compared in its own fields, less those that differ only in spelling.
     texts = _differing(key, old_keys.old_key(subject, key.card))
+    if arithmetic := later_arithmetic(subject):
+        return {**texts, "arithmetic": {"entry": "that of version 1", "fusion": arithmetic}}
     wanted = old_keys.comparable(subject, key.card)
     read = min((_differing(x, wanted) for x in old_keys.readings(key)), key=len, default={})
     names = {name if name in texts else "expression" for name in read}

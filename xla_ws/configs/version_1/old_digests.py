@@ -52,12 +52,12 @@ def find(module: Module, options: Options) -> dict[str, str]:
 def _has_old_digests(dot: Node, attribute_of: AttributeOf) -> bool:
     attribute = attribute_of(dot)
     written = annotation.parse(attribute, dot.locate()) if attribute is not None else ()
-    return any(x.fusion and x.version == 1 for x in written)
+    return any(x.fusion and x.version in (None, 1) for x in written)
 
 
 def _stored(fusion: Fusion, attribute_of: AttributeOf) -> _Stored:
     written = annotation.parse(attribute_of(fusion.dots[0]), fusion.dots[0].locate())
-    own = (x for x in written if x.version == 1 and x.is_for_kind(fusion.spec.kind))
+    own = (x for x in written if x.version in (None, 1) and x.is_for_kind(fusion.spec.kind))
     return tuple(dict.fromkeys(x.fusion for x in own if x.fusion))
 
 

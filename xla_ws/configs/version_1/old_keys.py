@@ -16,6 +16,7 @@ from xla_ws import dtypes
 from xla_ws.configs.keys import key
 from xla_ws.configs.keys.key import Key, Shape
 from xla_ws.configs.keys.subject import Subject
+from xla_ws.configs.version_1.old_arithmetic import without_narrowing
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.spec import ArrayType
 from xla_ws.launch.attention.key_format import KEYS_STATIONARY, QUERIES_STATIONARY, TRAINING
@@ -102,7 +103,7 @@ def old_key(subject: Subject, card: str) -> OldKey:
 def comparable(subject: Subject, card: str) -> Key:
     """A fusion's key, less what version 1 did not store."""
     shape = tuple(sorted(subject.spec.sizes.items()))
-    return _comparable(subject.outline, card, subject.spec.kind, shape)
+    return _comparable(without_narrowing(subject.outline), card, subject.spec.kind, shape)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,12 +14,16 @@ from xla_ws.launch.keys.softmax import SoftmaxFormat
 TRAINING = "saves for backward"
 KEYS_STATIONARY = "keeps keys"
 QUERIES_STATIONARY = "keeps queries"
+NARROWED = "narrowed"
+IN_TWO_PARTS = "in two parts"
+IN_THREE_PARTS = "in three parts"
 _ARITHMETICS = {
+    Arithmetic.NARROWED: NARROWED,
     Arithmetic.SCALED: SCALED,
-    Arithmetic.TWO_PARTS: "in two parts",
-    Arithmetic.THREE_PARTS: "in three parts",
+    Arithmetic.TWO_PARTS: IN_TWO_PARTS,
+    Arithmetic.THREE_PARTS: IN_THREE_PARTS,
 }
-"""The other arithmetics have no words."""
+"""Attention in the program's own 16-bit type has no word."""
 
 
 class _AttentionFormat(SoftmaxFormat):

@@ -55,7 +55,7 @@ def choose(scores: Scores, extracted: Extracted, narrow_float32: bool) -> tuple[
         _check_room_for_three_parts(extracted)
         return Arithmetic.THREE_PARTS, BF16
 
-    narrows = narrow_float32 and precision == Precision.DEFAULT
+    narrows = narrow_float32 and bool(mixed) and precision == Precision.DEFAULT
     half = _shared_half(deciding)
     types = {dtype for dtype in map(_own_type, dots) if dtype is not None}
     if mixed:
