@@ -65,7 +65,9 @@ class Exchange:
         partial, zeros = Var(f"partial{y.output}"), Zeros(Fragment(rows.size, columns.size))
         lhs = split_operands.transposed(lhs)
         self._mmas = split_operands.dot(partial, lhs, rhs, zeros, quote(dot.source))
-        self._store = stores.store(y, partial, rows, columns, is_partial=True)
+        self._store = stores.store(
+            y, partial, rows, columns, is_partial=True, is_transposed=rows is features
+        )
 
     def before_loop(self) -> Block:
         """Gives the first step a tile of zeros, whose result is stored past the edge: nowhere."""

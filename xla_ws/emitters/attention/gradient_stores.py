@@ -4,6 +4,8 @@ Parts are added to zeros in f32, in any order. Or, for the same bits on every ru
 place of its own, and XLA adds them up.
 """
 
+import dataclasses
+
 from xla_ws.dtypes import F32
 from xla_ws.emitters.attention.kv_loop import KvLoop
 from xla_ws.emitters.hopper.register_tiles import split_columns, subtile_of
@@ -33,11 +35,13 @@ class GradientStores:
         columns: Side,
         is_partial: bool = False,
         may_skip: bool = False,
+        is_transposed: bool = False,
     ) -> Block:
         """Stores a tile of a result, one subtile at a time.
 
         It `is_partial` if other tiles of the same head add to the same elements. `may_skip` says
-        that it is not stored at all for the blocks that the mask skips.
+        that it is not stored at all for the blocks that the mask skips. If it `is_transposed`, a
+        relayout copy of it is not, so that kernels with any tiles lay the result out alike.
         """
         loop = self._loop
         summed = _summed(y, loop.tiling.outer)
@@ -45,6 +49,9 @@ class GradientStores:
         adds = is_partial or summed != kept_apart
         dtype = F32 if adds or kept_apart else y.dtype
         placed = placement.of_output(y.index, dtype, rows.axes, columns.axes, kept_apart)
+        if is_transposed and placed.packed:
+            upright = placement.of_output(y.index, dtype, columns.axes, rows.axes, kept_apart)
+            placed = dataclasses.replace(upright, transposed=not upright.transposed)
         if y not in self._tensors:
             zeroed = adds or (may_skip and loop.tiling.mask is not None)
             self._tensors[y] = loop.arguments.output(y, placed, dtype, zeroed)

@@ -103,7 +103,8 @@ class Call:
 def _taken_over(earlier: RawOutputs, binding: Binding, like: ShapeDtypeStruct) -> Array:
     assert binding.array is not None
     array, its_binding = earlier[binding.array]
-    if (array.dtype, its_binding.packing) != (like.dtype, binding.packing):
+    theirs, ours = (x.packing and x.packing.dimensions for x in (its_binding, binding))
+    if (array.dtype, theirs) != (like.dtype, ours):
         raise BuildError("the fallback lays out its results otherwise than the kernel does")
     return array
 
