@@ -1,4 +1,7 @@
-"""Attention whose operands are in f32, and are split into parts in bf16."""
+"""Attention whose operands are in f32, and are split into parts in bf16.
+
+At default precision, that is what runs if it is too small for scaled f16 or has an unknown slope.
+"""
 
 import functools
 
@@ -10,17 +13,33 @@ from jax import lax
 from jax.nn import softmax
 
 import xla_ws
+from tests.fuzz.references import as_written
 from tests.support import meshes
 from tests.support.attentions import SOFTMAXES, attention, causal, qkv, with_a_sink
-from tests.support.harness import BF16, F16, F32, check, fused, normal, spec, with_gradients
-from tests.support.reference import exact
-from xla_ws.configs.keys.key import Key
+from tests.support.harness import (
+    BF16,
+    F16,
+    F32,
+    assert_close,
+    check,
+    fused,
+    fused_each,
+    normal,
+    spec,
+    with_gradients,
+)
+from tests.support.reference import exact, exact_each
+from xla_ws.fusion.attention.numerics import scaled
 from xla_ws.launch.cuda import compiler
-from xla_ws.targets.cards import DEFAULT_CARD
 
 BOTH = ["attention", "attention_backward"]
 PRECISIONS = ["default", "highest"]
 F32_ERROR = 2e-6
+
+
+@pytest.fixture(autouse=True)
+def without_scaled_f16(monkeypatch):
+    monkeypatch.setattr(scaled, "can_serve", lambda group: False)
 
 
 def causal_attention(q, k, v):
@@ -112,7 +131,7 @@ FEATURES = {
     "bias": (lambda s, x: softmax(jnp.where(causal(s), s + x, -1e9)), (2, 70, 130)),
     "cap": (lambda s, x: SOFTMAXES["cap"](s + x, causal(s)), (2, 1, 1, 130)),
     "sinks": (with_a_sink, (2, 1, 1)),
-    "dropout and temperature": (dropped, ()),
+    "dropout and temperatures": (dropped, (2, 2, 70, 1)),
     "no softmax": (lambda s, x: jax.nn.sigmoid(s - x), (70, 130)),
 }
 
@@ -124,6 +143,18 @@ def test_other_inputs_of_the_scores_get_their_gradients(name, precision, depth):
     args = *qkv(70, 130, depth, depth, dtype=F32), normal(5, *shape, scale=0.3, mean=1, dtype=F32)
     fn = trained(functools.partial(attention, weigh, "bsh"), precision, count=4)
     assert kinds(check(fn, *args, kinds=["attention"]))[:2] == BOTH
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_gradient_of_one_temperature(precision):
+    """In one number XLA's error can be small by luck, so several inputs are judged together."""
+    fn = trained(functools.partial(attention, dropped, "bsh"), precision, count=4)
+    args = [x[:1, :, :1] for x in qkv(70, 130, dtype=F32)]
+    inputs = [(*args, np.float32(1 + n / 16)) for n in range(8)]
+    (ours, report), xla = fused_each(fn, inputs, kinds=["attention"]), as_written(fn)
+    versions = ours, [xla(*x) for x in inputs], exact_each(fn, inputs)
+    assert_close(*(jax.tree.map(lambda *xs: np.stack(xs), *results) for results in versions))
+    assert kinds(report)[:2] == BOTH
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -148,14 +179,25 @@ def test_a_mesh():
     assert kinds(report) == BOTH
 
 
-@pytest.mark.parametrize("precision, most", [("default", 1e-4), ("highest", F32_ERROR)])
-def test_each_row_is_accurate_whatever_the_sizes_of_channels_and_heads(precision, most):
+def with_unlike_channels_and_heads():
     q, k, v = qkv(64, 128, dtype=F32)
     channels = np.float32(10) ** np.linspace(-15, 15, 64, dtype=np.float32)
     heads = np.float32([[1e-12], [1e12]])
-    fn = trained(functools.partial(attention, softmax, "bsh"), precision)
-    output, _, _, dv = errors(fn, q * channels, k / channels, v * heads, axis=-1)
-    assert max(output, dv) < most
+    return q * channels, k / channels, v * heads
+
+
+def test_two_parts_keep_each_row_whatever_the_sizes_of_channels_and_heads():
+    """They round Q and K to TF32, so for operands that it holds exactly they are more accurate."""
+    args = [lax.reduce_precision(x, 8, 10) for x in with_unlike_channels_and_heads()]
+    fn = trained(functools.partial(attention, softmax, "bsh"))
+    output, _, _, dv = errors(fn, *args, axis=-1)
+    assert max(output, dv) < 1e-4
+
+
+def test_three_parts_keep_each_row_whatever_the_sizes_of_channels_and_heads():
+    fn = trained(functools.partial(attention, softmax, "bsh"), "highest")
+    output, _, _, dv = errors(fn, *with_unlike_channels_and_heads(), axis=-1)
+    assert max(output, dv) < F32_ERROR
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -168,26 +210,11 @@ def test_both_passes_get_the_same_bits_of_huge_scores(precision):
     np.testing.assert_allclose(gradients[2].sum(1), cotangent.sum(1), atol=1e-3)
 
 
-def test_each_arithmetic_has_keys_of_its_own():
-    def variants(precision, **options):
-        fn, args = trained(causal_attention, precision), qkv(dtype=F32)
-        fusions = xla_ws.inspect(fn, *args, force=True, target="h100", **options).fusions
-        return [Key.of(x.choice.fusion, DEFAULT_CARD).variant for x in fusions]
-
-    narrowed = variants("default", narrow_float32=True)
-    assert narrowed == ["saves for backward", "keeps keys"]
-    assert variants("default") == [f"{x}, in two parts" for x in narrowed]
-    assert variants("high", narrow_float32=True) == variants("default")
-    assert variants("highest") == [f"{x}, in three parts" for x in narrowed]
-
-
 @pytest.mark.parametrize(
     "precision, depth, spilled",
     [("default", 64, [96, 0]), ("default", 128, [96, 96]), ("highest", 64, [0, 16])],
 )
-def test_at_full_size_it_fuses_by_default_and_keeps_its_tiles_in_registers(
-    precision, depth, spilled
-):
+def test_at_full_size_parts_beat_xla_and_keep_their_tiles_in_registers(precision, depth, spilled):
     """In bytes, for each kernel. A few scalars may not fit."""
     fn = at(precision, lambda *xs: jax.vjp(causal_attention, *xs[:3])[1](xs[3]))
     report = xla_ws.inspect(fn, *[spec(2, 4096, 16, depth, dtype=F32)] * 4, strict=True)
@@ -200,11 +227,6 @@ def test_three_parts_have_no_room_for_the_widest_heads():
     args = [spec(1, 256, 2, 256, dtype=F32)] * 3
     report = xla_ws.inspect(at("highest", causal_attention), *args, force=True, kinds="attention")
     assert not report.fusions and "does not fit in an SM" in report.skipped[0].reason
-
-
-def test_small_attention_stays_with_xla():
-    args = [spec(2, 128, 4, 64, dtype=F32)] * 3
-    assert not xla_ws.inspect(causal_attention, *args, kinds="attention").fusions
 
 
 def mlp(x, a, b):

@@ -9,7 +9,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import xla_ws
-from tests.support.harness import CPU_ERROR_CAP, assert_close
+from tests.fuzz.references import as_written
+from tests.support.harness import CPU_ERROR_CAP, F32, assert_close
 from tests.support.reference import exact
 from xla_ws import backend
 
@@ -71,6 +72,8 @@ def run(over, specs, fn, *args, like=None, cap=CPU_ERROR_CAP, **options):
     results, xla = (program(*placed(over, specs, args)) for program in (ours, plain))
     for y, theirs in zip(*map(jax.tree.leaves, (results, xla)), strict=True):
         assert y.sharding.is_equivalent_to(theirs.sharding, y.ndim)
+    if over.devices.flat[0].platform == "cpu" and all(x.dtype == F32 for x in args):
+        xla = as_written(like or fn)(*args)  # A GPU rounds to TF32, and a CPU does not.
     assert_close(results, xla, exact(like or fn, *args), cap)
     return report, moved(ours), moved(plain)
 
