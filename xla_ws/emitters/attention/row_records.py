@@ -5,6 +5,8 @@ records each row's sum of squares, and how many terms went into it. A row whose 
 as a padded key's is, has no terms.
 """
 
+import dataclasses
+
 from xla_ws.dtypes import F32
 from xla_ws.emitters.attention.kv_loop import KvLoop
 from xla_ws.emitters.hopper.register_tiles import converted, row_sum
@@ -14,7 +16,7 @@ from xla_ws.emitters.parts.addressing import linearize
 from xla_ws.emitters.parts.epilogue import put_rows
 from xla_ws.fusion.ir.indexing import row_major
 
-_BITS = Var("tile_bits")
+_BITS, _ROWS = Var("tile_bits"), Var("recorded_rows")
 
 
 def names(accumulator: Var) -> tuple[str, str]:
@@ -46,11 +48,13 @@ class RowRecords:
         visited = (loop.bounds.high - loop.bounds.low) * loop.columns.size
         terms = call("gl.where({0}, {1}, 0).to(gl.float32)", has_terms, visited)
 
-        outer, rows = loop.tiling.outer, loop.rows
-        positions = {**loop.tile.outer, rows.axes: rows.start + Arange(self._fragment, 0)}
-        offset = linearize(row_major(outer + rows.axes), positions)
+        outer, rows = loop.tiling.outer, dataclasses.replace(loop.rows, indices=_ROWS)
+        offset = linearize(
+            row_major(outer + rows.axes), {**loop.tile.outer, rows.axes: rows.indices}
+        )
         total = converted(row_sum(call("{0} * {0}", accumulator)), self._fragment)
         return (
+            Let(rows.indices, rows.start + Arange(self._fragment, 0)),
             Let(squares, total),
             *(
                 put_rows(loop.arguments.record(name, F32, (outer, rows.axes)) + offset, x, rows)

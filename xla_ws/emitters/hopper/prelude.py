@@ -67,21 +67,11 @@ def row_maximum(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def few_numbers(pointer: gl.tensor, count: gl.constexpr, width: gl.constexpr) -> gl.tensor:
-    """Each warp loads all of them, and zeros up to `width`, so that it can reduce them alone."""
+def greatest_of(pointer: gl.tensor, count: gl.constexpr, width: gl.constexpr) -> gl.tensor:
+    """Of a few magnitudes. Each warp loads all, and zeros up to `width`, and so needs no other."""
     layout: gl.constexpr = gl.BlockedLayout([(width + 31) // 32], [32], [gl.num_warps()], [0])
     at = gl.arange(0, width, layout)
-    return gl.load(pointer + at, at < count, other=0)
-
-
-@gluon.jit
-def greatest_of(pointer: gl.tensor, count: gl.constexpr, width: gl.constexpr) -> gl.tensor:
-    return gl.reduce(few_numbers(pointer, count, width), 0, maximum)
-
-
-@gluon.jit
-def total_of(pointer: gl.tensor, count: gl.constexpr, width: gl.constexpr) -> gl.tensor:
-    return gl.sum(few_numbers(pointer, count, width), 0)
+    return gl.reduce(gl.load(pointer + at, at < count, other=0), 0, maximum)
 
 
 @gluon.jit
@@ -98,11 +88,19 @@ def reciprocal_of_power(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def scaled_to_f16(x: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """Only zero becomes zero. Whatever else is too small becomes the least f16 of its sign."""
+def position_hash(position: gl.tensor) -> gl.tensor:
+    """Multiplies by the golden ratio, so the hash of a sum is the sum of the hashes."""
+    return gl.cast(position, gl.uint32) * 0x9E3779B9
+
+
+@gluon.jit
+def scaled_to_f16(x: gl.tensor, scale: gl.tensor, hashes: gl.tensor) -> gl.tensor:
+    """Rounds a tiny value without bias, and to zero only if it is zero."""
     least: gl.constexpr = 2.0**-24
-    signed_least = gl.minimum(gl.maximum(x * 2.0**127, -least), least)
-    return gl.where(gl.abs(x * scale) < least, signed_least, x * scale).to(gl.float16)
+    noise = ((hashes >> 9 | 0x3F800000).to(gl.float32, bitcast=True) - 1.5) * (least * 0.999)
+    y = x * scale
+    tiny = gl.where(y > 2 * noise, least, -least)
+    return gl.where((gl.abs(y) < least) & (x != 0.0), tiny, y + noise).to(gl.float16)
 
 
 @gluon.jit

@@ -9,21 +9,25 @@ twice. So the kernel converts under a guess and measures as it goes. It is launc
 
 Each launch reads the `magnitudes` of the one before, and writes its own:
 
-    unit, greatest, total,    each CTA's greatest,    each CTA's total
+    unit, greatest, each CTA's greatest
 
-An element is its f16 times `unit`. The next two sum up the launch before, in those units.
+An element is its f16 times `unit`, and `greatest` is what the launch before found, in that unit.
+
+An element under the normal range of f16 is rounded at random, by a hash of its position. The errors
+of a row then add up as a root, even if all its elements are alike.
 """
 
 import enum
 
-from xla_ws.dtypes import F16, F32, I32
+from xla_ws.dtypes import F32, I32
 from xla_ws.emitters.ir.program import Block, Let, Loop, Program, Put
-from xla_ws.emitters.ir.terms import Pointer, Value, Var, Zeros, all_of, call
+from xla_ws.emitters.ir.terms import Arange, Pointer, Value, Var, Zeros, all_of, call
 from xla_ws.emitters.matmul import tiling
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts.addressing import delinearize
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
+from xla_ws.emitters.parts.evaluator import SUBTILE
 from xla_ws.emitters.parts.scheduler import CTA, persistent_grid
 from xla_ws.emitters.parts.tile import Side, Tile
 from xla_ws.fusion.ir.indexing import Axis
@@ -32,18 +36,17 @@ from xla_ws.utils.integers import ceil_div
 
 STEP, EARLIER, MAGNITUDES = "step", "earlier", "magnitudes"
 """The names of its two tables, and of its record."""
-SUMMARY = 3
+SUMMARY = 2
 """How many numbers come before those of the CTAs."""
 
-_HEADROOM = 16.0
+_HEADROOM = 4.0
 """How many times the sample's greatest magnitude the guess has room for, at the least."""
-_LEAST_GREATEST, _F16_MAX = 2.0**10, 65504.0
+_LEAST_GREATEST, _F16_MAX = 2.0**13, 65504.0
 """A guess is good if it takes the greatest magnitude to between these."""
 
 _TURN, _TILE, _ROW, _COLUMN = Var("turn"), Var("tile"), Var("row"), Var("column")
 _STEP, _UNIT, _SCALE, _IS_DONE = Var("own_step"), Var("unit"), Var("scale"), Var("is_done")
-_GREATEST, _TOTAL = Var("greatest"), Var("total")
-_MAXIMA, _SUMS, _MAGNITUDE = Var("maxima"), Var("sums"), Var("magnitude")
+_GREATEST, _MAXIMA, _HASHES = Var("greatest"), Var("maxima"), Var("hashes")
 
 
 class Step(enum.IntEnum):
@@ -64,13 +67,13 @@ def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Argu
     epilogue = Epilogue(spec.expression, arguments, tile, p.piece)
     ((result, placed),) = tiled.outputs.items()
     value = epilogue.masked(result.id, all_of(rows.in_bounds, columns.in_bounds))
-    epilogue.store_value(result, placed, call("scaled_to_f16({0}, {1})", value, _SCALE))
-    epilogue.per_subtile += [
-        Let(_MAGNITUDE, call("gl.abs({0})", value) + Zeros(epilogue.fragment)),
-        Let(_MAXIMA, call("maximum({0}, {1})", _MAXIMA, _MAGNITUDE)),
-        Let(_SUMS, _SUMS + _MAGNITUDE),
-    ]
-    assert result.dtype == F16
+    subtile = _TILE * epilogue.subtiles + SUBTILE
+    hashes = _HASHES + call("position_hash({0})", subtile * (p.tile_m * p.piece))
+    epilogue.store_value(
+        result, placed, call("scaled_to_f16({0}, {1}, {2})", value, _SCALE, hashes)
+    )
+    epilogue.per_subtile.append(Let(_MAXIMA, call("maximum({0}, gl.abs({1}))", _MAXIMA, value)))
+    places = Arange(epilogue.fragment, 0) * p.piece + Arange(epilogue.fragment, 1)
 
     one_tile = (
         Let(_TILE, _tile_of_turn(counts.tiles, grid)),
@@ -84,12 +87,13 @@ def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Argu
         _STEP,
         _IS_DONE,
     )
-    record = arguments.record(MAGNITUDES, F32, ((), (Axis("numbers", 1, SUMMARY + 2 * grid),)))
+    record = arguments.record(MAGNITUDES, F32, ((), (Axis("numbers", 1, SUMMARY + grid),)))
     body = (
         *_choose_unit(arguments, grid),
-        *(Let(x, Zeros(epilogue.fragment)) for x in (_MAXIMA, _SUMS)),
+        Let(_MAXIMA, Zeros(epilogue.fragment)),
+        Let(_HASHES, call("position_hash({0})", places)),
         Loop(_TURN, CTA, turns, grid, one_tile),
-        *_store_magnitudes(record, grid),
+        *_store_magnitudes(record),
     )
     return Program("conversion", arguments.in_order, body, grid, is_conditional=True), arguments
 
@@ -115,19 +119,17 @@ def _choose_unit(arguments: Arguments, grid: int) -> Block:
         Let(_STEP, call("gl.load({0})", arguments.table(STEP, I32))),
         Let(guess, call("gl.load({0})", earlier)),
         Let(_GREATEST, call("greatest_of({0}, {1}, {2})", earlier + SUMMARY, grid, width)),
-        Let(_TOTAL, call("total_of({0}, {1}, {2})", earlier + (SUMMARY + grid), grid, width)),
         Let(_IS_DONE, call("{0} & {1}", settles, fits)),
         Let(_UNIT, call("gl.where({0}, {1}, f16_unit({2}))", _IS_DONE, guess, _GREATEST * room)),
         Let(_SCALE, call("reciprocal_of_power({0})", _UNIT)),
     )
 
 
-def _store_magnitudes(record: Pointer, grid: int) -> Block:
+def _store_magnitudes(record: Pointer) -> Block:
     is_first = call("{0} == 0", CTA)
-    summary = _UNIT, _GREATEST * _SCALE, _TOTAL * _SCALE
+    summary = _UNIT, _GREATEST * _SCALE
     greatest = call("gl.reduce(gl.reduce({0}, 1, maximum), 0, maximum)", _MAXIMA)
     return (
         *(Put(record + n, value, is_first) for n, value in enumerate(summary)),
         Put(record + SUMMARY + CTA, greatest, None),
-        Put(record + (SUMMARY + grid) + CTA, call("gl.sum(gl.sum({0}, 1), 0)", _SUMS), None),
     )

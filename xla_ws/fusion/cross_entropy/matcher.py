@@ -20,7 +20,7 @@ from xla_ws.fusion.cross_entropy.forward import Statistics
 from xla_ws.fusion.cross_entropy.logits import Logits
 from xla_ws.fusion.cross_entropy.saving import SavedLogits
 from xla_ws.fusion.cross_entropy.spec import ScaledLogits
-from xla_ws.fusion.ir.indexing import Inexpressible, Space, extent
+from xla_ws.fusion.ir.indexing import Inexpressible, Space
 from xla_ws.fusion.ir.instructions import Probability
 from xla_ws.fusion.matcher import Context
 from xla_ws.fusion.matmul.spec import tile_space
@@ -73,7 +73,7 @@ def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
     must_save = for_xla
     if scaled.applies(dot, options):
         are_exposed = bool(for_xla) or shows_small_logits(logits.scores, statistics)
-        scaled_logits = _scaled_logits(logits, trial, are_exposed)
+        scaled_logits = _scaled_logits(trial, are_exposed)
         tentative = dataclasses.replace(tentative, scaled_logits=scaled_logits)
         if are_exposed and gradients:
             must_save = dot
@@ -105,7 +105,7 @@ def _tile_type(gradients: Sequence[Node], first: Node, options: Options) -> DTyp
     return F32 if is_wide or len(types) > 1 else types.pop()
 
 
-def _scaled_logits(logits: Logits, statistics: Statistics, are_exposed: bool) -> ScaledLogits:
+def _scaled_logits(statistics: Statistics, are_exposed: bool) -> ScaledLogits:
     expression = statistics.expression
     bounds = []
     for probability in expression.of_type(Probability).values():
@@ -113,8 +113,7 @@ def _scaled_logits(logits: Logits, statistics: Statistics, are_exposed: bool) ->
         if bound is None:
             raise Refusal(_NO_SLOPE)
         bounds.append(bound * probability.scale)
-    space = tile_space(expression.giving(statistics.in_kernel), logits.space.axes("scores"))
-    return ScaledLogits(max(bounds), extent(space["rows"]), extent(space["columns"]), are_exposed)
+    return ScaledLogits(max(bounds), are_exposed)
 
 
 def _with_saving(

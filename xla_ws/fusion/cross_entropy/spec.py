@@ -8,13 +8,10 @@ from xla_ws.fusion.matmul.spec import MatmulSpec
 
 @dataclass(frozen=True)
 class ScaledLogits:
-    """What both passes judge the range of f16 by. It is of the whole dot, and not of a chunk."""
+    """What both passes judge the range of f16 by."""
 
     slope: float
     """A bound on how fast a score moves with the dot."""
-    tokens: int
-    words: int
-    """The rows and the columns of one matrix of logits."""
     are_exposed: bool
     """Whether the program sees small logits, so that their rows and columns need checking.
 

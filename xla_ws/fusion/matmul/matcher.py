@@ -84,6 +84,9 @@ def _regions(dot: Node, context: Context) -> Iterator[Region]:
         if grown not in tried:
             tried.append(grown)
             yield grown
+    bare = {dot: frozenset({dot})}
+    if scaled.applies(dot, context.options) and bare not in tried:
+        yield bare  # Its MMAs are faster than XLA's, so it may win with no epilogue.
 
 
 def _dot_sets(dot: Node, context: Context) -> list[list[Node]]:

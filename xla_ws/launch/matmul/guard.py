@@ -8,7 +8,7 @@ from jax import Array
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.launch.host.code import Records
-from xla_ws.launch.scaled.guard import Operands, RangeGuard, is_normal
+from xla_ws.launch.scaled.guard import TOLERANCE, Operands, RangeGuard, is_normal, range_error
 from xla_ws.launch.scaled.records import has_small_line
 
 _TILE_K = 32
@@ -35,12 +35,6 @@ class MatmulGuard(RangeGuard):
 
     def _limit(self, operands: Operands) -> Array:
         """It is never zero, which would make NaNs of a product of zeros."""
-        spec = self.bound.spec
-        (dot,) = spec.dots
-        lhs, rhs = (
-            operands[x.input].least_product(
-                extent(dot.over), extent(set(x.index.axes).difference(spec.batch))
-            )
-            for x in (dot.lhs, dot.rhs)
-        )
-        return jnp.maximum(lhs + rhs, 1)
+        (dot,) = self.bound.spec.dots
+        error = range_error(operands[dot.lhs.input], operands[dot.rhs.input], extent(dot.over))
+        return jnp.maximum(error / TOLERANCE, 1)

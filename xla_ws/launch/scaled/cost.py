@@ -9,7 +9,7 @@ from xla_ws.targets.cards import Card
 
 _CONVERSION_KERNELS = 3
 """Its three steps."""
-_GUARD_KERNELS = 5
+_GUARD_KERNELS = 3
 """One makes the scales, and the others read the records."""
 
 

@@ -21,7 +21,7 @@ TOLERANCE = 2.0**-11
 
 @dataclass(frozen=True)
 class Scaled:
-    """An array as `elements * unit`. `greatest` and `total` are of the elements' magnitudes.
+    """An array as `elements * unit`, with the `greatest` magnitude among the elements.
 
     Only zero has become zero, so a product that is zero is so in the program too.
     """
@@ -29,16 +29,14 @@ class Scaled:
     elements: Array
     unit: Array
     greatest: Array
-    total: Array
 
-    def least_product(self, terms: int, elements: int) -> Array:
-        """How large a dot with this must be to outweigh what its other operand lacks in range.
 
-        The dot has so many `terms`, and one matrix of it reads so many `elements` of this array.
-        Errors of either sign add up as a root. Those of one sign, as in a constant row, add up.
-        """
-        mean = jnp.minimum(self.total / elements, self.greatest)
-        return SMALLEST / TOLERANCE * (math.sqrt(terms) * self.greatest / 2 + terms * mean)
+def range_error(lhs: Scaled, rhs: Scaled, terms: int) -> Array:
+    """How far the lack of range is likely to move a dot of the elements, at the worst.
+
+    The errors of each operand are independent, and are multiplied by the other's elements.
+    """
+    return SMALLEST * math.sqrt(terms) * jnp.maximum(lhs.greatest, rhs.greatest)
 
 
 def is_normal(x: Array) -> Array:
