@@ -119,7 +119,7 @@ def test_a_bad_guess_is_converted_again():
     """The operand has two tiles for each CTA, of which the sample takes one."""
     x, w = random((2 * DEFAULT_CARD.sms * 128, 64), (64, 8))
     assert x.size >= function._WORTH_SAMPLING
-    w *= 2**10  # A small operand is not sampled, and its guess is a unit of one.
+    w *= 2**13  # A small operand is not sampled, and its guess is a unit of one.
     program = Program(jnp.matmul, x, w)
     assert not any(converted_again(program.run(x, w)))
     x[130, 5] = 1e4

@@ -5,15 +5,15 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xla_ws.dtypes import I32
 from xla_ws.emitters.ir.program import If, Mma, Program, statements
 from xla_ws.emitters.ir.synchronized import CopyIn, CopyOut, Partition
-from xla_ws.emitters.ir.terms import Pointer, Tensor, Window, call
+from xla_ws.emitters.ir.terms import Pointer, Tensor, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.parts.arguments import CONDITION, Arguments, Binding
+from xla_ws.emitters.parts.arguments import Arguments, Binding
 from xla_ws.emitters.passes import shared_memory
 from xla_ws.emitters.passes.driver import specialize
 from xla_ws.emitters.passes.printer import print_gluon, swizzle
+from xla_ws.emitters.scaled import flags
 from xla_ws.errors import BuildError
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.targets.cards import Architecture, Card
@@ -99,9 +99,9 @@ def bind[Spec: KernelSpec, Parameters: BlockLevelParameters](
 
 
 def _conditional(program: Program, arguments: Arguments) -> Program:
-    is_set = call("gl.load({0}) != 0", arguments.table(CONDITION, I32))
+    body = (If(flags.any_is_set(arguments), program.body),)
     return dataclasses.replace(
-        program, arguments=arguments.in_order, body=(If(is_set, program.body),), is_conditional=True
+        program, arguments=arguments.in_order, body=body, is_conditional=True
     )
 
 

@@ -22,6 +22,7 @@ from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
 from xla_ws.emitters.parts.arguments import BLOCK_MAP, Arguments
 from xla_ws.emitters.parts.evaluator import copy_to_shared
 from xla_ws.emitters.parts.tile import Side, Tile
+from xla_ws.emitters.scaled import flags
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec, AttentionSpec
 from xla_ws.fusion.ir.indexing import Axes, extent, row_major
 from xla_ws.fusion.ir.instructions import Load
@@ -116,7 +117,13 @@ class KvLoop:
         self.bounds = bounds
 
     def program(self, one_tile: Block) -> Program:
-        body, grid = self._scheduler.over_tiles((*self._finding_bounds, *one_tile))
+        """A fallback takes only the heads that are flagged."""
+        one_tile = (*self._finding_bounds, *one_tile)
+        if self._spec.is_conditional:
+            one_tile = (
+                If(flags.is_set(self.arguments, self._spec.batch, self.tile.outer), one_tile),
+            )
+        body, grid = self._scheduler.over_tiles(one_tile)
         return Program(self._spec.kind, self.arguments.in_order, body, grid)
 
     def ranges(self) -> list[BlockRange]:

@@ -101,15 +101,18 @@ class TileLoop:
         finish: Block,
         first_pass: Block = (),
         placeholders: Block = (),
+        store_if: Value | None = None,
     ) -> Program:
         """For each tile, `start` comes before the main loop and `finish` after the last subtile.
 
         A `first_pass` comes before the first subtile. If the subtiles read variables that it sets,
-        `placeholders` give those a value of the same type, for a loop that carries them.
+        `placeholders` give those a value of the same type, for a loop that carries them. With
+        `store_if`, which needs a kernel that defers nothing, only some tiles are stored.
         """
         immediate = range(epilogue.subtiles - self._deferred)
         deferred = range(immediate.stop, epilogue.subtiles)
-        multiply_and_store = (*start, *self._main_loops(), *first_pass, *epilogue.run(immediate))
+        stores = epilogue.run(immediate, store_if=store_if)
+        multiply_and_store = (*start, *self._main_loops(), *first_pass, *stores)
         if not deferred:
             body: Block = (self._over_tiles((*multiply_and_store, *finish)),)
         else:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.launch.host.code import Records
 from xla_ws.launch.scaled.guard import TOLERANCE, Operands, RangeGuard, is_normal, range_error
@@ -24,7 +25,7 @@ class MatmulGuard(RangeGuard):
         is_finite = jnp.isfinite(self._limit(operands))
         return is_finite & is_normal(self._unit(operands)) & ~has_small_line(records)
 
-    def fallback_parameters(self) -> MatmulParameters:
+    def fallback_parameters(self, best: BlockLevelParameters) -> MatmulParameters:
         p = self.bound.parameters
         assert isinstance(p, MatmulParameters)
         return dataclasses.replace(p, tile_k=_TILE_K, deferred=0)

@@ -11,6 +11,7 @@ The last two are always launched, and return at once unless a flag is set. So th
 for the device, and a CUDA graph can hold it all.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -22,9 +23,10 @@ from xla_ws.emitters import kernel
 from xla_ws.emitters.kernel import BoundKernel, Emitter, Kernel
 from xla_ws.emitters.matmul import program
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.parts.arguments import CONDITION, SCALES
+from xla_ws.emitters.parts.arguments import CONDITION, SCALES, Binding
 from xla_ws.emitters.scaled import clearing, conversion
 from xla_ws.emitters.scaled.conversion import EARLIER, MAGNITUDES, STEP, SUMMARY, Step
+from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import ArrayType
 from xla_ws.launch.choice import best_parameters
@@ -47,7 +49,7 @@ class WithFallback:
         self._fast, self._bound, self._build = fast, bound, build
         self._guard = family.range_guard(bound)
         spec, card = bound.spec.fallback, bound.card
-        parameters = self._guard.fallback_parameters() or best_parameters(spec, card)
+        parameters = self._guard.fallback_parameters(best_parameters(spec, card))
         in_two_parts = family.bind(spec, parameters, card)
         self._fallback = Call(family.host_code(in_two_parts), build(in_two_parts.kernel))
 
@@ -63,23 +65,46 @@ class WithFallback:
         in_f16 = {n: [x.elements] for n, x in scaled.items()}
         first = self._fast.launch(inputs, in_f16, {SCALES: guard.scales(scaled)})
 
-        flag = jnp.asarray(~guard.is_in_range(scaled, first.records), I32)
+        flags = self._flags(~guard.is_in_range(scaled, first.records))
         parts = {
-            n: _Operand(self._bound, n, self._build).parts(inputs, flag)
+            n: _Operand(self._bound, n, self._build).parts(inputs, flags)
             for n in fallback.host.bound.spec.converted_inputs
         }
         raw = dict(first.raw)
-        for binding in fallback.host.bound.outputs:
-            if binding.zeroed and binding.array is not None:
-                array, its_binding = raw[binding.array]
-                raw[binding.array] = self._cleared(array, flag), its_binding
-        return fallback.finish(fallback.launch(inputs, parts, {CONDITION: flag}, amending=raw))
+        for n, (array, binding) in first.raw.items():
+            if any(x.zeroed and x.array == n for x in fallback.host.bound.outputs):
+                raw[n] = self._cleared(array, binding, flags), binding
+        return fallback.finish(fallback.launch(inputs, parts, {CONDITION: flags}, amending=raw))
 
-    def _cleared(self, array: Array, flag: Array) -> Array:
-        """Zeros in its place if the flag is set."""
-        spec, card = passes.clearing(ArrayType(array.shape, array.dtype)), self._bound.card
+    @functools.cached_property
+    def _keeps_heads_apart(self) -> bool:
+        """Whether the fallback can do some heads again and leave the others, which no sum mixes."""
+        heads = self._bound.spec.batch
+        return all(
+            set(heads) <= set(x.index.axes) and (not x.zeroed or self._clearing_by_heads(x))
+            for x in self._fallback.host.bound.outputs
+        )
+
+    def _flags(self, is_out_of_range: Array) -> Array:
+        """The table that `emitters/scaled/flags` describes."""
+        any_is_set = is_out_of_range.any()
+        each = is_out_of_range if self._keeps_heads_apart else any_is_set
+        heads = jnp.broadcast_to(each, [extent(self._bound.spec.batch)])
+        return jnp.append(any_is_set, heads).astype(I32)
+
+    def _clearing_by_heads(self, binding: Binding) -> MatmulSpec | None:
+        if binding.packing or binding.array is None:
+            return None
+        spec = self._bound.spec
+        array = ArrayType(spec.outputs[binding.array].shape, binding.argument.dtype)
+        return passes.clearing_by_heads(array, binding.index, spec.batch)
+
+    def _cleared(self, array: Array, binding: Binding, flags: Array) -> Array:
+        """Zeros in the place of what the flagged heads have added."""
+        spec = self._clearing_by_heads(binding) if self._keeps_heads_apart else None
+        spec, card = spec or passes.clearing(ArrayType(array.shape, array.dtype)), self._bound.card
         bound = kernel.bind(clearing.emit, spec, passes.parameters(spec, card), card)
-        (cleared,) = self._build(bound.kernel)([flag], [array], [])
+        (cleared,) = self._build(bound.kernel)([flags], [array], [])
         return cleared
 
 
@@ -105,10 +130,10 @@ class _Operand:
         assert launched
         return Scaled(*call.finish(launched), *magnitudes[:SUMMARY])
 
-    def parts(self, inputs: Sequence[Array], flag: Array) -> list[Array]:
-        """They hold nothing unless the flag is set."""
+    def parts(self, inputs: Sequence[Array], flags: Array) -> list[Array]:
+        """They hold nothing unless a flag is set."""
         call = self._call(program.emit, passes.split(self._spec, self._prologue))
-        return call.finish(call.launch(self._sources(inputs), tables={CONDITION: flag}))
+        return call.finish(call.launch(self._sources(inputs), tables={CONDITION: flags}))
 
     def _sources(self, inputs: Sequence[Array]) -> list[Array]:
         return [inputs[n] for n in self._prologue.sources]

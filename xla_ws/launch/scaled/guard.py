@@ -58,8 +58,8 @@ class RangeGuard(abc.ABC):
 
     @abc.abstractmethod
     def is_in_range(self, operands: Operands, records: Records) -> Array:
-        """Whether the kernel's results are as good as TF32's."""
+        """Whether the kernel's results are as good as TF32's: for all, or for each head."""
 
-    def fallback_parameters(self) -> BlockLevelParameters | None:
-        """The fallback overwrites the kernel's outputs. With None, any tile lays them out alike."""
-        return None
+    @abc.abstractmethod
+    def fallback_parameters(self, best: BlockLevelParameters) -> BlockLevelParameters:
+        """It must lay out its results as the kernel does. `best` is the cost model's choice."""

@@ -4,13 +4,15 @@ Their inputs are only the operand's sources. So each kernel that reads an operan
 calls, and XLA makes them once for all.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 from xla_ws.dtypes import BF16, F16, F32, DType
 from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.tiling import tiling_of
 from xla_ws.fusion.ir.expression import Builder, Expression, Rewriter
-from xla_ws.fusion.ir.indexing import Axes, Space, extent, row_major
+from xla_ws.fusion.ir.indexing import Axes, Index, Space, extent, row_major
 from xla_ws.fusion.ir.instructions import Id, Load, Pointwise
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import ArrayType, KernelSpec, Prologue
@@ -65,6 +67,16 @@ def clearing(array: ArrayType) -> MatmulSpec:
     builder = Builder()
     zero = builder.expression([builder.constant(0)])
     return _pass([array], _plain_load(0, array), zero, array.dtype, is_conditional=True)
+
+
+def clearing_by_heads(array: ArrayType, index: Index, heads: Axes) -> MatmulSpec | None:
+    """The same for only the flagged heads, if TMA can reach each where it lies."""
+    within = tuple(axis for axis in index.nesting if axis not in heads)
+    spec = dataclasses.replace(
+        clearing(array), output_indices=(index,), batch=heads, rows=within[:-1], columns=within[-1:]
+    )
+    (placed,) = tiling_of(spec).outputs.values()
+    return None if placed.packed else spec
 
 
 def parameters(spec: MatmulSpec, card: Card) -> MatmulParameters:

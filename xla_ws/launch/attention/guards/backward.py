@@ -68,7 +68,7 @@ class BackwardGuard(AttentionGuard):
                 checks.append(self._has_large_query_rows(y, operands, records))
             elif y.id in chained_dots:
                 checks.append(self._has_large_key_rows(y, operands, records))
-        return jnp.stack(checks).all()
+        return functools.reduce(jnp.logical_and, checks)
 
     def _has_large_key_rows(self, y: Result, operands: Operands, records: Records) -> Array:
         """For dK and dV. The elements of dS have either sign, but those of P do not."""

@@ -1,12 +1,15 @@
 """What the guards of both passes check."""
 
 import abc
+import dataclasses
 
 import jax.numpy as jnp
 from jax import Array
 
 from xla_ws.emitters.attention import row_records
+from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.ir.terms import Var
+from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Dot, Load, Probability
 from xla_ws.fusion.softmax.slope import slope
@@ -38,6 +41,11 @@ class AttentionGuard(RangeGuard, abc.ABC):
         assert of_score is not None
         return of_score * probability.scale
 
+    def fallback_parameters(self, best: BlockLevelParameters) -> BlockLevelParameters:
+        """A persistent kernel has few CTAs, and so returns soonest if nothing is flagged."""
+        assert isinstance(best, AttentionParameters)
+        return dataclasses.replace(best, persistent=True)
+
     def lines(self, operands: Operands, load: Load) -> Lines:
         return Lines(self.bound.spec, operands[load.input].elements, load.index)
 
@@ -65,5 +73,5 @@ def unit_of(dot: Dot, operands: Operands) -> Array:
 
 
 def reaches(norms: Array, least: Array) -> Array:
-    """Whether each row is that large. One that is not finite may have overflowed f16."""
-    return ((norms >= least) & jnp.isfinite(norms)).all()
+    """Whether each row of a head is that large. One that is not finite may have overflowed f16."""
+    return ((norms >= least) & jnp.isfinite(norms)).all(1)

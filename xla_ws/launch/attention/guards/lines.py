@@ -57,13 +57,13 @@ class Lines:
         return jnp.sqrt((mean * mean).sum(1, keepdims=True))
 
     def has_channels_in_range(self) -> Array:
-        return (_least_nonzero(self.channel_squares) >= _LEAST_LINE**2).all()
+        return (_least_nonzero(self.channel_squares) >= _LEAST_LINE**2).all(1)
 
     def is_in_range(self) -> Array:
         """Where the least row meets the least channel, the elements are smaller than in either."""
         row, channel = _least_nonzero(self.row_squares()), _least_nonzero(self.channel_squares)
         is_in_range = row * channel >= _LEAST_LINE**2 * self.mean_row_squares
-        return is_in_range.all() & self.has_channels_in_range()
+        return is_in_range.all(1) & self.has_channels_in_range()
 
     def _channel_means(self, x: Array) -> Array:
         """XLA is slow at a long sum down few columns, so a first loop adds up slabs of rows."""
