@@ -16,6 +16,7 @@ from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.regions import barriers, opening
 from xla_ws.hlo.safeguards import alignment
 from xla_ws.hlo.safeguards.logits import LogitCopies
+from xla_ws.hlo.safeguards.recomputed import RecomputedScores
 from xla_ws.hlo.sharding import hints, manual, propagation, shardy
 from xla_ws.hlo.sharding.local import LocalReader
 from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes
@@ -55,6 +56,7 @@ class Module:
             self._module = normalize.normalized_copy(original)
             constants.embed(self._module, jax_internals.constant_arguments(original))
             self._logits = LogitCopies(self._module)
+            self._recomputed = RecomputedScores(self._module)
             self._meshes = shardy.Meshes(self._module)
             mesh, refusal = self._learn_shardings()
             self._contracted = special_functions.contract(self._module)
@@ -83,6 +85,10 @@ class Module:
     def shares_logits(self, graph: Graph, dot: Node) -> bool:
         """Whether another program may compute the dot's logits too, and round them otherwise."""
         return self._logits.may_differ_from_another_program(self._operation(graph, dot))
+
+    def recomputes_scores(self, graph: Graph, dot: Node) -> bool:
+        """Whether another dot gives its scores too, and a logsumexp passes between the two."""
+        return self._operation(graph, dot) in self._recomputed
 
     def excerpt(self, graph: Graph, arguments: Sequence[Node], results: Sequence[Node]) -> Function:
         """XLA's version of a part of a graph, as a function of its own."""

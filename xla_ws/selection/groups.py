@@ -13,6 +13,7 @@ from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.version_1 import old_digests
 from xla_ws.errors import ConfigError, FinalRefusal, ParameterError
+from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.plan import Skipped, plan
 from xla_ws.fusion.spec import Fusion
@@ -33,6 +34,10 @@ _YIELDING = _DEPTHS, ("piece", "deferred", "resident", "tile_k")
 _SHARES_LOGITS = (
     "its logsumexp passes between programs, and XLA may round the other's bias or scale differently"
     ": put one jit around both passes, or apply the bias or scale in f32"
+)
+_RECOMPUTES_SCORES = (
+    "its f32 scores are computed twice and share a logsumexp, and two kernels may sum them"
+    " differently: compute them once, or cast the operands to bf16"
 )
 
 
@@ -79,9 +84,11 @@ def survey(
     attribute_of = functools.partial(module.attribute, graph, annotations.CONFIG)
 
     def accept(fusions: Sequence[Fusion]) -> None:
-        dots = (dot for fusion in fusions for dot in fusion.dots)
+        dots = [dot for fusion in fusions for dot in fusion.dots]
         if not options.force and any(module.shares_logits(graph, dot) for dot in dots):
             raise FinalRefusal(_SHARES_LOGITS)
+        if any(scaled.applies(x, options) and module.recomputes_scores(graph, x) for x in dots):
+            raise FinalRefusal(_RECOMPUTES_SCORES)
         written = [lookup.annotations(fusion, attribute_of) for fusion in fusions]
         entries = list(map(lookup.find, fusions, written))
         group = FusionGroup(module, graph, lookup.card, fusions, entries, annotations=written)

@@ -32,7 +32,7 @@ _COPIES = {
         "dynamic_update_slice",
     )
 }
-_TO_A_LOGSUMEXP = {*_COPIES, *(f"stablehlo.{name}" for name in ("abs", "log", "add"))}
+TO_A_LOGSUMEXP = {*_COPIES, *(f"stablehlo.{name}" for name in ("abs", "log", "add"))}
 
 
 class LogitCopies:
@@ -50,12 +50,12 @@ class LogitCopies:
 
     def note_fused(self, dot: ir.Operation) -> None:
         """Marks the copies of a dot that a kernel takes. Call it before its uses are replaced."""
-        length = _length_of_sum(dot)
+        length = length_of_sum(dot)
         if length in self._lengths or not self._roundings_before_exp(dot):
             return
         self._lengths.add(length)
         for other in walk.dots(self._module):
-            if _length_of_sum(other) == length:
+            if length_of_sum(other) == length:
                 for op in self._roundings_before_exp(other):
                     annotations.write(op, _MARK, True)
 
@@ -111,7 +111,7 @@ class LogitCopies:
 
     def _is_returned(self, values: list[ir.Value]) -> bool:
         def later(value: ir.Value) -> list[ir.Value]:
-            results = (op.result for op in flow.users(value) if op.name in _TO_A_LOGSUMEXP)
+            results = (op.result for op in flow.users(value) if op.name in TO_A_LOGSUMEXP)
             return [*results, *self._boundaries.targets(value)]
 
         return any(op.name == "func.return" for x in closure(values, later) for op in flow.users(x))
@@ -126,7 +126,7 @@ class LogitCopies:
         return any(x.owner.owner.operation.name == "func.func" for x in arguments)
 
 
-def _length_of_sum(dot: ir.Operation) -> int:
+def length_of_sum(dot: ir.Operation) -> int:
     name, attributes = decode.meaning_of(dot)
     contracted = attributes["dot"].contracted[0] if name == "dot" else ()
     return math.prod(dot.operands[0].type.shape[d] for d in contracted)

@@ -1,0 +1,70 @@
+"""Finds scores that two dots compute, where one copy meets the logsumexp of the other.
+
+XLA gives both copies the same bits. Kernels in scaled f16 need not, since each decides for itself
+whether to fall back. At scores of 1e9, `exp(s - logsumexp(s))` would then be zero or infinite.
+"""
+
+import functools
+from collections.abc import Iterator
+
+from jax.extend.mlir import ir
+
+from xla_ws.hlo import decode, flow, walk
+from xla_ws.hlo.boundaries import Boundaries
+from xla_ws.hlo.safeguards.logits import TO_A_LOGSUMEXP, length_of_sum
+from xla_ws.pointwise import EXPONENTIALS
+from xla_ws.utils.closure import closure
+
+
+class RecomputedScores:
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+        self._is_transparent = functools.cache(flow.is_transparent)
+
+    def __contains__(self, dot: ir.Operation) -> bool:
+        return dot in self._dots
+
+    @functools.cached_property
+    def _dots(self) -> set[ir.Operation]:
+        return {dot for pair in self._pairs() if not _is_attention(*pair) for dot in pair}
+
+    def _pairs(self) -> Iterator[tuple[ir.Operation, ir.Operation]]:
+        """Each dot that gives a logsumexp, with another from whose result that is subtracted."""
+        boundaries = Boundaries(self._module)
+
+        def later(value: ir.Value) -> list[ir.Value]:
+            results = (op.result for op in flow.users(value) if op.name in TO_A_LOGSUMEXP)
+            return [*results, *boundaries.targets(value)]
+
+        for first in walk.dots(self._module):
+            tile = set(flow.after(first.result, self._is_transparent))
+            users = (op for x in filter(_is_exponential, tile) for op in flow.users(x))
+            sums = [op.result for op in users if decode.name_of(op) == "reduce"]
+            for shift in closure(sums, later):
+                for scores in _exponents_shifted_by(shift):
+                    second = None if scores in tile else flow.dot_before(scores)
+                    if second is None or second == first:
+                        continue
+                    if length_of_sum(second) == length_of_sum(first):
+                        yield first, second
+
+
+def _is_exponential(value: ir.Value) -> bool:
+    return decode.name_of(value.owner.operation) in EXPONENTIALS
+
+
+def _exponents_shifted_by(shift: ir.Value) -> Iterator[ir.Value]:
+    """Each `s` in an `exp(s - shift)`."""
+    for op in flow.users(shift):
+        if decode.name_of(op) == "subtract" and op.operands[1] == shift:
+            after = flow.after(op.result, flow.is_transparent)
+            if any(map(_is_exponential, after)):
+                yield op.operands[0]
+
+
+def _is_attention(first: ir.Operation, second: ir.Operation) -> bool:
+    """Whether they are the two passes of an attention, whose kernels agree on their scores."""
+    return all(
+        decode.meaning_of(dot)[1]["dot"].batch[0] and flow.feeds_a_dot(dot.result)
+        for dot in (first, second)
+    )
