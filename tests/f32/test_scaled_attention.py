@@ -17,6 +17,7 @@ from tests.support.attentions import MASKS, SOFTMAXES, attention, causal, with_a
 from tests.support.harness import F32, assert_close, compiled, normal, spec
 from tests.support.lines import LineJudge
 from tests.support.reference import exact
+from xla_ws.launch.cuda import compiler
 
 LENGTH = 72
 LOWEST = float(np.finfo(np.float32).min)
@@ -73,7 +74,6 @@ def assert_right_in_f16(fn, *args, **options):
     result, fell_back = program.run(*args)
     assert_close(result, as_written(fn)(*args), exact(fn, *args))
     assert fell_back and not any(fell_back), fell_back
-    return program.report
 
 
 def key_mask(is_token):
@@ -205,9 +205,14 @@ def test_one_array_as_all_three_operands():
 
 def test_split_keys():
     _, *args = inputs(queries=1, keys=2048, heads=2, batch=1)
-    fn = weighing(PADDINGS["-inf"])
-    (fusion,) = assert_right_in_f16(fn, *args, np.arange(2048)[None] < 700)["fusions"]
-    assert fusion["parameters"]["split_k"] > 1
+    fn, args = weighing(PADDINGS["-inf"]), [*args, np.arange(2048)[None] < 700]
+    program, judge = Program(fn, *args), LineJudge(fn, *args)
+    assert program.report["fusions"][0]["parameters"]["split_k"] > 1
+    for size, expected in (1, [False]), (1e-12, [True]):
+        args[2][..., 0] *= size
+        result, fell_back = program.run(*args)
+        judge.check(result, args)
+        assert fell_back == expected
 
 
 def test_a_scan_of_checkpointed_layers():
@@ -248,6 +253,11 @@ def test_any_size_of_cotangent_stays_in_f16(cotangent):
     assert verdicts(cotangent(do), *args, draw(5, LENGTH, LENGTH)) == [False, False]
 
 
+def test_a_peaked_softmax_stays_in_f16():
+    do, q, k, v = inputs()
+    assert verdicts(do, q * 3, k, v, draw(5, LENGTH, LENGTH)) == [False, False]
+
+
 def test_huge_scores_take_both_fallbacks():
     do, q, k, v = inputs()
     program, _ = with_a_bias()
@@ -286,3 +296,14 @@ def test_a_tiny_line_takes_the_fallback_of_each_pass_that_feels_it(operand, line
 def test_by_default_its_size_decides_between_xla_two_parts_and_scaled_f16(shape, are_scaled):
     report = xla_ws.inspect(causal_attention, *[spec(*shape, dtype=F32)] * 3, kinds="attention")
     assert [x["scaled_f16"] for x in report.to_dict()["fusions"]] == are_scaled
+
+
+@pytest.mark.parametrize("depth, spilled", [(64, [0, 616]), (128, [0, 284])])
+def test_at_full_size_only_the_backward_kernel_spills_registers(depth, spilled):
+    """In bytes, for each kernel."""
+    fn = lambda do, *xs: jax.vjp(causal_attention, *xs)[1](do)
+    report = xla_ws.inspect(fn, *[spec(2, 4096, 16, depth, dtype=F32)] * 4, strict=True)
+    for fusion, most in zip(report.fusions, spilled, strict=True):
+        binary = compiler.compile_kernel(fusion.bound.kernel)
+        assert fusion.bound.spec.is_scaled
+        assert binary.spilled_bytes <= most and not binary.warnings
