@@ -266,6 +266,16 @@ def test_huge_scores_take_both_fallbacks():
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
 
 
+@pytest.mark.parametrize("wanted", [3, 4], ids=["dQ, dK and dV", "also a shared bias"])
+def test_heads_that_fall_back_leave_the_others_right(wanted):
+    fn = trained(weighing(biased), range(wanted))
+    do, *args = *inputs(heads=4, kv_heads=2), draw(5, LENGTH, LENGTH)
+    do[1, 9, 2] *= 1e-12
+    result, fell_back = Program(fn, do, *args).run(do, *args)
+    LineJudge(fn, do, *args).check(result, (do, *args))
+    assert fell_back == [False, True]
+
+
 def test_an_unlikely_key_takes_the_backward_fallback():
     bias = draw(5, LENGTH, LENGTH)
     bias[:, 7] = np.log(1e-12)
