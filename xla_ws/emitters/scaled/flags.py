@@ -1,0 +1,17 @@
+"""The flags that a conditional kernel reads: whether any is set, and then one for each head."""
+
+from xla_ws.dtypes import I32
+from xla_ws.emitters.ir.terms import Value, call
+from xla_ws.emitters.parts.addressing import Positions, linearize
+from xla_ws.emitters.parts.arguments import CONDITION, Arguments
+from xla_ws.fusion.ir.indexing import Axes, row_major
+
+
+def any_is_set(arguments: Arguments) -> Value:
+    return call("gl.load({0}) != 0", arguments.table(CONDITION, I32))
+
+
+def is_set(arguments: Arguments, heads: Axes, positions: Positions) -> Value:
+    """The flag of the head at `positions`."""
+    own = 1 + linearize(row_major(heads), positions)
+    return call("gl.load({0}) != 0", arguments.table(CONDITION, I32) + own)
