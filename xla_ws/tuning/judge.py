@@ -49,8 +49,9 @@ class Judge:
 
 
 def _is_narrowed(fusion: Fusion) -> bool:
-    """Whether its kernel multiplies in another type than its operands have."""
-    return any(x.dtype != fusion.spec.operand_type for x in fusion.whole.expression.operands)
+    """Whether its kernel simply rounds an operand to another type, with no scale and no parts."""
+    plain = (x for x in fusion.whole.expression.operands if x.parts == 1 and not x.is_converted)
+    return any(x.dtype != fusion.spec.operand_type for x in plain)
 
 
 def if_it_fits(version: Future[Executable], arguments: Sequence[Array]) -> Any:
