@@ -105,6 +105,55 @@ def test_an_mlp(case):
 
 
 @with_backward
+def log_matmul_exp(a, b):
+    """A step of a hidden Markov model, or of a conditional random field."""
+    a_max, b_max = (jax.lax.stop_gradient(x) for x in (a.max(1)[:, None], b.max(0)))
+    return jnp.log(jnp.exp(a - a_max) @ jnp.exp(b - b_max)) + a_max + b_max
+
+
+@pytest.mark.parametrize("deviation", [2, 5, 6, 7, 8, 10, 15])
+def test_the_logarithm_of_a_product_of_probabilities(deviation):
+    a, b, dy = dot_data("normal", M, K, N)
+    check_fused(log_matmul_exp, (deviation * a, deviation * K**0.5 * b, dy), {"matmul"})
+
+
+def log_of_product(x, w):
+    return jnp.log(x @ w)
+
+
+def test_one_tiny_probability_in_a_table():
+    one_hot, table = np.eye(K, dtype=F32)[np.arange(M) % K], abs(dot_data("normal", M, K, N)[1])
+    table[5, 7] = 1e-20
+    check_fused(log_of_product, (one_hot, table), {"matmul"})
+
+
+def relu_of_product(x, w):
+    return jax.nn.relu(x @ w)
+
+
+@pytest.mark.parametrize("penalty", [1e9, 1e12, 1e30])
+def test_a_mask_that_rides_in_extra_channels(penalty):
+    x, w, _ = dot_data("normal", M, K, N)
+    x[:, :4] = -penalty * np.eye(4)[np.arange(M) % 4]
+    w[:4] = 1 - np.eye(4)[:, np.arange(N) % 4]
+    check_fused(relu_of_product, (x, w), {"matmul"})
+
+
+@with_backward
+def log_of_attention(q, k, v):
+    return jnp.log(jax.nn.dot_product_attention(q, k, v, scale=1))
+
+
+@pytest.mark.parametrize("temperature", [5, 20, 30])
+def test_the_logarithm_of_attention_over_one_hot_labels(temperature):
+    labels = np.eye(SHAPE[-1], dtype=F32)[np.arange(SHAPE[1]) % SHAPE[-1]]
+    v = np.ascontiguousarray(np.broadcast_to(labels[:, None], SHAPE))
+    q, k, _, do = attention_data("normal", SHAPE)
+    args = temperature * (v + q / 20), v + k / 20, v, do
+    check_fused(log_of_attention, args, {"attention", "attention_backward"})
+
+
+@with_backward
 def loss(x, w):
     labels = np.arange(M)[:, None] * 7 % w.shape[1]
     return -jnp.take_along_axis(jax.nn.log_softmax(x @ w), labels, 1)[:, 0]

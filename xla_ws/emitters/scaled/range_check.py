@@ -1,16 +1,13 @@
-"""Records how large the rows and the columns of an accumulator are, beside a limit.
+"""Records which elements of an accumulator are small: under a limit, and not zero.
 
-Operands in scaled f16 lose their smallest elements. That does no harm to a line of the result in
-which some element reaches the limit, nor to one that is all zeros. Any other is small, and the
-fallback must run. A line is a whole column, or the part of a row that lies in one subtile.
-
-An element is multiplied by `2 / limit`, after which its first four bits tell all that:
+Operands in scaled f16 lose their least elements, which does no harm to a result that reaches the
+limit. An element is multiplied by `2 / limit`, after which its first four bits tell what it is:
 
     s1xx    it reaches the limit           s000    it is zero           any other: it is small
 
-A thread shifts those bits into one word for each of its places in a subtile. At the tile's end the
-words are merged with `or`. The host goes on merging those of each column, in which the bit `s` now
-tells of a small row.
+A thread shifts those bits into one word for each of its places in a subtile. At the tile's end it
+turns them into the flags below, and merges those of a warp's 16 rows with `or`. The host decides
+from them whether the small elements have only cancelled by chance.
 """
 
 from xla_ws.dtypes import U32, U64, DType, gluon_name
@@ -24,11 +21,14 @@ from xla_ws.utils.integers import ceil_div
 
 RECORD = "ranges"
 """The argument that takes the words. It has the shape `[outer, warps, words]`."""
+SMALL, POSITIVE, NEGATIVE = 1, 2, 4
+"""The flags in a column's four bits. Only an element that reaches the limit gives its sign."""
 SMALL_ROW = 8
+"""A flag in the last four bits: in some subtile, a row has a small element and no large one."""
 
 _BITS = 4
 _WARP_ROWS = 16
-_WORDS, _ROW_WORDS = Var("words"), Var("row_words")
+_WORDS, _LARGE, _FLAGS, _ROW_FLAGS = map(Var, ("words", "large", "flags", "row_flags"))
 
 
 def last_bits(dtype: DType) -> int:
@@ -50,12 +50,15 @@ class RangeCheck:
 
     def store(self) -> Block:
         last, row = last_bits(self._dtype), self._tile.rows.start + Arange(self._fragment, 0)
-        is_small = call(f"({{0}} | {{0}} >> 1) & ~{{0}} >> 2 & {last:#x} != 0", _ROW_WORDS)
-        flag = call(f"{{0}}.to({gluon_name(self._dtype)}) * {SMALL_ROW}", is_small)
-        flagged = call(f"{{0}} & {7 * last:#x} | {{1}}", _WORDS, flag)
-        merged = call("or_over_warp_rows({0}, {1})", flagged, self._fragment)
+        small = call(f"({{0}} | {{0}} >> 1) & ~{{1}} & {last:#x}", _WORDS, _LARGE)
+        sign = call("{1} + ({0} >> 3 & {1}) << 1", _WORDS, _LARGE)
+        is_small_row = call(f"{{0}} & ~({{0}} >> 1 | {{0}} >> 2) & {last:#x} != 0", _ROW_FLAGS)
+        row_flag = call(f"{{0}}.to({gluon_name(self._dtype)}) * {SMALL_ROW}", is_small_row)
+        merged = call("or_over_warp_rows({0} | {1}, {2})", _FLAGS, row_flag, self._fragment)
         return (
-            Let(_ROW_WORDS, call("row_or({0})", _WORDS)),
+            Let(_LARGE, call(f"{{0}} >> 2 & {last:#x}", _WORDS)),
+            Let(_FLAGS, call("{0} | {1}", small, sign)),
+            Let(_ROW_FLAGS, call("row_or({0})", _FLAGS)),
             Put(self._address(row), merged, call("{0} == 0", row % _WARP_ROWS)),
         )
 

@@ -1,4 +1,4 @@
-"""A matmul in scaled f16 is right if each line of its product outweighs what f16 has lost."""
+"""A matmul in scaled f16 is right if its product outweighs what f16 has lost."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.launch.host.code import Records
 from xla_ws.launch.scaled.guard import TOLERANCE, Operands, RangeGuard, is_normal, range_error
-from xla_ws.launch.scaled.records import has_small_line
+from xla_ws.launch.scaled.records import may_have_lost_terms
 
 _TILE_K = 32
 """With two parts to an operand, a stage is then as large as the usual one."""
@@ -23,7 +23,7 @@ class MatmulGuard(RangeGuard):
     def is_in_range(self, operands: Operands, records: Records) -> Array:
         """A NaN or an infinity would pass for a large element, and hide the small ones."""
         is_finite = jnp.isfinite(self._limit(operands))
-        return is_finite & is_normal(self._unit(operands)) & ~has_small_line(records)
+        return is_finite & is_normal(self._unit(operands)) & ~may_have_lost_terms(records)
 
     def fallback_parameters(self, best: BlockLevelParameters) -> MatmulParameters:
         p = self.bound.parameters

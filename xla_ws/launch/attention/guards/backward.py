@@ -17,9 +17,9 @@ from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import ChainedDot, Id
 from xla_ws.fusion.spec import Result
 from xla_ws.launch.attention.guards.common import (
-    LEAST_ALIKE,
+    LEAST_COHERENT,
     LEAST_RANDOM,
-    TOLERANCE,
+    ROW_TOLERANCE,
     AttentionGuard,
     reaches,
     unit_of,
@@ -63,6 +63,9 @@ class BackwardGuard(AttentionGuard):
             is_normal(1 / self.scales(operands)).all(),
             *(self.lines(operands, x).is_in_range() for x in spec.expression.operands),
         ]
+        if len(spec.dots) > 1:
+            _, values = self._sides_of_dp(operands)
+            checks.append(values.has_both_signs())
         for y in spec.results:
             if y.id in chained_dots and chained_dots[y.id].over == spec.keys:
                 checks.append(self._has_large_query_rows(y, operands, records))
@@ -76,7 +79,7 @@ class BackwardGuard(AttentionGuard):
         norms, terms = self.rows_of(backward.accumulator_of(y), records)
         least = LEAST_RANDOM * jnp.sqrt(terms * values.mean_row_squares)
         if y.id not in self._units.after_dp:
-            least += LEAST_ALIKE * terms * values.mean_row_norm
+            least += LEAST_COHERENT * terms * values.mean_row_norm
         return reaches(norms, least)
 
     def _has_large_query_rows(self, y: Result, operands: Operands, records: Records) -> Array:
@@ -88,10 +91,10 @@ class BackwardGuard(AttentionGuard):
         least = LEAST_RANDOM * jnp.sqrt(extent(spec.keys) * keys.mean_row_squares)
         if y.id in self._units.after_dp:
             do, v = self._sides_of_dp(operands)
-            dp = jnp.sqrt(do.row_squares() * v.modest_row_squares / v.width)
+            dp = jnp.sqrt(do.row_squares() * v.capped_row_squares / v.width)
             ds = dp * (self.slope * self._scale_in_units(operands))
-            noise = _CANCELLED * ds * jnp.sqrt(keys.modest_row_squares)
-            least = jnp.where((ds == 0) | (noise >= TOLERANCE * least), 0, least)
+            noise = _CANCELLED * ds * jnp.sqrt(keys.capped_row_squares)
+            least = jnp.where((ds == 0) | (noise >= ROW_TOLERANCE * least), 0, least)
         return reaches(norms, least)
 
     def _values(self, i: Id, operands: Operands) -> Lines:

@@ -23,11 +23,11 @@ _LARGEST_TERM = 2.0**10
 The lack of range then moves no score by more than 2**-25. Nor do the scores of the kernel and of
 its fallback differ by more than a probability's rounding, so each pass can choose for itself.
 """
-TOLERANCE = 2.0**-10
+ROW_TOLERANCE = 2.0**-10
 """The share of a row by which the lack of range may move it. TF32 moves it by half of that."""
-LEAST_RANDOM = SMALLEST / 12**0.5 / TOLERANCE
+LEAST_RANDOM = SMALLEST / 12**0.5 / ROW_TOLERANCE
 """How large a sum must be, for each root of its terms, to outweigh the rounding of tiny ones."""
-LEAST_ALIKE = SMALLEST / 2 / TOLERANCE
+LEAST_COHERENT = SMALLEST / 2 / ROW_TOLERANCE
 """The same for each of its terms, if their roundings may all go the same way."""
 
 

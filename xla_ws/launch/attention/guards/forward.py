@@ -5,7 +5,7 @@ from jax import Array
 
 from xla_ws.emitters.attention import forward
 from xla_ws.fusion.attention.spec import AttentionSpec
-from xla_ws.launch.attention.guards.common import LEAST_ALIKE, AttentionGuard, reaches, unit_of
+from xla_ws.launch.attention.guards.common import LEAST_COHERENT, AttentionGuard, reaches, unit_of
 from xla_ws.launch.host.code import Records
 from xla_ws.launch.scaled.guard import Operands
 
@@ -28,5 +28,6 @@ class ForwardGuard(AttentionGuard):
         norms, terms = self.rows_of(forward.ACC, records)
         # Each term may have lost a tiny probability, or the tiny elements of a row of values.
         lost_values = 2 * forward.F16_SCALE * values.width**0.5 * (values.mean_row_squares > 0)
-        least = LEAST_ALIKE * terms * (jnp.sqrt(values.mean_row_squares) + lost_values)
-        return has_right_scores & values.has_channels_in_range() & reaches(norms, least)
+        least = LEAST_COHERENT * terms * (jnp.sqrt(values.mean_row_squares) + lost_values)
+        has_right_values = values.has_channels_in_range() & values.has_both_signs()
+        return has_right_scores & has_right_values & reaches(norms, least)

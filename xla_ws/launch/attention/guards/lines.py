@@ -13,8 +13,9 @@ from xla_ws.launch.host.packing import strided
 
 _LEAST_LINE = 2.0**-12
 """A line with this root mean square loses less to the lack of range than to rounding."""
-_SPREAD = 16
+_MOST_ABOVE_LEAST_ROW = 16
 _SLABS = 16
+_SAMPLED_ROWS = 16
 
 
 class Lines:
@@ -46,9 +47,10 @@ class Lines:
         return self.channel_squares.sum(1, keepdims=True)
 
     @property
-    def modest_row_squares(self) -> Array:
+    def capped_row_squares(self) -> Array:
         """As `mean_row_squares`, but never far above the least row, which alone may count."""
-        return jnp.minimum(self.mean_row_squares, _SPREAD**2 * _least_nonzero(self.row_squares()))
+        cap = _MOST_ABOVE_LEAST_ROW**2 * _least_nonzero(self.row_squares())
+        return jnp.minimum(self.mean_row_squares, cap)
 
     @property
     def mean_row_norm(self) -> Array:
@@ -64,6 +66,17 @@ class Lines:
         row, channel = _least_nonzero(self.row_squares()), _least_nonzero(self.channel_squares)
         is_in_range = row * channel >= _LEAST_LINE**2 * self.mean_row_squares
         return is_in_range.all(1) & self.has_channels_in_range()
+
+    def has_both_signs(self) -> Array:
+        """Whether a head does, by some of its rows, or else is all zeros.
+
+        Sums of values of one sign, such as one-hot labels, do not cancel. TF32 then gets even the
+        least element of the output right, and the program may take its logarithm.
+        """
+        steps = [math.ceil(a.size / _SAMPLED_ROWS) if a in self._side else 1 for a in self._nesting]
+        sample = lax.slice(self._x, [0] * len(steps), self._x.shape, steps)
+        positive, negative = (self._summed(x > _LEAST_LINE, ()) for x in (sample, -sample))
+        return ((positive > 0) & (negative > 0) | (self.mean_row_squares == 0))[:, 0]
 
     def _channel_means(self, x: Array) -> Array:
         """XLA is slow at a long sum down few columns, so a first loop adds up slabs of rows."""
