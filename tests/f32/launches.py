@@ -4,6 +4,8 @@ import contextlib
 from dataclasses import dataclass, field
 from unittest import mock
 
+import numpy as np
+
 from xla_ws.emitters.ir.program import Mma, statements
 from xla_ws.emitters.parts.arguments import CONDITION
 from xla_ws.launch.host import dispatch
@@ -13,6 +15,8 @@ from xla_ws.launch.host import dispatch
 class Launches:
     fell_back: list[bool] = field(default_factory=list)
     """For each launch of a fallback, whether its flag was set."""
+    flags: list = field(default_factory=list)
+    """For each launch of a fallback, the flags of its heads or tiles."""
     conversions: list[tuple] = field(default_factory=list)
     """For each launch of a conversion, its arguments by name."""
 
@@ -29,6 +33,7 @@ def recorded_launches():
             launches.conversions.append(arguments)
         elif CONDITION in arguments and _multiplies(kernel):
             launches.fell_back.append(bool(arguments[CONDITION].any()))
+            launches.flags.append(arguments[CONDITION].view(np.int32)[1:].astype(bool))
 
     with mock.patch.object(dispatch, "simulate", recording):
         yield launches

@@ -103,6 +103,17 @@ def test_hard_data_falls_back(case):
     assert any(product().run(*dot_data(case, M, K, N)).fell_back)
 
 
+@pytest.mark.parametrize("line", ["row", "column"])
+def test_only_the_tiles_of_a_tiny_line_fall_back(line):
+    x, w = random((2, 264, K), (2, K, 520))
+    (x[1, 200] if line == "row" else w[1, :, 300])[:] *= 1e-12
+    program = Program(lambda x, w: (y := x @ w, abs(y).sum(-1)), x, w)
+    (flags,) = program.run(x, w).flags
+    first_matrix, second_matrix = flags.reshape(2, -1)
+    assert not first_matrix.any()
+    assert 0 < second_matrix.mean() <= 0.5
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_what_is_not_finite_falls_back_in_the_dots_that_read_it(value):
     x, w, dy = dot_data("normal", M, K, N)

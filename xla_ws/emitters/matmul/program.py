@@ -1,13 +1,18 @@
 """The tile program of a matmul, whose epilogue stores tiles and sums rows."""
 
 from xla_ws.emitters.ir.program import Block, Program
+from xla_ws.emitters.ir.terms import Value
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tile_loop import TWO_OVER_LIMIT, TileLoop
+from xla_ws.emitters.parts.addressing import Positions
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
 from xla_ws.emitters.parts.reductions import RowReductions
+from xla_ws.emitters.scaled import flags
 from xla_ws.emitters.scaled.range_check import RangeCheck
+from xla_ws.fusion.ir.indexing import Axis, extent
 from xla_ws.fusion.matmul.spec import MatmulSpec
+from xla_ws.utils.integers import ceil_div
 
 
 def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
@@ -27,7 +32,18 @@ def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Argu
     if spec.is_scaled:
         check = check_range(loop, epilogue)
         start, finish = (*start, check.reset()), (*finish, *check.store())
-    return loop.program(epilogue, start, finish), loop.arguments
+    run_if = _is_flagged(loop) if spec.is_conditional and spec.dots else None
+    return loop.program(epilogue, start, finish, run_if=run_if), loop.arguments
+
+
+def _is_flagged(loop: TileLoop) -> Value:
+    """A fallback takes only the tiles that are flagged."""
+    rows, columns = loop.epilogue_tile.rows, loop.epilogue_tile.columns
+    row = Axis("row", 1, ceil_div(extent(rows.axes), rows.size))
+    column = Axis("column", 1, ceil_div(extent(columns.axes), columns.size))
+    within: Positions = {(row,): rows.start // rows.size, (column,): columns.start // columns.size}
+    axes = *loop.tiling.outer, row, column
+    return flags.is_set(loop.arguments, axes, {**loop.epilogue_tile.outer, **within})
 
 
 def check_range(loop: TileLoop, epilogue: Epilogue) -> RangeCheck:

@@ -102,19 +102,21 @@ class TileLoop:
         first_pass: Block = (),
         placeholders: Block = (),
         store_if: Value | None = None,
+        run_if: Value | None = None,
     ) -> Program:
         """For each tile, `start` comes before the main loop and `finish` after the last subtile.
 
         A `first_pass` comes before the first subtile. If the subtiles read variables that it sets,
         `placeholders` give those a value of the same type, for a loop that carries them. With
-        `store_if`, which needs a kernel that defers nothing, only some tiles are stored.
+        `store_if` only some tiles are stored, and with `run_if` only some are computed at all.
+        Those two need a kernel that defers nothing.
         """
         immediate = range(epilogue.subtiles - self._deferred)
         deferred = range(immediate.stop, epilogue.subtiles)
         stores = epilogue.run(immediate, store_if=store_if)
         multiply_and_store = (*start, *self._main_loops(), *first_pass, *stores)
         if not deferred:
-            body: Block = (self._over_tiles((*multiply_and_store, *finish)),)
+            body: Block = (self._over_tiles((*multiply_and_store, *finish), run_if),)
         else:
             # The first tile runs the deferred subtiles too, on these values, and stores nothing.
             no_tile = (Let(_for_epilogue(x), 0) for x in self._coordinates)
@@ -129,8 +131,9 @@ class TileLoop:
             body = (*(Let(x, call("gl.load({0})", scales + n)) for n, x in variables), *body)
         return Program(self._spec.kind, self.arguments.in_order, body, self._grid)
 
-    def _over_tiles(self, one_tile: Block) -> Loop:
-        body = (*self._locate_tile(), *self._clear(), *one_tile)
+    def _over_tiles(self, one_tile: Block, run_if: Value | None = None) -> Loop:
+        work = (*self._clear(), *one_tile)
+        body = (*self._locate_tile(), *(work if run_if is None else [If(run_if, work)]))
         return Loop(_TILE, CTA, self._counts.tiles, self._grid, body)
 
     def _locate_tile(self) -> Block:

@@ -27,7 +27,7 @@ SMALL_ROW = 8
 """A flag in the last four bits: in some subtile, a row has a small element and no large one."""
 
 _BITS = 4
-_WARP_ROWS = 16
+WARP_ROWS = 16
 _WORDS, _LARGE, _FLAGS, _ROW_FLAGS = map(Var, ("words", "large", "flags", "row_flags"))
 
 
@@ -59,15 +59,15 @@ class RangeCheck:
             Let(_LARGE, call(f"{{0}} >> 2 & {last:#x}", _WORDS)),
             Let(_FLAGS, call("{0} | {1}", small, sign)),
             Let(_ROW_FLAGS, call("row_or({0})", _FLAGS)),
-            Put(self._address(row), merged, call("{0} == 0", row % _WARP_ROWS)),
+            Put(self._address(row), merged, call("{0} == 0", row % WARP_ROWS)),
         )
 
     def _address(self, row: Value) -> Value:
         rows, columns, width = self._tile.rows, self._tile.columns, self._fragment.columns
         outer = tuple(axis for axes in self._tile.outer for axis in axes)
-        warps = Axis("warps", 1, ceil_div(extent(rows.axes), rows.size) * rows.size // _WARP_ROWS)
+        warps = Axis("warps", 1, ceil_div(extent(rows.axes), rows.size) * rows.size // WARP_ROWS)
         words = Axis("words", 1, ceil_div(extent(columns.axes), columns.size) * width)
         word = columns.start // columns.size * width + Arange(self._fragment, 1)
-        positions = {**self._tile.outer, (warps,): row // _WARP_ROWS, (words,): word}
+        positions = {**self._tile.outer, (warps,): row // WARP_ROWS, (words,): word}
         pointer = self._arguments.record(RECORD, self._dtype, (outer, (warps,), (words,)))
         return pointer + linearize(row_major((*outer, warps, words)), positions)

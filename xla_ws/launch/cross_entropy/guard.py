@@ -6,6 +6,7 @@ They must: `exp(logit - logsumexp)` is right only for the very logits that gave 
 
 from jax import Array
 
+from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.launch.host.code import Records
 from xla_ws.launch.matmul.guard import MatmulGuard
@@ -26,4 +27,9 @@ class CrossEntropyGuard(MatmulGuard):
         unit = lhs.unit * rhs.unit
         error = range_error(lhs, rhs, spec.sizes["k"]) * spec.scaled_logits.slope * unit
         is_right = is_normal(unit) & (error <= _NEGLIGIBLE)
-        return is_right & super().is_in_range(operands, records) if spec.checks_lines else is_right
+        if spec.checks_lines:
+            is_right &= super().is_in_range(operands, records).all()
+        return is_right
+
+    def flag_count(self, fallback: BoundKernel) -> int:
+        return 0

@@ -5,9 +5,12 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
+from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.tiling import Counts, tiling_of
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.launch.host.code import Records
 from xla_ws.launch.scaled.guard import TOLERANCE, Operands, RangeGuard, is_normal, range_error
 from xla_ws.launch.scaled.records import may_have_lost_terms
@@ -23,12 +26,22 @@ class MatmulGuard(RangeGuard):
     def is_in_range(self, operands: Operands, records: Records) -> Array:
         """A NaN or an infinity would pass for a large element, and hide the small ones."""
         is_finite = jnp.isfinite(self._limit(operands))
-        return is_finite & is_normal(self._unit(operands)) & ~may_have_lost_terms(records)
+        has_lost = may_have_lost_terms(records, self._parameters).ravel()
+        return is_finite & is_normal(self._unit(operands)) & ~has_lost
+
+    def flag_count(self, fallback: BoundKernel) -> int:
+        """One for each tile."""
+        assert isinstance(fallback.spec, MatmulSpec)
+        assert isinstance(fallback.parameters, MatmulParameters)
+        return Counts.of(tiling_of(fallback.spec), fallback.parameters).tiles
 
     def fallback_parameters(self, best: BlockLevelParameters) -> MatmulParameters:
-        p = self.bound.parameters
-        assert isinstance(p, MatmulParameters)
-        return dataclasses.replace(p, tile_k=_TILE_K, deferred=0)
+        return dataclasses.replace(self._parameters, tile_k=_TILE_K, deferred=0)
+
+    @property
+    def _parameters(self) -> MatmulParameters:
+        assert isinstance(self.bound.parameters, MatmulParameters)
+        return self.bound.parameters
 
     def _unit(self, operands: Operands) -> Array:
         (dot,) = self.bound.spec.dots

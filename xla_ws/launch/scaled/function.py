@@ -26,7 +26,6 @@ from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts.arguments import CONDITION, SCALES, Binding
 from xla_ws.emitters.scaled import clearing, conversion
 from xla_ws.emitters.scaled.conversion import EARLIER, MAGNITUDES, STEP, SUMMARY, Step
-from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import ArrayType
 from xla_ws.launch.choice import best_parameters
@@ -86,11 +85,14 @@ class WithFallback:
         )
 
     def _flags(self, is_out_of_range: Array) -> Array:
-        """The table that `emitters/scaled/flags` describes."""
-        any_is_set = is_out_of_range.any()
-        each = is_out_of_range if self._keeps_heads_apart else any_is_set
-        heads = jnp.broadcast_to(each, [extent(self._bound.spec.batch)])
-        return jnp.append(any_is_set, heads).astype(I32)
+        """The table that `emitters/scaled/flags` describes.
+
+        A fallback that had to take smaller tiles than the kernel does all of them.
+        """
+        any_is_set, count = is_out_of_range.any(), self._guard.flag_count(self._fallback.host.bound)
+        is_selective = self._keeps_heads_apart and is_out_of_range.shape == (count,)
+        each = is_out_of_range if is_selective else jnp.full(count, any_is_set)
+        return jnp.append(any_is_set, each).astype(I32)
 
     def _clearing_by_heads(self, binding: Binding) -> MatmulSpec | None:
         if binding.packing or binding.array is None:

@@ -58,7 +58,11 @@ class RangeGuard(abc.ABC):
 
     @abc.abstractmethod
     def is_in_range(self, operands: Operands, records: Records) -> Array:
-        """Whether the kernel's results are as good as TF32's: for all, or for each head."""
+        """Whether the kernel's results are as good as TF32's: for all, or for each flag."""
+
+    @abc.abstractmethod
+    def flag_count(self, fallback: BoundKernel) -> int:
+        """How many heads or tiles the fallback reads a flag for."""
 
     @abc.abstractmethod
     def fallback_parameters(self, best: BlockLevelParameters) -> BlockLevelParameters:

@@ -9,6 +9,7 @@ from jax import Array
 from xla_ws.emitters.attention import row_records
 from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.ir.terms import Var
+from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Dot, Load, Probability
@@ -45,6 +46,9 @@ class AttentionGuard(RangeGuard, abc.ABC):
         """A persistent kernel has few CTAs, and so returns soonest if nothing is flagged."""
         assert isinstance(best, AttentionParameters)
         return dataclasses.replace(best, persistent=True)
+
+    def flag_count(self, fallback: BoundKernel) -> int:
+        return extent(fallback.spec.batch)
 
     def lines(self, operands: Operands, load: Load) -> Lines:
         return Lines(self.bound.spec, operands[load.input].elements, load.index)
