@@ -16,6 +16,8 @@ from xla_ws.targets.cards import Card
 
 _LENIENT_MARGIN = Margin(0.02, 0.5e-6)
 """Where `is_lenient`, it replaces each family's own margin, which is in `launch/kinds.py`."""
+_SCALED_MARGIN = 0.12
+"""The further share by which the cost model overrates a kernel in scaled f16 against TF32."""
 _WORTH_NAMING = 0.25
 """The copies' time over the kernels', from which a refusal names them."""
 
@@ -34,6 +36,8 @@ def expected_refusal(
     else:
         margins = [family_of(x.spec).margin for x in fusions]
     at_worst = sum(margin.added_to(time) for margin, time in zip(margins, seconds, strict=True))
+    scaled = (time for x, time in zip(fusions, seconds, strict=True) if x.spec.is_scaled)
+    at_worst += _SCALED_MARGIN * sum(scaled)
     copying, theirs = _copying_time(fusions, card), _xla_time(fusions, card)
     if at_worst + copying <= theirs:
         return None

@@ -30,6 +30,8 @@ _BAND_BYTES = 16 * 2**20
 _CACHED_EPILOGUE = 128 * 256 * 40
 """Each consumer has its own copy of the epilogue's code. With more issue slots in a tile than this,
 two copies overflow the SM's instruction cache, and one consumer of twice the warps is faster."""
+_CACHED_SCALED_EPILOGUE = 128 * 256 * 30
+"""The same in scaled f16, where it counts the last tile's copy of the deferred subtiles too."""
 _LONGEST_DEFERRING = 2048
 """After a longer sum the epilogue is too small a part to be worth its registers."""
 _MAX_DEFERRED_REDUCTIONS = 4
@@ -65,7 +67,7 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
         # This was measured for one dot. A gate's two ran slower with a stage less.
         if dots == 1 and tile_loads(spec):
             p = _with_room_for_tile_loads(spec, p, stage_bytes, card)
-        if consumers > 1 and tile_m * tile_n * epilogue_slots(spec) > _CACHED_EPILOGUE:
+        if consumers > 1 and _overflows_instruction_cache(spec, p):
             p = dataclasses.replace(p, consumers=1, warps=consumers * WARPGROUP)
         yield p
 
@@ -82,6 +84,13 @@ def splits(fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
             for p in tiles(spec, card):
                 if Counts.of(tiling_of(spec), p).tiles <= waves * card.sms:
                     yield dataclasses.replace(p, split_k=parts)
+
+
+def _overflows_instruction_cache(spec: MatmulSpec, p: MatmulParameters) -> bool:
+    column_slots = p.tile_m * epilogue_slots(spec)
+    if spec.is_scaled:
+        return (p.tile_n + p.deferred) * column_slots > _CACHED_SCALED_EPILOGUE
+    return p.tile_n * column_slots > _CACHED_EPILOGUE
 
 
 def _register_budget(spec: MatmulSpec) -> int:
