@@ -127,6 +127,14 @@ def test_one_tiny_probability_in_a_table():
     check_fused(log_of_product, (one_hot, table), {"matmul"})
 
 
+def test_tiny_lines_among_more_tiles_than_ctas():
+    """A CTA of the fallback then passes over some of its tiles, and takes others."""
+    x, w, _ = dot_data("normal", 2304, K, 2304)
+    x[[300, 2300]] *= 1e-12
+    w[:, [5, 2100]] *= 1e-12
+    check_fused(relu_of_product, (x, w), {"matmul"})
+
+
 def relu_of_product(x, w):
     return jax.nn.relu(x @ w)
 
