@@ -4,20 +4,19 @@ That follows from the magnitudes of the whole operands, so both passes come to t
 They must: `exp(logit - logsumexp)` is right only for the very logits that gave the logsumexp.
 """
 
-from jax import Array
 
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.launch.host.code import Records
 from xla_ws.launch.matmul.guard import MatmulGuard
-from xla_ws.launch.scaled.guard import Operands, is_normal, range_error
+from xla_ws.launch.scaled.guard import Flags, Operands, is_normal, range_error
 
 _NEGLIGIBLE = 2.0**-16
 """An error in a score is a relative error in its probability, which TF32 rounds by 2**-11."""
 
 
 class CrossEntropyGuard(MatmulGuard):
-    def is_in_range(self, operands: Operands, records: Records) -> Array:
+    def flags(self, operands: Operands, records: Records) -> Flags:
         """A NaN or an infinity fails the comparison."""
         spec = self.bound.spec
         assert isinstance(spec, CrossEntropySpec)
@@ -28,8 +27,8 @@ class CrossEntropyGuard(MatmulGuard):
         error = range_error(lhs, rhs, spec.sizes["k"]) * spec.scaled_logits.slope * unit
         is_right = is_normal(unit) & (error <= _NEGLIGIBLE)
         if spec.checks_lines:
-            is_right &= super().is_in_range(operands, records).all()
-        return is_right
+            is_right &= ~super().flags(operands, records).anywhere
+        return Flags(~is_right, ~is_right)
 
     def flag_count(self, fallback: BoundKernel) -> int:
         return 0

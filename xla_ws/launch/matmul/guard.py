@@ -12,7 +12,14 @@ from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.launch.host.code import Records
-from xla_ws.launch.scaled.guard import TOLERANCE, Operands, RangeGuard, is_normal, range_error
+from xla_ws.launch.scaled.guard import (
+    TOLERANCE,
+    Flags,
+    Operands,
+    RangeGuard,
+    is_normal,
+    range_error,
+)
 from xla_ws.launch.scaled.records import may_have_lost_terms
 
 _TILE_K = 32
@@ -23,11 +30,11 @@ class MatmulGuard(RangeGuard):
     def scales(self, operands: Operands) -> Array:
         return jnp.stack([self._unit(operands), 2 / self._limit(operands)])
 
-    def is_in_range(self, operands: Operands, records: Records) -> Array:
+    def flags(self, operands: Operands, records: Records) -> Flags:
         """A NaN or an infinity would pass for a large element, and hide the small ones."""
-        is_finite = jnp.isfinite(self._limit(operands))
-        has_lost = may_have_lost_terms(records, self._parameters).ravel()
-        return is_finite & is_normal(self._unit(operands)) & ~has_lost
+        is_unusable = ~(jnp.isfinite(self._limit(operands)) & is_normal(self._unit(operands)))
+        lost = may_have_lost_terms(records, self._parameters)
+        return Flags(is_unusable | lost.anywhere, is_unusable | lost.each)
 
     def flag_count(self, fallback: BoundKernel) -> int:
         """One for each tile."""

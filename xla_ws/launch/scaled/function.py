@@ -33,7 +33,7 @@ from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.host.dispatch import Call, Launcher
 from xla_ws.launch.kinds import family_of
 from xla_ws.launch.scaled import passes
-from xla_ws.launch.scaled.guard import Operands, Scaled
+from xla_ws.launch.scaled.guard import Flags, Operands, Scaled
 
 type Build = Callable[[Kernel], Launcher]
 
@@ -64,7 +64,7 @@ class WithFallback:
         in_f16 = {n: [x.elements] for n, x in scaled.items()}
         first = self._fast.launch(inputs, in_f16, {SCALES: guard.scales(scaled)})
 
-        flags = self._flags(~guard.is_in_range(scaled, first.records))
+        flags = self._table(guard.flags(scaled, first.records))
         parts = {
             n: _Operand(self._bound, n, self._build).parts(inputs, flags)
             for n in fallback.host.bound.spec.converted_inputs
@@ -84,15 +84,15 @@ class WithFallback:
             for x in self._fallback.host.bound.outputs
         )
 
-    def _flags(self, is_out_of_range: Array) -> Array:
+    def _table(self, flags: Flags) -> Array:
         """The table that `emitters/scaled/flags` describes.
 
         A fallback that had to take smaller tiles than the kernel does all of them.
         """
-        any_is_set, count = is_out_of_range.any(), self._guard.flag_count(self._fallback.host.bound)
-        is_selective = self._keeps_heads_apart and is_out_of_range.shape == (count,)
-        each = is_out_of_range if is_selective else jnp.full(count, any_is_set)
-        return jnp.append(any_is_set, each).astype(I32)
+        count = self._guard.flag_count(self._fallback.host.bound)
+        is_selective = self._keeps_heads_apart and flags.each.shape == (count,)
+        each = flags.each if is_selective else jnp.full(count, flags.anywhere)
+        return jnp.append(flags.anywhere, each).astype(I32)
 
     def _clearing_by_heads(self, binding: Binding) -> MatmulSpec | None:
         if binding.packing or binding.array is None:

@@ -31,6 +31,15 @@ class Scaled:
     greatest: Array
 
 
+@dataclass(frozen=True)
+class Flags:
+    """Where a kernel's results may be worse than TF32's."""
+
+    anywhere: Array
+    each: Array
+    """For each head or tile, or else one for all."""
+
+
 def range_error(lhs: Scaled, rhs: Scaled, terms: int) -> Array:
     """How far the lack of range is likely to move a dot of the elements, at the worst.
 
@@ -57,8 +66,8 @@ class RangeGuard(abc.ABC):
         """The kernel's argument `scales`."""
 
     @abc.abstractmethod
-    def is_in_range(self, operands: Operands, records: Records) -> Array:
-        """Whether the kernel's results are as good as TF32's: for all, or for each flag."""
+    def flags(self, operands: Operands, records: Records) -> Flags:
+        """Where the fallback must run."""
 
     @abc.abstractmethod
     def flag_count(self, fallback: BoundKernel) -> int:

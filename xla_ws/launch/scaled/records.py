@@ -4,6 +4,8 @@ Where terms of both signs cancel, an element can be small by chance, and TF32 ha
 it than we do. Any other small element may have lost its terms to the range of f16.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from jax import Array, lax
 
@@ -19,40 +21,40 @@ from xla_ws.emitters.scaled.range_check import (
     last_bits,
 )
 from xla_ws.launch.host.code import Records
+from xla_ws.launch.scaled.guard import Flags
 
 
-def may_have_lost_terms(records: Records, p: MatmulParameters) -> Array:
-    """Whether a tile has small elements that chance does not explain, by matrix, row and column."""
-    blocks = records[RECORD]
-    matrices, warps, words = blocks.shape
-    blocks = blocks.reshape(matrices, warps, words // p.piece, p.piece)
-    columns = _merged(blocks, 1)
-
-    small_columns = _flagged(columns, SMALL) & ~_flagged(columns, POSITIVE, NEGATIVE)
-    has_small_column = _merged(small_columns, 2) != 0
+def may_have_lost_terms(records: Records, p: MatmulParameters) -> Flags:
+    """Flags the tiles with small elements that chance does not explain."""
+    matrices, warps, words = records[RECORD].shape
+    blocks = records[RECORD].reshape(matrices, warps, words // p.piece, p.piece)
     by_tile = blocks[..., 0].reshape(matrices, -1, p.tile_m // WARP_ROWS, words // p.piece)
-    has_small_row = _merged(by_tile, 2) & SMALL_ROW != 0
+    (rows,) = _merged(2, by_tile)
 
-    is_suspect = _has_small_sums_of_one_sign(columns) | _has_many_small(blocks)
-    return has_small_row | has_small_column[:, None] | is_suspect[:, None, None]
-
-
-def _has_small_sums_of_one_sign(columns: Array) -> Array:
-    """Probabilities do not cancel, and a logarithm shows the least as well as the greatest."""
-    has_small, has_positive, has_negative = (
-        _flagged(_merged(_merged(columns, 2), 1), flag) != 0 for flag in (SMALL, POSITIVE, NEGATIVE)
-    )
-    return has_small & ~(has_positive & has_negative)
-
-
-def _has_many_small(blocks: Array) -> Array:
-    """Half of the blocks of 16 rows have a small element if about one element in 25 is small."""
+    # Half of the blocks of 16 rows have a small element if about one element in 25 is small.
     small, nonzero = _flagged(blocks, SMALL), _flagged(blocks, SMALL, POSITIVE, NEGATIVE)
-    return (2 * _count(small) - _count(nonzero)).sum(1).sum(2).sum(1) > 0
+    columns, majority = _merged(1, blocks, 2 * _count(small) - _count(nonzero))
+    small_columns = _flagged(columns, SMALL) & ~_flagged(columns, POSITIVE, NEGATIVE)
+    small_columns, columns, majority = _merged(2, small_columns, columns, majority)
+    any_small_column, whole, majority = _merged(1, small_columns, columns, majority)
+
+    # Probabilities do not cancel, and a logarithm shows the least as well as the greatest.
+    has_small, has_positive, has_negative = (
+        _flagged(whole, flag) != 0 for flag in (SMALL, POSITIVE, NEGATIVE)
+    )
+    is_suspect = (majority > 0) | has_small & ~(has_positive & has_negative)
+    has_small_line = (whole & SMALL_ROW | any_small_column) != 0
+    tiles = ((rows & SMALL_ROW | small_columns[:, None]) != 0) | is_suspect[:, None, None]
+    return Flags((has_small_line | is_suspect).any(), tiles.ravel())
 
 
-def _merged(words: Array, dimension: int) -> Array:
-    return lax.reduce(words, np.zeros((), words.dtype), lax.bitwise_or, (dimension,))
+def _merged(dimension: int, *arrays: Array) -> Sequence[Array]:
+    """Joins flags with `or` and adds up counts. As one reduction it takes XLA one kernel."""
+
+    def merge(xs: Sequence[Array], ys: Sequence[Array]) -> list[Array]:
+        return [x + y if x.dtype == I32 else x | y for x, y in zip(xs, ys, strict=True)]
+
+    return lax.reduce(list(arrays), [np.zeros((), x.dtype) for x in arrays], merge, (dimension,))
 
 
 def _flagged(words: Array, *flags: int) -> Array:

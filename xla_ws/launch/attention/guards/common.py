@@ -16,7 +16,7 @@ from xla_ws.fusion.ir.instructions import Dot, Load, Probability
 from xla_ws.fusion.softmax.slope import slope
 from xla_ws.launch.attention.guards.lines import Lines
 from xla_ws.launch.host.code import Records
-from xla_ws.launch.scaled.guard import SMALLEST, Operands, RangeGuard, is_normal
+from xla_ws.launch.scaled.guard import SMALLEST, Flags, Operands, RangeGuard, is_normal
 
 _LARGEST_TERM = 2.0**10
 """The most that one channel may add to a score.
@@ -46,6 +46,14 @@ class AttentionGuard(RangeGuard, abc.ABC):
         """A persistent kernel has few CTAs, and so returns soonest if nothing is flagged."""
         assert isinstance(best, AttentionParameters)
         return dataclasses.replace(best, persistent=True)
+
+    @abc.abstractmethod
+    def is_in_range(self, operands: Operands, records: Records) -> Array:
+        """Whether the kernel's results are as good as TF32's: for all, or for each head."""
+
+    def flags(self, operands: Operands, records: Records) -> Flags:
+        heads = ~self.is_in_range(operands, records)
+        return Flags(heads.any(), heads)
 
     def flag_count(self, fallback: BoundKernel) -> int:
         return extent(fallback.spec.batch)
