@@ -36,6 +36,8 @@ class Case:
     """How often one call does the work."""
     is_brief: bool = False
     """Whether it is one of many, and so compiles in parallel and is timed for shorter intervals."""
+    interval: float | None = None
+    """The seconds for which a contender is timed in each round, if not the usual ones."""
 
     def repeated(self, times: int) -> "Case":
         """Short work runs several times in a call, or the host would set its pace."""

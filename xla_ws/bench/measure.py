@@ -112,7 +112,7 @@ def measure(prepared: PreparedCase, on_failure: OnFailure, on_round: Callable[[]
                 contenders[name], compile_seconds[name] = contender, time.perf_counter() - start
 
     ours, contenders = _check(prepared, contenders, args, on_failure)
-    interval = race.INTERVAL / 3 if case.is_brief else race.INTERVAL
+    interval = case.interval or (race.INTERVAL / 3 if case.is_brief else race.INTERVAL)
     raced = race.race(contenders, args, on_round=on_round, seconds=interval)
     timings = {
         name: dataclasses.replace(timing, seconds=timing.seconds / case.repeats)

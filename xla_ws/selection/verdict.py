@@ -12,11 +12,12 @@ from xla_ws.launch import cost
 from xla_ws.launch.choice import xla_time
 from xla_ws.launch.family import Margin
 from xla_ws.launch.kinds import family_of
+from xla_ws.launch.scaled import cost as scaled_cost
 from xla_ws.targets.cards import Card
 
 _LENIENT_MARGIN = Margin(0.02, 0.5e-6)
 """Where `is_lenient`, it replaces each family's own margin, which is in `launch/kinds.py`."""
-_SCALED_MARGIN = 0.12
+_SCALED_MARGIN = 0.1
 """The further share by which the cost model overrates a kernel in scaled f16 against TF32."""
 _WORTH_NAMING = 0.25
 """The copies' time over the kernels', from which a refusal names them."""
@@ -39,8 +40,14 @@ def expected_refusal(
     scaled = (time for x, time in zip(fusions, seconds, strict=True) if x.spec.is_scaled)
     at_worst += _SCALED_MARGIN * sum(scaled)
     copying, theirs = _copying_time(fusions, card), _xla_time(fusions, card)
+    dispatching = sum(scaled_cost.dispatch_seconds(x) for x in fusions if x.spec.is_scaled)
     if at_worst + copying <= theirs:
-        return None
+        if dispatching <= theirs:
+            return None
+        return Refusal(
+            f"XLA is expected to do as well{_against(theirs, dispatching)}: "
+            "the host would take that long to launch the conversions and the fallback"
+        )
     reason = f"XLA is expected to do as well{_against(theirs, sum(seconds) + copying)}"
     if copying > _WORTH_NAMING * sum(seconds):
         return Refusal(f"{reason}: {_blame(fusions)}")

@@ -21,6 +21,8 @@ from xla_ws.bench.workloads.programs import (
 
 _NARROWED = {"narrow_float32": {"narrow_float32": True}}
 _DECADES = 15
+_STEPS_INTERVAL = 1.0
+"""The host takes milliseconds to dispatch a step, which only a queue of steps hides."""
 
 
 def _spread_rows(x: Array, axis: int, seed: int) -> Array:
@@ -104,6 +106,7 @@ def _gpt2(config: gpt2.Config) -> Case:
         variants=_NARROWED,
         reference=functools.partial(gpt2.training, replace(config, remat=True), F32),
         is_brief=True,
+        interval=_STEPS_INTERVAL if config == gpt2.SIZES["full"] else None,
     )
 
 

@@ -4,7 +4,6 @@ That follows from the magnitudes of the whole operands, so both passes come to t
 They must: `exp(logit - logsumexp)` is right only for the very logits that gave the logsumexp.
 """
 
-
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.launch.host.code import Records

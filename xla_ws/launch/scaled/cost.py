@@ -7,19 +7,30 @@ from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch.roofline import SMALL_KERNEL
 from xla_ws.targets.cards import Card
 
-_CONVERSION_KERNELS = 3
-"""Its three steps."""
-_GUARD_KERNELS = 3
+_CONVERSION_KERNELS = 4
+"""Its three steps, and the zeros that they start from."""
+_GUARD_KERNELS = 6
 """One makes the scales, and the others read the records."""
+_DISPATCH = 8e-6
+"""What the host takes to launch a kernel."""
 
 
 def seconds(fusion: Fusion, card: Card) -> float:
+    return _small_kernels(fusion) * SMALL_KERNEL + traffic(fusion) / card.bandwidth
+
+
+def dispatch_seconds(fusion: Fusion) -> float:
+    """A program of such fusions runs no faster than the host can launch them."""
+    return (1 + _small_kernels(fusion)) * _DISPATCH
+
+
+def _small_kernels(fusion: Fusion) -> float:
     """The fallback and its splits are launched in any case."""
     operands = fusion.whole.converted_inputs
     converting = _CONVERSION_KERNELS * sum(_share(fusion, n) for n in operands)
     guarding = _GUARD_KERNELS + len(operands) + 1
     launches = fusion.wrapper.count if isinstance(fusion.wrapper, ChunkLoop) else 1
-    return (converting + launches * guarding) * SMALL_KERNEL + traffic(fusion) / card.bandwidth
+    return converting + launches * guarding
 
 
 def traffic(fusion: Fusion) -> int:

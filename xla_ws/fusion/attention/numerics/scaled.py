@@ -15,7 +15,7 @@ from xla_ws.fusion.softmax.slope import slope
 from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.targets.limits import ALIGNED_HALVES
 
-_WORTH_CONVERTING = 2**32
+_WORTH_CONVERTING = 2**33
 """With fewer multiplications in all its `Dot`s, the launches around a group outweigh the MMAs."""
 
 
