@@ -15,6 +15,7 @@ from xla_ws.tuning.extracted_module import Executable, ExtractedModule
 
 _ROUNDING = 2.0**-8
 """The relative error that stands in for XLA's, where that is unknown or is no yardstick."""
+_TF32_ROUNDING = 2.0**-11
 
 
 class Judge:
@@ -36,11 +37,10 @@ class Judge:
         has_both = bool(theirs and truth)
         self._reference = truth if has_both else module.ours(leaders)(*arguments)
         yardstick = accuracy.distances(theirs if has_both else self._reference, self._reference)
-        if not has_both or any(map(_is_narrowed, module.fusions)):
-            yardstick = [
-                dataclasses.replace(x, error=max(x.error, _ROUNDING * x.norm)) for x in yardstick
-            ]
-        self._yardstick = yardstick
+        least = max(map(_least_error, module.fusions)) if has_both else _ROUNDING
+        self._yardstick = [
+            dataclasses.replace(x, error=max(x.error, least * x.norm)) for x in yardstick
+        ]
 
     def verdict(self, kernels: Sequence[Function]) -> accuracy.Accuracy:
         """Judges one kernel for each fusion, run together."""
@@ -48,10 +48,12 @@ class Judge:
         return accuracy.contract(accuracy.distances(result, self._reference), self._yardstick)
 
 
-def _is_narrowed(fusion: Fusion) -> bool:
-    """Whether its kernel simply rounds an operand to another type, with no scale and no parts."""
-    plain = (x for x in fusion.whole.expression.operands if x.parts == 1 and not x.is_converted)
-    return any(x.dtype != fusion.spec.operand_type for x in plain)
+def _least_error(fusion: Fusion) -> float:
+    """The relative error that its arithmetic may have, even where XLA happens to be exact."""
+    other = [x for x in fusion.whole.expression.operands if x.dtype != fusion.spec.operand_type]
+    if any(x.parts == 1 and not x.is_converted for x in other):
+        return _ROUNDING
+    return _TF32_ROUNDING if any(x.parts <= 2 for x in other) else 0
 
 
 def if_it_fits(version: Future[Executable], arguments: Sequence[Array]) -> Any:
