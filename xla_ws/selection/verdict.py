@@ -62,7 +62,7 @@ def is_lenient(fusions: Sequence[Fusion]) -> bool:
     microseconds.
     """
     wide = (dot for x in fusions for dot in x.dots if dot_nodes.is_wide(dot))
-    if all(dot_nodes.origin(operand).dtype == F32 for dot in wide for operand in dot.operands):
+    if all(dot_nodes.stored_types(dot) == {F32} for dot in wide):
         return False
     return any(family_of(x.spec).xla_profile(x).is_lower_bound_in_tf32 for x in fusions)
 

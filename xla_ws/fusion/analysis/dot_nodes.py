@@ -31,10 +31,13 @@ def is_empty(node: Node) -> bool:
     return node.op == "dot" and any(operand.size == 0 for operand in node.operands)
 
 
+def stored_types(dot: Node) -> set[dtypes.DType]:
+    return {origin(x).dtype for x in dot.operands}
+
+
 def is_wide(dot: Node) -> bool:
     """Whether XLA runs it in TF32."""
-    has_f32 = any(origin(operand).dtype == dtypes.F32 for operand in dot.operands)
-    return has_f32 and dot.attributes["dot"].rounds_to is None
+    return dtypes.F32 in stored_types(dot) and dot.attributes["dot"].rounds_to is None
 
 
 def lineage(operand: Node) -> Iterator[Node]:

@@ -31,7 +31,7 @@ def operand_type(dot: Node, options: Options) -> DType:
     if applies(dot, options):
         return F16
     attributes: DotAttributes = dot.attributes["dot"]
-    stored = {dot_nodes.origin(operand).dtype for operand in dot.operands}
+    stored = dot_nodes.stored_types(dot)
     if attributes.rounds_to is not None:
         return attributes.rounds_to
     if F32 not in stored:

@@ -32,7 +32,7 @@ _COPIES = {
         "dynamic_update_slice",
     )
 }
-TO_A_LOGSUMEXP = {*_COPIES, *(f"stablehlo.{name}" for name in ("abs", "log", "add"))}
+_TO_A_LOGSUMEXP = {*_COPIES, *(f"stablehlo.{name}" for name in ("abs", "log", "add"))}
 
 
 class LogitCopies:
@@ -110,11 +110,8 @@ class LogitCopies:
         return Boundaries(self._module)
 
     def _is_returned(self, values: list[ir.Value]) -> bool:
-        def later(value: ir.Value) -> list[ir.Value]:
-            results = (op.result for op in flow.users(value) if op.name in TO_A_LOGSUMEXP)
-            return [*results, *self._boundaries.targets(value)]
-
-        return any(op.name == "func.return" for x in closure(values, later) for op in flow.users(x))
+        reached = towards_a_logsumexp(values, self._boundaries)
+        return any(op.name == "func.return" for x in reached for op in flow.users(x))
 
     def _is_passed_in(self, values: list[ir.Value]) -> bool:
         def earlier(value: ir.Value) -> list[ir.Value]:
@@ -124,6 +121,16 @@ class LogitCopies:
 
         arguments = (x for x in closure(values, earlier) if not walk.owner(x))
         return any(x.owner.owner.operation.name == "func.func" for x in arguments)
+
+
+def towards_a_logsumexp(statistics: list[ir.Value], boundaries: Boundaries) -> list[ir.Value]:
+    """A softmax's row statistics, with their copies and the logsumexps made of them."""
+
+    def later(value: ir.Value) -> list[ir.Value]:
+        results = (op.result for op in flow.users(value) if op.name in _TO_A_LOGSUMEXP)
+        return [*results, *boundaries.targets(value)]
+
+    return list(closure(statistics, later))
 
 
 def length_of_sum(dot: ir.Operation) -> int:

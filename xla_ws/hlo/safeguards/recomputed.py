@@ -11,9 +11,8 @@ from jax.extend.mlir import ir
 
 from xla_ws.hlo import decode, flow, walk
 from xla_ws.hlo.boundaries import Boundaries
-from xla_ws.hlo.safeguards.logits import TO_A_LOGSUMEXP, length_of_sum
+from xla_ws.hlo.safeguards.logits import length_of_sum, towards_a_logsumexp
 from xla_ws.pointwise import EXPONENTIALS
-from xla_ws.utils.closure import closure
 
 
 class RecomputedScores:
@@ -31,16 +30,11 @@ class RecomputedScores:
     def _pairs(self) -> Iterator[tuple[ir.Operation, ir.Operation]]:
         """Each dot that gives a logsumexp, with another from whose result that is subtracted."""
         boundaries = Boundaries(self._module)
-
-        def later(value: ir.Value) -> list[ir.Value]:
-            results = (op.result for op in flow.users(value) if op.name in TO_A_LOGSUMEXP)
-            return [*results, *boundaries.targets(value)]
-
         for first in walk.dots(self._module):
             tile = set(flow.after(first.result, self._is_transparent))
             users = (op for x in filter(_is_exponential, tile) for op in flow.users(x))
             sums = [op.result for op in users if decode.name_of(op) == "reduce"]
-            for shift in closure(sums, later):
+            for shift in towards_a_logsumexp(sums, boundaries):
                 for scores in _exponents_shifted_by(shift):
                     second = None if scores in tile else flow.dot_before(scores)
                     if second is None or second == first:

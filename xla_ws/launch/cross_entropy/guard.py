@@ -8,7 +8,7 @@ from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.launch.host.code import Records
 from xla_ws.launch.matmul.guard import MatmulGuard
-from xla_ws.launch.scaled.guard import Flags, Operands, is_normal, range_error
+from xla_ws.launch.scaled.guard import Flags, Operands, is_normal, range_error, unit_of
 
 _NEGLIGIBLE = 2.0**-16
 """An error in a score is a relative error in its probability, which TF32 rounds by 2**-11."""
@@ -22,7 +22,7 @@ class CrossEntropyGuard(MatmulGuard):
         assert spec.scaled_logits
         (dot,) = spec.dots
         lhs, rhs = operands[dot.lhs.input], operands[dot.rhs.input]
-        unit = lhs.unit * rhs.unit
+        unit = unit_of(dot, operands)
         error = range_error(lhs, rhs, spec.sizes["k"]) * spec.scaled_logits.slope * unit
         is_right = is_normal(unit) & (error <= _NEGLIGIBLE)
         if spec.checks_lines:

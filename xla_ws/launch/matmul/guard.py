@@ -19,6 +19,7 @@ from xla_ws.launch.scaled.guard import (
     RangeGuard,
     is_normal,
     range_error,
+    unit_of,
 )
 from xla_ws.launch.scaled.records import may_have_lost_terms
 
@@ -52,7 +53,7 @@ class MatmulGuard(RangeGuard):
 
     def _unit(self, operands: Operands) -> Array:
         (dot,) = self.bound.spec.dots
-        return operands[dot.lhs.input].unit * operands[dot.rhs.input].unit
+        return unit_of(dot, operands)
 
     def _limit(self, operands: Operands) -> Array:
         """It is never zero, which would make NaNs of a product of zeros."""

@@ -11,6 +11,7 @@ from jax import Array
 from xla_ws.dtypes import F32
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.fusion.ir.instructions import Dot
 from xla_ws.launch.host.code import Records
 
 SMALLEST = 2.0**-24
@@ -55,6 +56,11 @@ def is_normal(x: Array) -> Array:
 
 type Operands = Mapping[int, Scaled]
 """The converted inputs of a kernel, by number."""
+
+
+def unit_of(dot: Dot, operands: Operands) -> Array:
+    """What the product of its converted operands counts in."""
+    return operands[dot.lhs.input].unit * operands[dot.rhs.input].unit
 
 
 class RangeGuard(abc.ABC):

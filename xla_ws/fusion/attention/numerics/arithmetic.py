@@ -66,7 +66,7 @@ def choose(scores: Scores, extracted: Extracted, narrow_float32: bool) -> tuple[
         return Arithmetic.TWO_PARTS, BF16
     if narrows:
         return Arithmetic.NARROWED, types.pop()
-    has_f32_dot = any(stored_types(dot) == {F32} for dot in deciding if dot in mixed)
+    has_f32_dot = any(dot_nodes.stored_types(dot) == {F32} for dot in deciding if dot in mixed)
     if has_f32_dot or (mixed and half is None):
         return Arithmetic.TWO_PARTS, BF16
     return Arithmetic.MIXED, types.pop()
@@ -78,18 +78,14 @@ def dots_of(scores: Scores, extracted: Extracted) -> list[Node]:
     return [scores.first, *filter(None, [scores.gradient]), *chained_dots]
 
 
-def stored_types(dot: Node) -> set[DType]:
-    return {dot_nodes.origin(x).dtype for x in dot.operands}
-
-
 def has_f16(dot: Node) -> bool:
-    return F16 in (*stored_types(dot), dot.attributes["dot"].rounds_to)
+    return F16 in (*dot_nodes.stored_types(dot), dot.attributes["dot"].rounds_to)
 
 
 def _own_type(dot: Node) -> DType | None:
     """The 16-bit type in which XLA multiplies it, if there is one."""
     rounds_to: DType | None = dot.attributes["dot"].rounds_to
-    stored, *others = stored_types(dot)
+    stored, *others = dot_nodes.stored_types(dot)
     if rounds_to is None and stored in HALVES and not others:
         return stored
     return rounds_to
@@ -97,7 +93,7 @@ def _own_type(dot: Node) -> DType | None:
 
 def _shared_half(dots: Sequence[Node]) -> DType | None:
     """The 16-bit type of their operands, if there is exactly one."""
-    halves = {dtype for dot in dots for dtype in stored_types(dot)}.intersection(HALVES)
+    halves = {dtype for dot in dots for dtype in dot_nodes.stored_types(dot)}.intersection(HALVES)
     return halves.pop() if len(halves) == 1 else None
 
 

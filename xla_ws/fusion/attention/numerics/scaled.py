@@ -24,9 +24,8 @@ def can_serve(group: Sequence[Fusion]) -> bool:
 
 
 def is_worth_it(group: Sequence[Fusion]) -> bool:
-    return sum(x.spec.size * extent(dot.over) for x in group for dot in x.spec.dots) >= (
-        _WORTH_CONVERTING
-    )
+    multiplications = sum(x.spec.size * extent(dot.over) for x in group for dot in x.spec.dots)
+    return multiplications >= _WORTH_CONVERTING
 
 
 def in_scaled_f16(fusion: Fusion) -> Fusion:

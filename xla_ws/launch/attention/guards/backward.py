@@ -22,12 +22,11 @@ from xla_ws.launch.attention.guards.common import (
     ROW_TOLERANCE,
     AttentionGuard,
     reaches,
-    unit_of,
 )
 from xla_ws.launch.attention.guards.lines import Lines
 from xla_ws.launch.host import packing
 from xla_ws.launch.host.code import Records
-from xla_ws.launch.scaled.guard import Operands, is_normal
+from xla_ws.launch.scaled.guard import Operands, is_normal, unit_of
 
 _TOP = 2.0**15
 """The bound on a head's dS comes to between this and twice as much."""

@@ -12,11 +12,11 @@ from xla_ws.emitters.ir.terms import Var
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.fusion.ir.indexing import extent
-from xla_ws.fusion.ir.instructions import Dot, Load, Probability
+from xla_ws.fusion.ir.instructions import Load, Probability
 from xla_ws.fusion.softmax.slope import slope
 from xla_ws.launch.attention.guards.lines import Lines
 from xla_ws.launch.host.code import Records
-from xla_ws.launch.scaled.guard import SMALLEST, Flags, Operands, RangeGuard, is_normal
+from xla_ws.launch.scaled.guard import SMALLEST, Flags, Operands, RangeGuard, is_normal, unit_of
 
 _LARGEST_TERM = 2.0**10
 """The most that one channel may add to a score.
@@ -78,10 +78,6 @@ class AttentionGuard(RangeGuard, abc.ABC):
         heads = extent(self.bound.spec.batch)
         squares, terms = (records[x].reshape(heads, -1) for x in row_records.names(accumulator))
         return jnp.sqrt(squares), terms
-
-
-def unit_of(dot: Dot, operands: Operands) -> Array:
-    return operands[dot.lhs.input].unit * operands[dot.rhs.input].unit
 
 
 def reaches(norms: Array, least: Array) -> Array:

@@ -5,9 +5,9 @@ from jax import Array
 
 from xla_ws.emitters.attention import forward
 from xla_ws.fusion.attention.spec import AttentionSpec
-from xla_ws.launch.attention.guards.common import LEAST_COHERENT, AttentionGuard, reaches, unit_of
+from xla_ws.launch.attention.guards.common import LEAST_COHERENT, AttentionGuard, reaches
 from xla_ws.launch.host.code import Records
-from xla_ws.launch.scaled.guard import Operands
+from xla_ws.launch.scaled.guard import Operands, unit_of
 
 
 class ForwardGuard(AttentionGuard):
