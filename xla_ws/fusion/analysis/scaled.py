@@ -5,6 +5,7 @@ multiplied by a power of two. `launch/scaled/` does that, and falls back where i
 """
 
 import dataclasses
+from collections.abc import Iterator
 
 from xla_ws.dtypes import BF16, F16, F32, DType
 from xla_ws.errors import Refusal
@@ -13,6 +14,8 @@ from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Dot, Load
 from xla_ws.hlo.graph import DotAttributes, Node, Precision
 from xla_ws.options import Options
+from xla_ws.pointwise import EXPONENTIALS
+from xla_ws.utils.closure import closure
 
 
 def applies(dot: Node, options: Options) -> bool:
@@ -43,6 +46,18 @@ def operand_type(dot: Node, options: Options) -> DType:
     if attributes.precision == Precision.F32:
         raise Refusal("it asks for more precision than TF32, which only attention's kernels give")
     return BF16  # `narrow_float32` allows that.
+
+
+def reaches_a_logarithm(dot: Node) -> bool:
+    """Whether the program takes the logarithm of its result's elements, and so sees the least.
+
+    An exponential hides them again, as in a softplus.
+    """
+
+    def later(node: Node) -> Iterator[Node]:
+        return (x for x in node.users if x.is_view or (x.is_pointwise and x.op not in EXPONENTIALS))
+
+    return any(node.op == "log" for node in closure([dot], later))
 
 
 def with_converted_operands(expression: Expression) -> Expression:
