@@ -13,7 +13,7 @@ from absl import logging
 from xla_ws import compatibility, jax_internals
 from xla_ws.configs import store
 from xla_ws.errors import LimitError, XlaWsError, XlaWsWarning
-from xla_ws.hlo import limits, walk
+from xla_ws.hlo import limits, ragged_on_cpu, walk
 from xla_ws.jax_internals import Lowering, Rewrite
 from xla_ws.launch.kinds import KINDS
 from xla_ws.options import Options, active, parse
@@ -93,6 +93,8 @@ def _prepare(caller: str, given: dict[str, Any]) -> Options:
             stacklevel=3,
         )
     jax_internals.install_hook(_current_rewrite)
+    if options.simulate:
+        jax_internals.keep_ragged_dots(lambda: bool(active.value and active.value.simulate))
     return options
 
 
@@ -118,12 +120,18 @@ def _current_rewrite() -> Rewrite | None:
 @functools.cache
 def _rewrite_under(options: Options) -> Rewrite:
     """One function for each set of options, since the hook keeps its results by function."""
-    return lambda lowering: rewrite(options, lowering)
+
+    def for_xla(lowering: Lowering) -> Any:
+        module = rewrite(options, lowering)
+        is_simulated_on_a_cpu = options.simulate and tuple(lowering.platforms) == ("cpu",)
+        return ragged_on_cpu.expanded(module) if is_simulated_on_a_cpu else module
+
+    return for_xla
 
 
 def rewrite(options: Options, lowering: Lowering) -> Any:
     """The module that XLA is to compile."""
-    if lowering.for_export or not walk.dots(lowering.module):
+    if lowering.for_export or not walk.all_dots(lowering.module):
         return lowering.module
     if (card := _card_for(options, lowering)) is None:
         return lowering.module

@@ -33,6 +33,8 @@ _pxla = _private("jax._src.interpreters.pxla")
 _rewrite = _private("jaxlib.mlir._mlir_libs._mlir:rewrite")
 _trace_context = _private("jax._src.core:trace_ctx")
 _StagingTrace = _private("jax._src.interpreters.partial_eval:DynamicJaxprTrace")
+_ragged_dot = _private("jax._src.lax.lax:ragged_dot_general_p")
+_ragged_dot_as_one_operation = _private("jax._src.lax.lax:_ragged_dot_general_lower")
 _parse_hlo = _private("jax._src.lib:xla_client.hlo.hlo_module_from_text")
 
 cuda_path: str | None = getattr(_private("jax._src.lib"), "cuda_path", None)
@@ -114,6 +116,20 @@ def install_hook(current_rewrite: Callable[[], Rewrite | None]) -> None:
         _pxla.lower_sharding_computation = lower_and_rewrite
         _pxla.MeshComputation.compile = rewrite_and_compile
         _installed = True
+
+
+def keep_ragged_dots(is_wanted: Callable[[], bool]) -> None:
+    """From now on, while `is_wanted()`, a ragged dot is lowered for the CPU as it is for CUDA."""
+    expand = _mlir._lowerings[_ragged_dot].rule
+
+    def lower(context: Any, *args: Any, **params: Any) -> Any:
+        module = context.module_context
+        is_compiled_here = len(module.platforms) == 1 and not module.lowering_parameters.for_export
+        if is_compiled_here and is_wanted():
+            return _ragged_dot_as_one_operation(context, *args, **params, platform="gpu")
+        return expand(context, *args, **params)
+
+    _mlir.register_lowering(_ragged_dot, lower, platform="cpu")
 
 
 @dataclass(frozen=True)
@@ -228,6 +244,13 @@ def operations_named(module: Any, *names: str) -> list[Any]:
             patterns.add(name, decline)
         _rewrite.walk_and_apply_patterns(module.operation, patterns.freeze())
     return found
+
+
+def dtype_of(element: Any) -> Any:
+    """The dtype of an MLIR type, even of one that no kernel handles."""
+    return next(
+        x for x in _mlir._dtype_to_ir_type if x.itemsize and _mlir.dtype_to_ir_type(x) == element
+    )
 
 
 def hlo_text_to_proto(text: str) -> bytes:

@@ -14,6 +14,7 @@ from xla_ws.bench.reference import Widening
 from xla_ws.fusion.attention.masks import FAR
 from xla_ws.options import Options
 
+DOTS = "dot_general", "ragged_dot_general"
 _jit_as_written = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 
@@ -89,7 +90,7 @@ class Jittering(Exact):
     A sum is off by that share of its terms.
     """
 
-    _ARITHMETIC = ("dot_general", "reduce_sum", "add", "sub", "mul", "div", "convert_element_type")
+    _ARITHMETIC = (*DOTS, "reduce_sum", "add", "sub", "mul", "div", "convert_element_type")
 
     def __init__(self, phase=0):
         super().__init__()
@@ -124,12 +125,12 @@ class GpuDots(_ComputedOnce):
             return [lax.reduce_precision(*args, **eqn.params)]
         if name == "tanh":  # XLA's is exactly 1 from here on a GPU, and only from 20 on a CPU.
             return [jnp.where(abs(args[0]) >= 8, jnp.sign(args[0]), jnp.tanh(args[0]))]
-        if name != "dot_general" or dtype not in (jnp.bfloat16, np.float16, np.float32):
+        if name not in DOTS or dtype not in (jnp.bfloat16, np.float16, np.float32):
             return super()._apply(eqn, args)
         bits = operand_bits(eqn)
-        operands = [lax.reduce_precision(jnp.asarray(x, np.float32), 8, bits) for x in args]
+        operands = [lax.reduce_precision(jnp.asarray(x, np.float32), 8, bits) for x in args[:2]]
         in_f32 = {"precision": None, "preferred_element_type": np.dtype(np.float32)}
-        return [eqn.primitive.bind(*operands, **eqn.params | in_f32).astype(dtype)]
+        return [eqn.primitive.bind(*operands, *args[2:], **eqn.params | in_f32).astype(dtype)]
 
 
 @contextlib.contextmanager

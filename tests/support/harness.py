@@ -81,9 +81,9 @@ def lowered_for_h100(fn, *args, **options):
         return jax.jit(lambda *xs: fn(*xs)).trace(*args).lower(lowering_platforms=("cuda",))
 
 
-def rewritten(fn, *args):
+def rewritten(fn, *args, **options):
     """The StableHLO that the default options leave on an H100, with no kernel compiled."""
-    with xla_ws.enabled(target="h100", simulate=True, strict=True):
+    with xla_ws.enabled(target="h100", simulate=True, strict=True, **options):
         return jax.jit(lambda *xs: fn(*xs)).lower(*args).as_text()
 
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from xla_ws.emitters.hopper import ragged_tma
 from xla_ws.emitters.ir.program import If, Mma, Program, statements
 from xla_ws.emitters.ir.synchronized import CopyIn, CopyOut, Partition
 from xla_ws.emitters.ir.terms import Pointer, Tensor, Window
@@ -29,12 +30,15 @@ class Descriptor:
     tensor: Tensor
     block: tuple[int, ...]
     swizzle: int
+    array: Tensor
+    """What is in memory. It differs from `tensor` if it is ragged."""
 
     @classmethod
-    def of(cls, tensor: Tensor, tile: tuple[int, int]) -> "Descriptor":
+    def of(cls, array: Tensor, tile: tuple[int, int]) -> "Descriptor":
         """It moves one tile of the last two dimensions at a time."""
+        tensor = ragged_tma.described(array)
         outer = (1,) * (len(tensor.shape) - 2)
-        return cls(tensor, outer + tile, swizzle(tile, tensor.dtype))
+        return cls(tensor, outer + tile, swizzle(tile, tensor.dtype), array)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from xla_ws.fusion.ir.instructions import (
     ChainedDot,
     Constant,
     Dot,
+    Groups,
     Instruction,
     Iota,
     Load,
@@ -87,7 +88,8 @@ class _InputNames:
         if load not in views:
             views.append(load)
         n = views.index(load)
-        return f"x{load.input}" if n == 0 else f"x{load.input}_{chr(ord('a') + n % 26)}"
+        name = f"x{load.input}" if n == 0 else f"x{load.input}_{chr(ord('a') + n % 26)}"
+        return f"{name}[{self[load.gather.indices]}]" if load.gather else name
 
 
 def _term(instruction: Instruction, args: list[str], inputs: _InputNames) -> str:
@@ -98,6 +100,8 @@ def _term(instruction: Instruction, args: list[str], inputs: _InputNames) -> str
             return "iota"
         case Constant(literal=literal, dtype=dtype):
             return f"{float(literal):.6g}" if dtypes.is_float(dtype) else literal
+        case Dot(lhs=lhs, rhs=rhs, groups=Groups(sizes=sizes)):
+            return f"ragged_dot({inputs[lhs]}, {inputs[rhs]}, {inputs[sizes]})"
         case Dot(lhs=lhs, rhs=rhs):
             return f"({inputs[lhs]} @ {inputs[rhs]})"
         case ChainedDot(values=values):

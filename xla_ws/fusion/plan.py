@@ -33,7 +33,7 @@ class Skipped:
 
     @classmethod
     def of(cls, dot: Node, reason: str) -> "Skipped":
-        return cls(dot.locate(), ArrayType.each(dot.operands), reason, dot)
+        return cls(dot.locate(), ArrayType.each(dot.factors), reason, dot)
 
 
 def plan(

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import chlo, stablehlo
 
 from xla_ws import dtypes
 from xla_ws.hlo import frontend, walk
-from xla_ws.hlo.graph import DotAttributes, Node, Precision
+from xla_ws.hlo.graph import RAGGED_DOT, DotAttributes, Node, Precision, Ragged
 from xla_ws.pointwise import OPS
 
 type Meaning = tuple[str, dict[str, Any]]
@@ -61,6 +61,8 @@ def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
         return None
     if name in ("dot", "dot_general"):
         return "dot", {"dot": dot_attributes(op)}
+    if op.name == walk.RAGGED_DOT:
+        return RAGGED_DOT, {"dot": ragged_dot_attributes(op)}
     if UNHANDLED in types or frontend.pin(op) or "result_accuracy" in op.attributes:
         return None
     if name in _DECODERS:
@@ -99,8 +101,48 @@ def reducer_of(op: ir.Operation) -> str | None:
     return combine.name.removeprefix("stablehlo.")
 
 
-def elements(op: ir.Operation, dtype: dtypes.DType) -> dict[str, Any]:
-    """The attributes of an opaque node: for a constant that NumPy can read, a way to its bytes."""
+def takes_rows(op: ir.Operation) -> bool:
+    """Whether it is `x[indices]`: a gather of whole entries along the first dimension."""
+    if op.name != "stablehlo.gather" or frontend.pin(op):
+        return False
+    numbers = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
+    row, rank = op.operands[0].type.shape[1:], op.result.type.rank
+    return (
+        all(array_type(x)[1] != UNHANDLED for x in op.operands)
+        and numbers.start_index_map == numbers.collapsed_slice_dims == [0]
+        and numbers.offset_dims == list(range(rank - len(row), rank))
+        and _ints(op, "slice_sizes") == (1, *row)
+        and not numbers.operand_batching_dims
+    )
+
+
+def row_scatter(op: ir.Operation) -> str | None:
+    """For `x.at[indices].add(rows)` or `.set(rows)`, which of the two it is."""
+    if op.name != "stablehlo.scatter" or len(op.results) != 1:
+        return None
+    if any(array_type(x)[1] == UNHANDLED for x in op.operands):
+        return None
+    numbers = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
+    row, updates = op.result.type.shape[1:], op.operands[2].type.shape
+    window = range(len(updates) - len(row), len(updates))
+    moves_rows = (
+        numbers.scattered_dims_to_operand_dims == numbers.inserted_window_dims == [0]
+        and numbers.update_window_dims == list(window)
+        and updates[window.start :] == row
+        and not numbers.input_batching_dims
+    )
+    (body,) = walk.blocks(op)
+    if not moves_rows or body.arguments[0].type.element_type != op.result.type.element_type:
+        return None
+    if list(walk.operations(body)[-1].operands) == [body.arguments[1]]:
+        return "set"
+    return "add" if reducer_of(op) == "add" else None
+
+
+def opaque_attributes(op: ir.Operation, dtype: dtypes.DType) -> dict[str, Any]:
+    """What is known of an opaque node. A constant that NumPy can read has a way to its bytes."""
+    if takes_rows(op):
+        return {"takes_rows": True}
     if op.name != "stablehlo.constant" or dtype in (UNHANDLED, dtypes.BF16):
         return {}
     value = op.attributes["value"]
@@ -113,11 +155,32 @@ def _ints(op: ir.Operation, name: str) -> tuple[int, ...]:
     return tuple(op.attributes[name])
 
 
+def precision_names(op: ir.Operation) -> list[str]:
+    """What a dot asks for each of its operands, such as `HIGHEST`."""
+    dialect = chlo if op.name == walk.RAGGED_DOT else stablehlo
+    asked = op.attributes["precision_config"] if "precision_config" in op.attributes else ()  # noqa: SIM401
+    return [dialect.PrecisionAttr(p).value for p in asked]
+
+
+def _precision(op: ir.Operation) -> Precision:
+    return max((_PRECISIONS[name] for name in precision_names(op)), default=Precision.DEFAULT)
+
+
+def ragged_dot_attributes(op: ir.Operation) -> DotAttributes:
+    numbers = chlo.RaggedDotDimensionNumbers(op.attributes["ragged_dot_dimension_numbers"])
+    (dimension,), groups = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+    return DotAttributes(
+        (tuple(numbers.lhs_batching_dimensions), tuple(numbers.rhs_batching_dimensions)),
+        (tuple(numbers.lhs_contracting_dimensions), tuple(numbers.rhs_contracting_dimensions)),
+        _precision(op),
+        None,
+        frontend.pin(op),
+        Ragged(dimension, groups[0] if groups else None),
+    )
+
+
 def dot_attributes(op: ir.Operation) -> DotAttributes:
-    attributes = op.attributes
-    precisions = attributes["precision_config"] if "precision_config" in attributes else ()  # noqa: SIM401
-    asked = (_PRECISIONS[stablehlo.PrecisionAttr(p).value] for p in precisions)
-    precision = max(asked, default=Precision.DEFAULT)
+    attributes, precision = op.attributes, _precision(op)
     if op.name == "stablehlo.dot":
         last = op.operands[0].type.rank - 1
         return DotAttributes(((), ()), ((last,), (0,)), precision, None, frontend.pin(op))

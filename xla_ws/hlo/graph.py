@@ -19,6 +19,8 @@ from xla_ws.pointwise import OPS
 VIEWS = frozenset({"reshape", "transpose", "slice", "broadcast"})
 JOINS = frozenset({"concatenate", "pad"})
 TRANSFERS = frozenset({"reshard", "all_reduce"})
+RAGGED_DOT = "ragged dot"
+DOTS = frozenset({"dot", RAGGED_DOT})
 
 
 class Precision(enum.IntEnum):
@@ -35,6 +37,16 @@ class Precision(enum.IntEnum):
 
 
 @dataclass(frozen=True)
+class Ragged:
+    """A dimension of a dot's left operand, which is cut into groups at run time."""
+
+    dimension: int
+    group_dimension: int | None
+    """The right operand has a matrix for each group along this. With None, the ragged dimension is
+    contracted, and the result has a matrix for each group along its first."""
+
+
+@dataclass(frozen=True)
 class DotAttributes:
     """The attributes of a dot. Each pair holds the left operand's dimensions, then the right's."""
 
@@ -45,6 +57,7 @@ class DotAttributes:
     """The program asks for one pass with the operands rounded to this type."""
     pinned_by: str | None
     """The name of a frontend attribute of the dot that a fusion would break."""
+    ragged: Ragged | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -59,10 +72,12 @@ class Node:
     - `reduce` (`reducer`, `dimensions`), a sum or a maximum whose second operand is its start;
     - `dot` (`dot`), `iota` (`dimension`) or `constant` (`value`, the same in every element).
       A dot may have an `obstacle`, the reason why its sharding leaves it to XLA;
+    - `ragged dot`, which is like a `dot`, and has the sizes of its groups as a third operand;
     - a transfer between devices: `reshard`, or the `all_reduce` of a `dot` or a `reduce`;
     - `input` for a value from outside the block, and `result` for one of an operation's several;
     - any other operation's full name, such as `stablehlo.sort`. Its operands include the values
-      that its regions capture. A dense constant may have `elements`, a function for its bytes.
+      that its regions capture. A dense constant may have `elements`, a function for its bytes,
+      and a gather of whole rows has `takes_rows`.
     """
 
     op: str
@@ -97,6 +112,16 @@ class Node:
         return self.op in VIEWS
 
     @property
+    def is_dot(self) -> bool:
+        """Whether it is a dense or a ragged one."""
+        return self.op in DOTS
+
+    @property
+    def factors(self) -> tuple["Node", ...]:
+        """The two operands that a dot multiplies."""
+        return self.operands[:2]
+
+    @property
     def reduces_nothing(self) -> bool:
         """Whether it is a reduction over dimensions of size one."""
         return self.op == "reduce" and self.size == self.operands[0].size
@@ -104,7 +129,7 @@ class Node:
     @property
     def is_known(self) -> bool:
         """Whether a kernel could compute it."""
-        others = "dot", "reduce", "iota", "constant"
+        others = *DOTS, "reduce", "iota", "constant"
         return self.is_pointwise or self.is_view or self.op in JOINS or self.op in others
 
     def sibling(self, shape: tuple[int, ...], dtype: DType) -> "Node":

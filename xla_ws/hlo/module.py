@@ -14,6 +14,7 @@ from xla_ws.hlo.canonicalize import constants, normalize, softmaxes, special_fun
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.regions import barriers, opening
+from xla_ws.hlo.routing import gathers
 from xla_ws.hlo.safeguards import alignment
 from xla_ws.hlo.safeguards.logits import LogitCopies
 from xla_ws.hlo.safeguards.recomputed import RecomputedScores
@@ -251,7 +252,7 @@ class Module:
             off_limits = _PINNED.format("region", pin)
         for block in walk.blocks(parent):
             names = {op.name for op in walk.operations(block)}
-            if names.intersection(walk.DOTS):
+            if names.intersection(walk.ALL_DOTS):
                 yield self._read_block(block, names, off_limits, mesh)
             for op in walk.operations(block):
                 if len(op.regions):
@@ -265,6 +266,8 @@ class Module:
         softmaxes.prepare(block, names)
         if mesh and mesh.free:
             return LocalReader(block, mesh, self._meshes)
+        if walk.RAGGED_DOT in names:
+            gathers.rewrite(block)
         return BlockReader(block, None, mesh)
 
 

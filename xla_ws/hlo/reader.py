@@ -40,7 +40,7 @@ class BlockReader:
             node = self._opaque(op.name, operands, op.result)
             node.has_effect = walk.has_effect(op)
             if not node.sharding or not node.sharding.axes:
-                node.attributes = decode.elements(op, node.dtype)
+                node.attributes = decode.opaque_attributes(op, node.dtype)
 
     def _meaning(self, op: ir.Operation, operands: tuple[Node, ...]) -> decode.Meaning | None:
         return decode.meaning(op, [*(x.dtype for x in operands), decode.array_type(op.result)[1]])
@@ -69,7 +69,7 @@ class BlockReader:
         if name in ("reshape", "convert") and self._is_identity(op, operands[0]):
             self._merge(op, operands[0])
         elif (twin := self._seen.get(key)) and not _is_pinned(twin):
-            if name == "dot":
+            if twin.is_dot:
                 annotations.inherit(self.values[twin].owner.operation, op)
             frontend.add(self.values[twin].owner.operation, frontend.inheritable([op]))
             self._merge(op, twin)
@@ -122,6 +122,6 @@ class BlockReader:
 
 def _is_pinned(node: Node) -> bool:
     """Whether it is a dot that must stay apart from its equals."""
-    if node.op != "dot":
+    if not node.is_dot:
         return False
     return node.attributes["dot"].pinned_by is not None or node.dtype == decode.UNHANDLED

@@ -7,12 +7,19 @@ from jax.extend.mlir import ir
 from xla_ws import jax_internals
 
 DOTS = "stablehlo.dot_general", "stablehlo.dot"
+RAGGED_DOT = "chlo.ragged_dot"
+ALL_DOTS = *DOTS, RAGGED_DOT
 _EFFECTS = {"func.call", *(f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv"))}
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 
 
 def dots(module: ir.Module) -> list[ir.Operation]:
     return jax_internals.operations_named(module, *DOTS)
+
+
+def all_dots(module: ir.Module) -> list[ir.Operation]:
+    """The dense and the ragged ones."""
+    return jax_internals.operations_named(module, *ALL_DOTS)
 
 
 def operations(block: ir.Block) -> list[ir.Operation]:

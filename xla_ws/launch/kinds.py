@@ -6,12 +6,14 @@ from xla_ws.fusion.attention.matcher import AttentionMatcher
 from xla_ws.fusion.cross_entropy.matcher import CrossEntropyMatcher
 from xla_ws.fusion.matcher import Matcher
 from xla_ws.fusion.matmul.matcher import MatmulMatcher
+from xla_ws.fusion.ragged_dot.matcher import RaggedDotMatcher
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.attention.backward import BackwardFamily
 from xla_ws.launch.attention.forward import ForwardFamily
 from xla_ws.launch.cross_entropy.family import CrossEntropyFamily
 from xla_ws.launch.family import Family, Margin
 from xla_ws.launch.matmul.family import MatmulFamily
+from xla_ws.launch.ragged_dot.family import RaggedDotFamily
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ _ROWS = (
         (ForwardFamily(Margin(0.05, 9e-6)), BackwardFamily(Margin(0.15, 2e-6))),
     ),
     Kind(CrossEntropyMatcher(), (CrossEntropyFamily(Margin(0.02, 7.5e-6)),)),
+    Kind(RaggedDotMatcher(), (RaggedDotFamily(Margin(0.05, 2.5e-6)),)),
 )
 
 KINDS = {row.matcher.name: row for row in _ROWS}

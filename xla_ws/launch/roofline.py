@@ -85,7 +85,8 @@ def is_per_element(spec: KernelSpec, expression: Expression, i: Id) -> bool:
 def tile_loads(spec: KernelSpec) -> list[Load]:
     """The loads of whole tiles in the expression, such as that of a residual or a bias matrix."""
     loads = spec.expression.of_type(Load)
-    return [load for i, load in loads.items() if is_per_element(spec, spec.expression, i)]
+    tiles = (load for i, load in loads.items() if is_per_element(spec, spec.expression, i))
+    return [load for load in tiles if not load.gather]
 
 
 def issue_slots(spec: KernelSpec, expression: Expression) -> int:

@@ -160,7 +160,7 @@ def gemm_time(gemm: Gemm, card: Card, slowdown: float = 1) -> float:
         passes = _F32_PASSES
     elif gemm.is_wide and not gemm.has_k_major_operand:
         slowdown *= _transposing_overhead(gemm, card)
-    cycles = slowdown * math.prod(gemm.sizes) * passes / (card.fmas * card.sms)
+    cycles = slowdown * gemm.groups * math.prod(gemm.sizes) * passes / (card.fmas * card.sms)
     running = overlapped(_overhead(gemm) * cycles / card.clock, gemm.bytes / card.bandwidth)
     return running + 2 * gemm.unaligned_bytes / card.bandwidth
 

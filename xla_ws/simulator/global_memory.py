@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from xla_ws.emitters.ir import terms
 from xla_ws.simulator.faults import SimulationError
 from xla_ws.simulator.registers import Tensor, values
+
+_MAX_RANK = 5
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Descriptor:
     ) -> None:
         self.name = name
         byte_strides = [stride * memory.itemsize for stride in strides]
-        if len(shape) > 5 or strides[-1] != 1 or any(stride % 16 for stride in byte_strides[:-1]):
+        if len(shape) > _MAX_RANK or strides[-1] != 1 or any(x % 16 for x in byte_strides[:-1]):
             raise SimulationError(f"TMA cannot move {name}, of shape {shape} and strides {strides}")
         last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         if last >= memory.size:
@@ -75,3 +78,27 @@ class Descriptor:
             raise SimulationError(f"TMA cannot start a box of {self.name} at {starts}")
         sizes = [1] * (self._view.ndim - 2) + list(shape)
         return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+
+
+class RaggedDescriptor(Descriptor):
+    """Its sizes are far past the array's, so nothing but right coordinates keeps a box inside."""
+
+    def __init__(self, array: terms.Tensor, described: terms.Tensor, memory: np.ndarray) -> None:
+        if len(described.shape) > _MAX_RANK:
+            raise SimulationError(f"TMA cannot move {array.name}, of shape {described.shape}")
+        super().__init__(array.name, memory, array.shape, array.strides)
+        self._described = described
+
+    def _box(self, at: Sequence[Any], shape: Sequence[int]) -> tuple[slice, ...]:
+        first, second, *outer, row, column = map(int, at)
+        strides, (*_, rows, _) = self._described.strides, self._described.shape
+        if min(first, second, row) < 0:
+            raise SimulationError(f"TMA cannot start a box of {self.name} at {at}")
+        height = min(shape[0], rows - row)
+        offset = (first * strides[0] + second * strides[1] + row * strides[-2]) % 2**64
+        start, misalignment = divmod(offset, strides[-2])
+        if height <= 0:
+            start, height = 0, 0
+        if misalignment or start + height > self._view.shape[-2]:
+            raise SimulationError(f"a box reaches outside {self.name}")
+        return super()._box([*outer, start, column], (height, shape[1]))

@@ -11,6 +11,7 @@ import numpy as np
 
 from xla_ws import dtypes
 from xla_ws.simulator import registers
+from xla_ws.simulator.faults import SimulationError
 from xla_ws.simulator.global_memory import Pointer
 from xla_ws.simulator.machine import Machine, Waiting
 from xla_ws.simulator.registers import Tensor, Type, lifted, values
@@ -63,6 +64,9 @@ def namespace(machine: Machine) -> dict[str, Any]:
             async_atomic_add=functools.partial(machine.store, adds=True),
             store_wait=machine.store_wait,
         ),
+        "async_copy": SimpleNamespace(
+            async_load=machine.gather, mbarrier_arrive=machine.arrive_after_gathers
+        ),
         "gluon": SimpleNamespace(jit=lambda function: function),
         "libdevice": registers.Libdevice(),
         "tl": SimpleNamespace(PropagateNan=SimpleNamespace(ALL=True)),
@@ -75,6 +79,12 @@ def _layout(*_: Any) -> None:
 
 def _full(shape: Sequence[int], value: Any, dtype: Type, layout: Any = None) -> Tensor:
     return Tensor(np.full(shape, value, dtype.numpy))
+
+
+def _multiple_of(x: Tensor, unit: int) -> Tensor:
+    if np.any(values(x) % unit):
+        raise SimulationError(f"a value is promised to be a multiple of {unit}, and is not")
+    return x
 
 
 def _where(condition: Any, x: Any, y: Any) -> Any:
@@ -114,6 +124,7 @@ _PURE: dict[str, Any] = {
     "inline_asm_elementwise": registers.inline_asm,
     "full_like": lambda x, value, dtype: _full(x.shape, value, dtype),
     "load": Pointer.load,
+    "multiple_of": _multiple_of,
     "num_warps": lambda: None,  # Only a layout asks.
     "reduce": _reduce,
     "store": Pointer.store,

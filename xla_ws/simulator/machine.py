@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from xla_ws.simulator.faults import Deadlock, SimulationError
-from xla_ws.simulator.global_memory import Descriptor
+from xla_ws.simulator.global_memory import Descriptor, Pointer
 from xla_ws.simulator.registers import Tensor, values
 from xla_ws.simulator.shared_memory import Access, Clock, Mbarrier, View
+from xla_ws.targets.mma import WARP
 
 type Coroutine = Generator[Any, None, None]
 
@@ -36,12 +37,15 @@ class _InFlight:
 class _Partition:
     name: str
     code: Coroutine
+    warps: int
     clock: Clock = field(default_factory=Clock)
     waiting: Waiting | None = None
     mmas: collections.deque[_InFlight] = field(default_factory=collections.deque)
     stores: collections.deque[_InFlight] = field(default_factory=collections.deque)
     unfenced: list[Access] = field(default_factory=list)
     """Its threads' loads and stores since its last fence."""
+    gathers: list[tuple[Access, Callable[[], None]]] = field(default_factory=list)
+    """Its threads' copies that no arrival waits for yet, each with what lands it."""
 
     def __post_init__(self) -> None:
         self.clock[self] = 1
@@ -64,7 +68,7 @@ class Machine:
 
     def run(self, cta: int, kernel: Coroutine) -> None:
         self.cta = cta
-        self._partitions = [_Partition("kernel", kernel)]
+        self._partitions = [_Partition("kernel", kernel, self._warps)]
         while self._partitions:
             self._advance()
         if self._loads:
@@ -92,18 +96,22 @@ class Machine:
             request = next(partition.code)
             partition.waiting = request if isinstance(request, Waiting) else None
         except StopIteration:
-            if partition.mmas or partition.stores:
+            if partition.mmas or partition.stores or partition.gathers:
                 raise SimulationError(f"{partition.name} ends with work in flight") from None
             self._partitions.remove(partition)
         except SimulationError as fault:
             raise type(fault)(f"CTA {self.cta}, {partition.name}: {fault}") from None
 
     def warp_specialize(
-        self, partitions: Sequence[tuple[Callable[..., Coroutine], Any]], **_: Any
+        self,
+        partitions: Sequence[tuple[Callable[..., Coroutine], Any]],
+        worker_num_warps: Sequence[int],
+        **_: Any,
     ) -> None:
+        warps = self._warps, *worker_num_warps
         for number, (function, arguments) in enumerate(partitions):
             name, clock = f"partition {number} ({function.__name__})", Clock(self._current.clock)
-            self._partitions.append(_Partition(name, function(*arguments), clock))
+            self._partitions.append(_Partition(name, function(*arguments), warps[number], clock))
 
     def arrive(self, barrier: Mbarrier, expected_bytes: int = 0, pred: Any = True) -> None:
         if pred:
@@ -115,7 +123,7 @@ class Machine:
         if "mbarrier.try_wait" in text:
             return Waiting(*args)
         barrier, pred = args
-        for _ in range(self._warps):
+        for _ in range(self._current.warps):
             self.arrive(barrier, pred=pred)
         return None
 
@@ -143,6 +151,26 @@ class Machine:
             tensor.read(at, view.array)
             access.finished = barrier.phase + 1
             barrier.land(view.array.nbytes)
+
+        self._loads.append(land)
+
+    def gather(self, view: View, pointer: Pointer, mask: Tensor, cache_modifier: str) -> None:
+        """A copy by `cp.async`, which reports to no barrier by itself."""
+        access = Access(view.box, is_write=True, is_async=True, owner=None)
+        view.slot.begin(access, self._current.clock)
+        loaded = values(pointer.load(mask))
+        self._current.gathers.append((access, lambda: np.copyto(view.array, loaded, "no")))
+
+    def arrive_after_gathers(self, barrier: Mbarrier, increment_count: bool) -> None:
+        partition, clock = self._current, Clock(self._current.clock)
+        gathers, partition.gathers = partition.gathers, []
+
+        def land() -> None:
+            for access, write in gathers:
+                write()
+                access.owner, access.finished = barrier, barrier.phase + 1
+            for _ in range(0 if increment_count else partition.warps * WARP):
+                barrier.arrive(clock)
 
         self._loads.append(land)
 

@@ -94,6 +94,10 @@ class View:
     array: np.ndarray
     transposed: bool = False
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
     def slice(self, start: int, length: int, dim: int) -> "View":
         if self.transposed or start + length > self.array.shape[dim]:
             raise SimulationError(f"no such slice of {self.slot.name}")

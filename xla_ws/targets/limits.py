@@ -18,3 +18,6 @@ WIDEST_PAIRED_ACCUMULATOR = 128
 ALIGNED_HALVES = ALIGNMENT // BF16.itemsize
 """The 16-bit elements that must divide a stride for TMA to take it."""
 CACHE_LINE_HALVES = CACHE_LINE // BF16.itemsize
+
+LONGEST_RAGGED = 2**29
+"""The most positions in a ragged dimension. Its TMA coordinates run on to 2**30 and a tile."""

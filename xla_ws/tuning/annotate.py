@@ -29,7 +29,7 @@ def annotate(
     fusions if the first is refused. Then each annotation says which fusion it is for. So does
     one for f32 operands, whose arithmetic depends on the options.
     """
-    dots = walk.dots(original)
+    dots = walk.all_dots(original)
     earlier = [
         list(annotation.parse(annotations.read(x, CONFIG), user_source(x.location))) for x in dots
     ]

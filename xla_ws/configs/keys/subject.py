@@ -44,6 +44,7 @@ class Subject:
     def layout(self, index: Index) -> str:
         """The letters for an array's order in memory, which `Outline` explains."""
         groups = {"b": self.spec.batch, "m": self.spec.rows, "n": self.spec.columns}
+        groups["g"] = next((dot.groups.axes for dot in self.spec.dots if dot.groups), ())
         letters = {axis: letter for letter, axes in groups.items() for axis in axes}
         runs = itertools.groupby(letters.get(axis, "k") for axis in index.nesting)
         return "".join(letter for letter, _ in runs) or "1"

@@ -3,6 +3,7 @@
 from triton import language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 
 @gluon.jit
@@ -29,6 +30,45 @@ def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) ->
     text: gl.constexpr = """{ .reg .pred first; bar.warp.sync -1; elect.sync _|first, -1;
         and.pred first, first, $1; @first mbarrier.arrive.shared::cta.b64 _, [$0]; }"""
     return gl.inline_asm(text, "r,b,~{memory}", [barrier, gl.to_tensor(pred)])
+
+
+@gluon.jit
+def clamped_index(x: gl.tensor, last: gl.constexpr) -> gl.tensor:
+    if x.dtype.primitive_bitwidth < 32:
+        x = x.to(gl.int32)
+    return gl.minimum(gl.maximum(x, 0), last).to(gl.int32)
+
+
+@gluon.jit
+def row_offsets(
+    indices: gl.tensor,
+    start: gl.tensor,
+    end: gl.tensor,
+    count: gl.constexpr,
+    last: gl.constexpr,
+    pitch: gl.constexpr,
+) -> gl.tensor:
+    """Where the rows start that `count` indices name, and -1 for those from `end` on."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    at = start + gl.arange(0, count, gl.SliceLayout(1, layout))
+    row = gl.load(indices + at, at < end, other=0)
+    return gl.where(at < end, clamped_index(row, last), -1) * pitch
+
+
+@gluon.jit
+def gather(
+    pointer: gl.tensor,
+    offsets: gl.tensor,
+    column: gl.tensor,
+    width: gl.constexpr,
+    window: gl.shared_memory_descriptor,
+) -> gl.tuple:
+    """Eight threads copy 128 bytes of a row at a time. What is masked becomes zero."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    columns = column + gl.arange(0, window.shape[1], gl.SliceLayout(0, layout))[None, :]
+    rows = gl.multiple_of(offsets, 8)[:, None]
+    mask = (rows >= 0) & (columns < width)
+    return async_copy.async_load(window, pointer + (rows + columns), mask, ".cg")
 
 
 @gluon.jit

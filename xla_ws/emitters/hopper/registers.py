@@ -11,6 +11,8 @@ from xla_ws.targets.mma import WARPGROUP_THREADS
 
 PRODUCER_REGISTERS = 24
 """The fewest that `setmaxnreg` allows. The producer computes only scalars."""
+GATHERING_REGISTERS = 40
+"""A producer that gathers also holds the offsets of its rows."""
 
 # What a consumer can spend on tiles without spilling, by the arithmetic that needs the rest.
 TILES_BESIDE_LIGHT_ARITHMETIC = 224
@@ -31,9 +33,9 @@ def at_launch(warpgroups: int) -> int:
     return _whole_granules(min(_REGISTER_FILE // warpgroups, HOPPER.max_registers_per_thread))
 
 
-def consumer_registers(p: BlockLevelParameters) -> int:
+def consumer_registers(p: BlockLevelParameters, producer: int = PRODUCER_REGISTERS) -> int:
     """A consumer's even share of what the producer leaves."""
-    share = (_REGISTER_FILE - PRODUCER_REGISTERS) // p.warpgroups
+    share = (_REGISTER_FILE - producer) // p.warpgroups
     return _whole_granules(min(share, _MAX_AFTER_SETMAXNREG))
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from xla_ws.emitters.ir.terms import Pointer, Tensor, Value, Var, Window
+from xla_ws.emitters.ir.terms import Pointer, Rows, Tensor, Value, Var, Window
 
 
 class Role(enum.Flag):
@@ -46,6 +46,8 @@ class Loop(Statement):
     step: int
     body: Block
     unrolled: bool = False
+    is_never_empty: bool = False
+    """A promise that it runs at least once, although its bounds are not constants."""
 
     @property
     def is_innermost(self) -> bool:
@@ -70,9 +72,14 @@ class If(Statement):
 class Copy(Statement):
     """Copies a tile from global to shared memory. Past the tensor's edge it reads zeros."""
 
-    tensor: Tensor
+    tensor: Tensor | Rows
     at: tuple[Value, ...]
+    """For `Rows`, only the column."""
     window: Window
+
+    @property
+    def gathers(self) -> bool:
+        return isinstance(self.tensor, Rows)
 
 
 @dataclass(frozen=True)

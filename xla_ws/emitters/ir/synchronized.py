@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xla_ws.emitters.ir.program import Block, Statement, find
-from xla_ws.emitters.ir.terms import Buffer, Pointer, Tensor, Value, Var, Window
+from xla_ws.emitters.ir.terms import Buffer, Pointer, Rows, Tensor, Value, Var, Window
 
 CONSUMER_INDEX = Var("CONSUMER")
 """Which of the consumers this is. It is a compile-time constant."""
@@ -51,6 +51,23 @@ class CopyIn(Statement):
     at: tuple[Value, ...]
     window: Window
     barrier: Barrier
+
+
+@dataclass(frozen=True)
+class GatherIn(Statement):
+    """Each of the partition's threads starts its share of a copy, with `cp.async`."""
+
+    rows: Rows
+    column: Value
+    window: Window
+
+
+@dataclass(frozen=True)
+class ArriveAfterGathers(Statement):
+    """Each of the partition's threads arrives, once all that it has gathered has landed."""
+
+    barrier: Barrier
+    slot: Value
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,18 @@ class Tensor(Term):
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    is_ragged: bool = False
+    """Whether each box says where its rows end. See `hopper/ragged_tma.py`."""
+
+
+@dataclass(frozen=True)
+class Rows(Term):
+    """Some rows of a matrix in global memory, which threads copy, since TMA cannot gather."""
+
+    pointer: Pointer
+    offsets: Value
+    """Where each row starts. One that is negative reads as zeros."""
+    width: int
 
 
 @dataclass(frozen=True)

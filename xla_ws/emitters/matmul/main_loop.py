@@ -1,19 +1,19 @@
 """One step of a matmul's main loop, which copies the operands' next tiles and multiplies them."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
-from xla_ws.dtypes import DType
 from xla_ws.emitters.ir.program import Block, Copy, MmaWait
-from xla_ws.emitters.ir.terms import Buffer, Value, Var, Window
+from xla_ws.emitters.ir.terms import Buffer, Var, Window
+from xla_ws.emitters.matmul.gathers import RowGathers
 from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.scheduler import TileScheduler
 from xla_ws.emitters.matmul.tiling import Phase
 from xla_ws.emitters.parts import split_operands
-from xla_ws.emitters.parts.addressing import Positions, delinearize, tma_coordinates
+from xla_ws.emitters.parts.addressing import tma_coordinates
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import quote
 from xla_ws.emitters.parts.placement import Placement
-from xla_ws.emitters.parts.tile import Tile
-from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Dot, Id, Load
 
 K = Var("k")
@@ -33,42 +33,47 @@ def accumulators(phase: Phase, p: MatmulParameters) -> dict[Var, dict[Id, Dot]]:
     return {Var(f"acc{n}"): {i: dot} for n, (i, dot) in enumerate(dots.items())}
 
 
-def step(phase: Phase, p: MatmulParameters, arguments: Arguments, tile: Tile) -> Block:
+class Step:
     """Step `K` of a tile's main loop. Its MMAs stay in flight into the next step."""
-    inner_steps = phase.steps(p) // extent(phase.outer_k)
-    outer = {**tile.outer, **delinearize(K // inner_steps, phase.outer_k)}
-    depth = (K % inner_steps if phase.outer_k else K) * p.tile_k
 
-    shared = _SharedOperands(arguments, phase.atom.operand_type, outer)
-    mmas = []
-    for acc, group in accumulators(phase, p).items():
-        dots = list(group.values())
-        lhs_start, rhs_start = (tile.rows.start, depth), (depth, tile.columns.start)
-        lhs = shared.parts("lhs", [dots[0].lhs], phase.lhs, lhs_start, (p.tile_m, p.tile_k))
-        rhs = shared.parts("rhs", [x.rhs for x in dots], phase.rhs, rhs_start, (p.tile_k, p.tile_n))
-        note = quote(dots[0].source)
-        mmas += split_operands.dot(acc, lhs, rhs, note=note, mirrored=phase.is_transposed)
-    previous_step_done = MmaWait(len(mmas), tuple(accumulators(phase, p)))
-    return (*shared.copies, *mmas, previous_step_done)
-
-
-class _SharedOperands:
-    """The operands' tiles in shared memory. A tile that two MMAs read is copied once."""
-
-    def __init__(self, arguments: Arguments, dtype: DType, outer: Positions) -> None:
-        self.copies: list[Copy] = []
-        self._arguments, self._dtype, self._outer = arguments, dtype, outer
+    def __init__(
+        self,
+        phase: Phase,
+        number: int,
+        p: MatmulParameters,
+        arguments: Arguments,
+        scheduler: TileScheduler,
+    ) -> None:
+        """`number` tells the phases of one kernel apart."""
+        self._phase, self._p, self._arguments, self._scheduler = phase, p, arguments, scheduler
+        self._tile = scheduler.tile(lambda x: x)
+        self._gathers = RowGathers(arguments, prefix=f"offsets{number}")
+        self._copies: list[Copy] = []
         self._windows: dict[str, dict[tuple[Load, ...], list[Window]]] = {"lhs": {}, "rhs": {}}
 
-    def parts(
+        mmas = []
+        for acc, group in accumulators(phase, p).items():
+            dots = list(group.values())
+            lhs = self._operand("lhs", [dots[0].lhs], phase.lhs, (p.tile_m, p.tile_k))
+            rhs = self._operand("rhs", [x.rhs for x in dots], phase.rhs, (p.tile_k, p.tile_n))
+            note = quote(dots[0].source)
+            mmas += split_operands.dot(acc, lhs, rhs, note=note, mirrored=phase.is_transposed)
+        previous_step_done = MmaWait(len(mmas), tuple(accumulators(phase, p)))
+        self.before: Block = tuple(self._gathers.before)
+        """What comes before a tile's first step."""
+        self.body: Block = (*self._copies, *self._gathers.after_copies, *mmas, previous_step_done)
+
+    def _operand(
         self,
         side: str,
         loads: Sequence[Load],
         placements: Mapping[Load, Placement],
-        start: tuple[Value, Value],
         shape: tuple[int, int],
     ) -> list[Window]:
-        """For each part of the `loads`, a window that holds a tile of each, side by side."""
+        """For each part of the `loads`, a window that holds a tile of each, side by side.
+
+        A tile that two MMAs read is copied once.
+        """
         known = self._windows[side]
         if tuple(loads) in known:
             return known[tuple(loads)]
@@ -77,15 +82,36 @@ class _SharedOperands:
         windows = [self._window(x, shape[0], shape[1] * len(loads), transposed) for x in names]
         for part, use in enumerate(split_operands.part_names(side, parts)):
             for n, load in enumerate(loads):
-                placed, number = placements[load], part if parts > 1 else None
-                tensor = self._arguments.tensor(load, self._dtype, placed, use, number)
-                coordinates = tma_coordinates(placed, self._outer, *start)
                 own = windows[part].part(1, n, len(loads))
-                self.copies.append(Copy(tensor, coordinates, own.T if transposed else own))
+                window, number = own.T if transposed else own, part if parts > 1 else None
+                if load.gather:
+                    self._copies.append(self._gathered(side, load, number, window))
+                else:
+                    self._copies.append(self._by_tma(side, load, use, number, window))
         known[tuple(loads)] = windows
         return windows
 
+    def _by_tma(self, side: str, load: Load, use: str, part: int | None, window: Window) -> Copy:
+        phase, tile, depth = self._phase, self._tile, self._scheduler.depth(self._phase, K)
+        if side == "lhs":
+            placed, row, column = phase.lhs[load], tile.rows.start, depth.start
+        else:
+            placed, row, column = phase.rhs[load], depth.start, tile.columns.start
+        tensor = self._arguments.tensor(load, phase.atom.operand_type, placed, use, part)
+        end = tile.rows.end if depth.end is None else depth.end
+        at = tma_coordinates(placed, {**tile.outer, **depth.outer}, row, column, end)
+        return Copy(tensor, at, window)
+
+    def _gathered(self, side: str, load: Load, part: int | None, window: Window) -> Copy:
+        tile, depth = self._tile, functools.partial(self._scheduler.depth, self._phase)
+        if tile.rows.end is not None:
+            rows = self._gathers.of_tile(load, part, window, tile.rows.start, tile.rows.end)
+            return Copy(rows, (depth(K).start,), window)
+        rows = self._gathers.of_each_step(load, part, window, depth(0), depth(K + 1))
+        return Copy(rows, ((tile.rows if side == "lhs" else tile.columns).start,), window)
+
     def _window(self, name: str, rows: int, columns: int, transposed: bool) -> Window:
+        dtype = self._phase.atom.operand_type
         if transposed:
-            return Buffer(f"{name}_t", self._dtype, (columns, rows)).whole.T
-        return Buffer(name, self._dtype, (rows, columns)).whole
+            return Buffer(f"{name}_t", dtype, (columns, rows)).whole.T
+        return Buffer(name, dtype, (rows, columns)).whole

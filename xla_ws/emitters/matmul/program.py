@@ -3,6 +3,7 @@
 from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.ir.terms import Value
 from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.scheduler import TileScheduler
 from xla_ws.emitters.matmul.tile_loop import TWO_OVER_LIMIT, TileLoop
 from xla_ws.emitters.parts.addressing import Positions
 from xla_ws.emitters.parts.arguments import Arguments
@@ -15,8 +16,10 @@ from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.utils.integers import ceil_div
 
 
-def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
-    loop = TileLoop(spec, p, sms)
+def emit(
+    spec: MatmulSpec, p: MatmulParameters, sms: int, scheduler: type[TileScheduler] = TileScheduler
+) -> tuple[Program, Arguments]:
+    loop = TileLoop(spec, p, sms, scheduler)
     epilogue = Epilogue(spec.expression, loop.arguments, loop.epilogue_tile, p.piece)
     loop.bind_dots(epilogue)
     for result, placed in loop.tiling.outputs.items():
@@ -38,17 +41,18 @@ def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Argu
 
 def _is_flagged(loop: TileLoop) -> Value:
     """A fallback takes only the tiles that are flagged."""
-    rows, columns = loop.epilogue_tile.rows, loop.epilogue_tile.columns
+    tile = loop.recorded_tile
+    rows, columns = tile.rows, tile.columns
     row = Axis("row", 1, ceil_div(extent(rows.axes), rows.size))
     column = Axis("column", 1, ceil_div(extent(columns.axes), columns.size))
     within: Positions = {(row,): rows.start // rows.size, (column,): columns.start // columns.size}
-    axes = *loop.tiling.outer, row, column
-    return flags.is_set(loop.arguments, axes, {**loop.epilogue_tile.outer, **within})
+    axes = *(axis for outer in tile.outer for axis in outer), row, column
+    return flags.is_set(loop.arguments, axes, {**tile.outer, **within})
 
 
 def check_range(loop: TileLoop, epilogue: Epilogue) -> RangeCheck:
     """Has the epilogue update a check of the product, which the caller resets and stores."""
-    check = RangeCheck(loop.arguments, epilogue.tile, epilogue.fragment.columns)
+    check = RangeCheck(loop.arguments, loop.recorded_tile, epilogue.fragment.columns)
     (product,) = loop.products(epilogue).values()
     epilogue.per_subtile.append(check.update(product, TWO_OVER_LIMIT))
     return check

@@ -20,19 +20,19 @@ from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, Zeros, call
 from xla_ws.emitters.matmul import main_loop, tiling
 from xla_ws.emitters.matmul.main_loop import K
 from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.scheduler import TILE, TileScheduler
 from xla_ws.emitters.parts import placement, pointwise
-from xla_ws.emitters.parts.addressing import delinearize, linearize
+from xla_ws.emitters.parts.addressing import linearize
 from xla_ws.emitters.parts.arguments import SCALES, Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue, put_rows
 from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator
-from xla_ws.emitters.parts.scheduler import CTA, persistent_grid, swizzled
-from xla_ws.emitters.parts.tile import Side, Tile
-from xla_ws.fusion.ir.indexing import Axes, row_major
+from xla_ws.emitters.parts.scheduler import CTA
+from xla_ws.emitters.parts.tile import Tile
+from xla_ws.fusion.ir.indexing import row_major
 from xla_ws.fusion.ir.instructions import Constant, Id
 from xla_ws.fusion.matmul.spec import MatmulSpec, groups_of
 from xla_ws.fusion.spec import Result
 
-_TILE, _ROW, _COLUMN = Var("tile"), Var("row"), Var("column")
 _UNIT, TWO_OVER_LIMIT = Var("unit"), Var("two_over_limit")
 """The `scales` of a kernel in scaled f16: what its product counts in, and one for `RangeCheck`."""
 
@@ -40,27 +40,28 @@ _UNIT, TWO_OVER_LIMIT = Var("unit"), Var("two_over_limit")
 class TileLoop:
     """An emitter makes an `Epilogue` on `epilogue_tile`, binds its dots and asks for `program`."""
 
-    def __init__(self, spec: MatmulSpec, p: MatmulParameters, sms: int) -> None:
+    def __init__(
+        self,
+        spec: MatmulSpec,
+        p: MatmulParameters,
+        sms: int,
+        scheduler_type: type[TileScheduler] = TileScheduler,
+    ) -> None:
         self.arguments, self.tiling = Arguments(), tiling.tiling_of(spec)
         self._spec, self._p = spec, p
-        self._counts = tiling.Counts.of(self.tiling, p)
-        self._grid = persistent_grid(self._counts.tiles, sms)
-        self._deferred = self._counts.deferred_subtiles(p, sms)
+        self._scheduler = scheduler = scheduler_type(self.tiling, p, sms, self.arguments)
+        self._deferred = scheduler.deferred
 
-        self._batch: dict[Axes, Var] = {
-            (axis,): Var(f"batch{n}") for n, axis in enumerate(self.tiling.outer)
-        }
-        self._coordinates = (_ROW, _COLUMN, *self._batch.values())
-        tile = self._tile_at(_ROW, _COLUMN, self._batch)
         phases = self.tiling.phases
-        self._steps = [main_loop.step(x, p, self.arguments, tile) for x in phases]
+        self._steps = [
+            main_loop.Step(phase, n, p, self.arguments, scheduler) for n, phase in enumerate(phases)
+        ]
         self._accumulators = main_loop.accumulators(phases[0], p) if phases else {}
 
-        self.epilogue_tile = tile
+        named = _for_epilogue if self._deferred else lambda x: x
+        self.epilogue_tile = scheduler.tile(named)
         """A deferred epilogue is a tile behind the main loop, so it has coordinates of its own."""
-        if self._deferred:
-            batch = {axes: _for_epilogue(variable) for axes, variable in self._batch.items()}
-            self.epilogue_tile = self._tile_at(_for_epilogue(_ROW), _for_epilogue(_COLUMN), batch)
+        self.recorded_tile = scheduler.recorded(named)
 
     @property
     def in_bounds(self) -> Value | None:
@@ -119,7 +120,7 @@ class TileLoop:
             body: Block = (self._over_tiles((*multiply_and_store, *finish), run_if),)
         else:
             # The first tile runs the deferred subtiles too, on these values, and stores nothing.
-            no_tile = (Let(_for_epilogue(x), 0) for x in self._coordinates)
+            no_tile = (Let(_for_epilogue(x), 0) for x in self._scheduler.coordinates)
             before = (*no_tile, *start, *self._clear(), *self._split(), *placeholders)
             catch_up = self._finish_previous_tile(epilogue, deferred, finish)
             tiles = self._over_tiles((*catch_up, *multiply_and_store))
@@ -129,45 +130,36 @@ class TileLoop:
             scales = self.arguments.table(SCALES, F32)
             variables = enumerate((_UNIT, TWO_OVER_LIMIT))
             body = (*(Let(x, call("gl.load({0})", scales + n)) for n, x in variables), *body)
-        return Program(self._spec.kind, self.arguments.in_order, body, self._grid)
+        self._scheduler.finish()
+        body = (*self._scheduler.preamble, *body)
+        return Program(self._spec.kind, self.arguments.in_order, body, self._scheduler.grid)
 
     def _over_tiles(self, one_tile: Block, run_if: Value | None = None) -> Loop:
-        work = (*self._clear(), *one_tile)
-        body = (*self._locate_tile(), *(work if run_if is None else [If(run_if, work)]))
-        return Loop(_TILE, CTA, self._counts.tiles, self._grid, body)
-
-    def _locate_tile(self) -> Block:
-        counts, p = self._counts, self._p
-        per_matrix = counts.m * counts.n
-        batch = delinearize(_TILE // per_matrix, self.tiling.outer)
-        in_matrix = _TILE % per_matrix if batch else _TILE
-        swizzling, row, column = swizzled(in_matrix, counts.m, counts.n, p.band)
-        return (
-            *(Let(self._batch[axes], position) for axes, position in batch.items()),
-            *swizzling,
-            Let(_ROW, row * p.tile_m),
-            Let(_COLUMN, column * p.tile_n),
-        )
+        work = (*(x for step in self._steps for x in step.before), *self._clear(), *one_tile)
+        scheduler = self._scheduler
+        body = (*scheduler.locate(), *(work if run_if is None else [If(run_if, work)]))
+        return Loop(TILE, CTA, scheduler.tiles, scheduler.grid, body)
 
     def _finish_previous_tile(self, epilogue: Epilogue, deferred: range, finish: Block) -> Block:
         """Runs each deferred subtile under one of this tile's first steps."""
-        has_previous = call("{0} > {1}", _TILE, CTA)
-        step = substitute(self._steps[0], {K: SUBTILE - deferred.start})
+        has_previous = call("{0} > {1}", TILE, CTA)
+        step = substitute(self._steps[0].body, {K: SUBTILE - deferred.start})
         note = "The previous tile's deferred subtiles run under this tile's first MMAs."
         statements = epilogue.run(deferred, before_each=step, store_if=has_previous, note=note)
         if finish:
             statements += (If(has_previous, finish),)
-        return (*statements, *(Let(_for_epilogue(x), x) for x in self._coordinates))
+        return (*statements, *(Let(_for_epilogue(x), x) for x in self._scheduler.coordinates))
 
     def _main_loops(self) -> Block:
         """Every step that no deferred subtile has taken. It leaves the accumulators in subtiles."""
         if not self._steps:
             return ()
-        first_steps = [self._deferred if n == 0 else 0 for n in range(len(self._steps))]
-        loops = (
-            Loop(K, first_steps[n], self._counts.steps[n], 1, step, note="The main loop.")
-            for n, step in enumerate(self._steps)
-        )
+        loops = []
+        for n, (phase, step) in enumerate(zip(self.tiling.phases, self._steps, strict=True)):
+            first, steps = self._deferred if n == 0 else 0, self._scheduler.steps(phase)
+            loops.append(
+                Loop(K, first, steps, 1, step.body, is_never_empty=not first, note="The main loop.")
+            )
         return (*loops, MmaWait(0, tuple(self._accumulators)), *self._split())
 
     def _clear(self) -> Block:
@@ -182,11 +174,6 @@ class TileLoop:
             Let(_subtiles(acc), split_columns(acc, per_dot * len(dots)))
             for acc, dots in self._accumulators.items()
         )
-
-    def _tile_at(self, row: Var, column: Var, batch: dict[Axes, Var]) -> Tile:
-        rows = Side(self.tiling.m, row, self._p.tile_m, Var("rows"))
-        columns = Side(self.tiling.n, column, self._p.tile_n, Var("columns"))
-        return Tile(batch, rows, columns)
 
 
 def _for_epilogue(coordinate: Var) -> Var:

@@ -1,7 +1,7 @@
 """Which of a matmul's axes are tiled, and where that puts its operands and outputs."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xla_ws import dtypes
 from xla_ws.emitters.hopper.mma import atom_for
@@ -9,7 +9,7 @@ from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Placement, tiled_run
 from xla_ws.fusion.ir.indexing import Axes, extent
-from xla_ws.fusion.ir.instructions import Dot, Id, Load
+from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.mma import MmaAtom
@@ -44,11 +44,16 @@ class Tiling:
     n: Axes
     phases: tuple[Phase, ...]
     outputs: dict[Result, Placement]
+    row_groups: Groups | None
+    """The groups of a ragged `m`."""
 
 
 @dataclass(frozen=True)
 class Counts:
-    """How many tiles lie along `m`, along `n` and in all, and the steps of each main loop."""
+    """How many tiles lie along `m`, along `n` and in all, and the steps of each main loop.
+
+    Where groups decide them, these are for one group that has everything.
+    """
 
     m: int
     n: int
@@ -73,28 +78,55 @@ def tiling_of(spec: MatmulSpec) -> Tiling:
     """Tiles along the axes that let TMA use the operands and the first output where they lie."""
     first_output = [y.index for y in spec.stored[:1]]
     m = tiled_run(spec.rows, [dot.lhs.index for dot in spec.dots] + first_output)
+    row_groups = spec.groups if spec.groups and not spec.groups.are_contracted else None
+    if row_groups:
+        m = row_groups.ragged
     n = tiled_run(spec.columns, [dot.rhs.index for dot in spec.dots] + first_output)
     return Tiling(
         outer=spec.batch + tuple(axis for axis in spec.rows + spec.columns if axis not in m + n),
         m=m,
         n=n,
         phases=tuple(_phase(spec, dots, m, n) for dots in spec.phases),
-        outputs={
-            y: placement.of_output(y.index, dtypes.in_memory(y.dtype), m, n) for y in spec.stored
-        },
+        outputs={y: _of_output(y, m, n, is_ragged=bool(row_groups)) for y in spec.stored},
+        row_groups=row_groups,
     )
+
+
+def _of_output(y: Result, m: Axes, n: Axes, is_ragged: bool) -> Placement:
+    dtype = dtypes.in_memory(y.dtype)
+    placed = placement.of_output(y.index, dtype, m, n)
+    return placement.with_ragged_rows(placed, y.index, dtype, m, n) if is_ragged else placed
 
 
 def _phase(spec: MatmulSpec, dots: dict[Id, Dot], m: Axes, n: Axes) -> Phase:
     first, dtype = next(iter(dots.values())), spec.operand_type
     lhs, rhs = [dot.lhs for dot in dots.values()], [dot.rhs for dot in dots.values()]
     k = tiled_run(first.lhs.index.nested(first.over), [load.index for load in lhs + rhs])
+    groups = first.groups
+    if groups and groups.are_contracted:
+        k = groups.ragged
+
+    def ragged(x: Load, rows: Axes, columns: Axes) -> Placement:
+        placed = placement.of_operand(x, dtype, rows, columns)
+        return placement.with_ragged_rows(placed, x.index, dtype, rows, columns)
+
+    def left(x: Load) -> Placement:
+        if not groups:
+            return placement.of_operand(x, dtype, m, k)
+        return (
+            replace(ragged(x, k, m), transposed=True) if groups.are_contracted else ragged(x, m, k)
+        )
+
+    def right(x: Load) -> Placement:
+        is_ragged = groups and groups.are_contracted
+        return ragged(x, k, n) if is_ragged else placement.of_operand(x, dtype, k, n)
+
     return Phase(
         dots,
         atom_for(dtype),
         outer_k=tuple(axis for axis in first.over if axis not in k),
         k=k,
-        lhs={x: placement.of_operand(x, dtype, m, k) for x in lhs},
-        rhs={x: placement.of_operand(x, dtype, k, n) for x in rhs},
+        lhs={x: left(x) for x in lhs},
+        rhs={x: right(x) for x in rhs},
         is_transposed=spec.is_transposed,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from xla_ws.emitters.hopper import ragged_tma
 from xla_ws.emitters.ir.terms import Value, call
 from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Placement
@@ -36,13 +37,17 @@ def linearize(index: Index, positions: Positions) -> Value:
 
 
 def tma_coordinates(
-    placed: Placement, outer: Positions, row: Value, column: Value
+    placed: Placement, outer: Positions, row: Value, column: Value, end: Value | None = None
 ) -> tuple[Value, ...]:
-    """Where TMA finds the tile that starts at `row` and `column`."""
+    """Where TMA finds the tile that starts at `row` and `column`. A ragged one has an `end`."""
     leading = (linearize(row_major(d.axes), outer) for d in placed.dimensions[:-2])
     last_two = (column, row) if placed.transposed else (row, column)
     coordinates = (*leading, *last_two)
-    return tuple(x + d.start for x, d in zip(coordinates, placed.dimensions, strict=True))
+    at = tuple(x + d.start for x, d in zip(coordinates, placed.dimensions, strict=True))
+    if not placed.is_ragged:
+        return at
+    assert end is not None
+    return ragged_tma.coordinates(at, end + placed.dimensions[-2].start)
 
 
 def _along(position: Value, axes: Axes, run: Axes) -> Value:

@@ -74,6 +74,14 @@ class Arguments:
             self.inputs.append(Binding(self._pointers[load], load.input, load.index))
         return self._pointers[load]
 
+    def rows(self, load: Load, dtype: DType, part: int | None) -> Pointer:
+        """An MMA's operand that the producer's threads gather."""
+        pointer = Pointer(self._name(load), dtype)
+        self.inputs.append(
+            Binding(pointer, load.input, load.index, part=part, is_converted=load.is_converted)
+        )
+        return pointer
+
     def table(self, name: str, dtype: DType) -> Pointer:
         """An input that the host makes for the kernel, such as a block map."""
         binding = Binding(Pointer(name, dtype), None, Index())
@@ -87,6 +95,11 @@ class Arguments:
         placed = Placement(tuple(map(Dimension, dimensions, strides)), transposed=False)
         self.outputs.append(Binding(Pointer(name, dtype), None, Index(), placed))
         return Pointer(name, dtype)
+
+    def zero_records(self) -> None:
+        """For a kernel that need not come to every tile that its records have room for."""
+        self.outputs = [replace(x, zeroed=True) if x.array is None else x for x in self.outputs]
+        self.outputs.sort(key=lambda binding: binding.is_fresh)
 
     def output(
         self,
@@ -131,7 +144,8 @@ class Arguments:
 
 
 def _tensor(name: str, dtype: DType, shape: tuple[int, ...], placed: Placement) -> Tensor:
-    return Tensor(name, dtypes.in_memory(dtype), shape, tuple(d.stride for d in placed.dimensions))
+    strides = tuple(d.stride for d in placed.dimensions)
+    return Tensor(name, dtypes.in_memory(dtype), shape, strides, placed.is_ragged)
 
 
 def _copy(placed: Placement) -> Placement | None:

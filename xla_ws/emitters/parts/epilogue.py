@@ -69,7 +69,8 @@ class Epilogue(Evaluator):
         return not any(self.expression.axes[i].isdisjoint(side.axes) for side in sides)
 
     def _store(self, tensor: Tensor, placed: Placement, outer: Positions, value: Value) -> None:
-        start = tma_coordinates(placed, outer, self.tile.rows.start, self._first_column)
+        rows = self.tile.rows
+        start = tma_coordinates(placed, outer, rows.start, self._first_column, rows.end)
         shape = self.fragment.rows, self.fragment.columns
         self._stores += (Store(tensor, start, value, shape, placed.transposed),)
 

@@ -140,7 +140,7 @@ class Evaluator:
 
     def _by_tma(self, load: Load) -> Read | None:
         """What runs along the columns comes through shared memory, if TMA can move it."""
-        if not self.tile.columns.is_in(load.index):
+        if load.gather or not self.tile.columns.is_in(load.index):
             return None
         if self.tile.rows.is_in(load.index):
             return self._matrix_by_tma(load)
@@ -152,6 +152,8 @@ class Evaluator:
         placed = placement.in_place(load.index, load.dtype, rows.axes, columns.axes)
         matrices = sum(isinstance(statement, Copy) for statement in self.per_subtile)
         if placed is None or matrices == _MAX_MATRICES:
+            return None
+        if placed.transposed and rows.end is not None:  # A group's first row need not be aligned.
             return None
         start = tma_coordinates(placed, self.tile.outer, rows.start, self._first_column)
         copy, window = self._copy(load, placed, start, (rows.size, self.fragment.columns))
@@ -177,12 +179,18 @@ class Evaluator:
         return copy_to_shared(f"{tensor.name}_tile", tensor, start, shape, placed.transposed)
 
     def _by_threads(self, load: Load) -> Value:
-        address = self._arguments.pointer(load) + self._offset(load.index)
+        address = self._arguments.pointer(load) + self._position(load)
         sides = (side for side in (self.tile.rows, self.tile.columns) if side.is_in(load.index))
         mask = all_of(*(side.in_bounds for side in sides))
         if mask is None:
             return call("gl.load({0})", address)
         return call("gl.load({0}, {1}, other=0)", address, mask)
+
+    def _position(self, load: Load) -> Value:
+        if not (gather := load.gather):
+            return self._offset(load.index)
+        row = call("clamped_index({0}, {1})", self._by_threads(gather.indices), gather.rows - 1)
+        return row * gather.width + self._offset(load.within_row)
 
     def _offset(self, index: Index) -> Value:
         """An index's value at each element of the subtile."""

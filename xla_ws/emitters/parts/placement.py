@@ -1,9 +1,10 @@
 """How TMA sees an array: in place if its strides allow that, or else through a relayout copy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xla_ws.dtypes import DType
+from xla_ws.emitters.hopper import ragged_tma
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
@@ -39,6 +40,8 @@ class Placement:
     """Whether the tile's columns come before its rows."""
     packed: bool = False
     """Whether it describes a relayout copy, which XLA makes, and not the array itself."""
+    is_ragged: bool = False
+    """Whether each tile says where the last dimension but one ends."""
 
     @property
     def packed_shape(self) -> tuple[int, ...]:
@@ -115,6 +118,17 @@ def of_input(index: Index, dtype: DType, wanted: DType, rows: Axes, columns: Axe
 def of_operand(load: Load, wanted: DType, rows: Axes, columns: Axes) -> Placement:
     """As `of_input`. A converted operand has the type `wanted` already."""
     return of_input(load.index, wanted if load.is_converted else load.dtype, wanted, rows, columns)
+
+
+def with_ragged_rows(
+    placed: Placement, index: Index, dtype: DType, rows: Axes, columns: Axes
+) -> Placement:
+    """A group starts at any row, so the rows cannot be the contiguous side, even in a copy."""
+    if placed.transposed or len(placed.dimensions) + ragged_tma.EXTRA_RANK > _MAX_RANK:
+        unit = ALIGNMENT // dtype.itemsize
+        dimensions = _row_major(_others(index, rows, columns), rows, columns, unit)
+        placed = Placement(dimensions, transposed=False, packed=True)
+    return replace(placed, is_ragged=True)
 
 
 def of_output(

@@ -19,7 +19,7 @@ def persistent_grid(tiles: int, sms: int) -> int:
     return ceil_div(tiles, waves)
 
 
-def swizzled(tile: Value, rows: int, columns: int, group: int) -> tuple[Block, Value, Value]:
+def swizzled(tile: Value, rows: Value, columns: int, group: int) -> tuple[Block, Value, Value]:
     """The row and column of a numbered tile, after the statements that they need.
 
     Tiles run down a swizzle group of rows, column after column, so that those in flight together
@@ -29,13 +29,14 @@ def swizzled(tile: Value, rows: int, columns: int, group: int) -> tuple[Block, V
         1 3 5
         6 7 8
     """
-    group = min(group, rows)
+    if isinstance(rows, int):
+        group = min(group, rows)
     statements = (
         Let(_GROUP_START, tile // (group * columns) * group),
         Let(_IN_GROUP, tile % (group * columns)),
     )
     height: Value = group
-    if rows % group:
+    if not isinstance(rows, int) or rows % group:
         height = call("gl.minimum({0}, {1})", rows - _GROUP_START, group)
     return statements, _GROUP_START + _IN_GROUP % height, _IN_GROUP // height
 

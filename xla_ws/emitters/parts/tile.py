@@ -16,6 +16,8 @@ class Side:
     size: int
     indices: Var
     """The variable that holds those positions, spread over the threads."""
+    end: Value | None = None
+    """Where its group ends, if the axes are ragged."""
 
     def is_in(self, index: Index) -> bool:
         """Whether an index varies along this side."""
@@ -24,6 +26,8 @@ class Side:
     @property
     def in_bounds(self) -> Value | None:
         """Which of the `indices` are short of the edge, or None if all of them always are."""
+        if self.end is not None:
+            return call("{0} < {1}", self.indices, self.end)
         if extent(self.axes) % self.size == 0:
             return None
         return call("{0} < {1}", self.indices, extent(self.axes))

@@ -29,8 +29,16 @@ from xla_ws.emitters.ir.program import (
     find,
     rewrite,
 )
-from xla_ws.emitters.ir.synchronized import Arrive, CopyIn, Expect, Fence, Wait
-from xla_ws.emitters.ir.terms import Buffer, Read, Window, call
+from xla_ws.emitters.ir.synchronized import (
+    Arrive,
+    ArriveAfterGathers,
+    CopyIn,
+    Expect,
+    Fence,
+    GatherIn,
+    Wait,
+)
+from xla_ws.emitters.ir.terms import Buffer, Read, Rows, Window, call
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.passes.pipelines import Pipeline, buffers_read, find_pipelines
 from xla_ws.emitters.passes.release import LastRead, place_releases
@@ -102,11 +110,17 @@ def _guard(
             body = _guard(statement.body, pipeline_of, readable, is_wide)
             statement = dataclasses.replace(statement, body=body)
         elif isinstance(statement, Copy):
-            statement = CopyIn(**vars(statement), barrier=pipeline_of[statement.window.buffer].full)
+            statement = _started(statement, pipeline_of[statement.window.buffer])
         else:
             _check_reads(statement, readable)
         result += [*before[i], statement, *after[i]]
     return tuple(result)
+
+
+def _started(copy: Copy, pipeline: Pipeline) -> Statement:
+    if isinstance(copy.tensor, Rows):
+        return GatherIn(copy.tensor, copy.at[0], copy.window, role=copy.role, note=copy.note)
+    return CopyIn(**vars(copy), barrier=pipeline.full)
 
 
 def _acquire(use: _Use, block: Block) -> Block:
@@ -116,12 +130,15 @@ def _acquire(use: _Use, block: Block) -> Block:
     wait = Wait(pipeline.empty, pipeline.slot, call("{0} ^ 1", pipeline.parity), role=role)
     if role != Role.PRODUCER:
         return (wait,)
-    size = sum(copy.window.bytes for i in use.writes for copy in find(Copy, block[i]))
+    copies = (copy for i in use.writes for copy in find(Copy, block[i]))
+    size = sum(copy.window.bytes for copy in copies if not copy.gathers)
     return wait, Expect(pipeline.full, pipeline.slot, size, role=role)
 
 
 def _commit(pipeline: Pipeline) -> Block:
     """A consumer says that it has written its rows. TMA says so by itself."""
+    if pipeline.gathers:
+        return (ArriveAfterGathers(pipeline.full, pipeline.slot, role=Role.PRODUCER),)
     if pipeline.writer == Role.PRODUCER:
         return ()
     return Fence(), Arrive(pipeline.full, pipeline.slot)

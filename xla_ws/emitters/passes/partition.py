@@ -2,7 +2,11 @@
 
 import dataclasses
 
-from xla_ws.emitters.hopper.registers import PRODUCER_REGISTERS, consumer_registers
+from xla_ws.emitters.hopper.registers import (
+    GATHERING_REGISTERS,
+    PRODUCER_REGISTERS,
+    consumer_registers,
+)
 from xla_ws.emitters.ir.program import (
     Block,
     If,
@@ -21,10 +25,11 @@ from xla_ws.emitters.ir.program import (
     statements,
     used,
 )
-from xla_ws.emitters.ir.synchronized import CONSUMER_INDEX, Partition
+from xla_ws.emitters.ir.synchronized import CONSUMER_INDEX, GatherIn, Partition
 from xla_ws.emitters.ir.terms import Arange, Fragment, Read, Var, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
+from xla_ws.targets.mma import WARPGROUP
 
 
 def partition(body: Block, p: BlockLevelParameters) -> tuple[Partition, ...]:
@@ -34,9 +39,12 @@ def partition(body: Block, p: BlockLevelParameters) -> tuple[Partition, ...]:
         return (Partition("compute", without_dead_code(body), p.warps, registers=None),)
     _check_scalar(producer)
     consumer = _split_rows(_only(body, Role.CONSUMER), p.consumers)
+    gathers = bool(find(GatherIn, producer))
+    warps, registers = (WARPGROUP, GATHERING_REGISTERS) if gathers else (1, PRODUCER_REGISTERS)
+    left = consumer_registers(p, registers)
     return (
-        Partition("consumer", consumer, p.warps, consumer_registers(p), p.consumers, by_warp=True),
-        Partition("producer", producer, warps=1, registers=PRODUCER_REGISTERS),
+        Partition("consumer", consumer, p.warps, left, p.consumers, by_warp=True),
+        Partition("producer", producer, warps, registers, by_warp=gathers),
     )
 
 

@@ -27,6 +27,7 @@ from xla_ws.emitters.ir.program import (
 from xla_ws.emitters.ir.synchronized import Barrier
 from xla_ws.emitters.ir.terms import Buffer, Read, Value, Var, call
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.targets.mma import WARP, WARPGROUP
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Pipeline:
     empty: Barrier
     is_carried: bool
     """Whether a loop reads what its last iteration wrote, and then writes it again."""
+    gathers: bool
+    """Whether the producer's threads copy some of it, and so each of them arrives."""
 
     @property
     def slot(self) -> Value:
@@ -112,9 +115,19 @@ def _pipeline(buffers: list[Buffer], sites: list[_Site], p: BlockLevelParameters
     else:
         slots = max(_slots_for(site.loop, buffers, sites, p) for site in sites)
     all_consumers = p.consumers * p.arrivals
-    full = Barrier(f"{name}_full", slots, 1 if writer == Role.PRODUCER else all_consumers)
+    copies = [x for site in sites for x in site.writes if isinstance(x, Copy)]
+    copies = [x for x in copies if x.window.buffer in buffers]
+    writers = _producer_arrivals(copies, p) if writer == Role.PRODUCER else all_consumers
+    full = Barrier(f"{name}_full", slots, writers)
     empty = Barrier(f"{name}_empty", slots, all_consumers)
-    return Pipeline(frozenset(buffers), writer, Var(f"{name}_state"), full, empty, is_carried)
+    state, gathers = Var(f"{name}_state"), any(x.gathers for x in copies)
+    return Pipeline(frozenset(buffers), writer, state, full, empty, is_carried, gathers)
+
+
+def _producer_arrivals(copies: Sequence[Copy], p: BlockLevelParameters) -> int:
+    """One thread says how many bytes TMA will bring, and each one that gathers arrives too."""
+    gathering_warps = WARPGROUP if p.warp_specialize else p.warps
+    return 1 + gathering_warps * WARP if any(x.gathers for x in copies) else 1
 
 
 def _carries(site: _Site, buffer: Buffer) -> bool:

@@ -19,6 +19,7 @@ _IMPORTS = {
     "gl": "from triton.experimental.gluon import language as gl",
     "hopper": "from triton.experimental.gluon.language.nvidia import hopper",
     "tma": "from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma",
+    "async_copy": "from triton.experimental.gluon.language.nvidia.ampere import async_copy",
     "libdevice": "from triton.language.extra import libdevice",
 }
 _INDENT = "    "
@@ -179,8 +180,12 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
             return f"for {s.variable.name} in {kind}({_terms(bounds)}):"
         case program.If():
             return f"if {_term(s.condition)}:"
-        case program.Copy():
-            return f"copy({s.tensor.name}[{_terms(s.at)}], to={_term(s.window)})"
+        case program.Copy(tensor=terms.Rows() as rows):
+            return (
+                f"copy({rows.pointer.name}[{_terms([rows.offsets, *s.at])}], to={_term(s.window)})"
+            )
+        case program.Copy(tensor=terms.Tensor() as tensor):
+            return f"copy({tensor.name}[{_terms(s.at)}], to={_term(s.window)})"
         case program.Store():
             verb = "add" if s.adds else "store"
             value = f"{_term(s.value)}.T" if s.transposed else _term(s.value)
@@ -207,6 +212,10 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
         case synchronized.CopyIn():
             barrier, window = _slot(s.barrier, s.window.slot), _term(s.window)
             return f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {window})"
+        case synchronized.GatherIn(rows=rows):
+            return f"gather({_terms([rows.pointer, rows.offsets, s.column, rows.width, s.window])})"
+        case synchronized.ArriveAfterGathers():
+            return f"async_copy.mbarrier_arrive({_slot(s.barrier, s.slot)}, increment_count=False)"
         case synchronized.CopyOut():
             verb = "atomic_add" if s.adds else "store"
             return f"tma.async_{verb}({s.tensor.name}, [{_terms(s.at)}], {_term(s.window)})"

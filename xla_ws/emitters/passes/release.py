@@ -119,7 +119,7 @@ def _follow_loop(loop: Loop, path: _Path, queue: _Queue) -> tuple[list[_Placed],
     in_later, after_later = _follow(loop.body, path, after_first)
     if after_later != after_first:
         raise BuildError(f"the MMAs in flight over {loop.variable.name} do not settle at once")
-    if not loop.trips:
+    if not (loop.trips or loop.is_never_empty):
         raise BuildError(f"the loop over {loop.variable.name} leaves an MMA but may never run")
 
     is_first = call("{0} == {1}", loop.variable, loop.start)

@@ -12,7 +12,7 @@ from xla_ws import dtypes
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Load
-from xla_ws.hlo.graph import JOINS, VIEWS, Node
+from xla_ws.hlo.graph import DOTS, JOINS, VIEWS, Node
 from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
 
@@ -91,7 +91,7 @@ def find_copies(
 
 def _of_operand(node: Node, read: int, fused: Sequence[Node]) -> Copy | None:
     """An operand of a dot, which XLA may compute in the prologue of its GEMM."""
-    uses = [(dot, x) for dot in fused for x in dot.operands if node in dot_nodes.lineage(x)]
+    uses = [(dot, x) for dot in fused for x in dot.factors if node in dot_nodes.lineage(x)]
     is_in_a_loop = bool(uses) and all(_has_a_vector(dot) for dot, _ in uses)
 
     @functools.cache
@@ -158,7 +158,7 @@ def _is_computed_on_the_fly(node: Node, by_dots: bool) -> bool:
     # A call is a fusion of ours, in whose place XLA would have had a kernel of its own.
     consumers = {*_IN_LOOPS, "reduce", "func.call"}
     if by_dots:
-        consumers.add("dot")
+        consumers |= DOTS
     return all(_name(user) in consumers for user in _users(node))
 
 
@@ -201,7 +201,7 @@ def _is_written_beside(source: Node, copy: Node) -> bool:
     """Whether XLA runs a kernel for `source` that can write `copy` too, as a norm's does."""
     if _name(source) == "reduce":
         return _is_large(source.operands[0], copy)
-    is_computed = source.op == "dot" or _is_computed_on_the_fly(source, by_dots=True)
+    is_computed = source.is_dot or _is_computed_on_the_fly(source, by_dots=True)
     return is_computed and _is_large(source, copy)
 
 

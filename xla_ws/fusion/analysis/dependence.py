@@ -20,7 +20,7 @@ class Dependence:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._tracked = [node for node in graph.nodes if node.op in ("dot", "reduce")]
+        self._tracked = [node for node in graph.nodes if node.is_dot or node.op == "reduce"]
         self._bit = {node: 1 << i for i, node in enumerate(self._tracked)}
         # A value that one fusion leaves for another is not in the graph, and holds nothing up.
         self._upstream: dict[Node, int] = collections.defaultdict(int)

@@ -1,7 +1,7 @@
 """Which dots the tensor cores may run, in what type, and where their operands' elements lie."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from xla_ws import dtypes
@@ -13,7 +13,7 @@ from xla_ws.hlo.graph import DotAttributes, Node
 def check(dot: Node) -> None:
     """Raises `Refusal` if no kernel could take `dot`, in whatever type it multiplied."""
     attributes: DotAttributes = dot.attributes["dot"]
-    written = [operand.dtype for operand in dot.operands]
+    written = [operand.dtype for operand in dot.factors]
     if obstacle := dot.attributes.get("obstacle"):
         raise Refusal(obstacle)
     if attributes.pinned_by:
@@ -28,11 +28,11 @@ def check(dot: Node) -> None:
 
 def is_empty(node: Node) -> bool:
     """Whether it is a dot with an empty operand."""
-    return node.op == "dot" and any(operand.size == 0 for operand in node.operands)
+    return node.is_dot and any(operand.size == 0 for operand in node.operands)
 
 
 def stored_types(dot: Node) -> set[dtypes.DType]:
-    return {origin(x).dtype for x in dot.operands}
+    return {origin(x).dtype for x in dot.factors}
 
 
 def is_wide(dot: Node) -> bool:
@@ -57,7 +57,7 @@ def origin(operand: Node) -> Node:
 def readers(value: Node) -> Iterator[Node]:
     """The dots with an operand whose origin is `value`."""
     for user in value.users:
-        if user.op == "dot":
+        if user.is_dot:
             yield user
         elif user.is_view or _widens(user):
             yield from readers(user)
@@ -65,7 +65,7 @@ def readers(value: Node) -> Iterator[Node]:
 
 def sharing_an_operand(dot: Node) -> set[Node]:
     """The dots with an operand of the same origin as one of `dot`'s, itself among them."""
-    return {reader for operand in dot.operands for reader in readers(origin(operand))}
+    return {reader for operand in dot.factors for reader in readers(origin(operand))}
 
 
 def is_worth_sharing(value: Node, left_to_xla: Container[Node]) -> bool:
@@ -87,7 +87,20 @@ def contracted_size(dot: Node) -> int:
     return math.prod(contracted_shape(dot))
 
 
+def group_count(dot: Node) -> int:
+    """A dense dot has one group."""
+    return dot.operands[2].shape[-1] if dot.attributes["dot"].ragged else 1
+
+
+def group_dimension(dot: Node) -> int | None:
+    """The dimension along which the right operand has a matrix for each group, if it has one."""
+    attributes: DotAttributes = dot.attributes["dot"]
+    return attributes.ragged.group_dimension if attributes.ragged else None
+
+
 class Sizes(NamedTuple):
+    """A ragged dot has the sizes of a dense one with as many multiplications."""
+
     batch: int
     m: int
     n: int
@@ -95,10 +108,11 @@ class Sizes(NamedTuple):
 
 
 def sizes(dot: Node) -> Sizes:
-    lhs, rhs = dot.operands
+    lhs, rhs = dot.factors
     batch = math.prod(lhs.shape[d] for d in dot.attributes["dot"].batch[0])
     k = contracted_size(dot)
-    return Sizes(batch, lhs.size // (batch * k), rhs.size // (batch * k), k)
+    matrices = 1 if group_dimension(dot) is None else group_count(dot)
+    return Sizes(batch, lhs.size // (batch * k), rhs.size // (batch * k * matrices), k)
 
 
 def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:
@@ -106,17 +120,26 @@ def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:
 
     For `x @ w`, the element `[m, n]` and the term `k` give `x[m, k]` and `w[k, n]`.
     """
+    coordinates = operand_coordinates(dot, unravel(index, dot.shape), contracted)
+    return [ravel(at, x.shape) for at, x in zip(coordinates, dot.factors, strict=True)]
+
+
+def operand_coordinates(
+    dot: Node, result: Iterable[Index], contracted: Index, group: Index | None = None
+) -> list[list[Index]]:
+    """As `operand_indices`, by dimensions. `group` is the place along a `group_dimension`."""
     attributes: DotAttributes = dot.attributes["dot"]
-    at = iter(unravel(index, dot.shape))
+    at = iter(result)
     shared = [next(at) for _ in attributes.batch[0]] + unravel(contracted, contracted_shape(dot))
-    indices = []
-    for operand, batch, summed in zip(
-        dot.operands, attributes.batch, attributes.contracted, strict=True
-    ):
-        known = dict(zip(batch + summed, shared, strict=True))
-        coordinates = [known[d] if d in known else next(at) for d in range(len(operand.shape))]
-        indices.append(ravel(coordinates, operand.shape))
-    return indices
+    coordinates = []
+    for side, operand in enumerate(dot.factors):
+        known = dict(zip(attributes.batch[side] + attributes.contracted[side], shared, strict=True))
+        if side == 1 and group is not None and (d := group_dimension(dot)) is not None:
+            known[d] = group
+        coordinates.append(
+            [known[d] if d in known else next(at) for d in range(len(operand.shape))]
+        )
+    return coordinates
 
 
 def other_indices(dot: Node, side: int, index: Index, free: Index) -> tuple[Index, Index]:

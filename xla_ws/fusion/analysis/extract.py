@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Mapping
 
 from xla_ws import dtypes
-from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.analysis import dot_nodes, ragged
 from xla_ws.fusion.analysis.region import MAX_NODES
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.expression import Builder
@@ -13,6 +13,7 @@ from xla_ws.fusion.ir.indexing import Index, Inexpressible, Space, row_major
 from xla_ws.fusion.ir.instructions import (
     Constant,
     Dot,
+    Groups,
     Id,
     Instruction,
     Iota,
@@ -22,7 +23,7 @@ from xla_ws.fusion.ir.instructions import (
     Sum,
 )
 from xla_ws.fusion.numerics.cancellation import EXACT, is_cancellation_sensitive
-from xla_ws.hlo.graph import JOINS, Node
+from xla_ws.hlo.graph import JOINS, RAGGED_DOT, Node
 from xla_ws.pointwise import OPS, is_rounding_sensitive
 from xla_ws.utils.closure import closure
 
@@ -177,6 +178,11 @@ class Extractor:
     def _dot(self, node: Node, index: Index) -> Dot:
         self.dots[node] = None
         over = self._space.inner(dot_nodes.sizes(node).k)
+        if node.op == RAGGED_DOT:
+            at = ragged.positions(node, index, row_major(over), self._space)
+            lhs, rhs, sizes = map(self.dot_operand, node.operands, at.in_operands)
+            groups = Groups(sizes, at.groups, at.ragged, ragged.is_contracted(node))
+            return Dot(lhs, rhs, node.dtype, over, node.locate(), groups)
         indices = dot_nodes.operand_indices(node, index, row_major(over))
         lhs, rhs = map(self.dot_operand, node.operands, indices)
         return Dot(lhs, rhs, node.dtype, over, node.locate())

@@ -104,4 +104,4 @@ def _is_in_memory(node: Node, prologue: Collection[Node]) -> bool:
 
 def _is_stored_for_others(operand: Node) -> bool:
     """Whether XLA writes it for a reader that is no dot, and no call that has taken one's place."""
-    return region.must_be_stored(operand, (), but_for=lambda x: x.op in ("dot", "func.call"))
+    return region.must_be_stored(operand, (), but_for=lambda x: x.is_dot or x.op == "func.call")

@@ -72,7 +72,7 @@ def addends(dot: Node) -> list[Node]:
     while len(total.users) == 1 and is_linear(total.users[0]):
         total = total.users[0]
     terms = closure([total], private_terms)
-    return sorted((node for node in terms if node.op == "dot"), key=lambda node: node.position)
+    return sorted((node for node in terms if node.is_dot), key=lambda node: node.position)
 
 
 def sums(region: Region) -> list[Node]:

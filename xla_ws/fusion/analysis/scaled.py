@@ -20,7 +20,7 @@ from xla_ws.utils.closure import closure
 
 def applies(dot: Node, options: Options) -> bool:
     """Whether `dot` needs the accuracy and the range of TF32, and no more."""
-    if dot.op != "dot" or not dot_nodes.is_wide(dot):
+    if not dot.is_dot or not dot_nodes.is_wide(dot):
         return False
     precision = dot.attributes["dot"].precision
     if precision == Precision.DEFAULT:

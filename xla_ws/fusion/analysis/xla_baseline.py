@@ -26,6 +26,8 @@ class Gemm:
     """It is wide, and asks for more than TF32."""
     has_k_major_operand: bool = True
     """TF32's MMAs read no other, so without one cuBLAS must transpose both on the way."""
+    groups: int = 1
+    """XLA runs a ragged dot once for each group, on a copy in which the other groups are zero."""
 
     @classmethod
     def of(cls, dot: Node, merged: int = 1) -> "Gemm":
@@ -35,16 +37,18 @@ class Gemm:
             has_columns = x.shape[-1:] == dot.shape[-1:]
             return x.shape[-1] * x.dtype.itemsize * (merged if has_columns else 1)
 
-        arrays = dot, *dot.operands
+        arrays = dot, *dot.factors
         rows = [(x, row_bytes(x)) for x in arrays if len(x.shape) > 1]
         total = sum(x.bytes for x in arrays)
         padded = sum(x.bytes for x, row in rows if row % ALIGNMENT)
         straddles = any(row % CACHE_LINE for _, row in rows)
         is_wide = dot_nodes.is_wide(dot)
         is_full_f32 = is_wide and dot.attributes["dot"].precision == Precision.F32
-        summed = zip(dot.operands, dot.attributes["dot"].contracted, strict=True)
+        summed = zip(dot.factors, dot.attributes["dot"].contracted, strict=True)
         is_k_major = any(len(x.shape) - 1 in dimensions for x, dimensions in summed)
-        return cls(dot_nodes.sizes(dot), total, padded, is_wide, straddles, is_full_f32, is_k_major)
+        sizes, groups = dot_nodes.sizes(dot), dot_nodes.group_count(dot)
+        total += (groups - 1) * dot.operands[0].bytes
+        return cls(sizes, total, padded, is_wide, straddles, is_full_f32, is_k_major, groups)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class XlaBaseline:
 
     @property
     def saves_a_pass(self) -> bool:
-        return self.epilogue_is_a_kernel or len(self.gemms) > 1
+        return self.epilogue_is_a_kernel or sum(gemm.groups for gemm in self.gemms) > 1
 
     @property
     def bytes(self) -> int:
@@ -106,7 +110,7 @@ def _gemm_of_views(dot: Node, fused: Sequence[Node]) -> Gemm:
     merged = sum(x.operands[0] is dot.operands[0] and x.shape == dot.shape for x in fused)
     gemm = Gemm.of(dot, merged)
     repeated = (
-        x.bytes - min(y.size for y in dot_nodes.lineage(x)) * x.dtype.itemsize for x in dot.operands
+        x.bytes - min(y.size for y in dot_nodes.lineage(x)) * x.dtype.itemsize for x in dot.factors
     )
     return replace(gemm, bytes=gemm.bytes - sum(repeated))
 

@@ -220,8 +220,9 @@ def _axes(instruction: Instruction, earlier: Sequence[frozenset[Axis]]) -> froze
             return frozenset().union(*(earlier[arg] for arg in args)).difference(over)
         case Operation(args=args):
             return frozenset().union(*(earlier[arg] for arg in args))
-        case Dot(lhs=lhs, rhs=rhs, over=over):
-            return frozenset(lhs.index.axes + rhs.index.axes).difference(over)
+        case Dot(lhs=lhs, rhs=rhs, over=over, groups=groups):
+            counted = groups.axes if groups else ()
+            return frozenset(lhs.index.axes + rhs.index.axes + counted).difference(over)
         case Load(index=index) | Iota(index=index):
             return frozenset(index.axes)
     return frozenset()

@@ -104,7 +104,13 @@ class Space:
 
     def inner(self, size: int) -> Axes:
         """The range of a dot's sum, or of its features. Dots share it, and so share operands."""
-        name = f"inner{size}"
+        return self._range(f"inner{size}", size)
+
+    def groups(self, count: int) -> Axes:
+        """The range that counts the groups of a ragged dot's rows."""
+        return self._range(f"groups{count}", count)
+
+    def _range(self, name: str, size: int) -> Axes:
         self._cuts.setdefault(name, {1, size})
         return self.axes(name)
 

@@ -21,6 +21,15 @@ class Id(int):
 
 
 @dataclass(frozen=True)
+class Gather:
+    """Takes rows of an array by their numbers. As in XLA, one out of range is clamped."""
+
+    indices: "Load"
+    rows: int
+    width: int
+
+
+@dataclass(frozen=True)
 class Load:
     """An element of one of the fusion's inputs."""
 
@@ -31,12 +40,35 @@ class Load:
     """With more than one, it is a dot's f32 operand, which MMAs read as a sum of parts in bf16."""
     is_converted: bool = False
     """Whether MMAs read a copy of the whole array in their own type. See `launch/scaled/`."""
+    gather: Gather | None = None
+    """With one, `index` is a position in the gathered array, which is not in memory."""
+
+    @property
+    def within_row(self) -> Index:
+        """The part of a gather's index that its indices do not replace."""
+        assert self.gather
+        terms = tuple(term for term in self.index.terms if term[1] < self.gather.width)
+        return Index(self.index.offset % self.gather.width, terms)
 
     @property
     def bytes(self) -> int:
         """What the kernel reads."""
         itemsize = self.parts * dtypes.F16.itemsize if self.is_converted else self.dtype.itemsize
         return extent(self.index.axes) * itemsize
+
+
+@dataclass(frozen=True)
+class Groups:
+    """How a ragged dot cuts the axes `ragged` into groups, which the `axes` count.
+
+    Either `ragged` are rows, and each is multiplied by its own group's matrix; or else they are
+    contracted, and each group has a result of its own.
+    """
+
+    sizes: Load
+    axes: Axes
+    ragged: Axes
+    are_contracted: bool
 
 
 @dataclass(frozen=True)
@@ -48,6 +80,7 @@ class Dot:
     dtype: DType
     over: Axes
     source: Source = field(default=UNKNOWN, compare=False)
+    groups: Groups | None = None
 
     @property
     def swapped(self) -> "Dot":

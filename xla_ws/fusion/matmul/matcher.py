@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
 
 from xla_ws.dtypes import DType
 from xla_ws.errors import Refusal
@@ -13,6 +14,7 @@ from xla_ws.fusion.ir.instructions import Dot
 from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.matmul import epilogue
+from xla_ws.fusion.matmul.epilogue import ExtractedEpilogue
 from xla_ws.fusion.matmul.spec import MatmulSpec, tile_space
 from xla_ws.fusion.matmul.split import ContractionSplitter
 from xla_ws.fusion.numerics import roundings
@@ -40,10 +42,11 @@ class MatmulMatcher(Matcher):
     name = "matmul"
     anchors = frozenset({"dot"})
     is_fallback = True
+    spec_type: ClassVar[type[MatmulSpec]] = MatmulSpec
 
     def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:
         has_matched = False
-        for fusion in candidates(anchor, context):
+        for fusion in self._candidates(anchor, context):
             has_matched = True
             yield [fusion]
         if not has_matched:
@@ -55,19 +58,60 @@ class MatmulMatcher(Matcher):
             reason = f"{interruption}, and {reason}"
         return Miss([anchor], reason)
 
+    def extract(self, grown: Region, outputs: Sequence[Node], dtype: DType) -> ExtractedEpilogue:
+        """The expression of a region whose dots multiply in `dtype`."""
+        return epilogue.extract(grown, outputs)
 
-def candidates(dot: Node, context: Context) -> Iterator[Fusion]:
-    """The legal fusions around `dot`, largest first. The last follows no views."""
-    dtype = scaled.operand_type(dot, context.options)
-    for grown in _regions(dot, context):
-        sums = region.sums(grown)
-        for summed in (sums, []) if sums else ([],):
-            try:
-                fusion = _fusion(grown, summed, dtype, context)
-            except Inexpressible:
-                continue
-            if dot in fusion.dots:
-                yield fusion
+    def _candidates(self, dot: Node, context: Context) -> Iterator[Fusion]:
+        """The legal fusions around `dot`, largest first. The last follows no views."""
+        dtype = scaled.operand_type(dot, context.options)
+        for grown in _regions(dot, context):
+            sums = region.sums(grown)
+            for summed in (sums, []) if sums else ([],):
+                try:
+                    fusion = self._fusion(grown, summed, dtype, context)
+                except Inexpressible:
+                    continue
+                if dot in fusion.dots:
+                    yield fusion
+
+    def _fusion(
+        self, grown: Region, summed: Sequence[Node], dtype: DType, context: Context
+    ) -> Fusion:
+        """The fusion that computes a region and the sums `summed`. It may raise `Inexpressible`."""
+        options = context.options
+        stored = region.outputs(grown, summed, converts=lambda user: scaled.applies(user, options))
+        outputs = (*sorted(stored, key=lambda node: (-node.bytes, -node.position)), *summed)
+        if not outputs:
+            raise Refusal("nothing uses its result")
+        found = self.extract(grown, outputs, dtype)
+        is_scaled = any(scaled.applies(dot, options) for dot in found.dots)
+        if len(found.expression.of_type(Dot)) > (1 if is_scaled else MAX_DOTS):
+            raise Inexpressible
+
+        rounded = roundings.in_an_epilogue(found.expression, outputs, options)
+        if is_scaled:
+            rounded = scaled.with_converted_operands(rounded)
+        converted = sorted({x.input for x in rounded.operands if x.is_converted})
+        prologues, inputs = context.prologues.of(found.inputs, converted)
+        spec = self.spec_type(
+            **tile_space(rounded, found.axes),
+            operand_type=dtype,
+            prologues=prologues,
+            inputs=ArrayType.each(inputs),
+            outputs=ArrayType.each(outputs),
+            output_indices=found.output_indices,
+        )
+        # Dots in one main loop must sum over the same axes.
+        if len(spec.phases) == 1 and len({dot.over for dot in spec.dots}) > 1:
+            raise Inexpressible
+        if len({dot.groups for dot in spec.dots}) > 1:
+            raise Inexpressible
+        baseline = baseline_of(
+            simplified(found.expression), grown, found.dots, found.inputs, outputs
+        )
+        splitter = None if spec.groups else ContractionSplitter(spec)
+        return Fusion(spec, found.dots, inputs, outputs, baseline, splitter=splitter)
 
 
 def _regions(dot: Node, context: Context) -> Iterator[Region]:
@@ -117,43 +161,15 @@ def _with_partners(dot: Node, others: Iterable[Node], context: Context) -> list[
     return dots
 
 
+def _groups(dot: Node) -> tuple[Sequence[Node], bool]:
+    """The sizes of a ragged dot's groups, and whether it has ragged rows."""
+    return dot.operands[2:], dot_nodes.group_dimension(dot) is not None
+
+
 def _multiply_alike(dot: Node, other: Node, options: Options) -> bool:
-    if scaled.applies(other, options):
+    if scaled.applies(other, options) or _groups(other) != _groups(dot):
         return False
     try:
         return scaled.operand_type(other, options) == scaled.operand_type(dot, options)
     except Refusal:
         return False
-
-
-def _fusion(grown: Region, summed: Sequence[Node], dtype: DType, context: Context) -> Fusion:
-    """The fusion that computes a region and the sums `summed`. It may raise `Inexpressible`."""
-    options = context.options
-    stored = region.outputs(grown, summed, converts=lambda user: scaled.applies(user, options))
-    outputs = (*sorted(stored, key=lambda node: (-node.bytes, -node.position)), *summed)
-    if not outputs:
-        raise Refusal("nothing uses its result")
-    found = epilogue.extract(grown, outputs)
-    is_scaled = any(scaled.applies(dot, options) for dot in found.dots)
-    if len(found.expression.of_type(Dot)) > (1 if is_scaled else MAX_DOTS):
-        raise Inexpressible
-
-    rounded = roundings.in_an_epilogue(found.expression, outputs, options)
-    if is_scaled:
-        rounded = scaled.with_converted_operands(rounded)
-    converted = sorted({x.input for x in rounded.operands if x.is_converted})
-    prologues, inputs = context.prologues.of(found.inputs, converted)
-    spec = MatmulSpec(
-        **tile_space(rounded, found.axes),
-        operand_type=dtype,
-        prologues=prologues,
-        inputs=ArrayType.each(inputs),
-        outputs=ArrayType.each(outputs),
-        output_indices=found.output_indices,
-    )
-    # Dots in one main loop must sum over the same axes.
-    if len(spec.phases) == 1 and len({dot.over for dot in spec.dots}) > 1:
-        raise Inexpressible
-    baseline = baseline_of(simplified(found.expression), grown, found.dots, found.inputs, outputs)
-    splitter = ContractionSplitter(spec)
-    return Fusion(spec, found.dots, inputs, outputs, baseline, splitter=splitter)

@@ -8,7 +8,7 @@ from typing import ClassVar, TypedDict
 
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Inexpressible, extent
-from xla_ws.fusion.ir.instructions import Dot, Id, Load, Pointwise, Reduction
+from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load, Pointwise, Reduction
 from xla_ws.fusion.ir.widening import is_widening
 from xla_ws.fusion.spec import KernelSpec, Result
 from xla_ws.targets.limits import WIDEST_TILE
@@ -42,6 +42,11 @@ class MatmulSpec(KernelSpec):
         if not dots or _can_share_an_accumulator(self.expression):
             return [{i: dot} for i, dot in dots.items()]
         return [dots]
+
+    @property
+    def groups(self) -> Groups | None:
+        """If its dots are ragged, they all have these."""
+        return next((dot.groups for dot in self.dots), None)
 
     @property
     def stored(self) -> list[Result]:
@@ -94,7 +99,7 @@ def tile_space(expression: Expression, axes: Axes) -> TileSpace:
         rows, columns = rows_and_columns(oriented)
         return extent(rows + columns), [axis in columns for axis in reversed(axes)]
 
-    orientations = itertools.product(*((dot, dot.swapped) for dot in dots.values()))
+    orientations = itertools.product(*map(_orientations, dots.values()))
     best = max(orientations, key=merit)
     rows, columns = rows_and_columns(best)
     if reduced and not columns:
@@ -106,6 +111,11 @@ def tile_space(expression: Expression, axes: Axes) -> TileSpace:
         contracted=best[0].over,
         expression=expression.with_instructions(dict(zip(dots, best, strict=True))),
     )
+
+
+def _orientations(dot: Dot) -> tuple[Dot, ...]:
+    """Ragged rows stay rows, since only those can start anywhere."""
+    return (dot,) if dot.groups and not dot.groups.are_contracted else (dot, dot.swapped)
 
 
 def _can_share_an_accumulator(expression: Expression) -> bool:

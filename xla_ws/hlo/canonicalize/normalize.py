@@ -11,10 +11,10 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func, stablehlo
 
 from xla_ws import jax_internals
-from xla_ws.hlo import frontend, walk
+from xla_ws.hlo import decode, frontend, walk
 from xla_ws.pointwise import OPS
 
-_NOT_POINTWISE = {"ragged_dot", "scan", "top_k"}
+_NOT_POINTWISE = {walk.RAGGED_DOT, "chlo.scan", "chlo.top_k"}
 
 
 def copy(module: ir.Module) -> ir.Module:
@@ -66,7 +66,9 @@ class _Inliner:
                 dialect, _, name = op.name.partition(".")
                 if (callee := walk.callee(op)) and _may_inline(op) and callee not in self._open:
                     _inline(op, self.flattened(callee))
-                elif dialect == "chlo" and name not in OPS and name not in _NOT_POINTWISE:
+                elif op.name == walk.RAGGED_DOT:
+                    _undo_ragged_batch(op)
+                elif dialect == "chlo" and name not in OPS and op.name not in _NOT_POINTWISE:
                     _expand(op)
                 elif len(op.regions):
                     self._flatten(op)
@@ -75,8 +77,8 @@ class _Inliner:
 def _may_inline(op: ir.Operation) -> bool:
     if op.name == "func.call":
         return not frontend.pin(op) and "sdy.sharding" not in op.attributes
-    dialect, _, name = op.attributes["name"].value.partition(".")
-    return dialect == "chlo" and name not in _NOT_POINTWISE and not frontend.pin(op)
+    name = op.attributes["name"].value
+    return name.startswith("chlo.") and name not in _NOT_POINTWISE and not frontend.pin(op)
 
 
 def _inline(op: ir.Operation, function: ir.Operation) -> None:
@@ -92,6 +94,23 @@ def _inline(op: ir.Operation, function: ir.Operation) -> None:
         results = jax_internals.inlined_func_call(function, list(op.operands), op.location)
     for old, new in zip(op.results, results, strict=True):
         old.replace_all_uses_with(new)
+    op.erase()
+
+
+def _undo_ragged_batch(op: ir.Operation) -> None:
+    """Groups of a batch's entries change nothing, so such a ragged dot is a dense one."""
+    dot = decode.ragged_dot_attributes(op)
+    assert dot.ragged
+    if dot.ragged.dimension not in dot.batch[0] or dot.pinned_by:
+        return
+    numbers = stablehlo.DotDimensionNumbers.get(*dot.batch, *dot.contracted)
+    precisions = [stablehlo.PrecisionAttr.get(name) for name in decode.precision_names(op)]
+    with ir.InsertionPoint(op), op.location:
+        lhs, rhs, _ = op.operands
+        dense = stablehlo.dot_general(
+            op.result.type, lhs, rhs, numbers, precision_config=ir.ArrayAttr.get(precisions)
+        )
+    frontend.replace(op, dense)
     op.erase()
 
 

@@ -10,7 +10,7 @@ carry becomes a captured value, and the mask is then rematerialized inside:
 
 from jax.extend.mlir import ir
 
-from xla_ws.hlo import decode, flow, walk
+from xla_ws.hlo import flow, walk
 from xla_ws.hlo.regions import edit, remat
 from xla_ws.utils.closure import closure
 
@@ -58,4 +58,4 @@ def sink_expansions(op: ir.Operation) -> None:
 def is_multiplied(value: ir.Value) -> bool:
     """Whether a dot reads it from memory, so that it is best made once."""
     forms = closure([value], lambda x: (op.result for op in flow.users(x) if remat.is_view(op)))
-    return any(decode.name_of(op) == "dot" for form in forms for op in flow.users(form))
+    return any(op.name in walk.ALL_DOTS for form in forms for op in flow.users(form))

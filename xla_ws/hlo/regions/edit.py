@@ -36,7 +36,7 @@ def is_array(value: ir.Value) -> bool:
 
 
 def holds_a_dot(op: ir.Operation) -> bool:
-    return any(inner.name == "stablehlo.dot_general" for inner in walk.nested(op))
+    return any(inner.name in walk.ALL_DOTS for inner in walk.nested(op))
 
 
 def substitute(place: ir.Block | ir.Operation, values: Mapping[ir.Value, ir.Value]) -> None:

@@ -228,7 +228,7 @@ def _repeats_a_dot(links: Links) -> bool:
             elif decode.name_of(op):
                 operands = (number(links.values.get(x, x)) for x in op.operands)
                 numbers[op.result] = number((repr(decode.meaning_of(op)), *operands))
-        return {number(op.result) for op in operations if decode.name_of(op) == "dot"}
+        return {number(op.result) for op in operations if op.name in walk.ALL_DOTS}
 
     return not dots(links.forward).isdisjoint(dots(links.backward))
 

@@ -29,7 +29,7 @@ _MAY_CANCEL = {
 """The pointwise operations that XLA may drop, given what comes before them."""
 _IDENTITIES = 0, 1, -1, math.inf, -math.inf
 """With one of these as its other operand, XLA may drop any pointwise operation."""
-_DOTS_AND_CONVOLUTIONS = *walk.DOTS, "stablehlo.convolution", "chlo.ragged_dot"
+_DOTS_AND_CONVOLUTIONS = *walk.ALL_DOTS, "stablehlo.convolution"
 _ANNOTATIONS = "Sharding", "LayoutConstraint", "annotate_device_placement"
 
 

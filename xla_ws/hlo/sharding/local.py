@@ -14,7 +14,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws.errors import Refusal
 from xla_ws.hlo import build, decode
-from xla_ws.hlo.graph import TRANSFERS, Node
+from xla_ws.hlo.graph import DOTS, TRANSFERS, Node
 from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.sharding import hints, shardy
 from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes, Sharding
@@ -95,11 +95,11 @@ class LocalReader(BlockReader):
         self, op: ir.Operation, operation: Operation, operands: tuple[Node, ...], reason: str
     ) -> None:
         """Leaves `op` opaque. A dot stays in the graph, whole, so that the report can say why."""
-        if operation.op == "dot":
+        if operation.op in DOTS:
             self._moved_by_xla.update(operands)
             whole = tuple(self._resharded(x, Sharding.replicated(len(x.shape))) for x in operands)
             attributes = {**operation.attributes, "obstacle": reason}
-            operands = (self._add("dot", whole, op.result, attributes),)
+            operands = (self._add(operation.op, whole, op.result, attributes),)
         self._opaque(op.name, operands, op.result)
 
     def _local(
@@ -173,7 +173,7 @@ class LocalReader(BlockReader):
     def _classify(self, node: Node, operation: Operation, operands: Sequence[Node]) -> None:
         repeats = node.op == "broadcast" and node.size > node.operands[0].size
         follows_a_fusable = not repeats and not self._fusable.isdisjoint(operands)
-        if follows_a_fusable or node.op in ("dot", "reduce"):
+        if follows_a_fusable or node.op in (*DOTS, "reduce"):
             self._fusable.add(node)
         else:
             self._rematerializable[node] = operation, operands
@@ -208,7 +208,7 @@ class LocalReader(BlockReader):
         """Drops what nothing reads, since a transfer would pass for a use."""
         dead = set()
         for node in reversed(self.graph.nodes):
-            if not node.users and node.op != "dot" and (node.is_known or node.op in TRANSFERS):
+            if not node.users and not node.is_dot and (node.is_known or node.op in TRANSFERS):
                 dead.add(node)
                 for operand in dict.fromkeys(node.operands):
                     operand.users.remove(node)

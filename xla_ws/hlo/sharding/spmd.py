@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_ws.errors import Refusal
-from xla_ws.hlo.graph import JOINS, DotAttributes
+from xla_ws.hlo.graph import JOINS, RAGGED_DOT, DotAttributes
 from xla_ws.hlo.sharding.mesh import MeshAxes, Sharding, count, spelled, without
 
 type Shape = tuple[int, ...]
@@ -28,6 +28,8 @@ class Operation:
         """The result's sharding, from the operands'. The first to have an axis wins."""
         if self.op == "reshape":
             return given[0].reshaped(self.operands[0], self.shape)
+        if self.op == RAGGED_DOT:
+            return Sharding.replicated(len(self.shape))
         dimensions: list[MeshAxes] = [()] * len(self.shape)
         for sharding, links in zip(given, self._links(), strict=True):
             for axes, d in zip(sharding.dimensions, links, strict=True):
@@ -46,6 +48,10 @@ class Operation:
         """
         if self.op == "dot":
             return self._dot(given, wanted)
+        if self.op == RAGGED_DOT:
+            if any(sharding.axes for sharding in (*given, wanted)):
+                raise Refusal("XLA chooses how to partition a ragged dot: put it in a shard_map")
+            return list(given), wanted
         if self.op == "reduce":
             summed = sum((given[0].dimensions[d] for d in self.attributes["dimensions"]), ())
             return list(given), Sharding(self.natural(given).dimensions, summed)

@@ -1,7 +1,7 @@
 """Takes the 16-bit rounding out of a module, to have a reference for its results."""
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import chlo, stablehlo
 
 from xla_ws.hlo import walk
 
@@ -26,8 +26,9 @@ def widen(module: ir.Module) -> None:
             op.attributes["function_type"] = ir.TypeAttr.get(new)
         elif op.name == "stablehlo.reduce_precision":
             op.result.replace_all_uses_with(op.operands[0])
-        elif op.name in (*walk.DOTS, "stablehlo.convolution"):
-            highest = stablehlo.PrecisionAttr.get("HIGHEST")
+        elif op.name in (*walk.ALL_DOTS, "stablehlo.convolution"):
+            dialect = chlo if op.name == walk.RAGGED_DOT else stablehlo
+            highest = dialect.PrecisionAttr.get("HIGHEST")
             op.attributes["precision_config"] = ir.ArrayAttr.get([highest, highest])
             if "algorithm" in op.attributes:
                 del op.attributes["algorithm"]

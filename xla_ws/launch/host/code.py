@@ -39,7 +39,7 @@ class HostCode:
         return Prepared()
 
     def table(self, inputs: Sequence[Array]) -> Array:
-        """The kernel's block map."""
+        """The table that steers the kernel, such as a block map."""
         raise NotImplementedError(f"{type(self).__name__} makes no table")
 
     def merge(self, raw: RawOutputs) -> dict[int, Array]:

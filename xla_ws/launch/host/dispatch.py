@@ -13,7 +13,7 @@ from jax import Array, ShapeDtypeStruct
 
 from xla_ws import dtypes
 from xla_ws.emitters.kernel import Descriptor, Kernel
-from xla_ws.emitters.parts.arguments import BLOCK_MAP, SCALES, Binding
+from xla_ws.emitters.parts.arguments import SCALES, Binding
 from xla_ws.errors import BuildError
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.cuda import libraries
@@ -68,7 +68,7 @@ class Call:
 
         def argument(b: Binding) -> Array:
             if b.array is None:
-                return self.host.table(inputs) if b.name == BLOCK_MAP else tables[b.name]
+                return tables[b.name] if b.name in tables else self.host.table(inputs)
             if b.is_converted:
                 return packing.pack(converted[b.array][b.part or 0], replace(b, part=None))
             if b.part is not None:

@@ -12,8 +12,8 @@ class Outline:
     """What a fusion and an entry of version 1 can both tell about themselves.
 
     A layout has a letter for each run of axes in memory, outermost first: `b` for the batch, `m`
-    for rows, `n` for columns and `k` for any other. In `x @ w`, a row-major `x` is `mk` and `w` is
-    `kn`. A scalar's layout is `1`.
+    for rows, `n` for columns, `g` for groups and `k` for any other. In `x @ w`, a row-major `x` is
+    `mk` and `w` is `kn`. A scalar's layout is `1`.
     """
 
     results: tuple[KeyTerm, ...]

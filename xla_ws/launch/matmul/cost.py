@@ -38,10 +38,19 @@ _UNBUFFERED_RATE = 24
 _FULL_RATE_COLUMNS = 32
 
 
-def seconds(spec: MatmulSpec, p: MatmulParameters, card: Card, amortizes_fetch: bool) -> Estimate:
-    """With `amortizes_fetch`, the wait for the epilogue's code is shared among waves of tiles."""
+def seconds(
+    spec: MatmulSpec,
+    p: MatmulParameters,
+    card: Card,
+    amortizes_fetch: bool,
+    counts: Counts | None = None,
+) -> Estimate:
+    """With `amortizes_fetch`, the wait for the epilogue's code is shared among waves of tiles.
+
+    `counts` are the expected ones, if the data decides them.
+    """
     tiling, slots = tiling_of(spec), epilogue_slots(spec)
-    counts = Counts.of(tiling, p)
+    counts = counts or Counts.of(tiling, p)
     waves = ceil_div(counts.tiles, card.sms)
     cycles = _cycles(tiling, counts, waves, slots, p, card)
     busy = roofline.busy_time(spec, cycles, card)
@@ -86,7 +95,8 @@ def _cycles(
 ) -> float:
     """Those of the SM that has most tiles."""
     busy_share = min(counts.tiles / card.sms, 1)
-    main_loops = sum(x.steps(p) * _step_cycles(x, p, busy_share, card) for x in tiling.phases)
+    phases = zip(tiling.phases, counts.steps, strict=True)
+    main_loops = sum(steps * _step_cycles(x, p, busy_share, card) for x, steps in phases)
 
     # Every tile but the last hides some of its epilogue under the next tile's MMAs.
     deferred_share = counts.deferred_subtiles(p, card.sms) * p.piece / p.tile_n

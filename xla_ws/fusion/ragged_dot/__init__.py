@@ -1,0 +1,1 @@
+"""Finds ragged dots with their epilogues, and the gathers that feed them."""

@@ -1,0 +1,30 @@
+"""What the kernel of a ragged dot must compute."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.ir.instructions import Groups
+from xla_ws.fusion.matmul.spec import MatmulSpec
+
+
+@dataclass(frozen=True)
+class RaggedDotSpec(MatmulSpec):
+    """A matmul whose rows, or else whose sums, are cut into groups at run time.
+
+    Rows past the last group have a product of zero, and so has an empty group's sum.
+    """
+
+    kind: ClassVar[str] = "ragged_dot"
+
+    @property
+    def groups(self) -> Groups:
+        groups = super().groups
+        assert groups
+        return groups
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The ragged one of `m` and `k` is that of all groups together."""
+        batch = extent(axis for axis in self.batch if axis not in self.groups.axes)
+        return {**super().sizes, "batch": batch, "groups": extent(self.groups.axes)}

@@ -1,0 +1,1 @@
+"""The family of ragged dots: their tables, their cost and their keys."""
