@@ -24,6 +24,8 @@ class Case:
     """The arrays that `program` takes."""
     peers: Mapping[str, Callable[[], Program]] = field(default_factory=dict)
     """Other JAX functions of the same arguments."""
+    yardsticks: Mapping[str, Callable[[], Program]] = field(default_factory=dict)
+    """Functions of the same arguments that do like work for another result. They are only timed."""
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Other options of the backend, under each of which the program races too."""
     foreign: Mapping[str, Callable[..., Callable[..., Any] | None]] = field(default_factory=dict)
@@ -32,6 +34,8 @@ class Case:
     """The same function in less memory, for work that would not fit in f32."""
     sample: Callable[[Array], Array] | None = None
     """For work too large for plain XLA: the part of each array on which to check it."""
+    is_too_large_for_xla: bool = False
+    """Whether plain XLA is left out of the race. Its error is then that of the `reference`."""
     repeats: int = 1
     """How often one call does the work."""
     is_brief: bool = False

@@ -34,7 +34,7 @@ class PreparedCase:
     exact: Future[Compiled]
     """The reference, in f32. It takes the case's sample of the arguments."""
     xla: Future[Compiled] | None
-    """Plain XLA on that sample. A case with no sample has XLA among its contenders instead."""
+    """Plain XLA on that sample. It is None if XLA is among the contenders."""
 
 
 def abstract(program: Callable[..., Program], *given: Any) -> tuple[Callable[..., Any], Any]:
@@ -83,16 +83,18 @@ def prepare(
         sample = jax.eval_shape(lambda xs: _sampled(case, xs), types)
         reference = abstract(case.reference)[0] if case.reference else function
         exact = untuned(jax.jit(widened(reference)), sample)
-        xla = untuned(jax.jit(function), sample) if case.sample else None
+        races_xla = not (case.sample or case.is_too_large_for_xla)
+        plain = reference if case.is_too_large_for_xla else function
+        xla = None if races_xla else untuned(jax.jit(plain), sample)
         given = {"force": case.force, **given}
         with backend.enabled(**given), backend.recording() as reports:
             enter("xla_ws", function)
         for name, changes in case.variants.items():
             with backend.enabled(**{**given, **changes}):
                 enter(name, function)
-        if not case.sample:
+        if races_xla:
             enter("xla", function)
-        for name, peer in case.peers.items():
+        for name, peer in {**case.peers, **case.yardsticks}.items():
             with reporting(on_failure, f"{name} is left out: "):
                 enter(name, abstract(peer)[0])
     fusions = sum(len(report.fusions) for report in reports)
@@ -172,7 +174,8 @@ def _check(
     ours = accuracy.contract(checked("xla_ws"), xla)
     if not ours.holds:
         on_failure(f"xla_ws is outside the numerics contract: {ours}")
-    kept = {name: f for name, f in contenders.items() if name in ("xla_ws", "xla")}
+    settled = "xla_ws", "xla", *case.yardsticks
+    kept = {name: f for name, f in contenders.items() if name in settled}
     for name in [name for name in contenders if name not in kept]:
         with reporting(on_failure, f"{name} is left out: "):
             checked(name)

@@ -8,10 +8,10 @@ from types import ModuleType
 from xla_ws.bench import optional
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.models.common import NEW_TOKENS
-from xla_ws.bench.workloads import copies, float32, kernels, layers, programs, sweep
+from xla_ws.bench.workloads import copies, experts, float32, kernels, layers, programs, sweep
 from xla_ws.errors import InputError
 
-MODELS = "gpt2", "llama", "gemma", "vit"
+MODELS = "gpt2", "llama", "gemma", "vit", "mixture"
 MODES = "inference", "training", "generation"
 _FULL = programs.SIZES["full"]
 _TOKENS = _FULL.batch * _FULL.seq
@@ -67,6 +67,7 @@ SUITES = {
     ),
     "mixed": Suite("batch, sequence, heads, head dim", kernels.MIXED),
     "f32": Suite("sizes", float32.cases()),
+    "moe": Suite("tokens, width, hidden, experts, top; or M, K, N, groups", experts.cases()),
     "decode": Suite(
         "batch, queries, keys, heads, KV heads",
         (_layer(programs.decode_step, grad=False), *kernels.DECODINGS),

@@ -53,6 +53,10 @@ def reduce(reducer: str, value: ir.Value, start: ir.Value, dimensions: Sequence[
     return op.result
 
 
+def in_f32(value: ir.Value) -> ir.Value:
+    return stablehlo.convert(ir.RankedTensorType.get(value.type.shape, ir.F32Type.get()), value)
+
+
 def reshaped(value: ir.Value, shape: Sequence[int]) -> ir.Value:
     return stablehlo.reshape(like(value, shape), value)
 

@@ -32,6 +32,13 @@ class Config:
     cudnn: bool = False
     remat: bool = False
 
+    def mlp_shapes(self) -> dict[str, tuple[int, ...]]:
+        up = self.width, self.hidden
+        return {"gate": up, "up": up, "down": (self.hidden, self.width)}
+
+    def mlp(self, p: Tree, h: Array) -> Array:
+        return (jax.nn.silu(h @ p["gate"]) * (h @ p["up"])) @ p["down"]
+
 
 SIZES = {
     "full": Config(),
@@ -40,7 +47,8 @@ SIZES = {
 
 
 def init(config: Config, key: Array) -> Tree:
-    keys, width = iter(jax.random.split(key, 2 + 7 * config.layers)), config.width
+    shapes, width = config.mlp_shapes(), config.width
+    keys = iter(jax.random.split(key, 2 + (4 + len(shapes)) * config.layers))
     kv_width = width // config.heads * config.kv_heads
 
     def normal(*shape: int) -> Array:
@@ -54,9 +62,7 @@ def init(config: Config, key: Array) -> Tree:
             "v": normal(width, kv_width),
             "out": normal(width, width),
             "mlp_norm": jnp.ones(width, jnp.bfloat16),
-            "gate": normal(width, config.hidden),
-            "up": normal(width, config.hidden),
-            "down": normal(config.hidden, width),
+            **{name: normal(*shape) for name, shape in shapes.items()},
         }
 
     return {
@@ -81,8 +87,7 @@ def _decoder(
         h = _rms_norm(p["attention_norm"], x)
         q, k, v = ((h @ p[name]).reshape(*tokens.shape, -1, head_dim) for name in "qkv")
         x += attend(n, rope(q, positions), rope(k, positions), v).reshape(x.shape) @ p["out"]
-        h = _rms_norm(p["mlp_norm"], x)
-        return x + (jax.nn.silu(h @ p["gate"]) * (h @ p["up"])) @ p["down"]
+        return x + config.mlp(p, _rms_norm(p["mlp_norm"], x))
 
     x = params["embedding"][tokens]
     for n, p in enumerate(params["layers"]):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from xla_ws.bench import flex, pallas
+from xla_ws.bench import pallas, pytorch
 from xla_ws.bench.case import Case
 from xla_ws.bench.workloads.programs import (
     BF16,
@@ -78,7 +78,7 @@ def _attention(name: str, shape: _Shape, backward: bool) -> Case:
     if not name.endswith("cap"):
         return case
     # The library's function has no cap, so FlexAttention takes cuDNN's place.
-    capped_flex = functools.partial(flex.attention, causal=True, cap=_CAP)
+    capped_flex = functools.partial(pytorch.flex_attention, causal=True, cap=_CAP)
     return replace(case, program=lambda: program(_capped), peers={}, foreign={"flex": capped_flex})
 
 
@@ -130,7 +130,7 @@ def _attention_in_f16(name: str, shape: _Shape) -> Case:
             "cudnn": lambda: (functools.partial(library, implementation="cudnn"), ()),
             "pallas": lambda: (pallas.attention(causal), ()),
         },
-        foreign={"flex": functools.partial(flex.attention, causal=causal, scale=1.0)},
+        foreign={"flex": functools.partial(pytorch.flex_attention, causal=causal, scale=1.0)},
         sample=_two_heads,
     )
 

@@ -51,9 +51,11 @@ def normal(*operands: tuple[tuple[int, ...], float], dtype: Any = BF16) -> tuple
 
 
 def with_backward(function: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:
-    def both(q: Array, k: Array, v: Array, cotangent: Array) -> tuple[Array, ...]:
-        out, pullback = jax.vjp(function, q, k, v)
-        return out, *pullback(cotangent)
+    """The result and its gradients. The last argument is the cotangent."""
+
+    def both(*args: Array) -> tuple[Array, ...]:
+        out, pullback = jax.vjp(function, *args[:-1])
+        return out, *pullback(args[-1])
 
     return both
 

@@ -40,19 +40,10 @@ def clamped_index(x: gl.tensor, last: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def row_offsets(
-    indices: gl.tensor,
-    start: gl.tensor,
-    end: gl.tensor,
-    count: gl.constexpr,
-    last: gl.constexpr,
-    pitch: gl.constexpr,
-) -> gl.tensor:
-    """Where the rows start that `count` indices name, and -1 for those from `end` on."""
+def row_numbers(start: gl.tensor, count: gl.constexpr) -> gl.tensor:
+    """Spread over the threads as `gather` needs them."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
-    at = start + gl.arange(0, count, gl.SliceLayout(1, layout))
-    row = gl.load(indices + at, at < end, other=0)
-    return gl.where(at < end, clamped_index(row, last), -1) * pitch
+    return start + gl.arange(0, count, gl.SliceLayout(1, layout))
 
 
 @gluon.jit

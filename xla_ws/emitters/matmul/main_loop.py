@@ -7,7 +7,7 @@ from xla_ws.emitters.ir.program import Block, Copy, MmaWait
 from xla_ws.emitters.ir.terms import Buffer, Var, Window
 from xla_ws.emitters.matmul.gathers import RowGathers
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.matmul.scheduler import TileScheduler
+from xla_ws.emitters.matmul.scheduler import Depth, TileScheduler
 from xla_ws.emitters.matmul.tiling import Phase
 from xla_ws.emitters.parts import split_operands
 from xla_ws.emitters.parts.addressing import tma_coordinates
@@ -59,9 +59,10 @@ class Step:
             note = quote(dots[0].source)
             mmas += split_operands.dot(acc, lhs, rhs, note=note, mirrored=phase.is_transposed)
         previous_step_done = MmaWait(len(mmas), tuple(accumulators(phase, p)))
+        copies = sorted(self._copies, key=lambda copy: copy.gathers)  # TMA's are soon issued.
         self.before: Block = tuple(self._gathers.before)
         """What comes before a tile's first step."""
-        self.body: Block = (*self._copies, *self._gathers.after_copies, *mmas, previous_step_done)
+        self.body: Block = (*self._gathers.each_step, *copies, *mmas, previous_step_done)
 
     def _operand(
         self,
@@ -103,11 +104,15 @@ class Step:
         return Copy(tensor, at, window)
 
     def _gathered(self, side: str, load: Load, part: int | None, window: Window) -> Copy:
-        tile, depth = self._tile, functools.partial(self._scheduler.depth, self._phase)
+        tile, depth = self._tile, self._scheduler.depth(self._phase, K)
         if tile.rows.end is not None:
-            rows = self._gathers.of_tile(load, part, window, tile.rows.start, tile.rows.end)
-            return Copy(rows, (depth(K).start,), window)
-        rows = self._gathers.of_each_step(load, part, window, depth(0), depth(K + 1))
+            rows = self._gathers.of_tile(
+                load, part, window, Depth({}, tile.rows.start, tile.rows.end)
+            )
+            return Copy(rows, (depth.start,), window)
+        rows = self._gathers.of_each_step(
+            load, part, window, functools.partial(self._scheduler.depth, self._phase), K
+        )
         return Copy(rows, ((tile.rows if side == "lhs" else tile.columns).start,), window)
 
     def _window(self, name: str, rows: int, columns: int, transposed: bool) -> Window:

@@ -67,7 +67,7 @@ class TileScheduler:
         return Tile({axes: named(x) for axes, x in self._outer.items()}, rows, columns)
 
     def recorded(self, named: Naming) -> Tile:
-        """The tile's place in arrays that have an entry for each tile, such as a fallback's flags."""
+        """The tile's place in arrays with an entry for each tile, such as a fallback's flags."""
         return self.tile(named)
 
     def steps(self, phase: Phase) -> Value:

@@ -46,7 +46,7 @@ class Entry[T](NamedTuple):
 
 _ENTRY = Entry(Var("matrix"), Var("first_slot"), Var("start"), Var("end"))
 _TILES, _TILES_IN_GROUPS = Var("tiles"), Var("tiles_in_groups")
-_SLOT, _HAS_GROUP = Var("slot"), Var("has_group")
+_SLOT, _HAS_GROUP = Var("own_slot"), Var("has_group")
 
 
 def most_slots(tiling: Tiling, p: MatmulParameters) -> int:

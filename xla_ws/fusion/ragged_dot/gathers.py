@@ -16,7 +16,7 @@ from xla_ws.hlo.graph import RAGGED_DOT, Node
 from xla_ws.targets.limits import ALIGNED_HALVES
 
 _SMALL_TABLE = 8
-"""An epilogue gathers from an array with at most one row to this many, which stays in the caches."""
+"""An epilogue gathers only from an array that is this much smaller, and so stays in the caches."""
 
 
 def with_gathers(found: ExtractedEpilogue, operand_type: DType) -> ExtractedEpilogue:

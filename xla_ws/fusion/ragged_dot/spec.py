@@ -24,6 +24,18 @@ class RaggedDotSpec(MatmulSpec):
         return groups
 
     @property
+    def bytes(self) -> int:
+        """The weights of a group with no rows are not read, and a gathered array is read once."""
+        loads, spared = self.expression.loads, 0.0
+        if not self.groups.are_contracted:
+            unused = (1 - 1 / extent(self.groups.axes)) ** extent(self.groups.ragged)
+            spared = unused * sum(x.bytes for x in {dot.rhs for dot in self.dots})
+        for load in loads:
+            if load.gather:
+                spared += load.bytes * max(1 - load.gather.rows / extent(self.groups.ragged), 0)
+        return super().bytes - int(spared)
+
+    @property
     def sizes(self) -> dict[str, int]:
         """The ragged one of `m` and `k` is that of all groups together."""
         batch = extent(axis for axis in self.batch if axis not in self.groups.axes)

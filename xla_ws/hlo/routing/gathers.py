@@ -18,7 +18,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
 from xla_ws.hlo import build, decode, frontend, walk
-from xla_ws.hlo.routing import rows
+from xla_ws.hlo.routing import combine, rows
 from xla_ws.hlo.routing.shuffles import Shuffled, Shuffles
 
 
@@ -34,6 +34,8 @@ def rewrite(block: ir.Block) -> None:
             if new is not None:
                 old.replace_all_uses_with(new)
         erase_unused(block)
+    combine.rewrite(block)
+    erase_unused(block)
 
 
 def erase_unused(block: ir.Block) -> None:
@@ -132,9 +134,7 @@ def _sources(indices: ir.Value, known: Shuffled, times: int) -> ir.Value:
 
 def _summed(terms: ir.Value) -> ir.Value:
     if decode.array_type(terms)[1] in dtypes.HALVES:
-        terms = stablehlo.convert(
-            ir.RankedTensorType.get(terms.type.shape, ir.F32Type.get()), terms
-        )
+        terms = build.in_f32(terms)
     return build.reduce("add", terms, build.scalar(0, terms.type.element_type), [1])
 
 

@@ -58,6 +58,20 @@ class Shuffled:
     shuffle: Hashable = None
     order: ir.Value | None = None
     """If the program has it, the permutation by which the array is `elements[order]`."""
+    inverts: "Shuffled | None" = None
+    """The permutation of which `shuffle` is the inverse, if one is known."""
+
+    def equals(self, other: "Shuffled") -> bool:
+        return self.shuffle == other.shuffle and np.array_equal(self.elements, other.elements)
+
+    def undoes(self, other: "Shuffled") -> bool:
+        """Whether the two are permutations, and each is the inverse of the other."""
+        return any(
+            x.inverts
+            and x.inverts.equals(y)
+            and np.array_equal(x.elements, np.arange(len(x.elements)))
+            for x, y in ((self, other), (other, self))
+        )
 
     @property
     def is_uniform(self) -> bool:
@@ -122,7 +136,7 @@ class Shuffles:
         indices, updates = (self.of(x, depth) for x in list(op.operands)[1:])
         if not indices or not updates or indices.repeats(decode.size(op.result)) != 1:
             return None
-        return Shuffled(updates.elements, op)
+        return Shuffled(updates.elements, op, inverts=indices if updates.shuffle is None else None)
 
 
 def _computed(op: ir.Operation, operands: Sequence[Shuffled]) -> Shuffled | None:
@@ -164,7 +178,8 @@ def _viewed(op: ir.Operation, name: str, attributes: Any, x: Shuffled) -> Shuffl
     if x.is_uniform:
         return Shuffled(np.full(after, x.elements[0]).ravel())
     if x.shuffle is not None:
-        return Shuffled(x.elements.repeat(decode.size(op.result) // len(x.elements)), op)
+        view = name, repr(attributes), tuple(before), tuple(after), x.shuffle
+        return Shuffled(x.elements.repeat(decode.size(op.result) // len(x.elements)), view)
     array = x.elements.reshape(before)
     if name == "transpose":
         return Shuffled(array.transpose(attributes["permutation"]).ravel())

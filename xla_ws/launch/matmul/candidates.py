@@ -42,6 +42,8 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
     """Largest tile first, each with as many stages as its operands alone leave room for."""
     phase = tiling_of(spec).phases[0]
     dots, budget = len(phase.dots), _register_budget(spec)
+    if any(load.gather for load in spec.expression.operands):
+        budget -= registers.GATHERING_REGISTERS - registers.PRODUCER_REGISTERS
     for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
         consumers = min(tile_m // MMA_ROWS, 2)
         accumulators = registers.for_tile(tile_m, dots * tile_n, consumers)
@@ -109,7 +111,7 @@ def _deferred(spec: MatmulSpec, p: MatmulParameters, spare_columns: int) -> int:
         return 0
     if len(spec.reduced) > _MAX_DEFERRED_REDUCTIONS and p.consumers > 1:
         return 0
-    return min(spare_columns // p.piece * p.piece, p.tile_n)
+    return min(max(spare_columns, 0) // p.piece * p.piece, p.tile_n)
 
 
 def _with_room_for_tile_loads(
