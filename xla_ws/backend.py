@@ -16,7 +16,7 @@ from xla_ws.errors import LimitError, XlaWsError, XlaWsWarning
 from xla_ws.hlo import limits, ragged_on_cpu, walk
 from xla_ws.jax_internals import Lowering, Rewrite
 from xla_ws.launch.kinds import KINDS
-from xla_ws.options import Options, active, parse
+from xla_ws.options import Options, active, is_simulating, parse
 from xla_ws.report import dump
 from xla_ws.report.report import Report
 from xla_ws.rewriter import ModuleRewriter
@@ -94,7 +94,7 @@ def _prepare(caller: str, given: dict[str, Any]) -> Options:
         )
     jax_internals.install_hook(_current_rewrite)
     if options.simulate:
-        jax_internals.keep_ragged_dots(lambda: bool(active.value and active.value.simulate))
+        jax_internals.keep_ragged_dots(is_simulating)
     return options
 
 

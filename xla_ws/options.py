@@ -76,6 +76,10 @@ active: Any = jax.make_user_context(None)
 """The options in force, or None when the backend is off: global, with an override per thread."""
 
 
+def is_simulating() -> bool:
+    return active.value is not None and active.value.simulate
+
+
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """For xla_ws's own JAX code, which the user's global settings must not reach."""

@@ -26,7 +26,8 @@ def choices():
     def model(x, w, labels):
         heads = jnp.tanh(x @ w).reshape(1, 256, 4, 64)
         mixed = jax.nn.dot_product_attention(heads, heads, heads).reshape(x.shape)
-        return losses.integer_labels(mixed @ w.T, labels)
+        routed = jax.lax.ragged_dot(mixed, w.reshape(2, 256, 128), labels[:2])
+        return losses.integer_labels(routed @ w[:, :128].T, labels)
 
     args = spec(256, 256), spec(256, 256), spec(256, dtype=jnp.int32)
     report = xla_ws.inspect(with_gradients(model, 2), *args, force=True, strict=True)

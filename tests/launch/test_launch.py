@@ -340,6 +340,17 @@ causal = with_gradients(lambda *xs: DPA(*xs, is_causal=True), 3)
 programs = [(causal, qkv(333, 333, 72, 72, group=2)), (causal, qkv(129, 129, 40, 40))]
 programs += [(with_gradients(DPA, 4), (*qkv(127, 201), normal(3, 1, 2, 127, 201)))]
 """,
+    "experts": """
+import jax, jax.numpy as jnp
+from tests.support.harness import normal
+def layer(x, w, dy, at, sizes):
+    y, pullback = jax.vjp(lambda w: jax.lax.ragged_dot(x[at], w, sizes), w)
+    return y, pullback(dy), jax.vjp(lambda x: jax.lax.ragged_dot(x, w, sizes), x[at] * 2)[1](dy)
+arrays = normal(0, 50, 136), normal(1, 4, 136, 72), normal(2, 333, 72), jnp.arange(333) * 7 - 900
+most = 2**31 - 1
+routings = [130, 1, 0, 202], [-5, 200, -most, 100], [most] * 4, [300, 90, 50, 7], [0] * 4
+programs = [(layer, (*arrays, jnp.array(sizes))) for sizes in routings]
+""",
     "training": """
 import jax
 from tests.support import losses

@@ -109,7 +109,7 @@ def test_256_experts(fn, rows):
 
 
 @both_modes
-@pytest.mark.parametrize(("depth", "columns"), [(1, 40), (33, 1), (75, 101)])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 40), (33, 1), (75, 101), (74, 100)])
 def test_rows_that_tma_cannot_address(fn, depth, columns):
     y = normal(1, 150, columns) if fn is weight_gradient else normal(1, 3, depth, columns)
     check(fn, normal(0, 150, depth), y, jnp.array([70, 3, 60]))

@@ -429,3 +429,19 @@ def test_bad_input_gives_one_line_and_changes_no_file(command, path, tmp_path, w
     (line,) = command(words, status=1).splitlines()
     assert message in line
     assert {x: x.read_bytes() for x in tmp_path.iterdir() if x.is_file()} == before
+
+
+def test_ragged_dots_are_tuned_on_a_fair_routing_and_keyed_by_what_is_ragged(path, clock):
+    def fn(x, w, dy, at, sizes):
+        y, pullback = jax.vjp(lambda w: jax.lax.ragged_dot(x[at], w, sizes), w)
+        return jnp.tanh(y), pullback(dy)
+
+    integers = (spec(n, dtype=jnp.int32) for n in (150, 3))
+    args = spec(50, 64), spec(3, 64, 72), spec(150, 72), *integers
+    assert [(x.run, x.basis) for x in tune(path, fn, *args)] == [("kernel", "measured")] * 2
+    assert [(x.layout, x.variant, dict(x.shape)["groups"]) for x in store.read(path)] == [
+        ("mk gkn -> mn", "ragged m, gathers lhs", 3),
+        ("km kn -> gmn", "ragged k, gathers lhs", 3),
+    ]
+    report = xla_ws.inspect(fn, *args, configs=path).to_dict()
+    assert [x["origin"].startswith(str(path)) for x in report["fusions"]] == [True, True]

@@ -11,7 +11,6 @@ import numpy as np
 
 from xla_ws import dtypes
 from xla_ws.simulator import registers
-from xla_ws.simulator.faults import SimulationError
 from xla_ws.simulator.global_memory import Pointer
 from xla_ws.simulator.machine import Machine, Waiting
 from xla_ws.simulator.registers import Tensor, Type, lifted, values
@@ -81,12 +80,6 @@ def _full(shape: Sequence[int], value: Any, dtype: Type, layout: Any = None) -> 
     return Tensor(np.full(shape, value, dtype.numpy))
 
 
-def _multiple_of(x: Tensor, unit: int) -> Tensor:
-    if np.any(values(x) % unit):
-        raise SimulationError(f"a value is promised to be a multiple of {unit}, and is not")
-    return x
-
-
 def _where(condition: Any, x: Any, y: Any) -> Any:
     """Between two Python floats, Triton chooses in f32."""
     if type(x) is float and type(y) is float:
@@ -124,7 +117,6 @@ _PURE: dict[str, Any] = {
     "inline_asm_elementwise": registers.inline_asm,
     "full_like": lambda x, value, dtype: _full(x.shape, value, dtype),
     "load": Pointer.load,
-    "multiple_of": _multiple_of,
     "num_warps": lambda: None,  # Only a layout asks.
     "reduce": _reduce,
     "store": Pointer.store,

@@ -11,6 +11,7 @@ from jax import Array
 
 from xla_ws import dtypes, options
 from xla_ws.fusion.analysis.copies import Copy
+from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import HostEpilogue
 from xla_ws.hlo.graph import Node
@@ -67,7 +68,9 @@ class ExtractedModule:
         wanted = dict.fromkeys((*inputs, *(x for nodes in derived.values() for x in nodes)))
         drawn = [x for x in wanted if x not in derived and x not in outputs]
         self._results = [y for y in outputs if y.op != "result"]
-        unread = (x for x in excerpt.between(drawn, self._results) if not excerpt.is_plain(x))
+        unread = (
+            x for x in excerpt.between(drawn, self._results) if not excerpt.is_computed(x, drawn)
+        )
         self._arguments = [*drawn, *unread]
 
         in_fp8 = {x for nodes in starts.values() for x in nodes if _widens_fp8(x)}
@@ -91,7 +94,11 @@ class ExtractedModule:
             scales |= {x: scales[copy.node] for x in _starts(copy) if _holds_elements(x, copy)}
         last = self.fusions[0].spec.sizes["n"] - 1
         random = np.random.default_rng(0)
-        drawn = (_drawn(x, scales.get(x), last, random) for x in self._arguments)
+        routing = {x: y for fusion in self.fusions for x, y in _routing(fusion, random)}
+        drawn = (
+            routing[x] if x in routing else _drawn(x, scales.get(x), last, random)
+            for x in self._arguments
+        )
         return [jax.device_put(x.astype(t.dtype)) for x, t in zip(drawn, self.types, strict=True)]
 
     def xla(self, *arguments: Array) -> list[Array]:
@@ -159,7 +166,7 @@ def _sources(node: Node, others: set[Node]) -> list[Node]:
     """What it is made from with no dot: some of the `others`, and further values."""
 
     def is_open(x: Node) -> bool:
-        return (x is node or x not in others) and excerpt.is_plain(x) and x.op != "dot"
+        return (x is node or x not in others) and excerpt.is_plain(x) and not x.is_dot
 
     return _leaves(node, is_open)
 
@@ -199,6 +206,17 @@ def _operands(fusion: Fusion) -> Iterator[tuple[Node, float]]:
     """Each dot operand, with the standard deviation that gives the dot's result one of 1."""
     for load in fusion.whole.expression.operands:
         yield fusion.inputs[load.input], (fusion.spec.sizes["k"] or 1) ** -0.25
+
+
+def _routing(fusion: Fusion, random: np.random.Generator) -> Iterator[tuple[Node, np.ndarray]]:
+    """The sizes of a ragged dot's groups and the indices of its gathers, as a fair router gives."""
+    for groups in {dot.groups for dot in fusion.spec.dots if dot.groups}:
+        sizes, count = fusion.inputs[groups.sizes.input], extent(groups.axes)
+        drawn = random.multinomial(extent(groups.ragged), [1 / count] * count)
+        yield sizes, np.resize(drawn, sizes.shape)
+    for gather in (load.gather for load in fusion.spec.expression.loads if load.gather):
+        indices = fusion.inputs[gather.indices.input]
+        yield indices, random.integers(gather.rows, size=indices.shape)
 
 
 def _drawn(node: Node, scale: float | None, last: int, random: np.random.Generator) -> np.ndarray:

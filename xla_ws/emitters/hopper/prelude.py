@@ -40,9 +40,9 @@ def clamped_index(x: gl.tensor, last: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def row_numbers(start: gl.tensor, count: gl.constexpr) -> gl.tensor:
+def row_numbers(start: gl.tensor, count: gl.constexpr, vector: gl.constexpr) -> gl.tensor:
     """Spread over the threads as `gather` needs them."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    layout: gl.constexpr = gl.BlockedLayout([1, vector], [4, 8], [gl.num_warps(), 1], [1, 0])
     return start + gl.arange(0, count, gl.SliceLayout(1, layout))
 
 
@@ -52,14 +52,17 @@ def gather(
     offsets: gl.tensor,
     column: gl.tensor,
     width: gl.constexpr,
+    vector: gl.constexpr,
     window: gl.shared_memory_descriptor,
 ) -> gl.tuple:
-    """Eight threads copy 128 bytes of a row at a time. What is masked becomes zero."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    """Eight threads share a row. What is masked becomes zero."""
+    layout: gl.constexpr = gl.BlockedLayout([1, vector], [4, 8], [gl.num_warps(), 1], [1, 0])
     columns = column + gl.arange(0, window.shape[1], gl.SliceLayout(0, layout))[None, :]
-    rows = gl.multiple_of(offsets, 8)[:, None]
+    rows = offsets[:, None] * vector
     mask = (rows >= 0) & (columns < width)
-    return async_copy.async_load(window, pointer + (rows + columns), mask, ".cg")
+    return async_copy.async_load(
+        window, pointer + (rows + columns), mask, ".cg" if vector == 8 else ".ca"
+    )
 
 
 @gluon.jit

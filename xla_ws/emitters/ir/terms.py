@@ -114,12 +114,14 @@ class Tensor(Term):
 
 @dataclass(frozen=True)
 class Rows(Term):
-    """Some rows of a matrix in global memory, which threads copy, since TMA cannot gather."""
+    """Some rows of a matrix in global memory, which threads copy, where TMA cannot."""
 
     pointer: Pointer
     offsets: Value
-    """Where each row starts. One that is negative reads as zeros."""
+    """Where each row starts, in vectors. One that is negative reads as zeros."""
     width: int
+    vector: int
+    """How many elements a thread copies at a time. It divides the width."""
 
 
 @dataclass(frozen=True)

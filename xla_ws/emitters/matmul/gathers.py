@@ -1,15 +1,47 @@
-"""The offsets of the rows that a main loop gathers, which the producer's threads hold."""
+"""The rows that the producer's threads copy: those of a gather, or of a misaligned operand."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from xla_ws.emitters.ir.program import Let
 from xla_ws.emitters.ir.terms import Rows, Value, Var, Window, call
 from xla_ws.emitters.matmul.scheduler import Depth
 from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.emitters.parts.placement import Placement
 from xla_ws.fusion.ir.instructions import Gather, Load
 
 _AHEAD = 2
 """How many steps ahead the indices of a sum's rows are loaded. One does not hide L2's latency."""
+
+
+@dataclass(frozen=True)
+class ThreadCopied:
+    """One part of an operand, and the window that takes its tile."""
+
+    load: Load
+    part: int | None
+    placed: Placement
+    window: Window
+    base: Value
+    """Where the tile's matrix starts in the array."""
+
+    def numbers(self, rows: Depth) -> Value:
+        return call(
+            "row_numbers({0}, {1}, {2})", rows.start, self.window.shape[0], self.placed.vector
+        )
+
+    def is_inside(self, rows: Depth) -> Value:
+        end = self.placed.dimensions[0].size if rows.end is None else rows.end
+        return call("{0} < {1}", self.numbers(rows), end)
+
+    def offsets(self, rows: Depth, indices: Value | None = None) -> Value:
+        """Where each row starts, in vectors. Those past the end get -1."""
+        row = self.numbers(rows)
+        if self.load.gather and indices is not None:
+            row = call("clamped_index({0}, {1})", indices, self.load.gather.rows - 1)
+        vector = self.placed.vector
+        start = row * (self.placed.dimensions[0].stride // vector) + self.base // vector
+        return call("gl.where({0}, {1}, -1)", self.is_inside(rows), start)
 
 
 class RowGathers:
@@ -21,56 +53,40 @@ class RowGathers:
         self.each_step: list[Let] = []
         """Those that come before each step's copies."""
         self._arguments, self._prefix = arguments, prefix
-        self._offsets: dict[Gather, Var] = {}
+        self._offsets: dict[tuple[Gather, int], Var] = {}
 
-    def of_tile(self, load: Load, part: int | None, window: Window, rows: Depth) -> Rows:
+    def of_tile(self, x: ThreadCopied, rows: Depth) -> Rows:
         """Rows that stay the same through a tile's main loop."""
-        assert load.gather
-        if offsets := self._new_variable(load.gather):
-            indices = self._indices(load.gather, window, rows)
-            self.before.append(Let(offsets, _offsets(load.gather, window, rows, indices)))
-        return self._rows(load, part, window)
+        if not x.load.gather:
+            return self._rows(x, x.offsets(rows))
+        offsets, is_new = self._variable(x)
+        if is_new:
+            self.before.append(Let(offsets, x.offsets(rows, self._indices(x, rows))))
+        return self._rows(x, offsets)
 
-    def of_each_step(
-        self, load: Load, part: int | None, window: Window, depth: Callable[[Value], Depth], k: Var
-    ) -> Rows:
+    def of_each_step(self, x: ThreadCopied, depth: Callable[[Value], Depth], k: Var) -> Rows:
         """Rows that are summed. `depth` gives those of any step, and `k` is this step."""
-        assert load.gather
-        if offsets := self._new_variable(gather := load.gather):
+        if not x.load.gather:
+            return self._rows(x, x.offsets(depth(k)))
+        offsets, is_new = self._variable(x)
+        if is_new:
             queue = [Var(f"{offsets.name}_indices{n}") for n in range(_AHEAD)]
-            self.before += (
-                Let(x, self._indices(gather, window, depth(n))) for n, x in enumerate(queue)
-            )
-            following = *queue[1:], self._indices(gather, window, depth(k + _AHEAD))
-            self.each_step.append(Let(offsets, _offsets(gather, window, depth(k), queue[0])))
-            self.each_step += map(Let, queue, following)
-        return self._rows(load, part, window)
+            self.before += (Let(y, self._indices(x, depth(n))) for n, y in enumerate(queue))
+            self.each_step.append(Let(offsets, x.offsets(depth(k), queue[0])))
+            self.each_step += map(Let, queue, (*queue[1:], self._indices(x, depth(k + _AHEAD))))
+        return self._rows(x, offsets)
 
-    def _new_variable(self, gather: Gather) -> Var | None:
-        if gather in self._offsets:
-            return None
-        self._offsets[gather] = Var(f"{self._prefix}_{len(self._offsets)}")
-        return self._offsets[gather]
+    def _variable(self, x: ThreadCopied) -> tuple[Var, bool]:
+        assert x.load.gather
+        new = Var(f"{self._prefix}_{len(self._offsets)}")
+        variable = self._offsets.setdefault((x.load.gather, x.placed.vector), new)
+        return variable, variable is new
 
-    def _indices(self, gather: Gather, window: Window, rows: Depth) -> Value:
-        address = self._arguments.pointer(gather.indices) + _numbers(window, rows)
-        return call("gl.load({0}, {1}, other=0)", address, _is_inside(window, rows))
+    def _indices(self, x: ThreadCopied, rows: Depth) -> Value:
+        assert x.load.gather
+        address = self._arguments.pointer(x.load.gather.indices) + x.numbers(rows)
+        return call("gl.load({0}, {1}, other=0)", address, x.is_inside(rows))
 
-    def _rows(self, load: Load, part: int | None, window: Window) -> Rows:
-        assert load.gather
-        pointer = self._arguments.rows(load, window.dtype, part)
-        return Rows(pointer, self._offsets[load.gather], load.gather.width)
-
-
-def _offsets(gather: Gather, window: Window, rows: Depth, indices: Value) -> Value:
-    row = call("clamped_index({0}, {1})", indices, gather.rows - 1)
-    return call("gl.where({0}, {1}, -1)", _is_inside(window, rows), row) * gather.width
-
-
-def _numbers(window: Window, rows: Depth) -> Value:
-    return call("row_numbers({0}, {1})", rows.start, window.shape[0])
-
-
-def _is_inside(window: Window, rows: Depth) -> Value:
-    assert rows.end is not None
-    return call("{0} < {1}", _numbers(window, rows), rows.end)
+    def _rows(self, x: ThreadCopied, offsets: Value) -> Rows:
+        pointer = self._arguments.rows(x.load, x.window.dtype, x.part)
+        return Rows(pointer, offsets, x.placed.dimensions[1].size, x.placed.vector)

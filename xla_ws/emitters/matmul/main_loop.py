@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from xla_ws.emitters.ir.program import Block, Copy, MmaWait
 from xla_ws.emitters.ir.terms import Buffer, Var, Window
-from xla_ws.emitters.matmul.gathers import RowGathers
+from xla_ws.emitters.matmul.gathers import RowGathers, ThreadCopied
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.scheduler import Depth, TileScheduler
 from xla_ws.emitters.matmul.tiling import Phase
 from xla_ws.emitters.parts import split_operands
-from xla_ws.emitters.parts.addressing import tma_coordinates
+from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import quote
 from xla_ws.emitters.parts.placement import Placement
@@ -85,8 +85,8 @@ class Step:
             for n, load in enumerate(loads):
                 own = windows[part].part(1, n, len(loads))
                 window, number = own.T if transposed else own, part if parts > 1 else None
-                if load.gather:
-                    self._copies.append(self._gathered(side, load, number, window))
+                if placements[load].vector:
+                    self._copies.append(self._by_threads(side, load, number, window))
                 else:
                     self._copies.append(self._by_tma(side, load, use, number, window))
         known[tuple(loads)] = windows
@@ -103,17 +103,16 @@ class Step:
         at = tma_coordinates(placed, {**tile.outer, **depth.outer}, row, column, end)
         return Copy(tensor, at, window)
 
-    def _gathered(self, side: str, load: Load, part: int | None, window: Window) -> Copy:
-        tile, depth = self._tile, self._scheduler.depth(self._phase, K)
-        if tile.rows.end is not None:
-            rows = self._gathers.of_tile(
-                load, part, window, Depth({}, tile.rows.start, tile.rows.end)
-            )
-            return Copy(rows, (depth.start,), window)
-        rows = self._gathers.of_each_step(
-            load, part, window, functools.partial(self._scheduler.depth, self._phase), K
-        )
-        return Copy(rows, ((tile.rows if side == "lhs" else tile.columns).start,), window)
+    def _by_threads(self, side: str, load: Load, part: int | None, window: Window) -> Copy:
+        phase, depth = self._phase, functools.partial(self._scheduler.depth, self._phase)
+        own = self._tile.rows if side == "lhs" else self._tile.columns
+        placed = (phase.lhs if side == "lhs" else phase.rhs)[load]
+        base = linearize(load.index, {**self._tile.outer, **depth(K).outer})
+        operand = ThreadCopied(load, part, placed, window, base)
+        if placed.transposed == (side == "lhs"):  # Its rows in memory are the terms of the sum.
+            return Copy(self._gathers.of_each_step(operand, depth, K), (own.start,), window)
+        rows = self._gathers.of_tile(operand, Depth({}, own.start, own.end))
+        return Copy(rows, (depth(K).start,), window)
 
     def _window(self, name: str, rows: int, columns: int, transposed: bool) -> Window:
         dtype = self._phase.atom.operand_type

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from xla_ws import dtypes
+from xla_ws.dtypes import DType
 from xla_ws.emitters.hopper.mma import atom_for
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts import placement
@@ -14,6 +15,9 @@ from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.mma import MmaAtom
 from xla_ws.utils.integers import ceil_div
+
+_WIDEST_FOR_THREADS = 1024
+"""Against a wider operand, XLA's padded copy of a misaligned one costs less than `cp.async`."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,11 @@ class Phase:
     lhs: dict[Load, Placement]
     rhs: dict[Load, Placement]
     is_transposed: bool
+
+    @property
+    def vectors(self) -> list[int]:
+        """That of each operand which the producer's threads copy."""
+        return [x.vector for x in (*self.lhs.values(), *self.rhs.values()) if x.vector]
 
     def steps(self, p: MatmulParameters) -> int:
         return extent(self.outer_k) * ceil_div(extent(self.k), p.tile_k)
@@ -103,30 +112,50 @@ def _phase(spec: MatmulSpec, dots: dict[Id, Dot], m: Axes, n: Axes) -> Phase:
     lhs, rhs = [dot.lhs for dot in dots.values()], [dot.rhs for dot in dots.values()]
     k = tiled_run(first.lhs.index.nested(first.over), [load.index for load in lhs + rhs])
     groups = first.groups
+    in_lhs = in_rhs = None  # Which side of each operand is ragged.
     if groups and groups.are_contracted:
-        k = groups.ragged
+        k, in_lhs, in_rhs = groups.ragged, 1, 0
+    elif groups:
+        in_lhs = 0
 
-    def ragged(x: Load, rows: Axes, columns: Axes) -> Placement:
-        placed = placement.of_operand(x, dtype, rows, columns)
-        return placement.with_ragged_rows(placed, x.index, dtype, rows, columns)
-
-    def left(x: Load) -> Placement:
-        if not groups:
-            return placement.of_operand(x, dtype, m, k)
-        return (
-            replace(ragged(x, k, m), transposed=True) if groups.are_contracted else ragged(x, m, k)
-        )
-
-    def right(x: Load) -> Placement:
-        is_ragged = groups and groups.are_contracted
-        return ragged(x, k, n) if is_ragged else placement.of_operand(x, dtype, k, n)
+    def placed(x: Load, rows: Axes, columns: Axes, other: Axes, ragged: int | None) -> Placement:
+        """`other` is the side that the operand lacks, along which it is loaded again and again."""
+        by_tma = _for_tma(x, dtype, rows, columns, ragged)
+        by_threads = placement.for_threads(x.index, dtype, rows, columns)
+        if x.gather:
+            assert by_threads, "the matcher gathers only whole, aligned rows"
+            return by_threads
+        is_better = by_tma.packed and _beats_a_copy(x, dtype, other)
+        return by_threads if is_better and by_threads and _fits(by_threads, groups) else by_tma
 
     return Phase(
         dots,
         atom_for(dtype),
         outer_k=tuple(axis for axis in first.over if axis not in k),
         k=k,
-        lhs={x: left(x) for x in lhs},
-        rhs={x: right(x) for x in rhs},
+        lhs={x: placed(x, m, k, spec.columns, in_lhs) for x in lhs},
+        rhs={x: placed(x, k, n, spec.rows, in_rhs) for x in rhs},
         is_transposed=spec.is_transposed,
     )
+
+
+def _for_tma(x: Load, dtype: DType, rows: Axes, columns: Axes, ragged: int | None) -> Placement:
+    """`ragged` is 0 if the rows are, and 1 if the columns are."""
+    if ragged is None:
+        return placement.of_operand(x, dtype, rows, columns)
+    major, minor = (columns, rows) if ragged else (rows, columns)
+    placed = placement.of_operand(x, dtype, major, minor)
+    placed = placement.with_ragged_rows(placed, x.index, dtype, major, minor)
+    return replace(placed, transposed=bool(ragged))
+
+
+def _beats_a_copy(x: Load, dtype: DType, other: Axes) -> bool:
+    """Threads slow each step by a share, and a relayout copy is made once for all the steps."""
+    last = x.index.offset + sum(stride * (axis.size - 1) for axis, stride in x.index.terms)
+    has_the_type = x.is_converted or x.dtype == dtype
+    return has_the_type and last < 2**30 and extent(other) <= _WIDEST_FOR_THREADS
+
+
+def _fits(by_threads: Placement, groups: Groups | None) -> bool:
+    """A ragged side starts anywhere, so it cannot be the contiguous one."""
+    return not groups or by_threads.dimensions[-1].axes != groups.ragged

@@ -1,5 +1,6 @@
 """How TMA sees an array: in place if its strides allow that, or else through a relayout copy."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from xla_ws.utils.integers import round_up
 _MAX_PADDING = 1.5
 """The most that rounding up to whole MMAs may multiply a tiled run by."""
 _MAX_RANK = 5
+_LEAST_ASYNC_COPY = 4
 _MAX_COORDINATE = 2**31 - 1
 _LONG_ROW = 8 * CACHE_LINE
 """From this many bytes, a copy's rows are padded to whole cache lines."""
@@ -42,6 +44,8 @@ class Placement:
     """Whether it describes a relayout copy, which XLA makes, and not the array itself."""
     is_ragged: bool = False
     """Whether each tile says where the last dimension but one ends."""
+    vector: int = 0
+    """If the producer's threads copy it in TMA's place, the elements that each takes at a time."""
 
     @property
     def packed_shape(self) -> tuple[int, ...]:
@@ -118,6 +122,20 @@ def of_input(index: Index, dtype: DType, wanted: DType, rows: Axes, columns: Axe
 def of_operand(load: Load, wanted: DType, rows: Axes, columns: Axes) -> Placement:
     """As `of_input`. A converted operand has the type `wanted` already."""
     return of_input(load.index, wanted if load.is_converted else load.dtype, wanted, rows, columns)
+
+
+def for_threads(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement | None:
+    """How `cp.async` can copy tiles of an array where it lies. It needs less alignment than TMA."""
+    if any(len(runs(axes, [index])) != 1 for axes in (rows, columns)):
+        return None
+    transposed = index.stride(rows[-1]) == 1
+    major, minor = (columns, rows) if transposed else (rows, columns)
+    strides = (stride for axis, stride in index.terms if axis not in minor)
+    vector = math.gcd(ALIGNMENT // dtype.itemsize, index.offset, extent(minor), *strides)
+    if index.stride(minor[-1]) != 1 or vector * dtype.itemsize < _LEAST_ASYNC_COPY:
+        return None
+    dimensions = Dimension(major, index.stride(major[-1])), Dimension(minor, 1)
+    return Placement(dimensions, transposed, vector=vector)
 
 
 def with_ragged_rows(

@@ -213,7 +213,8 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
             barrier, window = _slot(s.barrier, s.window.slot), _term(s.window)
             return f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {window})"
         case synchronized.GatherIn(rows=rows):
-            return f"gather({_terms([rows.pointer, rows.offsets, s.column, rows.width, s.window])})"
+            where = rows.pointer, rows.offsets, s.column, rows.width, rows.vector
+            return f"gather({_terms([*where, s.window])})"
         case synchronized.ArriveAfterGathers():
             return f"async_copy.mbarrier_arrive({_slot(s.barrier, s.slot)}, increment_count=False)"
         case synchronized.CopyOut():

@@ -20,7 +20,8 @@ _SMALL_TABLE = 8
 
 
 def with_gathers(found: ExtractedEpilogue, operand_type: DType) -> ExtractedEpilogue:
-    expression, inputs = found.expression, {}
+    expression = found.expression
+    inputs: dict[Node, int] = {}
     groups = next(iter(expression.of_type(Dot).values())).groups
     assert groups
     operands = set(expression.operands)

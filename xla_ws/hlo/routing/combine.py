@@ -25,7 +25,7 @@ from xla_ws.hlo import build, decode, flow, frontend, walk
 from xla_ws.hlo.regions import reshapes
 from xla_ws.hlo.routing import factors, rows
 from xla_ws.hlo.routing.factors import Factor
-from xla_ws.hlo.routing.shuffles import Shuffles
+from xla_ws.hlo.routing.shuffles import Shuffles, broadcast
 from xla_ws.pointwise import OPS
 
 
@@ -145,12 +145,7 @@ def _as_in_result(
     along = dimensions.index(len(shape))
     found = factors.factors(x, along) or factors.whole(x, along)
     kept = [d for d in dimensions if d < len(shape)]
-    added = tuple(d for d in range(len(shape)) if d not in kept)
-
-    def spread(positions: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(np.expand_dims(positions.transpose(np.argsort(kept)), added), shape)
-
-    return found and [replace(x, positions=spread(x.positions)) for x in found]
+    return found and [replace(x, positions=broadcast(x.positions, kept, shape)) for x in found]
 
 
 def _go_together(

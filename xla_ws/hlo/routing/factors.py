@@ -14,6 +14,7 @@ from jax.extend.mlir import ir
 from xla_ws import dtypes
 from xla_ws.hlo import decode, frontend, walk
 from xla_ws.hlo.routing import rows
+from xla_ws.hlo.routing.shuffles import broadcast
 
 _DEEPEST = 12
 
@@ -99,8 +100,8 @@ def repeated(
         return None
     entries = np.arange(math.prod(sizes.values())).reshape(tuple(sizes.values()))
     others = [d for d in range(len(shape)) if d != along]
-    spread = entries.transpose(np.argsort(tuple(sizes))).reshape([sizes.get(d, 1) for d in others])
-    return [Factor(_unwidened(source), width, np.broadcast_to(spread, [shape[d] for d in others]))]
+    positions = broadcast(entries, list(map(others.index, sizes)), [shape[d] for d in others])
+    return [Factor(_unwidened(source), width, positions)]
 
 
 def dimensions_in_result(dot: ir.Operation) -> list[tuple[int, ...]]:

@@ -183,10 +183,14 @@ def _viewed(op: ir.Operation, name: str, attributes: Any, x: Shuffled) -> Shuffl
     array = x.elements.reshape(before)
     if name == "transpose":
         return Shuffled(array.transpose(attributes["permutation"]).ravel())
-    dimensions = attributes["dimensions"]
-    added = tuple(d for d in range(len(after)) if d not in dimensions)
-    in_order = np.expand_dims(array.transpose(np.argsort(dimensions)), added)
-    return Shuffled(np.broadcast_to(in_order, after).ravel())
+    return Shuffled(broadcast(array, attributes["dimensions"], after).ravel())
+
+
+def broadcast(array: np.ndarray, dimensions: Sequence[int], shape: Sequence[int]) -> np.ndarray:
+    """StableHLO's `broadcast_in_dim`."""
+    sizes = dict(zip(dimensions, array.shape, strict=True))
+    in_order = array.transpose(np.argsort(dimensions).tolist())
+    return np.broadcast_to(in_order.reshape([sizes.get(d, 1) for d in range(len(shape))]), shape)
 
 
 def _gathered(op: ir.Operation, table: Shuffled, indices: Shuffled) -> Shuffled | None:

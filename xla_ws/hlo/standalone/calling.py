@@ -12,9 +12,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
-from xla_ws import dtypes, jax_internals
+from xla_ws import dtypes, jax_internals, options
 from xla_ws.errors import InputError
-from xla_ws.hlo import walk
+from xla_ws.hlo import ragged_on_cpu, walk
 from xla_ws.hlo.canonicalize import normalize
 from xla_ws.hlo.standalone.widening import widen
 
@@ -77,6 +77,8 @@ def _types(*_: Any, function: Function) -> list[Any]:
 
 def _lower(context: Any, *arguments: ir.Value, function: Function) -> Sequence[ir.Value]:
     source = ir.Module.parse(function.bytecode)
+    if "cpu" in context.module_context.platforms and not options.is_simulating():
+        source = ragged_on_cpu.expanded(source)
     results = ir.SymbolTable(source.operation)["main"].type.results
     name = jax_internals.merge_mlir_modules(
         context.module_context.module, "called", source, context.module_context.symbol_table

@@ -1,6 +1,6 @@
 """Part of a graph as a module of its own, at the shapes that one device sees."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
@@ -31,9 +31,15 @@ def between(arguments: Sequence[Node], results: Sequence[Node]) -> list[Node]:
     given = set(arguments)
 
     def operands(node: Node) -> Sequence[Node]:
-        return node.operands if node not in given and is_plain(node) else ()
+        return node.operands if node not in given and is_computed(node, given) else ()
 
     return [node for node in closure(results, operands, limit=2**62) if node not in given]
+
+
+def is_computed(node: Node, arguments: Collection[Node]) -> bool:
+    """A gather is, if a kernel reads its operands in its place."""
+    is_gathered = node.attributes.get("takes_rows") and all(x in arguments for x in node.operands)
+    return bool(is_gathered) or is_plain(node)
 
 
 def is_plain(node: Node) -> bool:

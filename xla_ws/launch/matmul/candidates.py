@@ -42,7 +42,7 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
     """Largest tile first, each with as many stages as its operands alone leave room for."""
     phase = tiling_of(spec).phases[0]
     dots, budget = len(phase.dots), _register_budget(spec)
-    if any(load.gather for load in spec.expression.operands):
+    if any(x.vectors for x in tiling_of(spec).phases):
         budget -= registers.GATHERING_REGISTERS - registers.PRODUCER_REGISTERS
     for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
         consumers = min(tile_m // MMA_ROWS, 2)

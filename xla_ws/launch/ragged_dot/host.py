@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xla_ws.dtypes import I32
+from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tiling import tiling_of
 from xla_ws.emitters.ragged_dot import rows
 from xla_ws.fusion.ir.indexing import extent, row_major
@@ -23,7 +24,7 @@ _MOST_COMPARISONS = 2**24
 class RaggedDotHostCode(MatmulHostCode):
     def table(self, inputs: Sequence[Array]) -> Array:
         spec, p = self.bound.spec, self.bound.parameters
-        assert isinstance(spec, RaggedDotSpec)
+        assert isinstance(spec, RaggedDotSpec) and isinstance(p, MatmulParameters)
         groups, tiling = spec.groups, tiling_of(spec)
         others = tuple(axis for axis in tiling.outer if axis not in groups.axes)
         sizes = strided(inputs[groups.sizes.input], groups.sizes.index, others + groups.axes)

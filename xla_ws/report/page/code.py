@@ -7,10 +7,12 @@ from collections.abc import Hashable, Iterator
 from xla_ws.emitters.ir.program import Mma, MmaWait, Statement, Write
 from xla_ws.emitters.ir.synchronized import (
     Arrive,
+    ArriveAfterGathers,
     Barrier,
     CopyIn,
     CopyOut,
     Expect,
+    GatherIn,
     Partition,
     Wait,
 )
@@ -33,7 +35,7 @@ def partitions(anatomy: Anatomy) -> Markup:
 
 def barriers(anatomy: Anatomy) -> Markup:
     def row(barrier: Barrier) -> tuple[Content, ...]:
-        arrivals = _sites(anatomy, barrier, Arrive, Expect)
+        arrivals = _sites(anatomy, barrier, Arrive, ArriveAfterGathers, Expect)
         sizes = {x.bytes for _, _, x in arrivals if isinstance(x, Expect)}
         landing = " or ".join(map(size, sorted(sizes)))
         return (
@@ -84,9 +86,9 @@ def _cells(anatomy: Anatomy, partition: Partition, i: int | None) -> Content:
     text, statement = anatomy.lines[partition.name][i]
     kind, style = None, indent(text)
     match statement:
-        case Wait() | Arrive() | Expect() | CopyIn():
+        case Wait() | Arrive() | ArriveAfterGathers() | Expect() | CopyIn():
             kind, style = "fused", f"{style}; {anatomy.style(statement.barrier)}"
-        case Write() | CopyOut():
+        case Write() | GatherIn() | CopyOut():
             kind, style = "fused", f"{style}; {anatomy.style(statement.window.buffer)}"
         case Mma() | MmaWait():
             kind = "mma"
@@ -97,7 +99,9 @@ def _cells(anatomy: Anatomy, partition: Partition, i: int | None) -> Content:
 type _Site = tuple[str, int, Statement]
 
 
-def _sites(anatomy: Anatomy, barrier: Barrier, *kinds: type[Wait | Arrive | Expect]) -> list[_Site]:
+def _sites(
+    anatomy: Anatomy, barrier: Barrier, *kinds: type[Wait | Arrive | ArriveAfterGathers | Expect]
+) -> list[_Site]:
     return [
         (p.name, line, statement)
         for p in anatomy.partitions

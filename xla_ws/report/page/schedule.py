@@ -15,6 +15,7 @@ from xla_ws.emitters.ir.program import Block, Loop, Statement, find
 from xla_ws.emitters.ir.synchronized import CONSUMER_INDEX, Barrier, Partition
 from xla_ws.emitters.ir.terms import Buffer, Call, Read, Value, Var, Window
 from xla_ws.report.page.anatomy import Anatomy
+from xla_ws.targets.mma import WARP
 
 _LATENCY, _BYTES_PER_CYCLE = 500, 64
 _FMAS_PER_CYCLE = 2048
@@ -127,6 +128,7 @@ class _Thread:
         self._awaited: tuple[tuple[Barrier, int], int] | None = None
         self._mmas: list[float] = []  # When each one ends.
         self._stores: list[float] = []
+        self._gathered = 0.0  # When the last gather lands.
         name = f"{partition.name} {index}" if partition.copies > 1 else partition.name
         self._lane = machine.schedule.partitions[name] = []
         self._mma_lane = machine.schedule.tensor_cores[name] = []
@@ -190,6 +192,14 @@ class _Thread:
                 _, end = machine.queue("loads", self.time + _LATENCY, _transfer(s.window))
                 self._use(s.window, self.time, end, "write", site)
                 machine.arrive(s.barrier, self._number(s.window.slot), end, 0, -s.window.bytes)
+            case synchronized.GatherIn():
+                _, self._gathered = machine.queue(
+                    "loads", self.time + _LATENCY, _transfer(s.window)
+                )
+                self._use(s.window, self.time, self._gathered, "write", site)
+            case synchronized.ArriveAfterGathers():
+                threads = self.partition.warps * WARP
+                machine.arrive(s.barrier, self._number(s.slot), self._gathered, threads)
             case synchronized.CopyOut():
                 _, end = machine.queue("stores", self.time, _transfer(s.window))
                 self._stores.append(end)
@@ -221,8 +231,10 @@ class _Thread:
     def _iterations(self, loop: Loop) -> list[int | None]:
         """The first and the last few, which are those that a condition can single out."""
         start, stop = self._scalar(loop.start), self._scalar(loop.stop)
-        if start is None or stop is None:
+        if start is None:
             return [None] * _UNKNOWN_TRIPS
+        if stop is None:
+            stop = start + loop.step * self._machine.trips.get(loop.variable, _UNKNOWN_TRIPS)
         every = range(start, stop, loop.step)
         dropped = len(every) - self._machine.trips.get(loop.variable, len(every))
         return [*every[:1], *every[1 + max(dropped, 0) :]]
