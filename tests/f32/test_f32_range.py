@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.fuzz.references import as_written
 from tests.support.hard_data import (
     ATTENTION_CASES,
     DOT_CASES,
@@ -14,8 +15,9 @@ from tests.support.hard_data import (
     dot_data,
     valid_length,
 )
-from tests.support.harness import BF16, F32, compiled, normal
+from tests.support.harness import BF16, F32, assert_close, compiled, normal
 from tests.support.lines import SLACK, LineJudge
+from tests.support.reference import exact
 
 M, K, N = 136, 72, 200
 SHAPE = 2, 184, 2, 16
@@ -104,27 +106,32 @@ def test_an_mlp(case):
     check_fused(mlp, (x, w, normal(0, N, K, scale=N**-0.5, dtype=F32), dy), {"matmul"})
 
 
-@with_backward
-def log_matmul_exp(a, b):
-    """A step of a hidden Markov model, or of a conditional random field."""
-    a_max, b_max = (jax.lax.stop_gradient(x) for x in (a.max(1)[:, None], b.max(0)))
-    return jnp.log(jnp.exp(a - a_max) @ jnp.exp(b - b_max)) + a_max + b_max
+def check_elements(program, args, part=...):
+    """The caller takes the logarithm of a part of the result, so each element of that counts."""
+    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args)
+    executable, report, _ = prepared(program, types)
+    assert [fusion["scaled_f16"] for fusion in report["fusions"]] == [True]
+    ours, true = (np.asarray(y)[part] for y in (executable(*args), exact(program, *args)))
+    xla = np.asarray(as_written(program)(*args))[part]
+    assert_close(*(np.log(y) for y in (ours, xla, true)))
 
 
 @pytest.mark.parametrize("deviation", [2, 5, 6, 7, 8, 10, 15])
-def test_the_logarithm_of_a_product_of_probabilities(deviation):
-    a, b, dy = dot_data("normal", M, K, N)
-    check_fused(log_matmul_exp, (deviation * a, deviation * K**0.5 * b, dy), {"matmul"})
+def test_a_product_of_probabilities(deviation):
+    """A step of a hidden Markov model, or of a conditional random field."""
+    a, b, _ = dot_data("normal", M, K, N)
+    a, b = deviation * a, deviation * K**0.5 * b
+    check_elements(jnp.matmul, (np.exp(a - a.max(1)[:, None]), np.exp(b - b.max(0))))
 
 
-def log_of_product(x, w):
-    return jnp.log(x @ w)
+def one_hot(rows, classes):
+    return np.eye(classes, dtype=F32)[np.arange(rows) % classes]
 
 
 def test_one_tiny_probability_in_a_table():
-    one_hot, table = np.eye(K, dtype=F32)[np.arange(M) % K], abs(dot_data("normal", M, K, N)[1])
+    table = abs(dot_data("normal", M, K, N)[1])
     table[5, 7] = 1e-20
-    check_fused(log_of_product, (one_hot, table), {"matmul"})
+    check_elements(jnp.matmul, (one_hot(M, K), table))
 
 
 def test_tiny_lines_among_more_tiles_than_ctas():
@@ -147,18 +154,15 @@ def test_a_mask_that_rides_in_extra_channels(penalty):
     check_fused(relu_of_product, (x, w), {"matmul"})
 
 
-@with_backward
-def log_of_attention(q, k, v):
-    return jnp.log(jax.nn.dot_product_attention(q, k, v, scale=1))
+def unscaled_attention(q, k, v):
+    return jax.nn.dot_product_attention(q, k, v, scale=1)
 
 
 @pytest.mark.parametrize("temperature", [5, 20, 30])
-def test_the_logarithm_of_attention_over_one_hot_labels(temperature):
-    labels = np.eye(SHAPE[-1], dtype=F32)[np.arange(SHAPE[1]) % SHAPE[-1]]
-    v = np.ascontiguousarray(np.broadcast_to(labels[:, None], SHAPE))
-    q, k, _, do = attention_data("normal", SHAPE)
-    args = temperature * (v + q / 20), v + k / 20, v, do
-    check_fused(log_of_attention, args, {"attention", "attention_backward"})
+def test_attention_over_one_hot_labels(temperature):
+    v = np.ascontiguousarray(np.broadcast_to(one_hot(SHAPE[1], SHAPE[-1])[:, None], SHAPE))
+    q, k, *_ = attention_data("normal", SHAPE)
+    check_elements(unscaled_attention, (temperature * (v + q / 20), v + k / 20, v))
 
 
 @with_backward

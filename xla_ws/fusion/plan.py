@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_ws.errors import FinalRefusal, Refusal, XlaWsError, XlaWsWarning
+from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.analysis.copies import find_copies
 from xla_ws.fusion.contracted_graph import ContractedGraph
 from xla_ws.fusion.matcher import Context, Matcher, Miss
@@ -126,7 +127,10 @@ class _Planner:
             if anchor in self._final_reasons:
                 return Refusal(self._final_reasons[anchor])
         try:
-            self._accept([self._completed(fusion) for fusion in group])
+            fusions = [self._completed(fusion) for fusion in group]
+            for fusion in fusions:
+                scaled.check_uses(fusion)
+            self._accept(fusions)
         except Refusal as refusal:
             if isinstance(refusal, FinalRefusal):
                 self._note(Miss(anchors, str(refusal), is_final=True))

@@ -12,7 +12,7 @@ from xla_ws.configs.entry import Entry
 from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.version_1 import old_digests
-from xla_ws.errors import ConfigError, FinalRefusal, ParameterError, Refusal
+from xla_ws.errors import ConfigError, FinalRefusal, ParameterError
 from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.plan import Skipped, plan
@@ -34,9 +34,6 @@ _YIELDING = _DEPTHS, ("piece", "deferred", "resident", "tile_k")
 _SHARES_LOGITS = (
     "its logsumexp passes between programs, and XLA may round the other's bias or scale differently"
     ": put one jit around both passes, or apply the bias or scale in f32"
-)
-_TAKES_A_LOGARITHM = (
-    "the program takes the logarithm of its f32 result, whose least elements scaled f16 may lose"
 )
 _RECOMPUTES_SCORES = (
     "its f32 scores are computed twice and share a logsumexp, and two kernels may sum them"
@@ -92,9 +89,6 @@ def survey(
             raise FinalRefusal(_SHARES_LOGITS)
         if any(scaled.applies(x, options) and module.recomputes_scores(graph, x) for x in dots):
             raise FinalRefusal(_RECOMPUTES_SCORES)
-        in_scaled_f16 = (dot for x in fusions if x.spec.is_scaled for dot in x.dots)
-        if not options.force and any(map(scaled.reaches_a_logarithm, in_scaled_f16)):
-            raise Refusal(_TAKES_A_LOGARITHM)
         written = [lookup.annotations(fusion, attribute_of) for fusion in fusions]
         entries = list(map(lookup.find, fusions, written))
         group = FusionGroup(module, graph, lookup.card, fusions, entries, annotations=written)
