@@ -134,6 +134,24 @@ def test_one_tiny_probability_in_a_table():
     check_elements(jnp.matmul, (one_hot(M, K), table))
 
 
+def table_with_probabilities(count):
+    """Its first columns have one sign, and the last of those has one tiny element."""
+    table = dot_data("normal", M, K, N)[1]
+    table[:, :count] = abs(table[:, :count])
+    table[5, count - 1] = 1e-20
+    return table
+
+
+@pytest.mark.parametrize("count", [1, N // 2])
+def test_columns_of_probabilities_beside_signed_ones(count):
+    check_elements(jnp.matmul, (one_hot(M, K), table_with_probabilities(count)), np.s_[:, :count])
+
+
+@pytest.mark.parametrize("count", [1, N // 2])
+def test_rows_of_probabilities_beside_signed_ones(count):
+    check_elements(jnp.matmul, (table_with_probabilities(count).T, one_hot(M, K).T), np.s_[:count])
+
+
 def test_tiny_lines_among_more_tiles_than_ctas():
     """A CTA of the fallback then passes over some of its tiles, and takes others."""
     x, w, _ = dot_data("normal", 2304, K, 2304)
@@ -163,6 +181,16 @@ def test_attention_over_one_hot_labels(temperature):
     v = np.ascontiguousarray(np.broadcast_to(one_hot(SHAPE[1], SHAPE[-1])[:, None], SHAPE))
     q, k, *_ = attention_data("normal", SHAPE)
     check_elements(unscaled_attention, (temperature * (v + q / 20), v + k / 20, v))
+
+
+@pytest.mark.parametrize("other", [0, 1e-20], ids=["labels", "probabilities"])
+@pytest.mark.parametrize("length", [SHAPE[1], 100], ids=["whole", "padded"])
+def test_attention_over_labels_beside_signed_values(length, other):
+    q, k, v, _ = attention_data("normal", SHAPE)
+    labels = np.broadcast_to(one_hot(SHAPE[1], SHAPE[-1])[:, None], SHAPE)
+    v[..., :8] = np.maximum(labels[..., :8], other)
+    v[:, length:] = 0
+    check_elements(unscaled_attention, (30 * (labels + q / 20), labels + k / 20, v), np.s_[..., :8])
 
 
 @with_backward

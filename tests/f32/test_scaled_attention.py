@@ -259,6 +259,30 @@ def test_a_peaked_softmax_stays_in_f16():
     assert verdicts(do, q * 3, k, v, draw(5, LENGTH, LENGTH)) == [False, False]
 
 
+ORDINARY_VALUES = {
+    "large means": lambda v: v + np.linspace(-8, 8, v.shape[-1], dtype=F32),
+    "a channel of ones": lambda v: np.where(np.arange(v.shape[-1]) == 3, 1, v),
+    "a channel of zeros": lambda v: v * (np.arange(v.shape[-1]) != 3),
+    "one zero by chance": lambda v: np.where(np.indices(v.shape).sum(0) == 0, 0, v + 3 * v[:, :1]),
+    "an outlier of 1e4": lambda v: np.where(np.indices(v.shape).sum(0) == 0, 1e4, v + v[:, :1]),
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY_VALUES)
+@pytest.mark.parametrize("length", [LENGTH, 41], ids=["whole", "padded"])
+def test_ordinary_values_stay_in_f16(length, name):
+    do, q, k, v = inputs()
+    v = ORDINARY_VALUES[name](v)
+    v[:, length:] = 0
+    assert verdicts(do, q, k, v, draw(5, LENGTH, LENGTH)) == [False, False]
+
+
+def test_labels_beside_signed_values_take_both_fallbacks():
+    do, q, k, v = inputs()
+    v[..., 0] = v[..., 0] > 0
+    assert verdicts(do, q, k, v, draw(5, LENGTH, LENGTH)) == [True, True]
+
+
 def test_huge_scores_take_both_fallbacks():
     do, q, k, v = inputs()
     program, _ = with_a_bias()

@@ -84,6 +84,7 @@ ORDINARY = {
     "padding": lambda x, w, dy: (with_rows_cleared(x, PADDING), w, with_rows_cleared(dy, PADDING)),
     "zero weights": lambda x, w, dy: (x, 0 * w, dy),
     "after a ReLU": lambda x, w, dy: (np.maximum(x, 0), w, dy),
+    "lines of one sign": lambda x, w, dy: (abs(x), np.where(np.arange(N) % 2, w, abs(w)), dy),
     "an outlier of 1e4": lambda x, w, dy: (with_element(x, 1e4), w, dy),
     "an outlier of 1e4 in the gradient": lambda x, w, dy: (x, w, with_element(dy, 1e4)),
     "gradients of 1e-20": lambda x, w, dy: (x, w, dy * np.float32(1e-20)),

@@ -10,6 +10,16 @@ _SMALL = (-5, 0), (-7, 0), (-9, 0), (-12, 0), (-15, 0), (-30, -30)
 """Ranges of exponents. A random program is likely to overflow on large inputs."""
 _LARGE = (0, 9), (-15, 15)
 _DECADES = 3, 4, 5, 6, 12
+_KINDS = {
+    "spread": 8,
+    "one line": 2,
+    "outlier": 1,
+    "zeros": 2,
+    "constant": 1,
+    "positive": 1,
+    "probabilities": 1,
+    "labels": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -40,17 +50,20 @@ class Distorted:
                 return hard_data.constant(x, self.axis)
             case "positive":
                 return abs(x)
+            case "probabilities":
+                return hard_data.with_probabilities(rng, x, self.axis)
+            case "labels":
+                return hard_data.with_labels(rng, x, self.axis)
 
 
 def distorted_inputs(w, inputs):
     """`inputs`, with a quarter of the distributions distorted."""
-    kinds = {"spread": 8, "one line": 2, "outlier": 1, "zeros": 2, "constant": 1, "positive": 1}
 
     def distorted(x, normal):
         if x.dtype not in ("f32", "bf16") or not x.shape or not w.chance(0.25):
             return normal
         exponents = w.pick(*(_LARGE if w.chance(0.15) else _SMALL))
-        return Distorted(normal, w.weighted(kinds), w.random.randrange(len(x.shape)), exponents)
+        return Distorted(normal, w.weighted(_KINDS), w.random.randrange(len(x.shape)), exponents)
 
     return {x: distorted(x, normal) for x, normal in inputs.items()}
 

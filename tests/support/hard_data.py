@@ -39,6 +39,19 @@ def constant(x, axis):
     return np.broadcast_to(np.take(x, [0], axis), x.shape)
 
 
+def with_probabilities(rng, x, axis, low=-20):
+    """The first half of the indices along `axis` hold values from `10**low` to one."""
+    is_first = np.indices(x.shape)[axis] < x.shape[axis] // 2
+    return np.where(is_first, 10.0 ** rng.uniform(low, 0, x.shape), x)
+
+
+def with_labels(rng, x, axis):
+    """The first half of the indices along `axis` hold one-hot labels."""
+    x, classes = np.moveaxis(x, axis, -1), max(x.shape[axis] // 2, 1)
+    labels = np.eye(classes)[rng.integers(classes, size=x.shape[:-1])]
+    return np.moveaxis(np.concatenate([labels, x[..., classes:]], -1), -1, axis)
+
+
 def with_element(rng, x, value):
     return replaced(x, tuple(rng.integers(x.shape)), value)
 
@@ -100,6 +113,7 @@ DOT_CASES = {
     "all zero": lambda r, x, w, dy: (0 * x, w, dy),
     "constant rows": lambda r, x, w, dy: (constant(x, 1), w, dy),
     "positive": lambda r, x, w, dy: (abs(x), abs(w), abs(dy)),
+    "probabilities beside signs": lambda r, x, w, dy: (abs(x), with_probabilities(r, w, 1), dy),
     "large against zeros": lambda r, x, w, dy: (*_against_zeros(x, 1, w, 0, 1e15), dy),
     "blocks": lambda r, x, w, dy: (*_blocks(x, w, 1e-15), dy),
     "blocks of 1e-9": lambda r, x, w, dy: (*_blocks(x, w, 1e-9), dy),
@@ -140,6 +154,7 @@ ATTENTION_CASES = {
     "zero rows": lambda r, *arrays: [with_zeros(r, x, _TOKEN) for x in arrays],
     "constant rows": lambda r, q, k, v, do: (constant(q, -1), k, constant(v, -1), do),
     "positive": lambda r, *arrays: [abs(x) for x in arrays],
+    "labels beside signs": lambda r, q, k, v, do: (q * 8, k, with_labels(r, v, _CHANNEL), do),
     "large against zeros": lambda r, q, k, v, do: (*_against_zeros(q, -1, k, -1, 1e15), v, do),
     "gradients of 1e-30": lambda r, q, k, v, do: (q, k, v, do * 1e-30),
     "rows of the gradient": lambda r, q, k, v, do: (q, k, v, spread(r, do, _TOKEN)),

@@ -24,7 +24,10 @@ RECORD = "ranges"
 SMALL, POSITIVE, NEGATIVE = 1, 2, 4
 """The flags in a column's four bits. Only an element that reaches the limit gives its sign."""
 SMALL_ROW = 8
-"""A flag in the last four bits: in some subtile, a row has a small element and no large one."""
+"""A flag in the last four bits: a row has a small element where its terms may not cancel.
+
+Either it has no large element in that subtile, or its large ones in the tile lack a sign.
+"""
 
 _BITS = 4
 WARP_ROWS = 16
@@ -52,8 +55,7 @@ class RangeCheck:
         last, row = last_bits(self._dtype), self._tile.rows.start + Arange(self._fragment, 0)
         small = call(f"({{0}} | {{0}} >> 1) & ~{{1}} & {last:#x}", _WORDS, _LARGE)
         sign = call("{1} + ({0} >> 3 & {1}) << 1", _WORDS, _LARGE)
-        is_small_row = call(f"{{0}} & ~({{0}} >> 1 | {{0}} >> 2) & {last:#x} != 0", _ROW_FLAGS)
-        row_flag = call(f"{{0}}.to({gluon_name(self._dtype)}) * {SMALL_ROW}", is_small_row)
+        row_flag = call(f"{{0}}.to({gluon_name(self._dtype)}) * {SMALL_ROW}", self._is_small_row())
         merged = call("or_over_warp_rows({0} | {1}, {2})", _FLAGS, row_flag, self._fragment)
         return (
             Let(_LARGE, call(f"{{0}} >> 2 & {last:#x}", _WORDS)),
@@ -61,6 +63,15 @@ class RangeCheck:
             Let(_ROW_FLAGS, call("row_or({0})", _FLAGS)),
             Put(self._address(row), merged, call("{0} == 0", row % WARP_ROWS)),
         )
+
+    def _is_small_row(self) -> Value:
+        last = last_bits(self._dtype)
+        is_alone = call(f"{{0}} & ~({{0}} >> 1 | {{0}} >> 2) & {last:#x} != 0", _ROW_FLAGS)
+        has_small, has_positive, has_negative = (
+            call(f"{{0}} & {last * flag:#x} != 0", _ROW_FLAGS)
+            for flag in (SMALL, POSITIVE, NEGATIVE)
+        )
+        return call("{0} | {1} & ~({2} & {3})", is_alone, has_small, has_positive, has_negative)
 
     def _address(self, row: Value) -> Value:
         rows, columns, width = self._tile.rows, self._tile.columns, self._fragment.columns

@@ -2,11 +2,12 @@
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from xla_ws.dtypes import F32
 from xla_ws.emitters.kernel import BoundKernel
@@ -52,6 +53,14 @@ def range_error(lhs: Scaled, rhs: Scaled, terms: int) -> Array:
 def is_normal(x: Array) -> Array:
     """Whether a positive f32 has neither overflowed nor underflowed."""
     return (x >= jnp.finfo(F32).tiny) & jnp.isfinite(x)
+
+
+def reduced_together(
+    merge: Callable[[Array, Array], Array], dimension: int, arrays: Sequence[Array]
+) -> Sequence[Array]:
+    """Reduces each array, starting from zero. As one reduction it takes XLA one kernel."""
+    zeros = [np.zeros((), x.dtype) for x in arrays]
+    return lax.reduce(list(arrays), zeros, lambda xs, ys: list(map(merge, xs, ys)), (dimension,))
 
 
 type Operands = Mapping[int, Scaled]

@@ -21,7 +21,7 @@ from xla_ws.emitters.scaled.range_check import (
     last_bits,
 )
 from xla_ws.launch.host.code import Records
-from xla_ws.launch.scaled.guard import Flags
+from xla_ws.launch.scaled.guard import Flags, reduced_together
 
 
 def may_have_lost_terms(records: Records, p: MatmulParameters) -> Flags:
@@ -34,27 +34,22 @@ def may_have_lost_terms(records: Records, p: MatmulParameters) -> Flags:
     # Half of the blocks of 16 rows have a small element if about one element in 25 is small.
     small, nonzero = _flagged(blocks, SMALL), _flagged(blocks, SMALL, POSITIVE, NEGATIVE)
     columns, majority = _merged(1, blocks, 2 * _count(small) - _count(nonzero))
-    small_columns = _flagged(columns, SMALL) & ~_flagged(columns, POSITIVE, NEGATIVE)
+
+    # Probabilities do not cancel, and a logarithm shows the least as well as the greatest.
+    has_both_signs = _flagged(columns, POSITIVE) & _flagged(columns, NEGATIVE)
+    small_columns = _flagged(columns, SMALL) & ~has_both_signs
     small_columns, columns, majority = _merged(2, small_columns, columns, majority)
     any_small_column, whole, majority = _merged(1, small_columns, columns, majority)
 
-    # Probabilities do not cancel, and a logarithm shows the least as well as the greatest.
-    has_small, has_positive, has_negative = (
-        _flagged(whole, flag) != 0 for flag in (SMALL, POSITIVE, NEGATIVE)
-    )
-    is_suspect = (majority > 0) | has_small & ~(has_positive & has_negative)
+    has_many = majority > 0
     has_small_line = (whole & SMALL_ROW | any_small_column) != 0
-    tiles = ((rows & SMALL_ROW | small_columns[:, None]) != 0) | is_suspect[:, None, None]
-    return Flags((has_small_line | is_suspect).any(), tiles.ravel())
+    tiles = ((rows & SMALL_ROW | small_columns[:, None]) != 0) | has_many[:, None, None]
+    return Flags((has_small_line | has_many).any(), tiles.ravel())
 
 
 def _merged(dimension: int, *arrays: Array) -> Sequence[Array]:
-    """Joins flags with `or` and adds up counts. As one reduction it takes XLA one kernel."""
-
-    def merge(xs: Sequence[Array], ys: Sequence[Array]) -> list[Array]:
-        return [x + y if x.dtype == I32 else x | y for x, y in zip(xs, ys, strict=True)]
-
-    return lax.reduce(list(arrays), [np.zeros((), x.dtype) for x in arrays], merge, (dimension,))
+    """Joins flags with `or` and adds up counts."""
+    return reduced_together(lambda x, y: x + y if x.dtype == I32 else x | y, dimension, arrays)
 
 
 def _flagged(words: Array, *flags: int) -> Array:

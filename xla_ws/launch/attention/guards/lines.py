@@ -10,12 +10,17 @@ from xla_ws.dtypes import F32
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, row_major
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.host.packing import strided
+from xla_ws.launch.scaled.guard import reduced_together
 
 _LEAST_LINE = 2.0**-12
 """A line with this root mean square loses less to the lack of range than to rounding."""
 _MOST_ABOVE_LEAST_ROW = 16
 _SLABS = 16
 _SAMPLED_ROWS = 16
+_TINY = 2.0**-18
+"""An element is tiny at this share of its channel's root mean square."""
+_BEYOND_CHANCE = 2
+"""Among thousands of channels with a mean, some have one tiny element in their sample by chance."""
 
 
 class Lines:
@@ -68,15 +73,32 @@ class Lines:
         return is_in_range.all(1) & self.has_channels_in_range()
 
     def has_both_signs(self) -> Array:
-        """Whether a head does, by some of its rows, or else is all zeros.
+        """Whether a head does, and each of its channels that comes near zero, by some of its rows.
 
         Sums of values of one sign, such as one-hot labels, do not cancel. TF32 then gets even the
-        least element of the output right, and the program may take its logarithm.
+        least element of the output right, and the program may take its logarithm. A head or a
+        channel that is all zeros loses nothing.
         """
+        sample, squares = self._sample(), self.channel_squares
+        is_tiny = sample**2 <= jnp.maximum(_TINY**2 * squares[:, None], _LEAST_LINE**2)
+        conditions = sample > _LEAST_LINE, sample < -_LEAST_LINE, is_tiny
+        positive, negative, tiny = reduced_together(jnp.add, 1, [x.astype(F32) for x in conditions])
+        one_signed_tiny = jnp.where((squares > 0) & (positive * negative == 0), tiny, 0)
+        by_channel = [positive, negative, squares, one_signed_tiny, sample.shape[1] - tiny]
+        positive, negative, squares, most, rows = reduced_together(jnp.maximum, 1, by_channel)
+
+        # A row of padding is tiny in every channel, so the fullest channel counts the other rows.
+        padding = sample.shape[1] - rows
+        is_by_chance = most - padding < jnp.clip(rows / 2, 1, _BEYOND_CHANCE)
+        return (positive * negative > 0) & is_by_chance | (squares == 0)
+
+    def _sample(self) -> Array:
+        """Evenly spaced rows, as `[heads, rows, channels]`."""
         steps = [math.ceil(a.size / _SAMPLED_ROWS) if a in self._side else 1 for a in self._nesting]
         sample = lax.slice(self._x, [0] * len(steps), self._x.shape, steps)
-        positive, negative = (self._summed(x > _LEAST_LINE, ()) for x in (sample, -sample))
-        return ((positive > 0) & (negative > 0) | (self.mean_row_squares == 0))[:, 0]
+        axes = self._heads + self._side + self._features
+        in_order = sample.transpose([self._nesting.index(a) for a in axes if a in self._nesting])
+        return in_order.reshape(extent(self._heads), -1, self.width)
 
     def _channel_means(self, x: Array) -> Array:
         """XLA is slow at a long sum down few columns, so a first loop adds up slabs of rows."""
