@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import xla_ws
-from tests.support.harness import F32, fused, normal, spec
+from tests.support.harness import BF16, F32, fused, normal, spec
 
 X, W = spec(256, 64, dtype=F32), spec(520, 64, dtype=F32)
 
@@ -47,3 +48,51 @@ def test_two_passes_of_attention_fuse():
         return jnp.exp(s - total) @ v, jnp.exp(again - total) @ k
 
     assert kinds(twice, *[spec(2, 256, 64, dtype=F32)] * 3) == ["attention"] * 2
+
+
+TOKENS, TABLE = spec(8192, 1024, dtype=F32), spec(32768, 1024, dtype=F32)
+TOTAL = spec(8192, 1, dtype=F32)
+
+
+def first_jit(x, w):
+    return jax.nn.logsumexp(x @ w.T, -1, keepdims=True)
+
+
+def second_jit(x, w, total):
+    return jnp.exp(x @ w.T - total)
+
+
+@pytest.mark.parametrize(
+    "fn, args", [(first_jit, (TOKENS, TABLE)), (second_jit, (TOKENS, TABLE, TOTAL))]
+)
+def test_scores_stay_with_xla_if_their_logsumexp_passes_between_jits(fn, args):
+    report = xla_ws.inspect(fn, *args, target="h100")
+    assert not report.fusions and "passes between programs" in report.skipped[0].reason
+
+
+PRIVATE = {
+    "a loss for each token": lambda x, w: -jax.nn.log_softmax(x @ w.T)[:, 0],
+    "a mean logsumexp": lambda x, w: first_jit(x, w).mean(),
+    "widened operands": lambda x, w: first_jit(*(y.astype(BF16).astype(F32) for y in (x, w))),
+}
+
+
+@pytest.mark.parametrize("name", PRIVATE)
+def test_other_losses_fuse(name):
+    assert xla_ws.inspect(PRIVATE[name], TOKENS, TABLE, target="h100").fusions
+
+
+def test_two_jits_of_attention_fuse_and_agree_on_huge_scores():
+    def forward(q, k, v):
+        total = jax.nn.logsumexp(s := q @ k.mT, -1, keepdims=True)
+        return jnp.exp(s - total) @ v, total
+
+    def again(q, k, v, total):
+        return jnp.exp(q @ k.mT - total) @ v
+
+    large = [spec(32, 4096, 64, dtype=F32)] * 3
+    assert xla_ws.inspect(forward, *large, target="h100").fusions
+    assert xla_ws.inspect(again, *large, spec(32, 4096, 1, dtype=F32), target="h100").fusions
+    q, k, v = (normal(seed, 2, 256, 64, dtype=F32) for seed in range(3))
+    (first, total), _ = fused(forward, q * 1e9, k, v)
+    np.testing.assert_allclose(fused(again, q * 1e9, k, v, total)[0], first, atol=1e-2)

@@ -67,10 +67,33 @@ class LogitCopies:
                 edit.round_result(op, _EXPONENT_BITS)
 
     def may_differ_from_another_program(self, dot: ir.Operation) -> bool:
-        """Whether cuBLAS would round its logits otherwise, and their logsumexp is passed in or out.
+        """Whether XLA would give its logits other bits, and their logsumexp is passed in or out.
 
-        The other program may have no fusion, and then nothing makes it round as a kernel does.
+        The other program may have no fusion, and then nothing makes it agree with a kernel.
         """
+        return self._shares_rounded_logits(dot) or self._shares_f32_scores(dot)
+
+    def _shares_f32_scores(self, dot: ir.Operation) -> bool:
+        """Kernels add f32 products in an order of their own, which shows in scores of 1e6."""
+        if not _is_wide(dot) or may_be_attention(dot):
+            return False
+        tile = set(flow.after(dot.result, self._is_transparent))
+        powers = [x for x in tile if self._name_of(x.owner.operation) in EXPONENTIALS]
+        if not powers:
+            return False
+        users = (op for x in powers for op in flow.users(x))
+        sums = [op.result for op in users if self._name_of(op) == "reduce"]
+        exponents = (x.owner.operands[0] for x in powers)
+        owners = filter(None, map(walk.owner, exponents))
+        shifts = [op.operands[1] for op in owners if self._name_of(op) == "subtract"]
+        return self._is_passed_in(shifts) or self._is_returned(self._logarithms_of(sums))
+
+    def _logarithms_of(self, sums: list[ir.Value]) -> list[ir.Value]:
+        reached = towards_a_logsumexp(sums, self._boundaries)
+        return [op.result for x in reached for op in flow.users(x) if self._name_of(op) == "log"]
+
+    def _shares_rounded_logits(self, dot: ir.Operation) -> bool:
+        """cuBLAS would apply their bias or scale before it rounds them to 16 bits."""
         if not (operations := self._roundings_before_exp(dot)):
             return False
         forms = flow.after(dot.result, lambda op: decode.name_of(op) in NON_REPEATING_VIEWS)
@@ -131,6 +154,25 @@ def towards_a_logsumexp(statistics: list[ir.Value], boundaries: Boundaries) -> l
         return [*results, *boundaries.targets(value)]
 
     return list(closure(statistics, later))
+
+
+def may_be_attention(dot: ir.Operation) -> bool:
+    """Whether it has heads, and its result goes on into another dot."""
+    return bool(decode.meaning_of(dot)[1]["dot"].batch[0]) and flow.feeds_a_dot(dot.result)
+
+
+def _is_wide(dot: ir.Operation) -> bool:
+    """Whether it multiplies an operand in f32 that is more than a widened copy."""
+
+    def earlier(value: ir.Value) -> list[ir.Value]:
+        op = walk.owner(value)
+        return [op.operands[0]] if op and op.name in _COPIES else []
+
+    name, attributes = decode.meaning_of(dot)
+    if name != "dot" or attributes["dot"].rounds_to is not None:
+        return False
+    lineages = (closure([operand], earlier) for operand in dot.operands)
+    return any(all(decode.array_type(x)[1] == dtypes.F32 for x in xs) for xs in lineages)
 
 
 def length_of_sum(dot: ir.Operation) -> int:
