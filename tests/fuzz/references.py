@@ -52,7 +52,10 @@ class _ComputedOnce(Widening):
 
 
 class Exact(_ComputedOnce):
-    """In float64, except where rounding decides the meaning: a score is lost beside -1e9."""
+    """In float64, except where rounding decides the meaning: a score is lost beside -1e9.
+
+    A large positive sum is no mask. It may be a logsumexp, which must stay as exact as its scores.
+    """
 
     def __init__(self):
         super().__init__(np.float64)
@@ -61,7 +64,7 @@ class Exact(_ComputedOnce):
         results = super()._apply(eqn, args)
         if eqn.primitive.name != "add" or results[0].dtype != np.float64:
             return results
-        return [jnp.where(abs(x) > FAR, x.astype(np.float32), x) for x in results]
+        return [jnp.where(x < -FAR, x.astype(np.float32), x) for x in results]
 
 
 class Spreading(Exact):

@@ -109,3 +109,24 @@ def test_a_campaign_outlives_workers_that_crash_or_hang():
     (hang,) = campaign.outcomes([60], workers=2, limit=0.1, task=time.sleep)
     assert hang.failure.startswith("hang")
     assert campaign.summary([*crashes, hang]).endswith("3 failed: 3 4 60")
+
+
+HUGE_SCORES = """
+def program(x, w):
+    s = x @ w.T / 3
+    return jnp.exp(s - nn.logsumexp(s, -1, keepdims=True))
+"""
+
+
+def references_for_huge_scores(seed):
+    x, w = (Value(name, (64, 16), "f32") for name in "xw")
+    inputs = {x: Normal(scale=1e10, mean=3e10), w: Normal(mean=3)}
+    (y,) = Trial(Program(seed, HUGE_SCORES, inputs, {}, {}, 132, is_f32=True)).outputs(0)
+    is_a_softmax = all(np.allclose(p.max(-1), 1) for p in (y.xla, y.exact))
+    return campaign.Outcome(seed, None if is_a_softmax else "wrong: a reference is no softmax")
+
+
+def test_the_references_give_a_softmax_of_huge_scores():
+    """That takes a rounded product in XLA's exponent, and an unrounded logsumexp in float64's."""
+    (outcome,) = campaign.outcomes([0], workers=1, limit=300, task=references_for_huge_scores)
+    assert not outcome.failure
