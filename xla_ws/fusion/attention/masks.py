@@ -36,7 +36,7 @@ from xla_ws.fusion.ir.instructions import (
     is_evaluable,
 )
 from xla_ws.fusion.ir.multiples import multiples
-from xla_ws.fusion.ir.selects import Guard, as_masked
+from xla_ws.fusion.ir.selects import Predicate, as_masked
 
 FAR = 1e8
 """A penalty beyond this is taken for a mask. Scores in practice come nowhere near it."""
@@ -51,7 +51,7 @@ _ZERO_AT_ZERO = "divide", "negate", "finite_abs", "convert", "as_written", "squa
 class Mask:
     score: Id | None
     """With no softmax there is none, and an element is dead where the condition clears it."""
-    conditions: tuple[Guard, ...]
+    conditions: tuple[Predicate, ...]
     """Those that choose between a score and a fill. A mask that is only added has none."""
     axes: frozenset[Axis]
     """The axes that it varies along."""
@@ -147,7 +147,7 @@ def _far_constants(expression: Expression, score: Id, far: float) -> dict[Id, fl
     }
 
 
-def _conditions(expression: Expression, score: Id, fills: Mapping[Id, float]) -> list[Guard]:
+def _conditions(expression: Expression, score: Id, fills: Mapping[Id, float]) -> list[Predicate]:
     """The condition of each select in the score that has a negative fill on just one side."""
     negative = {i for i, value in fills.items() if value < 0}
     conditions = []
@@ -155,7 +155,7 @@ def _conditions(expression: Expression, score: Id, fills: Mapping[Id, float]) ->
         if x.op == "select":
             condition, if_true, if_false = x.args
             if (if_true in negative) != (if_false in negative):
-                conditions.append(Guard(condition, keeps=if_false in negative))
+                conditions.append(Predicate(condition, keeps=if_false in negative))
     return conditions
 
 
@@ -219,17 +219,17 @@ def _mask_without_softmax(expression: Expression) -> Mask | None:
     if expression.of_type(Max):
         return None  # A block of zeros could raise it.
     from_dot = expression.downstream(expression.of_type(Dot))
-    cleared_by: dict[Guard, list[Id]] = collections.defaultdict(list)
+    cleared_by: dict[Predicate, list[Id]] = collections.defaultdict(list)
     for i in expression.of_type(Pointwise):
         for choice in as_masked(expression, i):
             if choice.fill.value == 0 and choice.condition not in from_dot:
-                cleared_by[choice.guard].append(i)
+                cleared_by[choice.predicate].append(i)
 
     leaving = _leaving_the_tile(expression)
-    for guard, selects in cleared_by.items():
+    for predicate, selects in cleared_by.items():
         clears_everything = leaving <= _zero_along_with(expression, selects)
-        if clears_everything and _can_evaluate(expression, guard.condition):
-            return Mask(None, (guard,), _axes_apart_from_dots(expression, guard.condition))
+        if clears_everything and _can_evaluate(expression, predicate.condition):
+            return Mask(None, (predicate,), _axes_apart_from_dots(expression, predicate.condition))
     return None
 
 

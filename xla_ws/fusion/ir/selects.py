@@ -7,7 +7,7 @@ from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Constant, Id, Pointwise
 
 
-class Guard(NamedTuple):
+class Predicate(NamedTuple):
     """An element is kept where `condition == keeps`."""
 
     condition: Id
@@ -23,8 +23,8 @@ class MaskedValue(NamedTuple):
     fill: Constant
 
     @property
-    def guard(self) -> Guard:
-        return Guard(self.condition, self.keeps)
+    def predicate(self) -> Predicate:
+        return Predicate(self.condition, self.keeps)
 
 
 def as_masked(expression: Expression, i: Id) -> Iterator[MaskedValue]:

@@ -38,7 +38,7 @@ from xla_ws.fusion.ir.instructions import (
     ShiftedScore,
     Sum,
 )
-from xla_ws.fusion.ir.selects import Guard
+from xla_ws.fusion.ir.selects import Predicate
 from xla_ws.fusion.ir.widening import unwidened
 from xla_ws.fusion.softmax.terms import Expansion, Shifted, Term, Terms
 
@@ -182,11 +182,11 @@ class _Online:
         beside_the_sums = made_of - expression.downstream(reductions)
         is_masked_later = any(expression[i].dtype == BOOL for i in beside_the_sums)
         summed = (self._summed_terms[i] for i in made_of if i in self._summed_terms)
-        shared = self._factors_and_guards(probabilities)
-        return any(is_masked_later or self._factors_and_guards(x) - shared for x in summed)
+        shared = self._factors_and_predicates(probabilities)
+        return any(is_masked_later or self._factors_and_predicates(x) - shared for x in summed)
 
-    def _factors_and_guards(self, term: Term) -> set[Id | Guard]:
-        return {*map(self._unwidened, term.factors), *term.guards}
+    def _factors_and_predicates(self, term: Term) -> set[Id | Predicate]:
+        return {*map(self._unwidened, term.factors), *term.predicates}
 
     def _total(self, reduction: Reduction, term: Term) -> Id | None:
         """The reduction of the tile's part of a term, if the KV loop can take it."""

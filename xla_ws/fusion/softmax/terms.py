@@ -5,8 +5,8 @@ keys, and may be known only when the loop has ended. With `m = max(s)` and `l = 
 
     where(mask, exp(s - m) / l * g, 0)
 
-is one `Term`. Its factors are `Probability(s, m)` and `g`, its guard is `mask`, and it is finished
-by dividing by `l`. So its sum can be taken in the same loop as `m` and `l`.
+is one `Term`. Its factors are `Probability(s, m)` and `g`, its predicate is `mask`, and it is
+finished by dividing by `l`. So its sum can be taken in the same loop as `m` and `l`.
 """
 
 import dataclasses
@@ -30,7 +30,7 @@ from xla_ws.fusion.ir.instructions import (
     ShiftedScore,
     Sum,
 )
-from xla_ws.fusion.ir.selects import Guard
+from xla_ws.fusion.ir.selects import Predicate
 from xla_ws.fusion.ir.widening import unwidened
 
 _MAX_TERMS = 8
@@ -45,14 +45,14 @@ class RowOp(NamedTuple):
 
 @dataclass(frozen=True)
 class Term:
-    """The product of `factors` under the `guards`, and then each operation of `finish` in turn."""
+    """The product of `factors` under the `predicates`, and then each step of `finish` in turn."""
 
     factors: tuple[Id, ...] = ()
-    guards: frozenset[Guard] = frozenset()
+    predicates: frozenset[Predicate] = frozenset()
     """The product is zero unless all of them hold."""
     finish: tuple[RowOp, ...] = ()
-    assumes: frozenset[Guard] = frozenset()
-    """The term is right only where these hold. Each is dropped once the term is guarded by it."""
+    assumes: frozenset[Predicate] = frozenset()
+    """The term is right only where these hold. Each is dropped once it joins `predicates`."""
 
     @classmethod
     def of_row(cls, value: Id) -> "Term":
@@ -60,9 +60,9 @@ class Term:
 
     def __mul__(self, other: "Term") -> "Term":
         factors = tuple(sorted(self.factors + other.factors))
-        guards = self.guards | other.guards
-        assumes = (self.assumes | other.assumes) - guards
-        return Term(factors, guards, self.finish + other.finish, assumes)
+        predicates = self.predicates | other.predicates
+        assumes = (self.assumes | other.assumes) - predicates
+        return Term(factors, predicates, self.finish + other.finish, assumes)
 
     def without(self, factor: Id) -> "Term":
         return dataclasses.replace(self, factors=tuple(i for i in self.factors if i != factor))
@@ -73,13 +73,13 @@ class Term:
     def tile(self, new: Builder) -> Id:
         """Adds the tile's part to `new`."""
         product = functools.reduce(functools.partial(new.apply, "multiply"), self.factors)
-        return _cleared(new, product, self.guards)
+        return _cleared(new, product, self.predicates)
 
     def finished(self, new: Builder, value: Id) -> Id:
         """Applies the row's part to `value`, which is the tile's part or a sum of it."""
         for op, row in self.finish:
             if op in ("keep", "clear"):
-                value = _cleared(new, value, [Guard(row, keeps=op == "keep")])
+                value = _cleared(new, value, [Predicate(row, keeps=op == "keep")])
             else:
                 value = new.apply(op, value, row)
         return value
@@ -208,8 +208,8 @@ class Expansion:
                 return Term(factors=(measured,), assumes=assumes), shifted.applied_to(new, i)
         return None
 
-    def _where_equal(self, tile: Id, score: Id) -> frozenset[Guard] | None:
-        """The guards under which `tile` is `score`: `mask`, if it is `where(mask, score, x)`."""
+    def _where_equal(self, tile: Id, score: Id) -> frozenset[Predicate] | None:
+        """The predicates under which `tile` is `score`: `mask`, for `where(mask, score, x)`."""
         if tile == score:
             return frozenset()
         select = self._new[tile]
@@ -217,7 +217,7 @@ class Expansion:
             condition, if_true, if_false = select.args
             for branch, keeps in ((if_false, False), (if_true, True)):
                 if unwidened(self._new, branch, only=HALVES) == score:
-                    return frozenset({Guard(condition, keeps)})
+                    return frozenset({Predicate(condition, keeps)})
         return None
 
     def _negated(self, terms: Terms | None) -> Terms | None:
@@ -244,7 +244,7 @@ class Expansion:
     def _selected(
         self, select: Pointwise, if_true: Terms | None, if_false: Terms | None
     ) -> Terms | None:
-        """A select between some terms and zero guards each term."""
+        """A select between some terms and zero gives each term a predicate."""
         condition, first, second = select.args
         zero = Constant("0.0", select.dtype)
         if self._source[second] == zero:
@@ -255,25 +255,25 @@ class Expansion:
             return None
         if terms is None:
             return None
-        guard = Guard(self._new.new_ids[condition], keeps)
+        predicate = Predicate(self._new.new_ids[condition], keeps)
         if self.is_row(condition):
-            return tuple(_guarded_by_row(term, guard) for term in terms)
+            return tuple(_predicated_by_row(term, predicate) for term in terms)
         if condition in self.late:  # The mask itself is not known until the loop has ended.
             return None
-        return tuple(self._guarded(term, guard) for term in terms)
+        return tuple(self._predicated(term, predicate) for term in terms)
 
-    def _guarded(self, term: Term, guard: Guard) -> Term:
+    def _predicated(self, term: Term, predicate: Predicate) -> Term:
         """A row with no element kept sums to zero, even if the row's part is NaN.
 
         In `where(mask, p / l, 0)`, such a row has `l = 0`, and dividing last would give `0 / 0`.
         """
-        new, guards, finish = self._new, term.guards | {guard}, term.finish
+        new, predicates, finish = self._new, term.predicates | {predicate}, term.finish
         if not all(isinstance(new[row], Constant) for _, row in finish):
-            kept = _cleared(new, new.constant(1), guards)
+            kept = _cleared(new, new.constant(1), predicates)
             reduction = Sum if self._linear else AnyTrue  # A loss's kernel has no `AnyTrue`.
             count = new.add(reduction((kept,), F32, over=self._keys))
             finish = (*finish, RowOp("keep", new.compare(count, ">", new.constant(0))))
-        return Term(term.factors, guards, finish, term.assumes - guards)
+        return Term(term.factors, predicates, finish, term.assumes - predicates)
 
 
 def _added(left: Terms | None, right: Terms | None) -> Terms | None:
@@ -282,12 +282,12 @@ def _added(left: Terms | None, right: Terms | None) -> Terms | None:
     return left + right
 
 
-def _guarded_by_row(term: Term, guard: Guard) -> Term:
-    last = RowOp("keep" if guard.keeps else "clear", guard.condition)
-    return Term(term.factors, term.guards, (*term.finish, last), term.assumes - {guard})
+def _predicated_by_row(term: Term, predicate: Predicate) -> Term:
+    last = RowOp("keep" if predicate.keeps else "clear", predicate.condition)
+    return Term(term.factors, term.predicates, (*term.finish, last), term.assumes - {predicate})
 
 
-def _cleared(new: Builder, value: Id, guards: Iterable[Guard]) -> Id:
-    for condition, keeps in sorted(guards):
+def _cleared(new: Builder, value: Id, predicates: Iterable[Predicate]) -> Id:
+    for condition, keeps in sorted(predicates):
         value = new.masked(value, condition, keeps, fill=new.constant(0))
     return value

@@ -30,9 +30,9 @@ from xla_ws.fusion.ir.instructions import (
     Sum,
     is_evaluable,
 )
-from xla_ws.fusion.ir.selects import Guard, MaskedValue, as_masked
+from xla_ws.fusion.ir.selects import MaskedValue, Predicate, as_masked
 
-type _Given = frozenset[Guard]
+type _Given = frozenset[Predicate]
 """A bound need only hold for the elements that these conditions keep."""
 
 
@@ -145,7 +145,7 @@ class _Reasoning:
         """
         new = self._new
         condition, keeps, kept, _ = choice
-        bound = self._of(kept, given | {choice.guard})
+        bound = self._of(kept, given | {choice.predicate})
         if bound is None:
             return None
 

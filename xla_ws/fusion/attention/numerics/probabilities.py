@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from xla_ws import dtypes
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Id, Iota, Load, Pointwise, Probability, Reduction, Sum
-from xla_ws.fusion.ir.selects import Guard, as_masked
+from xla_ws.fusion.ir.selects import Predicate, as_masked
 from xla_ws.fusion.ir.widening import unwidened
 
 
@@ -22,7 +22,7 @@ class Factors:
     """What a tile has besides P. For `where(keep, P * gate, 0)` that is `gate` and `keep`."""
 
     values: frozenset[Id] = frozenset()
-    conditions: frozenset[Guard] = frozenset()
+    conditions: frozenset[Predicate] = frozenset()
     """The tile is zero unless all of them hold."""
 
 
@@ -34,7 +34,7 @@ def factors(expression: Expression, tile: Id, probability: Id) -> Factors:
         for choice in as_masked(expression, tile):
             if choice.fill.value == 0:
                 inner = factors(expression, choice.kept, probability)
-                return Factors(inner.values, inner.conditions | {choice.guard})
+                return Factors(inner.values, inner.conditions | {choice.predicate})
         x = expression[tile]
         if isinstance(x, Pointwise) and x.op == "multiply":
             a, b = (factors(expression, arg, probability) for arg in x.args)
@@ -66,7 +66,7 @@ def fit_f16(expression: Expression, probability: Id, chained_dot: Id) -> bool:
 def _keeps_greatest_element(expression: Expression, tile: Id, probability: Id) -> bool:
     """Whether a tile is P, under no mask but one that the row max has seen."""
     score = unwidened(expression, expression.of_type(Probability)[probability].args[0])
-    score_masks = {x.guard for x in as_masked(expression, score)}
+    score_masks = {x.predicate for x in as_masked(expression, score)}
     besides = factors(expression, tile, probability)
     return not besides.values and besides.conditions <= score_masks
 
