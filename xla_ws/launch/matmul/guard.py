@@ -8,7 +8,6 @@ from jax import Array
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tiling import Counts, tiling_of
-from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.launch.host.code import Records
@@ -17,6 +16,7 @@ from xla_ws.launch.scaled.guard import (
     Flags,
     Operands,
     RangeGuard,
+    Search,
     is_normal,
     range_error,
     unit_of,
@@ -43,7 +43,7 @@ class MatmulGuard(RangeGuard):
         assert isinstance(fallback.parameters, MatmulParameters)
         return Counts.of(tiling_of(fallback.spec), fallback.parameters).tiles
 
-    def fallback_parameters(self, best: BlockLevelParameters) -> MatmulParameters:
+    def fallback_parameters(self, search: Search) -> MatmulParameters:
         return dataclasses.replace(self._parameters, tile_k=_TILE_K, deferred=0)
 
     @property

@@ -48,7 +48,7 @@ class WithFallback:
         self._fast, self._bound, self._build = fast, bound, build
         self._guard = family.range_guard(bound)
         spec, card = bound.spec.fallback, bound.card
-        parameters = self._guard.fallback_parameters(best_parameters(spec, card))
+        parameters = self._guard.fallback_parameters(lambda: best_parameters(spec, card))
         in_two_parts = family.bind(spec, parameters, card)
         self._fallback = Call(family.host_code(in_two_parts), build(in_two_parts.kernel))
 

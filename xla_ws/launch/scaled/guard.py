@@ -72,6 +72,10 @@ def unit_of(dot: Dot, operands: Operands) -> Array:
     return operands[dot.lhs.input].unit * operands[dot.rhs.input].unit
 
 
+type Search = Callable[[], BlockLevelParameters]
+"""Finds the parameters that the cost model likes best for the fallback."""
+
+
 class RangeGuard(abc.ABC):
     def __init__(self, bound: BoundKernel) -> None:
         self.bound = bound
@@ -89,5 +93,5 @@ class RangeGuard(abc.ABC):
         """How many heads or tiles the fallback reads a flag for."""
 
     @abc.abstractmethod
-    def fallback_parameters(self, best: BlockLevelParameters) -> BlockLevelParameters:
-        """It must lay out its results as the kernel does. `best` is the cost model's choice."""
+    def fallback_parameters(self, search: Search) -> BlockLevelParameters:
+        """It must lay out its results as the kernel does."""

@@ -16,7 +16,15 @@ from xla_ws.fusion.ir.instructions import Load, Probability
 from xla_ws.fusion.softmax.slope import slope
 from xla_ws.launch.attention.guards.lines import Lines
 from xla_ws.launch.host.code import Records
-from xla_ws.launch.scaled.guard import SMALLEST, Flags, Operands, RangeGuard, is_normal, unit_of
+from xla_ws.launch.scaled.guard import (
+    SMALLEST,
+    Flags,
+    Operands,
+    RangeGuard,
+    Search,
+    is_normal,
+    unit_of,
+)
 
 _LARGEST_TERM = 2.0**10
 """The most that one channel may add to a score.
@@ -42,8 +50,9 @@ class AttentionGuard(RangeGuard, abc.ABC):
         assert of_score is not None
         return of_score * probability.scale
 
-    def fallback_parameters(self, best: BlockLevelParameters) -> BlockLevelParameters:
+    def fallback_parameters(self, search: Search) -> BlockLevelParameters:
         """A persistent kernel has few CTAs, and so returns soonest if nothing is flagged."""
+        best = search()
         assert isinstance(best, AttentionParameters)
         return dataclasses.replace(best, persistent=True)
 
