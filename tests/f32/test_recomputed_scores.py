@@ -40,6 +40,14 @@ def test_a_checkpointed_loss_fuses():
     assert "cross_entropy" in kinds(jax.value_and_grad(loss, (0, 1)), X, W)
 
 
+def test_a_batched_loss_is_not_taken_for_attention():
+    """Its scores have heads, and go on into the dots of its gradient."""
+    loss = lambda x, w: jnp.square(jax.vmap(probabilities)(x, w)).sum()
+    args = spec(2, *X.shape, dtype=F32), spec(2, *W.shape, dtype=F32)
+    report = xla_ws.inspect(jax.grad(loss, (0, 1)), *args, force=True)
+    assert report.skipped and all("computed twice" in dot.reason for dot in report.skipped)
+
+
 def test_two_passes_of_attention_fuse():
     def twice(q, k, v):
         s = jnp.einsum("bqd,bkd->bqk", q, k)

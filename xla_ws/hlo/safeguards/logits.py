@@ -157,22 +157,39 @@ def towards_a_logsumexp(statistics: list[ir.Value], boundaries: Boundaries) -> l
 
 
 def may_be_attention(dot: ir.Operation) -> bool:
-    """Whether it has heads, and its result goes on into another dot."""
-    return bool(decode.meaning_of(dot)[1]["dot"].batch[0]) and flow.feeds_a_dot(dot.result)
+    """Whether it has heads, and its result meets values in another dot.
+
+    The logits of a loss meet only the operands that they came from.
+    """
+    if not has_heads(dot):
+        return False
+    tile = flow.after(dot.result, lambda op: flow.is_transparent(op) or op.name == "stablehlo.pad")
+    later = (op for x in tile for op in flow.users(x) if decode.name_of(op) == "dot")
+    known = {*tile, *(x for operand in dot.operands for x in _lineage(operand))}
+    return any(known.isdisjoint(_lineage(x)) for op in later for x in op.operands)
+
+
+def has_heads(dot: ir.Operation) -> bool:
+    return bool(decode.meaning_of(dot)[1]["dot"].batch[0])
 
 
 def _is_wide(dot: ir.Operation) -> bool:
     """Whether it multiplies an operand in f32 that is more than a widened copy."""
-
-    def earlier(value: ir.Value) -> list[ir.Value]:
-        op = walk.owner(value)
-        return [op.operands[0]] if op and op.name in _COPIES else []
-
     name, attributes = decode.meaning_of(dot)
     if name != "dot" or attributes["dot"].rounds_to is not None:
         return False
-    lineages = (closure([operand], earlier) for operand in dot.operands)
-    return any(all(decode.array_type(x)[1] == dtypes.F32 for x in xs) for xs in lineages)
+    types = ({decode.array_type(x)[1] for x in _lineage(operand)} for operand in dot.operands)
+    return {dtypes.F32} in types
+
+
+def _lineage(value: ir.Value) -> list[ir.Value]:
+    """`value`, and each value that it is a copy of."""
+
+    def earlier(x: ir.Value) -> list[ir.Value]:
+        op = walk.owner(x)
+        return [op.operands[0]] if op and op.name in _COPIES else []
+
+    return list(closure([value], earlier))
 
 
 def length_of_sum(dot: ir.Operation) -> int:

@@ -11,7 +11,12 @@ from jax.extend.mlir import ir
 
 from xla_ws.hlo import decode, flow, walk
 from xla_ws.hlo.boundaries import Boundaries
-from xla_ws.hlo.safeguards.logits import length_of_sum, may_be_attention, towards_a_logsumexp
+from xla_ws.hlo.safeguards.logits import (
+    has_heads,
+    length_of_sum,
+    may_be_attention,
+    towards_a_logsumexp,
+)
 from xla_ws.pointwise import EXPONENTIALS
 
 
@@ -25,9 +30,7 @@ class RecomputedScores:
 
     @functools.cached_property
     def _dots(self) -> set[ir.Operation]:
-        """The two passes of an attention are not among them, since their kernels agree."""
-        pairs = (pair for pair in self._pairs() if not all(map(may_be_attention, pair)))
-        return {dot for pair in pairs for dot in pair}
+        return {dot for pair in self._pairs() if not _is_attention(*pair) for dot in pair}
 
     def _pairs(self) -> Iterator[tuple[ir.Operation, ir.Operation]]:
         """Each dot that gives a logsumexp, with another from whose result that is subtracted."""
@@ -56,3 +59,8 @@ def _exponents_shifted_by(shift: ir.Value) -> Iterator[ir.Value]:
             after = flow.after(op.result, flow.is_transparent)
             if any(map(_is_exponential, after)):
                 yield op.operands[0]
+
+
+def _is_attention(first: ir.Operation, second: ir.Operation) -> bool:
+    """Whether they are the two passes of an attention, whose kernels agree on their scores."""
+    return may_be_attention(first) and has_heads(second) and flow.feeds_a_dot(second.result)
