@@ -67,10 +67,33 @@ class LogitCopies:
                 edit.round_result(op, _EXPONENT_BITS)
 
     def may_differ_from_another_program(self, dot: ir.Operation) -> bool:
-        """Whether cuBLAS would round its logits otherwise, and their logsumexp is passed in or out.
+        """Whether XLA would give its logits other bits, and their logsumexp is passed in or out.
 
-        The other program may have no fusion, and then nothing makes it round as a kernel does.
+        The other program may have no fusion, and then nothing makes it agree with a kernel.
         """
+        return self._shares_rounded_logits(dot) or self._shares_f32_scores(dot)
+
+    def _shares_f32_scores(self, dot: ir.Operation) -> bool:
+        """Kernels add f32 products in an order of their own, which shows in scores of 1e6."""
+        if not _is_wide(dot) or may_be_attention(dot):
+            return False
+        tile = set(flow.after(dot.result, self._is_transparent))
+        powers = [x for x in tile if self._name_of(x.owner.operation) in EXPONENTIALS]
+        if not powers:
+            return False
+        users = (op for x in powers for op in flow.users(x))
+        sums = [op.result for op in users if self._name_of(op) == "reduce"]
+        exponents = (x.owner.operands[0] for x in powers)
+        owners = filter(None, map(walk.owner, exponents))
+        shifts = [op.operands[1] for op in owners if self._name_of(op) == "subtract"]
+        return self._is_passed_in(shifts) or self._is_returned(self._logarithms_of(sums))
+
+    def _logarithms_of(self, sums: list[ir.Value]) -> list[ir.Value]:
+        reached = towards_a_logsumexp(sums, self._boundaries)
+        return [op.result for x in reached for op in flow.users(x) if self._name_of(op) == "log"]
+
+    def _shares_rounded_logits(self, dot: ir.Operation) -> bool:
+        """cuBLAS would apply their bias or scale before it rounds them to 16 bits."""
         if not (operations := self._roundings_before_exp(dot)):
             return False
         forms = flow.after(dot.result, lambda op: decode.name_of(op) in NON_REPEATING_VIEWS)
@@ -131,6 +154,42 @@ def towards_a_logsumexp(statistics: list[ir.Value], boundaries: Boundaries) -> l
         return [*results, *boundaries.targets(value)]
 
     return list(closure(statistics, later))
+
+
+def may_be_attention(dot: ir.Operation) -> bool:
+    """Whether it has heads, and its result meets values in another dot.
+
+    The logits of a loss meet only the operands that they came from.
+    """
+    if not has_heads(dot):
+        return False
+    tile = flow.after(dot.result, lambda op: flow.is_transparent(op) or op.name == "stablehlo.pad")
+    later = (op for x in tile for op in flow.users(x) if decode.name_of(op) == "dot")
+    known = {*tile, *(x for operand in dot.operands for x in _lineage(operand))}
+    return any(known.isdisjoint(_lineage(x)) for op in later for x in op.operands)
+
+
+def has_heads(dot: ir.Operation) -> bool:
+    return bool(decode.meaning_of(dot)[1]["dot"].batch[0])
+
+
+def _is_wide(dot: ir.Operation) -> bool:
+    """Whether it multiplies an operand in f32 that is more than a widened copy."""
+    name, attributes = decode.meaning_of(dot)
+    if name != "dot" or attributes["dot"].rounds_to is not None:
+        return False
+    types = ({decode.array_type(x)[1] for x in _lineage(operand)} for operand in dot.operands)
+    return {dtypes.F32} in types
+
+
+def _lineage(value: ir.Value) -> list[ir.Value]:
+    """`value`, and each value that it is a copy of."""
+
+    def earlier(x: ir.Value) -> list[ir.Value]:
+        op = walk.owner(x)
+        return [op.operands[0]] if op and op.name in _COPIES else []
+
+    return list(closure([value], earlier))
 
 
 def length_of_sum(dot: ir.Operation) -> int:

@@ -11,7 +11,12 @@ from jax.extend.mlir import ir
 
 from xla_ws.hlo import decode, flow, walk
 from xla_ws.hlo.boundaries import Boundaries
-from xla_ws.hlo.safeguards.logits import length_of_sum, towards_a_logsumexp
+from xla_ws.hlo.safeguards.logits import (
+    has_heads,
+    length_of_sum,
+    may_be_attention,
+    towards_a_logsumexp,
+)
 from xla_ws.pointwise import EXPONENTIALS
 
 
@@ -58,7 +63,4 @@ def _exponents_shifted_by(shift: ir.Value) -> Iterator[ir.Value]:
 
 def _is_attention(first: ir.Operation, second: ir.Operation) -> bool:
     """Whether they are the two passes of an attention, whose kernels agree on their scores."""
-    return all(
-        decode.meaning_of(dot)[1]["dot"].batch[0] and flow.feeds_a_dot(dot.result)
-        for dot in (first, second)
-    )
+    return may_be_attention(first) and has_heads(second) and flow.feeds_a_dot(second.result)

@@ -2,11 +2,12 @@
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from xla_ws.dtypes import F32
 from xla_ws.emitters.kernel import BoundKernel
@@ -54,6 +55,14 @@ def is_normal(x: Array) -> Array:
     return (x >= jnp.finfo(F32).tiny) & jnp.isfinite(x)
 
 
+def reduced_together(
+    merge: Callable[[Array, Array], Array], dimension: int, arrays: Sequence[Array]
+) -> Sequence[Array]:
+    """Reduces each array, starting from zero. As one reduction it takes XLA one kernel."""
+    zeros = [np.zeros((), x.dtype) for x in arrays]
+    return lax.reduce(list(arrays), zeros, lambda xs, ys: list(map(merge, xs, ys)), (dimension,))
+
+
 type Operands = Mapping[int, Scaled]
 """The converted inputs of a kernel, by number."""
 
@@ -61,6 +70,10 @@ type Operands = Mapping[int, Scaled]
 def unit_of(dot: Dot, operands: Operands) -> Array:
     """What the product of its converted operands counts in."""
     return operands[dot.lhs.input].unit * operands[dot.rhs.input].unit
+
+
+type Search = Callable[[], BlockLevelParameters]
+"""Finds the parameters that the cost model likes best for the fallback."""
 
 
 class RangeGuard(abc.ABC):
@@ -80,5 +93,5 @@ class RangeGuard(abc.ABC):
         """How many heads or tiles the fallback reads a flag for."""
 
     @abc.abstractmethod
-    def fallback_parameters(self, best: BlockLevelParameters) -> BlockLevelParameters:
-        """It must lay out its results as the kernel does. `best` is the cost model's choice."""
+    def fallback_parameters(self, search: Search) -> BlockLevelParameters:
+        """It must lay out its results as the kernel does."""
