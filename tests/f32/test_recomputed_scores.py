@@ -7,7 +7,8 @@ import pytest
 from jax import lax
 
 import xla_ws
-from tests.support.harness import BF16, F32, fused, normal, spec
+from tests.support.harness import BF16, F32, fused, kernel_of, normal, spec
+from xla_ws.fusion.ir.instructions import Pointwise
 
 X, W = spec(256, 64, dtype=F32), spec(520, 64, dtype=F32)
 
@@ -104,3 +105,15 @@ def test_two_jits_of_attention_fuse_and_agree_on_huge_scores():
     q, k, v = (normal(seed, 2, 256, 64, dtype=F32) for seed in range(3))
     (first, total), _ = fused(forward, q * 1e9, k, v)
     np.testing.assert_allclose(fused(again, q * 1e9, k, v, total)[0], first, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "scores", [lambda x, b: x / 3, lambda x, b: x * 0.3 + b], ids=["divided", "with a bias"]
+)
+def test_a_conversion_does_not_compute_scores_whose_maximum_is_xlas(scores):
+    def fn(x, b, w):
+        s = scores(x, b)
+        return jnp.exp(s - s.max(-1, keepdims=True)) @ w
+
+    (prologue,) = kernel_of(fn, spec(256, 520, dtype=F32), spec(520, dtype=F32), W).spec.prologues
+    assert [x.op for x in prologue.expression.of_type(Pointwise).values()] == ["exponential"]

@@ -32,8 +32,8 @@ _DEPTHS = "stages", "operand_stages", "exchange_stages"
 _YIELDING = _DEPTHS, ("piece", "deferred", "resident", "tile_k")
 """What an adaptable entry gives up to fit, in turn. After that it keeps only its verdict."""
 _SHARES_LOGITS = (
-    "its logsumexp passes between programs, and XLA may round the other's bias or scale differently"
-    ": put one jit around both passes, or apply the bias or scale in f32"
+    "its logsumexp passes between programs, and XLA may round the other's logits differently: put"
+    " one jit around both passes, or use 16-bit operands with any bias or scale in f32"
 )
 _RECOMPUTES_SCORES = (
     "its f32 scores are computed twice and share a logsumexp, and two kernels may sum them"

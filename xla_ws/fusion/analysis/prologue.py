@@ -15,6 +15,7 @@ from xla_ws.fusion.ir.indexing import Axes, Inexpressible, Space, row_major
 from xla_ws.fusion.ir.instructions import Operation
 from xla_ws.fusion.spec import Prologue
 from xla_ws.hlo.graph import Node
+from xla_ws.pointwise import EXPONENTIALS
 
 _MAX_NODES = 64
 _MAX_SOURCES = 3
@@ -99,7 +100,18 @@ def _viewed(node: Node) -> Node:
 
 
 def _is_in_memory(node: Node, prologue: Collection[Node]) -> bool:
-    return not node.is_pointwise or region.must_be_stored(node, prologue)
+    return not node.is_pointwise or region.must_be_stored(node, prologue) or _shifts_scores(node)
+
+
+def _shifts_scores(node: Node) -> bool:
+    """Whether it is the difference in `exp(f(x) - maximum)`, which XLA must compute.
+
+    The maximum is of XLA's `f(x)`. Ours could be an ulp off, which overflows from 1e9 on.
+    """
+    if node.op != "subtract" or not any(user.op in EXPONENTIALS for user in node.users):
+        return False
+    scores, shift = map(_viewed, node.operands)
+    return scores.is_pointwise and shift.op != "constant"
 
 
 def _is_stored_for_others(operand: Node) -> bool:
