@@ -21,6 +21,7 @@ def main():
     parser.add_argument("--limit", type=float, default=120, help="seconds for one program")
     parser.add_argument("--budget", type=float, help="seconds after which to stop and sum up")
     parser.add_argument("--f32", action="store_true", help="write f32 programs, not 16-bit ones")
+    parser.add_argument("--experts", action="store_true", help="write programs with ragged dots")
     parser.add_argument("--show", action="store_true", help="only print the programs")
     parser.add_argument("--build", action="store_true", help="only compile them for an H100")
     arguments = parser.parse_args()
@@ -28,11 +29,12 @@ def main():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     from .generator import generate
 
-    program = functools.partial(generate, f32=arguments.f32)
+    style = {"f32": arguments.f32, "experts": arguments.experts}
+    program = functools.partial(generate, **style)
     if arguments.show:
         print(*map(program, seeds), sep="\n\n")
         return 0
-    task = functools.partial(campaign.attempt, build_only=arguments.build, f32=arguments.f32)
+    task = functools.partial(campaign.attempt, build_only=arguments.build, **style)
     done, start = [], time.monotonic()
     for outcome in campaign.outcomes(seeds, arguments.workers, arguments.limit, task):
         done.append(outcome)

@@ -6,7 +6,7 @@ import numpy as np
 
 from xla_ws.launch.kinds import KINDS
 
-from . import ranges, softmaxes, steps
+from . import ragged_steps, ranges, softmaxes, steps
 from .program import Integers, Normal, Program
 from .writer import Writer, listed
 
@@ -19,9 +19,12 @@ _GRADIENT_SCALES = 1, 2**-6, 2**-11
 """Small gradients test the range of f16."""
 
 
-def generate(seed, f32=False):
-    """With `f32`, the program computes in f32 or has f32 weights, and its data has f32's range."""
-    w = Writer(seed, f32)
+def generate(seed, f32=False, experts=False):
+    """With `f32`, the program computes in f32 or has f32 weights, and its data has f32's range.
+
+    With `experts` it has ragged dots, and no NaN, since XLA spreads one to every group.
+    """
+    w = Writer(seed, f32, experts)
     is_differentiated = w.chance(0.5)
     last = _body(w, w.share(softmaxes.tokens(w)), w.weighted({1: 6, 2: 3, 3: 1}), is_differentiated)
     others = [x for x in w.scopes[0].shared if x != last and x not in w.inputs]
@@ -36,7 +39,7 @@ def generate(seed, f32=False):
         scale = _GRADIENT_SCALES[seed % len(_GRADIENT_SCALES)]
         function = _differentiated(w, function, parameters, outputs, scale)
     inputs = dict(w.inputs)
-    if w.chance(0.07):
+    if w.chance(0.07) and not experts:  # JAX maps a ragged dot only if it maps every operand.
         function, inputs = _batched(w, function)
     w.write(f"program = {function}")
 
@@ -44,7 +47,7 @@ def generate(seed, f32=False):
         inputs = ranges.distorted_inputs(w, inputs)
     floats = [x for x in inputs if x.is_float]
     poisoned = w.shuffled(floats)[: w.weighted({0: 15, 1: 4, 2: 1})]
-    poison = {x: w.pick(np.nan, np.inf, -np.inf) for x in poisoned}
+    poison = {x: w.pick(np.nan, np.inf, -np.inf) for x in poisoned if not experts}
     options = {"warp_specialize": w.chance(0.85), "deterministic": w.chance(0.2)}
     if w.chance(0.15):  # Then XLA has some of what would be planned together.
         options["kinds"] = w.shuffled(tuple(KINDS))[: w.pick(1, 2)]
@@ -57,6 +60,9 @@ def _body(w, x, count, is_differentiated):
     large = {steps.dense: 4, steps.product: 0.7, softmaxes.attention: 5, softmaxes.loss: 2}
     large[softmaxes.recomputed] = 1
     regions = {_scan: 2.5, _checkpoint: 1, _vmap: 0.5, _cond: 0.5, _fori: 0.5, _jit: 0.3}
+    if w.has_experts:
+        large = {steps.dense: 1, ragged_steps.ragged: 3, ragged_steps.layer: 5}
+        del regions[_vmap]
     small = {steps.pointwise: 3, steps.view: 3, steps.reduction: 2, steps.normalization: 1}
     depth = len(w.scopes) - 1
     for _ in range(count):

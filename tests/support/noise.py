@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tests.fuzz.references import Exact, in_float64, operand_bits
+from tests.fuzz.references import DOTS, Exact, in_float64, operand_bits
 
 _F32 = jnp.finfo(np.float32)
 _EXPONENT = np.uint64(0x7FF << 52)
@@ -16,7 +16,7 @@ _MOVES = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_elemen
 _ROUNDED = {
     *(*_PRODUCTS, "add", "add_any", "sub", "square", "integer_pow", "pow", "sqrt", "rsqrt"),
     *("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos"),
-    *("dot_general", "reduce_sum", "convert_element_type"),
+    *(*DOTS, "reduce_sum", "convert_element_type"),
 }
 
 
@@ -54,7 +54,7 @@ class _Noisy(Exact):
         name = eqn.primitive.name
         if name not in _ROUNDED | _MOVES or not _is_float(eqn.outvars[0]):
             return super()._apply(eqn, args)
-        if name == "dot_general":
+        if name in DOTS:
             result, spread = self._dot(eqn, args)
         elif name == "reduce_sum":
             result, spread = self._sum(eqn, *args), None
@@ -71,13 +71,14 @@ class _Noisy(Exact):
 
     def _dot(self, eqn, args):
         bits, operands = operand_bits(eqn), list(args)
-        total = self._exactly(eqn, *map(abs, args))
-        (contracted, _), _ = eqn.params["dimension_numbers"]
+        factors, sizes = args[:2], args[2:]
+        total = self._exactly(eqn, *map(abs, factors), *sizes)
+        (contracted, _), _ = _dimension_numbers(eqn)
         count = math.prod(args[0].shape[d] for d in contracted)
         underflow = jnp.minimum(total, math.sqrt(count) * float(_F32.tiny))
         spread = total * float(_F32.eps) + underflow
         summing_error = self._within(spread)
-        terms = jnp.sqrt(self._exactly(eqn, *map(jnp.square, args)))
+        terms = jnp.sqrt(self._exactly(eqn, *map(jnp.square, factors), *sizes))
         for i, atom in enumerate(eqn.invars):
             if _is_float(atom) and jnp.finfo(atom.aval.dtype).nmant > bits:
                 operands[i] += self._error(args[i], bits)
@@ -139,3 +140,8 @@ def _widens(eqn):
         return False
     source, target = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
     return source == target or (_is_float(eqn.invars[0]) and source.itemsize < target.itemsize)
+
+
+def _dimension_numbers(dot):
+    ragged = dot.params.get("ragged_dot_dimension_numbers")
+    return ragged.dot_dimension_numbers if ragged else dot.params["dimension_numbers"]

@@ -70,7 +70,7 @@ class Widening:
 
     def _parameter(self, key: str, value: Any) -> Any:
         if key in ("dtype", "new_dtype", "preferred_element_type") and value is not None:
-            return self._dtype(value)
+            return self._dtype(jnp.dtype(value))
         if key == "precision":
             return (lax.Precision.HIGHEST,) * 2
         if key == "branches":
