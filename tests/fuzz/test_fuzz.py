@@ -55,6 +55,15 @@ def test_random_f32_programs_meet_the_contract():
 
 
 @pytest.mark.parametrize("f32", [False, True])
+def test_random_programs_with_experts_meet_the_contract(f32):
+    kinds, attempt = set(), functools.partial(campaign.attempt, f32=f32, experts=True)
+    for outcome in campaign.outcomes(range(5), workers=1, limit=300, task=attempt):
+        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, f32, True)}"
+        kinds |= outcome.kinds
+    assert "ragged_dot" in kinds
+
+
+@pytest.mark.parametrize("f32", [False, True])
 def test_a_seed_always_gives_the_same_program(f32):
     first, second = generate(3, f32), generate(3, f32)
     assert str(first) == str(second) != str(generate(4, f32))
