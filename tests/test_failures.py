@@ -34,7 +34,7 @@ def fail(*_):
 
 def break_the_wide_dot(monkeypatch, stage):
     if stage == "matching":
-        owner, name, is_wide = matmul, "candidates", lambda dot: dot.shape[1] == 128
+        owner, name, is_wide = matmul, "_regions", lambda dot: dot.shape[1] == 128
     else:
         owner, name, is_wide = groups, "choose", lambda xs: xs[0].dots[0].shape[1] == 128
     real = getattr(owner, name)
@@ -73,7 +73,7 @@ def test_an_error_in_attentions_matcher_leaves_the_other_fusions(monkeypatch):
     "owner, name, raised",
     [
         (rewriter, "Module", KeyError),
-        (matmul, "candidates", KeyError),
+        (matmul, "_regions", KeyError),
         (dispatch, "Call", BuildError),
     ],
 )

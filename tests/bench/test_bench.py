@@ -19,7 +19,7 @@ from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import abstract
 from xla_ws.bench.models import gpt2
 from xla_ws.bench.suites import SUITES
-from xla_ws.bench.workloads import float32
+from xla_ws.bench.workloads import experts, float32
 from xla_ws.bench.workloads.operands import FORMS, Operand, from_memory
 from xla_ws.bench.workloads.sweep import unseen
 from xla_ws.cli import bench
@@ -116,6 +116,17 @@ def test_the_sweep_tunes_first_and_races_the_result(command, monkeypatch, folder
     assert (status, list(row["timings"])) == (0, ["xla_ws", "xla", "tuned"])
     assert printed["sweep"]["least_speedup"] == row["speedup"]["xla"]
     assert '"basis": "measured"' in (folder / "kept.jsonl").read_text()
+
+
+def test_the_moe_suite_is_checked_and_raced_at_a_tiny_size(command, monkeypatch):
+    layer, *_, product = experts.cases("tiny")
+    padded = functools.partial(layer.program, experts.padded_dot)
+    too_large = replace(layer, reference=padded, is_too_large_for_xla=True)
+    monkeypatch.setitem(SUITES, "moe", Suite("sizes", (too_large, product)))
+    status, out, err = command("moe", "--json")
+    assert status == 0, err
+    contenders = [set(row["timings"]) - {"torch"} for row in json.loads(out)["results"]]
+    assert contenders == [{"xla_ws"}, {"xla_ws", "xla", "even batch", "dense"}]
 
 
 def test_the_f32_suite_is_checked_and_raced_at_a_tiny_size(command, monkeypatch):
@@ -270,7 +281,7 @@ for line in "matmul attention gpt2", "llama", "vit", "mlp", "loss", "matmul --pl
 @pytest.mark.parametrize("name", suites.MODELS)
 def test_a_model_has_a_case_for_each_mode_and_cudnn_unless_it_has_a_cap(name):
     inference, training, *generation = suites.models([name]).cases
-    assert len(generation) == (name in ("gpt2", "llama"))
+    assert len(generation) == (name in ("gpt2", "llama", "mixture"))
     assert (inference.name, training.name) == (f"{name}, inference", f"{name}, training")
     assert list(training.peers) == ([] if name == "gemma" else ["cudnn"])
     assert training.reference.args[0].remat and not training.program.args[0].remat

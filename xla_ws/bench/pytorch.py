@@ -54,7 +54,7 @@ def flex_attention(
 
 
 def experts(*arrays: Array, top: int) -> Contender | None:
-    """Takes the arguments of `models.mixture.experts`, and perhaps a cotangent."""
+    """Takes the arguments of `workloads.experts.layer`, and perhaps a cotangent."""
     if not (torch := _torch()):
         return None
     torch.set_float32_matmul_precision("high")  # The router's operands are exact in TF32.

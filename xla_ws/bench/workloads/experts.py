@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from xla_ws.bench import pytorch
 from xla_ws.bench.case import Case
-from xla_ws.bench.models import mixture
 from xla_ws.bench.workloads.programs import BF16, F32, Program, normal, with_backward
 
 _CAPACITY = 1.5
@@ -17,7 +17,27 @@ _CAPACITY = 1.5
 _SUMS_ROWS = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
 
 
-def _padded_dot(rows: Array, weights: Array, sizes: Array) -> Array:
+def layer(
+    x: Array,
+    router: Array,
+    gate: Array,
+    up: Array,
+    down: Array,
+    *,
+    top: int,
+    dot: Callable[..., Array] = lax.ragged_dot,
+) -> Array:
+    """Each token goes to its `top` experts, and none is dropped."""
+    scores, chosen = lax.top_k(jnp.dot(x, router, preferred_element_type=F32), top)
+    order = jnp.argsort(chosen.ravel())
+    sizes = jnp.bincount(chosen.ravel(), length=len(gate))
+    rows = x[order // top]
+    hidden = jax.nn.silu(dot(rows, gate, sizes)) * dot(rows, up, sizes)
+    y = dot(hidden, down, sizes)[jnp.argsort(order)].reshape(len(x), top, -1)
+    return (y * jax.nn.softmax(scores)[..., None]).sum(1).astype(x.dtype)
+
+
+def padded_dot(rows: Array, weights: Array, sizes: Array) -> Array:
     """`ragged_dot` as a batch of dense dots, which is right while no group outgrows its room."""
     capacity, ends = int(_CAPACITY * len(rows) / len(sizes)), jnp.cumsum(sizes)
     starts, positions = ends - sizes, jnp.arange(len(rows))
@@ -26,16 +46,18 @@ def _padded_dot(rows: Array, weights: Array, sizes: Array) -> Array:
     return padded[group, positions - starts[group]]
 
 
-def _layer(name: str, sizes: tuple[int, ...], dtype: type = BF16, backward: bool = True) -> Case:
+def _layer_case(
+    name: str, sizes: tuple[int, ...], dtype: type = BF16, backward: bool = True
+) -> Case:
     tokens, width, hidden, experts, top = sizes
 
     def program(dot: Callable[..., Array] = lax.ragged_dot) -> Program:
-        layer = functools.partial(mixture.experts, top=top, dot=dot)
+        function = functools.partial(layer, top=top, dot=dot)
         x, up = ((tokens, width), 1), ((experts, width, hidden), width**-0.5)
         router, down = ((width, experts), width**-0.5), ((experts, hidden, width), hidden**-0.5)
         if not backward:
-            return layer, normal(x, router, up, up, down, dtype=dtype)
-        return with_backward(layer), normal(x, router, up, up, down, x, dtype=dtype)
+            return function, normal(x, router, up, up, down, dtype=dtype)
+        return with_backward(function), normal(x, router, up, up, down, x, dtype=dtype)
 
     races_torch = dtype == BF16 and tokens >= experts  # With few, its host sets the pace.
     is_large = experts * tokens * top * width > 2**31
@@ -45,7 +67,7 @@ def _layer(name: str, sizes: tuple[int, ...], dtype: type = BF16, backward: bool
         program,
         flops=(18 if backward else 6) * tokens * top * width * hidden,
         foreign={"torch": functools.partial(pytorch.experts, top=top)} if races_torch else {},
-        reference=functools.partial(program, _padded_dot) if is_large else None,
+        reference=functools.partial(program, padded_dot) if is_large else None,
         is_too_large_for_xla=is_large,
         is_brief=True,
     )
@@ -95,10 +117,10 @@ def cases(size: str = "full") -> tuple[Case, ...]:
     fine = (8192, 2048, 768, 64, 8) if is_full else tiny
     product = (16384, 4096, 4096, 16) if is_full else (256, 64, 64, 4)
     return (
-        _layer("coarse layer, with backward", coarse),
-        _layer("fine layer, with backward", fine),
-        _layer("fine layer, forward", fine, backward=False),
-        _layer("coarse layer in f32, with backward", coarse, F32),
-        _layer("decoding layer", (4, *fine[1:]), backward=False).repeated(8 if is_full else 1),
+        _layer_case("coarse layer, with backward", coarse),
+        _layer_case("fine layer, with backward", fine),
+        _layer_case("fine layer, forward", fine, backward=False),
+        _layer_case("coarse layer in f32, with backward", coarse, F32),
+        _layer_case("decoding layer", (4, *fine[1:]), backward=False).repeated(8 if is_full else 1),
         *(_product(*product, sums_rows) for sums_rows in (False, True)),
     )
