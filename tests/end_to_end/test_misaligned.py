@@ -11,7 +11,7 @@ FORMS = {
     "both": ("mk,nk->mn", (150, 74), (72, 74)),
     "columns of the left": ("km,kn->mn", (100, 150), (100, 72)),
     "a batch": ("bmk,bnk->bmn", (2, 150, 36), (2, 72, 36)),
-    "two sums": ("amk,akn->mn", (2, 150, 68), (2, 68, 72)),
+    "two sums": ("amk,akn->mn", (2, 150, 100), (2, 100, 72)),
 }
 
 

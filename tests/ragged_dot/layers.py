@@ -13,6 +13,7 @@ DISPATCHES = {
     "take": lambda x, order: jnp.take(x, order // TOP, axis=0),
     "repeat": lambda x, order: jnp.repeat(x, TOP, axis=0)[order],
     "repeat and take": lambda x, order: jnp.take(jnp.repeat(x, TOP, axis=0), order, axis=0),
+    "cast": lambda x, order: (x.astype(jnp.float32) * 0.9)[order // TOP].astype(x.dtype),
     "token ids": lambda x, order: x[jnp.repeat(jnp.arange(len(x)), TOP)[order]],
 }
 
@@ -43,18 +44,20 @@ COMBINES = {
 }
 
 
-def swiglu(rows, sizes, w, u, v):
-    hidden = jax.nn.silu(lax.ragged_dot(rows, w, sizes)) * lax.ragged_dot(rows, u, sizes)
-    return lax.ragged_dot(hidden, v, sizes)
+def summed_in_f32(rows, weights, sizes):
+    return lax.ragged_dot(rows, weights, sizes, preferred_element_type=jnp.float32).astype(
+        rows.dtype
+    )
 
 
-def layer(dispatch="index", combine="argsort", experts=swiglu):
+def layer(dispatch="index", combine="argsort", dot=lax.ragged_dot):
     """The choice of experts is an argument, so that no rounding can change it."""
 
     def fn(x, weights, w, u, v, chosen):
         order = jnp.argsort(chosen.ravel())
         sizes = jnp.bincount(chosen.ravel(), length=len(w))
-        y = experts(DISPATCHES[dispatch](x, order), sizes, w, u, v)
+        rows = DISPATCHES[dispatch](x, order)
+        y = dot(jax.nn.silu(dot(rows, w, sizes)) * dot(rows, u, sizes), v, sizes)
         return COMBINES[combine](y, order, weights).astype(x.dtype)
 
     return fn

@@ -9,7 +9,17 @@ from jax import lax
 import xla_ws
 from tests.ragged_dot import layers
 from tests.ragged_dot.layers import COMBINES, DISPATCHES, EXPERTS, HIDDEN, WIDTH
-from tests.support.harness import BF16, F16, F32, check, fused, normal, rewritten, with_gradients
+from tests.support.harness import (
+    BF16,
+    F16,
+    F32,
+    check,
+    fused,
+    fused_each,
+    normal,
+    rewritten,
+    with_gradients,
+)
 
 ROWS = 300
 SIZES = jnp.array([130, 0, 1, 64, 35, 50])
@@ -103,9 +113,54 @@ def test_a_few_tokens():
     assert len(expressions(check(layers.layer(), *layers.arguments(tokens=2)))) == 2
 
 
-def test_the_forward_pass_saves_only_the_gates_inputs():
-    report = xla_ws.inspect(with_gradients(layers.layer(), 5), *layers.arguments(), force=True)
-    assert len(report.to_dict()["fusions"][0]["outputs"]) == 3
+@pytest.mark.parametrize("dot", [lax.ragged_dot, layers.summed_in_f32])
+def test_the_backward_pass_reads_only_the_gates_inputs_of_all_that_the_experts_made(dot):
+    fn, args = with_gradients(layers.layer(dot=dot), 5), layers.arguments()
+    check(fn, *args)
+    gate, down, *backward = (x.choice.fusion for x in xla_ws.inspect(fn, *args, force=True).fusions)
+    read = {x for fusion in backward for x in fusion.inputs}
+    assert [(x.shape[1], x.dtype) for x in gate.outputs if x in read] == [(HIDDEN, BF16)] * 2
+    (y,) = down.outputs
+    assert len(y.users) == 1
+
+
+@pytest.mark.parametrize("combine", COMBINES)
+def test_a_checkpoint_does_not_repeat_the_last_projection(combine):
+    fn = with_gradients(jax.checkpoint(layers.layer(combine=combine)), 5)
+    assert sum(x.count("ragged_dot(") for x in expressions(check(fn, *layers.arguments()))) == 11
+
+
+def routed_by(sizes):
+    return layers.layer(dot=lambda rows, weights, _: lax.ragged_dot(rows, weights, sizes))
+
+
+def test_a_negative_size_counts_as_zero_in_the_gradient_too():
+    def gradients(sizes, *args):
+        return with_gradients(routed_by(sizes), 5)(*args)
+
+    inputs = [(SIZES.at[1].set(size) // 2, *layers.arguments()) for size in (0, -40)]
+    jax.tree.map(np.testing.assert_array_equal, *fused_each(gradients, inputs)[0])
+
+
+def test_row_products_that_are_truncated_are_no_gradient():
+    def fn(h, w, d, at, weights, sizes):
+        y, rows = lax.ragged_dot(h, w, sizes), d[at]
+        back = jax.vjp(lambda h: lax.ragged_dot(h, w, sizes), h)[1](rows * weights[:, None])
+        return back, (y * rows).astype(jnp.int32).astype(F32).sum(1)
+
+    arrays = (
+        normal(0, ROWS, HIDDEN),
+        normal(1, EXPERTS, HIDDEN, WIDTH, scale=0.1),
+        normal(2, 50, WIDTH),
+    )
+    check(fn, *arrays, jnp.arange(ROWS) % 50, normal(3, ROWS), SIZES, cap=np.inf)
+
+
+@pytest.mark.parametrize("dot", [lambda x, w: lax.ragged_dot(x, w, SIZES), lambda x, w: x @ w[0]])
+def test_interleaved_weights_are_read_where_they_lie(dot):
+    args = normal(0, ROWS, WIDTH), normal(1, EXPERTS, WIDTH, 400, scale=0.1)
+    (fusion,) = check(lambda x, w: interleaved(dot(x, w), None), *args)["fusions"]
+    assert not fusion["packed"]
 
 
 def test_a_scatter_that_is_no_permutations_stays():

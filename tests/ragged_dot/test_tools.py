@@ -39,7 +39,7 @@ def test_experts_split_over_devices():
 
     def on_one_device(x, weights, w, u, v, chosen):
         own = (chosen - lax.axis_index("e") * len(w)) % layers.EXPERTS
-        x = lax.pcast(x, "e", to="varying")
+        x = lax.pcast(x, "e", to="varying")  # Without it, JAX 0.11 gives a wrong gradient.
         return lax.psum(layers.layer()(x, weights, w, u, v, own), "e")
 
     specs = P(), P(), P("e"), P("e"), P("e"), P()

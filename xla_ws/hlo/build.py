@@ -44,6 +44,12 @@ def pointwise_like(
     return ir.Operation.create(op.name, [like(op.result, shape)], operands, attributes).result
 
 
+def copy(op: ir.Operation, operands: Sequence[ir.Value]) -> ir.Value:
+    """An operation with one result and no region, on other operands."""
+    attributes = {name: op.attributes[name] for name in op.attributes}
+    return ir.Operation.create(op.name, [op.result.type], operands, attributes).result
+
+
 def reduce(reducer: str, value: ir.Value, start: ir.Value, dimensions: Sequence[int]) -> ir.Value:
     kept = [size for d, size in enumerate(value.type.shape) if d not in dimensions]
     op = stablehlo.ReduceOp([like(value, kept)], [value], [start], list(dimensions))

@@ -61,7 +61,7 @@ def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
         return None
     if name in ("dot", "dot_general"):
         return "dot", {"dot": dot_attributes(op)}
-    if op.name == walk.RAGGED_DOT:
+    if op.name == walk.CHLO_RAGGED_DOT:
         return RAGGED_DOT, {"dot": ragged_dot_attributes(op)}
     if UNHANDLED in types or frontend.pin(op) or "result_accuracy" in op.attributes:
         return None
@@ -157,7 +157,7 @@ def _ints(op: ir.Operation, name: str) -> tuple[int, ...]:
 
 def precision_names(op: ir.Operation) -> list[str]:
     """What a dot asks for each of its operands, such as `HIGHEST`."""
-    dialect = chlo if op.name == walk.RAGGED_DOT else stablehlo
+    dialect = chlo if op.name == walk.CHLO_RAGGED_DOT else stablehlo
     asked = op.attributes["precision_config"] if "precision_config" in op.attributes else ()  # noqa: SIM401
     return [dialect.PrecisionAttr(p).value for p in asked]
 

@@ -10,6 +10,7 @@ from xla_ws.utils.closure import closure
 
 _NEARBY = 100
 """How many values a search looks at."""
+_MOVES = "concatenate", "pad", "gather", "scatter", "sort"
 NON_REPEATING_VIEWS = "reshape", "transpose", "slice"
 """The views other than a broadcast."""
 
@@ -71,10 +72,18 @@ def counts_along(value: ir.Value, dimension: int) -> bool:
     return is_iota and dtype.kind in "iu" and dtype.itemsize >= 4
 
 
+def is_zero(value: ir.Value) -> bool:
+    """Whether it is a constant zero, which may be broadcast."""
+    op = walk.owner(value)
+    if op and op.name == "stablehlo.broadcast_in_dim":
+        return is_zero(op.operands[0])
+    return decode.splat(value) == 0
+
+
 def erase_unused(block: ir.Block) -> None:
     for op in reversed(walk.operations(block)):
-        is_pure = op.name in ("stablehlo.concatenate", "stablehlo.pad") or decode.name_of(op)
-        if is_pure and not walk.is_used(op.result):
+        is_pure = op.name.removeprefix("stablehlo.") in _MOVES or decode.name_of(op)
+        if is_pure and not any(map(walk.is_used, op.results)):
             op.erase()
 
 

@@ -14,7 +14,7 @@ from xla_ws.hlo.canonicalize import constants, normalize, softmaxes, special_fun
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.regions import barriers, opening
-from xla_ws.hlo.routing import gathers
+from xla_ws.hlo.routing import combine, moves
 from xla_ws.hlo.safeguards import alignment
 from xla_ws.hlo.safeguards.logits import LogitCopies
 from xla_ws.hlo.safeguards.recomputed import RecomputedScores
@@ -266,8 +266,9 @@ class Module:
         softmaxes.prepare(block, names)
         if mesh and mesh.free:
             return LocalReader(block, mesh, self._meshes)
-        if walk.RAGGED_DOT in names:
-            gathers.rewrite(block)
+        if walk.CHLO_RAGGED_DOT in names:
+            moves.rewrite(block)
+            combine.rewrite(block)
         return BlockReader(block, None, mesh)
 
 

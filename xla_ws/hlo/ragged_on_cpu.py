@@ -12,11 +12,11 @@ from xla_ws.hlo.canonicalize import normalize
 
 def expanded(module: ir.Module) -> ir.Module:
     """A copy in which each is JAX's own dense form, or the module itself if it has none."""
-    if not jax_internals.operations_named(module, walk.RAGGED_DOT):
+    if not jax_internals.operations_named(module, walk.CHLO_RAGGED_DOT):
         return module
     with module.context, ir.Location.unknown():
         module = normalize.copy(module)
-        for op in jax_internals.operations_named(module, walk.RAGGED_DOT):
+        for op in jax_internals.operations_named(module, walk.CHLO_RAGGED_DOT):
             name = jax_internals.merge_mlir_modules(module, "dense", ir.Module.parse(_dense(op)))
             with ir.InsertionPoint(op), op.location:
                 call = func.CallOp([op.result.type], name, list(op.operands))

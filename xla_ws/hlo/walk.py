@@ -7,8 +7,8 @@ from jax.extend.mlir import ir
 from xla_ws import jax_internals
 
 DOTS = "stablehlo.dot_general", "stablehlo.dot"
-RAGGED_DOT = "chlo.ragged_dot"
-ALL_DOTS = *DOTS, RAGGED_DOT
+CHLO_RAGGED_DOT = "chlo.ragged_dot"
+ALL_DOTS = *DOTS, CHLO_RAGGED_DOT
 _EFFECTS = {"func.call", *(f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv"))}
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 

@@ -27,6 +27,12 @@ def subtile_of(subtiles: Value, number: Value, fragment: Fragment) -> Value:
     return relabelled(call("{0}[{1}]", subtiles, number), fragment)
 
 
+def every_other(tile: Value, first: int, fragment: Fragment) -> Value:
+    """The even or the odd columns of a tile. The threads of a warp trade half of them."""
+    pairs = call("{0}.reshape([{0}.shape[0], {1}, 2])", tile, fragment.columns)
+    return converted(call("gl.split({0})[{1}]", pairs, first), fragment)
+
+
 def column_of(literal: str, fragment: Fragment) -> Value:
     """The same f32 for each row."""
     return call(f"gl.full_like({{0}}, {literal}, dtype=gl.float32)", Arange(fragment, 0))

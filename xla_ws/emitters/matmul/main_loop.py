@@ -1,13 +1,12 @@
 """One step of a matmul's main loop, which copies the operands' next tiles and multiplies them."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 from xla_ws.emitters.ir.program import Block, Copy, MmaWait
-from xla_ws.emitters.ir.terms import Buffer, Var, Window
-from xla_ws.emitters.matmul.gathers import RowGathers, ThreadCopied
+from xla_ws.emitters.ir.terms import Buffer, Value, Var, Window
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.matmul.scheduler import Depth, TileScheduler
+from xla_ws.emitters.matmul.scheduler import TileScheduler
+from xla_ws.emitters.matmul.thread_copies import RowOffsets, Span, ThreadCopied
 from xla_ws.emitters.matmul.tiling import Phase
 from xla_ws.emitters.parts import split_operands
 from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
@@ -26,6 +25,8 @@ def accumulators(phase: Phase, p: MatmulParameters) -> dict[Var, dict[Id, Dot]]:
     Dots with one left operand run as one wide MMA, which reads it from shared memory only once.
     """
     dots = phase.dots
+    if phase.interleaved:
+        return {Var("acc0"): dots}
     forms = {(dot.lhs, phase.rhs[dot.rhs].transposed) for dot in dots.values()}
     fit_one_mma = len(dots) in (2, 4) and 64 <= p.tile_n <= phase.atom.max_columns // len(dots)
     if len(forms) == 1 and fit_one_mma:
@@ -47,7 +48,7 @@ class Step:
         """`number` tells the phases of one kernel apart."""
         self._phase, self._p, self._arguments, self._scheduler = phase, p, arguments, scheduler
         self._tile = scheduler.tile(lambda x: x)
-        self._gathers = RowGathers(arguments, prefix=f"offsets{number}")
+        self._offsets = RowOffsets(arguments, prefix=f"offsets{number}")
         self._copies: list[Copy] = []
         self._windows: dict[str, dict[tuple[Load, ...], list[Window]]] = {"lhs": {}, "rhs": {}}
 
@@ -55,14 +56,16 @@ class Step:
         for acc, group in accumulators(phase, p).items():
             dots = list(group.values())
             lhs = self._operand("lhs", [dots[0].lhs], phase.lhs, (p.tile_m, p.tile_k))
-            rhs = self._operand("rhs", [x.rhs for x in dots], phase.rhs, (p.tile_k, p.tile_n))
+            loads = list(phase.rhs) if phase.interleaved else [x.rhs for x in dots]
+            width = p.tile_n * len(dots) // len(loads)
+            rhs = self._operand("rhs", loads, phase.rhs, (p.tile_k, width))
             note = quote(dots[0].source)
             mmas += split_operands.dot(acc, lhs, rhs, note=note, mirrored=phase.is_transposed)
         previous_step_done = MmaWait(len(mmas), tuple(accumulators(phase, p)))
         copies = sorted(self._copies, key=lambda copy: copy.gathers)  # TMA's are soon issued.
-        self.before: Block = tuple(self._gathers.before)
+        self.before: Block = tuple(self._offsets.before)
         """What comes before a tile's first step."""
-        self.body: Block = (*self._gathers.each_step, *copies, *mmas, previous_step_done)
+        self.body: Block = (*self._offsets.each_step, *copies, *mmas, previous_step_done)
 
     def _operand(
         self,
@@ -97,22 +100,32 @@ class Step:
         if side == "lhs":
             placed, row, column = phase.lhs[load], tile.rows.start, depth.start
         else:
-            placed, row, column = phase.rhs[load], depth.start, tile.columns.start
+            placed, row, column = (
+                phase.rhs[load],
+                depth.start,
+                tile.columns.start * phase.column_step,
+            )
         tensor = self._arguments.tensor(load, phase.atom.operand_type, placed, use, part)
         end = tile.rows.end if depth.end is None else depth.end
         at = tma_coordinates(placed, {**tile.outer, **depth.outer}, row, column, end)
         return Copy(tensor, at, window)
 
     def _by_threads(self, side: str, load: Load, part: int | None, window: Window) -> Copy:
-        phase, depth = self._phase, functools.partial(self._scheduler.depth, self._phase)
         own = self._tile.rows if side == "lhs" else self._tile.columns
-        placed = (phase.lhs if side == "lhs" else phase.rhs)[load]
-        base = linearize(load.index, {**self._tile.outer, **depth(K).outer})
+        placed = (self._phase.lhs if side == "lhs" else self._phase.rhs)[load]
+        depth = self._scheduler.depth(self._phase, K)
+        base = linearize(load.index, {**self._tile.outer, **depth.outer})
         operand = ThreadCopied(load, part, placed, window, base)
-        if placed.transposed == (side == "lhs"):  # Its rows in memory are the terms of the sum.
-            return Copy(self._gathers.of_each_step(operand, depth, K), (own.start,), window)
-        rows = self._gathers.of_tile(operand, Depth({}, own.start, own.end))
-        return Copy(rows, (depth(K).start,), window)
+        is_k_major = placed.dimensions[-1].axes == self._phase.k
+        if is_k_major:
+            return Copy(
+                self._offsets.of_tile(operand, Span(own.start, own.end)), (depth.start,), window
+            )
+        return Copy(self._offsets.of_each_step(operand, self._terms, K), (own.start,), window)
+
+    def _terms(self, step: Value) -> Span:
+        depth = self._scheduler.depth(self._phase, step)
+        return Span(depth.start, depth.end)
 
     def _window(self, name: str, rows: int, columns: int, transposed: bool) -> Window:
         dtype = self._phase.atom.operand_type

@@ -32,6 +32,9 @@ class Depth:
 class TileScheduler:
     """Says which tiles a CTA takes, where each of them lies, and what its main loops sum."""
 
+    skips_tiles = False
+    """Whether the data can leave some of the `recorded` tiles out."""
+
     def __init__(self, tiling: Tiling, p: MatmulParameters, sms: int, arguments: Arguments) -> None:
         self._tiling, self._p, self._arguments = tiling, p, arguments
         self._counts = Counts.of(tiling, p)
@@ -78,6 +81,3 @@ class TileScheduler:
         inner_steps = phase.steps(self._p) // extent(phase.outer_k)
         outer = delinearize(step // inner_steps, phase.outer_k)
         return Depth(outer, (step % inner_steps if phase.outer_k else step) * self._p.tile_k)
-
-    def finish(self) -> None:
-        """Completes the kernel's arguments, once the emitter has asked for all of its own."""

@@ -14,7 +14,7 @@ With no dot there is no main loop, and the epilogue is a pass over memory.
 """
 
 from xla_ws.dtypes import F32
-from xla_ws.emitters.hopper.register_tiles import split_columns, subtile_of
+from xla_ws.emitters.hopper.register_tiles import every_other, split_columns, subtile_of
 from xla_ws.emitters.ir.program import Block, If, Let, Loop, MmaWait, Program, Put, substitute
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, Zeros, call
 from xla_ws.emitters.matmul import main_loop, tiling
@@ -57,6 +57,7 @@ class TileLoop:
             main_loop.Step(phase, n, p, self.arguments, scheduler) for n, phase in enumerate(phases)
         ]
         self._accumulators = main_loop.accumulators(phases[0], p) if phases else {}
+        self._interleaved = phases[0].interleaved if phases else {}
 
         named = _for_epilogue if self._deferred else lambda x: x
         self.epilogue_tile = scheduler.tile(named)
@@ -80,6 +81,12 @@ class TileLoop:
 
     def products(self, evaluator: Evaluator) -> dict[Id, Value]:
         """The current subtile of each dot, as its MMAs leave it."""
+        if self._interleaved:
+            (acc,) = self._accumulators
+            both = call("{0}[{1}]", _subtiles(acc), SUBTILE)
+            return {
+                i: every_other(both, n, evaluator.fragment) for i, n in self._interleaved.items()
+            }
         return {
             i: subtile_of(_subtiles(acc), SUBTILE + n * evaluator.subtiles, evaluator.fragment)
             for acc, dots in self._accumulators.items()
@@ -130,7 +137,8 @@ class TileLoop:
             scales = self.arguments.table(SCALES, F32)
             variables = enumerate((_UNIT, TWO_OVER_LIMIT))
             body = (*(Let(x, call("gl.load({0})", scales + n)) for n, x in variables), *body)
-        self._scheduler.finish()
+        if self._scheduler.skips_tiles:
+            self.arguments.zero_records()
         body = (*self._scheduler.preamble, *body)
         return Program(self._spec.kind, self.arguments.in_order, body, self._scheduler.grid)
 
@@ -171,7 +179,10 @@ class TileLoop:
     def _split(self) -> Block:
         per_dot = self._p.tile_n // self._p.piece
         return tuple(
-            Let(_subtiles(acc), split_columns(acc, per_dot * len(dots)))
+            Let(
+                _subtiles(acc),
+                split_columns(acc, per_dot if self._interleaved else per_dot * len(dots)),
+            )
             for acc, dots in self._accumulators.items()
         )
 

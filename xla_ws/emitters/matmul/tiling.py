@@ -9,13 +9,14 @@ from xla_ws.emitters.hopper.mma import atom_for
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Placement, tiled_run
-from xla_ws.fusion.ir.indexing import Axes, extent
+from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, row_major
 from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.mma import MmaAtom
 from xla_ws.utils.integers import ceil_div
 
+_PAIR = Axis("pair", 1, 2)
 _WIDEST_FOR_THREADS = 1024
 """Against a wider operand, XLA's padded copy of a misaligned one costs less than `cp.async`."""
 
@@ -34,6 +35,14 @@ class Phase:
     lhs: dict[Load, Placement]
     rhs: dict[Load, Placement]
     is_transposed: bool
+    interleaved: dict[Id, int]
+    """If two dots take every other column of one array, the first column of each. `rhs` then has
+    that array, which one MMA multiplies whole."""
+
+    @property
+    def column_step(self) -> int:
+        """How many columns of a right operand there are to each one of the tile."""
+        return len(self.interleaved) or 1
 
     @property
     def vectors(self) -> list[int]:
@@ -126,17 +135,41 @@ def _phase(spec: MatmulSpec, dots: dict[Id, Dot], m: Axes, n: Axes) -> Phase:
             assert by_threads, "the matcher gathers only whole, aligned rows"
             return by_threads
         is_better = by_tma.packed and _beats_a_copy(x, dtype, other)
-        return by_threads if is_better and by_threads and _fits(by_threads, groups) else by_tma
+        return (
+            by_threads
+            if is_better and by_threads and _starts_aligned(by_threads, groups)
+            else by_tma
+        )
 
+    interleaved, whole = _interleaved(dots, dtype, k, n)
     return Phase(
         dots,
         atom_for(dtype),
         outer_k=tuple(axis for axis in first.over if axis not in k),
         k=k,
         lhs={x: placed(x, m, k, spec.columns, in_lhs) for x in lhs},
-        rhs={x: placed(x, k, n, spec.rows, in_rhs) for x in rhs},
+        rhs=whole or {x: placed(x, k, n, spec.rows, in_rhs) for x in rhs},
         is_transposed=spec.is_transposed,
+        interleaved=interleaved,
     )
+
+
+def _interleaved(
+    dots: dict[Id, Dot], dtype: DType, k: Axes, n: Axes
+) -> tuple[dict[Id, int], dict[Load, Placement]]:
+    """`y[:, ::2]` and `y[:, 1::2]` would each need a copy of their weights, and `y` needs none."""
+    if len(dots) != 2 or not n:
+        return {}, {}
+    even, odd = sorted(dots.values(), key=lambda dot: dot.rhs.index.offset)
+    is_pair = even.lhs == odd.lhs and odd.rhs == replace(even.rhs, index=even.rhs.index + Index(1))
+    is_summed_in_groups = even.groups and even.groups.are_contracted
+    if not is_pair or is_summed_in_groups or even.rhs.dtype != dtype or even.rhs.gather:
+        return {}, {}
+    whole = replace(even.rhs, index=even.rhs.index + row_major((_PAIR,)))
+    placed = placement.in_place(whole.index, dtype, k, (*n, _PAIR))
+    if placed is None or placed.transposed:
+        return {}, {}
+    return {i: int(dot is odd) for i, dot in dots.items()}, {whole: placed}
 
 
 def _for_tma(x: Load, dtype: DType, rows: Axes, columns: Axes, ragged: int | None) -> Placement:
@@ -156,6 +189,6 @@ def _beats_a_copy(x: Load, dtype: DType, other: Axes) -> bool:
     return has_the_type and last < 2**30 and extent(other) <= _WIDEST_FOR_THREADS
 
 
-def _fits(by_threads: Placement, groups: Groups | None) -> bool:
+def _starts_aligned(by_threads: Placement, groups: Groups | None) -> bool:
     """A ragged side starts anywhere, so it cannot be the contiguous one."""
     return not groups or by_threads.dimensions[-1].axes != groups.ragged

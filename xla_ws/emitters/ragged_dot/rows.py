@@ -57,6 +57,8 @@ def most_slots(tiling: Tiling, p: MatmulParameters) -> int:
 
 
 class RaggedRows(TileScheduler):
+    skips_tiles = True
+
     def __init__(self, tiling: Tiling, p: MatmulParameters, sms: int, arguments: Arguments) -> None:
         super().__init__(tiling, p, sms, arguments)
         assert tiling.row_groups
@@ -107,6 +109,3 @@ class RaggedRows(TileScheduler):
         """With no group it lies past the operands' edge, so nothing is read, not even a NaN."""
         depth, edge = super().depth(phase, step), round_up(extent(phase.k), self._p.tile_k)
         return Depth(depth.outer, call("gl.where({0}, {1}, {2})", _HAS_GROUP, depth.start, edge))
-
-    def finish(self) -> None:
-        self._arguments.zero_records()

@@ -5,9 +5,11 @@ y = ragged_dot(rows, w) + bias[expert]    the epilogue's threads load their own 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 
 from xla_ws.dtypes import F16, F32, DType
+from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Index, row_major
 from xla_ws.fusion.ir.instructions import Dot, Gather, Load
@@ -15,6 +17,9 @@ from xla_ws.fusion.matmul.epilogue import ExtractedEpilogue
 from xla_ws.hlo.graph import RAGGED_DOT, Node
 from xla_ws.targets.limits import ALIGNED_HALVES
 
+_MOST_USES = 12288
+"""Gathering slows a kernel by 3 to 4%. With more multiplications for each element than this, that
+is more than XLA takes to write the gathered array."""
 _SMALL_TABLE = 8
 """An epilogue gathers only from an array that is this much smaller, and so stays in the caches."""
 
@@ -75,8 +80,15 @@ def _suits_a_producer(node: Node, load: Load, operand_type: DType) -> bool:
     width = _width(node)
     is_whole_row = any((axis.size, stride) == (width, 1) for axis, stride in load.index.terms)
     has_the_type = node.dtype == operand_type or (node.dtype, operand_type) == (F32, F16)
-    is_needless = all(user.op in (RAGGED_DOT, "func.call") for user in _readers(node))
-    return is_whole_row and width % ALIGNED_HALVES == 0 and has_the_type and is_needless
+    return is_whole_row and width % ALIGNED_HALVES == 0 and has_the_type and _beats_a_copy(node)
+
+
+def _beats_a_copy(gather: Node) -> bool:
+    """Whether no reader needs it in memory, and all of them lose less time than a copy takes."""
+    dots = set(_readers(gather))
+    if any(x.op != RAGGED_DOT for x in dots):
+        return False
+    return sum(math.prod(dot_nodes.sizes(x)) for x in dots) <= _MOST_USES * gather.size
 
 
 def _is_small(node: Node) -> bool:

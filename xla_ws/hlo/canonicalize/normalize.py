@@ -14,7 +14,7 @@ from xla_ws import jax_internals
 from xla_ws.hlo import decode, frontend, walk
 from xla_ws.pointwise import OPS
 
-_NOT_POINTWISE = {walk.RAGGED_DOT, "chlo.scan", "chlo.top_k"}
+_NOT_POINTWISE = {walk.CHLO_RAGGED_DOT, "chlo.scan", "chlo.top_k"}
 
 
 def copy(module: ir.Module) -> ir.Module:
@@ -66,7 +66,7 @@ class _Inliner:
                 dialect, _, name = op.name.partition(".")
                 if (callee := walk.callee(op)) and _may_inline(op) and callee not in self._open:
                     _inline(op, self.flattened(callee))
-                elif op.name == walk.RAGGED_DOT:
+                elif op.name == walk.CHLO_RAGGED_DOT:
                     _undo_ragged_batch(op)
                 elif dialect == "chlo" and name not in OPS and op.name not in _NOT_POINTWISE:
                     _expand(op)

@@ -48,7 +48,7 @@ def _gather(op: ir.Operation) -> ir.Value | None:
 
 def _scatter(op: ir.Operation) -> ir.Value | None:
     zeros, indices, updates = op.operands
-    if decode.reducer_of(op) != "add" or not _is_zero(zeros) or not flow.feeds_a_dot(op.result):
+    if decode.reducer_of(op) != "add" or not flow.is_zero(zeros) or not flow.feeds_a_dot(op.result):
         return None
     numbers = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
     batch = zip(numbers.input_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
@@ -190,10 +190,3 @@ def _constant(value: ir.Value, depth: int = 8) -> np.ndarray | None:
         case "select":
             return np.where(*args)
     return None
-
-
-def _is_zero(value: ir.Value) -> bool:
-    op = walk.owner(value)
-    if op and op.name == "stablehlo.broadcast_in_dim":
-        return _is_zero(op.operands[0])
-    return decode.splat(value) == 0

@@ -13,19 +13,17 @@ The backward pass then neither saves `y` nor, under a checkpoint, computes it ag
 """
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
-from xla_ws.hlo import build, decode, flow, frontend, walk
-from xla_ws.hlo.regions import reshapes
-from xla_ws.hlo.routing import factors, rows
+from xla_ws.hlo import build, decode, flow, walk
+from xla_ws.hlo.routing import dots, factors, row_products, rows
 from xla_ws.hlo.routing.factors import Factor
-from xla_ws.hlo.routing.shuffles import Shuffles, broadcast
+from xla_ws.hlo.routing.row_products import RowProducts
+from xla_ws.hlo.routing.shuffles import Shuffles
 from xla_ws.pointwise import OPS
 
 
@@ -36,199 +34,64 @@ class _ScaledRows:
     matrix: Factor
     scales: list[Factor]
 
+    @classmethod
+    def of(cls, value: ir.Value) -> "_ScaledRows | None":
+        found = factors.factors(value, along=1) or []
+        matrices, scales = [x for x in found if x.width > 1], [x for x in found if x.width == 1]
+        if len(matrices) != 1 or not scales or matrices[0].indices is None:
+            return None
+        return cls(matrices[0], scales)
 
-@dataclass(frozen=True)
-class _RowProducts:
-    """An operation that gives `rowsum(y * dout[token])`, in any order."""
-
-    op: ir.Operation
-    y: Factor
-    dout: Factor
-
-    @property
-    def forward(self) -> ir.Operation:
-        return self.y.source.owner.operation
+    def is_wider_than(self, matrix: ir.Value) -> bool:
+        return bool(self.matrix.width > matrix.type.shape[1])
 
 
 def rewrite(block: ir.Block) -> None:
-    shuffles, operations = Shuffles(), walk.operations(block)
-    dots = [op for op in operations if _is_plain(op)]
-    scaled = {op: x for op in dots if (x := _scaled_rows(op.operands[_sums_rows(op)]))}
-    products = [x for op in operations for x in _row_products(op)] if scaled else []
-    unscaled: dict[ir.Value, ir.Value] = {}
-    """The `g` of each `dy`."""
-    for dot, dy in sorted(scaled.items(), key=lambda item: _sums_rows(item[0])):
-        if _sums_rows(dot):
-            if _width(dot.operands[0]) < dy.matrix.width:
-                _scale_the_other_operand(dot, dy, unscaled.get(dot.operands[1]))
-            continue
-        own = next((x for x in products if _go_together(x, dot, dy.matrix, shuffles)), None)
-        if _width(dot.result) < dy.matrix.width or (own and _is_only_for(own)):
-            unscaled[dot.operands[0]] = _scale_the_result(dot, dy, own)
-            products = [x for x in products if x is not own]
+    operations = walk.operations(block)
+    weight_gradients = [
+        (op, _ScaledRows.of(op.operands[1])) for op in filter(dots.sums_rows, operations)
+    ]
+    unscaled = _rewrite_ragged_rows(operations)
+    for dot, dy in weight_gradients:
+        if dy and dy.is_wider_than(dot.operands[0]):
+            _scale_the_other_operand(dot, dy, unscaled.get(dot.operands[1]))
+    flow.erase_unused(block)
 
 
-def _is_plain(op: ir.Operation) -> bool:
-    """Whether it is `ragged_dot` or one of its gradients."""
-    if op.name != walk.RAGGED_DOT or frontend.pin(op):
-        return False
-    dot, ranks = decode.ragged_dot_attributes(op), [x.type.rank for x in op.operands]
-    assert dot.ragged
-    if (
-        dot.batch[0]
-        or dot.ragged.dimension != 0
-        or decode.array_type(op.operands[2])[1].kind != "i"
-    ):
-        return False
-    if _sums_rows(op):
-        return ranks == [2, 2, 1] and dot.contracted == ((0,), (0,))
-    return ranks == [2, 3, 1] and dot.contracted[0] == (1,) and dot.ragged.group_dimension == 0
-
-
-def _sums_rows(dot: ir.Operation) -> bool:
-    return bool(dot.operands[1].type.rank == 2)
-
-
-def _width(matrix: ir.Value) -> int:
-    return int(matrix.type.shape[-1])
-
-
-def _scaled_rows(value: ir.Value) -> _ScaledRows | None:
-    found = factors.factors(value, 1) or []
-    matrices, scales = [x for x in found if x.width > 1], [x for x in found if x.width == 1]
-    if len(matrices) != 1 or not scales or matrices[0].indices is None:
-        return None
-    return _ScaledRows(matrices[0], scales)
-
-
-def _row_products(op: ir.Operation) -> Iterator[_RowProducts]:
-    found = _summed_factors(op) or []
-    if len(found) != 2 or found[0].width != found[1].width:
-        return
-    for y, dout in (found, found[::-1]):
-        forward = walk.owner(y.source)
-        if (
-            forward
-            and _is_plain(forward)
-            and not _sums_rows(forward)
-            and _width(y.source) == y.width
-        ):
-            yield _RowProducts(op, y, dout)
-
-
-def _summed_factors(op: ir.Operation) -> list[Factor] | None:
-    """Those of the terms of a sum along one dimension, which may be spelled as a dot."""
-    name, attributes = decode.meaning_of(op)
-    if name == "reduce" and attributes["reducer"] == "add" and len(attributes["dimensions"]) == 1:
-        (along,), terms = attributes["dimensions"], op.operands[0]
-        while decode.made_by(terms) == "convert":
-            terms = terms.owner.operands[0]
-        if decode.made_by(terms) != "multiply":
-            return None
-        lhs, rhs = (
-            factors.factors(x, along) or factors.whole(x, along) for x in terms.owner.operands
-        )
-        return lhs and rhs and lhs + rhs
-    if name == "dot" and len(attributes["dot"].contracted[0]) == 1 and not frontend.pin(op):
-        lhs, rhs = map(
-            functools.partial(_as_in_result, op), op.operands, factors.dimensions_in_result(op)
-        )
-        return lhs and rhs and lhs + rhs
-    return None
-
-
-def _as_in_result(
-    dot: ir.Operation, x: ir.Value, dimensions: tuple[int, ...]
-) -> list[Factor] | None:
-    """An operand's factors, with a row for each element of the dot's result."""
-    shape = dot.result.type.shape
-    along = dimensions.index(len(shape))
-    found = factors.factors(x, along) or factors.whole(x, along)
-    kept = [d for d in dimensions if d < len(shape)]
-    return found and [replace(x, positions=broadcast(x.positions, kept, shape)) for x in found]
-
-
-def _go_together(
-    products: _RowProducts, dot: ir.Operation, dout: Factor, shuffles: Shuffles
-) -> bool:
-    """Whether `dot` transposes the forward one, and multiplies each row by the same of `dout`."""
-    forward, y, other = products.forward, products.y, products.dout
-    pairs = zip(list(forward.operands)[1:], list(dot.operands)[1:], strict=True)
-    contracted = (decode.ragged_dot_attributes(x).contracted[1] for x in (forward, dot))
-    is_transpose = all(_are_one(a, b) for a, b in pairs) and len(set(contracted)) == 2
-    if (
-        not is_transpose
-        or other.source != dout.source
-        or forward.result.type != dot.operands[0].type
-    ):
-        return False
-    assert dout.indices is not None and dout.numbers is not None
-    if not np.array_equal(dout.positions, np.arange(len(dout.positions))):
-        return False
-    if y.indices is None:  # The products are in the order of the groups.
-        return (
-            other.indices is not None
-            and other.numbers is not None
-            and _are_equal(other.indices, dout.indices, shuffles)
-            and np.array_equal(other.numbers, dout.numbers)
-            and np.array_equal(other.positions, y.positions)
-        )
-    there, back = shuffles.of(dout.indices), shuffles.of(y.indices)
-    if other.indices is not None or not there or not back or not there.undoes(back):
-        return False
-    is_whole = y.numbers is not None and np.array_equal(y.numbers, np.arange(len(back.elements)))
-    return is_whole and np.array_equal(dout.numbers[y.positions], other.positions)
-
-
-def _are_one(a: ir.Value, b: ir.Value) -> bool:
-    return bool(a.type == b.type and reshapes.origin(a) == reshapes.origin(b))
-
-
-def _are_equal(a: ir.Value, b: ir.Value, shuffles: Shuffles) -> bool:
-    x, y = shuffles.of(a), shuffles.of(b)
-    return _are_one(a, b) or bool(x and y and x.equals(y))
-
-
-def _is_only_for(products: _RowProducts) -> bool:
-    """Whether nothing else needs `y`, as when a checkpoint computes it again."""
-    forms = flow.after(products.y.source, lambda op: op != products.op and _passes(op))
-    return all(op == products.op or _passes(op) for x in forms for op in flow.users(x))
-
-
-def _passes(op: ir.Operation) -> bool:
-    return flow.is_transparent(op) or decode.takes_rows(op)
-
-
-def _scale_the_result(
-    dot: ir.Operation, dy: _ScaledRows, products: _RowProducts | None
-) -> ir.Value:
-    """Returns `g`."""
-    _, weights, sizes = dot.operands
-    if products and products.op.block == dot.block and products.op.is_before_in_block(dot):
-        first, (_, weights, sizes) = products.op, products.forward.operands
-    else:
-        first = dot
-    with ir.InsertionPoint(first), dot.location:
-        dout = dy.matrix
-        if products and first != dot:  # Those indices may come later, and these are the same.
-            indices = (
-                products.dout.indices
-                if products.y.indices is None
-                else rows.inverse(products.y.indices)
-            )
-            dout = replace(dout, indices=indices)
-        operands = _gathered(dout, like=dot.operands[0]), weights, sizes
-        attributes = {name: dot.attributes[name] for name in dot.attributes}
-        unscaled = ir.Operation.create(dot.name, [dot.result.type], operands, attributes).result
-    with ir.InsertionPoint(dot), dot.location:
-        dot.result.replace_all_uses_with(_scaled(unscaled, dy, dot.operands[2]))
-    if products:
-        with ir.InsertionPoint(products.op), products.op.location:
-            products.op.result.replace_all_uses_with(_summed(products, unscaled))
+def _rewrite_ragged_rows(operations: list[ir.Operation]) -> dict[ir.Value, ir.Value]:
+    """Returns the `g` of each `dy`."""
+    found = (
+        (op, _ScaledRows.of(op.operands[0])) for op in filter(dots.has_ragged_rows, operations)
+    )
+    scaled = [(op, dy) for op, dy in found if dy and factors.has_the_range_of_f32(op.result)]
+    products = [x for op in operations for x in row_products.find(op)] if scaled else []
+    shuffles, unscaled = Shuffles(), {}
+    for dot, dy in scaled:
+        transposed = (x for x in products if dots.transposes(dot, x.forward))
+        own = next((x for x in transposed if x.pairs_rows_like(dy.matrix, shuffles)), None)
+        if dy.is_wider_than(dot.result) or (own and own.is_only_use):
+            unscaled[dot.operands[0]] = g = _unscaled(dot, dy.matrix, own)
+            with ir.InsertionPoint(dot), dot.location:
+                dot.result.replace_all_uses_with(_scaled(g, dy, dot.operands[2]))
+            if own:
+                products.remove(own)
+                with ir.InsertionPoint(own.op), own.op.location:
+                    own.op.result.replace_all_uses_with(_summed(own, g))
     return unscaled
 
 
-def _summed(products: _RowProducts, unscaled: ir.Value) -> ir.Value:
+def _unscaled(dot: ir.Operation, dout: Factor, products: RowProducts | None) -> ir.Value:
+    """Builds `g` before its first use, from the values that are there already."""
+    is_early = products is not None and products.op.is_before_in_block(dot)
+    with ir.InsertionPoint(products.op if products and is_early else dot), dot.location:
+        like, weights, sizes = dot.operands
+        if products and is_early:
+            _, weights, sizes = products.forward.operands
+            dout = replace(dout, indices=products.indices_of_dout())
+        return build.copy(dot, [_gathered(dout, like), weights, sizes])
+
+
+def _summed(products: RowProducts, unscaled: ir.Value) -> ir.Value:
     hidden, _, sizes = products.forward.operands
     terms = stablehlo.multiply(build.in_f32(_made_again(hidden, unscaled)), build.in_f32(unscaled))
     sums = build.reduce("add", terms, build.scalar(0, ir.F32Type.get()), [1])
@@ -271,19 +134,21 @@ def _gathered(dout: Factor, like: ir.Value) -> ir.Value:
 
 
 def _scaled(matrix: ir.Value, dy: _ScaledRows, sizes: ir.Value) -> ir.Value:
+    """A weight of zero hides even an infinity, as it did while it was applied first."""
     weights = functools.reduce(stablehlo.multiply, (build.in_f32(x.scales()) for x in dy.scales))
     wide = build.in_f32(matrix)
     spread = stablehlo.broadcast_in_dim(wide.type, _zero_past_the_groups(weights, sizes), [0])
-    return stablehlo.convert(matrix.type, stablehlo.multiply(wide, spread))
+    is_hidden = build.compare(spread, "EQ", build.full(0, spread))
+    product = stablehlo.select(is_hidden, spread, stablehlo.multiply(wide, spread))
+    return stablehlo.convert(matrix.type, product)
 
 
 def _zero_past_the_groups(vector: ir.Value, sizes: ir.Value) -> ir.Value:
     """A ragged dot gives zero there, whatever those rows hold."""
     integer = ir.IntegerType.get_signless(64)
     sizes = stablehlo.convert(ir.RankedTensorType.get(sizes.type.shape, integer), sizes)
-    positions = stablehlo.iota(ir.RankedTensorType.get(vector.type.shape, integer), 0)
+    sizes = stablehlo.clamp(build.full(0, sizes), sizes, build.full(decode.size(vector), sizes))
+    positions = stablehlo.iota(build.like(sizes, vector.type.shape), 0)
     total = build.reduce("add", sizes, build.scalar(0, integer), [0])
-    is_in_a_group = build.compare(
-        positions, "LT", stablehlo.broadcast_in_dim(positions.type, total, [])
-    )
-    return stablehlo.select(is_in_a_group, vector, build.full(0, vector))
+    end = stablehlo.broadcast_in_dim(positions.type, total, [])
+    return stablehlo.select(build.compare(positions, "LT", end), vector, build.full(0, vector))

@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 from xla_ws import dtypes
 from xla_ws.hlo import decode, frontend, walk
 from xla_ws.hlo.routing import rows
-from xla_ws.hlo.routing.shuffles import broadcast
+from xla_ws.hlo.routing.numbers import broadcast, counts_to
 
 _DEEPEST = 12
 
@@ -39,9 +39,9 @@ class Factor:
         if self.indices is None or self.numbers is None:
             return rows.constant(self.positions.ravel())
         at = rows.flat(self.indices)
-        if not _counts(self.positions, decode.size(at)):
+        if not counts_to(self.positions, decode.size(at)):
             at = rows.taken(at, rows.constant(self.positions.ravel()))
-        is_whole = _counts(self.numbers, decode.size(self.source) // self.width)
+        is_whole = counts_to(self.numbers, decode.size(self.source) // self.width)
         return at if is_whole else rows.taken(rows.constant(self.numbers), at)
 
     def scales(self) -> ir.Value:
@@ -55,7 +55,7 @@ def factors(value: ir.Value, along: int, depth: int = _DEEPEST) -> list[Factor] 
     Conversions are left out, so it follows only types with the range of f32.
     """
     op = walk.owner(value)
-    if op is None or depth == 0 or frontend.pin(op) or not _has_the_range_of_f32(value):
+    if op is None or depth == 0 or frontend.pin(op) or not has_the_range_of_f32(value):
         return None
     name, attributes = decode.meaning_of(op)
     if decode.takes_rows(op) and along == value.type.rank - 1 and op.operands[0].type.rank == 2:
@@ -96,7 +96,7 @@ def repeated(
     """A broadcast of `source`. A matrix must have its rows last."""
     sizes = dict(zip(dimensions, source.type.shape, strict=True))
     width = sizes.pop(along, 1)
-    if not _has_the_range_of_f32(source) or (width > 1 and dimensions[-1] != along):
+    if not has_the_range_of_f32(source) or (width > 1 and dimensions[-1] != along):
         return None
     entries = np.arange(math.prod(sizes.values())).reshape(tuple(sizes.values()))
     others = [d for d in range(len(shape)) if d != along]
@@ -154,9 +154,5 @@ def _row_shape(value: ir.Value, along: int) -> list[int]:
     return [size for d, size in enumerate(value.type.shape) if d != along]
 
 
-def _counts(numbers: np.ndarray, count: int) -> bool:
-    return np.array_equal(numbers.ravel(), np.arange(count))
-
-
-def _has_the_range_of_f32(value: ir.Value) -> bool:
+def has_the_range_of_f32(value: ir.Value) -> bool:
     return decode.array_type(value)[1] in (dtypes.BF16, dtypes.F32)

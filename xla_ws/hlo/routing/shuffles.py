@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from xla_ws.hlo import decode, walk
+from xla_ws.hlo.routing.numbers import broadcast, counts
 
 _MOST_ELEMENTS = 2**24
 _DEEPEST = 100
@@ -25,14 +26,24 @@ _RELATIONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+
+
+def _shifted_right(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    return a >> b if min(a.min(), b.min()) >= 0 else None
+
+
 _POINTWISE: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": lambda a, b: (a - np.fmod(a, b)) // b if b.all() else None,
     "remainder": lambda a, b: np.fmod(a, b) if b.all() else None,
-    "shift_right_arithmetic": lambda a, b: a >> b if a.min() >= 0 else None,
-    "shift_right_logical": lambda a, b: a >> b if a.min() >= 0 else None,
+    "shift_right_arithmetic": _shifted_right,
+    "shift_right_logical": _shifted_right,
+    "shift_left": lambda a, b: a << b if 0 <= b.min() <= b.max() < 8 * a.itemsize else None,
+    "negate": operator.neg,
+    "abs": np.abs,
+    "xor": operator.xor,
     "sign": np.sign,
     "maximum": np.maximum,
     "minimum": np.minimum,
@@ -66,12 +77,8 @@ class Shuffled:
 
     def undoes(self, other: "Shuffled") -> bool:
         """Whether the two are permutations, and each is the inverse of the other."""
-        return any(
-            x.inverts
-            and x.inverts.equals(y)
-            and np.array_equal(x.elements, np.arange(len(x.elements)))
-            for x, y in ((self, other), (other, self))
-        )
+        pairs = (self, other), (other, self)
+        return any(x.inverts and x.inverts.equals(y) and counts(x.elements) for x, y in pairs)
 
     @property
     def is_uniform(self) -> bool:
@@ -102,9 +109,7 @@ class Shuffles:
     def counts(self, value: ir.Value, depth: int = _DEEPEST) -> bool:
         """Whether it is `arange(n)`."""
         known = self.of(value, depth)
-        if known is None or known.shuffle is not None:
-            return False
-        return np.array_equal(known.elements, np.arange(len(known.elements)))
+        return known is not None and known.shuffle is None and counts(known.elements)
 
     def _result(self, op: ir.Operation, value: ir.Value, depth: int) -> Shuffled | None:
         number = list(op.results).index(value)
@@ -151,6 +156,8 @@ def _computed(op: ir.Operation, operands: Sequence[Shuffled]) -> Shuffled | None
         return Shuffled(np.frombuffer(read(), dtype))
     if name == "reshape" or _is_all_of_one(op):
         return operands[0]
+    if op.name == "stablehlo.reverse":
+        return _reversed(op, operands[0])
     if name in ("transpose", "broadcast"):
         return _viewed(op, name, attributes, operands[0])
     if decode.takes_rows(op) and op.operands[0].type.rank == 1:
@@ -186,11 +193,11 @@ def _viewed(op: ir.Operation, name: str, attributes: Any, x: Shuffled) -> Shuffl
     return Shuffled(broadcast(array, attributes["dimensions"], after).ravel())
 
 
-def broadcast(array: np.ndarray, dimensions: Sequence[int], shape: Sequence[int]) -> np.ndarray:
-    """StableHLO's `broadcast_in_dim`."""
-    sizes = dict(zip(dimensions, array.shape, strict=True))
-    in_order = array.transpose(np.argsort(dimensions).tolist())
-    return np.broadcast_to(in_order.reshape([sizes.get(d, 1) for d in range(len(shape))]), shape)
+def _reversed(op: ir.Operation, x: Shuffled) -> Shuffled:
+    shape, dimensions = tuple(op.result.type.shape), tuple(op.attributes["dimensions"])
+    if x.shuffle is None:
+        return Shuffled(np.flip(x.elements.reshape(shape), dimensions).ravel())
+    return Shuffled(x.elements, (op.name, shape, dimensions, x.shuffle))
 
 
 def _gathered(op: ir.Operation, table: Shuffled, indices: Shuffled) -> Shuffled | None:

@@ -30,6 +30,8 @@ _BAND_BYTES = 16 * 2**20
 _CACHED_EPILOGUE = 128 * 256 * 40
 """Each consumer has its own copy of the epilogue's code. With more issue slots in a tile than this,
 two copies overflow the SM's instruction cache, and one consumer of twice the warps is faster."""
+_CACHED_RAGGED_EPILOGUE = 128 * 256 * 32
+"""A ragged dot's scheduler and its gathers need some of the cache too."""
 _CACHED_SCALED_EPILOGUE = 128 * 256 * 30
 """The same in scaled f16, where it counts the last tile's copy of the deferred subtiles too."""
 _LONGEST_DEFERRING = 2048
@@ -51,7 +53,8 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
             continue
         if spec.grouped and tile_n != GROUP:
             continue
-        stage_bytes = (len(phase.lhs) * tile_m + len(phase.rhs) * tile_n) * _TILE_K * OPERAND_BYTES
+        columns = len(phase.rhs) * phase.column_step * tile_n
+        stage_bytes = (len(phase.lhs) * tile_m + columns) * _TILE_K * OPERAND_BYTES
         p = MatmulParameters(
             tile_m,
             tile_n,
@@ -92,7 +95,7 @@ def _overflows_instruction_cache(spec: MatmulSpec, p: MatmulParameters) -> bool:
     column_slots = p.tile_m * epilogue_slots(spec)
     if spec.is_scaled:
         return (p.tile_n + p.deferred) * column_slots > _CACHED_SCALED_EPILOGUE
-    return p.tile_n * column_slots > _CACHED_EPILOGUE
+    return p.tile_n * column_slots > (_CACHED_RAGGED_EPILOGUE if spec.groups else _CACHED_EPILOGUE)
 
 
 def _register_budget(spec: MatmulSpec) -> int:

@@ -110,7 +110,7 @@ def _cycles(
 def _step_cycles(phase: Phase, p: MatmulParameters, busy_share: float, card: Card) -> float:
     """One step of a main loop, while `busy_share` of the SMs load from L2."""
     multiplying = roofline.mma_cycles(len(phase.dots) * p.tile_m * p.tile_n * p.tile_k, p, card)
-    lhs, rhs = _loads(phase.lhs.values()), _loads(phase.rhs.values())
+    lhs, rhs = _loads(phase.lhs.values()), _loads(phase.rhs.values()) * phase.column_step
     rows = lhs * p.tile_m + rhs * p.tile_n * _SHARED_LOAD
     rate = min(roofline.L2_BYTES_WITH_ALL / busy_share, roofline.L2_BYTES_ALONE)
     return overlapped(multiplying, rows * p.tile_k * OPERAND_BYTES / rate)

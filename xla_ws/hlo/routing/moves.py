@@ -2,12 +2,13 @@
 
     take(x, order)                        ->    x[order], since no index is out of range
     repeat(x, top)[order]                 ->    x[order // top]
+    x[order // top].astype(bf16)          ->    x.astype(bf16)[order // top]
     argsort(order)                        ->    the inverse of a permutation, with no sort
     zeros.at[order].set(y)                ->    y[inverse]
     zeros.at[order // top].add(y)         ->    y[inverse].reshape(tokens, top, -1).sum(1)
 
-The last is also the gradient of the second. As a scatter it takes atomic additions, which in 16
-bits are slow, round every partial sum, and differ from run to run.
+The last is also the gradient of `x[order // top]`. As a scatter it takes atomic additions, which
+in 16 bits are slow, round every partial sum, and differ from run to run.
 """
 
 from collections.abc import Callable
@@ -17,32 +18,57 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
-from xla_ws.hlo import build, decode, frontend, walk
-from xla_ws.hlo.routing import combine, rows
+from xla_ws.hlo import build, decode, flow, frontend, walk
+from xla_ws.hlo.routing import rows
+from xla_ws.hlo.routing.numbers import counts
 from xla_ws.hlo.routing.shuffles import Shuffled, Shuffles
 
 
 def rewrite(block: ir.Block) -> None:
-    for rules in _ROUNDS:
+    for name, rule in _RULES:
         shuffles, replaced = Shuffles(), []
         for op in walk.operations(block):
-            if (rule := rules.get(op.name)) and not frontend.pin(op):
+            if op.name == name and not frontend.pin(op):
                 with ir.InsertionPoint(op), op.location:
                     replaced.append((op.results[-1], rule(op, shuffles)))
         # Until here the block has only grown, so all that `shuffles` remembers has held.
         for old, new in replaced:
             if new is not None:
                 old.replace_all_uses_with(new)
-        erase_unused(block)
-    combine.rewrite(block)
-    erase_unused(block)
+        flow.erase_unused(block)
 
 
-def erase_unused(block: ir.Block) -> None:
-    for op in reversed(walk.operations(block)):
-        is_pure = op.name in _MOVES or decode.name_of(op)
-        if is_pure and not any(map(walk.is_used, op.results)):
-            op.erase()
+def _without_empty_pad(pad: ir.Operation, _: Shuffles) -> ir.Value | None:
+    edges = (
+        pad.attributes[x] for x in ("edge_padding_low", "edge_padding_high", "interior_padding")
+    )
+    return None if any(n for edge in edges for n in edge) else pad.operands[0]
+
+
+def _without_widening(dot: ir.Operation, _: Shuffles) -> ir.Value | None:
+    """JAX widens both operands of the gradients of a ragged dot that gives f32."""
+    *factors, sizes = dot.operands
+    lhs, rhs = map(_before_widening, factors)
+    are_halves = _type_of(lhs) == _type_of(rhs) and _type_of(lhs) in dtypes.HALVES
+    return build.copy(dot, [lhs, rhs, sizes]) if are_halves and [lhs, rhs] != factors else None
+
+
+def _before_widening(value: ir.Value) -> ir.Value:
+    while decode.made_by(value) == "convert" and _type_of(value) == dtypes.F32:
+        value = value.owner.operands[0]
+    return value
+
+
+def _before_gather(convert: ir.Operation, _: Shuffles) -> ir.Value | None:
+    """Only for a narrowing of repeated rows, which then has fewer to convert."""
+    gather = walk.owner(convert.operands[0])
+    if not gather or not decode.takes_rows(gather) or _type_of(convert.result) not in dtypes.HALVES:
+        return None
+    source, indices = gather.operands
+    if len(flow.users(gather.result)) > 1 or decode.size(source) > decode.size(gather.result):
+        return None
+    narrow = stablehlo.convert(build.like(convert.result, source.type.shape), source)
+    return build.reshaped(rows.taken(narrow, rows.flat(indices)), convert.result.type.shape)
 
 
 def _without_fill(select: ir.Operation, shuffles: Shuffles) -> ir.Value | None:
@@ -109,7 +135,7 @@ def _without_scatter(scatter: ir.Operation, shuffles: Shuffles) -> ir.Value | No
         return None
     start, indices, updates = scatter.operands
     (count, *row), dtype = decode.array_type(start)
-    known = shuffles.of(indices) if row and dtypes.is_float(dtype) else None
+    known = shuffles.of(indices) if row and dtype != dtypes.BOOL else None
     times = known.repeats(count) if known else None
     if not known or not times or (combiner == "set" and times > 1):
         return None
@@ -118,7 +144,7 @@ def _without_scatter(scatter: ir.Operation, shuffles: Shuffles) -> ir.Value | No
     if combiner == "set":
         return gathered
     total = gathered if times == 1 else _summed(build.reshaped(gathered, [count, times, *row]))
-    if _is_zero(start):
+    if flow.is_zero(start):
         return stablehlo.convert(start.type, total)
     return stablehlo.convert(start.type, stablehlo.add(stablehlo.convert(total.type, start), total))
 
@@ -128,8 +154,7 @@ def _sources(indices: ir.Value, known: Shuffled, times: int) -> ir.Value:
     if known.order is None:
         return rows.inverse(indices) if times == 1 else rows.argsorted(indices)
     positions, by_row = rows.inverse(known.order), np.argsort(known.elements, kind="stable")
-    is_in_order = np.array_equal(by_row, np.arange(len(by_row)))
-    return positions if is_in_order else rows.taken(positions, rows.constant(by_row))
+    return positions if counts(by_row) else rows.taken(positions, rows.constant(by_row))
 
 
 def _summed(terms: ir.Value) -> ir.Value:
@@ -138,16 +163,17 @@ def _summed(terms: ir.Value) -> ir.Value:
     return build.reduce("add", terms, build.scalar(0, terms.type.element_type), [1])
 
 
-def _is_zero(value: ir.Value) -> bool:
-    while decode.made_by(value) == "broadcast":
-        value = value.owner.operands[0]
-    return bool(decode.splat(value) == 0)
+def _type_of(value: ir.Value) -> dtypes.DType:
+    return decode.array_type(value)[1]
 
 
-_MOVES = "stablehlo.gather", "stablehlo.scatter", "stablehlo.sort"
-_ROUNDS: tuple[dict[str, Callable[[ir.Operation, Shuffles], ir.Value | None]], ...] = (
-    {"stablehlo.select": _without_fill},
-    {"stablehlo.scatter": _without_scatter},
-    {"stablehlo.gather": _without_repeat},
-    {"stablehlo.sort": _without_sort},
+_RULES: tuple[tuple[str, Callable[[ir.Operation, Shuffles], ir.Value | None]], ...] = (
+    ("stablehlo.pad", _without_empty_pad),
+    (walk.CHLO_RAGGED_DOT, _without_widening),
+    ("stablehlo.select", _without_fill),
+    ("stablehlo.scatter", _without_scatter),
+    ("stablehlo.gather", _without_repeat),
+    ("stablehlo.convert", _before_gather),
+    ("stablehlo.sort", _without_sort),
 )
+"""Each lays bare the gathers that the later ones look for."""

@@ -2,16 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xla_ws.emitters.ir.program import Let
 from xla_ws.emitters.ir.terms import Rows, Value, Var, Window, call
-from xla_ws.emitters.matmul.scheduler import Depth
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.placement import Placement
 from xla_ws.fusion.ir.instructions import Gather, Load
 
 _AHEAD = 2
 """How many steps ahead the indices of a sum's rows are loaded. One does not hide L2's latency."""
+
+
+class Span(NamedTuple):
+    """The rows of a tile. With no `end`, they end with the array."""
+
+    start: Value
+    end: Value | None
 
 
 @dataclass(frozen=True)
@@ -25,16 +32,16 @@ class ThreadCopied:
     base: Value
     """Where the tile's matrix starts in the array."""
 
-    def numbers(self, rows: Depth) -> Value:
+    def numbers(self, rows: Span) -> Value:
         return call(
             "row_numbers({0}, {1}, {2})", rows.start, self.window.shape[0], self.placed.vector
         )
 
-    def is_inside(self, rows: Depth) -> Value:
+    def is_inside(self, rows: Span) -> Value:
         end = self.placed.dimensions[0].size if rows.end is None else rows.end
         return call("{0} < {1}", self.numbers(rows), end)
 
-    def offsets(self, rows: Depth, indices: Value | None = None) -> Value:
+    def offsets(self, rows: Span, indices: Value | None = None) -> Value:
         """Where each row starts, in vectors. Those past the end get -1."""
         row = self.numbers(rows)
         if self.load.gather and indices is not None:
@@ -44,7 +51,7 @@ class ThreadCopied:
         return call("gl.where({0}, {1}, -1)", self.is_inside(rows), start)
 
 
-class RowGathers:
+class RowOffsets:
     """Operands with the same indices share their offsets, as the parts of a split one do."""
 
     def __init__(self, arguments: Arguments, prefix: str) -> None:
@@ -55,7 +62,7 @@ class RowGathers:
         self._arguments, self._prefix = arguments, prefix
         self._offsets: dict[tuple[Gather, int], Var] = {}
 
-    def of_tile(self, x: ThreadCopied, rows: Depth) -> Rows:
+    def of_tile(self, x: ThreadCopied, rows: Span) -> Rows:
         """Rows that stay the same through a tile's main loop."""
         if not x.load.gather:
             return self._rows(x, x.offsets(rows))
@@ -64,7 +71,7 @@ class RowGathers:
             self.before.append(Let(offsets, x.offsets(rows, self._indices(x, rows))))
         return self._rows(x, offsets)
 
-    def of_each_step(self, x: ThreadCopied, depth: Callable[[Value], Depth], k: Var) -> Rows:
+    def of_each_step(self, x: ThreadCopied, depth: Callable[[Value], Span], k: Var) -> Rows:
         """Rows that are summed. `depth` gives those of any step, and `k` is this step."""
         if not x.load.gather:
             return self._rows(x, x.offsets(depth(k)))
@@ -82,7 +89,7 @@ class RowGathers:
         variable = self._offsets.setdefault((x.load.gather, x.placed.vector), new)
         return variable, variable is new
 
-    def _indices(self, x: ThreadCopied, rows: Depth) -> Value:
+    def _indices(self, x: ThreadCopied, rows: Span) -> Value:
         assert x.load.gather
         address = self._arguments.pointer(x.load.gather.indices) + x.numbers(rows)
         return call("gl.load({0}, {1}, other=0)", address, x.is_inside(rows))
