@@ -59,6 +59,18 @@ def test_two_passes_of_attention_fuse():
     assert kinds(twice, *[spec(2, 256, 64, dtype=F32)] * 3) == ["attention"] * 2
 
 
+def test_two_passes_stay_with_xla_if_only_one_can_be_attention():
+    def twice(q, k, v):
+        s = jnp.einsum("bqd,bkd->bqk", q, k)
+        total = jax.nn.logsumexp(s, -1, keepdims=True)
+        p = jnp.exp(jnp.einsum("bqd,bkd->bqk", lax.optimization_barrier(q), k) - total)
+        return jnp.exp(s - total) @ v, p @ k, jnp.sort(p)
+
+    report = xla_ws.inspect(twice, *[spec(2, 256, 64, dtype=F32)] * 3, force=True)
+    assert sum("computed twice" in dot.reason for dot in report.skipped) >= 2
+    assert "attention" not in [x.bound.spec.kind for x in report.fusions]
+
+
 TOKENS, TABLE = spec(8192, 1024, dtype=F32), spec(32768, 1024, dtype=F32)
 TOTAL = spec(8192, 1, dtype=F32)
 

@@ -31,6 +31,21 @@ def _inverse(order):
     return jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
 
 
+@jax.custom_vjp
+def _sorted(x, order):
+    """As in MaxText, whose gradient is a gather already."""
+    return x[order]
+
+
+_sorted.defvjp(lambda x, order: (x[order], order), lambda order, g: (g[jnp.argsort(order)], None))
+
+
+def _choices_first(y, order, weights):
+    back = jnp.argsort(order).reshape(weights.shape).T
+    y = _sorted(y, back.ravel()).reshape(*back.shape, -1)
+    return jnp.einsum("ktd,kt->td", y.astype(jnp.float32), weights.T)
+
+
 COMBINES = {
     "argsort": lambda y, order, weights: _weighted(y[jnp.argsort(order)], weights),
     "inverse": lambda y, order, weights: _weighted(jnp.take(y, _inverse(order), axis=0), weights),
@@ -41,6 +56,7 @@ COMBINES = {
         "tkd,tk->td", y[jnp.argsort(order)].reshape(*weights.shape, -1), weights.astype(y.dtype)
     ),
     "scatter add": _scatter_add,
+    "choices first": _choices_first,
 }
 
 

@@ -9,7 +9,18 @@ from tests.fuzz.generator import generate
 from xla_ws.bench import suites
 from xla_ws.bench.measure import abstract
 
-_SUITES = "matmul", "attention", "mixed", "decode", "mlp", "loss", "stacks", "copies", "sweep"
+_SUITES = (
+    "matmul",
+    "attention",
+    "mixed",
+    "decode",
+    "mlp",
+    "loss",
+    "stacks",
+    "copies",
+    "sweep",
+    "moe",
+)
 _FUZZ_SEEDS = range(120)
 
 

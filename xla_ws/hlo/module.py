@@ -91,6 +91,13 @@ class Module:
         """Whether another dot gives its scores too, and a logsumexp passes between the two."""
         return self._operation(graph, dot) in self._recomputed
 
+    def separate_scores(
+        self, fused: Iterable[tuple[Graph, Node]], as_attention: Iterable[tuple[Graph, Node]]
+    ) -> bool:
+        """Notes which dots a plan has fused. If that changes `recomputes_scores`, it gives True."""
+        operations = ({self._operation(*dot) for dot in dots} for dots in (fused, as_attention))
+        return self._recomputed.separate(*operations)
+
     def excerpt(self, graph: Graph, arguments: Sequence[Node], results: Sequence[Node]) -> Function:
         """XLA's version of a part of a graph, as a function of its own."""
         with self._context, ir.Location.unknown():

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,10 +15,11 @@ from xla_ws.configs.version_1 import old_digests
 from xla_ws.errors import ConfigError, FinalRefusal, ParameterError
 from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.describe import describe
+from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.plan import Skipped, plan
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo import annotations
-from xla_ws.hlo.graph import Graph
+from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.module import Module
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.completion import completed
@@ -68,12 +69,26 @@ class FusionGroup:
 
 def surveys(
     module: Module, options: Options, lookup: Lookup
-) -> Iterator[tuple[list[FusionGroup], list[Skipped]]]:
-    """Plans each graph in turn."""
+) -> list[tuple[list[FusionGroup], list[Skipped]]]:
+    """Plans each graph, and again if two copies of some f32 scores would not agree."""
     if lookup.obeys_attributes:
         lookup = dataclasses.replace(lookup, digests=old_digests.find(module, options))
-    for graph in module.graphs:
-        yield survey(module, graph, options, lookup)
+    while True:
+        plans = [survey(module, graph, options, lookup) for graph in module.graphs]
+        taken = [group for groups, _ in plans for group in groups if group.choices]
+        fused = _f32_dots(taken, options)
+        as_attention = _f32_dots(filter(_chains_dots, taken), options)
+        if not fused or not module.separate_scores(fused, as_attention):
+            return plans
+
+
+def _f32_dots(groups: Iterable[FusionGroup], options: Options) -> list[tuple[Graph, Node]]:
+    dots = ((group.graph, dot) for group in groups for x in group.fusions for dot in x.dots)
+    return [(graph, dot) for graph, dot in dots if scaled.applies(dot, options)]
+
+
+def _chains_dots(group: FusionGroup) -> bool:
+    return any(x.spec.expression.of_type(ChainedDot) for x in group.fusions)
 
 
 def survey(

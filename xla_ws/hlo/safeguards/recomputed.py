@@ -5,7 +5,7 @@ whether to fall back. At scores of 1e9, `exp(s - logsumexp(s))` would then be ze
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from jax.extend.mlir import ir
 
@@ -26,11 +26,29 @@ class RecomputedScores:
         self._is_transparent = functools.cache(flow.is_transparent)
 
     def __contains__(self, dot: ir.Operation) -> bool:
+        """Whether it must stay with XLA."""
         return dot in self._dots
+
+    def separate(
+        self, fused: Container[ir.Operation], as_attention: Container[ir.Operation]
+    ) -> bool:
+        """Adds each pair that a plan would give to unlike kernels, and says if there was one."""
+        unlike = [
+            pair
+            for pair in self._all_pairs
+            if any(x in fused for x in pair) and not all(x in as_attention for x in pair)
+        ]
+        known = len(self._dots)
+        self._dots.update(dot for pair in unlike for dot in pair)
+        return len(self._dots) > known
 
     @functools.cached_property
     def _dots(self) -> set[ir.Operation]:
-        return {dot for pair in self._pairs() if not _is_attention(*pair) for dot in pair}
+        return {dot for pair in self._all_pairs if not _is_attention(*pair) for dot in pair}
+
+    @functools.cached_property
+    def _all_pairs(self) -> list[tuple[ir.Operation, ir.Operation]]:
+        return list(self._pairs())
 
     def _pairs(self) -> Iterator[tuple[ir.Operation, ir.Operation]]:
         """Each dot that gives a logsumexp, with another from whose result that is subtracted."""
@@ -62,5 +80,5 @@ def _exponents_shifted_by(shift: ir.Value) -> Iterator[ir.Value]:
 
 
 def _is_attention(first: ir.Operation, second: ir.Operation) -> bool:
-    """Whether they are the two passes of an attention, whose kernels agree on their scores."""
+    """Whether they may be two passes of an attention, whose kernels agree on their scores."""
     return may_be_attention(first) and has_heads(second) and flow.feeds_a_dot(second.result)
