@@ -8,19 +8,34 @@ import numpy as np
 type DType = np.dtype[Any]
 
 BOOL: DType = np.dtype(bool)
+I4: DType = np.dtype(jnp.int4)
+U4: DType = np.dtype(jnp.uint4)
+I8: DType = np.dtype(np.int8)
 U8: DType = np.dtype(np.uint8)
+U16: DType = np.dtype(np.uint16)
 I32: DType = np.dtype(np.int32)
+I64: DType = np.dtype(np.int64)
 U32: DType = np.dtype(np.uint32)
 U64: DType = np.dtype(np.uint64)
+E4M3: DType = np.dtype(jnp.float8_e4m3fn)
+E5M2: DType = np.dtype(jnp.float8_e5m2)
 BF16: DType = np.dtype(jnp.bfloat16)
 F16: DType = np.dtype(np.float16)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 HALVES = (BF16, F16)
+FP8 = (E4M3, E5M2)
+NIBBLES = (I4, U4)
+STORAGE_ONLY = (*FP8, *NIBBLES)
+"""No kernel computes in these. An operand's prologue can read them, and widen them."""
 F32_MAX = float(np.finfo(F32).max)
 
 FROM_MLIR: dict[str, DType] = {
     "i1": BOOL,
+    "i4": I4,
+    "ui4": U4,
+    "f8E4M3FN": E4M3,
+    "f8E5M2": E5M2,
     "bf16": BF16,
     **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -30,7 +45,12 @@ _TO_MLIR = {dtype: name for name, dtype in FROM_MLIR.items()}
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BF16
+    return dtype.kind == "f" or dtype in (BF16, E4M3)
+
+
+def bits(dtype: DType) -> int:
+    """XLA keeps two nibbles in a byte, the first in its low half."""
+    return 4 if dtype in NIBBLES else 8 * dtype.itemsize
 
 
 def in_registers(dtype: DType) -> DType:
@@ -48,4 +68,5 @@ def short_name(dtype: DType) -> str:
 
 
 def gluon_name(dtype: DType) -> str:
-    return "gl.int1" if dtype == BOOL else f"gl.{dtype.name}"
+    names = {BOOL: "int1", E4M3: "float8e4nv", E5M2: "float8e5"}
+    return f"gl.{names.get(dtype, dtype.name)}"

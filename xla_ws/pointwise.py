@@ -185,6 +185,10 @@ ALL_OPS: dict[str, Op] = {
     "in_units": Op("{0} * {1}", lax="mul"),
     # A subtraction that is never made part of an FMA.
     "difference": Op("difference({0}, {1})"),
+    # Some bits of a word, from the second operand's position up, as a number.
+    "bit_field": Op(None, "bit_field({0}, {1}, {width}, {is_signed}).to({result})", cost=2),
+    "bit_field_as_float": Op(None, "bit_field_as_float({0}, {1}, {width}, {is_signed})", cost=2),
+    "from_fp8": Op(None, "{0}.to({format}, bitcast=True).to(gl.float16).to(gl.float32)", cost=2),
     "finite_abs": Op("gl.where(gl.abs({0}) < float('inf'), gl.abs({0}), 0.0)", cost=2),
 }
 

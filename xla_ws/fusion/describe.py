@@ -8,8 +8,10 @@ import collections
 import dataclasses
 
 from xla_ws import dtypes
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import (
     AnyTrue,
+    ArgMax,
     BlockMax,
     ChainedDot,
     Constant,
@@ -20,6 +22,7 @@ from xla_ws.fusion.ir.instructions import (
     Load,
     Max,
     Operation,
+    Pick,
     Pointwise,
     Probability,
     ShiftedScore,
@@ -43,6 +46,7 @@ OPERATION_NAMES: dict[type[Operation], str] = {
     Sum: "sum",
     Max: "amax",
     AnyTrue: "any",
+    ArgMax: "argmax",
     BlockMax: "peak",
     Stack: "stack",
 }
@@ -58,41 +62,55 @@ def describe(spec: Computation) -> list[str]:
         t0 = x0 @ x1
         y0 = t0 * sigmoid(t0) * (x0 @ x2)
     """
-    expression, inputs = spec.expression, _InputNames()
-    uses = expression.uses()
-    lines: list[str] = []
-    terms: list[str] = []
-    for i, instruction in expression.items():
-        args = instruction.args if isinstance(instruction, Operation) else ()
-        term = _term(instruction, [terms[arg] for arg in args], inputs)
-        is_computed = isinstance(instruction, Dot | Operation)
-        if is_computed and (uses[i] > 1 or len(term) > _LONGEST_TERM):
-            variable = f"t{len(lines)}"
-            lines.append(f"{variable} = {term}")
-            term = variable
-        terms.append(term)
-    lines += [f"y{n} = {terms[result]}" for n, result in enumerate(expression.results)]
+    names = _Names()
+    results = names.terms(spec.expression)
+    lines = [*names.lines, *(f"y{n} = {term}" for n, term in enumerate(results))]
     # Parsing each line and writing it again drops the parentheses that it does not need.
     return [ast.unparse(ast.parse(line)) for line in lines]
 
 
-class _InputNames:
-    """The first view of an input is `x1`, and a second is `x1_b`."""
+class _Names:
+    """The first view of an input is `x1`, and a second is `x1_b`. A computed value is `t0`."""
 
     def __init__(self) -> None:
         self._views: dict[int, list[Load]] = collections.defaultdict(list)
+        self._prologues: dict[Load, str] = {}
+        self.lines: list[str] = []
+
+    def terms(self, expression: Expression) -> list[str]:
+        """Those of its results."""
+        uses = expression.uses()
+        terms: list[str] = []
+        for i, instruction in expression.items():
+            args = instruction.args if isinstance(instruction, Operation) else ()
+            term = _term(instruction, [terms[arg] for arg in args], self)
+            is_computed = isinstance(instruction, Dot | Operation)
+            is_named = is_computed and (uses[i] > 1 or len(term) > _LONGEST_TERM)
+            terms.append(self._assigned(term) if is_named else term)
+        return [terms[result] for result in expression.results]
+
+    def _assigned(self, term: str) -> str:
+        variable = f"t{len(self.lines)}"
+        self.lines.append(f"{variable} = {term}")
+        return variable
 
     def __getitem__(self, load: Load) -> str:
+        if load.prologue:
+            if load not in self._prologues:
+                (term,) = self.terms(Expression.of_prologue(load))
+                self._prologues[load] = self._assigned(term) if load.is_computed else term
+            return self._prologues[load]
         load = dataclasses.replace(load, is_converted=False)
         views = self._views[load.input]
         if load not in views:
             views.append(load)
         n = views.index(load)
         name = f"x{load.input}" if n == 0 else f"x{load.input}_{chr(ord('a') + n % 26)}"
-        return f"{name}[{self[load.gather.indices]}]" if load.gather else name
+        indices = [load.gather.indices] if load.gather else [x.at for x in load.lookups]
+        return f"{name}[{', '.join(self[x] for x in indices)}]" if indices else name
 
 
-def _term(instruction: Instruction, args: list[str], inputs: _InputNames) -> str:
+def _term(instruction: Instruction, args: list[str], inputs: _Names) -> str:
     match instruction:
         case Load():
             return inputs[instruction]
@@ -112,6 +130,8 @@ def _term(instruction: Instruction, args: list[str], inputs: _InputNames) -> str
             return f"({' / '.join([f'exp({score} - {row_max})', *row_sum])})"
         case ShiftedScore():
             return f"({args[0]} - {args[1]})"
+        case Pick(column=column):
+            return f"{args[0]}[:, {column.offset}:]" if column.offset else args[0]
         case Stack():
             return f"{OPERATION_NAMES[Stack]}({', '.join(args)})"
         case Pointwise():
@@ -127,5 +147,8 @@ def _pointwise(instruction: Pointwise, args: list[str]) -> str:
         return f"(-{args[0]})"
     if op in ("as_written", "kept"):
         return args[0]
+    if op in ("bit_field", "bit_field_as_float"):
+        attributes = dict(instruction.attributes)
+        return f"{'i' if attributes['is_signed'] else 'ui'}{attributes['width']}({args[0]})"
     name = dtypes.short_name(instruction.dtype) if op == "convert" else _NAMES.get(op, op)
     return f"{name}({', '.join(args)})"

@@ -110,6 +110,11 @@ class KernelSpec(Computation):
         return replace(self, expression=expression, operand_type=BF16, is_conditional=True)
 
     @property
+    def delivered(self) -> Computation:
+        """What has the outputs that leave the kernel."""
+        return self
+
+    @property
     def dots(self) -> list[Dot]:
         return list(self.expression.of_type(Dot).values())
 
@@ -132,11 +137,12 @@ class KernelSpec(Computation):
 
 
 class Split(NamedTuple):
-    """A sum in parts, of which the kernel computes each and XLA the total."""
+    """A sum in parts, of which the kernel computes each."""
 
     kernel: KernelSpec
-    whole: Expression
-    partial_results: Sequence[Id]
+    whole: Expression | None = None
+    """What XLA computes from the parts. With None, the kernel puts them together itself."""
+    partial_results: Sequence[Id] = ()
     """The instruction of `whole` that each of the kernel's outputs holds."""
 
 

@@ -1,7 +1,7 @@
 """Cuts a long sum into parts, so that a fusion with few tiles can still fill the card.
 
-The kernel gives each part in f32. XLA puts the parts together, and does the rest. Which sum is
-cut, and how its parts are merged, is up to the fusion's `Splitter`.
+The kernel gives each part in f32. XLA puts the parts together and does the rest, or else the last
+CTA to finish does. Which sum is cut, and how its parts are merged, is up to the fusion's `Splitter`.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ def allows(fusion: Fusion, parts: int) -> bool:
 
 
 def split(fusion: Fusion, parts: int) -> Fusion:
-    """The same fusion, as a kernel that gives the parts and a host epilogue that merges them."""
+    """The same fusion, as a kernel that gives the parts and any host epilogue to merge them."""
     if parts == 1:
         return fusion
     spec, splitter = fusion.spec, fusion.splitter
@@ -28,6 +28,8 @@ def split(fusion: Fusion, parts: int) -> Fusion:
         raise _refused(parts, obstacle)
 
     kernel, whole, partial_results = splitter.split(parts)
+    if whole is None:
+        return dataclasses.replace(fusion, spec=kernel, splitter=None)
     given = (dataclasses.replace(y, id=partial_results[y.output]) for y in kernel.results)
     wrapper = HostEpilogue(
         whole,

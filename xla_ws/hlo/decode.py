@@ -22,6 +22,7 @@ _PRECISIONS = {"DEFAULT": Precision.DEFAULT, "HIGH": Precision.TF32, "HIGHEST": 
 UNHANDLED: dtypes.DType = np.dtype(object)
 _COMMON = {ir.BF16Type: dtypes.BF16, ir.F32Type: dtypes.F32}
 """A shortcut for the usual types, since the general way prints the type, which is slow."""
+_VIEWS = "reshape", "transpose", "slice", "dynamic_slice", "broadcast", "broadcast_in_dim"
 _RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
 
 
@@ -65,11 +66,19 @@ def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
         return RAGGED_DOT, {"dot": ragged_dot_attributes(op)}
     if UNHANDLED in types or frontend.pin(op) or "result_accuracy" in op.attributes:
         return None
+    if any(dtype in dtypes.STORAGE_ONLY for dtype in types) and name not in _VIEWS:
+        return ("widen", {}) if name == "convert" and _widens(*types) else None
     if name in _DECODERS:
         return _DECODERS[name](op)
     if name == "bitcast_convert" and not _have_equal_widths(*types):
         return None
     return (name, {}) if name in OPS and OPS[name].template(types[0]) else None
+
+
+def _widens(source: dtypes.DType, target: dtypes.DType) -> bool:
+    if target in dtypes.STORAGE_ONLY:
+        return False
+    return dtypes.is_float(target) or source in dtypes.NIBBLES
 
 
 def _have_equal_widths(a: dtypes.DType, b: dtypes.DType) -> bool:
@@ -143,7 +152,7 @@ def opaque_attributes(op: ir.Operation, dtype: dtypes.DType) -> dict[str, Any]:
     """What is known of an opaque node. A constant that NumPy can read has a way to its bytes."""
     if takes_rows(op):
         return {"takes_rows": True}
-    if op.name != "stablehlo.constant" or dtype in (UNHANDLED, dtypes.BF16):
+    if op.name != "stablehlo.constant" or dtype in (UNHANDLED, dtypes.BF16, *dtypes.STORAGE_ONLY):
         return {}
     value = op.attributes["value"]
     if not isinstance(value, ir.DenseElementsAttr):
@@ -220,7 +229,9 @@ def _constant(op: ir.Operation) -> Meaning | None:
 def splat(value: ir.Value) -> Any:
     """The value of every element, if it is a constant of a type that we handle; else None."""
     op = walk.owner(value)
-    if not op or op.name != "stablehlo.constant" or array_type(value)[1] == UNHANDLED:
+    if not op or op.name != "stablehlo.constant":
+        return None
+    if array_type(value)[1] in (UNHANDLED, *dtypes.STORAGE_ONLY):
         return None
     _, attributes = _constant(op) or ("", {})
     return attributes.get("value")

@@ -60,16 +60,41 @@ class DotAttributes:
     ragged: Ragged | None = None
 
 
+@dataclass(frozen=True)
+class Start:
+    """An element of an operand, which says where a part lies along one dimension of a whole."""
+
+    operand: int
+    offset: int
+    strides: tuple[int, ...]
+    """Its position in the operand is `offset` plus these times the coordinates in the part."""
+    last: int
+    """The greatest start that is in range."""
+
+
+@dataclass(frozen=True)
+class Indexing:
+    """Where a part of an array lies, along each dimension of the whole. See `hlo/indexed.py`."""
+
+    along: tuple[int | None, ...]
+    """The dimension of the part that runs along it, if there is one."""
+    starts: tuple[Start | int, ...]
+    skips: bool = False
+    """Whether a part that is out of range is left out. Otherwise its start is clamped."""
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     """One value. `op` is one of:
 
     - a row of `pointwise.OPS`;
+    - `widen`, a conversion from one of `dtypes.STORAGE_ONLY`;
     - a view: `reshape`, `transpose` (`permutation`), `slice` (`starts`, `strides`) or `broadcast`
       (`dimensions`);
     - a join of equal parts along a `dimension`: `concatenate`, or `pad`, whose first operand is
       the part at `start` and whose second fills the others;
     - `reduce` (`reducer`, `dimensions`), a sum or a maximum whose second operand is its start;
+    - `argmax` (`dimensions`), the position of the first greatest element of its first operand;
     - `dot` (`dot`), `iota` (`dimension`) or `constant` (`value`, the same in every element).
       A dot may have an `obstacle`, the reason why its sharding leaves it to XLA;
     - `ragged dot`, which is like a `dot`, and has the sizes of its groups as a third operand;
@@ -77,7 +102,8 @@ class Node:
     - `input` for a value from outside the block, and `result` for one of an operation's several;
     - any other operation's full name, such as `stablehlo.sort`. Its operands include the values
       that its regions capture. A dense constant may have `elements`, a function for its bytes,
-      and a gather of whole rows has `takes_rows`.
+      and a gather of whole rows has `takes_rows`. One that `reads` or `writes` a part of its first
+      operand has an `Indexing` under that name.
     """
 
     op: str
@@ -129,7 +155,7 @@ class Node:
     @property
     def is_known(self) -> bool:
         """Whether a kernel could compute it."""
-        others = *DOTS, "reduce", "iota", "constant"
+        others = *DOTS, "reduce", "iota", "constant", "widen"
         return self.is_pointwise or self.is_view or self.op in JOINS or self.op in others
 
     def sibling(self, shape: tuple[int, ...], dtype: DType) -> "Node":

@@ -6,8 +6,8 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from xla_ws.dtypes import DType
-from xla_ws.hlo import annotations, decode, frontend, walk
+from xla_ws.dtypes import STORAGE_ONLY, DType
+from xla_ws.hlo import annotations, argmax, decode, frontend, indexed, walk
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.locations import user_source
 from xla_ws.hlo.sharding.mesh import Mesh, Sharding
@@ -29,7 +29,12 @@ class BlockReader:
 
     def _read(self, op: ir.Operation) -> None:
         operands = tuple(self._node(value) for value in walk.inputs(op))
-        if len(op.results) != 1:
+        is_local = not any(x.sharding for x in operands)
+        if is_local and (dimension := argmax.dimension(op)) is not None:
+            self._opaque("argmax", operands, op.results[1]).attributes = {
+                "dimensions": (dimension,)
+            }
+        elif len(op.results) != 1:
             whole = self._append(op.name, operands, (), decode.UNHANDLED, {}, op.location)
             whole.has_effect = walk.has_effect(op)
             for result in op.results:
@@ -41,6 +46,8 @@ class BlockReader:
             node.has_effect = walk.has_effect(op)
             if not node.sharding or not node.sharding.axes:
                 node.attributes = decode.opaque_attributes(op, node.dtype)
+            if is_local:
+                node.attributes = {**node.attributes, **indexed.attributes(op)}
 
     def _meaning(self, op: ir.Operation, operands: tuple[Node, ...]) -> decode.Meaning | None:
         return decode.meaning(op, [*(x.dtype for x in operands), decode.array_type(op.result)[1]])
@@ -124,4 +131,5 @@ def _is_pinned(node: Node) -> bool:
     """Whether it is a dot that must stay apart from its equals."""
     if not node.is_dot:
         return False
-    return node.attributes["dot"].pinned_by is not None or node.dtype == decode.UNHANDLED
+    is_handled = node.dtype not in (decode.UNHANDLED, *STORAGE_ONLY)
+    return node.attributes["dot"].pinned_by is not None or not is_handled

@@ -32,7 +32,10 @@ def fusion_time(family: Family, fusion: Fusion, p: BlockLevelParameters, card: C
 
 def _split_time(family: Family, fusion: Fusion, p: BlockLevelParameters, card: Card) -> float:
     """The kernel writes its parts. One more launch reads them, and all the epilogue's arrays."""
-    spec = split(fusion, p.split_k).spec
+    launched = split(fusion, p.split_k)
+    spec = launched.spec
+    if launched.wrapper is None:
+        return estimate(family, spec, p, card).running
     parts = sum(math.prod(y.shape) * y.dtype.itemsize for y in spec.outputs)
     epilogue = fusion.spec.bytes - sum(x.bytes for x in fusion.spec.expression.operands)
     return estimate(family, spec, p, card).running + LAUNCH + (parts + epilogue) / card.bandwidth

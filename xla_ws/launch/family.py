@@ -65,9 +65,18 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
     def __init__(self, margin: Margin) -> None:
         self.margin = margin
 
+    def margin_for(self, spec: Spec) -> Margin:
+        return self.margin
+
     @abc.abstractmethod
     def emit(self, spec: Spec, p: Parameters, sms: int) -> tuple[Program, Arguments]:
         """The tile program, written for one thread of control."""
+
+    def obstacle(self, spec: Spec) -> str | None:
+        """Why no kernel can compute a spec, whatever its parameters are."""
+        if max(spec.sizes.values()) >= 2**31:
+            return "a dimension is too long for TMA's 32-bit coordinates"
+        return None
 
     @abc.abstractmethod
     def candidates(self, spec: Spec, card: Card) -> Iterator[Parameters]:

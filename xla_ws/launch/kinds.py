@@ -7,6 +7,7 @@ from xla_ws.fusion.cross_entropy.matcher import CrossEntropyMatcher
 from xla_ws.fusion.matcher import Matcher
 from xla_ws.fusion.matmul.matcher import MatmulMatcher
 from xla_ws.fusion.ragged_dot.matcher import RaggedDotMatcher
+from xla_ws.fusion.skinny.matcher import SkinnyMatcher
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.attention.backward import BackwardFamily
 from xla_ws.launch.attention.forward import ForwardFamily
@@ -14,6 +15,7 @@ from xla_ws.launch.cross_entropy.family import CrossEntropyFamily
 from xla_ws.launch.family import Family, Margin
 from xla_ws.launch.matmul.family import MatmulFamily
 from xla_ws.launch.ragged_dot.family import RaggedDotFamily
+from xla_ws.launch.skinny.family import SkinnyFamily
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Kind:
 
 # The margins are fitted to random sizes in bf16, on an H200.
 _ROWS = (
+    Kind(SkinnyMatcher(), (SkinnyFamily(Margin(0.02, 0.2e-6)),)),
     Kind(MatmulMatcher(), (MatmulFamily(Margin(0.01, 2.5e-6)),)),
     Kind(
         AttentionMatcher(),

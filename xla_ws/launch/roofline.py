@@ -22,6 +22,8 @@ SMALL_KERNEL = 2e-6
 """The launch and the ramp of a loop fusion that XLA runs for one of our kernels."""
 SOFTMAX_MERGE = 3e-6
 """What the parts of a softmax take to put together, beyond those of a plain sum."""
+FIXUP = 1e-6
+"""For the last CTA of a split sum to learn that it is, and to start on the others' parts."""
 
 OPERAND_BYTES = 2
 ISSUE_SLOTS = 128

@@ -14,6 +14,7 @@ from xla_ws.launch.roofline import (
     ISSUE_SLOTS,
     LAUNCH,
     OPERAND_BYTES,
+    SMALL_KERNEL,
     copy_time,
     is_per_element,
     overlapped,
@@ -69,6 +70,7 @@ def xla_time(fusion: Fusion, profile: XlaProfile, card: Card) -> float:
     gemms = sum(gemm_time(gemm, card) for gemm in fusion.baseline.gemms)
     gemms += profile.rearranged_bytes / card.bandwidth
     fixed = _launches(fusion, profile) * LAUNCH + _ramp(fusion, profile)
+    fixed += fusion.baseline.further_kernels * SMALL_KERNEL
     epilogue = _epilogue_time(fusion, profile, card)
     return fixed + gemms + epilogue + from_sources(fusion, profile, card).seconds
 

@@ -11,6 +11,7 @@ from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.hlo.graph import Node
 from xla_ws.launch.choice import COST_MODEL, Choice
 from xla_ws.launch.completion import completed
+from xla_ws.launch.kinds import family_of
 from xla_ws.options import Options
 from xla_ws.selection import verdict
 from xla_ws.targets.cards import Card
@@ -20,8 +21,8 @@ def choose(
     fusions: Sequence[Fusion], entries: Sequence[Entry | None], options: Options, card: Card
 ) -> list[Choice]:
     """Raises `Refusal` if XLA is known or expected to do as well, unless the kernels are forced."""
-    if not all(map(is_in_reach, fusions)):
-        raise Refusal("a dimension is too long for TMA's 32-bit coordinates")
+    if reason := obstacle(fusions):
+        raise Refusal(reason)
     fusions = _sharing_copies(fusions)
     stored = [entry for entry in entries if entry and verdict.applies(entry, fusions)]
     if not options.force and (refusal := verdict.stored_refusal(stored)):
@@ -53,9 +54,9 @@ def choose(
     ]
 
 
-def is_in_reach(fusion: Fusion) -> bool:
-    """Whether TMA's signed 32-bit coordinates can address it."""
-    return max(fusion.spec.sizes.values()) < 2**31
+def obstacle(fusions: Sequence[Fusion]) -> str | None:
+    """Why one of them can have no kernel, if that is so."""
+    return next(filter(None, (family_of(x.spec).obstacle(x.spec) for x in fusions)), None)
 
 
 def bounds_memory(fusions: Sequence[Fusion]) -> bool:

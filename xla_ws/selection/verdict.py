@@ -35,7 +35,7 @@ def expected_refusal(
     if is_lenient(fusions):
         margins = [_LENIENT_MARGIN] * len(fusions)
     else:
-        margins = [family_of(x.spec).margin for x in fusions]
+        margins = [family_of(x.spec).margin_for(x.spec) for x in fusions]
     at_worst = sum(margin.added_to(time) for margin, time in zip(margins, seconds, strict=True))
     scaled = (time for x, time in zip(fusions, seconds, strict=True) if x.spec.is_scaled)
     at_worst += _SCALED_MARGIN * sum(scaled)

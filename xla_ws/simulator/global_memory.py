@@ -23,7 +23,7 @@ class Pointer:
     def __add__(self, offset: Any) -> "Pointer":
         return Pointer(self.name, self.memory, self.written, self.offset + values(offset))
 
-    def load(self, mask: Any = True, other: int = 0) -> Tensor:
+    def load(self, mask: Any = True, other: int = 0, cache_modifier: str = "") -> Tensor:
         offset, mask = self._checked(mask)
         loaded = self.memory[np.where(mask, offset, 0)]
         return Tensor(np.where(mask, loaded, self.memory.dtype.type(other)))
@@ -32,6 +32,16 @@ class Pointer:
         offset, mask = self._checked(mask)
         self.memory[offset[mask]] = np.broadcast_to(values(value), mask.shape)[mask]
         self.written[offset[mask]] = True
+
+    def add(self, value: int, sem: str) -> Tensor:
+        found = self.load()
+        self.store(Tensor(values(found) + value))
+        return found
+
+    def compare_and_swap(self, expected: Tensor, value: Tensor, sem: str) -> Tensor:
+        found = self.load()
+        self.store(value, values(found) == values(expected))
+        return found
 
     def _checked(self, mask: Any) -> tuple[np.ndarray, ...]:
         offset, mask = np.broadcast_arrays(self.offset, values(mask))

@@ -109,6 +109,10 @@ _PURE: dict[str, Any] = {
     **dict.fromkeys(_LAYOUTS, _layout),
     **{name: lifted(getattr(np, name)) for name in ("abs", "exp")},
     "where": lifted(_where),
+    "atomic_add": Pointer.add,
+    "atomic_cas": Pointer.compare_and_swap,
+    "barrier": lambda: None,  # A partition's warps run as one.
+    "max": lambda x, axis=None, keep_dims=False: Tensor(values(x).max(axis, keepdims=keep_dims)),
     "arange": lambda start, stop, layout: Tensor(np.arange(start, stop, dtype=np.int32)),
     "cast": lambda x, dtype: Tensor(values(x)).to(dtype),
     "convert_layout": lambda x, *_, **__: x,
@@ -125,6 +129,6 @@ _PURE: dict[str, Any] = {
     "minimum": registers.extremum(np.fmin, np.minimum),
     "split": lambda x: (x[..., 0], x[..., 1]),
     "static_range": range,
-    "to_tensor": lambda x: x,
+    "to_tensor": lambda x: Tensor(np.int32(x)) if isinstance(x, int) else x,
     "zeros": lambda shape, dtype, layout: _full(shape, 0, dtype),
 }

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -46,12 +47,20 @@ class Tensor:
     def dtype(self) -> Type:
         return Type(values(self).dtype)
 
+    @property
+    def type(self) -> SimpleNamespace:
+        """Only a layout asks."""
+        return SimpleNamespace(layout=None)
+
     def to(self, dtype: Type, bitcast: bool = False) -> "Tensor":
         array = values(self)
         return Tensor(array.view(dtype.numpy) if bitcast else array.astype(dtype.numpy))
 
     def reshape(self, shape: Sequence[int]) -> "Tensor":
         return Tensor(values(self).reshape(shape))
+
+    def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
+        return Tensor(np.broadcast_to(values(self), shape))
 
     def permute(self, order: Sequence[int]) -> "Tensor":
         return Tensor(values(self).transpose(order))

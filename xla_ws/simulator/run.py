@@ -34,8 +34,9 @@ def simulate(
             machine.run(cta, names[subject.program.name](*arguments))
     if subject.program.is_conditional:
         return
-    for output in arguments[len(inputs) :]:
-        if not output.written.all():
+    for parameter, output in list(zip(subject.signature, arguments, strict=True))[len(inputs) :]:
+        is_workspace = isinstance(parameter, terms.Pointer) and parameter.is_workspace
+        if not is_workspace and not output.written.all():
             first = np.argwhere(~output.written)[0].tolist()
             raise UnwrittenOutput(f"nothing writes {output.name} at {first}")
 

@@ -303,8 +303,8 @@ class _Emitter:
     def _operand(self, load: Load, side: Side, features: Axes) -> list[Window]:
         if (load, side) not in self._operands:
             role = "stationary" if side == self._loop.rows else "streaming"
-            name = f"{role}{len(self._operands)}"
-            self._operands[load, side] = self._loop.operand(name, load, side, features)
+            name, columns = f"{role}{len(self._operands)}", along_features(features)
+            self._operands[load, side] = self._loop.operand(name, load, side, columns)
         return self._operands[load, side].parts
 
     def _copies(self, side: Side) -> Block:

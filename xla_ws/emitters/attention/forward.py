@@ -20,10 +20,12 @@ import functools
 from dataclasses import dataclass
 
 from xla_ws.dtypes import F16, F32
+from xla_ws.emitters.attention import cache
 from xla_ws.emitters.attention.kv_loop import COLUMN, PREVIOUS_COLUMN, STEP, BlockRange, KvLoop
+from xla_ws.emitters.attention.merge import Merge
 from xla_ws.emitters.attention.parameters import ForwardParameters
 from xla_ws.emitters.attention.row_records import RowRecords
-from xla_ws.emitters.attention.tiling import AttentionTiling, along_features, padded
+from xla_ws.emitters.attention.tiling import AttentionTiling, along_features, in_pieces, padded
 from xla_ws.emitters.hopper.register_tiles import (
     as_operand,
     converted,
@@ -32,8 +34,8 @@ from xla_ws.emitters.hopper.register_tiles import (
     split_columns,
     subtile_of,
 )
-from xla_ws.emitters.ir.program import Block, Let, Loop, Mma, MmaWait, Program
-from xla_ws.emitters.ir.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros, call
+from xla_ws.emitters.ir.program import Block, If, Let, Loop, Mma, MmaWait, Program
+from xla_ws.emitters.ir.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros, all_of, call
 from xla_ws.emitters.parts import placement, pointwise, split_operands
 from xla_ws.emitters.parts.arguments import SCALES, Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
@@ -42,15 +44,19 @@ from xla_ws.emitters.parts.placement import tiled_run
 from xla_ws.emitters.parts.reductions import MINUS_INFINITY
 from xla_ws.emitters.parts.scheduler import opaque
 from xla_ws.emitters.parts.softmax import OnlineSoftmax, ScaledScores
-from xla_ws.fusion.attention import masks
+from xla_ws.emitters.parts.tile import Tile
+from xla_ws.fusion.attention import key_range, masks
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Probability
 from xla_ws.targets.limits import WIDEST_PAIRED_ACCUMULATOR
+from xla_ws.utils.integers import ceil_div
 
 _SCORES, ACC, _ACC_SUBTILES = Var("scores"), Var("acc"), Var("acc_subtiles")
 _SCORE_UNIT, _VALUE_UNIT = Var("score_unit"), Var("value_unit")
 """The `scales` of a kernel in scaled f16."""
+_HIDDEN, _HIDDEN_COLUMN = Var("hidden"), Var("hidden_column")
 _ROW_SUMS = Var("row_sums")
 """The accumulator of `p @ ones`, every column of which holds the row sums."""
 
@@ -67,7 +73,8 @@ def tiling_of(spec: AttentionSpec) -> AttentionTiling:
     queries = tiled_run(spec.rows, [spec.dots[0].lhs.index, spec.output_indices[0]])
     outer = spec.batch + tuple(axis for axis in spec.rows if axis not in queries)
     mask = masks.find(spec.expression)
-    return AttentionTiling(outer, queries, spec.columns, mask, parts=spec.parts)
+    kept = key_range.find(spec, mask) if mask else None
+    return AttentionTiling(outer, queries, spec.columns, mask, parts=spec.parts, key_range=kept)
 
 
 def adds_by_threads(spec: AttentionSpec) -> bool:
@@ -128,6 +135,7 @@ class _Emitter:
         self._watches_tile = dot is not None and dot.args[0] != spec.expression.probability
         """Whether a row of the tile can be all zeros though it has scores, as under dropout."""
 
+        self._merge = Merge(spec, loop, p.consumers) if spec.merge else None
         self._load_queries, self._start_qk = self._first_dot()
         self._copy_values, self._accumulations = self._second_dots()
 
@@ -139,6 +147,7 @@ class _Emitter:
         full = self._softmax(unmasked, None, prefix="u")
 
         start = (
+            *([self._merge.start] if self._merge else []),
             *self._load_units(),
             *([self._records.reset()] if self._records else []),
             *dict.fromkeys((*masked.start, *full.start)),
@@ -154,8 +163,48 @@ class _Emitter:
             Let(PREVIOUS_COLUMN, COLUMN),
             *self._start_pv(),
             *self._wait_for_pv(),
+            *self._hidden_blocks(masked),
         )
-        return (*start, *loop.unless_idle(over_keys), *self._epilogue(masked))
+        merge = self._merge.finish() if self._merge else ()
+        return (*start, *loop.unless_idle(over_keys), *self._epilogue(masked), *merge)
+
+    def _hidden_blocks(self, visited: OnlineSoftmax) -> Block:
+        """Visits the skipped blocks after all, if no score has outweighed the mask's finite fill.
+
+        Their scores do not depend on the keys. It is for the CTA that has the first kept key.
+        """
+        spec, loop, p, whole = self._spec, self._loop, self._p, self._loop.shared_bounds
+        if loop.key_range is None or loop.key_range.doubt is None:
+            return ()
+        keys = dataclasses.replace(loop.columns, start=_HIDDEN_COLUMN)
+        tile = dataclasses.replace(loop.tile, columns=keys)
+        evaluator = Evaluator(spec.expression, loop.arguments, tile, p.tile_n, "h", by_tma=False)
+        evaluator.bind(min(spec.expression.of_type(Dot)), Zeros(evaluator.fragment))
+        softmax = OnlineSoftmax(evaluator, keys.in_bounds, self._sum_by_mma)
+        _, values = spec.cache
+        tile = Tile(tile.outer, keys, along_features(spec.features))
+        name = "values" if values.is_computed else "hidden_values"
+        loading, window = cache.by_threads(name, values, loop.arguments, tile, spec.operand_type)
+        first, *others = self._accumulations
+        skipped = whole.high - whole.low
+        block = _HIDDEN + call("gl.where({0} < {1}, 0, {2})", _HIDDEN, whole.low, skipped)
+        body = (
+            Let(_HIDDEN_COLUMN, block * p.tile_n),
+            *loading,
+            *softmax.step,
+            *self._narrow(softmax),
+            *(s for x in self._accumulations for s in softmax.rescale(x.acc, x.fragment)),
+            *self._multiply([dataclasses.replace(first, rhs=[window]), *others]),
+            *self._wait_for_pv(),
+        )
+        blocks = Loop(_HIDDEN, 0, ceil_div(extent(spec.columns), p.tile_n) - skipped, 1, body)
+
+        (probability,) = spec.expression.of_type(Probability).values()
+        is_low = call(f"{{0}} < {loop.key_range.doubt!r}", visited.running[probability.args[1]])
+        is_low = call("gl.max({0}.to(gl.int32)) > 0", all_of(is_low, loop.rows.in_bounds) or is_low)
+        is_first = call("{0} == {1}", loop.bounds.low, whole.low)
+        note = "The hidden keys count only if every kept score of a row is as low as theirs."
+        return (If(call("{0} & {1}", is_low, is_first), (*evaluator.preamble, blocks), note=note),)
 
     def _load_units(self) -> Block:
         if not self._spec.is_scaled:
@@ -201,20 +250,23 @@ class _Emitter:
         """The statements that load the queries, and those that start `q @ k` for one block."""
         spec, p, loop = self._spec, self._p, self._loop
         (dot,) = spec.dots
-        queries = loop.operand("queries", dot.lhs, loop.rows, spec.contracted)
-        keys = loop.operand("keys", dot.rhs, loop.columns, spec.contracted)
         scores = Fragment(p.tile_m, p.tile_n)
-
-        load = queries.copies
-        lhs: list[Window] | list[Var] = loop.readdressed(queries.parts)
-        if p.resident:
-            lhs = resident = [Var(f"resident_{part.buffer.name}") for part in queries.parts]
-            fragment = Fragment(p.tile_m, padded(spec.contracted))
-            for variable, part in zip(resident, queries.parts, strict=True):
-                load += (Let(variable, as_operand(Read(part, fragment), scores)),)
-        rhs = split_operands.transposed(keys.parts)
-        mmas = split_operands.dot(_SCORES, lhs, rhs, Zeros(scores), quote(dot.source))
-        return load, (*keys.copies, *mmas)
+        load: Block = ()
+        copies: Block = ()
+        mmas: list[Mma] = []
+        for n, features in enumerate(in_pieces(spec.contracted)):
+            queries = loop.operand(f"queries{n or ''}", dot.lhs, loop.rows, features)
+            keys = loop.operand(f"keys{n or ''}", dot.rhs, loop.columns, features)
+            load, copies = load + queries.copies, copies + keys.copies
+            lhs: list[Window] | list[Var] = loop.readdressed(queries.parts)
+            if p.resident:
+                lhs = resident = [Var(f"resident_{part.buffer.name}") for part in queries.parts]
+                fragment = Fragment(p.tile_m, features.size)
+                for variable, part in zip(resident, queries.parts, strict=True):
+                    load += (Let(variable, as_operand(Read(part, fragment), scores)),)
+            rhs, zeros = split_operands.transposed(keys.parts), None if mmas else Zeros(scores)
+            mmas += split_operands.dot(_SCORES, lhs, rhs, zeros, quote(dot.source))
+        return load, (*copies, *mmas)
 
     def _second_dots(self) -> tuple[Block, list[_Accumulation]]:
         """The copies of the previous block's values, and any `p @ v` and `p @ ones`."""
@@ -223,7 +275,8 @@ class _Emitter:
         accumulations = []
         if spec.chained_dot is not None:
             keys = dataclasses.replace(self._loop.columns, start=PREVIOUS_COLUMN)
-            values = self._loop.operand("values", spec.chained_dot.values, keys, spec.features)
+            features = along_features(spec.features)
+            values = self._loop.operand("values", spec.chained_dot.values, keys, features)
             copies = values.copies
             accumulations.append(self._accumulation(ACC, padded(spec.features), values.parts))
         if self._sum_by_mma is not None:
@@ -237,13 +290,15 @@ class _Emitter:
         return _Accumulation(acc, fragment, lhs, rhs, adds_by_threads(self._spec))
 
     def _start_pv(self) -> Block:
+        return (*self._copy_values, *self._multiply(self._accumulations))
+
+    def _multiply(self, accumulations: list[_Accumulation]) -> Block:
         operands = (
             Let(lhs, as_operand(part, x.fragment))
-            for x in self._accumulations
+            for x in accumulations
             for lhs, part in zip(x.lhs, self._probabilities, strict=True)
         )
-        mmas = (mma for x in self._accumulations for mma in x.mmas)
-        return (*self._copy_values, *operands, *mmas)
+        return (*operands, *(mma for x in accumulations for mma in x.mmas))
 
     def _wait_for_pv(self) -> Block:
         if not self._accumulations:
@@ -290,7 +345,9 @@ class _Emitter:
 
         matrices = spec.expression.downstream(spec.expression.of_type(ChainedDot))
         for y in spec.results:
-            if y.id in matrices:
+            if self._merge:
+                epilogue.put(y, self._merge.partials[y.output], is_matrix=y.id in matrices)
+            elif y.id in matrices:
                 placed = placement.of_output(y.index, y.dtype, loop.rows.axes, spec.features)
                 epilogue.store(y, placed)
             else:

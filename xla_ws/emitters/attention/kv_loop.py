@@ -12,19 +12,21 @@ import dataclasses
 from dataclasses import dataclass
 
 from xla_ws import dtypes
+from xla_ws.emitters.attention import cache, key_range
 from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.attention.scheduler import ROW, ROW_TILE, TileScheduler
-from xla_ws.emitters.attention.tiling import AttentionTiling, padded
+from xla_ws.emitters.attention.tiling import AttentionTiling
 from xla_ws.emitters.ir.program import Block, If, Let, Loop, Program, Statement
 from xla_ws.emitters.ir.terms import Value, Var, Window, call
 from xla_ws.emitters.parts import placement, split_operands
 from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
 from xla_ws.emitters.parts.arguments import BLOCK_MAP, Arguments
-from xla_ws.emitters.parts.evaluator import copy_to_shared
+from xla_ws.emitters.parts.evaluator import Evaluator, copy_to_shared
 from xla_ws.emitters.parts.tile import Side, Tile
 from xla_ws.emitters.scaled import flags
+from xla_ws.fusion.attention.key_range import KeyRange
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec, AttentionSpec
-from xla_ws.fusion.ir.indexing import Axes, extent, row_major
+from xla_ws.fusion.ir.indexing import extent, row_major
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.utils.integers import ceil_div
 
@@ -106,7 +108,13 @@ class KvLoop:
         self.tile = Tile(self._scheduler.outer, self.rows, self.columns)
 
         self._finding_bounds: list[Statement] = []
-        bounds = self._from_block_map() if tiling.mask else self._with_no_mask(starts_masked)
+        self.key_range = tiling.key_range_for(p.consumers)
+        if self.key_range:
+            bounds = self._from_key_range(self.key_range)
+        else:
+            bounds = self._from_block_map() if tiling.mask else self._with_no_mask(starts_masked)
+        self.shared_bounds = bounds
+        """Those of all the CTAs that share a tile."""
         if tiling.parts:
             bounds = self._own_share(bounds)
         self._is_all_or_none = False
@@ -146,11 +154,15 @@ class KvLoop:
             return steps
         return (If(call("{0} < {1}", self.bounds.low, self.bounds.high), steps),)
 
-    def operand(self, name: str, load: Load, side: Side, features: Axes) -> Operand:
-        """A tile along one side, with all of a head dimension for its columns."""
-        dtype, shape = self._spec.operand_type, (side.size, padded(features))
-        placed = placement.of_operand(load, dtype, side.axes, features)
-        start = tma_coordinates(placed, self.tile.outer, side.start, 0)
+    def operand(self, name: str, load: Load, side: Side, features: Side) -> Operand:
+        """A tile along one side, with a head dimension for its columns."""
+        dtype, shape = self._spec.operand_type, (side.size, features.size)
+        if load.prologue:
+            tile = Tile(self.tile.outer, side, features)
+            loading, decoded = cache.loaded(name, load, self.arguments, tile, dtype)
+            return Operand(loading, [decoded])
+        placed = placement.of_operand(load, dtype, side.axes, features.axes)
+        start = tma_coordinates(placed, self.tile.outer, side.start, features.start)
         copies, windows = [], []
         for n, part_name in enumerate(split_operands.part_names(name, load.parts)):
             part = n if load.parts > 1 else None
@@ -180,6 +192,12 @@ class KvLoop:
             last_tile = self.tiling.row_tiles(self.rows.size) - 1
             full = call("gl.where({0} < {1}, {2}, 0)", ROW_TILE, last_tile, full)
         return Bounds(0, 0, full, blocks)
+
+    def _from_key_range(self, kept: KeyRange) -> Bounds:
+        expression = self._spec.expression
+        evaluator = Evaluator(expression, self.arguments, self.tile, self.columns.size, "b")
+        self._finding_bounds += key_range.finding(kept, evaluator, *_MAP_ENTRY)
+        return Bounds(*_MAP_ENTRY)
 
     def _from_block_map(self) -> Bounds:
         per_map = self.tiling.row_tiles(self.rows.size) * len(_MAP_ENTRY)

@@ -66,6 +66,62 @@ def gather(
 
 
 @gluon.jit
+def repeated(
+    x: gl.tensor, rows: gl.constexpr, times: gl.constexpr, layout: gl.constexpr
+) -> gl.tensor:
+    """Repeats each column of a thinned tile. No value leaves its thread."""
+    copies = x[:, :, None].broadcast_to([rows, x.shape[1], times])
+    return gl.convert_layout(
+        copies.reshape([rows, x.shape[1] * times]), layout, assert_trivial=True
+    )
+
+
+@gluon.jit
+def bit_field(
+    word: gl.tensor, position: gl.tensor, width: gl.constexpr, is_signed: gl.constexpr
+) -> gl.tensor:
+    sign: gl.constexpr = is_signed << (width - 1)
+    return (word.to(gl.int32) >> position & ((1 << width) - 1) ^ sign) - sign
+
+
+@gluon.jit
+def bit_field_as_float(
+    word: gl.tensor, position: gl.tensor, width: gl.constexpr, is_signed: gl.constexpr
+) -> gl.tensor:
+    """Puts the bits, where they lie, into the mantissa of a float in which the lowest counts one.
+
+    That takes one logical operation and a subtraction. A conversion has a quarter of their rate.
+    """
+    at = gl.to_tensor(position)
+    zero = (150 - at) << 23 | gl.to_tensor(is_signed << (width - 1)) << at
+    bits = word.to(gl.int32) & gl.to_tensor((1 << width) - 1) << at ^ zero
+    return bits.to(gl.float32, bitcast=True) - zero.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def start_counting(counter: gl.tensor) -> gl.tensor:
+    """Sets a counter to zero unless another CTA has, which a tag in its upper 56 bits shows."""
+    tag = gl.full([], 0x7FC5A3F17FB9D400, gl.int64)
+    found = gl.load(counter)
+    return gl.atomic_cas(counter, gl.where(found >> 8 == tag >> 8, tag, found), tag, sem="relaxed")
+
+
+@gluon.jit
+def count_in(counter: gl.tensor) -> gl.tensor:
+    """How many CTAs have counted before this one. It now sees all that they had stored by then."""
+    return gl.atomic_add(counter, 1, sem="acq_rel") & 255
+
+
+@gluon.jit
+def row_argmax(x: gl.tensor, position: gl.tensor, in_bounds: gl.tensor) -> gl.tensor:
+    """Orders by value and then by falling position, in one integer. Any NaN is the greatest."""
+    bits = gl.where(x == 0.0, 0, x.to(gl.int32, bitcast=True))
+    rank = gl.where(x != x, 0x7FFFFFFF, gl.where(bits < 0, bits ^ 0x7FFFFFFF, bits))
+    rank = gl.where(in_bounds, rank, -0x7FFFFFFF)
+    return gl.max(rank.to(gl.int64) << 32 | (0x7FFFFFFF - position).to(gl.int64), 1, keep_dims=True)
+
+
+@gluon.jit
 def to_bf16x2(x: gl.tensor) -> gl.tensor:
     """Converts in pairs. LLVM would move a select past a plain conversion, and unpack for it."""
     text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"

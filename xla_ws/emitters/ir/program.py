@@ -114,6 +114,13 @@ class Put(Statement):
 
 
 @dataclass(frozen=True)
+class Effect(Statement):
+    """A call that is made for its effect on global memory, or on what the threads see of that."""
+
+    call: Value
+
+
+@dataclass(frozen=True)
 class Mma(Statement):
     """Starts `target = lhs @ rhs + addend`. Unless it accumulates, `addend` is only a layout."""
 

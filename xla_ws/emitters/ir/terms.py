@@ -8,6 +8,9 @@ from xla_ws.dtypes import DType
 
 type Value = Term | int
 
+ROW_THREADS = 16
+"""The threads that share a row of a `Fragment` with a `vector`."""
+
 
 class Term:
     """Arithmetic on terms builds terms. Scalars are never negative, so `//` and `%` are C's too."""
@@ -73,10 +76,27 @@ def all_of(*conditions: Value | None) -> Value | None:
 
 @dataclass(frozen=True)
 class Fragment(Term):
-    """The layout in registers of an MMA's result."""
+    """A tile's layout in registers. By default it is that of an MMA's result."""
 
     rows: int
     columns: int
+    vector: int = 0
+    """If it is set, each thread has this many adjacent columns, and each row lies in one warp."""
+    repeats: int = 1
+    """Each column stands for this many adjacent ones of a wider tile, and lies where those do."""
+
+    @classmethod
+    def by_rows(cls, rows: int, columns: int, longest: int = 8) -> "Fragment":
+        """For a tile that no MMA has made, and that threads load or store in vectors."""
+        return cls(rows, columns, vector=min(max(columns // ROW_THREADS, 1), longest))
+
+    def thinned(self, repeats: int) -> "Fragment":
+        return dataclasses.replace(self, columns=self.columns // repeats, repeats=repeats)
+
+    @property
+    def whole(self) -> "Fragment":
+        """The inverse of `thinned`."""
+        return dataclasses.replace(self, columns=self.columns * self.repeats, repeats=1)
 
 
 @dataclass(frozen=True)
@@ -98,6 +118,8 @@ class Pointer(Term):
 
     name: str
     dtype: DType
+    is_workspace: bool = False
+    """Whether it is an output that only the kernel reads, and so need not fill."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +156,8 @@ class Buffer:
     slots: int = 1
     fill: float | None = None
     """The value of every element, for a buffer that nothing writes."""
+    is_decoded: bool = False
+    """Whether threads make an MMA's operand of it, so that it needs as many slots as one."""
 
     @property
     def slot_bytes(self) -> int:

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 
 from xla_ws.emitters.hopper import ragged_tma
 from xla_ws.emitters.ir.terms import Value, call
-from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Placement
-from xla_ws.fusion.ir.indexing import Axes, Index, extent, row_major
+from xla_ws.fusion.ir.indexing import Axes, Index, extent, row_major, runs
 
 type Positions = Mapping[Axes, Value]
 """The flat position that a program has reached along each of some groups of axes."""
@@ -25,7 +24,7 @@ def linearize(index: Index, positions: Positions) -> Value:
     largest = index.offset + sum(stride * (axis.size - 1) for axis, stride in index.terms)
     total: Value = index.offset
     for axes, position in positions.items():
-        for run in placement.runs(axes, [index]):
+        for run in runs(axes, [index]):
             stride = index.stride(run[-1])
             if stride == 0:
                 continue

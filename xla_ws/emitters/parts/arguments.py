@@ -96,6 +96,13 @@ class Arguments:
         self.outputs.append(Binding(Pointer(name, dtype), None, Index(), placed))
         return Pointer(name, dtype)
 
+    def workspace(self, name: str, dtype: DType, size: int) -> Pointer:
+        """Memory through which threads and CTAs pass values. It starts with any contents."""
+        pointer = Pointer(name, dtype, is_workspace=True)
+        placed = Placement((Dimension((), size), Dimension((), 1)), transposed=False)
+        self.outputs.append(Binding(pointer, None, Index(), placed))
+        return pointer
+
     def zero_records(self) -> None:
         """For a kernel that need not come to every tile that its records have room for."""
         self.outputs = [replace(x, zeroed=True) if x.array is None else x for x in self.outputs]
@@ -127,11 +134,19 @@ class Arguments:
         self.outputs.sort(key=lambda binding: binding.is_fresh)
         return tensor
 
-    def output_pointer(self, result: Result, partial: Placement | None = None) -> Pointer:
-        """An output that the threads store. If it is `partial`, XLA merges its parts, in f32."""
-        dtype = dtypes.F32 if partial else dtypes.in_memory(result.dtype)
-        pointer = Pointer(f"y{result.output}", dtype)
-        self.outputs.append(Binding(pointer, result.output, result.index, partial))
+    def output_pointer(
+        self,
+        result: Result,
+        partial: Placement | None = None,
+        dtype: DType = dtypes.F32,
+        overwrites: int | None = None,
+    ) -> Pointer:
+        """An output that the threads store. If it is `partial`, XLA merges its parts in `dtype`."""
+        pointer = Pointer(f"y{result.output}", dtype if partial else dtypes.in_memory(result.dtype))
+        self.outputs.append(
+            Binding(pointer, result.output, result.index, partial, overwrites=overwrites)
+        )
+        self.outputs.sort(key=lambda binding: binding.is_fresh)
         return pointer
 
     @property

@@ -3,7 +3,7 @@
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.emitters.ir.program import Block, If, Loop, Put, Store
-from xla_ws.emitters.ir.terms import Tensor, Value
+from xla_ws.emitters.ir.terms import Pointer, Tensor, Value, all_of
 from xla_ws.emitters.parts import pointwise
 from xla_ws.emitters.parts.addressing import Positions, tma_coordinates
 from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator
@@ -38,6 +38,16 @@ class Epilogue(Evaluator):
         value = pointwise.narrowed(self.value(result.id), result.dtype)
         address = self._arguments.output_pointer(result) + self._offset(result.index)
         self.preamble.append(put_rows(address, value, self.tile.rows))
+
+    def put(self, result: Result, pointer: Pointer, is_matrix: bool) -> None:
+        """Has each thread store its own values of a result in f32, to a workspace."""
+        rows, columns = self.tile.rows, self.tile.columns
+        address, value = pointer + self._offset(result.index), self.value(result.id)
+        if not is_matrix:
+            self.preamble.append(put_rows(address, value, rows))
+            return
+        lone_row = 0 if rows.axes else rows.indices
+        self._stores += (Put(address + lone_row, value, all_of(rows.in_bounds, columns.in_bounds)),)
 
     def run(
         self,

@@ -12,10 +12,9 @@ from xla_ws.emitters.ir.terms import (
     Var,
     Window,
     Zeros,
-    all_of,
     call,
 )
-from xla_ws.emitters.parts import placement, pointwise
+from xla_ws.emitters.parts import placement, pointwise, thread_access
 from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
 from xla_ws.emitters.parts.arguments import IN_EXPRESSION, Arguments
 from xla_ws.emitters.parts.placement import Placement
@@ -48,12 +47,18 @@ class Evaluator:
         tile: Tile,
         width: int,
         prefix: str = "v",
+        vector: int = 0,
+        by_tma: bool = True,
     ) -> None:
-        """`width` is a subtile's. Evaluators whose values live together need their own `prefix`."""
+        """`width` is a subtile's. Evaluators whose values live together need their own `prefix`.
+
+        With a `vector`, the values have that kind of `Fragment`. With one, or if not `by_tma`, the
+        threads make all the loads.
+        """
         self.expression, self.tile, self.prefix = expression, tile, prefix
-        self.fragment = Fragment(tile.rows.size, width)
+        self.fragment = Fragment(tile.rows.size, width, vector)
         self.subtiles = tile.columns.size // width
-        self._arguments = arguments
+        self._arguments, self._may_use_tma = arguments, by_tma and not vector
         self._subtile = SUBTILE if self.subtiles > 1 else 0
         self._first_column = tile.columns.start + self._subtile * width
         self._values: dict[Id, Value] = {}
@@ -140,7 +145,12 @@ class Evaluator:
 
     def _by_tma(self, load: Load) -> Read | None:
         """What runs along the columns comes through shared memory, if TMA can move it."""
-        if load.gather or not self.tile.columns.is_in(load.index):
+        if (
+            load.gather
+            or load.lookups
+            or not self._may_use_tma
+            or not self.tile.columns.is_in(load.index)
+        ):
             return None
         if self.tile.rows.is_in(load.index):
             return self._matrix_by_tma(load)
@@ -179,23 +189,11 @@ class Evaluator:
         return copy_to_shared(f"{tensor.name}_tile", tensor, start, shape, placed.transposed)
 
     def _by_threads(self, load: Load) -> Value:
-        address = self._arguments.pointer(load) + self._position(load)
-        sides = (side for side in (self.tile.rows, self.tile.columns) if side.is_in(load.index))
-        mask = all_of(*(side.in_bounds for side in sides))
-        if mask is None:
-            return call("gl.load({0})", address)
-        return call("gl.load({0}, {1}, other=0)", address, mask)
-
-    def _position(self, load: Load) -> Value:
-        if not (gather := load.gather):
-            return self._offset(load.index)
-        row = call("clamped_index({0}, {1})", self._by_threads(gather.indices), gather.rows - 1)
-        return row * gather.width + self._offset(load.within_row)
+        return thread_access.loaded(load, self._arguments, self.tile)
 
     def _offset(self, index: Index) -> Value:
         """An index's value at each element of the subtile."""
-        sides = {side.axes: side.indices for side in (self.tile.rows, self.tile.columns)}
-        return linearize(index, {**self.tile.outer, **sides})
+        return linearize(index, self.tile.positions)
 
 
 def copy_to_shared(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from xla_ws.dtypes import DType
 from xla_ws.emitters.hopper import ragged_tma
-from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent
+from xla_ws.fusion.ir.indexing import Axes, Index, extent, runs
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 from xla_ws.targets.mma import MMA_ROWS
@@ -56,24 +56,6 @@ class Placement:
     def straddles_lines(self, itemsize: int) -> bool:
         """Whether a tile's rows start in the middle of cache lines."""
         return self.dimensions[-2].stride * itemsize % CACHE_LINE > 0
-
-
-def runs(axes: Axes, indices: Sequence[Index]) -> list[Axes]:
-    """Cuts `axes` into the longest runs that are one strided dimension under all the `indices`.
-
-    Axes of sizes 2, 3 and 4 with strides 100, 4 and 1 make two runs: the first, and the other two.
-    """
-
-    def are_adjacent(outer: Axis, inner: Axis) -> bool:
-        return all(index.stride(outer) == index.stride(inner) * inner.size for index in indices)
-
-    result: list[Axes] = []
-    for axis in axes:
-        if result and are_adjacent(result[-1][-1], axis):
-            result[-1] += (axis,)
-        else:
-            result.append((axis,))
-    return result
 
 
 def tiled_run(axes: Axes, indices: Sequence[Index]) -> Axes:

@@ -100,6 +100,7 @@ def _with_named_fields(template: str, instruction: Pointwise, source: DType) -> 
         "signed": f"gl.int{bits}",
         "unsigned": f"gl.uint{bits}",
         "bits": bits,
+        "result": gluon_name(instruction.dtype),
         **dict(instruction.attributes),
     }
     return re.sub(r"\{(\D\w*)\}", lambda match: str(fields[match[1]]), template)
@@ -128,6 +129,8 @@ def converted(value: Value, source: DType, target: DType) -> Value:
     if dtypes.is_float(source) and not dtypes.is_float(target):
         limits = np.iinfo(target)
         return call(f"saturate({{0}}, {gluon_name(target)}, {limits.min}, {limits.max})", value)
+    if source in (dtypes.I8, dtypes.U8) and dtypes.in_registers(target) == dtypes.F32:
+        return call(f"bit_field_as_float({{0}}, 0, 8, {source == dtypes.I8})", value)
     if dtypes.in_registers(source) == target:
         return value
     return widened(_to(value, target), target)

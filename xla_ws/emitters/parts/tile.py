@@ -47,3 +47,13 @@ class Tile:
     """The position along each axis that is not cut into tiles, such as a batch or a head."""
     rows: Side
     columns: Side
+
+    @property
+    def positions(self) -> Positions:
+        """Those of each of its elements."""
+        return {**self.outer, **{side.axes: side.indices for side in (self.rows, self.columns)}}
+
+    @property
+    def corner(self) -> Positions:
+        """Those of its first element."""
+        return {**self.outer, **{side.axes: side.start for side in (self.rows, self.columns)}}

@@ -80,15 +80,18 @@ def _check_scalar(producer: Block) -> None:
 
 
 def _split_rows(body: Block, count: int) -> Block:
-    """Narrows every register tile to the rows that one of `count` consumers takes."""
+    """Narrows every register tile to the rows that one of `count` consumers takes.
+
+    A tile that no MMA has made is all one consumer's.
+    """
     if count == 1:
         return body
 
     def narrow(node: object) -> object:
         match node:
-            case Fragment():
-                return Fragment(node.rows // count, node.columns)
-            case Arange(axis=0):
+            case Fragment(vector=0):
+                return dataclasses.replace(node, rows=node.rows // count)
+            case Arange(axis=0, fragment=Fragment(vector=0)):
                 return node + CONSUMER_INDEX * node.fragment.rows
             case Mma(lhs=Window() as lhs):
                 return dataclasses.replace(node, lhs=lhs.part(0, CONSUMER_INDEX, count))

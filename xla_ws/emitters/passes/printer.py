@@ -11,6 +11,7 @@ from xla_ws.emitters.ir import program, synchronized, terms
 from xla_ws.emitters.ir.program import Block, Program, Statement, find
 from xla_ws.emitters.ir.synchronized import CONSUMER_INDEX, Barrier, Partition
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Value, Window
+from xla_ws.targets.mma import WARP
 from xla_ws.utils.printable import printable
 
 _IMPORTS = {
@@ -144,10 +145,20 @@ def _body(partition: Partition) -> list[str]:
 
 def listing(partition: Partition) -> Iterator[Line]:
     """The lines of a partition's function: the layouts that it uses, and then its statements."""
-    for columns in dict.fromkeys(f.columns for f in find(Fragment, partition.body)):
-        layout = f"gl.NVMMADistributedLayout([3, 0], [{partition.warps}, 1], [16, {columns}, 16])"
-        yield f"layout_{columns}: gl.constexpr = {layout}", None
+    fragments = (x for used in find(Fragment, partition.body) for x in (used.whole, used))
+    for name, fragment in {_term(x): x for x in fragments}.items():
+        yield f"{name}: gl.constexpr = {_layout(fragment, partition.warps)}", None
     yield from _block(partition.body, partition.by_warp)
+
+
+def _layout(f: Fragment, warps: int) -> str:
+    if f.repeats > 1:
+        whole = f"{_term(terms.Zeros(f.whole))}.reshape({[f.rows, f.columns, f.repeats]})"
+        return f"gl.SliceLayout(2, {whole}.type.layout)"
+    if f.vector:
+        threads = [WARP // terms.ROW_THREADS, terms.ROW_THREADS]
+        return f"gl.BlockedLayout([1, {f.vector}], {threads}, [{warps}, 1], [1, 0])"
+    return f"gl.NVMMADistributedLayout([3, 0], [{warps}, 1], [16, {f.columns}, 16])"
 
 
 def _block(block: Block, by_warp: bool) -> Iterator[Line]:
@@ -195,6 +206,8 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
         case program.Put():
             mask = "" if s.mask is None else f", {_term(s.mask)}"
             return f"gl.store({_term(s.address)}, {_term(s.value)}{mask})"
+        case program.Effect():
+            return _term(s.call)
         case program.Mma():
             use = "" if s.accumulate else ", use_acc=False"
             operands = _terms([s.lhs, s.rhs, s.addend])
@@ -243,8 +256,10 @@ def _term(t: Value) -> str:
             return t.name
         case terms.Call():
             return f"({t.template.format(*map(_term, t.args))})"
+        case Fragment() if t.repeats > 1:
+            return f"{_term(t.whole)}_thinned_to_{t.rows}x{t.columns}x{t.repeats}"
         case Fragment():
-            return f"layout_{t.columns}"
+            return f"vectors_{t.vector}" if t.vector else f"layout_{t.columns}"
         case terms.Zeros(fragment=f):
             return f"gl.zeros([{f.rows}, {f.columns}], gl.float32, {_term(f)})"
         case terms.Arange(fragment=f, axis=0):

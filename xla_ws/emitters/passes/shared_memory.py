@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from xla_ws.dtypes import DType
-from xla_ws.emitters.ir.program import Block, Let, Statement, Store, Write, expand, find
+from xla_ws.emitters.ir.program import Block, Effect, Let, Statement, Store, Write, expand, find
 from xla_ws.emitters.ir.synchronized import (
     CONSUMER_INDEX,
     Barrier,
@@ -14,7 +14,7 @@ from xla_ws.emitters.ir.synchronized import (
     Fence,
     Partition,
 )
-from xla_ws.emitters.ir.terms import Buffer, Var, Window
+from xla_ws.emitters.ir.terms import Buffer, Call, Var, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.errors import BuildError
 from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
@@ -26,6 +26,8 @@ STAGING_SLOTS = 2
 _STATE = Var("staging_state")
 _FEWEST_COLUMNS = 16
 _FEWEST_STAGES = 2
+_SCRATCH = 256
+"""Through this, Triton tells all threads the result of an atomic operation or a reduction."""
 
 
 def stage_stores(partition: Partition) -> Partition:
@@ -69,7 +71,9 @@ def bytes_needed(partitions: Sequence[Partition]) -> int:
     barriers = (round_up(8 * barrier.slots, 16) for barrier in find(Barrier, bodies))
     # Triton passes each partition its arguments through shared memory.
     arguments = 64 + sum(8 * len(p.captures) * p.copies for p in partitions)
-    return sum(round_up(size, 128) for size in buffers) + sum(barriers) + arguments
+    has_scratch = find(Effect, bodies) or any("gl.max(" in x.template for x in find(Call, bodies))
+    scratch = _SCRATCH if has_scratch else 0
+    return sum(round_up(size, 128) for size in buffers) + sum(barriers) + arguments + scratch
 
 
 def fit[P: BlockLevelParameters](parameters: P, limit: int, needed: Callable[[P], int]) -> P:

@@ -251,7 +251,7 @@ def _is_large(node: Node, beside: Node) -> bool:
 
 
 def _is_opaque(node: Node) -> bool:
-    return node.dtype.kind == "O"
+    return node.dtype.kind == "O" or node.dtype in dtypes.STORAGE_ONLY
 
 
 def _itemsize(node: Node) -> int:
@@ -261,4 +261,4 @@ def _itemsize(node: Node) -> int:
 
 def _name(node: Node) -> str:
     """An operation on a type that no kernel handles has its full name in the graph."""
-    return node.op.removeprefix("stablehlo.")
+    return "convert" if node.op == "widen" else node.op.removeprefix("stablehlo.")

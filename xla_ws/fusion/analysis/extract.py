@@ -67,6 +67,8 @@ class Extractor:
         self.inputs: dict[Node, int] = {}
         """The nodes that are loaded, with the number of each among the fusion's inputs."""
         self.dots: dict[Node, None] = {}
+        self.elements: dict[Dot, Element] = {}
+        """The element of a dot's result that each instruction gives."""
         self._region, self._space, self._size = region, space, size
         self._positions, self._stand_ins = positions, stand_ins
         self._rounded, self._marked, self._may_recompute = rounded, marked, recomputes
@@ -166,7 +168,9 @@ class Extractor:
 
     def _leaf(self, node: Node, index: Index) -> Instruction:
         if node in self._region:
-            return self._dot(node, index)
+            dot = self._dot(node, index)
+            self.elements[dot] = node, index
+            return dot
         if node.op == "constant":
             return Constant(repr(node.attributes["value"]), node.dtype)
         if node.op == "iota" and _counts_in_32_bits(node):

@@ -66,10 +66,13 @@ class XlaBaseline:
     """The epilogue becomes part of the kernel that uses its result."""
     joins_a_gemm: bool = False
     """The epilogue reads another dot of the same operand, and XLA would run both as one."""
+    further_kernels: int = 0
+    """Those that XLA launches beside the dots and the epilogue, such as a norm's."""
 
     @property
     def saves_a_pass(self) -> bool:
-        return self.epilogue_is_a_kernel or sum(gemm.groups for gemm in self.gemms) > 1
+        is_one_gemm = sum(gemm.groups for gemm in self.gemms) <= 1
+        return self.epilogue_is_a_kernel or self.further_kernels > 0 or not is_one_gemm
 
     @property
     def bytes(self) -> int:

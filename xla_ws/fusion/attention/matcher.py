@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from xla_ws.fusion.attention import forward
+from xla_ws.fusion.attention import decoding, forward
 from xla_ws.fusion.attention.numerics import scaled
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.attention.split import KeySplitter
@@ -21,12 +21,15 @@ class AttentionMatcher(SoftmaxMatcher):
         return bool(scores.chained_dots)
 
     def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
-        return forward.fuse(scores, context.dependence, context.options)
+        first, *backward = forward.fuse(scores, context.dependence, context.options)
+        return decoding.checked(first) if backward else decoding.marked(first), *backward
 
     def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:
         for group in super().match(anchor, context):
             if scaled.can_serve(group) and (context.options.force or scaled.is_worth_it(group)):
                 yield [_with_splitter(scaled.in_scaled_f16(fusion)) for fusion in group]
+            if in_place := decoding.in_place(group[0], context.options):
+                yield [_with_splitter(in_place)]
             yield list(map(_with_splitter, group))
 
 

@@ -8,8 +8,8 @@ from xla_ws import dtypes
 from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
 from xla_ws.fusion.attention.numerics.probabilities import cannot_cancel
 from xla_ws.fusion.ir.indexing import Axes, extent
-from xla_ws.fusion.ir.instructions import ChainedDot, Id, Reduction, Sum
-from xla_ws.fusion.spec import KernelSpec
+from xla_ws.fusion.ir.instructions import ChainedDot, Id, Load, Reduction, Sum
+from xla_ws.fusion.spec import Computation, KernelSpec
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,19 @@ class AttentionSpec(KernelSpec):
     arithmetic: Arithmetic
     parts: Axes = ()
     """A batch axis along which several CTAs share out a row's keys. See `fusion.split`."""
+    merge: Computation | None = None
+    """What the last of those CTAs computes, if XLA does not. Its last inputs are the `outputs`."""
+    is_decoding: bool = False
+    """Whether a few queries meet a long cache in 16 bits or fewer, with no backward pass."""
+
+    @property
+    def delivered(self) -> Computation:
+        return self.merge or self
+
+    @property
+    def cache(self) -> list[Load]:
+        """The keys, and any values."""
+        return [self.dots[0].rhs, *([self.chained_dot.values] if self.chained_dot else [])]
 
     @property
     def fallback(self) -> Self:

@@ -1,7 +1,8 @@
-"""Flash decoding: several CTAs share out a row's keys, and XLA merges their online softmaxes.
+"""Flash decoding: several CTAs share out a row's keys, and their online softmaxes are merged.
 
 No index depends on the part, because the kernel shares out the keys that its mask leaves at run
-time. `softmax/merge.py` has the formulas.
+time. `softmax/merge.py` has the formulas. XLA applies them, unless there is so little to merge that
+the last CTA can.
 """
 
 import dataclasses
@@ -10,21 +11,28 @@ from dataclasses import dataclass
 from xla_ws.dtypes import F32
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression, Rewriter
-from xla_ws.fusion.ir.indexing import Axes, Axis, row_major
+from xla_ws.fusion.ir.indexing import Axes, Axis, extent, row_major
 from xla_ws.fusion.ir.instructions import (
     AnyTrue,
     ChainedDot,
     Id,
     Instruction,
+    Load,
     Max,
     Operation,
     Probability,
     Reduction,
     Sum,
 )
+from xla_ws.fusion.ir.unroll import unrolled
 from xla_ws.fusion.softmax import merge
-from xla_ws.fusion.spec import ArrayType, Split, Splitter
+from xla_ws.fusion.spec import ArrayType, Computation, Split, Splitter
 from xla_ws.fusion.split import obstacle_on_the_host
+
+_MOST_MERGED = 32768
+"""The values that one CTA loads in less time than a launch takes."""
+_MOST_PARTS = 32
+"""The merge is unrolled."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,17 @@ class KeySplitter(Splitter):
             batch=part + spec.batch,
             parts=part,
         )
-        return Split(kernel, whole, list(partial_results.values()))
+        merged = parts * extent(spec.rows + spec.features)
+        if not spec.is_decoding or merged > _MOST_MERGED or parts > _MOST_PARTS:
+            return Split(kernel, whole, list(partial_results.values()))
+        loads = {
+            i: Load(len(spec.inputs) + y.output, y.index, F32)
+            for i, y in zip(partial_results.values(), kernel.results, strict=True)
+        }
+        expression = unrolled(whole.with_instructions(loads), *part)
+        inputs = spec.inputs + kernel.outputs
+        in_kernel = Computation(expression, inputs, spec.outputs, spec.output_indices)
+        return Split(dataclasses.replace(kernel, merge=in_kernel))
 
 
 def _with_merges(source: Expression, part: Axes) -> tuple[Expression, dict[Id, Id]]:

@@ -21,6 +21,7 @@ from xla_ws.fusion.ir.instructions import (
     Iota,
     Load,
     Operation,
+    Pick,
     Pointwise,
     Probability,
     Reduction,
@@ -38,6 +39,12 @@ It adds what should replace the instruction and returns that id. With None, the 
 class Expression:
     instructions: tuple[Instruction, ...]
     results: tuple[Id, ...]
+
+    @classmethod
+    def of_prologue(cls, operand: Load) -> "Expression":
+        """An operand with no prologue is just loaded."""
+        instructions = operand.prologue or (operand,)
+        return cls(instructions, (Id(len(instructions) - 1),))
 
     def __getitem__(self, i: Id) -> Instruction:
         return self.instructions[i]
@@ -218,11 +225,15 @@ def _axes(instruction: Instruction, earlier: Sequence[frozenset[Axis]]) -> froze
             return earlier[tile].union(values.index.axes).difference(over)
         case Reduction(args=args, over=over):
             return frozenset().union(*(earlier[arg] for arg in args)).difference(over)
+        case Pick(row=row, column=column):
+            return frozenset(row.axes + column.axes)
         case Operation(args=args):
             return frozenset().union(*(earlier[arg] for arg in args))
         case Dot(lhs=lhs, rhs=rhs, over=over, groups=groups):
             counted = groups.axes if groups else ()
             return frozenset(lhs.index.axes + rhs.index.axes + counted).difference(over)
-        case Load(index=index) | Iota(index=index):
+        case Load():
+            return frozenset(instruction.axes)
+        case Iota(index=index):
             return frozenset(index.axes)
     return frozenset()

@@ -9,10 +9,12 @@ transpose at `i + 4 * j`, and a bias at `j`. If the tile is reshaped to 4 x 2 x 
 transposed, `j` is cut into an axis of size 2 and one of size 3, each with a stride of its own.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from xla_ws.hlo.graph import Node
 
@@ -74,6 +76,44 @@ def row_major(axes: Axes) -> Index:
     return Index(0, tuple(sorted((axis, extent(axes[i + 1 :])) for i, axis in enumerate(axes))))
 
 
+def runs(axes: Axes, indices: Sequence[Index]) -> list[Axes]:
+    """Cuts `axes` into the longest runs that are one strided dimension under all the `indices`.
+
+    Axes of sizes 2, 3 and 4 with strides 100, 4 and 1 make two runs: the first, and the other two.
+    """
+
+    def are_adjacent(outer: Axis, inner: Axis) -> bool:
+        return all(index.stride(outer) == index.stride(inner) * inner.size for index in indices)
+
+    result: list[Axes] = []
+    for axis in axes:
+        if result and are_adjacent(result[-1][-1], axis):
+            result[-1] += (axis,)
+        else:
+            result.append((axis,))
+    return result
+
+
+def with_axes[T](node: T, replacement: Callable[[Axis], Axes]) -> T:
+    """Replaces each axis in an index, an instruction or a spec, by some of the same extent."""
+    result: Any = node
+    if isinstance(node, Index):
+        terms = (row_major(replacement(axis)) * stride for axis, stride in node.terms)
+        result = sum(terms, Index(node.offset))
+    elif isinstance(node, Axis):
+        (result,) = replacement(node)
+    elif type(node) is tuple:
+        each = (
+            replacement(x) if isinstance(x, Axis) else [with_axes(x, replacement)] for x in node
+        )
+        result = tuple(itertools.chain.from_iterable(each))
+    elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+        names = (field.name for field in dataclasses.fields(node) if field.compare)
+        fields = {name: with_axes(getattr(node, name), replacement) for name in names}
+        result = dataclasses.replace(node, **fields)
+    return result
+
+
 class Inexpressible(Exception):
     """No affine index describes this."""
 
@@ -93,6 +133,21 @@ class Space:
             name: {math.prod(shape[i:]) for i in range(len(shape) + 1)}
             for name, shape in shapes.items()
         }
+
+    @classmethod
+    def of(cls, axes: Iterable[Axis]) -> "Space":
+        """The space in which some axes lie, to cut them further."""
+        space = cls()
+        for axis in axes:
+            space._cuts.setdefault(axis.range, set()).update((axis.unit, axis.unit * axis.size))
+        return space
+
+    def pieces(self, axis: Axis) -> Axes:
+        """The axes that an earlier one has been cut into since."""
+        if axis.range not in self._cuts:
+            return (axis,)
+        now = self.axes(axis.range)
+        return tuple(x for x in now if axis.unit <= x.unit < axis.unit * axis.size) or (axis,)
 
     def axes(self, name: str) -> Axes:
         """Outermost first."""
@@ -120,6 +175,8 @@ class Space:
             try:
                 return build()
             except _Cut as cut:
+                if cut.range not in self._cuts:
+                    raise Inexpressible from None
                 self._cuts[cut.range].add(cut.unit)
 
 
@@ -201,18 +258,24 @@ def joined(join: Node, index: Index, part: int) -> Index:
     return ravel(at, join.shape)
 
 
-def unjoined(join: Node, index: Index) -> tuple[Node, Index]:
-    """The operand that a join's elements at `index` all come from, and their place in it."""
+def in_parts(join: Node, index: Index) -> tuple[Index, Index]:
+    """The number of the part that a join's element at `index` lies in, and its place there."""
     shape, d = join.operands[0].shape, join.attributes["dimension"]
     at = unravel(index, (*shape[:d], parts(join), *shape[d:]))
     part = at.pop(d)
+    return part, ravel(at, shape)
+
+
+def unjoined(join: Node, index: Index) -> tuple[Node, Index]:
+    """The operand that a join's elements at `index` all come from, and their place in it."""
+    part, within = in_parts(join, index)
     if part.terms:
         raise Inexpressible
     if join.op != "pad":
-        return join.operands[part.offset], ravel(at, shape)
+        return join.operands[part.offset], within
     padded, fill = join.operands
-    if part.offset * shape[d] == join.attributes["start"]:
-        return padded, ravel(at, shape)
+    if part.offset * padded.shape[join.attributes["dimension"]] == join.attributes["start"]:
+        return padded, within
     return fill, Index()
 
 

@@ -30,6 +30,14 @@ class Gather:
 
 
 @dataclass(frozen=True)
+class Lookup:
+    """An axis of an array along which the position is loaded too. One out of range is clamped."""
+
+    axis: Axis
+    at: "Load"
+
+
+@dataclass(frozen=True)
 class Load:
     """An element of one of the fusion's inputs."""
 
@@ -42,6 +50,35 @@ class Load:
     """Whether MMAs read a copy of the whole array in their own type. See `launch/scaled/`."""
     gather: Gather | None = None
     """With one, `index` is a position in the gathered array, which is not in memory."""
+    lookups: tuple[Lookup, ...] = ()
+    """For the axes of `index` that are none of the tile space's, such as a cache's pages."""
+    prologue: tuple["Instruction", ...] = ()
+    """With one, it is a dot's operand that is not in memory, and the last of these gives it.
+
+    `index` and `dtype` are then the operand's own, and `input` is the largest array that it reads.
+    """
+
+    @property
+    def axes(self) -> Axes:
+        """The axes of the tile space along which it varies."""
+        looked_up = {x.axis for x in self.lookups}
+        own = (axis for axis in self.index.axes if axis not in looked_up)
+        return tuple(dict.fromkeys((*own, *(axis for x in self.lookups for axis in x.at.axes))))
+
+    @property
+    def sources(self) -> list["Load"]:
+        """What its prologue loads, or else itself."""
+        return [x for x in self.prologue if isinstance(x, Load)] if self.prologue else [self]
+
+    @property
+    def source(self) -> "Load":
+        """The largest of its `sources`."""
+        return max(self.sources, key=lambda load: extent(load.axes))
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether its prologue does more than find it in another array."""
+        return len(self.prologue) > 1
 
     @property
     def within_row(self) -> Index:
@@ -53,8 +90,10 @@ class Load:
     @property
     def bytes(self) -> int:
         """What the kernel reads."""
+        if self.prologue:
+            return sum(load.bytes for load in self.sources)
         itemsize = self.parts * dtypes.F16.itemsize if self.is_converted else self.dtype.itemsize
-        return extent(self.index.axes) * itemsize
+        return extent(self.axes) * itemsize
 
 
 @dataclass(frozen=True)
@@ -140,6 +179,17 @@ class Stack(Operation):
     source: Source = field(default=UNKNOWN, compare=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pick(Operation):
+    """An element of a dot that has axes of its own: the one in this `row` and `column`."""
+
+    args: tuple[Id, ...]
+    dtype: DType
+    row: Index
+    column: Index
+    source: Source = field(default=UNKNOWN, compare=False)
+
+
 @dataclass(frozen=True)
 class Reduction(Operation):
     """An operation that needs more than one point of the tile. Its result lacks the axes `over`."""
@@ -162,6 +212,11 @@ class Sum(Reduction):
 @dataclass(frozen=True)
 class Max(Reduction):
     """The greatest value of its argument."""
+
+
+@dataclass(frozen=True)
+class ArgMax(Reduction):
+    """The least value of its second argument where its first is greatest. A NaN is the greatest."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import (
     AnyTrue,
+    ArgMax,
     BlockMax,
     ChainedDot,
     Constant,
@@ -18,6 +19,7 @@ from xla_ws.fusion.ir.instructions import (
     Load,
     Max,
     Operation,
+    Pick,
     Pointwise,
     Probability,
     Reduction,
@@ -27,7 +29,9 @@ from xla_ws.fusion.ir.instructions import (
 )
 from xla_ws.pointwise import ALL_OPS
 
-_REDUCTION_ARITIES: dict[type[Operation], tuple[int, ...]] = {
+_ARITIES: dict[type[Operation], tuple[int, ...]] = {
+    Pick: (1,),
+    ArgMax: (2,),
     Sum: (1, 2),
     Max: (1,),
     AnyTrue: (1,),
@@ -36,7 +40,7 @@ _REDUCTION_ARITIES: dict[type[Operation], tuple[int, ...]] = {
     ShiftedScore: (2,),
     ChainedDot: (1, 2),
 }
-_CONVERSIONS = "convert", "bitcast_convert"
+_CONVERSIONS = "convert", "bitcast_convert", "bit_field", "bit_field_as_float", "from_fp8"
 _COMPARISONS = "compare", "compare_total_order"
 _RELATIONS = "==", "!=", "<", "<=", ">", ">="
 
@@ -97,7 +101,7 @@ def _arities(operation: Operation) -> tuple[int, ...]:
         return (ALL_OPS[operation.op].arity,)
     if isinstance(operation, Stack):
         return (operation.along.size,)
-    return _REDUCTION_ARITIES[type(operation)]
+    return _ARITIES[type(operation)]
 
 
 def _types(expression: Expression, instruction: Instruction) -> Iterator[str]:

@@ -1,17 +1,19 @@
 """Extracts a region's outputs as the results of one expression, over one tile space."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from xla_ws.dtypes import F32
-from xla_ws.fusion.analysis.extract import Extractor
+from xla_ws.dtypes import F32, I32
+from xla_ws.fusion.analysis.extract import Element, Extractor
 from xla_ws.fusion.analysis.region import Region
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, Inexpressible, Space, row_major
-from xla_ws.fusion.ir.instructions import Dot, Id, Stack, Sum
+from xla_ws.fusion.ir.instructions import ArgMax, Dot, Id, Iota, Stack, Sum
 from xla_ws.hlo.graph import JOINS, Node
 from xla_ws.utils.closure import closure
+
+_REDUCTIONS = "reduce", "argmax"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class ExtractedEpilogue:
     output_indices: tuple[Index, ...]
     inputs: tuple[Node, ...]
     dots: tuple[Node, ...]
+    elements: Mapping[Dot, Element]
 
 
 def extract(region: Region, outputs: Sequence[Node]) -> ExtractedEpilogue:
@@ -53,13 +56,14 @@ class _Extraction:
         if join:
             self._stack_parts(join)
         self._evaluate_tiles()
-        self._sum_tiles()
+        self._reduce_tiles()
         return ExtractedEpilogue(
             self._space.axes("result"),
             self._builder.expression(self._results[y] for y in self._outputs),
             tuple(self._indices[y] for y in self._outputs),
             tuple(self._extractor.inputs),
             tuple(sorted(self._extractor.dots, key=lambda node: node.position)),
+            self._extractor.elements,
         )
 
     def _stack_parts(self, join: Node) -> None:
@@ -104,17 +108,24 @@ class _Extraction:
             for node in placed:
                 self._results[node] = self._extractor.evaluate(node, self._indices[node])
 
-    def _sum_tiles(self) -> None:
+    def _reduce_tiles(self) -> None:
         for total in self._outputs:
-            if total.op != "reduce":
+            if total.op not in _REDUCTIONS:
                 continue
             tile = _tile_of(total)
             if tile.size != self._first.size:
                 raise Inexpressible
             self._indices[total], over = indexing.reduced(total, self._indices[tile])
-            self._results[total] = self._builder.add(Sum((self._results[tile],), F32, over=over))
+            terms = self._results[tile]
+            if total.op == "reduce":
+                self._results[total] = self._builder.add(Sum((terms,), F32, over=over))
+                continue
+            (d,) = total.attributes["dimensions"]
+            position = Iota(indexing.unravel(self._indices[tile], tile.shape)[d], I32)
+            args = terms, self._builder.add(position)
+            self._results[total] = self._builder.add(ArgMax(args, total.dtype, over=over))
 
 
 def _tile_of(output: Node) -> Node:
-    """The value that an output stores or sums."""
-    return output.operands[0] if output.op == "reduce" else output
+    """The value that an output stores or reduces."""
+    return output.operands[0] if output.op in _REDUCTIONS else output

@@ -28,7 +28,7 @@ from xla_ws.targets.limits import MAX_DOTS
 _MAX_PARTNERS = 4 * MAX_DOTS
 """How many later dots are considered as partners of one. Most never meet it in an expression."""
 
-_VIEWS_TO_FOLLOW = (
+VIEWS_TO_FOLLOW = (
     ("reshape", "transpose", "slice", *JOINS),
     ("reshape", "transpose", "slice"),
     ("reshape", "transpose"),
@@ -121,7 +121,7 @@ def _regions(dot: Node, context: Context) -> Iterator[Region]:
         return region.grow(dots, views, context.dependence.available_to(dots))
 
     tried = []
-    for dots, views in itertools.product(_dot_sets(dot, context), _VIEWS_TO_FOLLOW):
+    for dots, views in itertools.product(_dot_sets(dot, context), VIEWS_TO_FOLLOW):
         if len(dots) > 1:
             dots = region.meeting(dot, grow(dots, views))
         grown = grow(dots, views)

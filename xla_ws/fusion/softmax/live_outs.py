@@ -20,7 +20,7 @@ from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.fusion.softmax.invariance import stand_ins
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
-from xla_ws.targets.limits import MAX_HEAD_DIMENSION
+from xla_ws.targets.limits import MAX_DECODING_HEAD, MAX_HEAD_DIMENSION
 from xla_ws.utils.closure import closure
 
 _NARROWINGS = [(dtypes.F32, half) for half in dtypes.HALVES]
@@ -89,13 +89,20 @@ def extract(scores: Scores) -> Extracted:
     """Raises `Refusal` if some value cannot stay in the tile."""
     dot, side = next(iter(scores.chained_dots.items()))
     depths = [dot_nodes.sizes(x).k for x in (scores.first, scores.gradient) if x is not None]
-    if max(_width(dot, side), *depths) > MAX_HEAD_DIMENSION:
+    if max(_width(dot, side), *depths) > _widest_head(scores):
         raise Refusal(f"its head dimension is over {MAX_HEAD_DIMENSION}")
     space = Space(scores=scores.first.shape)
     try:
         return space.refined_for(lambda: _Search(scores, space).extract())
     except Inexpressible:
         raise Refusal("its scores are rearranged in a way that tiles cannot follow") from None
+
+
+def _widest_head(scores: Scores) -> int:
+    may_be_decoding = (
+        scores.has_softmax and scores.gradient is None and len(scores.chained_dots) == 1
+    )
+    return MAX_DECODING_HEAD if may_be_decoding else MAX_HEAD_DIMENSION
 
 
 @dataclass(frozen=True)
@@ -137,7 +144,7 @@ class _Search:
         self._dots = {
             dot: ChainedDotNode.of(dot, side, self._positions, space)
             for dot, side in scores.chained_dots.items()
-            if _width(dot, side) <= MAX_HEAD_DIMENSION
+            if _width(dot, side) <= _widest_head(scores)
         }
         self._keys = self._find_keys()
         self._stand_ins = stand_ins(scores, space, self._positions, self._keys)

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from xla_ws import dtypes
 from xla_ws.hlo import decode, flow, walk
 from xla_ws.hlo.boundaries import Boundaries, is_boundary
 from xla_ws.pointwise import OPS
@@ -114,8 +115,8 @@ class _Aliases:
         return any(decode.splat(x) in _IDENTITIES for x in closure([value], earlier))
 
     def _is_unaligned(self, window: "_Window | None", array: ir.Value) -> bool:
-        itemsize = decode.array_type(array)[1].itemsize
-        return window is not None and not window.is_aligned(itemsize, self._devices)
+        bits = dtypes.bits(decode.array_type(array)[1])
+        return window is not None and not window.is_aligned(bits, self._devices)
 
 
 @dataclass(frozen=True)
@@ -127,14 +128,14 @@ class _Window:
     starts: Sequence[int | None]
     """A start that is None is not known until run time."""
 
-    def is_aligned(self, itemsize: int, devices: int) -> bool:
+    def is_aligned(self, bits: int, devices: int) -> bool:
         """Whether it is so under any layout and sharding, and if merged with a slice of its rows.
 
         Of a bf16 `[4, 100]`, the rows `[2:]` start at byte 400 and are aligned to 16. The rows
         `[1:]` start at byte 200 and are not.
         """
         shape, dtype = decode.array_type(self.whole)
-        itemsize = min(itemsize, dtype.itemsize)
+        bits = min(bits, dtypes.bits(dtype))
         cut = [d for d, size in enumerate(shape) if self.sizes[d] != size]
         for d in cut:
             # This is the least stride that can remain, once XLA has cut the other dimensions.
@@ -144,7 +145,7 @@ class _Window:
             offsets = [1 if start is None else start]
             if math.prod(shape[:d]) > 1:
                 offsets.append(shape[d])  # The window may lie in any of the outer rows.
-            if any(offset * stride * itemsize % ALIGNMENT for offset in offsets):
+            if any(offset * stride * bits % (8 * ALIGNMENT) for offset in offsets):
                 return False
         return True
 

@@ -1,8 +1,9 @@
 """A roofline for the KV loop, which the forward and the backward pass share."""
 
 from xla_ws.emitters.attention.parameters import AttentionParameters
-from xla_ws.emitters.attention.tiling import AttentionTiling, padded
+from xla_ws.emitters.attention.tiling import AttentionTiling, depth
 from xla_ws.emitters.parts import placement, split_operands
+from xla_ws.fusion.analysis import operands
 from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import ChainedDot, Load
 from xla_ws.fusion.spec import KernelSpec
@@ -18,6 +19,8 @@ _TILE_CYCLES = 1500
 _STEP_CYCLES = 500
 """What a step of the KV loop takes beyond its MMAs and its arithmetic."""
 _SOFTMAX_SLOTS = 3
+_SLOTS_TO_DECODE = 1
+"""To read, narrow and write an element of a cache."""
 _MASK_SLOTS = 30
 """Issue slots for each score of a masked block, of which a tile is taken to have one."""
 
@@ -36,6 +39,7 @@ def running_time(
     arrays = [
         (load.bytes, placement.of_operand(load, spec.operand_type, *axes))
         for load, axes in _operands(spec, tiling).items()
+        if not load.prologue
     ]
     busy = roofline.busy_time(spec, cycles, card)
     return LAUNCH + ramp + busy + roofline.relayout_time(arrays, card)
@@ -63,24 +67,26 @@ def _step_cycles(
     else:  # A lone warpgroup has no other to run under.
         computing = multiplying + arithmetic
     tiling = tiling_of(spec)
-    streaming_features = sum(
-        padded(features) * load.parts
-        for load, (side, features) in _operands(spec, tiling).items()
-        if side == tiling.n
-    )
-    loading = p.tile_n * streaming_features * OPERAND_BYTES / L2_BYTES_WITH_ALL
+    loading = 0.0
+    for load, (side, features) in _operands(spec, tiling).items():
+        elements = p.tile_n * depth(features) * load.parts if side == tiling.n else 0
+        stored = load.bytes / extent(load.index.axes) if load.is_computed else OPERAND_BYTES
+        loading += elements * stored / L2_BYTES_WITH_ALL
+        if load.is_computed:
+            slots = operands.slots(load, load.source.axes) + _SLOTS_TO_DECODE
+            computing += elements * slots / ISSUE_SLOTS
     return max(computing + _STEP_CYCLES, loading)
 
 
 def _operands(spec: KernelSpec, tiling: AttentionTiling) -> dict[Load, tuple[Axes, Axes]]:
     """For each operand of an MMA, the side of the tile that it lies along, and its features."""
-    operands = {}
+    sides = {}
     for chained in spec.expression.of_type(ChainedDot).values():
         side = tiling.n if set(tiling.m).isdisjoint(chained.over) else tiling.m
-        operands[chained.values] = side, chained.along
-    operands |= {dot.lhs: (tiling.m, dot.over) for dot in spec.dots}
-    operands |= {dot.rhs: (tiling.n, dot.over) for dot in spec.dots}
-    return operands
+        sides[chained.values] = side, chained.along
+    sides |= {dot.lhs: (tiling.m, dot.over) for dot in spec.dots}
+    sides |= {dot.rhs: (tiling.n, dot.over) for dot in spec.dots}
+    return sides
 
 
 def _multiplications_per_score(spec: KernelSpec) -> int:
@@ -88,4 +94,4 @@ def _multiplications_per_score(spec: KernelSpec) -> int:
     dots = [(x.over, x.lhs.parts, x.rhs.parts) for x in spec.dots]
     for x in spec.expression.of_type(ChainedDot).values():
         dots.append((x.along, x.tile_parts(spec.operand_type), x.values.parts))
-    return sum(padded(axes) * len(split_operands.products(a, b)) for axes, a, b in dots)
+    return sum(depth(axes) * len(split_operands.products(a, b)) for axes, a, b in dots)

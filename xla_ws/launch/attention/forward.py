@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Iterator
 
-from xla_ws.emitters.attention import forward
+from xla_ws.emitters.attention import cache, forward
 from xla_ws.emitters.attention.parameters import ForwardParameters
+from xla_ws.emitters.attention.tiling import depth as depth_of
 from xla_ws.emitters.attention.tiling import padded
 from xla_ws.emitters.hopper import registers
 from xla_ws.emitters.ir.program import Program
@@ -23,17 +24,23 @@ from xla_ws.launch.attention import common, cost, host
 from xla_ws.launch.attention.guards.forward import ForwardGuard
 from xla_ws.launch.attention.key_format import ForwardFormat
 from xla_ws.launch.attention.tiling import tiling_of
-from xla_ws.launch.family import SHORTEST_PART, Estimate, KernelFamily, check_accumulators
+from xla_ws.launch.family import SHORTEST_PART, Estimate, KernelFamily, Margin, check_accumulators
 from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.scaled.guard import RangeGuard
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
+from xla_ws.targets.limits import MAX_HEAD_DIMENSION
 from xla_ws.targets.mma import MMA_ROWS
 
 _LONG_MMA = 128
 """A head dimension from which the MMAs set the pace, so that it pays to keep them fed."""
 _RAMP = 4e-6
 """From the launch to the first MMA and from the last to the end, in our kernel or in XLA's."""
+_DECODING_RAMP = 2e-6
+"""Ours, with one tile of queries and a few blocks of keys."""
+_DECODING_MARGIN = Margin(0.05, 0.5e-6)
+_MOST_STAGES = 8
+_BARRIERS = 4096
 _MASKED_INSTRUCTIONS = 54
 """For one score: a first step, a loop with the mask, one without, and the final division."""
 _UNFILLED = 0.25
@@ -55,6 +62,16 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
     ) -> tuple[Program, Arguments]:
         return forward.emit(spec, p, sms)
 
+    def obstacle(self, spec: AttentionSpec) -> str | None:
+        return super().obstacle(spec) or cache.obstacle(spec)
+
+    def margin_for(self, spec: AttentionSpec) -> Margin:
+        return (
+            _DECODING_MARGIN
+            if spec.is_decoding and not host.needs_a_block_map(spec)
+            else self.margin
+        )
+
     def candidates(self, spec: AttentionSpec, card: Card) -> Iterator[ForwardParameters]:
         """A thread holds the output, a tile of scores, and the last probabilities in 16 bits.
 
@@ -66,7 +83,7 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
         query_columns = depth * spec.dots[0].lhs.parts
         has_room_for_stages = max(depth, width) < _LONG_MMA and not roofline.tile_loads(spec)
         for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
-            if is_cramped and tile_n > 64:
+            if (is_cramped and tile_n > 64) or (consumers > 1 and _needs_one_consumer(spec)):
                 continue
             resident = is_light and query_columns <= 128
             if spec.arithmetic.splits_all:
@@ -74,12 +91,16 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
                 if spare < 0:
                     continue
                 resident = is_light and query_columns // 2 <= spare
-            tile_m = consumers * MMA_ROWS
+            tile_m, stages = consumers * MMA_ROWS, 4 if has_room_for_stages else 2
+            if spec.is_decoding and consumers == 1:
+                stages = min(_room_for_the_cache(spec, tile_n, card), _MOST_STAGES)
+                if stages < (2 if tile_n == 32 else 3):
+                    continue
             yield ForwardParameters(
                 tile_m,
                 tile_n,
                 tile_k=depth,
-                stages=4 if has_room_for_stages else 2,
+                stages=stages,
                 consumers=consumers,
                 piece=min(tile_n, width, 64),
                 band=common.band_of_heads(spec, tile_m, card),
@@ -108,6 +129,8 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
 
     def check(self, spec: AttentionSpec, p: ForwardParameters, given: Collection[str]) -> None:
         common.check_depth(spec, p)
+        if p.consumers > 1 and _needs_one_consumer(spec):
+            raise ParameterError("consumers", "a lone consumer decodes this cache")
         width = padded(spec.features)
         if p.piece > width:
             message = f"a piece of {p.piece} is wider than its {width} features"
@@ -119,9 +142,10 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
             check_accumulators(p, columns, given)
 
     def seconds(self, spec: AttentionSpec, p: ForwardParameters, card: Card) -> Estimate:
-        running = cost.running_time(spec, p, card, _RAMP, _slots_per_score(spec))
+        ramp = _DECODING_RAMP if spec.is_decoding else _RAMP
+        running = cost.running_time(spec, p, card, ramp, _slots_per_score(spec))
         if spec.parts:
-            running += roofline.SOFTMAX_MERGE
+            running += roofline.FIXUP if spec.merge else roofline.SOFTMAX_MERGE
         if cost.masks_each_score(spec):
             fetching = roofline.fetch_time(_MASKED_INSTRUCTIONS, p)
             handicap = 0 if cost.fills_the_card(spec, card) else fetching
@@ -147,6 +171,24 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
 
     def range_guard(self, bound: BoundKernel) -> RangeGuard:
         return ForwardGuard(bound)
+
+
+def _needs_one_consumer(spec: AttentionSpec) -> bool:
+    return any(x.is_computed for x in spec.cache) or extent(spec.contracted) > MAX_HEAD_DIMENSION
+
+
+def _room_for_the_cache(spec: AttentionSpec, tile_n: int, card: Card) -> int:
+    """How many blocks of keys and values fit in shared memory, beside the other buffers."""
+    keys, values = depth_of(spec.contracted), padded(spec.features)
+    stored = (
+        width * load.source.bytes / (extent(load.index.axes) or 1)
+        if load.is_computed
+        else 2 * width
+        for load, width in zip(spec.cache, (keys, values), strict=True)
+    )
+    decoded = keys if spec.cache[0].is_computed else 0
+    others = 2 * (MMA_ROWS * (keys + 2 * min(values, 64)) + tile_n * (decoded + values))
+    return int((card.shared_memory - _BARRIERS - others) // (tile_n * sum(stored)))
 
 
 def _slots_per_score(spec: AttentionSpec) -> int:

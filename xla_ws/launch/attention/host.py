@@ -74,6 +74,8 @@ class AttentionHostCode(HostCode):
     def _score_check(self) -> list[int]:
         """A pass over each operand that `score_bound` reads, and a kernel to draw the verdict."""
         spec = self.bound.spec
+        if not self._block_map_loads() and tiling_of(spec).key_range:
+            return []
         passes = [load.bytes for load in score_bound.operands_read(spec, tiling_of(spec))]
         return [*passes, 0] if passes else []
 
@@ -121,6 +123,11 @@ class BackwardHostCode(AttentionHostCode):
             for operand in self._spec.expression.operands:
                 yield from (operand.bytes, operand.bytes, 0, 0)
             yield 2 * self._spec.dots[0].rhs.bytes
+
+
+def needs_a_block_map(spec: KernelSpec) -> bool:
+    """Whether XLA must make one at run time."""
+    return has_run_time_mask(spec) and tiling_of(spec).key_range is None
 
 
 def has_run_time_mask(spec: KernelSpec) -> bool:

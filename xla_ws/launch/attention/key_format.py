@@ -7,7 +7,7 @@ from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec, AttentionSpec
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.spec import KernelSpec
-from xla_ws.launch.keys.format import SCALED
+from xla_ws.launch.keys.format import SCALED, stored_as
 from xla_ws.launch.keys.outline import Outline, arrow, is_large, is_tile
 from xla_ws.launch.keys.softmax import SoftmaxFormat
 
@@ -41,7 +41,9 @@ class _AttentionFormat(SoftmaxFormat):
 class ForwardFormat(_AttentionFormat):
     def context(self, spec: KernelSpec, is_saved: Sequence[bool], fuses_into_consumer: bool) -> str:
         assert isinstance(spec, AttentionSpec)
-        return _with_arithmetic(TRAINING if any(is_saved) else "", spec.arithmetic)
+        names = zip(("keys", "values"), spec.cache, strict=False)
+        words = TRAINING if any(is_saved) else "", *(stored_as(*x, spec) for x in names)
+        return _with_arithmetic(", ".join(filter(None, words)), spec.arithmetic)
 
 
 class BackwardFormat(_AttentionFormat):

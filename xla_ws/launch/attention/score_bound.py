@@ -28,6 +28,8 @@ def operands_read(spec: KernelSpec, tiling: AttentionTiling) -> list[Load]:
     if tiling.mask is None or tiling.mask.margin == tiling.mask.safe_margin:
         return []
     queries, keys = _operands(spec, tiling)
+    if keys.prologue:
+        return []
     if _can_sample(tiling):
         return [queries]
     key_rows = extent(keys.index.axes) // extent(spec.contracted)

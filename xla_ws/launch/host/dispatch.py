@@ -73,7 +73,7 @@ class Call:
                 return packing.pack(converted[b.array][b.part or 0], replace(b, part=None))
             if b.part is not None:
                 return packing.pack(self.host.before_splitting(b.array, arrays[b.array]), b)
-            return packing.pack(arrays[b.array], b)
+            return packing.pack(packing.in_bytes(arrays[b.array]), b)
 
         arguments = list(map(argument, bound.inputs))
         types = [_raw_type(b, bound.spec) for b in bound.outputs]
@@ -93,7 +93,7 @@ class Call:
         return Launched(prepared, raw, {b.name: y for y, b in pairs})
 
     def finish(self, launched: Launched) -> list[Array]:
-        spec, raw = self.host.bound.spec, launched.raw
+        spec, raw = self.host.bound.spec.delivered, launched.raw
         outputs = {**launched.prepared.outputs, **self.host.merge(raw)}
         for n in raw.keys() - outputs:
             outputs[n] = packing.unpack(*raw[n], spec.outputs[n].shape)
@@ -120,7 +120,7 @@ def _raw_type(binding: Binding, spec: KernelSpec) -> ShapeDtypeStruct:
     if binding.array is None:
         assert binding.packing
         return ShapeDtypeStruct(binding.packing.packed_shape, binding.argument.dtype)
-    array = spec.outputs[binding.array]
+    array = spec.delivered.outputs[binding.array]
     shape = binding.packing.packed_shape if binding.packing else array.shape
     dtype = array.dtype if array.dtype == dtypes.BOOL else binding.argument.dtype
     return ShapeDtypeStruct(shape, dtype)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from xla_ws.dtypes import NIBBLES, U8
 from xla_ws.emitters.parts.arguments import Binding
 from xla_ws.fusion.ir.indexing import Axes, Index
 from xla_ws.targets.cards import ALIGNMENT
@@ -34,6 +35,11 @@ def pack(x: Array, binding: Binding) -> Array:
     # If all this comes to one contiguous slice, XLA would pass that in place.
     is_aligned = binding.index.offset * x.dtype.itemsize % ALIGNMENT == 0
     return x if is_aligned else lax.optimization_barrier(x)
+
+
+def in_bytes(x: Array) -> Array:
+    """Nibbles in pairs, as XLA keeps them, so that it makes no copy. Other arrays stay as they are."""
+    return lax.bitcast_convert_type(x.reshape(-1, 2), U8) if x.dtype in NIBBLES else x
 
 
 def as_tf32(x: Array) -> Array:

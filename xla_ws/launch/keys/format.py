@@ -3,13 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from xla_ws import dtypes
 from xla_ws.fusion.ir.indexing import Axes
+from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.keys.masks import Part
 from xla_ws.launch.keys.outline import Outline
 
 SCALED = "scaled f16"
 """In a key's `variant`, this tells a kernel from the one that `narrow_float32` would give."""
+
+
+def stored_as(name: str, operand: Load, spec: KernelSpec) -> str:
+    """Words for an operand with a prologue, such as `rhs from i4 with 1 more`."""
+    if not operand.prologue:
+        return ""
+    source, others = operand.source, len(operand.sources) - 1
+    words = f"{name} from {dtypes.short_name(spec.inputs[source.input].dtype)}"
+    words += " pages" if any(x.at.axes for x in source.lookups) else ""
+    return words + (f" with {others} more" if others else "")
 
 
 class KeyFormat(ABC):

@@ -25,6 +25,7 @@ from xla_ws.fusion.ir.instructions import (
     Iota,
     Load,
     Max,
+    Pick,
     Pointwise,
     Probability,
     ShiftedScore,
@@ -174,6 +175,8 @@ def of_instructions(expression: Expression, layout: Callable[[Index], str]) -> d
         match x:
             case Pointwise():
                 return made.apply(dict(x.attributes).get("relation", x.op), *args)
+            case Pick():
+                return args[0]
             case Stack():
                 return made.apply(OPERATION_NAMES[Stack], *args)
             case ChainedDot():

@@ -1,0 +1,1 @@
+"""The tile program of a matmul of a few rows."""

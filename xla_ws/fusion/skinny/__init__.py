@@ -1,0 +1,1 @@
+"""Matmuls of a few rows, whose time is that of reading their weights."""
