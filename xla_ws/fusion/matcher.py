@@ -30,6 +30,8 @@ class Miss:
     reason: str
     is_final: bool = False
     """Whether they stay with XLA, whatever else might match them."""
+    stands: bool = False
+    """Whether it is the reason to give even if a later matcher misses too."""
 
 
 class Matcher(abc.ABC):

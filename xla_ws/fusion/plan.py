@@ -98,7 +98,7 @@ class _Planner:
 
     def _accepted_group(self, anchor: Node, matchers: Sequence[Matcher]) -> Sequence[Fusion] | None:
         """The first group that is accepted. If there is none, the last matcher to miss says why."""
-        miss = None
+        misses: list[Miss | None] = []
         for matcher in matchers:
             if anchor.op not in matcher.anchors:
                 continue
@@ -112,11 +112,12 @@ class _Planner:
                     if isinstance(refusal, FinalRefusal):
                         break
             except Refusal as illegal:
-                miss = matcher.explain(anchor, self._context, str(illegal), was_legal=False)
+                misses.append(matcher.explain(anchor, self._context, str(illegal), was_legal=False))
             else:
                 if refusals:
-                    miss = matcher.explain(anchor, self._context, str(refusals[0]), was_legal=True)
-        if miss:
+                    reason = str(refusals[0])
+                    misses.append(matcher.explain(anchor, self._context, reason, was_legal=True))
+        if miss := next((x for x in misses if x and x.stands), misses[-1] if misses else None):
             self._note(miss)
         return None
 

@@ -176,6 +176,7 @@ def _leading_zeros(x: Any) -> Any:
 _INSTRUCTIONS: dict[str, Callable[..., Any]] = {
     "cvt.rn.bf16x2.f32": lambda x: x.astype(dtypes.BF16),
     "cvt.rn.f16x2.f32": lambda x: x.astype(dtypes.F16),
+    "lop3.b32": lambda x, y, z: x & y ^ z,
     "mul.rn.f32": np.multiply,
     "sub.rn.f32": np.subtract,
     "tanh.approx.f32": np.tanh,
@@ -185,9 +186,10 @@ _INSTRUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def inline_asm(text: str, constraints: str, args: Sequence[Any], dtype: Type, *_: Any) -> Tensor:
-    """Triton converts nothing for these, so the GPU would take another type's bits for f32."""
-    if others := {x.dtype.numpy.name for x in args if isinstance(x, Tensor)} - {"float32"}:
-        raise SimulationError(f"`{text}` takes float32, and is given {others.pop()}")
+    """Triton converts nothing for these, so the GPU would take another type's bits as they are."""
+    wanted = "float32" if constraints.endswith("f") else "int32"
+    if others := {x.dtype.numpy.name for x in args if isinstance(x, Tensor)} - {wanted}:
+        raise SimulationError(f"`{text}` takes {wanted}, and is given {others.pop()}")
     instruction = next(_INSTRUCTIONS[word] for word in text.split() if word in _INSTRUCTIONS)
     return lifted(instruction)(*args).to(dtype)
 

@@ -89,6 +89,6 @@ def _decoded(
     vector = Fragment.by_rows(*shape).vector
     evaluator = PrologueEvaluator(operand, values, arguments, tile, f"{name}_", vector)
     in_bounds = all_of(evaluator.tile.rows.in_bounds, evaluator.tile.columns.in_bounds)
-    value = evaluator.whole(evaluator.expression.results[0], in_bounds)
+    value = evaluator.whole(evaluator.result_for(dtype), in_bounds)
     window = Buffer(name, dtype, shape).whole
     return (*evaluator.statements, Write(window, pointwise.narrowed_in_pairs(value, dtype))), window

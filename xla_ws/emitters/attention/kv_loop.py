@@ -28,6 +28,7 @@ from xla_ws.fusion.attention.key_range import KeyRange
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec, AttentionSpec
 from xla_ws.fusion.ir.indexing import extent, row_major
 from xla_ws.fusion.ir.instructions import Load
+from xla_ws.targets.limits import MAX_HEAD_DIMENSION
 from xla_ws.utils.integers import ceil_div
 
 STEP = Var("j")
@@ -101,7 +102,8 @@ class KvLoop:
         `masks_all` is one or zero for each head. Where it is one, every block counts as masked.
         """
         self.arguments, self.tiling = Arguments(), tiling
-        self._is_all_split = spec.arithmetic.splits_all
+        is_wide = extent(spec.contracted) > MAX_HEAD_DIMENSION
+        self._has_many_mmas = spec.arithmetic.splits_all or is_wide
         self._spec, self._scheduler = spec, TileScheduler(tiling, p, sms)
         self.rows = Side(tiling.m, ROW, p.tile_m, Var("rows"))
         self.columns = Side(tiling.n, COLUMN, p.tile_n, Var("columns"))
@@ -176,9 +178,9 @@ class KvLoop:
         """Parts that stay in one slot, with addresses that each step has to work out afresh.
 
         The compilers would keep a descriptor in registers for each MMA instruction that reads
-        them, and with several parts those spill. So the slot gains a zero that seems to vary.
+        them, and with several parts or pieces those spill. So the slot gains a zero that seems to vary.
         """
-        if not self._is_all_split:
+        if not self._has_many_mmas:
             return parts
         zero = call("gl.minimum({0}, gl.program_id(1))", column)
         return [dataclasses.replace(part, slot=zero) for part in parts]

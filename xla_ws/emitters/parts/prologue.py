@@ -9,6 +9,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
+from xla_ws.dtypes import F32, HALVES, DType
 from xla_ws.emitters.ir.program import Block, Copy, Let
 from xla_ws.emitters.ir.terms import (
     Arange,
@@ -29,7 +30,7 @@ from xla_ws.emitters.parts.placement import Placement
 from xla_ws.emitters.parts.tile import Side, Tile
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, extent, row_major, runs
-from xla_ws.fusion.ir.instructions import Id, Load
+from xla_ws.fusion.ir.instructions import Id, Load, Pointwise
 
 
 def constant_along(load: Load, axes: Axes) -> Axes:
@@ -140,6 +141,8 @@ class PrologueEvaluator(Evaluator):
 
     def _computed(self, i: Id) -> Value:
         load = self.expression[i]
+        if (wide := self._before_rounding(i)) is not None:
+            return pointwise.rounded(self.value(wide), load.dtype)
         if not isinstance(load, Load) or load not in self._loaded:
             return super()._computed(i)
         value, columns = self._loaded[load], self.tile.columns
@@ -149,6 +152,19 @@ class PrologueEvaluator(Evaluator):
                 "repeated({0}, {1}, {2}, {3})", value, self.fragment.rows, times, self.fragment
             )
         return pointwise.widened(value, load.dtype)
+
+    def _before_rounding(self, i: Id) -> Id | None:
+        """The float that an instruction converts to 16 bits. A plain conversion is slow."""
+        x = self.expression[i]
+        if not isinstance(x, Pointwise) or x.op != "convert" or x.dtype not in HALVES:
+            return None
+        return x.args[0] if self.expression[x.args[0]].dtype in (*HALVES, F32) else None
+
+    def result_for(self, dtype: DType) -> Id:
+        """The instruction that gives the operand, once it is narrowed to `dtype`."""
+        (result,) = self.expression.results
+        wide = self._before_rounding(result)
+        return wide if wide is not None and self.expression[result].dtype == dtype else result
 
     def whole(self, i: Id, in_bounds: Value | None, fill: str = "0.0") -> Value:
         """A float in the tile's whole shape, with `fill` where it is not `in_bounds`."""

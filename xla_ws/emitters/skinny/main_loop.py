@@ -174,7 +174,7 @@ class MainLoop:
 
     def _narrowed(self, operand: Load, evaluator: PrologueEvaluator) -> list[Var]:
         """Past the end of the sum a prologue need not give zeros, or anything finite."""
-        (result,) = evaluator.expression.results
+        result = evaluator.result_for(self._spec.operand_type if operand.parts == 1 else F32)
         in_bounds = evaluator.tile.columns.in_bounds if operand.is_computed else None
         value = evaluator.whole(result, in_bounds)
         if operand.parts > 1 and operand.is_computed:

@@ -15,7 +15,7 @@ from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Inexpressible
 from xla_ws.fusion.ir.instructions import ArgMax, Dot, Load, Pointwise, Reduction
-from xla_ws.fusion.matcher import Context, Matcher
+from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.matmul.matcher import VIEWS_TO_FOLLOW
 from xla_ws.fusion.skinny import dots
 from xla_ws.fusion.skinny.branches import Branches
@@ -48,6 +48,9 @@ class SkinnyMatcher(Matcher):
                     yield [_fusion(together, grown, available, context)]
                 except Inexpressible:
                     continue
+
+    def explain(self, anchor: Node, context: Context, reason: str, was_legal: bool) -> Miss:
+        return Miss([anchor], reason, stands=was_legal)
 
 
 def _with_siblings(dot: Node, context: Context) -> tuple[Node, ...]:

@@ -85,7 +85,7 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
         for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
             if (is_cramped and tile_n > 64) or (consumers > 1 and _needs_one_consumer(spec)):
                 continue
-            resident = is_light and query_columns <= 128
+            resident = is_light and query_columns <= 128 and not _needs_one_consumer(spec)
             if spec.arithmetic.splits_all:
                 spare = _spare_columns(spec, tile_n)
                 if spare < 0:
