@@ -17,8 +17,9 @@ from xla_ws.bench.models import common
 from xla_ws.bench.suites import MODELS
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-SMALLER = {"gemma": {"layers": 1}, "vit": {"image": 20}}
-"""Over more patches, XLA's own bf16 sum for a bias's gradient misses the CPU's capped bound."""
+SMALLER = {"gemma": {"layers": 1}, "vit": {"image": 20}, "mixture": {"top": 4}}
+"""Over more patches, XLA's own bf16 sum for a bias's gradient misses the CPU's capped bound. With
+fewer than all the experts, a rounding sends some token to another one, in XLA's version too."""
 
 
 def drawn(path, like, rng):
@@ -43,7 +44,8 @@ def test_a_training_step_meets_the_contract(name):
     # The mean's error can be small by luck, and the update adds nothing to the gradient's.
     report = check(lambda *xs: step(*xs) | {"loss": None, "params": None}, *args)
     kinds = {fusion["kind"] for fusion in report["fusions"]}
-    assert kinds == {"matmul", "attention", "attention_backward", "cross_entropy"}
+    mlp = "ragged_dot" if name == "mixture" else "matmul"
+    assert kinds == {"matmul", mlp, "attention", "attention_backward", "cross_entropy"}
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
