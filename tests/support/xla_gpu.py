@@ -53,7 +53,7 @@ def mesh(count=1):
     return Mesh(np.array(topology.devices), ("d",))
 
 
-def compiled(fn, *args, devices=1, specs=None, plain=False, **options):
+def compiled(fn, *args, devices=1, specs=None, plain=False, donated=(), **options):
     """The optimized program, and the backend's report unless it is `plain`."""
 
     def placed(tree, spec):
@@ -66,7 +66,7 @@ def compiled(fn, *args, devices=1, specs=None, plain=False, **options):
     options = {"target": "h100", "strict": True, **options}
     switch = contextlib.nullcontext() if plain else xla_ws.enabled(**options)
     with switch, backend.recording() as reports:
-        lowered = jax.jit(lambda *xs: fn(*xs)).lower(*args)
+        lowered = jax.jit(lambda *xs: fn(*xs), donate_argnums=donated).lower(*args)
     program = lowered.compile({"xla_gpu_autotune_level": 0})
     return program, None if plain else reports[-1].to_dict()
 

@@ -19,6 +19,8 @@ class Case:
     """Makes the arguments when they are needed. It must also work under `jax.eval_shape`."""
     flops: float | None = None
     tokens: int | None = None
+    bytes: int | None = None
+    """The least that it must read, if memory bounds it."""
     force: bool = False
     given: tuple[Any, ...] = ()
     """The arrays that `program` takes."""

@@ -129,6 +129,7 @@ def measure(prepared: PreparedCase, on_failure: OnFailure, on_round: Callable[[]
         "tflops": case.flops and case.flops / seconds / 1e12,
         "tokens_per_second": case.tokens
         and {n: case.tokens / t.seconds for n, t in timings.items()},
+        "bandwidth_share": case.bytes and _share_of_bandwidth(case.bytes / seconds),
         "speedup": {name: t.seconds / seconds for name, t in timings.items() if name != "xla_ws"},
         "memory": {name: _memory(contender) for name, contender in contenders.items()},
         "compile_seconds": {name: compile_seconds[name] for name in contenders},
@@ -146,6 +147,11 @@ def reporting(on_failure: OnFailure, prefix: str = "") -> Iterator[None]:
     except Exception as error:
         kind = "" if isinstance(error, XlaWsError) else f"{type(error).__name__}: "
         on_failure(prefix + kind + str(error).strip().partition("\n")[0])
+
+
+def _share_of_bandwidth(rate: float) -> float | None:
+    card = backend.card_of(jax.local_devices()[0])
+    return rate / card.peak_bandwidth if card else None
 
 
 def _compile(lowered: Lowered, seconds: float) -> tuple[Compiled, float]:

@@ -8,7 +8,16 @@ from types import ModuleType
 from xla_ws.bench import optional
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.models.common import NEW_TOKENS
-from xla_ws.bench.workloads import copies, experts, float32, kernels, layers, programs, sweep
+from xla_ws.bench.workloads import (
+    copies,
+    experts,
+    float32,
+    generation,
+    kernels,
+    layers,
+    programs,
+    sweep,
+)
 from xla_ws.errors import InputError
 
 MODELS = "gpt2", "llama", "gemma", "vit", "mixture"
@@ -72,6 +81,7 @@ SUITES = {
         "batch, queries, keys, heads, KV heads",
         (_layer(programs.decode_step, grad=False), *kernels.DECODINGS),
     ),
+    "generate": Suite("batch, then the model's or the cache's sizes", generation.cases()),
     "mlp": Suite(
         "tokens, width, hidden",
         tuple(_layer(mlp, inner=_FULL.hidden) for mlp in layers.MLP),

@@ -36,6 +36,7 @@ def _cells(row: Row, name: str, sizes: str) -> dict[str, str]:
         "our speedup": "" if is_ours else f"{speedup:.2f}x",
         "TFLOP/s": f"{row['tflops'] / speedup:.0f}" if row["tflops"] else "",
         "tokens/s": f"{row['tokens_per_second'][name]:,.0f}" if row["tokens_per_second"] else "",
+        "of bandwidth": f"{row['bandwidth_share'] / speedup:.0%}" if row["bandwidth_share"] else "",
         "temporary MiB": f"{memory['temporary'] / 2**20:,.0f}" if memory else "",
         "peak MiB": f"{memory['peak'] / 2**20:,.0f}" if memory else "",
         "compile s": f"{row['compile_seconds'][name]:.1f}",

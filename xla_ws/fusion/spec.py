@@ -115,6 +115,11 @@ class KernelSpec(Computation):
         return self
 
     @property
+    def overwritten(self) -> dict[int, int]:
+        """For each output that updates a part of an input in place, that input."""
+        return {}
+
+    @property
     def dots(self) -> list[Dot]:
         return list(self.expression.of_type(Dot).values())
 

@@ -1,7 +1,7 @@
 """Cuts a long sum into parts, so that a fusion with few tiles can still fill the card.
 
 The kernel gives each part in f32. XLA puts the parts together and does the rest, or else the last
-CTA to finish does. Which sum is cut, and how its parts are merged, is up to the fusion's `Splitter`.
+CTA to finish does. Which sum is cut, and how it is merged, is up to the fusion's `Splitter`.
 """
 
 import dataclasses

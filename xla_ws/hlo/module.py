@@ -13,7 +13,7 @@ from xla_ws.hlo import annotations, decode, flow, frontend, outline, walk
 from xla_ws.hlo.canonicalize import constants, normalize, softmaxes, special_functions
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.reader import BlockReader
-from xla_ws.hlo.regions import barriers, opening
+from xla_ws.hlo.regions import barriers, edit, opening, stacked_caches
 from xla_ws.hlo.routing import combine, moves
 from xla_ws.hlo.safeguards import alignment
 from xla_ws.hlo.safeguards.logits import LogitCopies
@@ -60,6 +60,8 @@ class Module:
             self._recomputed = RecomputedScores(self._module)
             self._meshes = shardy.Meshes(self._module)
             mesh, refusal = self._learn_shardings()
+            if not walk.is_partitioned(self._module):
+                stacked_caches.update_in_place(self._module)
             self._contracted = special_functions.contract(self._module)
             self._joined = [] if refusal else opening.open_all(self._module)
             self._readers = {reader.graph: reader for reader in self._read(mesh, refusal)}
@@ -130,7 +132,7 @@ class Module:
             call, results = self._call(graph, function, operands, inputs, outputs, across)
             for op in walk.collected(call, func.CallOp):
                 frontend.add(op, inherited)
-        _hoist_inputs(call)
+        edit.hoist_inputs(call)
         for node, result in zip(outputs, results, strict=True):
             if node in existing:
                 values[node].replace_all_uses_with(result)
@@ -295,21 +297,3 @@ def _shift_callbacks(module: ir.Module, shift: int) -> None:
             index = op.attributes["mhlo.backend_config"]["index"]
             shifted = ir.IntegerAttr.get(index.type, index.value + shift)
             op.attributes["mhlo.backend_config"] = ir.DictAttr.get({"index": shifted})
-
-
-def _hoist_inputs(call: ir.Operation) -> None:
-    """Moves above `call` all that it needs from further down its block, depth first."""
-
-    def is_late(op: ir.Operation) -> bool:
-        return op.block == call.block and call.is_before_in_block(op)
-
-    path = [call]
-    while path:
-        producers = filter(None, map(walk.owner, walk.inputs(path[-1])))
-        late = next(filter(is_late, producers), None)
-        if late is not None:
-            path.append(late)
-            continue
-        op = path.pop()
-        if op is not call:
-            op.move_before(call)

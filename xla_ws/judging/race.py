@@ -59,12 +59,16 @@ def repeats_for(seconds: float) -> int:
     return min(math.ceil(_MIN_CALL_SECONDS / seconds), _MAX_REPEATS)
 
 
-def repeated(function: Callable[..., Any], times: int) -> Callable[..., Any]:
+def repeated(
+    function: Callable[..., Any], times: int, updated: Mapping[int, int] = {}
+) -> Callable[..., Any]:
     """Runs `function` several times in one call, in such a way that XLA can drop none of the runs.
 
     The call gives the last run's result, and for each earlier result whether its first element is a
     number. If it gave those elements, the accuracy check would judge them, and one number's error
     can be large by chance.
+
+    A result that is an `updated` argument takes its place in the next run, to save a copy.
     """
     function = jax.jit(function)
 
@@ -72,7 +76,10 @@ def repeated(function: Callable[..., Any], times: int) -> Callable[..., Any]:
         samples = []
         for _ in range(times - 1):
             args, result = jax.lax.optimization_barrier((args, function(*args)))
-            samples += [~jnp.isnan(y.ravel()[0]) for y in jax.tree.leaves(result)]
+            leaves = dict(enumerate(jax.tree.leaves(result)))
+            replaced = {argument: leaves.pop(n) for n, argument in updated.items()}
+            args = tuple(replaced.get(n, x) for n, x in enumerate(args))
+            samples += [~jnp.isnan(y.ravel()[0]) for y in leaves.values()]
         return function(*args), jnp.stack(samples).astype(jnp.float32) if samples else None
 
     return call

@@ -48,6 +48,11 @@ class Card:
     """Whether it is its line's whole SXM card. Only there do the shipped configs apply."""
     architecture: Architecture = HOPPER
 
+    @property
+    def peak_bandwidth(self) -> float:
+        """What its data sheet gives."""
+        return self.bandwidth * _H100_PEAKS.bandwidth / DEFAULT_CARD.bandwidth
+
 
 CARDS = {card.name: card for card in (Card("h100", 3.0e12), Card("h200", 4.3e12))}
 DEFAULT_CARD = CARDS["h100"]

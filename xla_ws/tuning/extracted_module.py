@@ -1,7 +1,7 @@
 """A fusion group cut out of its program, to run alone: as XLA has it, and as kernels."""
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import HostEpilogue
+from xla_ws.hlo.decode import UNHANDLED
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.standalone import excerpt
 from xla_ws.judging import race
@@ -29,8 +30,6 @@ type Executable = Callable[..., Any]
 
 _PERIOD = 1_000_003
 """A large array's random elements repeat after so many. It is prime, so no rows are alike."""
-_FP8 = np.dtype(jnp.float8_e4m3fn)
-"""It stands in for each narrow type that the graph does not name."""
 
 
 class _Prelude(NamedTuple):
@@ -73,10 +72,13 @@ class ExtractedModule:
         )
         self._arguments = [*drawn, *unread]
 
-        in_fp8 = {x for nodes in starts.values() for x in nodes if _widens_fp8(x)}
-        self.types = [
-            jax.ShapeDtypeStruct(x.shape, _FP8 if x in in_fp8 else x.dtype) for x in self._arguments
-        ]
+        self.types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._arguments]
+        self.updated = {
+            self._results.index(x.outputs[y]): self._arguments.index(x.inputs[n])
+            for x in fusions
+            for y, n in x.spec.overwritten.items()
+        }
+        """For each result that is an argument updated in place, that argument's number."""
         self._xla = group.module.excerpt(group.graph, self._arguments, self._results)
         self._preludes = list(self._cut_preludes(group, derived))
 
@@ -102,7 +104,7 @@ class ExtractedModule:
         return [jax.device_put(x.astype(t.dtype)) for x, t in zip(drawn, self.types, strict=True)]
 
     def xla(self, *arguments: Array) -> list[Array]:
-        return self._xla(*self._as_nodes(arguments))
+        return self._xla(*arguments)
 
     def exact(self, *arguments: Array) -> list[Array]:
         """XLA's version with its floats widened."""
@@ -120,7 +122,7 @@ class ExtractedModule:
 
     def values(self, kernels: Sequence[Function], arguments: Sequence[Array]) -> dict[Node, Array]:
         """All that the fusions read and write."""
-        values = dict(zip(self._arguments, self._as_nodes(arguments), strict=True))
+        values = dict(zip(self._arguments, arguments, strict=True))
         for fusion, kernel, (known, new, prelude) in zip(
             self.fusions, kernels, self._preludes, strict=True
         ):
@@ -128,10 +130,6 @@ class ExtractedModule:
                 values |= zip(new, jax.jit(prelude)(*map(values.get, known)), strict=True)
             values |= zip(fusion.outputs, kernel(*map(values.get, fusion.inputs)), strict=True)
         return values
-
-    def _as_nodes(self, arguments: Sequence[Array]) -> list[Array]:
-        """An excerpt cannot hold fp8, so that is widened before it."""
-        return [x.astype(node.dtype) for x, node in zip(arguments, self._arguments, strict=True)]
 
 
 def function_of(choice: Choice, binary: Binary | None) -> Function:
@@ -143,10 +141,14 @@ def function_of(choice: Choice, binary: Binary | None) -> Function:
 
 
 def executable(
-    function: Function, types: Sequence[Any], repeats: int, flags: dict[str, Any] | None = None
+    function: Function,
+    types: Sequence[Any],
+    repeats: int,
+    flags: dict[str, Any] | None = None,
+    updated: Mapping[int, int] = {},
 ) -> Executable:
     with options.own_settings():
-        return jax.jit(race.repeated(function, repeats)).lower(*types).compile(flags)
+        return jax.jit(race.repeated(function, repeats, updated)).lower(*types).compile(flags)
 
 
 def _tied(inputs: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, list[Node]]:
@@ -187,14 +189,8 @@ def _can_be_timed(copy: Copy, others: set[Node]) -> bool:
     if not copy.operand_bytes or copy.is_shared or copy.replaces_source:
         return False
     starts = _starts(copy)
-    is_whole = all(_widens_fp8(x) or x in copy.sources for x in starts)
+    is_whole = all(x in copy.sources and x.dtype != UNHANDLED for x in starts)
     return is_whole and others.isdisjoint(set(starts) - {copy.node})
-
-
-def _widens_fp8(node: Node) -> bool:
-    if node.op != "stablehlo.convert":
-        return False
-    return node.operands[0].dtype.kind == "O" and dtypes.is_float(node.dtype)
 
 
 def _holds_elements(source: Node, copy: Copy) -> bool:
@@ -209,7 +205,7 @@ def _operands(fusion: Fusion) -> Iterator[tuple[Node, float]]:
 
 
 def _routing(fusion: Fusion, random: np.random.Generator) -> Iterator[tuple[Node, np.ndarray]]:
-    """The sizes of a ragged dot's groups and the indices of its gathers, as a fair router gives."""
+    """The sizes of a ragged dot's groups and the indices of any gathers, as a fair router gives."""
     for groups in {dot.groups for dot in fusion.spec.dots if dot.groups}:
         sizes, count = fusion.inputs[groups.sizes.input], extent(groups.axes)
         drawn = random.multinomial(extent(groups.ragged), [1 / count] * count)
@@ -217,6 +213,10 @@ def _routing(fusion: Fusion, random: np.random.Generator) -> Iterator[tuple[Node
     for gather in (load.gather for load in fusion.spec.expression.loads if load.gather):
         indices = fusion.inputs[gather.indices.input]
         yield indices, random.integers(gather.rows, size=indices.shape)
+    sources = (load.source for load in fusion.spec.expression.operands)
+    for pages in (lookup for load in sources for lookup in load.lookups):
+        table = fusion.inputs[pages.at.input]
+        yield table, np.resize(random.permutation(pages.axis.size), table.shape)
 
 
 def _drawn(node: Node, scale: float | None, last: int, random: np.random.Generator) -> np.ndarray:
@@ -231,9 +231,9 @@ def _drawn(node: Node, scale: float | None, last: int, random: np.random.Generat
     if node.dtype == dtypes.BOOL:
         elements = random.random(count) < 0.9
     elif scale and not dtypes.is_float(node.dtype):
-        elements = random.integers(max(np.iinfo(node.dtype).min, -1), 1, count, endpoint=True)
+        elements = random.integers(max(jnp.iinfo(node.dtype).min, -1), 1, count, endpoint=True)
     elif not dtypes.is_float(node.dtype):
-        elements = np.full(count, min(last, np.iinfo(node.dtype).max))
+        elements = np.full(count, min(last, jnp.iinfo(node.dtype).max))
     elif scale:
         elements = random.normal(0, scale, count)
     else:

@@ -61,7 +61,9 @@ class Trial:
         """For each fusion, the fastest kernel so far."""
         self._pending = [self._submit(candidates.tiles(x)) for x in choices]
         xla, exact, types = self._module.xla, self._module.exact, self._module.types
-        self._xla = threads.submit(executable, xla, types, self._repeats)
+        self._xla = threads.submit(
+            executable, xla, types, self._repeats, None, self._module.updated
+        )
         self._as_written = threads.submit(executable, xla, types, 1, _AS_WRITTEN)
         self._exact = threads.submit(executable, exact, types, 1, race.UNTUNED)
         self._finals: dict[tuple[_Runner, ...], tuple[float, float | None]] = {}
@@ -131,7 +133,8 @@ class Trial:
             parameters, binary = future.result() if future else (wanted.parameters, None)
             built = wanted.with_parameters(parameters)
             function = function_of(built, binary)
-            repeated = executable(function, _types(built.fusion), self._repeats, race.UNTUNED)
+            types, updated = _types(built.fusion), built.fusion.spec.overwritten
+            repeated = executable(function, types, self._repeats, race.UNTUNED, updated)
         except Exception as error:
             logging.info("xla_ws does not try %s: %s", wanted.parameters, error)
             self._failure = error
@@ -161,7 +164,8 @@ class Trial:
         leaders = tuple(self._leaders)
         if leaders not in self._finals:
             whole = self._module.ours([x.function for x in leaders])
-            contenders = [executable(whole, self._module.types, self._repeats)]
+            types, updated = self._module.types, self._module.updated
+            contenders = [executable(whole, types, self._repeats, None, updated)]
             if has_xla:
                 contenders.append(self._xla.result())
             times = [x / self._repeats for x in _seconds(contenders, arguments, *_FINAL)]

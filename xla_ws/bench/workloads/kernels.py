@@ -95,7 +95,9 @@ def _decoding(batch: int, queries: int, keys: int, heads: int, kv_heads: int) ->
         return attend, (*qkv, jnp.full(batch, keys * 3 // 4))
 
     sizes, peers = (batch, queries, keys, heads, kv_heads), {"cudnn": lambda: program("cudnn")}
-    return Case("attention", sizes, program, tokens=batch * queries, peers=peers).repeated(4)
+    filled = 2 * batch * (keys * 3 // 4) * kv_heads * 128 * jnp.dtype(BF16).itemsize
+    case = Case("attention", sizes, program, tokens=batch * queries, bytes=filled, peers=peers)
+    return case.repeated(4)
 
 
 def _mixed(operand: str, shape: _Shape) -> Case:

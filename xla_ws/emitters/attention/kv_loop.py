@@ -178,7 +178,7 @@ class KvLoop:
         """Parts that stay in one slot, with addresses that each step has to work out afresh.
 
         The compilers would keep a descriptor in registers for each MMA instruction that reads
-        them, and with several parts or pieces those spill. So the slot gains a zero that seems to vary.
+        them, and those of many would spill. So the slot gains a zero that seems to vary.
         """
         if not self._has_many_mmas:
             return parts

@@ -95,7 +95,9 @@ def bit_field_as_float(
     at = gl.to_tensor(position)
     zero = (150 - at) << 23 | gl.to_tensor(is_signed << (width - 1)) << at
     mask = gl.to_tensor((1 << width) - 1) << at
-    text: gl.constexpr = "lop3.b32 $0, $1, $2, $3, 0x6A;"  # `$1 & $2 ^ $3`, which ptxas would split.
+    text: gl.constexpr = (
+        "lop3.b32 $0, $1, $2, $3, 0x6A;"  # `$1 & $2 ^ $3`, which ptxas would split.
+    )
     operands = [word.to(gl.int32), mask, zero]
     bits = gl.inline_asm_elementwise(text, "=r,r,r,r", operands, gl.int32, True, 1)
     return bits.to(gl.float32, bitcast=True) - zero.to(gl.float32, bitcast=True)

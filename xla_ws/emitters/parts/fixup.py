@@ -7,11 +7,10 @@ XLA gives a workspace with any contents, and clearing it would take a launch. So
 carries a tag of 56 bits: the first CTA to find it without one sets it, and the last removes it.
 """
 
-from xla_ws import dtypes
 from xla_ws.emitters.ir.program import Block, Effect, If, Let, Put
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, all_of, call
 from xla_ws.emitters.parts import pointwise, thread_access
-from xla_ws.emitters.parts.addressing import linearize
+from xla_ws.emitters.parts.addressing import Positions, linearize
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import Evaluator
 from xla_ws.emitters.parts.tile import Tile
@@ -75,7 +74,7 @@ class ThreadEpilogue(Evaluator):
     def statements(self) -> Block:
         return (*self.preamble, *self.per_subtile, *self._stores)
 
-    def everywhere(self, address: Value) -> Value:
+    def _everywhere(self, address: Value) -> Value:
         """An address in the tile's whole shape, although it may not vary along both sides."""
         zeros = (call("{0} * 0", Arange(self.fragment, axis)) for axis in (0, 1))
         return sum(zeros, address)
@@ -93,16 +92,17 @@ class ThreadEpilogue(Evaluator):
         )
         mask = all_of(self.in_bounds, *in_range)
         instruction = self.expression[y.id]
-        tiles: dict[Id | int, Id] = {0: y.id}
-        along = ()
         if isinstance(instruction, Stack):
-            tiles, along = dict(enumerate(instruction.args)), (instruction.along,)
-        for n, i in tiles.items():
-            offset = linearize(y.index, {**self.tile.positions, **found, along: int(n)})
-            self.put(self.everywhere(pointer + offset), self._narrowed(i, y.dtype), mask)
+            for n, i in enumerate(instruction.args):
+                self._store(y, i, pointer, {**found, (instruction.along,): n}, mask)
+        else:
+            self._store(y, y.id, pointer, found, mask)
+
+    def _store(self, y: Result, i: Id, pointer: Value, at: Positions, mask: Value | None) -> None:
+        offset = linearize(y.index, {**self.tile.positions, **at})
+        self.put(
+            self._everywhere(pointer + offset), pointwise.narrowed(self.value(i), y.dtype), mask
+        )
 
     def put(self, address: Value, value: Value, mask: Value | None) -> None:
         self._stores.append(Put(address, value, mask))
-
-    def _narrowed(self, i: Id, dtype: dtypes.DType) -> Value:
-        return pointwise.narrowed(self.value(i), dtype)

@@ -10,6 +10,7 @@ for themselves they load a step ahead.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -111,9 +112,7 @@ class MainLoop:
             self.accumulators.append(Accumulator(Var(name), panel, lane))
             lhs: Sequence[Window | Var] = [source.window]
             if is_decoded(dot.rhs, self._spec):
-                lhs = self._decoded(
-                    dot.rhs, read, lambda step, n=lane: tile_at(n, step), f"{name}_"
-                )
+                lhs = self._decoded(dot.rhs, read, functools.partial(tile_at, lane), f"{name}_")
             self._start(Var(name), lhs, quote(dot.source))
 
     @property
@@ -145,7 +144,7 @@ class MainLoop:
             return [tile.window.T]
 
         prefix, fragment = f"{self._prefix}a", statistics.fragment
-        tile_at: _TileAt = lambda step: self._tile(self._rows, step)  # noqa: E731
+        tile_at = functools.partial(self._tile, self._rows)
         expression = Expression.of_prologue(x)
         needed = expression.upstream(expression.results, stop=statistics.values)
         loads = [load for i, load in expression.of_type(Load).items() if i in needed]

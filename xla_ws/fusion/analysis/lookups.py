@@ -15,7 +15,7 @@ from xla_ws.hlo.graph import Indexing, Node, Start
 
 
 class Located(NamedTuple):
-    index: Index
+    position: Index
     lookups: tuple[Lookup, ...]
 
 

@@ -42,7 +42,7 @@ def checked(fusion: Fusion) -> Fusion:
 
 
 def _with_narrow_features(spec: AttentionSpec) -> AttentionSpec:
-    """A latent cache has more features than one accumulator. Each half becomes a head of its own."""
+    """A latent cache has more features than one accumulator. Each half becomes a head."""
     if extent(spec.features) <= MAX_HEAD_DIMENSION:
         return spec
     (features, *others), dot = spec.features, spec.chained_dot
@@ -75,8 +75,9 @@ def in_place(fusion: Fusion, options: Options) -> Fusion | None:
 
 
 def _with_prologues(fusion: Fusion, space: Space, options: Options) -> Fusion:
+    assert isinstance(fusion.spec, AttentionSpec)
     spec = indexing.with_axes(fusion.spec, space.pieces)
-    assert isinstance(spec, AttentionSpec)
+    cache = spec.cache
     operands = Operands(space, options, {})
 
     def may_vary(axis: Axis) -> bool:
@@ -84,7 +85,7 @@ def _with_prologues(fusion: Fusion, space: Space, options: Options) -> Fusion:
 
     def changed(load: Load) -> Load:
         node = fusion.inputs[load.input]
-        if load in spec.cache:
+        if load in cache:
             return operands.decoded(load, node, may_vary)
         return operands.plain(load, node)
 

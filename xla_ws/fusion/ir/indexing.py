@@ -102,7 +102,7 @@ def with_axes[T](node: T, replacement: Callable[[Axis], Axes]) -> T:
         result = sum(terms, Index(node.offset))
     elif isinstance(node, Axis):
         (result,) = replacement(node)
-    elif type(node) is tuple:
+    elif isinstance(node, tuple):
         each = (
             replacement(x) if isinstance(x, Axis) else [with_axes(x, replacement)] for x in node
         )

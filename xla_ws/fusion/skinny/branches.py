@@ -49,13 +49,13 @@ class Branches:
         return self._builder.expression(self._results)
 
     def write_in_place(self, output: int, whole: Node) -> None:
-        """Has an output go straight into the array of which it is an update, if an index can say."""
+        """Has an output go straight into the array that it updates, if an index can say where."""
         index = self.output_indices[output]
         try:
             found = Space().refined_for(lambda: lookups.in_whole(whole, index, self._load))
         except Inexpressible:
             return
-        self.outputs[output], self.output_indices[output] = whole, found.index
+        self.outputs[output], self.output_indices[output] = whole, found.position
         target = self._load(whole.operands[0], Index()).input
         self.updates.append(Update(output, target, found.lookups, whole.attributes["writes"].skips))
 

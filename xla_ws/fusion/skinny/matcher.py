@@ -98,9 +98,9 @@ def _update_by(output: Node, available: Callable[[Node], bool]) -> Node | None:
 
     Any other reader might have to wait for this kernel, and XLA would then copy the cache for it.
     """
-    whole, *others = output.users or [None]
-    if whole is None or others or "writes" not in whole.attributes:
+    if len(output.users) != 1 or "writes" not in output.users[0].attributes:
         return None
+    (whole,) = output.users
     rest = [x for x in whole.operands if x is not output]
     is_the_update = lookups.update_of(whole) is output and len(rest) == len(whole.operands) - 1
     is_last_use = whole.operands[0].users == [whole]

@@ -60,6 +60,10 @@ class SkinnySpec(KernelSpec):
     def columns_of(self, weights: Load) -> Axes:
         return tuple(axis for axis in self.columns if axis in weights.index.axes)
 
+    @property
+    def overwritten(self) -> dict[int, int]:
+        return {x.output: x.input for x in self.updates}
+
     def update_of(self, output: int) -> Update | None:
         return next((x for x in self.updates if x.output == output), None)
 

@@ -114,3 +114,21 @@ def rounds_to_its_type(op: ir.Operation) -> bool:
     _, bits = decode.meaning_of(op)
     limits = jnp.finfo(decode.array_type(op.result)[1])
     return (bits["exponent_bits"], bits["mantissa_bits"]) == (limits.nexp, limits.nmant)
+
+
+def hoist_inputs(user: ir.Operation) -> None:
+    """Moves above `user` all that it needs from further down its block, depth first."""
+
+    def is_late(op: ir.Operation) -> bool:
+        return op.block == user.block and user.is_before_in_block(op)
+
+    path = [user]
+    while path:
+        producers = filter(None, map(walk.owner, walk.inputs(path[-1])))
+        late = next(filter(is_late, producers), None)
+        if late is not None:
+            path.append(late)
+            continue
+        op = path.pop()
+        if op is not user:
+            op.move_before(user)

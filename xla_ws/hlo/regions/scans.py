@@ -9,118 +9,35 @@ Two loops are a pair only if their counters show that each entry of a stack is w
 once. A value is handed over as a new stack, with an entry for each iteration.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.hlo import build, decode, flow, walk
+from xla_ws.hlo import build, walk
 from xla_ws.hlo.regions import captures, edit, reshapes
+from xla_ws.hlo.regions.counters import Access, Counter, writes
 from xla_ws.hlo.regions.pairs import Links, Pair, Prepare, precedes
 from xla_ws.hlo.sharding import hints, shardy
-
-
-class _Line(NamedTuple):
-    """An integer that is `slope * counter + intercept`."""
-
-    slope: int
-    intercept: int
-
-
-class _Access(NamedTuple):
-    """A read or a write of each entry of a stack in turn."""
-
-    stack: ir.Value
-    entry: ir.Value
-    is_reversed: bool
-
-
-class _Write(NamedTuple):
-    """The `dynamic_update_slice` of a carry that a loop only writes parts of."""
-
-    carry: int
-    stack: ir.Value
-    entry: ir.Value
-    starts: list[ir.Value]
-
-
-@dataclass(frozen=True)
-class _Counter:
-    """A loop body's argument that goes from 0 up to `length`."""
-
-    value: ir.Value
-    length: int
-
-    @classmethod
-    def of(cls, loop: ir.Operation) -> "_Counter | None":
-        condition, body = walk.blocks(loop)
-        test = walk.owner(edit.terminator(condition).operands[0])
-        if not test or decode.meaning_of(test) != ("compare", {"relation": "<"}):
-            return None
-        tested, limit = map(reshapes.origin, test.operands)
-        arguments, length = list(condition.arguments), decode.splat(limit)
-        if tested not in arguments or type(length) is not int or length <= 0:
-            return None
-        i = arguments.index(tested)
-        counter = cls(body.arguments[i], length)
-        starts_at_zero = decode.splat(reshapes.origin(loop.operands[i])) == 0
-        counts_by_one = counter._line(edit.terminator(body).operands[i]) == _Line(1, 1)
-        return counter if starts_at_zero and counts_by_one else None
-
-    def access(
-        self, stack: ir.Value, entry: ir.Value, starts: Sequence[ir.Value]
-    ) -> _Access | None:
-        """None unless `entry` is each of the stack's entries in turn, forwards or backwards."""
-        shape, _ = decode.array_type(stack)
-        if shape[:1] != (self.length,) or decode.array_type(entry)[0] != (1, *shape[1:]):
-            return None
-        line = self._line(starts[0])
-        if line not in (_Line(1, 0), _Line(-1, self.length - 1)):
-            return None
-        return _Access(reshapes.origin(stack), entry, is_reversed=line != _Line(1, 0))
-
-    def reads(self, loop: ir.Operation) -> Iterator[_Access]:
-        for op in walk.operations(edit.body(loop)):
-            if op.name == "stablehlo.dynamic_slice":
-                stack, *starts = op.operands
-                if access := self.access(stack, op.result, starts):
-                    yield access
-
-    def _line(self, index: ir.Value) -> _Line | None:
-        index = reshapes.origin(index)
-        if index == self.value:
-            return _Line(1, 0)
-        if (constant := decode.splat(index)) is not None:
-            return _Line(0, constant)
-        name = decode.made_by(index)
-        if name not in ("add", "subtract"):
-            return None
-        a = self._line(index.owner.operands[0])
-        b = None if a is None else self._line(index.owner.operands[1])
-        if a is None or b is None:
-            return None
-        sign = 1 if name == "add" else -1
-        return _Line(a.slope + sign * b.slope, a.intercept + sign * b.intercept)
 
 
 @dataclass(frozen=True)
 class _Iterations:
     """Which iteration of the backward loop goes with which of the forward loop."""
 
-    forward: _Counter
-    backward: _Counter
+    forward: Counter
+    backward: Counter
     is_mirrored: bool
     """Whether the backward loop's first goes with the forward loop's last."""
 
 
 def inner_values(loop: ir.Operation) -> dict[ir.Value, ir.Value]:
-    return {loop.results[write.carry]: write.entry for write in _writes(loop)}
+    return {loop.results[write.carry]: write.entry for write in writes(loop)}
 
 
 def join(forward: ir.Operation, backward: ir.Operation, prepare: Prepare) -> Pair | None:
-    first, second = _Counter.of(forward), _Counter.of(backward)
+    first, second = Counter.of(forward), Counter.of(backward)
     if not first or not second or first.value.type != second.value.type:
         return None
     known = _known_stacks(forward, first)
@@ -143,10 +60,10 @@ def join(forward: ir.Operation, backward: ir.Operation, prepare: Prepare) -> Pai
     return _Loops(links, iterations)
 
 
-def _known_stacks(loop: ir.Operation, counter: _Counter) -> dict[ir.Value, _Access]:
+def _known_stacks(loop: ir.Operation, counter: Counter) -> dict[ir.Value, Access]:
     """The arrays of which each iteration has one entry, since it reads or writes it."""
     known = {read.stack: read for read in counter.reads(loop)}
-    for write in _writes(loop):
+    for write in writes(loop):
         if access := counter.access(write.stack, write.entry, write.starts):
             known[loop.results[write.carry]] = access
     return known
@@ -215,23 +132,8 @@ class _Loops(Pair):
     def _drop_unused(self) -> None:
         loop = self._forward
         edit.prune(x for result in loop.results for x in reshapes.repackings(result))
-        unread = [x.carry for x in _writes(loop) if not walk.is_used(loop.results[x.carry])]
+        unread = [x.carry for x in writes(loop) if not walk.is_used(loop.results[x.carry])]
         captures.drop_carries(loop, unread)
-
-
-def _writes(loop: ir.Operation) -> Iterator[_Write]:
-    condition, body = walk.blocks(loop)
-    for i, following in enumerate(edit.terminator(body).operands):
-        carry, update = body.arguments[i], walk.owner(reshapes.origin(following))
-        if not update or update.name != "stablehlo.dynamic_update_slice":
-            continue
-        stack, entry, *starts = update.operands
-        if not edit.is_array(carry) or reshapes.origin(stack) != carry:
-            continue
-        forms = *reshapes.lineage(following), *reshapes.lineage(stack)
-        is_read = walk.is_used(condition.arguments[i]) or any(len(flow.users(x)) > 1 for x in forms)
-        if not is_read:
-            yield _Write(i, stack, entry, starts)
 
 
 def _mirror(position: ir.Value, length: int) -> ir.Value:

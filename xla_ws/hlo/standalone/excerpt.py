@@ -37,9 +37,13 @@ def between(arguments: Sequence[Node], results: Sequence[Node]) -> list[Node]:
 
 
 def is_computed(node: Node, arguments: Collection[Node]) -> bool:
-    """A gather is, if a kernel reads its operands in its place."""
-    is_gathered = node.attributes.get("takes_rows") and all(x in arguments for x in node.operands)
-    return bool(is_gathered) or is_plain(node)
+    """A gather or an update is, if a kernel reaches into its first operand in its place."""
+    if node.attributes.keys() & {"takes_rows", "reads", "writes"}:
+        whole = node.operands[0]
+        while whole not in arguments and (whole.is_view or "reads" in whole.attributes):
+            whole = whole.operands[0]
+        return whole in arguments
+    return is_plain(node) or node.op == "argmax"
 
 
 def is_plain(node: Node) -> bool:
@@ -67,5 +71,10 @@ def _made(node: Node, operands: list[ir.Value], values: Mapping[Node, ir.Value])
     if node.op == "constant":
         element = op.attributes["value"].get_splat_value()
         return stablehlo.constant(ir.DenseElementsAttr.get_splat(kind, element))
+    if len(op.regions):  # It is in no partitioned module, so its types are right.
+        clone = op.clone(ir.InsertionPoint.current)
+        for n, operand in enumerate(operands):
+            clone.operands[n] = operand
+        return clone.results[len(clone.results) - 1]
     own = {name: op.attributes[name] for name in op.attributes if "." not in name}
     return ir.Operation.create(op.name, [kind], operands, own).result

@@ -38,7 +38,7 @@ def pack(x: Array, binding: Binding) -> Array:
 
 
 def in_bytes(x: Array) -> Array:
-    """Nibbles in pairs, as XLA keeps them, so that it makes no copy. Other arrays stay as they are."""
+    """Nibbles in pairs, as XLA keeps them, so that it makes no copy. Other arrays are unchanged."""
     return lax.bitcast_convert_type(x.reshape(-1, 2), U8) if x.dtype in NIBBLES else x
 
 

@@ -1,12 +1,12 @@
-"""A roofline for a skinny matmul: the bytes of its weights, and the instructions that decode them."""
+"""A roofline for a skinny matmul: the bytes of its weights, and the work to decode them."""
 
 import functools
 from dataclasses import dataclass
 
 from xla_ws import dtypes
+from xla_ws.emitters.ir.terms import Var
 from xla_ws.emitters.parts import prologue, split_operands
 from xla_ws.emitters.parts.tile import Side
-from xla_ws.emitters.ir.terms import Var
 from xla_ws.emitters.skinny import main_loop
 from xla_ws.emitters.skinny.parameters import SkinnyParameters
 from xla_ws.emitters.skinny.tiling import tiling_of
