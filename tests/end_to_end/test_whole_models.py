@@ -71,3 +71,10 @@ def test_training_with_the_backend_follows_plain_jax(dtype, capsys, monkeypatch,
 def test_trained_weights_meet_the_contract(capsys):
     runpy.run_path(str(EXAMPLES / "distilgpt2.py"), run_name="__main__")
     assert "within the numerics contract" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not os.environ.get("XLA_WS_TEST_DOWNLOADS"), reason="set XLA_WS_TEST_DOWNLOADS")
+def test_trained_weights_generate_text(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["generate.py", "Hi", "--tokens", "2"])
+    runpy.run_path(str(EXAMPLES / "generate.py"), run_name="__main__")
+    assert "within the numerics contract" in capsys.readouterr().out

@@ -22,6 +22,7 @@ def main():
     parser.add_argument("--budget", type=float, help="seconds after which to stop and sum up")
     parser.add_argument("--f32", action="store_true", help="write f32 programs, not 16-bit ones")
     parser.add_argument("--experts", action="store_true", help="write programs with ragged dots")
+    parser.add_argument("--generation", action="store_true", help="write programs that decode")
     parser.add_argument("--show", action="store_true", help="only print the programs")
     parser.add_argument("--build", action="store_true", help="only compile them for an H100")
     arguments = parser.parse_args()
@@ -29,7 +30,7 @@ def main():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     from .generator import generate
 
-    style = {"f32": arguments.f32, "experts": arguments.experts}
+    style = {name: getattr(arguments, name) for name in ("f32", "experts", "generation")}
     program = functools.partial(generate, **style)
     if arguments.show:
         print(*map(program, seeds), sep="\n\n")

@@ -34,13 +34,13 @@ class Outcome:
     blunt: int = 0
 
 
-def attempt(seed, build_only=False, f32=False, experts=False):
+def attempt(seed, build_only=False, **style):
     from .generator import generate
     from .oracle import NoYardstick, Trial, Violation, lowered
 
     kinds = frozenset()
     try:
-        program = generate(seed, f32, experts)
+        program = generate(seed, **style)
         if build_only:
             return Outcome(seed, None, frozenset(lowered(program, program.function(), "cuda")[1]))
         trial = Trial(program)

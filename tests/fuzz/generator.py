@@ -6,7 +6,7 @@ import numpy as np
 
 from xla_ws.launch.kinds import KINDS
 
-from . import ragged_steps, ranges, softmaxes, steps
+from . import generation_steps, ragged_steps, ranges, softmaxes, steps
 from .program import Integers, Normal, Program
 from .writer import Writer, listed
 
@@ -19,14 +19,16 @@ _GRADIENT_SCALES = 1, 2**-6, 2**-11
 """Small gradients test the range of f16."""
 
 
-def generate(seed, f32=False, experts=False):
+def generate(seed, f32=False, experts=False, generation=False):
     """With `f32`, the program computes in f32 or has f32 weights, and its data has f32's range.
 
-    With `experts` it has ragged dots, and no NaN, since XLA spreads one to every group.
+    With `experts` it has ragged dots, and no NaN, since XLA spreads one to every group. With
+    `generation` it has a few rows, stored weights and caches.
     """
-    w = Writer(seed, f32, experts)
-    is_differentiated = w.chance(0.5)
-    last = _body(w, w.share(softmaxes.tokens(w)), w.weighted({1: 6, 2: 3, 3: 1}), is_differentiated)
+    w = Writer(seed, f32, experts, generation)
+    is_differentiated = w.chance(0.1 if generation else 0.5)
+    tokens = (generation_steps if generation else softmaxes).tokens(w)
+    last = _body(w, w.share(tokens), w.weighted({1: 6, 2: 3, 3: 1}), is_differentiated)
     others = [x for x in w.scopes[0].shared if x != last and x not in w.inputs]
     outputs = [last, *(x for x in dict.fromkeys(others) if w.chance(0.3))]
 
@@ -63,6 +65,8 @@ def _body(w, x, count, is_differentiated):
     if w.has_experts:
         large = {steps.dense: 1, ragged_steps.ragged: 3, ragged_steps.layer: 5}
         del regions[_vmap]
+    if w.generates:
+        large = {generation_steps.dense: 3, generation_steps.attention: 2}
     small = {steps.pointwise: 3, steps.view: 3, steps.reduction: 2, steps.normalization: 1}
     depth = len(w.scopes) - 1
     for _ in range(count):

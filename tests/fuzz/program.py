@@ -21,6 +21,12 @@ NAMES = {
     "f16": jnp.float16,
     "f32": jnp.float32,
     "i32": jnp.int32,
+    "i8": jnp.int8,
+    "u8": jnp.uint8,
+    "i4": jnp.int4,
+    "u4": jnp.uint4,
+    "e4m3": jnp.float8_e4m3fn,
+    "e5m2": jnp.float8_e5m2,
     "policies": jax.checkpoint_policies,
     "checkpoint_name": checkpoint_name,
     "magnitudes": lambda n, decades: magnitudes(np.random.default_rng(n), n, -decades, decades),
@@ -64,7 +70,7 @@ class Normal:
     def draw(self, rng, value):
         x = rng.standard_normal(value.shape) + self.channels * rng.standard_normal(value.shape[-1:])
         x = self.mean + self.scale * np.where(rng.random(value.shape) < 0.005, self.outliers * x, x)
-        return x if value.is_float else x > 0
+        return x > 0 if value.dtype == "bool" else x
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,14 @@ def test_random_programs_with_experts_meet_the_contract(f32):
     assert "ragged_dot" in kinds
 
 
+def test_random_programs_that_generate_meet_the_contract():
+    kinds, attempt = set(), functools.partial(campaign.attempt, generation=True)
+    for outcome in campaign.outcomes(range(8), workers=1, limit=300, task=attempt):
+        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, generation=True)}"
+        kinds |= outcome.kinds
+    assert kinds >= {"skinny_matmul", "attention"}
+
+
 @pytest.mark.parametrize("f32", [False, True])
 def test_a_seed_always_gives_the_same_program(f32):
     first, second = generate(3, f32), generate(3, f32)

@@ -11,6 +11,7 @@ import jax
 from .program import NAMES, Normal, Value
 
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "int32": "i32", "bool": "bool"}
+_TYPES["int8"] = "i8"
 
 
 @dataclass
@@ -28,8 +29,8 @@ class Scope:
 class Writer:
     """`dtype` is the type of the activations, and of most inputs."""
 
-    def __init__(self, seed, f32=False, experts=False):
-        self.has_experts = experts
+    def __init__(self, seed, f32=False, experts=False, generation=False):
+        self.has_experts, self.generates = experts, generation
         self.random = random.Random(seed)
         styles = {"pure": 6, "mixed": 3, "master weights": 1}
         self.style = self.weighted(styles) if f32 else "16 bits"

@@ -74,7 +74,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Indexing:
-    """Where a part of an array lies, along each dimension of the whole. See `hlo/indexed.py`."""
+    """Where a part of an array lies, along each dimension of the whole. See `idioms/indexed.py`."""
 
     along: tuple[int | None, ...]
     """The dimension of the part that runs along it, if there is one."""

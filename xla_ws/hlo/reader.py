@@ -7,8 +7,9 @@ from typing import Any
 from jax.extend.mlir import ir
 
 from xla_ws.dtypes import STORAGE_ONLY, DType
-from xla_ws.hlo import annotations, argmax, decode, frontend, indexed, walk
+from xla_ws.hlo import annotations, decode, frontend, walk
 from xla_ws.hlo.graph import Graph, Node
+from xla_ws.hlo.idioms import argmax, indexed
 from xla_ws.hlo.locations import user_source
 from xla_ws.hlo.sharding.mesh import Mesh, Sharding
 

@@ -7,7 +7,7 @@ from xla_ws.fusion.cross_entropy.matcher import CrossEntropyMatcher
 from xla_ws.fusion.matcher import Matcher
 from xla_ws.fusion.matmul.matcher import MatmulMatcher
 from xla_ws.fusion.ragged_dot.matcher import RaggedDotMatcher
-from xla_ws.fusion.skinny.matcher import SkinnyMatcher
+from xla_ws.fusion.skinny_matmul.matcher import SkinnyMatcher
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.attention.backward import BackwardFamily
 from xla_ws.launch.attention.forward import ForwardFamily
@@ -15,7 +15,7 @@ from xla_ws.launch.cross_entropy.family import CrossEntropyFamily
 from xla_ws.launch.family import Family, Margin
 from xla_ws.launch.matmul.family import MatmulFamily
 from xla_ws.launch.ragged_dot.family import RaggedDotFamily
-from xla_ws.launch.skinny.family import SkinnyFamily
+from xla_ws.launch.skinny_matmul.family import SkinnyFamily
 
 
 @dataclass(frozen=True)

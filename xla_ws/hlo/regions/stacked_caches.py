@@ -126,10 +126,12 @@ def _sliced(op: ir.Operation, part: _Part) -> _Place | None:
 def _joined(join: ir.Operation, parts: Sequence[_Part]) -> _Part | None:
     """None unless they are all the entries of one stack along one dimension, in order."""
     first, along = parts[0], join.attributes["dimension"].value
+    if any(x.stack != first.stack for x in parts):
+        return None
     d = next((d for d, at in enumerate(first.place) if at != parts[-1].place[d]), None)
     if d is None or not len(parts) == first.stack.type.shape[d] == join.result.type.shape[along]:
         return None
-    if any(x.stack != first.stack or x.place != first.at({d: n}) for n, x in enumerate(parts)):
+    if any(x.place != first.at({d: n}) for n, x in enumerate(parts)):
         return None
     updates = tuple(update for x in parts for update in x.updates)
     whole = _Part(first.stack, first.at({d: _ALL}), updates)

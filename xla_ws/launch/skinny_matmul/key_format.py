@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Reduction
-from xla_ws.fusion.skinny.spec import SkinnySpec
+from xla_ws.fusion.skinny_matmul.spec import SkinnySpec
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.keys.format import stored_as
 from xla_ws.launch.keys.outline import Outline

@@ -8,20 +8,20 @@ from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import StoredParameters
 from xla_ws.emitters.parts.arguments import Arguments
-from xla_ws.emitters.skinny import main_loop, program, tiling
-from xla_ws.emitters.skinny.parameters import SkinnyParameters
+from xla_ws.emitters.skinny_matmul import main_loop, program, tiling
+from xla_ws.emitters.skinny_matmul.parameters import SkinnyParameters
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Reduction
-from xla_ws.fusion.skinny.spec import SkinnySpec
+from xla_ws.fusion.skinny_matmul.spec import SkinnySpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode
-from xla_ws.launch.skinny import cost
-from xla_ws.launch.skinny.cost import Counts
-from xla_ws.launch.skinny.host import SkinnyHostCode
-from xla_ws.launch.skinny.key_format import SkinnyFormat
+from xla_ws.launch.skinny_matmul import cost
+from xla_ws.launch.skinny_matmul.cost import Counts
+from xla_ws.launch.skinny_matmul.host import SkinnyHostCode
+from xla_ws.launch.skinny_matmul.key_format import SkinnyFormat
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import ALIGNMENT, Card
 from xla_ws.targets.mma import MMA_ROWS, WARPGROUP

@@ -15,7 +15,7 @@ from xla_ws import dtypes
 from xla_ws.emitters.parts import prologue
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, runs
 from xla_ws.fusion.ir.instructions import Dot, Id, Load
-from xla_ws.fusion.skinny.spec import Branch, SkinnySpec
+from xla_ws.fusion.skinny_matmul.spec import Branch, SkinnySpec
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.targets.mma import MMA_ROWS
 from xla_ws.utils.integers import ceil_div

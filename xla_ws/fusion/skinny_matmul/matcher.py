@@ -17,10 +17,10 @@ from xla_ws.fusion.ir.indexing import Inexpressible
 from xla_ws.fusion.ir.instructions import ArgMax, Dot, Load, Pointwise, Reduction
 from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.matmul.matcher import VIEWS_TO_FOLLOW
-from xla_ws.fusion.skinny import dots
-from xla_ws.fusion.skinny.branches import Branches
-from xla_ws.fusion.skinny.dots import Products
-from xla_ws.fusion.skinny.spec import InKernelSplitter, SkinnySpec
+from xla_ws.fusion.skinny_matmul import dots
+from xla_ws.fusion.skinny_matmul.branches import Branches
+from xla_ws.fusion.skinny_matmul.dots import Products
+from xla_ws.fusion.skinny_matmul.spec import InKernelSplitter, SkinnySpec
 from xla_ws.fusion.spec import ArrayType, Fusion
 from xla_ws.hlo.graph import Node
 from xla_ws.targets.limits import MAX_DOTS

@@ -13,7 +13,7 @@ from xla_ws.emitters.parts.tile import Side, Tile
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Id, Reduction, Sum
-from xla_ws.fusion.skinny.spec import SkinnySpec
+from xla_ws.fusion.skinny_matmul.spec import SkinnySpec
 
 _AT_A_TIME = 8192
 """The elements that a warpgroup loads at once."""

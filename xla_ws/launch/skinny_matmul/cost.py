@@ -7,13 +7,13 @@ from xla_ws import dtypes
 from xla_ws.emitters.ir.terms import Var
 from xla_ws.emitters.parts import prologue, split_operands
 from xla_ws.emitters.parts.tile import Side
-from xla_ws.emitters.skinny import main_loop
-from xla_ws.emitters.skinny.parameters import SkinnyParameters
-from xla_ws.emitters.skinny.tiling import tiling_of
+from xla_ws.emitters.skinny_matmul import main_loop
+from xla_ws.emitters.skinny_matmul.parameters import SkinnyParameters
+from xla_ws.emitters.skinny_matmul.tiling import tiling_of
 from xla_ws.fusion.analysis import operands
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Load
-from xla_ws.fusion.skinny.spec import SkinnySpec
+from xla_ws.fusion.skinny_matmul.spec import SkinnySpec
 from xla_ws.launch.roofline import (
     FIXUP,
     ISSUE_SLOTS,

@@ -20,13 +20,13 @@ from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.fixup import ThreadEpilogue
 from xla_ws.emitters.parts.scheduler import CTA, persistent_grid
 from xla_ws.emitters.parts.tile import Side, Tile
-from xla_ws.emitters.skinny.main_loop import MainLoop
-from xla_ws.emitters.skinny.parameters import SkinnyParameters
-from xla_ws.emitters.skinny.statistics import RowStatistics
-from xla_ws.emitters.skinny.tiling import Blocks, tiling_of
+from xla_ws.emitters.skinny_matmul.main_loop import MainLoop
+from xla_ws.emitters.skinny_matmul.parameters import SkinnyParameters
+from xla_ws.emitters.skinny_matmul.statistics import RowStatistics
+from xla_ws.emitters.skinny_matmul.tiling import Blocks, tiling_of
 from xla_ws.fusion.ir.indexing import Axis, extent
 from xla_ws.fusion.ir.instructions import ArgMax, Dot, Id
-from xla_ws.fusion.skinny.spec import SkinnySpec
+from xla_ws.fusion.skinny_matmul.spec import SkinnySpec
 from xla_ws.fusion.spec import Result
 from xla_ws.utils.integers import ceil_div
 

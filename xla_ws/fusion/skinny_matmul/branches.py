@@ -13,9 +13,9 @@ from xla_ws.fusion.ir.instructions import ArgMax, Dot, Id, Instruction, Load, Pi
 from xla_ws.fusion.matmul import epilogue
 from xla_ws.fusion.matmul.epilogue import ExtractedEpilogue
 from xla_ws.fusion.numerics import roundings
-from xla_ws.fusion.skinny import dots
-from xla_ws.fusion.skinny.dots import Products
-from xla_ws.fusion.skinny.spec import Branch, Update
+from xla_ws.fusion.skinny_matmul import dots
+from xla_ws.fusion.skinny_matmul.dots import Products
+from xla_ws.fusion.skinny_matmul.spec import Branch, Update
 from xla_ws.hlo.graph import Node
 from xla_ws.options import Options
 

@@ -24,14 +24,14 @@ from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import quote
 from xla_ws.emitters.parts.prologue import PrologueEvaluator, SourceTile
 from xla_ws.emitters.parts.tile import Side, Tile
-from xla_ws.emitters.skinny import tiling
-from xla_ws.emitters.skinny.parameters import SkinnyParameters
-from xla_ws.emitters.skinny.statistics import RowStatistics
-from xla_ws.emitters.skinny.tiling import Tiling
+from xla_ws.emitters.skinny_matmul import tiling
+from xla_ws.emitters.skinny_matmul.parameters import SkinnyParameters
+from xla_ws.emitters.skinny_matmul.statistics import RowStatistics
+from xla_ws.emitters.skinny_matmul.tiling import Tiling
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, extent
 from xla_ws.fusion.ir.instructions import Dot, Load
-from xla_ws.fusion.skinny.spec import SkinnySpec
+from xla_ws.fusion.skinny_matmul.spec import SkinnySpec
 from xla_ws.utils.integers import ceil_div
 
 K = Var("k")
