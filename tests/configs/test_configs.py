@@ -173,7 +173,7 @@ def test_the_last_of_the_most_trusted_entries_counts(path):
                 ({"mask": 128}, '"mask": expected text'),
                 ({"version": True}, '"version": expected 1 or 2, not true'),
                 ({"layout": "gone"}, '"layout": it is missing'),
-                ({"kind": "mamtul"}, '"kind": expected "matmul" or'),
+                ({"kind": "mamtul"}, '"kind": expected .*"matmul" or'),
                 ({"paramters": {}}, "\"paramters\": .*did you mean 'parameters'"),
                 ({"shape": {"m": "8192"}}, '"m": expected a size'),
                 ({"shape": {"batch": 1, "m": 1, "n": 1}}, '"k": it is missing'),

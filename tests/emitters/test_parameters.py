@@ -113,4 +113,5 @@ def test_a_thin_matmul_that_is_forced_splits_its_sum(name):
 
 def test_a_sum_stays_whole_if_it_is_odd_or_the_card_is_full():
     for m, k in ((8, 4099), (8192, 4096)):
-        assert kernel_of(jnp.matmul, spec(m, k), spec(k, 1024)).parameters.split_k == 1
+        bound = kernel_of(jnp.matmul, spec(m, k), spec(k, 1024), kinds=["matmul"])
+        assert bound.parameters.split_k == 1

@@ -31,7 +31,8 @@ def choices():
 
     args = spec(256, 256), spec(256, 256), spec(256, dtype=jnp.int32)
     report = xla_ws.inspect(with_gradients(model, 2), *args, force=True, strict=True)
-    return {x.choice.fusion.spec.kind: x.choice for x in report.fusions}
+    skinny = xla_ws.inspect(jnp.matmul, spec(1, 256), spec(256, 256), force=True, strict=True)
+    return {x.choice.fusion.spec.kind: x.choice for x in report.fusions + skinny.fusions}
 
 
 def test_a_kind_is_named_after_its_first_family():
@@ -42,7 +43,7 @@ def test_a_kind_is_named_after_its_first_family():
 def test_the_option_takes_the_registered_kinds():
     assert all(name in backend.parse_options({}).kinds for name in KINDS)
     assert backend.parse_options({"kinds": "Matmul"}).kinds == {"matmul"}
-    with pytest.raises(OptionError, match="choose from matmul, attention, cross_entropy"):
+    with pytest.raises(OptionError, match=r"choose from .*matmul, attention, cross_entropy"):
         backend.parse_options({"kinds": "attention_backward"})
 
 

@@ -21,6 +21,8 @@ from xla_ws.options import Options
 
 type Accept = Callable[[Sequence[Fusion]], None]
 """Takes a fusion group, or raises `Refusal` if the group does not pay."""
+type IsStored = Callable[[Fusion], bool]
+"""Whether the user has an entry for a fusion."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ class Skipped:
 
 
 def plan(
-    graph: Graph, matchers: Sequence[Matcher], options: Options, accept: Accept
+    graph: Graph,
+    matchers: Sequence[Matcher],
+    options: Options,
+    accept: Accept,
+    is_stored: IsStored | None = None,
 ) -> list[Skipped]:
     """Proposes the matchers' fusion groups to `accept`, and returns the anchors that are left.
 
@@ -46,13 +52,19 @@ def plan(
     """
     if graph.off_limits:
         return [Skipped.of(anchor, graph.off_limits) for anchor in _anchors(graph, matchers)]
-    return _Planner(graph, matchers, options, accept).run()
+    return _Planner(graph, matchers, options, accept, is_stored).run()
 
 
 class _Planner:
     def __init__(
-        self, graph: Graph, matchers: Sequence[Matcher], options: Options, accept: Accept
+        self,
+        graph: Graph,
+        matchers: Sequence[Matcher],
+        options: Options,
+        accept: Accept,
+        is_stored: IsStored | None,
     ) -> None:
+        self._is_stored = is_stored
         self._matchers, self._options, self._accept = matchers, options, accept
         self._contracted = ContractedGraph(graph)
         self._context = Context(self._contracted.graph, self._contracted.dependence, options)
@@ -105,6 +117,8 @@ class _Planner:
             refusals = []
             try:
                 for group in matcher.match(anchor, self._context):
+                    if group[0].defers and self._is_overruled(group[0], anchor, matchers):
+                        continue
                     refusal = self._propose(group)
                     if refusal is None:
                         return group
@@ -120,6 +134,17 @@ class _Planner:
         if miss := next((x for x in misses if x and x.stands), misses[-1] if misses else None):
             self._note(miss)
         return None
+
+    def _is_overruled(self, fusion: Fusion, anchor: Node, matchers: Sequence[Matcher]) -> bool:
+        """Whether the user has an entry for a plainer fusion at `anchor`, and none for this one."""
+        if self._is_stored is None or self._is_stored(self._completed(fusion)):
+            return False
+        for matcher in (x for x in matchers if anchor.op in x.anchors):
+            with contextlib.suppress(Refusal):
+                plainer = (x for x, *_ in matcher.match(anchor, self._context) if not x.defers)
+                if any(map(self._is_stored, map(self._completed, plainer))):
+                    return True
+        return False
 
     def _propose(self, group: Sequence[Fusion]) -> Refusal | None:
         """Why the group is refused, or None if it is accepted."""

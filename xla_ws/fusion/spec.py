@@ -188,6 +188,8 @@ class Fusion:
     """
     converted_before: frozenset[int] = field(default=frozenset(), compare=False)
     """Its converted inputs that an earlier fusion converts too. The planner fills these in."""
+    defers: bool = field(default=False, compare=False)
+    """Whether it gives way to a plainer fusion of its dots, if the user has an entry for that."""
 
     def with_copies(self, copies: Iterable[Copy]) -> "Fusion":
         return replace(self, copies=tuple(copies))

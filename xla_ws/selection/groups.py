@@ -117,7 +117,12 @@ def survey(
             ]
             group.choices = choose(fusions, group.entries, options, lookup.card)
 
-    return groups, plan(graph, MATCHERS, options, accept)
+    def is_stored(fusion: Fusion) -> bool:
+        entry = lookup.find(fusion, lookup.annotations(fusion, attribute_of))
+        return entry is not None and not entry.is_shipped
+
+    has_entries = lookup.own or any(attribute_of(x) for x in graph.nodes if x.is_dot)
+    return groups, plan(graph, MATCHERS, options, accept, is_stored if has_entries else None)
 
 
 def _adapted(entry: Entry, fusion: Fusion, card: Card) -> Entry:

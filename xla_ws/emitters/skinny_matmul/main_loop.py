@@ -94,9 +94,8 @@ class MainLoop:
     def multiply(self, dot: Dot, weights: tiling.Weights, first_column: Value) -> None:
         """Adds a panel."""
         panel = len(self.accumulators) // self._tiling.lanes
-        words = Side(
-            weights.words, first_column // self._tiling.lanes, self._p.tile_m, Var("words")
-        )
+        first = first_column // self._tiling.lanes  # It need not be a multiple of the tile.
+        words = Side(weights.words, first, self._p.tile_m, Var("words"), extent(weights.words))
 
         def tile_at(lane: int, step: Value) -> Tile:
             tile = self._tile(words, step)

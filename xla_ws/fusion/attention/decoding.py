@@ -93,7 +93,7 @@ def _with_prologues(fusion: Fusion, space: Space, options: Options) -> Fusion:
     known = dict(zip(fusion.inputs, spec.inputs, strict=True))
     types = tuple(known.get(x) or ArrayType(x.shape, x.dtype) for x in operands.inputs)
     spec = dataclasses.replace(spec, expression=expression, inputs=types)
-    return dataclasses.replace(fusion, spec=spec, inputs=tuple(operands.inputs))
+    return dataclasses.replace(fusion, spec=spec, inputs=tuple(operands.inputs), defers=True)
 
 
 def _page(axis: Axis, keys: Axes) -> int:

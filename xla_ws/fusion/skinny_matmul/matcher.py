@@ -90,7 +90,7 @@ def _fusion(
     spec = _spec(whole, products, context)
     inputs, outputs = tuple(whole.inputs), tuple(whole.outputs)
     baseline, splitter = _baseline(spec, products), InKernelSplitter(spec)
-    return Fusion(spec, tuple(together), inputs, outputs, baseline, splitter=splitter)
+    return Fusion(spec, tuple(together), inputs, outputs, baseline, splitter=splitter, defers=True)
 
 
 def _update_by(output: Node, available: Callable[[Node], bool]) -> Node | None:
