@@ -43,7 +43,7 @@ def test_a_training_step_meets_the_contract(name):
     args = jax.tree.map_with_path(lambda path, like: drawn(path, like, rng), types)
     # The mean's error can be small by luck, and the update adds nothing to the gradient's.
     report = check(lambda *xs: step(*xs) | {"loss": None, "params": None}, *args)
-    kinds = {fusion["kind"] for fusion in report["fusions"]}
+    kinds = {fusion["kind"] for fusion in report["fusions"]} - {"skinny_matmul"}
     mlp = "ragged_dot" if name == "mixture" else "matmul"
     assert kinds == {"matmul", mlp, "attention", "attention_backward", "cross_entropy"}
 

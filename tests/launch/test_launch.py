@@ -351,6 +351,21 @@ most = 2**31 - 1
 routings = [130, 1, 0, 202], [-5, 200, -most, 100], [most] * 4, [300, 90, 50, 7], [0] * 4
 programs = [(layer, (*arrays, jnp.array(sizes))) for sizes in routings]
 """,
+    "generation": """
+import jax.numpy as jnp
+from tests.generation import test_caches as caches, test_skinny as skinny
+from tests.support.harness import normal
+def paged(q, k, v, table, lengths):
+    pages = (x[table].astype(q.dtype).reshape(2, -1, 2, 128) for x in (k, v))
+    return caches.attend(q, *pages, lengths)
+table, lengths = jnp.arange(-500, 500, 25).reshape(2, 20) ** 3, jnp.array([-7, 2**30])
+pools = [normal(1, 11, 48, 2, 128).astype(dtype) for dtype in (jnp.bfloat16, caches.FP8)]
+programs = [(paged, (normal(0, 2, 4, 2, 128), x, x, table, lengths)) for x in pools]
+ws, old = [normal(n, 520, 80 * n) for n in (6, 2, 2)], [normal(n, 3, 9, 2, 80) for n in (5, 6)]
+args = normal(7, 3, 1, 520), normal(8, 520), ws, old, jnp.array([9, -1, 2**30])
+writes = skinny.at_each_rows_position, skinny.under_vmap
+programs += [(skinny.projections(skinny.by_halves, write, 80), args) for write in writes]
+""",
     "training": """
 import jax
 from tests.support import losses

@@ -10,7 +10,7 @@ from jax import lax
 
 import xla_ws
 from tests.support.harness import F32, spec
-from xla_ws import inspection, options
+from xla_ws import backend, inspection
 from xla_ws.bench import suites
 from xla_ws.bench.measure import abstract
 from xla_ws.bench.workloads import sweep
@@ -59,14 +59,21 @@ def gate_arguments(rows, dtype):
     return spec(rows, K), *[spec(K, N, dtype=dtype)] * 2
 
 
+def gate_as_a_matmul(dtype, **options):
+    """Unlike a skinny matmul, that needs a copy of weights in another type."""
+    return choices(gate, *gate_arguments(64, dtype), kinds="matmul", **options)
+
+
 def layer(x, w):
     return jnp.tanh(x @ w)
 
 
 @pytest.mark.parametrize("dtype", [I8, FP8, jnp.int4, F32])
-def test_weights_that_xla_converts_in_its_gemm_are_left_to_it(dtype):
-    assert choices(gate, *gate_arguments(64, BF16))
-    planned = report(gate, *gate_arguments(64, dtype))
+def test_weights_that_xla_converts_in_its_gemm_are_read_in_place_or_left_to_it(dtype):
+    (choice,) = choices(gate, *gate_arguments(64, dtype))
+    assert choice.fusion.spec.kind == "skinny_matmul" and not choice.fusion.copies
+    assert gate_as_a_matmul(BF16)
+    planned = report(gate, *gate_arguments(64, dtype), kinds="matmul")
     assert not planned.fusions
     assert "224.0 MiB of its inputs copied first" in planned.skipped[0].reason
 
@@ -79,10 +86,11 @@ def test_with_many_rows_xla_converts_first_too_so_the_fusion_stays(dtype):
 
 
 @pytest.mark.parametrize("case", suites.SUITES["copies"].cases, ids=lambda case: case.name)
-def test_of_the_suite_of_copies_only_two_caches_are_worth_their_copy(case):
+def test_the_suite_of_copies_is_read_in_place_or_left_to_xla(case):
     function, types = abstract(case.program)
     assert choices(function, *types, force=True)
-    assert bool(choices(function, *types)) == (case.name in ("stacked cache", "paged cache"))
+    copied = (copy for choice in choices(function, *types) for copy in choice.fusion.copies)
+    assert all(copy.traffic <= 2**20 for copy in copied)  # Only queries are that small.
 
 
 def test_flaxs_fp8_dot_is_left_to_xla():
@@ -197,12 +205,14 @@ def test_a_loss_pays_for_its_table():
 
 def test_the_traffic_saved_counts_the_copies():
     def saved(dtype):
-        (choice,) = choices(gate, *gate_arguments(64, dtype), force=True)
+        (choice,) = gate_as_a_matmul(dtype, force=True)
         return choice.bytes_saved
 
     # Each of the two copies is written and read, at two bytes an element.
     assert saved(BF16) - saved(I8) == 2 * 4 * K * N
-    (fusion,) = report(gate, *gate_arguments(64, I8), force=True).to_dict()["fusions"]
+    (fusion,) = report(gate, *gate_arguments(64, I8), force=True, kinds="matmul").to_dict()[
+        "fusions"
+    ]
     assert fusion["bytes_saved"] == 0
 
 
@@ -211,16 +221,16 @@ def with_entry(tmp_path):
     """Whether the gate is fused under an entry, which has one key for both types of weights."""
 
     def is_fused(entry, dtype):
-        (choice,) = choices(gate, *gate_arguments(64, dtype), force=True)
+        (choice,) = gate_as_a_matmul(dtype, force=True)
         store.check_writable(path := tmp_path / "configs.jsonl")
         store.write(path, {Key.of(choice.fusion, DEFAULT_CARD): entry})
-        return bool(choices(gate, *gate_arguments(64, dtype), configs=path))
+        return bool(gate_as_a_matmul(dtype, configs=path))
 
     return is_fused
 
 
 def int8_copies():
-    (choice,) = choices(gate, *gate_arguments(64, I8), force=True)
+    (choice,) = gate_as_a_matmul(I8, force=True)
     return verdict.names_of(choice.fusion.copies)
 
 
@@ -237,7 +247,8 @@ def test_an_entry_that_is_overruled_does_not_become_an_attribute(
     with_entry(Entry("kernel", {}, "measured", 80e-6, 90e-6), dtype)
     module = inspection.lower(gate, gate_arguments(64, dtype), {})
     lookup = Lookup.in_file(DEFAULT_CARD, tmp_path / "configs.jsonl")
-    assert annotate(module, options.parse({}), lookup, KINDS)[0] == annotated
+    given = backend.parse_options({"kinds": "matmul"})
+    assert annotate(module, given, lookup, KINDS)[0] == annotated
 
 
 def test_an_entry_that_a_person_wrote_does(with_entry):
@@ -361,7 +372,6 @@ def on_h200(case, **options):
     [
         sweep.attention((1, 728, 12, 128), causal=True, backward=False),
         sweep.attention((1, 896, 4, 64), causal=True, backward=True),
-        sweep.decoding((4, 7168, 8, 64)),
         sweep.loss((441, 27776, 432), backward=False),
         sweep.loss((128, 22252, 520), backward=True),
         sweep.matmul("scaled residual", (960, 3264, 384)),

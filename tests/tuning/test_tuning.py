@@ -445,3 +445,33 @@ def test_ragged_dots_are_tuned_on_a_fair_routing_and_keyed_by_what_is_ragged(pat
     ]
     report = xla_ws.inspect(fn, *args, configs=path).to_dict()
     assert [x["origin"].startswith(str(path)) for x in report["fusions"]] == [True, True]
+
+
+def with_a_cache_write(x, levels, scale, cache, at):
+    y = x @ (levels.astype(x.dtype) * scale)
+    return jax.lax.dynamic_update_slice_in_dim(cache, y[:, None], at, 1)
+
+
+def greedy(x, table):
+    return (x @ table.T).argmax(-1)
+
+
+def paged(q, keys, values, table, lengths):
+    return attention(q, *(x[table].reshape(len(q), -1, 64) for x in (keys, values)), lengths)
+
+
+INT4, I32 = (functools.partial(spec, dtype=x) for x in (jnp.int4, jnp.int32))
+STEPS = [
+    (with_a_cache_write, (spec(2, 256), INT4(256, 256), spec(256), spec(2, 9, 256), I32())),
+    (greedy, (spec(2, 256), spec(512, 256))),
+    (paged, (spec(2, 4, 64), spec(9, 64, 64), spec(9, 64, 64), I32(2, 4), I32(2))),
+]
+
+
+@pytest.mark.parametrize(("fn", "args"), STEPS, ids=[fn.__name__ for fn, _ in STEPS])
+def test_what_reads_or_writes_in_place_is_tuned(path, clock, fn, args):
+    (entry, *_) = tune(path, fn, *args)
+    assert (entry.run, entry.basis) == ("kernel", "measured")
+    (fusion,) = xla_ws.inspect(fn, *args, configs=path).to_dict()["fusions"]
+    assert fusion["origin"].startswith(str(path))
+    assert len(fusion["inputs"]) == len(args)
