@@ -39,6 +39,8 @@ _RAMP = 4e-6
 _DECODING_RAMP = 2e-6
 """Ours, with one tile of queries and a few blocks of keys."""
 _DECODING_MARGIN = Margin(0.05, 0.5e-6)
+_MOST_DECODED = 8192
+"""The elements of a cache that a warpgroup has the registers to decode at once."""
 _MOST_STAGES = 8
 _BARRIERS = 4096
 _MASKED_INSTRUCTIONS = 54
@@ -84,6 +86,11 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
         has_room_for_stages = max(depth, width) < _LONG_MMA and not roofline.tile_loads(spec)
         for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
             if (is_cramped and tile_n > 64) or (consumers > 1 and _needs_one_consumer(spec)):
+                continue
+            if (
+                any(x.is_computed for x in spec.cache)
+                and tile_n * max(depth, width) > _MOST_DECODED
+            ):
                 continue
             resident = is_light and query_columns <= 128 and not _needs_one_consumer(spec)
             if spec.arithmetic.splits_all:

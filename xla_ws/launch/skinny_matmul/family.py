@@ -31,6 +31,8 @@ _RING = 192 * 1024
 """The bytes of weights that a CTA keeps in flight."""
 _MOST_STAGES = 16
 _MOST_PARTS = 16
+_MOST_SUMS = 64
+"""The parts of all accumulators that the fix-up can load without spilling."""
 _SPARE_REGISTERS = 200
 """What a thread can spend on accumulators and operands without spilling."""
 
@@ -59,7 +61,8 @@ class SkinnyFamily(KernelFamily[SkinnySpec, SkinnyParameters]):
     def splits(self, spec: SkinnySpec, fusion: Fusion, card: Card) -> Iterator[SkinnyParameters]:
         for p in self.candidates(spec, card):
             counts = Counts.of(spec, p)
-            most = min(ceil_div(2 * card.sms, counts.items), counts.steps, _MOST_PARTS)
+            fitting = _MOST_SUMS // (counts.panels * counts.lanes)
+            most = min(ceil_div(2 * card.sms, counts.items), counts.steps, fitting, _MOST_PARTS)
             yield from (dataclasses.replace(p, split_k=parts) for parts in range(2, most + 1))
 
     def splits_freely(self, spec: SkinnySpec) -> bool:
