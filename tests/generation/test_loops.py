@@ -91,6 +91,16 @@ def test_attention_reads_its_layer_in_the_stack(name, batch, at):
     assert attentions and all(stack in x["inputs"] for x in attentions)
 
 
+def test_more_layers_than_the_type_of_the_position_can_count():
+    def fn(x, w, cache, at):
+        def step(x, entry):
+            return x, lax.dynamic_update_slice(entry, jnp.tanh(x @ w), (at, jnp.int8(0)))
+
+        return lax.scan(step, x, cache)[1]
+
+    check(fn, normal(0, 1, 32), normal(1, 32, 32), normal(2, 130, 2, 32), jnp.int8(1))
+
+
 def test_a_stack_in_another_order_is_left_as_it_is():
     def fn(x, w, cache, at):
         x, k, v = layer(x, w, cache[0], cache[1], at)
@@ -113,6 +123,16 @@ def test_a_donated_cache_is_never_copied(name):
     program, _ = xla_gpu.compiled(fn, *args, donated=[2])
     one_layers_keys = 16 * 4096 * HEADS * HEAD * 2
     assert program.memory_analysis().temp_size_in_bytes < one_layers_keys / 8
+
+
+@xla_gpu.needs_the_compiler
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.int8, jnp.float8_e4m3fn])
+def test_quantized_weights_are_never_copied(dtype):
+    fn = lambda x, w, scale: jnp.tanh(x @ (w.astype(x.dtype) * scale).reshape(4096, -1))
+    args = spec(16, 4096), spec(32, 128, 8192, dtype=dtype), spec(32, 1, 8192)
+    program, _ = xla_gpu.compiled(fn, *args)
+    assert "triton_kernel_call" in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < 4096 * 8192 / 4
 
 
 def test_a_layer_is_five_kernels():

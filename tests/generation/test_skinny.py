@@ -214,6 +214,23 @@ def test_projections_rotary_embeddings_and_cache_writes_are_one_launch(
     assert fusion["outputs"].count(f"bf16[3,9,2,{head}]") == 2
 
 
+@pytest.mark.parametrize("join", [jnp.stack, jnp.concatenate])
+def test_keys_and_values_go_to_their_own_slots_of_one_pool(join):
+    fn = lambda x, k, v, pool, slots: pool.at[slots].set(join([x @ k, x @ v]))
+    slots = join([jnp.array([5, 40, 0]), jnp.array([-2, 9, 3])])
+    args = normal(0, 3, 256), weights(1, 256, 256), weights(2, 256, 256), normal(3, 16, 256), slots
+    assert only_fusion(fn, *args)["outputs"] == ["bf16[16,256]"]
+
+
+def test_a_greedy_token_is_written_into_the_text():
+    fn = lambda x, w, text, at: text.at[:, at].set((x @ w).argmax(-1))
+    x, w = (jnp.round(normal(n, *shape)) for n, shape in enumerate([(4, 128), (128, 1024)]))
+    args = x, w, jnp.full((4, 8), 7), jnp.int32(3)
+    text, report = fused(fn, *args)
+    assert [fusion["kind"] for fusion in report["fusions"]] == [KIND]
+    np.testing.assert_array_equal(text, fn(*args))
+
+
 def test_a_cache_that_is_still_read_is_left_for_xla_to_update():
     def fn(x, w, cache, at):
         new = jnp.tanh(x @ w)

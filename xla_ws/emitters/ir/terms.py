@@ -156,8 +156,8 @@ class Buffer:
     slots: int = 1
     fill: float | None = None
     """The value of every element, for a buffer that nothing writes."""
-    is_decoded: bool = False
-    """Whether threads make an MMA's operand of it, so that it needs as many slots as one."""
+    feeds_mmas: bool = False
+    """Whether it does so even if none reads it, because threads make their operand of it."""
 
     @property
     def slot_bytes(self) -> int:

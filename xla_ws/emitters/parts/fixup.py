@@ -7,10 +7,12 @@ XLA gives a workspace with any contents, and clearing it would take a launch. So
 carries a tag of 56 bits: the first CTA to find it without one sets it, and the last removes it.
 """
 
+from dataclasses import replace
+
 from xla_ws.emitters.ir.program import Block, Effect, If, Let, Put
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, all_of, call
 from xla_ws.emitters.parts import pointwise, thread_access
-from xla_ws.emitters.parts.addressing import Positions, linearize
+from xla_ws.emitters.parts.addressing import linearize
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import Evaluator
 from xla_ws.emitters.parts.tile import Tile
@@ -83,26 +85,25 @@ class ThreadEpilogue(Evaluator):
         self, y: Result, pointer: Value, lookups: tuple[Lookup, ...] = (), skips: bool = False
     ) -> None:
         """With `skips`, nothing is stored where one of the `lookups` is out of range."""
-        found = thread_access.looked_up(lookups, self._arguments, self.tile)
-        in_range = (
-            call(
-                "{0} == {1}", thread_access.loaded(x.at, self._arguments, self.tile), found[x.axis,]
+        for i, tile in self._pieces(y.id):
+            found = thread_access.looked_up(lookups, self._arguments, tile)
+            in_range = (
+                call(
+                    "{0} == {1}", thread_access.loaded(x.at, self._arguments, tile), found[x.axis,]
+                )
+                for x in (lookups if skips else ())
             )
-            for x in (lookups if skips else ())
-        )
-        mask = all_of(self.in_bounds, *in_range)
-        instruction = self.expression[y.id]
-        if isinstance(instruction, Stack):
-            for n, i in enumerate(instruction.args):
-                self._store(y, i, pointer, {**found, (instruction.along,): n}, mask)
-        else:
-            self._store(y, y.id, pointer, found, mask)
+            address = self._everywhere(pointer + linearize(y.index, {**tile.positions, **found}))
+            value = pointwise.narrowed(self.value(i), y.dtype)
+            self.put(address, value, all_of(self.in_bounds, *in_range))
 
-    def _store(self, y: Result, i: Id, pointer: Value, at: Positions, mask: Value | None) -> None:
-        offset = linearize(y.index, {**self.tile.positions, **at})
-        self.put(
-            self._everywhere(pointer + offset), pointwise.narrowed(self.value(i), y.dtype), mask
-        )
+    def _pieces(self, result: Id) -> list[tuple[Id, Tile]]:
+        """Each value that a result stacks, with the tile at its position in the stack."""
+        stack = self.expression[result]
+        if not isinstance(stack, Stack):
+            return [(result, self.tile)]
+        outer = ({**self.tile.outer, (stack.along,): n} for n in range(len(stack.args)))
+        return [(i, replace(self.tile, outer=at)) for i, at in zip(stack.args, outer, strict=True)]
 
     def put(self, address: Value, value: Value, mask: Value | None) -> None:
         self._stores.append(Put(address, value, mask))

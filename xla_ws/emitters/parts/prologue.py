@@ -71,7 +71,7 @@ class SourceTile:
         tensor = arguments.tensor(
             source, source.dtype, placed, f"{shape[0] // pieces} by {shape[1]}"
         )
-        buffer = Buffer(name, tensor.dtype, stored, is_decoded=True).whole
+        buffer = Buffer(name, tensor.dtype, stored, feeds_mmas=True).whole
         self.window: Window = buffer.T if placed.transposed else buffer
 
         copies = []

@@ -149,5 +149,5 @@ def _slots_for(
     if loop is None or not loop.is_innermost or sites[0].role == Role.CONSUMER:
         return sum(site.loop is loop for site in sites)
     multiplied = find(Buffer, tuple(find(Mma, loop)))
-    feeds_mmas = any(x.is_decoded or x in multiplied for x in buffers)
+    feeds_mmas = any(x.feeds_mmas or x in multiplied for x in buffers)
     return p.stages if feeds_mmas else p.operand_stages

@@ -138,7 +138,7 @@ class _Emitter:
         return (Loop(_CHUNK, 0, stop, height, epilogue.statements, note="The epilogue."),)
 
     def _picked(self, i: Id, blocks: Blocks, epilogue: ThreadEpilogue) -> Value:
-        """The sum of a pick's parts, in order."""
+        """The sum of a pick's parts, in order. The workspace is [tile, part, row, panel, column]."""
         window = blocks.windows[i]
         first = self._tiling.panels(blocks).index(window) * self._tiling.width
         first += self._spec.picks[i].column.offset - window.offset

@@ -81,7 +81,7 @@ def _with_prologues(fusion: Fusion, space: Space, options: Options) -> Fusion:
     operands = Operands(space, options, {})
 
     def may_vary(axis: Axis) -> bool:
-        return axis in spec.batch or _page(axis, spec.columns) % SHORTEST_PAGE == 0
+        return axis in spec.batch or _keys_within(axis, spec.columns) % SHORTEST_PAGE == 0
 
     def changed(load: Load) -> Load:
         node = fusion.inputs[load.input]
@@ -96,6 +96,6 @@ def _with_prologues(fusion: Fusion, space: Space, options: Options) -> Fusion:
     return dataclasses.replace(fusion, spec=spec, inputs=tuple(operands.inputs), defers=True)
 
 
-def _page(axis: Axis, keys: Axes) -> int:
+def _keys_within(axis: Axis, keys: Axes) -> int:
     """How many adjacent keys share a position along an axis."""
     return extent(keys[keys.index(axis) + 1 :]) if axis in keys else 1

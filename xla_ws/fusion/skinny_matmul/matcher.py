@@ -84,7 +84,7 @@ def _fusion(
     if len(whole.expression.of_type(Dot)) < len(together):
         raise Inexpressible
     for n, output in enumerate(list(whole.outputs)):
-        if (update := _update_by(output, available)) is not None:
+        if output in stored and (update := _update_by(output, available)) is not None:
             whole.write_in_place(n, update)
 
     spec = _spec(whole, products, context)

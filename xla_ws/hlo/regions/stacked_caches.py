@@ -63,14 +63,16 @@ def update_in_place(module: ir.Module) -> None:
 
 def _carry(loop: ir.Operation) -> None:
     counter, body = counters.Counter.of(loop), edit.body(loop)
-    for write in list(counters.writes(loop)) if counter else ():
-        assert counter
+    if counter is None:
+        return
+    for write in list(counters.writes(loop)):
         written, part = counter.access(write.stack, write.entry, write.starts), _traced(write.entry)
         if not written or not part or part.stack.type != body.arguments[write.carry].type:
             continue
         position, *others = part.place
-        is_entry = isinstance(position, ir.Value) and all(x == _ALL for x in others)
-        read = is_entry and counter.access(part.stack, write.entry, [position])
+        if not isinstance(position, ir.Value) or any(x != _ALL for x in others):
+            continue
+        read = counter.access(part.stack, write.entry, [position])
         initial, last = _invariant(part.stack, loop), edit.terminator(body).operands[write.carry]
         is_same = read and read.is_reversed == written.is_reversed and initial is not None
         if is_same and last.type == write.stack.type and _is_private(part, last.owner.operation):
@@ -104,7 +106,8 @@ def _part(value: ir.Value, depth: int = 16) -> _Part:
     part = _part(op.operands[0], depth - 1)
     if op.name == _UPDATE:
         is_first = part.place != (_ALL,) * len(part.place) and not part.updates
-        return replace(part, updates=((op, part.place),)) if is_first else itself
+        can_count_layers = is_first and op.operands[2].type.element_type.width >= 32
+        return replace(part, updates=((op, part.place),)) if can_count_layers else itself
     if part.updates:
         return part if is_view else itself
     place = part.place if is_view else _sliced(op, part)
