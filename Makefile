@@ -6,7 +6,7 @@ tests = $(foreach x,$(1),$(wildcard tests/test_$(x).py tests/*/test_$(x).py))
 # What JAX's way of lowering a program can break: the hook, matching, regions and XLA's compiler.
 HOOK := jax_internals backend
 MATCHING := xla_gpu jax_features plan pointwise special_functions frontend_attributes constants \
-	keys attention_backward cross_entropy regions meshes alignment assembler whole_models
+	keys attention_backward cross_entropy regions loops meshes alignment assembler whole_models
 
 # The tests that simulate few kernels, and compile almost none.
 FAST := tests/fusion tests/emitters tests/simulator tests/targets tests/selection tests/configs \

@@ -135,6 +135,17 @@ def test_quantized_weights_are_never_copied(dtype):
     assert program.memory_analysis().temp_size_in_bytes < 4096 * 8192 / 4
 
 
+@xla_gpu.needs_the_compiler
+def test_xla_compiles_a_kernel_that_gets_both_a_slice_and_its_index():
+    def fn(x, ws, biases):
+        return lax.scan(lambda x, p: (jnp.tanh(x @ p[0] + p[1]), x), x, (ws, biases), reverse=True)
+
+    program, report = xla_gpu.compiled(
+        fn, spec(8, 2048), spec(3, 2048, 2048), spec(3, 2048), force=True
+    )
+    assert "i32[]" in report["fusions"][0]["inputs"] and xla_gpu.KERNEL in program.as_text()
+
+
 def test_a_layer_is_five_kernels():
     fn, types = abstract(generation.cases()[0].program)
     report = xla_ws.inspect(fn, *types, strict=True)

@@ -167,7 +167,7 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
         aliases = {len(inputs) + n: len(fresh) + n for n in range(len(initial))}
         types = [*fresh, *(ShapeDtypeStruct(y.shape, y.dtype) for y in initial)]
         function = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)
-        results = function(*inputs, *map(_in_a_buffer, initial), opaque=opaque)
+        results = function(*map(_if_an_index, inputs), *map(_in_a_buffer, initial), opaque=opaque)
         return [*map(_in_a_buffer, results[len(fresh) :]), *results[: len(fresh)]]
 
     return launch
@@ -193,6 +193,11 @@ def _varint(number: int) -> bytes:
 def _in_a_buffer(x: Array) -> Array:
     """XLA would hand the call a slice of a loop's stack in place, and forget the aliasing."""
     return jax.lax.optimization_barrier(x)
+
+
+def _if_an_index(x: Array) -> Array:
+    """XLA fails to compile a call if one operand is the start of the slice that another is."""
+    return _in_a_buffer(x) if x.size == 1 and jnp.issubdtype(x.dtype, jnp.integer) else x
 
 
 def on_simulator(kernel: Kernel) -> Launcher:
