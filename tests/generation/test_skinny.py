@@ -125,6 +125,17 @@ def test_a_norm_that_xla_needs_too_is_loaded():
     assert "rsqrt" not in fusion["expression"]
 
 
+@pytest.mark.parametrize("part", [np.s_[:256], np.s_[256:], np.s_[::2]], ids=str)
+def test_a_norm_is_of_the_whole_row_although_the_dot_reads_a_part(part):
+    fn = lambda x, gain, w: jnp.tanh(rms_norm(x, gain)[:, part] @ w)
+    x = (
+        normal(0, 3, 512)
+        * jnp.tile(jnp.array([1, 4], BF16), 256)
+        * jnp.linspace(1, 9, 512, dtype=BF16)
+    )
+    only_fusion(fn, x, normal(1, 512, mean=1), weights(2, 256, 256))
+
+
 def test_activations_that_the_program_rounds_to_levels_are_xlas():
     fn = lambda x, s, w: jnp.tanh((jnp.round(x / s) * s) @ w)
     args = normal(0, 2, 256), jnp.asarray(0.03, BF16), weights(2, 256, 256)

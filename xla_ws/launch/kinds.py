@@ -28,7 +28,7 @@ class Kind:
 
 # The margins are fitted to random sizes in bf16, on an H200.
 _ROWS = (
-    Kind(SkinnyMatcher(), (SkinnyFamily(Margin(0.02, 0.2e-6)),)),
+    Kind(SkinnyMatcher(), (SkinnyFamily(Margin(0.01, 0)),)),
     Kind(MatmulMatcher(), (MatmulFamily(Margin(0.01, 2.5e-6)),)),
     Kind(
         AttentionMatcher(),

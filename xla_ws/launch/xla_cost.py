@@ -49,6 +49,8 @@ class XlaProfile:
     is_softmax_gradient: bool = False
     ramp: float | None = None
     """It replaces the ramp of the slowest GEMM."""
+    small_kernel: float = SMALL_KERNEL
+    """The time of each of the baseline's further kernels."""
     rearranged_bytes: float = 0
     """What the operands cost beyond being read once."""
     read_overhead: float = 0
@@ -70,7 +72,7 @@ def xla_time(fusion: Fusion, profile: XlaProfile, card: Card) -> float:
     gemms = sum(gemm_time(gemm, card) for gemm in fusion.baseline.gemms)
     gemms += profile.rearranged_bytes / card.bandwidth
     fixed = _launches(fusion, profile) * LAUNCH + _ramp(fusion, profile)
-    fixed += fusion.baseline.further_kernels * SMALL_KERNEL
+    fixed += fusion.baseline.further_kernels * profile.small_kernel
     epilogue = _epilogue_time(fusion, profile, card)
     return fixed + gemms + epilogue + from_sources(fusion, profile, card).seconds
 

@@ -58,7 +58,7 @@ def namespace(machine: Machine) -> dict[str, Any]:
             wait=Waiting,
         ),
         "tma": SimpleNamespace(
-            async_load=machine.load,
+            async_load=lambda *args, cache_policy=None: machine.load(*args),
             async_store=machine.store,
             async_atomic_add=functools.partial(machine.store, adds=True),
             store_wait=machine.store_wait,
@@ -112,6 +112,7 @@ _PURE: dict[str, Any] = {
     "atomic_add": Pointer.add,
     "atomic_cas": Pointer.compare_and_swap,
     "barrier": lambda: None,  # A partition's warps run as one.
+    "CachePolicy": dict,
     "max": lambda x, axis=None, keep_dims=False: Tensor(values(x).max(axis, keepdims=keep_dims)),
     "arange": lambda start, stop, layout: Tensor(np.arange(start, stop, dtype=np.int32)),
     "cast": lambda x, dtype: Tensor(values(x)).to(dtype),

@@ -177,6 +177,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Any]] = {
     "cvt.rn.bf16x2.f32": lambda x: x.astype(dtypes.BF16),
     "cvt.rn.f16x2.f32": lambda x: x.astype(dtypes.F16),
     "lop3.b32": lambda x, y, z: x & y ^ z,
+    "shr.b32": lambda x, by, y, z: x >> by & y ^ z,
     "mul.rn.f32": np.multiply,
     "sub.rn.f32": np.subtract,
     "tanh.approx.f32": np.tanh,
@@ -185,9 +186,11 @@ _INSTRUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def inline_asm(text: str, constraints: str, args: Sequence[Any], dtype: Type, *_: Any) -> Tensor:
+def inline_asm(
+    text: str, constraints: str, args: Sequence[Any], dtype: Type, is_pure: bool, pack: int
+) -> Tensor:
     """Triton converts nothing for these, so the GPU would take another type's bits as they are."""
-    wanted = "float32" if constraints.endswith("f") else "int32"
+    wanted = "float32" if constraints.endswith("f") else "uint16" if pack == 2 else "int32"
     if others := {x.dtype.numpy.name for x in args if isinstance(x, Tensor)} - {wanted}:
         raise SimulationError(f"`{text}` takes {wanted}, and is given {others.pop()}")
     instruction = next(_INSTRUCTIONS[word] for word in text.split() if word in _INSTRUCTIONS)

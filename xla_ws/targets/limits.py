@@ -12,6 +12,8 @@ MAX_DECODING_HEAD = 640
 SHORTEST_PAGE = 8
 """The rows over which shared memory is swizzled. A page of a cache has a multiple of them."""
 
+RESIDENT_ACTIVATIONS = 2**15
+"""The elements that a skinny matmul keeps in shared memory, beside its ring of weights."""
 MAX_DOTS = 4
 """The most dots before one epilogue. Each may need an accumulator in registers."""
 MAX_CHAINED_DOTS = 2

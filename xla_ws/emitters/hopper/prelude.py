@@ -104,6 +104,49 @@ def bit_field_as_float(
 
 
 @gluon.jit
+def spliced(
+    word: gl.tensor,
+    position: gl.tensor,
+    mask: gl.constexpr,
+    rest: gl.constexpr,
+    dtype: gl.constexpr,
+) -> gl.tensor:
+    """The bits of `word >> position & mask ^ rest`. The two of a pair must have one position."""
+    text: gl.constexpr = (
+        "{ .reg .b32 t; and.b32 t, $2, 15; shr.b32 t, $1, t; lop3.b32 $0, t, $3, $4, 0x6A; }"
+    )
+    at = gl.to_tensor(position).to(gl.uint16)
+    operands = [word.to(gl.uint16), at, gl.full([], mask, gl.uint16), gl.full([], rest, gl.uint16)]
+    bits = gl.inline_asm_elementwise(text, "=r,r,r,r,r", operands, gl.uint16, True, 2)
+    return bits.to(dtype, bitcast=True)
+
+
+@gluon.jit
+def bit_field_in_pairs(
+    word: gl.tensor,
+    position: gl.tensor,
+    width: gl.constexpr,
+    is_signed: gl.constexpr,
+    dtype: gl.constexpr,
+) -> gl.tensor:
+    """As `bit_field_as_float`, to 16 bits. Each instruction serves two adjacent columns.
+
+    A byte does not fit the mantissa of a bf16, so its top bit becomes a float of its own.
+    """
+    sign: gl.constexpr = is_signed << (width - 1)
+    if dtype == gl.bfloat16 and width == 8:
+        low = spliced(word, position, 0x7F, 0x4300, dtype)
+        value = low - spliced(word, position, 0x80, 0x4380 - sign, dtype)
+        if not is_signed:
+            value += gl.full([], 128, dtype)
+    else:
+        zero: gl.constexpr = (0x4300 if dtype == gl.bfloat16 else 0x6400) + sign
+        value = spliced(word, position, (1 << width) - 1, zero, dtype)
+        value -= gl.full([], zero, gl.uint16).to(dtype, bitcast=True)
+    return value
+
+
+@gluon.jit
 def start_counting(counter: gl.tensor) -> gl.tensor:
     """Sets a counter to zero unless another CTA has, which a tag in its upper 56 bits shows."""
     tag = gl.full([], 0x7FC5A3F17FB9D400, gl.int64)

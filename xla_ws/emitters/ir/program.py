@@ -76,6 +76,8 @@ class Copy(Statement):
     at: tuple[Value, ...]
     """For `Rows`, only the column."""
     window: Window
+    evicts_first: bool = False
+    """Whether the tile is read only once, so that L2 should keep other data in its place."""
 
     @property
     def gathers(self) -> bool:

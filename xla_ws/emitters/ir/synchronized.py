@@ -51,6 +51,7 @@ class CopyIn(Statement):
     at: tuple[Value, ...]
     window: Window
     barrier: Barrier
+    evicts_first: bool = False
 
 
 @dataclass(frozen=True)

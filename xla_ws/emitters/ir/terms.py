@@ -158,6 +158,12 @@ class Buffer:
     """The value of every element, for a buffer that nothing writes."""
     feeds_mmas: bool = False
     """Whether it does so even if none reads it, because threads make their operand of it."""
+    is_resident: bool = False
+    """Whether the consumer fills all its slots and keeps them, behind barriers of its own."""
+
+    @property
+    def has_a_pipeline(self) -> bool:
+        return self.fill is None and not self.is_resident
 
     @property
     def slot_bytes(self) -> int:

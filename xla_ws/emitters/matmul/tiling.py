@@ -17,7 +17,7 @@ from xla_ws.targets.mma import MmaAtom
 from xla_ws.utils.integers import ceil_div
 
 _PAIR = Axis("pair", 1, 2)
-_WIDEST_FOR_THREADS = 1024
+_WIDEST_FOR_THREADS = 512
 """Against a wider operand, XLA's padded copy of a misaligned one costs less than `cp.async`."""
 
 

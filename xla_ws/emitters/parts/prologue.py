@@ -80,7 +80,7 @@ class SourceTile:
             at = _coordinates(placed, {**corner, **_looked_up(source, arguments, corner)})
             part = self.window.part(0, n, pieces)
             copies.append(Copy(tensor, at, part.T if placed.transposed else part))
-        self.copies: Block = tuple(copies)
+        self.copies = tuple(copies)
 
     def read(self, fragment: Fragment) -> Value:
         return Read(self.window, fragment.thinned(self._repeats))

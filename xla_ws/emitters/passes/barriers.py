@@ -40,7 +40,12 @@ from xla_ws.emitters.ir.synchronized import (
 )
 from xla_ws.emitters.ir.terms import Buffer, Read, Rows, Window, call
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.passes.pipelines import Pipeline, buffers_read, find_pipelines
+from xla_ws.emitters.passes.pipelines import (
+    Pipeline,
+    buffers_read,
+    fills_a_pipeline,
+    find_pipelines,
+)
 from xla_ws.emitters.passes.release import LastRead, place_releases
 from xla_ws.errors import BuildError
 
@@ -74,7 +79,7 @@ def insert_barriers(body: Block, p: BlockLevelParameters) -> Block:
     guarded = _guard(body, pipeline_of, held=frozenset(), is_wide=p.tile_n >= _WIDE)
 
     def in_its_slot(node: object) -> object:
-        if not isinstance(node, Window) or node.buffer.fill is not None:
+        if not isinstance(node, Window) or not node.buffer.has_a_pipeline:
             return node
         pipeline = pipeline_of[node.buffer]
         ring = dataclasses.replace(node.buffer, slots=pipeline.full.slots)
@@ -194,7 +199,7 @@ def _uses(block: Block, pipeline_of: Mapping[Buffer, Pipeline]) -> Iterator[_Use
                     yield _Use(pipeline, writes=[], reads=positions)
 
     for _, adjacent in itertools.groupby(enumerate(block), lambda item: type(item[1])):
-        site = {i: pipeline_of[s.window.buffer] for i, s in adjacent if isinstance(s, Copy | Write)}
+        site = {i: pipeline_of[s.window.buffer] for i, s in adjacent if fills_a_pipeline(s)}
         for pipeline in dict.fromkeys(site.values()):
             writes = [i for i in site if site[i] == pipeline]
             reads = [] if pipeline.is_carried else _readers(block, pipeline, after=max(site))

@@ -11,6 +11,7 @@ import collections
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from xla_ws.emitters.ir.program import (
     Block,
@@ -86,19 +87,23 @@ def find_pipelines(body: Block, p: BlockLevelParameters) -> list[Pipeline]:
 
 def buffers_written(statement: Statement) -> list[Buffer]:
     """Those that a statement or its body writes."""
-    return [s.window.buffer for s in statements((statement,)) if isinstance(s, Copy | Write)]
+    return [s.window.buffer for s in statements((statement,)) if fills_a_pipeline(s)]
+
+
+def fills_a_pipeline(statement: Statement) -> TypeGuard[Copy | Write]:
+    return isinstance(statement, Copy | Write) and statement.window.buffer.has_a_pipeline
 
 
 def buffers_read(statement: Statement) -> list[Buffer]:
-    """Those that a statement or its body reads. A buffer of constants needs no pipeline."""
+    """Those that a statement or its body reads."""
     buffers = find(Buffer, (*find(Mma, statement), *find(Read, statement)))
-    return [buffer for buffer in buffers if buffer.fill is None]
+    return [buffer for buffer in buffers if buffer.has_a_pipeline]
 
 
 def _sites(block: Block, loop: Loop | None) -> Iterator[_Site]:
     for _, group in itertools.groupby(block, type):
         adjacent = tuple(group)
-        if writes := tuple(s for s in adjacent if isinstance(s, Copy | Write)):
+        if writes := tuple(filter(fills_a_pipeline, adjacent)):
             yield _Site(writes, loop)
         for statement in adjacent:
             if isinstance(statement, Loop):

@@ -23,6 +23,7 @@ _IMPORTS = {
     "async_copy": "from triton.experimental.gluon.language.nvidia.ampere import async_copy",
     "libdevice": "from triton.language.extra import libdevice",
 }
+_EVICT_FIRST = "gl.CachePolicy(eviction_policy='evict_first')"
 _INDENT = "    "
 
 type Line = tuple[str, Statement | None]
@@ -224,7 +225,8 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
             return f"mbarrier.expect({_slot(s.barrier, s.slot)}, {s.bytes})"
         case synchronized.CopyIn():
             barrier, window = _slot(s.barrier, s.window.slot), _term(s.window)
-            return f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {window})"
+            policy = f", cache_policy={_EVICT_FIRST}" if s.evicts_first else ""
+            return f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {window}{policy})"
         case synchronized.GatherIn(rows=rows):
             where = rows.pointer, rows.offsets, s.column, rows.width, rows.vector
             return f"gather({_terms([*where, s.window])})"

@@ -20,9 +20,11 @@ from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.fixup import ThreadEpilogue
 from xla_ws.emitters.parts.scheduler import CTA, persistent_grid
 from xla_ws.emitters.parts.tile import Side, Tile
+from xla_ws.emitters.skinny_matmul.activations import Activations
 from xla_ws.emitters.skinny_matmul.main_loop import MainLoop
 from xla_ws.emitters.skinny_matmul.parameters import SkinnyParameters
 from xla_ws.emitters.skinny_matmul.statistics import RowStatistics
+from xla_ws.emitters.skinny_matmul.steps import Steps
 from xla_ws.emitters.skinny_matmul.tiling import Blocks, tiling_of
 from xla_ws.fusion.ir.indexing import Axis, extent
 from xla_ws.fusion.ir.instructions import ArgMax, Dot, Id
@@ -44,9 +46,11 @@ class _Emitter:
     def __init__(self, spec: SkinnySpec, p: SkinnyParameters, sms: int) -> None:
         self._spec, self._p, self._tiling = spec, p, tiling_of(spec, p.tile_m)
         self.arguments = Arguments()
-        self._rows = Side(spec.rows, _ROW, p.rows_for(extent(spec.rows)), Var("rows"))
-        self._row_tiles = ceil_div(extent(spec.rows), self._rows.size)
-        self._statistics = RowStatistics(spec, self.arguments, self._rows.size, p.tile_k)
+        height = p.rows_for(extent(spec.rows))
+        self._row_tiles = ceil_div(extent(spec.rows), height)
+        self._rows = Side(spec.rows, _ROW if self._row_tiles > 1 else 0, height, Var("rows"))
+        self._statistics = RowStatistics(spec, self.arguments, height, p.tile_k)
+        self._for_all_items: Block = ()
 
         tiles = self._row_tiles * sum(blocks.count for blocks in self._tiling.blocks)
         self.grid = persistent_grid(tiles * spec.parts, sms)
@@ -64,7 +68,7 @@ class _Emitter:
         for number, blocks in enumerate(self._tiling.blocks):
             loops.append(self._over_items(blocks, first_tile, f"b{number}_" if number else ""))
             first_tile += blocks.count * self._row_tiles
-        return (*self._statistics.statements, *loops)
+        return (*self._statistics.statements, *self._for_all_items, *loops)
 
     def _over_items(self, blocks: Blocks, first_tile: int, prefix: str) -> Loop:
         """The CTAs take the items of all branches in turn. Neighbours read the same rows."""
@@ -83,10 +87,12 @@ class _Emitter:
         loop = self._main_loop(blocks, prefix)
         stores, epilogue = self._store_sums(loop), self._epilogue(blocks, prefix)
         if self._counter is None:
+            self._for_all_items = loop.activations.before
             work = (*loop.statements, fixup.BARRIER, *stores, fixup.BARRIER, *epilogue)
         else:
             finish = fixup.if_last(self._counter, parts, epilogue)
-            work = (fixup.start(self._counter), *loop.statements, *stores, *finish)
+            start = (*loop.activations.before, fixup.start(self._counter))
+            work = (*start, *loop.statements, *stores, *finish)
         shift = -first_tile * parts % self.grid
         first = (CTA + shift) % self.grid if shift else CTA
         return Loop(_ITEM, first, tiles * parts, self.grid, (*locate, *work))
@@ -97,9 +103,11 @@ class _Emitter:
         own: tuple[Value, Value] = 0, steps
         if spec.parts > 1:
             own = _PART * steps // spec.parts, (_PART + 1) * steps // spec.parts
-        loop = MainLoop(
-            spec, tiling, self._p, self.arguments, self._statistics, self._rows, own, prefix
+        taken = Steps(tiling.depth, self._p.tile_k, *own)
+        activations = Activations(
+            spec, self._p, self.arguments, self._statistics, self._rows, taken
         )
+        loop = MainLoop(activations, tiling, prefix)
         dots = spec.expression.of_type(Dot)
         for panel in tiling.panels(blocks):
             loop.multiply(dots[panel.dot], tiling.weights[panel.dot], _COLUMN + panel.offset)
@@ -138,7 +146,7 @@ class _Emitter:
         return (Loop(_CHUNK, 0, stop, height, epilogue.statements, note="The epilogue."),)
 
     def _picked(self, i: Id, blocks: Blocks, epilogue: ThreadEpilogue) -> Value:
-        """The sum of a pick's parts, in order. The workspace is [tile, part, row, panel, column]."""
+        """The sum of a pick's parts, in order. The sums are [tile, part, row, panel, column]."""
         window = blocks.windows[i]
         first = self._tiling.panels(blocks).index(window) * self._tiling.width
         first += self._spec.picks[i].column.offset - window.offset

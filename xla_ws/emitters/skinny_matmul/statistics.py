@@ -15,7 +15,7 @@ from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Id, Reduction, Sum
 from xla_ws.fusion.skinny_matmul.spec import SkinnySpec
 
-_AT_A_TIME = 8192
+AT_A_TIME = 8192
 """The elements that a warpgroup loads at once."""
 _COLUMN = Var("column")
 
@@ -30,7 +30,7 @@ class RowStatistics:
         """Each reduction, and all that follows from those and has one value to a row."""
 
         terms = spec.activations.index.nested(spec.contracted)
-        width = min(_AT_A_TIME // rows, 2 ** (extent(terms) - 1).bit_length())
+        width = min(AT_A_TIME // rows, 2 ** (extent(terms) - 1).bit_length())
         columns = Side(terms, _COLUMN, width, Var("columns"))
         self._tile = Tile({}, Side(spec.rows, 0, rows, Var("rows")), columns)
         statements: list[Statement] = []

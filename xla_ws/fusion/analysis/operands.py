@@ -73,7 +73,12 @@ class Operands:
         self, load: Load, node: Node, dots: Collection[Node], pays: Callable[[Load], bool]
     ) -> Load:
         """Computes all that leads to an operand and serves only `dots`, such as a norm."""
-        extractor = _Extractor(_private(node, dots), self, load, None, ())
+        # A reduction runs along the dots' own axes, so they must reach every element once.
+        reads_all = (
+            load.index == indexing.row_major(load.index.nesting)
+            and extent(load.index.axes) == node.size
+        )
+        extractor = _Extractor(_private(node, dots, reduces=reads_all), self, load, None, ())
         found = self._found(extractor, load, node)
         return self._adopted(found, extractor) if found and pays(found) else self.plain(load, node)
 
@@ -121,7 +126,7 @@ def _decodes(node: Node) -> bool:
     return is_elementwise and not region.must_be_stored(node, (), but_for=lambda x: x.is_dot)
 
 
-def _private(operand: Node, dots: Collection[Node]) -> list[Node]:
+def _private(operand: Node, dots: Collection[Node], reduces: bool) -> list[Node]:
     """The nodes before `operand` that XLA need not compute if it does not compute `dots`."""
     found: dict[Node, None] = {}
 
@@ -133,7 +138,7 @@ def _private(operand: Node, dots: Collection[Node]) -> list[Node]:
     seen = {operand}
     while pending and len(found) < _MAX_NODES:
         _, node = heapq.heappop(pending)
-        is_reduction = node.op == "reduce" and node.operands[0].size == operand.size
+        is_reduction = reduces and node.op == "reduce" and node.operands[0].size == operand.size
         if (node.is_pointwise or node.is_view or is_reduction) and all(map(is_ours, node.users)):
             found[node] = None
             for x in set(node.operands) - seen:

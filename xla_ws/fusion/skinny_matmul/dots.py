@@ -14,6 +14,7 @@ from xla_ws.fusion.ir.indexing import Axes, Index, Inexpressible, Space, extent,
 from xla_ws.fusion.ir.instructions import Dot, Load, Reduction
 from xla_ws.hlo.graph import Node
 from xla_ws.options import Options
+from xla_ws.targets.limits import RESIDENT_ACTIVATIONS
 from xla_ws.utils.closure import closure
 
 _MOST_ROWS = 128
@@ -25,8 +26,6 @@ MOST_COMPUTED_ROWS = 64
 """Every CTA computes the left operand's prologue for itself, so that must be small."""
 _MOST_SLOTS = 512
 """For one column of the left operand, the issue slots that its prologue may take."""
-_MOST_REDUCED = 2**16
-"""The elements that a CTA can reduce while its first weights are on their way."""
 
 
 def weight_side(dot: Node) -> int:
@@ -140,5 +139,5 @@ def _pays(activations: Load, rows: Axes, over: Axes) -> bool:
         return False
     matrices = sum(set(x.axes).issuperset(rows + over) for x in activations.sources)
     work = operands.slots(activations, rows + over) + 4 * matrices
-    is_quick = not reductions or count * extent(over) * matrices <= _MOST_REDUCED
+    is_quick = count * extent(over) * max(matrices, 1) <= RESIDENT_ACTIVATIONS
     return count <= MOST_COMPUTED_ROWS and count * work <= _MOST_SLOTS and is_quick

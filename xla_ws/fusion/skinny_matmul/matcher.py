@@ -26,7 +26,7 @@ from xla_ws.hlo.graph import Node
 from xla_ws.targets.limits import MAX_DOTS
 
 _FILLS_THE_CARD = 8192
-"""With fewer columns, XLA splits the sum too, and adds the parts in a second kernel."""
+"""With fewer columns, XLA splits the sum too, and adds the parts in the kernel of the epilogue."""
 
 
 class SkinnyMatcher(Matcher):
@@ -132,13 +132,13 @@ def _baseline(spec: SkinnySpec, products: Products) -> XlaBaseline:
         gemms.append(dataclasses.replace(gemm, bytes=gemm.bytes + max(dot.rhs.bytes - widened, 0)))
 
     expression, prologue = spec.expression, Expression.of_prologue(spec.activations)
+    has_epilogue = any(x.op != "add" for x in expression.of_type(Pointwise).values())
     small_kernels = (
         bool(prologue.of_type(Reduction)),
-        spec.sizes["n"] < _FILLS_THE_CARD,
+        spec.sizes["n"] < _FILLS_THE_CARD and not has_epilogue,
         any(dot.rhs.is_computed for dot in spec.dots),
         len(spec.updates),
         len(expression.of_type(ArgMax)),
     )
-    has_epilogue = any(x.op != "add" for x in expression.of_type(Pointwise).values())
     read = sum(load.bytes for load in expression.of_type(Load).values())
     return XlaBaseline(tuple(gemms), read, has_epilogue, further_kernels=sum(small_kernels))

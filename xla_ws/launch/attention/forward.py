@@ -36,7 +36,7 @@ _LONG_MMA = 128
 """A head dimension from which the MMAs set the pace, so that it pays to keep them fed."""
 _RAMP = 4e-6
 """From the launch to the first MMA and from the last to the end, in our kernel or in XLA's."""
-_DECODING_RAMP = 2e-6
+_DECODING_RAMP = 0.5e-6
 """Ours, with one tile of queries and a few blocks of keys."""
 _DECODING_MARGIN = Margin(0.05, 0.5e-6)
 _MOST_DECODED = 8192

@@ -19,7 +19,8 @@ from xla_ws.launch.cuda.toolkit import Tool
 from xla_ws.targets.cards import HOPPER
 
 CAPABILITY = HOPPER.capability
-_FLAGS = "-v", f"-arch=sm_{CAPABILITY}a"
+_FLAGS = "-v", f"-arch=sm_{CAPABILITY}a", "-lineinfo", "-suppress-debug-info"
+"""The line tables would be most of a cubin, and a call takes longer the larger that is."""
 _SCRATCH_FOLDERS = None, "/dev/shm"
 """The usual temporary folder, and one in memory for when that is full."""
 _PTX, _CUBIN = "kernel.ptx", "kernel.cubin"

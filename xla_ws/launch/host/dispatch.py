@@ -1,6 +1,7 @@
 """A kernel as a JAX function: jax-triton's custom call, or a callback into the simulator."""
 
 import base64
+import hashlib
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -154,8 +155,10 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
             *(gpu_triton.create_scalar_parameter(size, "i32") for size in tensor.shape),
             *(gpu_triton.create_scalar_parameter(stride, "i64") for stride in tensor.strides),
         ]
+    # JAX hashes a call's bytes each time that it runs, and needs the PTX only as a cache key.
+    digest = hashlib.sha256(binary.cubin.encode()).hexdigest()
     code = gpu_triton.TritonKernel(
-        binary.name, binary.threads // WARP, 1, binary.shared_memory, binary.ptx, "", CAPABILITY
+        binary.name, binary.threads // WARP, 1, binary.shared_memory, digest, "", CAPABILITY
     )
     call = gpu_triton.TritonKernelCall(code, kernel.program.grid, 1, 1, parameters)
     opaque = zlib.compress(call.to_proto(binary.name, b"") + _module_image(binary.cubin))

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.emitters.ir.terms import Var
-from xla_ws.emitters.parts import prologue, split_operands
+from xla_ws.emitters.parts import pairs, prologue, split_operands
 from xla_ws.emitters.parts.tile import Side
-from xla_ws.emitters.skinny_matmul import main_loop
+from xla_ws.emitters.skinny_matmul import activations, main_loop
+from xla_ws.emitters.skinny_matmul.operands import is_decoded
 from xla_ws.emitters.skinny_matmul.parameters import SkinnyParameters
 from xla_ws.emitters.skinny_matmul.tiling import tiling_of
 from xla_ws.fusion.analysis import operands
@@ -26,23 +27,25 @@ from xla_ws.targets.cards import Card
 from xla_ws.targets.mma import WARPGROUP_THREADS
 from xla_ws.utils.integers import ceil_div
 
-XLA_RAMP = 2.5e-6
-_RAMP = 2e-6
+XLA_RAMP = 1.3e-6
+_RAMP = 1e-6
 """From the launch to the first weights, and from the last to the end of the epilogue."""
+_PROLOGUE = 0.5e-6
+"""The part of the activations' prologue that the ring of weights does not hide."""
 _STEP_CYCLES = 150
 _ITEM_CYCLES = 800
 _SLOTS_TO_NARROW = 1
-_LONE_WARPGROUP = 1.25
-"""It has no other to issue instructions while it waits for a result."""
+_STALLS = 2.2
+"""The time that decoding takes, over that of its issue slots. The MMAs hide none of it."""
+_LOAD_CYCLES = 900
+"""What a step waits for activations that the threads load in it."""
 _BOOST = 1.25
 """The clock of a kernel that waits for memory, over that under sustained matrix work."""
-_FEWEST_MMA_COLUMNS = 32
-"""A narrower MMA takes as long."""
 
 
 @dataclass(frozen=True)
 class Counts:
-    """What the largest item has, with a whole sum."""
+    """What the largest item has. Its `steps` are those of the whole sum."""
 
     items: int
     steps: int
@@ -55,6 +58,8 @@ class Counts:
     accumulator_columns: int
     registers: int
     """What a thread holds at once, of accumulators, of operands and of what it has prefetched."""
+    computes_activations: bool
+    """Whether each step does, for want of room to keep them."""
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
@@ -70,15 +75,17 @@ class Counts:
         panel_bytes = p.tile_m * columns(weights.source) * weights.source.dtype.itemsize
         accumulators = panels * tiling.lanes * rows * (2 if main_loop.adds_by_threads(spec) else 1)
         registers, step_bytes = accumulators // 2, panels * panel_bytes
-        if main_loop.is_decoded(weights, spec):
+        if is_decoded(weights, spec):
             in_flight = min(panels * tiling.lanes, 2) * weights.parts * p.tile_k // 4
             beside = (x for x in weights.sources if x != weights.source)
             small = sum(4 * min(columns(x), p.tile_k // 4) for x in beside)
             words = min(columns(weights.source), p.tile_k // 2) // (2 if tiling.lanes > 1 else 1)
             registers += in_flight + words + panels * tiling.lanes * small
-        if main_loop.copies_activations(spec, tiling.depth):
+        are_copied = activations.are_copied(spec, tiling.depth)
+        computes = not are_copied and not activations.resident_steps(spec, tiling.depth, p)
+        if are_copied:
             step_bytes += rows * p.tile_k * OPERAND_BYTES
-        else:
+        if computes:
             words = sum(x.dtype.itemsize for x in spec.activations.sources) // 2
             registers += words * rows * p.tile_k // (p.warpgroups * WARPGROUP_THREADS)
         items = ceil_div(extent(spec.rows), rows) * sum(x.count for x in tiling.blocks)
@@ -93,6 +100,7 @@ class Counts:
             step_bytes=step_bytes,
             accumulator_columns=accumulators,
             registers=registers,
+            computes_activations=computes,
         )
 
     def waves(self, card: Card, parts: int = 1) -> int:
@@ -107,8 +115,9 @@ def seconds(spec: SkinnySpec, p: SkinnyParameters, card: Card) -> float:
     item = ceil_div(counts.steps, spec.parts) * step + _ITEM_CYCLES + passing
     clock = card.clock * _BOOST
     busy = overlapped(counts.waves(card, spec.parts) * item / clock, spec.bytes / card.bandwidth)
+    starting = _PROLOGUE if spec.activations.is_computed else 0
     finishing = spec.parts * passing / clock + (FIXUP if spec.parts > 1 else 0)
-    return LAUNCH + _RAMP + busy + finishing
+    return LAUNCH + _RAMP + starting + busy + finishing
 
 
 def _computing(spec: SkinnySpec, p: SkinnyParameters, counts: Counts, card: Card) -> float:
@@ -116,12 +125,13 @@ def _computing(spec: SkinnySpec, p: SkinnyParameters, counts: Counts, card: Card
     weights, x = spec.dots[0].rhs, spec.activations
     elements = counts.panels * counts.lanes * p.tile_m * p.tile_k
     mmas = len(split_operands.products(weights.parts, x.parts))
-    multiplying = mmas * elements * max(counts.rows, _FEWEST_MMA_COLUMNS) / card.fmas / 2
-    slots = 0
-    if main_loop.is_decoded(weights, spec):
+    cycles = _STEP_CYCLES + mmas * elements * counts.rows * _BOOST / card.fmas
+    slots = 0.0
+    if is_decoded(weights, spec):
         own = operands.slots(weights, weights.source.axes)
         slots += elements * (own + _SLOTS_TO_NARROW * weights.parts)
-    if not main_loop.copies_activations(spec, tiling_of(spec, p.tile_m).depth):
+        slots /= 2 if pairs.applies(weights, spec.operand_type) else 1
+    if counts.computes_activations:
         slots += counts.rows * p.tile_k * (operands.slots(x, spec.contracted) + 2 * x.parts)
-    decoding = slots / ISSUE_SLOTS * (_LONE_WARPGROUP if p.warpgroups == 1 else 1)
-    return _STEP_CYCLES + overlapped(multiplying * _BOOST, decoding)
+        cycles += _LOAD_CYCLES
+    return cycles + _STALLS * slots / ISSUE_SLOTS

@@ -8,7 +8,8 @@ from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import StoredParameters
 from xla_ws.emitters.parts.arguments import Arguments
-from xla_ws.emitters.skinny_matmul import main_loop, program, tiling
+from xla_ws.emitters.skinny_matmul import program, tiling
+from xla_ws.emitters.skinny_matmul.operands import is_decoded
 from xla_ws.emitters.skinny_matmul.parameters import SkinnyParameters
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.ir.expression import Expression
@@ -18,6 +19,7 @@ from xla_ws.fusion.skinny_matmul.spec import SkinnySpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode
+from xla_ws.launch.roofline import LAUNCH
 from xla_ws.launch.skinny_matmul import cost
 from xla_ws.launch.skinny_matmul.cost import Counts
 from xla_ws.launch.skinny_matmul.host import SkinnyHostCode
@@ -88,7 +90,12 @@ class SkinnyFamily(KernelFamily[SkinnySpec, SkinnyParameters]):
         return Estimate(cost.seconds(spec, p, card))
 
     def xla_profile(self, fusion: Fusion) -> XlaProfile:
-        return XlaProfile(merges_dots=True, ramp=cost.XLA_RAMP)
+        """XLA writes out weights that are scaled or shifted, and converts others in its GEMM."""
+        scaled = (dot.rhs for dot in fusion.spec.dots if len(dot.rhs.sources) > 1)
+        copied = sum(x.bytes + extent(x.index.axes) * x.dtype.itemsize for x in scaled)
+        return XlaProfile(
+            merges_dots=True, ramp=cost.XLA_RAMP, small_kernel=LAUNCH, rearranged_bytes=copied
+        )
 
     def host_code(self, bound: BoundKernel) -> HostCode:
         return SkinnyHostCode(bound)
@@ -99,8 +106,8 @@ def _tiles(spec: SkinnySpec) -> Iterator[SkinnyParameters]:
     rows = extent(spec.rows)
     widest = min(max(2 ** (rows - 1).bit_length(), 16), 256)
     heights = (n for n in (widest, widest // 2, widest // 4) if n >= 16)
-    is_decoded = main_loop.is_decoded(spec.dots[0].rhs, spec)
-    for warpgroups, tile_n in itertools.product((1, 2) if is_decoded else (1,), heights):
+    decodes = is_decoded(spec.dots[0].rhs, spec)
+    for warpgroups, tile_n in itertools.product((1, 2) if decodes else (1,), heights):
         tiles = (
             SkinnyParameters(
                 warpgroups * MMA_ROWS, tile_n, tile_k, warps=warpgroups * WARPGROUP, piece=16
