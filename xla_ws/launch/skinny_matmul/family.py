@@ -19,18 +19,21 @@ from xla_ws.fusion.skinny_matmul.spec import SkinnySpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode
-from xla_ws.launch.roofline import LAUNCH
+from xla_ws.launch.roofline import LAUNCH, SMALL_KERNEL
 from xla_ws.launch.skinny_matmul import cost
 from xla_ws.launch.skinny_matmul.cost import Counts
 from xla_ws.launch.skinny_matmul.host import SkinnyHostCode
 from xla_ws.launch.skinny_matmul.key_format import SkinnyFormat
 from xla_ws.launch.xla_cost import XlaProfile
+from xla_ws.pointwise import OPS
 from xla_ws.targets.cards import ALIGNMENT, Card
 from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
 from xla_ws.utils.integers import ceil_div
 
 _RING = 192 * 1024
 """The bytes of weights that a CTA keeps in flight."""
+_COSTLY = 16
+"""The issue slots of an operation that XLA does not repeat in each of its consumers."""
 _MOST_STAGES = 16
 _MOST_PARTS = 16
 _MOST_SUMS = 64
@@ -90,11 +93,17 @@ class SkinnyFamily(KernelFamily[SkinnySpec, SkinnyParameters]):
         return Estimate(cost.seconds(spec, p, card))
 
     def xla_profile(self, fusion: Fusion) -> XlaProfile:
-        """XLA writes out weights that are scaled or shifted, and converts others in its GEMM."""
+        """XLA writes out weights that are scaled or shifted, and converts others in its GEMM.
+
+        It has a kernel of its own for a costly input too, such as a rotary embedding's cosines.
+        """
         scaled = (dot.rhs for dot in fusion.spec.dots if len(dot.rhs.sources) > 1)
-        copied = sum(x.bytes + extent(x.index.axes) * x.dtype.itemsize for x in scaled)
+        written = sum(x.bytes + extent(x.index.axes) * x.dtype.itemsize for x in scaled)
+        inputs = (x.node.op for x in fusion.copies if not x.is_shared)
+        costly = sum(op in OPS and OPS[op].cost >= _COSTLY for op in inputs)
+        ramp = cost.XLA_RAMP + costly * SMALL_KERNEL
         return XlaProfile(
-            merges_dots=True, ramp=cost.XLA_RAMP, small_kernel=LAUNCH, rearranged_bytes=copied
+            merges_dots=True, ramp=ramp, small_kernel=LAUNCH, rearranged_bytes=written
         )
 
     def host_code(self, bound: BoundKernel) -> HostCode:
