@@ -48,6 +48,7 @@ RANGES = {
     "not beyond": lambda key, n: ~(key > n),
     "a window": lambda key, n: (key <= n) & (n - key < 200),
     "after padding": lambda key, n: (key + 1 > n - 100) & (key < n),
+    "as floats": lambda key, n: (key < n).astype(F32).astype(BF16) != 0,
     "only if long": lambda key, n: (key < n) & (n > 100),
 }
 LENGTHS = [(130, 599), (0, 600), (64, 512), (-5, 2**31 - 1), (-(2**31), 1)]

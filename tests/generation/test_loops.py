@@ -1,5 +1,6 @@
 """Whole decoders: their launches, and caches that stay where they are."""
 
+import functools
 import re
 
 import jax
@@ -17,12 +18,25 @@ from xla_ws.bench.workloads import generation
 HEADS, HEAD = 4, 64
 
 
-def layer(x, w, k, v, at):
+def by_a_slice(cache, new, at):
+    return lax.dynamic_update_slice_in_dim(cache, new, at, 1)
+
+
+def by_a_scatter(cache, new, at):
+    return cache.at[:, at].set(new[:, 0])
+
+
+def by_rows(cache, new, at):
+    rows = jnp.arange(len(new))
+    return cache.at[rows, at - rows].set(new[:, 0])
+
+
+def layer(x, w, k, v, at, write=by_a_slice):
     """`k` is read before `v` is written, as some programs order it."""
     q, new_k, new_v = ((x @ w[n]).reshape(len(x), 1, HEADS, HEAD) for n in range(3))
-    k = lax.dynamic_update_slice_in_dim(k, new_k, at, 1)
+    k = write(k, new_k, at)
     keys = jnp.repeat(k, 2, 2)
-    v = lax.dynamic_update_slice_in_dim(v, new_v, at, 1)
+    v = write(v, new_v, at)
     y = attend(jnp.tile(q, (1, 1, 2, 1)), keys, jnp.repeat(v, 2, 2), jnp.full(len(x), at + 1))
     return x + y[:, 0, ::2].reshape(x.shape), k, v
 
@@ -35,9 +49,9 @@ def restacked(x, ws, cache, at):
     return x, jnp.stack(layers, 1)
 
 
-def scanned(x, ws, cache, at, reverse=False):
+def scanned(x, ws, cache, at, reverse=False, write=by_a_slice):
     def step(x, entry):
-        x, *kv = layer(x, entry[0], *entry[1], at)
+        x, *kv = layer(x, entry[0], *entry[1], at, write)
         return x, kv
 
     return lax.scan(step, x, (ws, cache), reverse=reverse)
@@ -65,6 +79,19 @@ def carried(x, ws, cache, at):
     return lax.fori_loop(0, len(ws), step, (x, cache))
 
 
+def written_back(x, ws, cache, at, write=by_a_slice, is_unrolled=False, shift=0):
+    def step(n, state):
+        x, stacks = state
+        x, *kv = layer(x, ws[n], *(stack[n] for stack in stacks), at, write)
+        return x, [
+            stack.at[n + shift if shift else n].set(y) for stack, y in zip(stacks, kv, strict=True)
+        ]
+
+    if is_unrolled:
+        return functools.reduce(lambda state, n: step(n, state), range(len(ws)), (x, cache))
+    return lax.fori_loop(0, len(ws), step, (x, cache))
+
+
 def programs(make, batch, slots):
     entry = slots, HEADS, HEAD
     apart = [make(n, 3, batch, *entry) for n in (2, 3)]
@@ -74,6 +101,13 @@ def programs(make, batch, slots):
         "scanned in reverse": (lambda *xs: scanned(*xs, reverse=True), apart),
         "scanned in one array": (scanned_in_one_array, make(2, 3, 2, batch, *entry)),
         "carried": (carried, apart),
+        "scanned with scatters": (functools.partial(scanned, write=by_a_scatter), apart),
+        "scanned by rows": (functools.partial(scanned, write=by_rows), apart),
+        "written back": (written_back, apart),
+        "written back unrolled": (
+            functools.partial(written_back, write=by_rows, is_unrolled=True),
+            apart,
+        ),
     }
 
 
@@ -99,6 +133,14 @@ def test_more_layers_than_the_type_of_the_position_can_count():
         return lax.scan(step, x, cache)[1]
 
     check(fn, normal(0, 1, 32), normal(1, 32, 32), normal(2, 130, 2, 32), jnp.int8(1))
+
+
+@pytest.mark.parametrize("is_unrolled", [False, True])
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_a_layer_that_is_written_back_elsewhere_goes_there(shift, is_unrolled):
+    fn = functools.partial(written_back, shift=shift, is_unrolled=is_unrolled)
+    _, cache = programs(normal, 2, 72)["written back"]
+    check(fn, normal(0, 2, 256), normal(1, 3, 3, 256, 256, scale=1 / 16), cache, jnp.int32(9))
 
 
 def test_a_stack_in_another_order_is_left_as_it_is():

@@ -8,12 +8,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xla_ws.dtypes import I32, I64
+from xla_ws.dtypes import BOOL, I32, I64
 from xla_ws.fusion.attention.masks import Mask
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, extent, row_major
-from xla_ws.fusion.ir.instructions import Id, Iota, Pointwise, Probability
+from xla_ws.fusion.ir.instructions import Constant, Id, Iota, Pointwise, Probability
 from xla_ws.fusion.ir.multiples import multiples
 from xla_ws.fusion.ir.selects import Predicate, as_masked
 
@@ -109,6 +109,8 @@ def _conjuncts(expression: Expression, kept: Predicate, keys: Axes) -> Iterator[
     elif x.op == ("and" if kept.keeps else "or"):
         for arg in x.args:
             yield from _conjuncts(expression, Predicate(arg, kept.keeps), keys)
+    elif (flag := _flag(expression, x)) is not None:
+        yield from _conjuncts(expression, Predicate(flag, kept.keeps), keys)
     elif x.op == "compare" and (relation := dict(x.attributes)["relation"]) in _NEGATED:
         relation = relation if kept.keeps else _NEGATED[relation]
         a, b = (_affine(expression, arg, keys) for arg in x.args)
@@ -118,6 +120,23 @@ def _conjuncts(expression: Expression, kept: Predicate, keys: Axes) -> Iterator[
         yield excess if relation.endswith("=") else excess + Affine(offset=-1)
     else:
         raise _NoRange
+
+
+def _flag(expression: Expression, test: Pointwise) -> Id | None:
+    """The boolean in `convert(boolean) != 0`. Flax keeps its masks as floats."""
+    if test.op == "compare":
+        zero = expression[test.args[1]]
+        is_zero = isinstance(zero, Constant) and zero.value == 0
+        if not is_zero or dict(test.attributes)["relation"] not in ("!=", ">"):
+            return None
+    elif test.op != "convert":
+        return None
+    i = test.args[0]
+    while (x := expression[i]).dtype != BOOL:
+        if not isinstance(x, Pointwise) or x.op not in ("convert", "as_written"):
+            return None
+        i = x.args[0]
+    return i
 
 
 def _affine(expression: Expression, i: Id, keys: Axes) -> Affine:

@@ -13,6 +13,7 @@ _ALSO_PURE = (
     *hints.CONSTRAINTS,
     *(f"stablehlo.{x}" for x in ("constant", "concatenate", "slice", "dynamic_slice")),
     "stablehlo.dynamic_update_slice",
+    "stablehlo.scatter",
 )
 """These can be erased even in the forms that `decode` does not know."""
 

@@ -5,6 +5,7 @@
     cache = stack(a, b)
 
 A scan that takes the caches in as `xs` and gives them out as `ys` becomes one that carries them.
+A layer that is taken out, updated and written back is updated in the stack likewise.
 Attention then reads its layer in the stack, and no layer is copied.
 """
 
@@ -16,14 +17,16 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws.hlo import build, decode, flow, frontend, walk
-from xla_ws.hlo.regions import counters, edit, reshapes
+from xla_ws.hlo.graph import Start
+from xla_ws.hlo.idioms import indexed
+from xla_ws.hlo.regions import counters, edit, layer_indices, reshapes
 from xla_ws.utils.closure import closure
 
 type _Place = tuple[int | ir.Value, ...]
 """For each dimension of a stack, the one position that a part has there, or `_ALL`."""
 
 _ALL = -1
-_UPDATE = "stablehlo.dynamic_update_slice"
+_UPDATE, _SCATTER = "stablehlo.dynamic_update_slice", "stablehlo.scatter"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,11 @@ class _Part:
         shape = self.stack.type.shape
         return [d for d, at in enumerate(self.place) if at == _ALL and shape[d] > 1]
 
+    @property
+    def outer(self) -> int:
+        """How many dimensions there are, up to the last along which it has one position."""
+        return max((d + 1 for d, at in enumerate(self.place) if at != _ALL), default=0)
+
     def at(self, positions: dict[int, int | ir.Value]) -> _Place:
         return tuple(positions.get(d, at) for d, at in enumerate(self.place))
 
@@ -47,8 +55,11 @@ class _Part:
 def update_in_place(module: ir.Module) -> None:
     functions = (op for op in walk.functions(module) if not walk.is_private(op))
     for function in functions:
-        if not walk.collected(function, stablehlo.DynamicUpdateSliceOp):
+        kinds = stablehlo.DynamicUpdateSliceOp, stablehlo.ScatterOp
+        if not any(walk.collected(function, kind) for kind in kinds):
             continue
+        for op in [x for x in walk.collected(function) if x.name in (_UPDATE, _SCATTER)]:
+            _write_back(op)
         for loop in walk.collected(function, stablehlo.WhileOp):
             if edit.holds_a_dot(loop) and not frontend.pin(loop):
                 _carry(loop)
@@ -59,6 +70,34 @@ def update_in_place(module: ir.Module) -> None:
                 join.result.replace_all_uses_with(_updated(part.stack, part))
                 replaced.append(join.result)
         edit.prune(replaced)
+
+
+def _write_back(op: ir.Operation) -> None:
+    """Rewrites `stack.at[n].set(update(stack[n]))`."""
+    stack, entry = op.operands[0], op.operands[2 if op.name == _SCATTER else 1]
+    part = _traced(entry)
+    if not part or part.stack != reshapes.origin(stack) or part.outer != 1:
+        return
+    layers = _layers_written(op)
+    if layers and layers == layer_indices.values_of(part.place[0]) and _is_private(part, op):
+        op.result.replace_all_uses_with(_updated(stack, part))
+        edit.prune([op.result])
+
+
+def _layers_written(update: ir.Operation) -> range | None:
+    """None unless it replaces a whole layer, which is known to be in range."""
+    how = indexed.attributes(update).get("writes")
+    if not how or any(x != 0 for x in how.starts[1:]):
+        return None
+    part = update.operands[2 if update.name == _SCATTER else 1].type.shape
+    sizes = [1 if d is None else part[d] for d in how.along]
+    if sizes != [1, *update.result.type.shape[1:]]:
+        return None
+    start = how.starts[0]
+    index = update.operands[start.operand] if isinstance(start, Start) else start
+    layers = layer_indices.values_of(index)
+    is_in_range = layers and layers.start >= 0 and layers.stop <= update.result.type.shape[0]
+    return layers if is_in_range else None
 
 
 def _carry(loop: ir.Operation) -> None:
@@ -101,17 +140,30 @@ def _part(value: ir.Value, depth: int = 16) -> _Part:
     if op.name == "stablehlo.concatenate":
         return _joined(op, [_part(x, depth - 1) for x in op.operands]) or itself
     is_view = decode.name_of(op) == "reshape" and _spanned(value) == _spanned(op.operands[0])
-    if not is_view and op.name not in (_UPDATE, "stablehlo.slice", "stablehlo.dynamic_slice"):
+    is_slice = op.name in ("stablehlo.slice", "stablehlo.dynamic_slice")
+    if not (is_view or is_slice or op.name in (_UPDATE, _SCATTER)):
         return itself
     part = _part(op.operands[0], depth - 1)
-    if op.name == _UPDATE:
-        is_first = part.place != (_ALL,) * len(part.place) and not part.updates
-        can_count_layers = is_first and op.operands[2].type.element_type.width >= 32
-        return replace(part, updates=((op, part.place),)) if can_count_layers else itself
+    if op.name in (_UPDATE, _SCATTER):
+        return replace(part, updates=((op, part.place),)) if _can_move(op, part) else itself
     if part.updates:
         return part if is_view else itself
     place = part.place if is_view else _sliced(op, part)
     return itself if place is None else replace(part, place=place)
+
+
+def _can_move(update: ir.Operation, part: _Part) -> bool:
+    """Whether an update of a part can be made in the stack. Its indices must count the layers."""
+    if part.updates or not part.outer or "writes" not in indexed.attributes(update):
+        return False
+    is_contiguous = all(d >= part.outer for d in part.dimensions)
+    return _index(update).type.element_type.width >= 32 and (
+        update.name == _UPDATE or is_contiguous
+    )
+
+
+def _index(update: ir.Operation) -> ir.Value:
+    return update.operands[1 if update.name == _SCATTER else 2]
 
 
 def _sliced(op: ir.Operation, part: _Part) -> _Place | None:
@@ -203,23 +255,28 @@ def _rounds(
 
 
 def _update(stack: ir.Value, op: ir.Operation, part: _Part) -> ir.Value:
+    if op.name == _SCATTER:
+        return layer_indices.scattered_into(stack, _starts(part.place[: part.outer], op), op)
     old, new, *starts = op.operands
     own = dict(zip(part.dimensions, _dimensions(old), strict=True))
     shape = [new.type.shape[own[d]] if d in own else 1 for d in range(len(part.place))]
     at = part.at({d: starts[n] for d, n in own.items()})
-    return stablehlo.dynamic_update_slice(stack, build.reshaped(new, shape), _starts(at, starts[0]))
+    return stablehlo.dynamic_update_slice(stack, build.reshaped(new, shape), _starts(at, op))
 
 
 def _entry(stack: ir.Value, op: ir.Operation, place: _Place) -> ir.Value:
     sizes = [size if at == _ALL else 1 for size, at in zip(stack.type.shape, place, strict=True)]
-    entry = stablehlo.dynamic_slice(stack, _starts(place, op.operands[2]), sizes)
+    entry = stablehlo.dynamic_slice(stack, _starts(place, op), sizes)
     return build.reshaped(entry, op.result.type.shape)
 
 
-def _starts(place: _Place, model: ir.Value) -> list[ir.Value]:
+def _starts(place: _Place, update: ir.Operation) -> list[ir.Value]:
+    """They have the type of the update's own."""
+    scalar = build.like(_index(update), ())
+
     def start(at: int | ir.Value) -> ir.Value:
         if not isinstance(at, ir.Value):
-            return build.full(max(at, 0), model)
-        return at if at.type == model.type else stablehlo.convert(model.type, at)
+            return build.full(max(at, 0), _index(update), ())
+        return at if at.type == scalar else stablehlo.convert(scalar, at)
 
     return list(map(start, place))

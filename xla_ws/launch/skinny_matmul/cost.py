@@ -37,6 +37,8 @@ _ITEM_CYCLES = 800
 _SLOTS_TO_NARROW = 1
 _STALLS = 2.2
 """The time that decoding takes, over that of its issue slots. The MMAs hide none of it."""
+_IN_STEP = 1.25
+"""Two warpgroups of one consumer wait for each other at barriers."""
 _LOAD_CYCLES = 900
 """What a step waits for activations that the threads load in it."""
 _BOOST = 1.25
@@ -134,4 +136,4 @@ def _computing(spec: SkinnySpec, p: SkinnyParameters, counts: Counts, card: Card
     if counts.computes_activations:
         slots += counts.rows * p.tile_k * (operands.slots(x, spec.contracted) + 2 * x.parts)
         cycles += _LOAD_CYCLES
-    return cycles + _STALLS * slots / ISSUE_SLOTS
+    return cycles + _STALLS * slots / ISSUE_SLOTS * (_IN_STEP if p.warpgroups > 1 else 1)
