@@ -90,6 +90,8 @@ class _Names:
         return [terms[result] for result in expression.results]
 
     def _assigned(self, term: str) -> str:
+        if term.isidentifier():
+            return term
         variable = f"t{len(self.lines)}"
         self.lines.append(f"{variable} = {term}")
         return variable
@@ -147,8 +149,12 @@ def _pointwise(instruction: Pointwise, args: list[str]) -> str:
         return f"(-{args[0]})"
     if op in ("as_written", "kept"):
         return args[0]
+    attributes = dict(instruction.attributes)
+    if op in ("bit_field", "bit_field_as_float") and attributes["width"] == 8:  # A plain byte.
+        return (
+            args[0] if op == "bit_field" else f"{dtypes.short_name(instruction.dtype)}({args[0]})"
+        )
     if op in ("bit_field", "bit_field_as_float"):
-        attributes = dict(instruction.attributes)
         return f"{'i' if attributes['is_signed'] else 'ui'}{attributes['width']}({args[0]})"
     name = dtypes.short_name(instruction.dtype) if op == "convert" else _NAMES.get(op, op)
     return f"{name}({', '.join(args)})"
