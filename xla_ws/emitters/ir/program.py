@@ -167,7 +167,9 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(statement.body)
 
 
-def find[T](kind: type[T], node: object, *, into_bodies: bool = True) -> list[T]:
+def find[T](
+    kind: type[T] | tuple[type[T], ...], node: object, *, into_bodies: bool = True
+) -> list[T]:
     """Every distinct `kind` in a statement, a block or a term, in order of appearance."""
     found: dict[T, None] = {}
     seen: set[int] = set()  # Terms share their parts, which a plain walk would meet many times.

@@ -18,6 +18,9 @@ class Barrier:
     count: int
 
 
+type _Memory = Tensor | Pointer | Buffer | Barrier
+
+
 @dataclass(frozen=True)
 class Wait(Statement):
     """Blocks until the phase of this parity has completed. At the start, parity 1 has."""
@@ -110,10 +113,6 @@ class Partition:
     @property
     def captures(self) -> list[str]:
         """The names of the memory that it uses."""
-        memories: list[Tensor | Pointer | Buffer | Barrier] = [
-            *find(Tensor, self.body),
-            *find(Pointer, self.body),
-            *find(Buffer, self.body),
-            *find(Barrier, self.body),
-        ]
-        return [memory.name for memory in memories]
+        kinds: tuple[type[_Memory], ...] = Tensor, Pointer, Buffer, Barrier
+        memories = find(kinds, self.body)
+        return [x.name for kind in kinds for x in memories if isinstance(x, kind)]

@@ -96,7 +96,7 @@ def fills_a_pipeline(statement: Statement) -> TypeGuard[Copy | Write]:
 
 def buffers_read(statement: Statement) -> list[Buffer]:
     """Those that a statement or its body reads."""
-    buffers = find(Buffer, (*find(Mma, statement), *find(Read, statement)))
+    buffers = find(Buffer, tuple(find((Mma, Read), statement)))
     return [buffer for buffer in buffers if buffer.has_a_pipeline]
 
 

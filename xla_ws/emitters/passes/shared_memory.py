@@ -66,12 +66,14 @@ def _as_stored(store: Store) -> tuple[DType, tuple[int, int]]:
 
 def bytes_needed(partitions: Sequence[Partition]) -> int:
     """An upper bound on the shared memory that Triton will allocate."""
-    bodies = tuple(partition.body for partition in partitions)
-    buffers = (buffer.slots * buffer.slot_bytes for buffer in find(Buffer, bodies))
-    barriers = (round_up(8 * barrier.slots, 16) for barrier in find(Barrier, bodies))
+    used = find((Buffer, Barrier, Effect, Call), tuple(p.body for p in partitions))
+    buffers = (x.slots * x.slot_bytes for x in used if isinstance(x, Buffer))
+    barriers = (round_up(8 * x.slots, 16) for x in used if isinstance(x, Barrier))
     # Triton passes each partition its arguments through shared memory.
     arguments = 64 + sum(8 * len(p.captures) * p.copies for p in partitions)
-    has_scratch = find(Effect, bodies) or any("gl.max(" in x.template for x in find(Call, bodies))
+    has_scratch = any(
+        isinstance(x, Effect) or (isinstance(x, Call) and "gl.max(" in x.template) for x in used
+    )
     scratch = _SCRATCH if has_scratch else 0
     return sum(round_up(size, 128) for size in buffers) + sum(barriers) + arguments + scratch
 
