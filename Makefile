@@ -1,12 +1,21 @@
 BIN := .venv/bin
 SETUP := pyproject.toml constraints.txt scripts/setup
 PYTEST := $(BIN)/python -m pytest -q -n auto
-tests = $(foreach x,$(1),$(wildcard tests/test_$(x).py tests/*/test_$(x).py))
+tests = $(strip $(foreach x,$(1),$(wildcard tests/test_$(x).py tests/*/test_$(x).py)))
 
 # What JAX's way of lowering a program can break: the hook, matching, regions and XLA's compiler.
 HOOK := jax_internals backend
 MATCHING := xla_gpu jax_features plan pointwise special_functions frontend_attributes constants \
-	keys attention_backward cross_entropy regions loops meshes alignment assembler whole_models
+	keys loops meshes alignment assembler whole_models
+
+# From the files that mostly test kernels, the tests that depend on JAX's spellings.
+SPELLINGS := \
+	$(addprefix $(call tests,attention_backward)::test_, \
+		each_program_is_two_kernels_and_meets_the_contract softmax_with_its_custom_jvp \
+		at_full_size_it_fuses_by_default_and_in_place) \
+	$(addprefix $(call tests,cross_entropy)::test_, \
+		each_program_meets_the_contract each_spelling_and_its_gradient_meet_the_contract) \
+	$(call tests,regions)::test_no_scores_are_left_and_the_gradient_meets_the_contract
 
 # The tests that simulate few kernels, and compile almost none.
 FAST := tests/fusion tests/emitters tests/simulator tests/targets tests/selection tests/configs \
@@ -27,7 +36,7 @@ test-fast: .venv/.development
 test-newest: .venv/.development
 	scripts/newest-jax
 	PYTHONPATH=.venv/newest-cuda JAX_PLATFORMS=cpu $(PYTEST) --maxprocesses 4 \
-		$(call tests,$(MATCHING) $(HOOK)) -k "not random and not registers"
+		$(call tests,$(MATCHING) $(HOOK)) $(SPELLINGS) -k "not random and not registers"
 	PYTHONPATH=.venv/newest JAX_PLATFORMS=cpu $(PYTEST) --maxprocesses 4 \
 		$(call tests,$(HOOK) jax_features special_functions)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -12,6 +13,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if not shutil.which("nvidia-smi"):
     # Each program runs once, so on a CPU the time goes into compiling it.
     os.environ.setdefault("XLA_FLAGS", CPU_FLAGS)
+
+# Tracing makes many objects that live long, and collecting as often as usual costs 5% of the time.
+gc.set_threshold(100_000)
 
 pytest.register_assert_rewrite("tests.support.harness")
 
