@@ -70,8 +70,10 @@ def layer(x, w):
 
 @pytest.mark.parametrize("dtype", [I8, FP8, jnp.int4, F32])
 def test_weights_that_xla_converts_in_its_gemm_are_read_in_place_or_left_to_it(dtype):
-    (choice,) = choices(gate, *gate_arguments(16, dtype), force=True)
-    assert choice.fusion.spec.kind == "skinny_matmul" and not choice.fusion.copies
+    for rows in (16, 64):
+        pays = rows == 16 or dtype != FP8
+        (choice,) = choices(gate, *gate_arguments(rows, dtype), force=not pays)
+        assert choice.fusion.spec.kind == "skinny_matmul" and not choice.fusion.copies
     assert gate_as_a_matmul(BF16)
     planned = report(gate, *gate_arguments(64, dtype), kinds="matmul")
     assert not planned.fusions
