@@ -43,11 +43,6 @@ def adds_by_threads(spec: SkinnySpec) -> bool:
     return any(dot.dtype == F32 for dot in spec.dots)
 
 
-def reads_weights_once(spec: SkinnySpec, tiling: Tiling, rows: int) -> bool:
-    """With so many `rows` of activations in a tile."""
-    return rows >= extent(spec.rows) and not tiling.depth.revisited
-
-
 class MainLoop:
     def __init__(self, activations: Activations, tiling: Tiling, prefix: str) -> None:
         self._spec, self._p, self._steps = activations.spec, activations.p, activations.steps
@@ -72,10 +67,8 @@ class MainLoop:
 
         source = SourceTile(f"weights{panel}", dot.rhs.source, self._arguments, tile_at(0, K))
         self._copies += map(self._with_its_policy, source.copies)
-        read, is_decoded = (
-            Var(f"{self._prefix}words{panel}"),
-            operands.is_decoded(dot.rhs, self._spec),
-        )
+        read = Var(f"{self._prefix}words{panel}")
+        is_decoded = operands.is_decoded(dot.rhs, self._spec)
         if is_decoded:
             self._work.append(Let(read, source.read(Fragment(self._p.tile_m, self._p.tile_k))))
         for lane in range(self._tiling.lanes):
@@ -103,8 +96,9 @@ class MainLoop:
 
     def _with_its_policy(self, copy: Copy) -> Copy:
         """L2 then keeps the code, the gains and the scales from one token to the next."""
-        is_once = reads_weights_once(self._spec, self._tiling, self.fragment.columns)
-        return dataclasses.replace(copy, evicts_first=is_once)
+        has_all_rows = self.fragment.columns >= extent(self._spec.rows)
+        is_read_once = has_all_rows and not self._tiling.depth.revisited
+        return dataclasses.replace(copy, evicts_first=is_read_once)
 
     def _decoded(self, operand: Load, read: Var, tile_at: TileAt, prefix: str) -> list[Var]:
         """The parts of one lane of a panel, as the MMA's left operand."""

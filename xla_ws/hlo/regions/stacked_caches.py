@@ -74,8 +74,7 @@ def update_in_place(module: ir.Module) -> None:
 
 def _write_back(op: ir.Operation) -> None:
     """Rewrites `stack.at[n].set(update(stack[n]))`."""
-    stack, entry = op.operands[0], op.operands[2 if op.name == _SCATTER else 1]
-    part = _traced(entry)
+    stack, part = op.operands[0], _traced(_written(op))
     if not part or part.stack != reshapes.origin(stack) or part.outer != 1:
         return
     layers = _layers_written(op)
@@ -89,7 +88,7 @@ def _layers_written(update: ir.Operation) -> range | None:
     how = indexed.attributes(update).get("writes")
     if not how or any(x != 0 for x in how.starts[1:]):
         return None
-    part = update.operands[2 if update.name == _SCATTER else 1].type.shape
+    part = _written(update).type.shape
     sizes = [1 if d is None else part[d] for d in how.along]
     if sizes != [1, *update.result.type.shape[1:]]:
         return None
@@ -160,6 +159,10 @@ def _can_move(update: ir.Operation, part: _Part) -> bool:
     return _index(update).type.element_type.width >= 32 and (
         update.name == _UPDATE or is_contiguous
     )
+
+
+def _written(update: ir.Operation) -> ir.Value:
+    return update.operands[2 if update.name == _SCATTER else 1]
 
 
 def _index(update: ir.Operation) -> ir.Value:
