@@ -107,13 +107,13 @@ def test_an_mlp(case):
 
 
 def check_elements(program, args, part=...):
-    """The caller takes the logarithm of a part of the result, so each element of that counts."""
+    """The caller takes the logarithm of a part's magnitudes, so each element of that counts."""
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args)
     executable, report, _ = prepared(program, types)
     assert [fusion["scaled_f16"] for fusion in report["fusions"]] == [True]
     ours, true = (np.asarray(y)[part] for y in (executable(*args), exact(program, *args)))
     xla = np.asarray(as_written(program)(*args))[part]
-    assert_close(*(np.log(y) for y in (ours, xla, true)))
+    assert_close(*(np.log(abs(y)) for y in (ours, xla, true)))
 
 
 @pytest.mark.parametrize("deviation", [2, 5, 6, 7, 8, 10, 15])
@@ -132,6 +132,15 @@ def test_one_tiny_probability_in_a_table():
     table = abs(dot_data("normal", M, K, N)[1])
     table[5, 7] = 1e-20
     check_elements(jnp.matmul, (one_hot(M, K), table))
+
+
+@pytest.mark.parametrize("terms", [1, 3])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_sparse_operand_picks_tiny_elements_from_a_signed_table(side, terms):
+    sparse = sum(np.roll(one_hot(M, K), n, 1) for n in range(terms))
+    table = dot_data("normal", M, K, N)[1]
+    table[5 : 5 + terms, 7] = 1e-20
+    check_elements(jnp.matmul, (sparse, table) if side == "left" else (table.T, sparse.T))
 
 
 def table_with_probabilities(count):

@@ -82,6 +82,7 @@ ORDINARY = {
     "normal": lambda x, w, dy: (x, w, dy),
     "zero rows": lambda x, w, dy: (with_rows_cleared(x, [3, 70]), w, dy),
     "padding": lambda x, w, dy: (with_rows_cleared(x, PADDING), w, with_rows_cleared(dy, PADDING)),
+    "one-hot rows": lambda x, w, dy: (np.eye(K, dtype=F32)[np.arange(M) % K], w, dy),
     "zero weights": lambda x, w, dy: (x, 0 * w, dy),
     "after a ReLU": lambda x, w, dy: (np.maximum(x, 0), w, dy),
     "lines of one sign": lambda x, w, dy: (abs(x), np.where(np.arange(N) % 2, w, abs(w)), dy),

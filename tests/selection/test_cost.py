@@ -438,3 +438,19 @@ def test_attention_that_xla_would_run_in_tf32_has_the_benefit_of_the_doubt(targe
     narrow, wide = spec(1, 512, 8, 64), spec(1, 512, 8, 64, dtype=F32)
     assert xla_ws.inspect(fn, wide, narrow, narrow, target=target).fusions
     assert not xla_ws.inspect(fn, narrow, narrow, narrow, target=target).fusions
+
+
+@pytest.mark.parametrize("shape", [(1, 1024, 8, 64), (1, 8192, 1, 128)])
+def test_a_tiny_kernel_pays_only_if_other_work_hides_its_launch(shape):
+    def in_a_loop(q, k, v):
+        return lax.fori_loop(0, 8, lambda _, q: attend(q, k, v), q)
+
+    def twice(q, k, v):
+        return attend(attend(q, k, v), k, v)
+
+    args = spec(1, 1, 8, shape[-1]), spec(*shape), spec(*shape)
+    alone = report(attend, *args)
+    assert not alone.fusions
+    assert "no other work" in alone.skipped[0].reason
+    assert len(report(in_a_loop, *args).fusions) == 1
+    assert len(report(twice, *args).fusions) == 2

@@ -85,6 +85,12 @@ class Module:
         """One of the `annotations` on a dot."""
         return annotations.read(self._operation(graph, dot), name)
 
+    def runs_only(self, graph: Graph, dots: Sequence[Node]) -> bool:
+        """Whether the program has no dots but these, and runs them once."""
+        if len(self._readers) > 1 or set(dots) != {x for x in graph.nodes if x.is_dot}:
+            return False
+        return all(self._operation(graph, x).parent.name == "func.func" for x in dots)
+
     def shares_logits(self, graph: Graph, dot: Node) -> bool:
         """Whether another program may compute the dot's logits too, and round them otherwise."""
         return self._logits.may_differ_from_another_program(self._operation(graph, dot))

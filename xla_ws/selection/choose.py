@@ -18,9 +18,16 @@ from xla_ws.targets.cards import Card
 
 
 def choose(
-    fusions: Sequence[Fusion], entries: Sequence[Entry | None], options: Options, card: Card
+    fusions: Sequence[Fusion],
+    entries: Sequence[Entry | None],
+    options: Options,
+    card: Card,
+    is_alone: bool = False,
 ) -> list[Choice]:
-    """Raises `Refusal` if XLA is known or expected to do as well, unless the kernels are forced."""
+    """Raises `Refusal` if XLA is known or expected to do as well, unless the kernels are forced.
+
+    A group `is_alone` if the program has no other dots, and no loop around it.
+    """
     if reason := obstacle(fusions):
         raise Refusal(reason)
     fusions = _sharing_copies(fusions)
@@ -34,13 +41,13 @@ def choose(
     must_run = options.force or bounds_memory(fusions)
 
     # Fitting a kernel takes its emission, so that is only for those which could win.
-    expected = verdict.expected_refusal(fusions, [x.unfitted_time for x in choices], card)
+    expected = verdict.expected_refusal(fusions, [x.unfitted_time for x in choices], card, is_alone)
     if expected and not (must_run or stored):
         raise expected
     choices = list(map(_fastest_as_built, choices))
     is_lenient = verdict.is_lenient(fusions)
     seconds = [x.running_time if is_lenient else x.kernel_time for x in choices]
-    expected = verdict.expected_refusal(fusions, seconds, card)
+    expected = verdict.expected_refusal(fusions, seconds, card, is_alone)
     refusal = verdict.refusal_for_copies(stored, fusions, seconds, card) if stored else expected
     if refusal and not must_run:
         raise refusal

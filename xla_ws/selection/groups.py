@@ -108,14 +108,15 @@ def survey(
         entries = list(map(lookup.find, fusions, written))
         group = FusionGroup(module, graph, lookup.card, fusions, entries, annotations=written)
         groups.append(group)
+        is_alone = module.runs_only(graph, dots)
         try:
-            group.choices = choose(fusions, entries, options, lookup.card)
+            group.choices = choose(fusions, entries, options, lookup.card, is_alone)
         except ConfigError:
             group.entries = [
                 _adapted(entry, fusion, lookup.card) if entry else None
                 for entry, fusion in zip(entries, fusions, strict=True)
             ]
-            group.choices = choose(fusions, group.entries, options, lookup.card)
+            group.choices = choose(fusions, group.entries, options, lookup.card, is_alone)
 
     def is_stored(fusion: Fusion) -> bool:
         entry = lookup.find(fusion, lookup.annotations(fusion, attribute_of))

@@ -19,12 +19,14 @@ _LENIENT_MARGIN = Margin(0.02, 0.5e-6)
 """Where `is_lenient`, it replaces each family's own margin, which is in `launch/kinds.py`."""
 _SCALED_MARGIN = 0.1
 """The further share by which the cost model overrates a kernel in scaled f16 against TF32."""
+_CALL = 10e-6
+"""What the host takes to call a program of one kernel. It takes less for XLA's own kernels."""
 _WORTH_NAMING = 0.25
 """The copies' time over the kernels', from which a refusal names them."""
 
 
 def expected_refusal(
-    fusions: Sequence[Fusion], seconds: Sequence[float], card: Card
+    fusions: Sequence[Fusion], seconds: Sequence[float], card: Card, is_alone: bool
 ) -> Refusal | None:
     """Why the cost model leaves a group to XLA, if it does.
 
@@ -40,18 +42,30 @@ def expected_refusal(
     scaled = (time for x, time in zip(fusions, seconds, strict=True) if x.spec.is_scaled)
     at_worst += _SCALED_MARGIN * sum(scaled)
     copying, theirs = _copying_time(fusions, card), _xla_time(fusions, card)
-    dispatching = sum(scaled_cost.dispatch_seconds(x) for x in fusions if x.spec.is_scaled)
     if at_worst + copying <= theirs:
-        if dispatching <= theirs:
-            return None
-        return Refusal(
-            f"XLA is expected to do as well{_against(theirs, dispatching)}: "
-            "the host would take that long to launch the conversions and the fallback"
-        )
+        return _refusal_for_the_host(fusions, theirs, is_alone)
     reason = f"XLA is expected to do as well{_against(theirs, sum(seconds) + copying)}"
     if copying > _WORTH_NAMING * sum(seconds):
         return Refusal(f"{reason}: {_blame(fusions)}")
     return Refusal(reason)
+
+
+def _refusal_for_the_host(
+    fusions: Sequence[Fusion], theirs: float, is_alone: bool
+) -> Refusal | None:
+    """Faster kernels gain nothing if the host cannot launch them in XLA's time."""
+    dispatching = sum(scaled_cost.dispatch_seconds(x) for x in fusions if x.spec.is_scaled)
+    if dispatching > theirs:
+        return Refusal(
+            f"XLA is expected to do as well{_against(theirs, dispatching)}: "
+            "the host would take that long to launch the conversions and the fallback"
+        )
+    if is_alone and theirs < _CALL:
+        return FinalRefusal(
+            f"XLA is expected to do as well{_against(theirs, _CALL)}: the host would take that "
+            "long to launch a kernel, and the program has no other work to hide it"
+        )
+    return None
 
 
 def is_lenient(fusions: Sequence[Fusion]) -> bool:

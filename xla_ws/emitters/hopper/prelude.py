@@ -205,11 +205,11 @@ def row_maximum(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def greatest_of(pointer: gl.tensor, count: gl.constexpr, width: gl.constexpr) -> gl.tensor:
-    """Of a few magnitudes. Each warp loads all, and zeros up to `width`, and so needs no other."""
+def load_few(pointer: gl.tensor, count: gl.constexpr, width: gl.constexpr) -> gl.tensor:
+    """Each warp loads all, and zeros up to `width`, and so needs no other to reduce them."""
     layout: gl.constexpr = gl.BlockedLayout([(width + 31) // 32], [32], [gl.num_warps()], [0])
     at = gl.arange(0, width, layout)
-    return gl.reduce(gl.load(pointer + at, at < count, other=0), 0, maximum)
+    return gl.load(pointer + at, at < count, other=0)
 
 
 @gluon.jit

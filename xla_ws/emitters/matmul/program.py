@@ -4,7 +4,7 @@ from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.ir.terms import Value
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.scheduler import TileScheduler
-from xla_ws.emitters.matmul.tile_loop import TWO_OVER_LIMIT, TileLoop
+from xla_ws.emitters.matmul.tile_loop import MAY_CANCEL, TWO_OVER_LIMIT, TileLoop
 from xla_ws.emitters.parts.addressing import Positions
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.epilogue import Epilogue
@@ -52,7 +52,7 @@ def _is_flagged(loop: TileLoop) -> Value:
 
 def check_range(loop: TileLoop, epilogue: Epilogue) -> RangeCheck:
     """Has the epilogue update a check of the product, which the caller resets and stores."""
-    check = RangeCheck(loop.arguments, loop.recorded_tile, epilogue.fragment.columns)
+    check = RangeCheck(loop.arguments, loop.recorded_tile, epilogue.fragment.columns, MAY_CANCEL)
     (product,) = loop.products(epilogue).values()
     epilogue.per_subtile.append(check.update(product, TWO_OVER_LIMIT))
     return check

@@ -33,8 +33,8 @@ from xla_ws.fusion.ir.instructions import Constant, Id
 from xla_ws.fusion.matmul.spec import MatmulSpec, groups_of
 from xla_ws.fusion.spec import Result
 
-_UNIT, TWO_OVER_LIMIT = Var("unit"), Var("two_over_limit")
-"""The `scales` of a kernel in scaled f16: what its product counts in, and one for `RangeCheck`."""
+_UNIT, TWO_OVER_LIMIT, MAY_CANCEL = Var("unit"), Var("two_over_limit"), Var("may_cancel")
+"""The `scales` of a kernel in scaled f16: what its product counts in, and two for `RangeCheck`."""
 
 
 class TileLoop:
@@ -135,7 +135,7 @@ class TileLoop:
             body = (*before, tiles, *after, *finish)
         if self._spec.is_scaled:
             scales = self.arguments.table(SCALES, F32)
-            variables = enumerate((_UNIT, TWO_OVER_LIMIT))
+            variables = enumerate((_UNIT, TWO_OVER_LIMIT, MAY_CANCEL))
             body = (*(Let(x, call("gl.load({0})", scales + n)) for n, x in variables), *body)
         if self._scheduler.skips_tiles:
             self.arguments.zero_records()

@@ -9,9 +9,10 @@ twice. So the kernel converts under a guess and measures as it goes. It is launc
 
 Each launch reads the `magnitudes` of the one before, and writes its own:
 
-    unit, greatest, each CTA's greatest
+    unit, greatest, nonzeros, each CTA's greatest, each CTA's nonzeros
 
-An element is its f16 times `unit`, and `greatest` is what the launch before found, in that unit.
+An element is its f16 times `unit`. The launch before found `greatest`, which is in that unit, and
+counted the `nonzeros`.
 
 An element under the normal range of f16 is rounded at random, by a hash of its position. The errors
 of a row then add up as a root, even if all its elements are alike.
@@ -36,7 +37,7 @@ from xla_ws.utils.integers import ceil_div
 
 STEP, EARLIER, MAGNITUDES = "step", "earlier", "magnitudes"
 """The names of its two tables, and of its record."""
-SUMMARY = 2
+SUMMARY = 3
 """How many numbers come before those of the CTAs."""
 
 _HEADROOM = 4.0
@@ -47,12 +48,17 @@ _LEAST_GREATEST, _F16_MAX = 2.0**13, 65504.0
 _TURN, _TILE, _ROW, _COLUMN = Var("turn"), Var("tile"), Var("row"), Var("column")
 _STEP, _UNIT, _SCALE, _IS_DONE = Var("own_step"), Var("unit"), Var("scale"), Var("is_done")
 _GREATEST, _MAXIMA, _HASHES = Var("greatest"), Var("maxima"), Var("hashes")
+_GUESS, _NONZEROS, _COUNTS = Var("guess"), Var("nonzeros"), Var("counts")
 
 
 class Step(enum.IntEnum):
     SAMPLE = 0
     GUESS = 1
     SETTLE = 2
+
+
+def record_size(grid: int) -> int:
+    return SUMMARY + 2 * grid
 
 
 def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
@@ -72,7 +78,10 @@ def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Argu
     epilogue.store_value(
         result, placed, call("scaled_to_f16({0}, {1}, {2})", value, _SCALE, hashes)
     )
-    epilogue.per_subtile.append(Let(_MAXIMA, call("maximum({0}, gl.abs({1}))", _MAXIMA, value)))
+    epilogue.per_subtile += [
+        Let(_MAXIMA, call("maximum({0}, gl.abs({1}))", _MAXIMA, value)),
+        Let(_COUNTS, call("gl.where({1} != 0.0, {0} + 1.0, {0})", _COUNTS, value)),
+    ]
     places = Arange(epilogue.fragment, 0) * p.piece + Arange(epilogue.fragment, 1)
 
     one_tile = (
@@ -87,13 +96,15 @@ def emit(spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Argu
         _STEP,
         _IS_DONE,
     )
-    record = arguments.record(MAGNITUDES, F32, ((), (Axis("numbers", 1, SUMMARY + grid),)))
+    record = arguments.record(MAGNITUDES, F32, ((), (Axis("numbers", 1, record_size(grid)),)))
     body = (
-        *_choose_unit(arguments, grid),
+        *_read_earlier(arguments, grid),
+        *_choose_unit(arguments),
         Let(_MAXIMA, Zeros(epilogue.fragment)),
+        Let(_COUNTS, Zeros(epilogue.fragment)),
         Let(_HASHES, call("position_hash({0})", places)),
         Loop(_TURN, CTA, turns, grid, one_tile),
-        *_store_magnitudes(record),
+        *_store_magnitudes(record, grid),
     )
     return Program("conversion", arguments.in_order, body, grid, is_conditional=True), arguments
 
@@ -105,31 +116,41 @@ def _tile_of_turn(tiles: int, grid: int) -> Value:
     return call(f"gl.where({{0}} == {Step.SAMPLE:d}, {{1}}, {{2}})", _STEP, spread, _TURN)
 
 
-def _choose_unit(arguments: Arguments, grid: int) -> Block:
-    earlier, guess = arguments.table(EARLIER, F32), Var("guess")
+def _read_earlier(arguments: Arguments, grid: int) -> Block:
+    earlier, width = arguments.table(EARLIER, F32), 1 << grid.bit_length()
+    maxima, counts = (
+        call("load_few({0}, {1}, {2})", earlier + first, grid, width)
+        for first in (SUMMARY, SUMMARY + grid)
+    )
+    return (
+        Let(_GUESS, call("gl.load({0})", earlier)),
+        Let(_GREATEST, call("gl.reduce({0}, 0, maximum)", maxima)),
+        Let(_NONZEROS, call("gl.sum({0}, 0)", counts)),
+    )
+
+
+def _choose_unit(arguments: Arguments) -> Block:
     settles = call(f"{{0}} == {Step.SETTLE:d}", _STEP)
     fits = call(
         f"({{0}} == 0.0) | ({{0}} >= {{1}} * {_LEAST_GREATEST}) & ({{0}} <= {{1}} * {_F16_MAX})",
         _GREATEST,
-        guess,
+        _GUESS,
     )
     room = call(f"gl.where({{0}}, {2**16 / _F16_MAX}, {_HEADROOM})", settles)
-    width = 1 << grid.bit_length()
     return (
         Let(_STEP, call("gl.load({0})", arguments.table(STEP, I32))),
-        Let(guess, call("gl.load({0})", earlier)),
-        Let(_GREATEST, call("greatest_of({0}, {1}, {2})", earlier + SUMMARY, grid, width)),
         Let(_IS_DONE, call("{0} & {1}", settles, fits)),
-        Let(_UNIT, call("gl.where({0}, {1}, f16_unit({2}))", _IS_DONE, guess, _GREATEST * room)),
+        Let(_UNIT, call("gl.where({0}, {1}, f16_unit({2}))", _IS_DONE, _GUESS, _GREATEST * room)),
         Let(_SCALE, call("reciprocal_of_power({0})", _UNIT)),
     )
 
 
-def _store_magnitudes(record: Pointer) -> Block:
+def _store_magnitudes(record: Pointer, grid: int) -> Block:
     is_first = call("{0} == 0", CTA)
-    summary = _UNIT, _GREATEST * _SCALE
+    summary = _UNIT, _GREATEST * _SCALE, _NONZEROS
     greatest = call("gl.reduce(gl.reduce({0}, 1, maximum), 0, maximum)", _MAXIMA)
     return (
         *(Put(record + n, value, is_first) for n, value in enumerate(summary)),
         Put(record + SUMMARY + CTA, greatest, None),
+        Put(record + SUMMARY + grid + CTA, call("gl.sum(gl.sum({0}, 1), 0)", _COUNTS), None),
     )

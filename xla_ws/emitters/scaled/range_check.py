@@ -26,7 +26,8 @@ SMALL, POSITIVE, NEGATIVE = 1, 2, 4
 SMALL_ROW = 8
 """A flag in the last four bits: a row has a small element where its terms may not cancel.
 
-Either it has no large element in that subtile, or its large ones in the tile lack a sign.
+It has no large element in that subtile, its large ones in the tile lack a sign, or the operands are
+so sparse that no sum has many terms.
 """
 
 _BITS = 4
@@ -40,8 +41,9 @@ def last_bits(dtype: DType) -> int:
 
 
 class RangeCheck:
-    def __init__(self, arguments: Arguments, tile: Tile, width: int) -> None:
-        self._arguments, self._tile = arguments, tile
+    def __init__(self, arguments: Arguments, tile: Tile, width: int, may_cancel: Value) -> None:
+        """`may_cancel` is zero if the operands are sparse."""
+        self._arguments, self._tile, self._may_cancel = arguments, tile, may_cancel
         self._fragment = Fragment(tile.rows.size, width)
         self._dtype = U32 if _BITS * tile.columns.size // width <= 32 else U64
 
@@ -71,7 +73,8 @@ class RangeCheck:
             call(f"{{0}} & {last * flag:#x} != 0", _ROW_FLAGS)
             for flag in (SMALL, POSITIVE, NEGATIVE)
         )
-        return call("{0} | {1} & ~({2} & {3})", is_alone, has_small, has_positive, has_negative)
+        cancels = call("{0} & {1} & ({2} != 0.0)", has_positive, has_negative, self._may_cancel)
+        return call("{0} | {1} & ~{2}", is_alone, has_small, cancels)
 
     def _address(self, row: Value) -> Value:
         rows, columns, width = self._tile.rows, self._tile.columns, self._fragment.columns

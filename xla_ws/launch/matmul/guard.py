@@ -25,11 +25,15 @@ from xla_ws.launch.scaled.records import may_have_lost_terms
 
 _TILE_K = 32
 """With two parts to an operand, a stage is then as large as the usual one."""
+_FEW_TERMS, _SPARSE = 16, 1 / 8
+"""A sum is short if zeros leave it fewer terms than this count, and than this share."""
 
 
 class MatmulGuard(RangeGuard):
     def scales(self, operands: Operands) -> Array:
-        return jnp.stack([self._unit(operands), 2 / self._limit(operands)])
+        return jnp.stack(
+            [self._unit(operands), 2 / self._limit(operands), self._may_cancel(operands)]
+        )
 
     def flags(self, operands: Operands, records: Records) -> Flags:
         """A NaN or an infinity would pass for a large element, and hide the small ones."""
@@ -54,6 +58,12 @@ class MatmulGuard(RangeGuard):
     def _unit(self, operands: Operands) -> Array:
         (dot,) = self.bound.spec.dots
         return unit_of(dot, operands)
+
+    def _may_cancel(self, operands: Operands) -> Array:
+        """A short sum, as with a one-hot operand, is small because its terms are."""
+        (dot,) = self.bound.spec.dots
+        share = operands[dot.lhs.input].density * operands[dot.rhs.input].density
+        return share >= min(_FEW_TERMS / extent(dot.over), _SPARSE)
 
     def _limit(self, operands: Operands) -> Array:
         """It is never zero, which would make NaNs of a product of zeros."""

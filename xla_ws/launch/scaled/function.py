@@ -121,7 +121,7 @@ class _Operand:
         spec = passes.conversion(self._spec, self._prologue)
         call, sources = self._call(conversion.emit, spec), self._sources(inputs)
         grid = call.host.bound.kernel.program.grid
-        magnitudes, launched = jnp.zeros(SUMMARY + grid, F32), None
+        magnitudes, launched = jnp.zeros(conversion.record_size(grid), F32), None
         for step in Step:
             if step != Step.SAMPLE or spec.size >= _WORTH_SAMPLING:
                 tables = {STEP: jnp.asarray(np.int32(step)), EARLIER: magnitudes}

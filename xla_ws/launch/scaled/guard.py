@@ -31,6 +31,12 @@ class Scaled:
     elements: Array
     unit: Array
     greatest: Array
+    nonzeros: Array
+
+    @property
+    def density(self) -> Array:
+        """The share of the elements that are not zero."""
+        return self.nonzeros / float(self.elements.size)
 
 
 @dataclass(frozen=True)
