@@ -1,12 +1,12 @@
 """A roofline for a matmul's kernel, over tensor cores, L2, memory and the epilogue's issue."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tiling import Counts, Phase, Tiling, tiling_of
 from xla_ws.emitters.parts.placement import Placement
 from xla_ws.fusion.ir.indexing import extent
-from xla_ws.fusion.ir.instructions import Probability
+from xla_ws.fusion.ir.instructions import Load, Probability
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.launch import roofline
 from xla_ws.launch.family import Estimate
@@ -22,6 +22,8 @@ _STRADDLING_LOAD = 1.25
 """The traffic of an operand whose rows start in the middle of cache lines, over another's."""
 _STRADDLING_SLOTS = 12
 """Issue slots for a store of such rows."""
+_NARROW_COPY_CYCLES = 0.45
+"""For each vector of a misaligned operand, which the producer's threads copy."""
 _PROBABILITY_SLOTS = 5
 _SCALING_SLOTS = 4
 """To take the scale out of a product in scaled f16, and to check its range."""
@@ -113,7 +115,14 @@ def _step_cycles(phase: Phase, p: MatmulParameters, busy_share: float, card: Car
     lhs, rhs = _loads(phase.lhs.values()), _loads(phase.rhs.values()) * phase.column_step
     rows = lhs * p.tile_m + rhs * p.tile_n * _SHARED_LOAD
     rate = min(roofline.L2_BYTES_WITH_ALL / busy_share, roofline.L2_BYTES_ALONE)
-    return overlapped(multiplying, rows * p.tile_k * OPERAND_BYTES / rate)
+    cycles = overlapped(multiplying, rows * p.tile_k * OPERAND_BYTES / rate)
+    vectors = _narrow_vectors(phase.lhs, p.tile_m) + _narrow_vectors(phase.rhs, p.tile_n)
+    return max(cycles, vectors * p.tile_k * _NARROW_COPY_CYCLES)
+
+
+def _narrow_vectors(operands: Mapping[Load, Placement], lines: int) -> float:
+    """For each term of the sum. A gather's vectors are wide, and keep up with the MMAs."""
+    return sum(lines / x.vector for load, x in operands.items() if x.vector and not load.gather)
 
 
 def _loads(operands: Iterable[Placement]) -> float:
