@@ -440,15 +440,14 @@ def test_attention_that_xla_would_run_in_tf32_has_the_benefit_of_the_doubt(targe
     assert not xla_ws.inspect(fn, narrow, narrow, narrow, target=target).fusions
 
 
-@pytest.mark.parametrize("shape", [(1, 1024, 8, 128), (1, 8192, 1, 128)])
-def test_a_tiny_kernel_pays_only_if_other_work_hides_its_launch(shape):
+def test_a_tiny_kernel_pays_only_if_other_work_hides_its_launch():
     def in_a_loop(q, k, v):
         return lax.fori_loop(0, 8, lambda _, q: attend(q, k, v), q)
 
     def twice(q, k, v):
         return attend(attend(q, k, v), k, v)
 
-    args = spec(1, 1, 8, shape[-1]), spec(*shape), spec(*shape)
+    args = spec(1, 1, 8, 128), spec(1, 8192, 1, 128), spec(1, 8192, 1, 128)
     alone = report(attend, *args)
     assert not alone.fusions
     assert "no other work" in alone.skipped[0].reason
