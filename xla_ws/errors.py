@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection
+from typing import NamedTuple
 
 
 class XlaWsError(Exception):
@@ -47,8 +48,24 @@ class XlaWsWarning(UserWarning):
     """The program runs and is right, but not in the way that the user asked for."""
 
 
+class Reason(NamedTuple):
+    """Why a dot stays with XLA."""
+
+    name: str
+    """A row of `docs/reasons.md`. Users' scripts match on it, so it does not change."""
+    text: str
+    """What the report says of this case."""
+
+
 class Refusal(Exception):
-    """A dot stays with XLA. The message is the reason that the report shows."""
+    """A dot stays with XLA. It takes the fields of a `Reason`."""
+
+    def __init__(self, name: str, text: str) -> None:
+        super().__init__(name, text)
+        self.reason = Reason(name, text)
+
+    def __str__(self) -> str:
+        return self.reason.text
 
 
 class FinalRefusal(Refusal):

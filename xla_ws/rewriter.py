@@ -7,7 +7,7 @@ from typing import Any
 from xla_ws.configs.annotation import Annotation
 from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.unmatched import Reading
-from xla_ws.errors import BuildError, XlaWsWarning
+from xla_ws.errors import BuildError, Reason, XlaWsWarning
 from xla_ws.fusion.analysis.dot_nodes import is_worth_sharing
 from xla_ws.fusion.plan import Skipped
 from xla_ws.fusion.spec import Fusion
@@ -112,7 +112,7 @@ class ModuleRewriter:
         if not any((s.source, s.reason) == (source, reason) for s in self._skipped):
             message = f"xla_ws leaves the dot at {source} to XLA, because {reason}"
             warnings.warn_explicit(message, XlaWsWarning, source.file, source.line)
-        self._skipped += [Skipped.of(dot, reason) for dot in dots]
+        self._skipped += [Skipped.of(dot, Reason("build-failed", reason)) for dot in dots]
 
 
 def _root_cause(error: BaseException) -> str:

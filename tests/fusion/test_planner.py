@@ -69,7 +69,7 @@ def test_a_refusal_brings_smaller_groups_unless_it_is_final(kind, goes_on):
 
     def refuse(group):
         proposed.append(group)
-        raise kind(f"refusal {len(proposed)}")
+        raise kind("no-gain", f"refusal {len(proposed)}")
 
     (skipped,) = plan(graph, MATCHERS, OPTIONS, refuse)
     assert (len(proposed) > 1) == goes_on
@@ -81,7 +81,7 @@ class Tanhs(Matcher):
     anchors = frozenset({"tanh"})
 
     def match(self, anchor, context):
-        raise Refusal("no kernel computes it")
+        raise Refusal("no-kind", "no kernel computes it")
 
 
 @pytest.mark.parametrize(

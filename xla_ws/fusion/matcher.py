@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from xla_ws.errors import Reason
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.prologue import Prologues
 from xla_ws.fusion.spec import Fusion
@@ -27,7 +28,7 @@ class Miss:
     """Why some anchors were not fused. The report shows the reason if no fallback takes them."""
 
     anchors: Sequence[Node]
-    reason: str
+    reason: Reason
     is_final: bool = False
     """Whether they stay with XLA, whatever else might match them."""
     stands: bool = False
@@ -56,7 +57,9 @@ class Matcher(abc.ABC):
         kernel can compute it, this raises `Refusal`.
         """
 
-    def explain(self, anchor: Node, context: Context, reason: str, was_legal: bool) -> Miss | None:
+    def explain(
+        self, anchor: Node, context: Context, reason: Reason, was_legal: bool
+    ) -> Miss | None:
         """What to tell the user of a refusal, or None if it is not worth telling.
 
         If `was_legal`, the reason is why the best group did not pay. Otherwise `match` raised it.

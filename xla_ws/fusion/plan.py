@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from xla_ws.errors import FinalRefusal, Refusal, XlaWsError, XlaWsWarning
+from xla_ws.errors import FinalRefusal, Reason, Refusal, XlaWsError, XlaWsWarning
 from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.analysis.copies import find_copies
 from xla_ws.fusion.contracted_graph import ContractedGraph
@@ -32,11 +32,12 @@ class Skipped:
     source: Source
     operands: tuple[ArrayType, ...]
     reason: str
+    reason_name: str
     dot: Node = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, dot: Node, reason: str) -> "Skipped":
-        return cls(dot.locate(), ArrayType.each(dot.factors), reason, dot)
+    def of(cls, dot: Node, reason: Reason) -> "Skipped":
+        return cls(dot.locate(), ArrayType.each(dot.factors), reason.text, reason.name, dot)
 
 
 def plan(
@@ -68,9 +69,9 @@ class _Planner:
         self._matchers, self._options, self._accept = matchers, options, accept
         self._contracted = ContractedGraph(graph)
         self._context = Context(self._contracted.graph, self._contracted.dependence, options)
-        self._reasons: dict[Node, str] = {}
+        self._reasons: dict[Node, Reason] = {}
         """The first reason that each anchor was given, which is that of the largest pattern."""
-        self._final_reasons: dict[Node, str] = {}
+        self._final_reasons: dict[Node, Reason] = {}
         """The anchors that no fusion may take any more."""
         self._converted: set[Node] = set()
         self._warned: set[str] = set()
@@ -99,7 +100,7 @@ class _Planner:
             with self._errors_as_refusals(anchor):
                 group = self._accepted_group(anchor, matchers)
         except Refusal as refusal:
-            self._note(Miss([anchor], str(refusal)))
+            self._note(Miss([anchor], refusal.reason))
             return False
         if group is None:
             return False
@@ -126,10 +127,12 @@ class _Planner:
                     if isinstance(refusal, FinalRefusal):
                         break
             except Refusal as illegal:
-                misses.append(matcher.explain(anchor, self._context, str(illegal), was_legal=False))
+                misses.append(
+                    matcher.explain(anchor, self._context, illegal.reason, was_legal=False)
+                )
             else:
                 if refusals:
-                    reason = str(refusals[0])
+                    reason = refusals[0].reason
                     misses.append(matcher.explain(anchor, self._context, reason, was_legal=True))
         if miss := next((x for x in misses if x and x.stands), misses[-1] if misses else None):
             self._note(miss)
@@ -151,7 +154,7 @@ class _Planner:
         anchors = [dot for fusion in group for dot in fusion.dots]
         for anchor in anchors:
             if anchor in self._final_reasons:
-                return Refusal(self._final_reasons[anchor])
+                return Refusal(*self._final_reasons[anchor])
         try:
             fusions = [self._completed(fusion) for fusion in group]
             for fusion in fusions:
@@ -159,7 +162,7 @@ class _Planner:
             self._accept(fusions)
         except Refusal as refusal:
             if isinstance(refusal, FinalRefusal):
-                self._note(Miss(anchors, str(refusal), is_final=True))
+                self._note(Miss(anchors, refusal.reason, is_final=True))
             return refusal
         return None
 
@@ -179,13 +182,13 @@ class _Planner:
             if miss.is_final:
                 self._final_reasons[anchor] = miss.reason
 
-    def _reason(self, anchor: Node) -> str:
+    def _reason(self, anchor: Node) -> Reason:
         if reason := self._final_reasons.get(anchor, self._reasons.get(anchor)):
             return reason
         last_resort = [matcher for matcher in self._matchers if anchor.op in matcher.anchors][-1]
         if last_resort.name not in self._options.kinds:
-            return f'"{last_resort.name}" is not among the kinds asked for'
-        return "it fits no kind of fusion"
+            return Reason("kind-disabled", f'"{last_resort.name}" is not among the kinds asked for')
+        return Reason("no-kind", "it fits no kind of fusion")
 
     @contextlib.contextmanager
     def _errors_as_refusals(self, anchor: Node) -> Iterator[None]:
@@ -204,7 +207,7 @@ class _Planner:
             if message not in self._warned:
                 self._warned.add(message)
                 warnings.warn_explicit(message, XlaWsWarning, source.file, source.line)
-            raise Refusal(reason) from error
+            raise Refusal("internal-error", reason) from error
 
 
 def _anchors(graph: Graph, matchers: Sequence[Matcher]) -> Iterator[Node]:

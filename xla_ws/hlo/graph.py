@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xla_ws.dtypes import F64, DType
+from xla_ws.errors import Reason
 from xla_ws.hlo.locations import Source
 from xla_ws.hlo.sharding.mesh import Mesh, Sharding
 from xla_ws.pointwise import OPS
@@ -170,7 +171,7 @@ class Node:
 class Graph:
     nodes: list[Node]
     """In program order."""
-    off_limits: str | None = None
+    off_limits: Reason | None = None
     """Why nothing in this block may be rewritten."""
     mesh: Mesh | None = None
     """The mesh of a partitioned module. Shapes are then those on one device."""

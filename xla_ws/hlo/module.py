@@ -9,6 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, sdy, stablehlo
 
 from xla_ws import jax_internals
+from xla_ws.errors import Reason
 from xla_ws.hlo import annotations, decode, flow, frontend, outline, walk
 from xla_ws.hlo.canonicalize import constants, normalize, softmaxes, special_functions
 from xla_ws.hlo.graph import Graph, Node
@@ -24,9 +25,10 @@ from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes
 from xla_ws.hlo.standalone import excerpt
 from xla_ws.hlo.standalone.calling import Function
 
-_GSPMD = "the program is partitioned without Shardy (turn `jax_use_shardy_partitioner` on)"
-_WHOLE = "it is in a function that must stay whole, such as a composite"
-_PINNED = "it is in a {} that must stay whole, for its XLA metadata `{}`"
+_GSPMD = Reason(
+    "no-shardy", "the program is partitioned without Shardy (turn `jax_use_shardy_partitioner` on)"
+)
+_WHOLE = Reason("whole-function", "it is in a function that must stay whole, such as a composite")
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,7 +235,7 @@ class Module:
     def _operation(self, graph: Graph, node: Node) -> ir.Operation:
         return self._readers[graph].values[node].owner.operation
 
-    def _learn_shardings(self) -> tuple[Mesh | None, str | None]:
+    def _learn_shardings(self) -> tuple[Mesh | None, Reason | None]:
         """The mesh, if there is one; and why nothing can be fused, if that is so."""
         if not walk.is_partitioned(self._module):
             propagation.remove_constraints(self._module)
@@ -245,26 +247,26 @@ class Module:
         propagation.propagate(self._module, self._meshes, mesh)
         return mesh, None
 
-    def _read(self, mesh: Mesh | None, refusal: str | None) -> Iterator[BlockReader]:
+    def _read(self, mesh: Mesh | None, refusal: Reason | None) -> Iterator[BlockReader]:
         for function in walk.operations(self._module.body):
             yield from self._read_regions(function, refusal or self._why_whole(function), mesh)
 
-    def _why_whole(self, function: ir.Operation) -> str | None:
+    def _why_whole(self, function: ir.Operation) -> Reason | None:
         """Why a function is off limits. A private one that is left could not be inlined."""
         if not walk.is_private(function):
             return None
         calls = walk.collected(self._module.operation, func.CallOp)
         own = (op for op in calls if walk.callee(op) == function.attributes["sym_name"].value)
         pin = next(filter(None, map(frontend.pin, own)), None)
-        return _PINNED.format("function", pin) if pin else _WHOLE
+        return _pinned("function", pin) if pin else _WHOLE
 
     def _read_regions(
-        self, parent: ir.Operation, off_limits: str | None, mesh: Mesh | None
+        self, parent: ir.Operation, off_limits: Reason | None, mesh: Mesh | None
     ) -> Iterator[BlockReader]:
         """Outer blocks come first: reading one may merge values that an inner one captures."""
         mesh = mesh and self._meshes.inside(parent, mesh)
         if not off_limits and (pin := frontend.pin(parent)):
-            off_limits = _PINNED.format("region", pin)
+            off_limits = _pinned("region", pin)
         for block in walk.blocks(parent):
             names = {op.name for op in walk.operations(block)}
             if names.intersection(walk.ALL_DOTS):
@@ -274,7 +276,7 @@ class Module:
                     yield from self._read_regions(op, off_limits, mesh)
 
     def _read_block(
-        self, block: ir.Block, names: set[str], off_limits: str | None, mesh: Mesh | None
+        self, block: ir.Block, names: set[str], off_limits: Reason | None, mesh: Mesh | None
     ) -> BlockReader:
         if off_limits:
             return BlockReader(block, off_limits, mesh)
@@ -285,6 +287,11 @@ class Module:
             moves.rewrite(block)
             combine.rewrite(block)
         return BlockReader(block, None, mesh)
+
+
+def _pinned(place: str, pin: str) -> Reason:
+    text = f"it is in a {place} that must stay whole, for its XLA metadata `{pin}`"
+    return Reason("xla-metadata", text)
 
 
 def _earliest(operations: Iterable[ir.Operation]) -> ir.Operation:

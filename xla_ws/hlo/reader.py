@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend.mlir import ir
 
 from xla_ws.dtypes import STORAGE_ONLY, DType
+from xla_ws.errors import Reason
 from xla_ws.hlo import annotations, decode, frontend, walk
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.idioms import argmax, indexed
@@ -17,7 +18,9 @@ from xla_ws.hlo.sharding.mesh import Mesh, Sharding
 class BlockReader:
     """Reading edits the block too: an operation that is merged into another is erased."""
 
-    def __init__(self, block: ir.Block, off_limits: str | None, mesh: Mesh | None = None) -> None:
+    def __init__(
+        self, block: ir.Block, off_limits: Reason | None, mesh: Mesh | None = None
+    ) -> None:
         self.graph = Graph([], off_limits, mesh)
         self.values: dict[Node, ir.Value] = {}
         """The value in the module that each node stands for."""

@@ -12,7 +12,7 @@ from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import BlockLevelParameters, StoredParameters
 from xla_ws.emitters.parts.arguments import Arguments
-from xla_ws.errors import ParameterError
+from xla_ws.errors import ParameterError, Reason
 from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.keys.format import KeyFormat
@@ -72,10 +72,10 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
     def emit(self, spec: Spec, p: Parameters, sms: int) -> tuple[Program, Arguments]:
         """The tile program, written for one thread of control."""
 
-    def obstacle(self, spec: Spec) -> str | None:
+    def obstacle(self, spec: Spec) -> Reason | None:
         """Why no kernel can compute a spec, whatever its parameters are."""
         if max(spec.sizes.values()) >= 2**31:
-            return "a dimension is too long for TMA's 32-bit coordinates"
+            return Reason("too-long", "a dimension is too long for TMA's 32-bit coordinates")
         return None
 
     @abc.abstractmethod

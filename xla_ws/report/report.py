@@ -52,10 +52,7 @@ class Report:
         return {
             "target": self.target,
             "fusions": [_fused(fused, names[fused.bound]) for fused in self.fusions],
-            "skipped": [
-                {"source": str(s.source), "operands": _arrays(s.operands), "reason": s.reason}
-                for s in self.skipped
-            ],
+            "skipped": list(map(_skipped, self.skipped)),
             "unmatched_configs": unmatched.entries(self.readings),
             "configs_for_other_cards": unmatched.for_other_cards(self.readings),
         }
@@ -92,6 +89,15 @@ def _fused(fused: Fused, name: str) -> dict[str, Any]:
         "bytes_saved": max(choice.bytes_saved, 0),
         "estimated_seconds": choice.time,
         "estimated_xla_seconds": choice.xla_time,
+    }
+
+
+def _skipped(skipped: Skipped) -> dict[str, Any]:
+    return {
+        "source": str(skipped.source),
+        "operands": _arrays(skipped.operands),
+        "reason": skipped.reason,
+        "reason_name": skipped.reason_name,
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from xla_ws.configs.entry import Entry, field_error
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.errors import ParameterError, Refusal
+from xla_ws.errors import ParameterError, Reason, Refusal
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.hlo.graph import Node
@@ -29,7 +29,7 @@ def choose(
     A group `is_alone` if the program has no other dots, and no loop around it.
     """
     if reason := obstacle(fusions):
-        raise Refusal(reason)
+        raise Refusal(*reason)
     fusions = _sharing_copies(fusions)
     stored = [entry for entry in entries if entry and verdict.applies(entry, fusions)]
     if not options.force and (refusal := verdict.stored_refusal(stored)):
@@ -61,7 +61,7 @@ def choose(
     ]
 
 
-def obstacle(fusions: Sequence[Fusion]) -> str | None:
+def obstacle(fusions: Sequence[Fusion]) -> Reason | None:
     """Why one of them can have no kernel, if that is so."""
     return next(filter(None, (family_of(x.spec).obstacle(x.spec) for x in fusions)), None)
 

@@ -12,7 +12,7 @@ from xla_ws.configs.entry import Entry
 from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.version_1 import old_digests
-from xla_ws.errors import ConfigError, FinalRefusal, ParameterError
+from xla_ws.errors import ConfigError, FinalRefusal, ParameterError, Reason
 from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.ir.instructions import ChainedDot
@@ -32,13 +32,15 @@ from xla_ws.targets.cards import Card
 _DEPTHS = "stages", "operand_stages", "exchange_stages"
 _YIELDING = _DEPTHS, ("piece", "deferred", "resident", "tile_k")
 """What an adaptable entry gives up to fit, in turn. After that it keeps only its verdict."""
-_SHARES_LOGITS = (
+_SHARES_LOGITS = Reason(
+    "shared-logsumexp",
     "its logsumexp passes between programs, and XLA may round the other's logits differently: put"
-    " one jit around both passes, or use 16-bit operands with any bias or scale in f32"
+    " one jit around both passes, or use 16-bit operands with any bias or scale in f32",
 )
-_RECOMPUTES_SCORES = (
+_RECOMPUTES_SCORES = Reason(
+    "recomputed-scores",
     "its f32 scores are computed twice and share a logsumexp, and two kernels may sum them"
-    " differently: compute them once, or cast the operands to bf16"
+    " differently: compute them once, or cast the operands to bf16",
 )
 
 
@@ -101,9 +103,9 @@ def survey(
     def accept(fusions: Sequence[Fusion]) -> None:
         dots = [dot for fusion in fusions for dot in fusion.dots]
         if not options.force and any(module.shares_logits(graph, dot) for dot in dots):
-            raise FinalRefusal(_SHARES_LOGITS)
+            raise FinalRefusal(*_SHARES_LOGITS)
         if any(scaled.applies(x, options) and module.recomputes_scores(graph, x) for x in dots):
-            raise FinalRefusal(_RECOMPUTES_SCORES)
+            raise FinalRefusal(*_RECOMPUTES_SCORES)
         written = [lookup.annotations(fusion, attribute_of) for fusion in fusions]
         entries = list(map(lookup.find, fusions, written))
         group = FusionGroup(module, graph, lookup.card, fusions, entries, annotations=written)

@@ -33,7 +33,9 @@ def expected_refusal(
     `seconds` are the fusions' times without their copies.
     """
     if not any(x.baseline.saves_a_pass or x.spec.is_scaled for x in fusions):
-        return Refusal("cuBLAS does as well: a kernel would save no pass over memory")
+        return Refusal(
+            "nothing-to-fuse", "cuBLAS does as well: a kernel would save no pass over memory"
+        )
     if is_lenient(fusions):
         margins = [_LENIENT_MARGIN] * len(fusions)
     else:
@@ -46,8 +48,8 @@ def expected_refusal(
         return _refusal_for_the_host(fusions, theirs, is_alone)
     reason = f"XLA is expected to do as well{_against(theirs, sum(seconds) + copying)}"
     if copying > _WORTH_NAMING * sum(seconds):
-        return Refusal(f"{reason}: {_blame(fusions)}")
-    return Refusal(reason)
+        return Refusal("input-copies", f"{reason}: {_blame(fusions)}")
+    return Refusal("no-gain", reason)
 
 
 def _refusal_for_the_host(
@@ -57,13 +59,15 @@ def _refusal_for_the_host(
     dispatching = sum(scaled_cost.dispatch_seconds(x) for x in fusions if x.spec.is_scaled)
     if dispatching > theirs:
         return Refusal(
+            "launch-time",
             f"XLA is expected to do as well{_against(theirs, dispatching)}: "
-            "the host would take that long to launch the conversions and the fallback"
+            "the host would take that long to launch the conversions and the fallback",
         )
     if is_alone and theirs < _CALL:
         return FinalRefusal(
+            "launch-time",
             f"XLA is expected to do as well{_against(theirs, _CALL)}: the host would take that "
-            "long to launch a kernel, and the program has no other work to hide it"
+            "long to launch a kernel, and the program has no other work to hide it",
         )
     return None
 
@@ -98,7 +102,7 @@ def stored_refusal(entries: Sequence[Entry]) -> Refusal | None:
     reason = f"{entry.origin} leaves it to XLA"
     if entry.xla_seconds and entry.seconds:
         reason += _against(entry.xla_seconds, entry.seconds)
-    return FinalRefusal(reason)
+    return FinalRefusal("stored-config", reason)
 
 
 def refusal_for_copies(
@@ -122,8 +126,9 @@ def refusal_for_copies(
     if not has_won or ours < theirs:
         return None
     return Refusal(
+        "input-copies",
         f"XLA is expected to do as well{_against(theirs, ours)}: {_blame(fusions)}, "
-        f"which {entry.origin} does not count"
+        f"which {entry.origin} does not count",
     )
 
 

@@ -75,7 +75,7 @@ def _candidates(graph: Graph, options: Options) -> list[list[Fusion]]:
                 found.append([fusion])
             else:
                 matmuls.setdefault(fusion.dots[0], []).append(fusion)
-        raise Refusal("it is only listed")
+        raise Refusal("no-kind", "it is only listed")
 
     plan(graph, MATCHERS, options, refuse)
     return [*found, *matmuls.values()]

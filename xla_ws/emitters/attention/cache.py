@@ -14,6 +14,7 @@ from xla_ws.emitters.parts import pointwise, prologue
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.prologue import PrologueEvaluator, SourceTile
 from xla_ws.emitters.parts.tile import Tile
+from xla_ws.errors import Reason
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import Load
@@ -21,10 +22,10 @@ from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.targets.limits import MAX_HEAD_DIMENSION, SHORTEST_PAGE
 
 
-def obstacle(spec: AttentionSpec) -> str | None:
+def obstacle(spec: AttentionSpec) -> Reason | None:
     for operand, features in zip(spec.cache, (spec.contracted, spec.features), strict=False):
         if operand.prologue and not _is_readable(operand, spec.columns, features):
-            return "TMA cannot read its cache where it lies"
+            return Reason("cache-layout", "TMA cannot read its cache where it lies")
     return None
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from xla_ws import dtypes
 from xla_ws.emitters.parts import prologue
+from xla_ws.errors import Reason
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, runs
 from xla_ws.fusion.ir.instructions import Dot, Id, Load
 from xla_ws.fusion.skinny_matmul.spec import Branch, SkinnySpec
@@ -113,13 +114,13 @@ class Untileable(Exception):
     """Its message says why."""
 
 
-def obstacle(spec: SkinnySpec) -> str | None:
+def obstacle(spec: SkinnySpec) -> Reason | None:
     try:
         tiling = tiling_of(spec, MMA_ROWS)
     except Untileable as reason:
-        return str(reason)
+        return Reason("weight-layout", str(reason))
     if tiling.most_panels * tiling.lanes > MOST_ACCUMULATORS:
-        return "its epilogue reads too many columns of the weights at once"
+        return Reason("registers", "its epilogue reads too many columns of the weights at once")
     return None
 
 

@@ -15,15 +15,19 @@ def check(dot: Node) -> None:
     attributes: DotAttributes = dot.attributes["dot"]
     written = [operand.dtype for operand in dot.factors]
     if obstacle := dot.attributes.get("obstacle"):
-        raise Refusal(obstacle)
+        raise Refusal(*obstacle)
     if attributes.pinned_by:
-        raise Refusal(f"a fusion would break its XLA metadata `{attributes.pinned_by}`")
+        raise Refusal(
+            "xla-metadata", f"a fusion would break its XLA metadata `{attributes.pinned_by}`"
+        )
     if is_empty(dot):
-        raise Refusal("it is empty")
+        raise Refusal("empty", "it is empty")
     for dtype in (*written, dot.dtype):
         if dtype not in (*dtypes.HALVES, dtypes.F32):
             what = "dynamic shapes or other types" if dtype.kind == "O" else dtype.name
-            raise Refusal(f"it works on {what}, and kernels multiply bf16, f16 or f32")
+            raise Refusal(
+                "element-type", f"it works on {what}, and kernels multiply bf16, f16 or f32"
+            )
 
 
 def is_empty(node: Node) -> bool:

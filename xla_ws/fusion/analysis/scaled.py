@@ -44,12 +44,17 @@ def operand_type(dot: Node, options: Options) -> DType:
         return attributes.rounds_to
     if F32 not in stored:
         if len(stored) > 1:
-            raise Refusal("it mixes bf16 and f16: cast one operand to the other's type")
+            raise Refusal(
+                "mixed-halves", "it mixes bf16 and f16: cast one operand to the other's type"
+            )
         return stored.pop()
     if attributes.precision == Precision.OTHER:
-        raise Refusal("it asks for an algorithm in a type that kernels lack")
+        raise Refusal("dot-algorithm", "it asks for an algorithm in a type that kernels lack")
     if attributes.precision == Precision.F32:
-        raise Refusal("it asks for more precision than TF32, which only attention's kernels give")
+        raise Refusal(
+            "highest-precision",
+            "it asks for more precision than TF32, which only attention's kernels give",
+        )
     return BF16  # `narrow_float32` allows that.
 
 
@@ -60,7 +65,10 @@ def check_uses(fusion: Fusion) -> None:
     """
     for dot in fusion.dots if fusion.spec.is_scaled else ():
         if use := _magnifying_use(dot):
-            raise Refusal(f"the program {use} its f32 result, whose least elements f16 may lose")
+            raise Refusal(
+                "magnified-result",
+                f"the program {use} its f32 result, whose least elements f16 may lose",
+            )
 
 
 def _magnifying_use(dot: Node) -> str | None:

@@ -13,7 +13,7 @@ more kernels if
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from xla_ws.errors import Refusal
+from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
 from xla_ws.fusion.attention.cutting import Cutter, Output, row_axes
@@ -39,7 +39,9 @@ from xla_ws.targets.limits import MAX_CHAINED_DOTS, WIDEST_PAIRED_ACCUMULATOR
 
 _XLA_PASSES = 5
 """How often XLA's backward pass reads or writes an array as large as S, apart from its dots."""
-_NO_SUCH_REDUCTION = "its backward pass has a reduction that tiles cannot do"
+_NO_SUCH_REDUCTION = Reason(
+    "scores-reduced", "its backward pass has a reduction that tiles cannot do"
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def fuse(
         return []
     sources = [y.live_out.source for y in outputs]
     if any(x.op != "dot" and x not in scores.after_gradient for x in sources):
-        raise Refusal(live_outs.ELSEWHERE)
+        raise Refusal(*live_outs.ELSEWHERE)
     dots = [x for x in (scores.gradient, *sources) if x is not None and x.op == "dot"]
     is_available = dependence.available_to(dots)
 
@@ -72,7 +74,9 @@ def fuse(
     def add(kernel: _Kernel) -> None:
         fields, inputs = cutter.cut(kernel.outputs, transposed=kernel.keys_are_stationary)
         if not all(map(is_available, inputs)):
-            raise Refusal("an operand of its backward pass depends on that pass")
+            raise Refusal(
+                "circular-operand", "an operand of its backward pass depends on that pass"
+            )
         spec = AttentionBackwardSpec(
             batch=tuple(axis for axis in extracted.axes if axis not in extracted.keys + queries),
             rows=extracted.keys if kernel.keys_are_stationary else queries,
@@ -110,7 +114,7 @@ def _reductions_of_tiles(cutter: Cutter, outputs: Sequence[Output]) -> dict[Id, 
     for x in reductions.values():
         splits_the_keys = not keys.isdisjoint(x.over) and not keys.issubset(x.over)
         if isinstance(x, Max) or splits_the_keys:
-            raise Refusal(_NO_SUCH_REDUCTION)
+            raise Refusal(*_NO_SUCH_REDUCTION)
     return reductions
 
 
@@ -152,7 +156,7 @@ def _row_sum_kernel(cutter: Cutter, i: Id) -> _Kernel:
     extracted = cutter.extracted
     reduction = extracted.expression[i]
     if not isinstance(reduction, Sum) or reduction.over != extracted.keys:
-        raise Refusal(_NO_SUCH_REDUCTION)
+        raise Refusal(*_NO_SUCH_REDUCTION)
     return _Kernel([cutter.save(i, row_axes(extracted))], keys_are_stationary=False)
 
 
@@ -168,7 +172,7 @@ def _gradient_kernels(
     for_xla = [y for y in outputs if y not in for_kernels]
     xla_computes = cutter.still_needed(y.id for y in for_xla)
     if not for_kernels or not all(is_evaluable(extracted.expression[i]) for i in xla_computes):
-        raise Refusal(_NO_SUCH_REDUCTION)
+        raise Refusal(*_NO_SUCH_REDUCTION)
 
     like_dq = [y for y in for_kernels if _sums_over_keys_alone(extracted, y.id, queries)]
     like_dk = [y for y in for_kernels if y not in like_dq]

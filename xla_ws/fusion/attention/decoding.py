@@ -37,7 +37,7 @@ def marked(fusion: Fusion) -> Fusion:
 def checked(fusion: Fusion) -> Fusion:
     """A forward pass that is not decoding, and so cannot have its wider heads."""
     if max(fusion.spec.sizes["k"], fusion.spec.sizes["v"]) > MAX_HEAD_DIMENSION:
-        raise Refusal(f"its head dimension is over {MAX_HEAD_DIMENSION}")
+        raise Refusal("wide-head", f"its head dimension is over {MAX_HEAD_DIMENSION}")
     return fusion
 
 
@@ -47,7 +47,9 @@ def _with_narrow_features(spec: AttentionSpec) -> AttentionSpec:
         return spec
     (features, *others), dot = spec.features, spec.chained_dot
     if others or features.size % 2 or features.size > 2 * MAX_HEAD_DIMENSION:
-        raise Refusal(f"its values have more than {2 * MAX_HEAD_DIMENSION} features, or odd ones")
+        raise Refusal(
+            "wide-head", f"its values have more than {2 * MAX_HEAD_DIMENSION} features, or odd ones"
+        )
     half, within = Axis("feature", features.size // 2, 2), Axis("feature", 1, features.size // 2)
     cut = indexing.with_axes(spec, lambda axis: (half, within) if axis == features else (axis,))
     assert dot and cut.chained_dot

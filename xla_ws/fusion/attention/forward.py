@@ -74,7 +74,7 @@ def _both_passes(
     saved = _save_for_backward(cutter, reductions, later)
     forward = _forward_fusion(scores, cutter, reductions, [*now, *saved])
     if not all(map(dependence.available_to([scores.first]), forward.inputs)):
-        raise Refusal("an operand of its softmax depends on the scores")
+        raise Refusal("circular-operand", "an operand of its softmax depends on the scores")
     return forward, *backward.fuse(scores, cutter, later, dependence, options.is_deterministic)
 
 
@@ -111,7 +111,7 @@ def _reductions_of_one_kv_loop(extracted: Extracted) -> set[Id]:
     expression = extracted.expression
     probabilities = expression.of_type(Probability)
     if len(probabilities) > 1:
-        raise Refusal("it takes the exponential of two different scores")
+        raise Refusal("softmax-form", "it takes the exponential of two different scores")
     reductions = {i: x for i, x in expression.of_type(Reduction).items() if i not in probabilities}
     _, *dp = expression.of_type(Dot)
     too_late = expression.downstream([*reductions, *dp], stop=probabilities)
@@ -134,7 +134,10 @@ def _outputs_of_each_pass(
 
     outputs = [Output(i, x) for i, x in zip(expression.results, extracted.live_outs, strict=True)]
     if extracted.has_output and outputs[0].id in too_late:
-        raise Refusal("what it does between its softmax and its second dot takes a pass of its own")
+        raise Refusal(
+            "softmax-form",
+            "what it does between its softmax and its second dot takes a pass of its own",
+        )
     return [y for y in outputs if y.id not in too_late], [y for y in outputs if y.id in too_late]
 
 
@@ -173,7 +176,7 @@ def _forward_fusion(
     scores: Scores, cutter: Cutter, reductions: Collection[Id], outputs: Sequence[Output]
 ) -> Fusion:
     if not outputs:
-        raise Refusal(live_outs.NO_SUM)
+        raise Refusal(*live_outs.NO_SUM)
     extracted = cutter.extracted
     batch, queries = _batch_and_queries(extracted, reductions)
     fields, inputs = cutter.cut(outputs)
@@ -183,7 +186,7 @@ def _forward_fusion(
     if spec.operand_type == dtypes.F16:
         precision.check_f16_forward(spec, scores, dots[-1])
     if not scores.has_softmax and not _has_heads(spec):
-        raise Refusal("it is an MLP")
+        raise Refusal("softmax-form", "it is an MLP")
 
     xla_passes = _XLA_PASSES_WITH_SOFTMAX if scores.has_softmax else _XLA_PASSES_WITHOUT_SOFTMAX
     gemms = tuple(map(Gemm.of, dots))

@@ -59,7 +59,8 @@ def fusion(
     if saved:
         if not space["rows"] or not space["columns"]:
             raise Refusal(
-                "no two tokens share a head, so its gradient would fill one row of a tile"
+                "softmax-shape",
+                "no two tokens share a head, so its gradient would fill one row of a tile",
             )
         overwrites = _overwritten(saved, loop)
         saved_nodes = forward_outputs[-len(saved.arrays(vocabulary)) :]

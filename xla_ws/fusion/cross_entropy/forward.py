@@ -84,7 +84,7 @@ def _in_one_pass(expression: Expression, vocabulary: Axes) -> list[Id]:
     """The reductions along the vocabulary that need no other's final value."""
     reductions, probability = expression.of_type(Reduction), expression.probability
     if probability is None:
-        raise Refusal("it subtracts no maximum of its logits before the exponential")
+        raise Refusal("no-maximum", "it subtracts no maximum of its logits before the exponential")
 
     # These use the row max too, but can do with the running one.
     row_max = reductions[probability].args[1]

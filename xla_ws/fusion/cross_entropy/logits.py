@@ -8,7 +8,7 @@ import functools
 from collections.abc import Collection, Iterable
 
 from xla_ws import dtypes
-from xla_ws.errors import Refusal
+from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.region import is_used
 from xla_ws.fusion.ir import indexing
@@ -21,9 +21,10 @@ from xla_ws.utils.closure import closure
 
 _SUMMARIES = {"reduce", "stablehlo.reduce", "stablehlo.gather"}
 """XLA can compute these of a tile without writing the tile to memory."""
-_SECOND_PASS = (
+_SECOND_PASS = Reason(
+    "second-pass",
     "it takes a second pass over logits that are scaled, capped or biased (put the softmax's"
-    " maximum under `stop_gradient`)"
+    " maximum under `stop_gradient`)",
 )
 
 
@@ -82,11 +83,11 @@ class Logits:
             if user not in scores.tile and user not in fused and is_used(user)
         ]
         if any(node in late and user.op not in _SUMMARIES for node, user in uses):
-            raise Refusal(ELSEWHERE)
+            raise Refusal(*ELSEWHERE)
         if any(node in late or user in scores.between for node, user in uses):
             before_maxima = self.upstream(node.operands[0] for node in self._maxima)
             if not all(map(_is_exact, before_maxima)):
-                raise Refusal(_SECOND_PASS)
+                raise Refusal(*_SECOND_PASS)
         return scores.first if uses else None
 
     def upstream(self, nodes: Iterable[Node]) -> dict[Node, None]:

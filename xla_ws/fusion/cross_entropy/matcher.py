@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from xla_ws.dtypes import F32, DType
-from xla_ws.errors import Refusal
+from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.cross_entropy import backward, forward, saving
 from xla_ws.fusion.cross_entropy.agreement import Agreement
@@ -33,9 +33,10 @@ from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import MeshAxes
 from xla_ws.options import Options
 
-_NO_SLOPE = (
+_NO_SLOPE = Reason(
+    "unbounded-slope",
     "its f32 logits go through a function whose slope has no known bound (apply a learned"
-    " temperature to an operand of the dot)"
+    " temperature to an operand of the dot)",
 )
 
 
@@ -53,7 +54,9 @@ class CrossEntropyMatcher(SoftmaxMatcher):
                     lambda: _fuse(Logits(rows, space, context.dependence), context.options, across)
                 )
         except Inexpressible:
-            raise Refusal("its logits are rearranged in a way that tiles cannot follow") from None
+            raise Refusal(
+                "scores-rearranged", "its logits are rearranged in a way that tiles cannot follow"
+            ) from None
 
 
 def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
@@ -84,15 +87,17 @@ def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
         return [first]
     second = backward.fusion(gradients, agreement, tile_type, first.outputs)
     if not all(map(logits.dependence.available_to(gradients), second.inputs)):
-        raise Refusal("an operand of its gradient depends on that gradient")
+        raise Refusal("circular-operand", "an operand of its gradient depends on that gradient")
     return [first, second]
 
 
 def _check_rows(logits: Logits, statistics: Sequence[Node], across: MeshAxes) -> None:
     if len(logits.vocabulary) != 1 or len(logits.space.axes("scores")) < 2:
-        raise Refusal("its softmax is not along one axis of several rows")
+        raise Refusal("softmax-shape", "its softmax is not along one axis of several rows")
     if not all(set(across) <= set(shards.partial(node)) for node in statistics):
-        raise Refusal("its maximum and its sums are taken over different devices")
+        raise Refusal(
+            "sharded-softmax", "its maximum and its sums are taken over different devices"
+        )
 
 
 def _tile_type(gradients: Sequence[Node], first: Node, options: Options) -> DType:
@@ -111,7 +116,7 @@ def _scaled_logits(statistics: Statistics, are_exposed: bool) -> ScaledLogits:
     for probability in expression.of_type(Probability).values():
         bound = slope(expression, probability.args[0])
         if bound is None:
-            raise Refusal(_NO_SLOPE)
+            raise Refusal(*_NO_SLOPE)
         bounds.append(bound * probability.scale)
     return ScaledLogits(max(bounds), are_exposed)
 

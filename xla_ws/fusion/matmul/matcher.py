@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 from xla_ws.dtypes import DType
-from xla_ws.errors import Refusal
+from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis import dot_nodes, region, scaled
 from xla_ws.fusion.analysis.region import Region
 from xla_ws.fusion.analysis.xla_baseline import baseline_of
@@ -50,12 +50,12 @@ class MatmulMatcher(Matcher):
             has_matched = True
             yield [fusion]
         if not has_matched:
-            raise Refusal("nothing uses its result")
+            raise Refusal("unused", "nothing uses its result")
 
-    def explain(self, anchor: Node, context: Context, reason: str, was_legal: bool) -> Miss:
+    def explain(self, anchor: Node, context: Context, reason: Reason, was_legal: bool) -> Miss:
         """If communication has cut the epilogue short, that is why the fusion does not pay."""
         if was_legal and anchor.sharding and (interruption := shards.interruption(Scores(anchor))):
-            reason = f"{interruption}, and {reason}"
+            reason = Reason(interruption.name, f"{interruption.text}, and {reason.text}")
         return Miss([anchor], reason)
 
     def extract(self, grown: Region, outputs: Sequence[Node], dtype: DType) -> ExtractedEpilogue:
@@ -83,7 +83,7 @@ class MatmulMatcher(Matcher):
         stored = region.outputs(grown, summed, converts=lambda user: scaled.applies(user, options))
         outputs = (*sorted(stored, key=lambda node: (-node.bytes, -node.position)), *summed)
         if not outputs:
-            raise Refusal("nothing uses its result")
+            raise Refusal("unused", "nothing uses its result")
         found = self.extract(grown, outputs, dtype)
         is_scaled = any(scaled.applies(dot, options) for dot in found.dots)
         if len(found.expression.of_type(Dot)) > (1 if is_scaled else MAX_DOTS):

@@ -25,11 +25,15 @@ class RaggedDotMatcher(MatmulMatcher):
         dot_nodes.check(anchor)
         attributes, (lhs, _, sizes) = anchor.attributes["dot"], anchor.operands
         if sizes.dtype.kind not in "iu":
-            raise Refusal("the sizes of its groups are in a type that kernels lack")
+            raise Refusal("group-sizes", "the sizes of its groups are in a type that kernels lack")
         if set(ragged.size_dimensions(anchor)) & set(attributes.contracted[0]):
-            raise Refusal("the sizes of its groups vary along a contracted dimension")
+            raise Refusal(
+                "group-sizes", "the sizes of its groups vary along a contracted dimension"
+            )
         if lhs.shape[attributes.ragged.dimension] > LONGEST_RAGGED:
-            raise Refusal("its ragged dimension is too long for TMA's 32-bit coordinates")
+            raise Refusal(
+                "too-long", "its ragged dimension is too long for TMA's 32-bit coordinates"
+            )
         yield from super().match(anchor, context)
 
     def extract(self, grown: Region, outputs: Sequence[Node], dtype: DType) -> ExtractedEpilogue:

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from xla_ws.errors import Refusal
+from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis import dot_nodes, lookups, region
 from xla_ws.fusion.analysis.region import Region
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
@@ -49,7 +49,7 @@ class SkinnyMatcher(Matcher):
                 except Inexpressible:
                     continue
 
-    def explain(self, anchor: Node, context: Context, reason: str, was_legal: bool) -> Miss:
+    def explain(self, anchor: Node, context: Context, reason: Reason, was_legal: bool) -> Miss:
         return Miss([anchor], reason, stands=was_legal)
 
 

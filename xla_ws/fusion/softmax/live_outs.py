@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.errors import Refusal
+from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.extract import Element, Extractor
 from xla_ws.fusion.analysis.region import is_used, passes
@@ -25,12 +25,13 @@ from xla_ws.utils.closure import closure
 
 _NARROWINGS = [(dtypes.F32, half) for half in dtypes.HALVES]
 
-ELSEWHERE = (
+ELSEWHERE = Reason(
+    "scores-used-elsewhere",
     "its scores or probabilities are used elsewhere too (for a gradient, write `jit(grad(f))`;"
-    " in a `cond`, or a `scan` that `unroll` does not divide, use `jax.checkpoint`)"
+    " in a `cond`, or a `scan` that `unroll` does not divide, use `jax.checkpoint`)",
 )
-_OTHER_AXIS = "its scores are reduced along another axis than the keys"
-NO_SUM = "nothing sums over its keys"
+_OTHER_AXIS = Reason("scores-reduced", "its scores are reduced along another axis than the keys")
+NO_SUM = Reason("softmax-form", "nothing sums over its keys")
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,14 @@ def extract(scores: Scores) -> Extracted:
     dot, side = next(iter(scores.chained_dots.items()))
     depths = [dot_nodes.sizes(x).k for x in (scores.first, scores.gradient) if x is not None]
     if max(_width(dot, side), *depths) > _widest_head(scores):
-        raise Refusal(f"its head dimension is over {MAX_HEAD_DIMENSION}")
+        raise Refusal("wide-head", f"its head dimension is over {MAX_HEAD_DIMENSION}")
     space = Space(scores=scores.first.shape)
     try:
         return space.refined_for(lambda: _Search(scores, space).extract())
     except Inexpressible:
-        raise Refusal("its scores are rearranged in a way that tiles cannot follow") from None
+        raise Refusal(
+            "scores-rearranged", "its scores are rearranged in a way that tiles cannot follow"
+        ) from None
 
 
 def _widest_head(scores: Scores) -> int:
@@ -154,12 +157,12 @@ class _Search:
         dots = [dot for dot in self._dots if self._fits(dot) and self._is_used(dot)]
         output = next(filter(self._is_forward, dots), None)
         if output is None and scores.gradient is None:
-            raise Refusal(_OTHER_AXIS if scores.has_softmax else NO_SUM)
+            raise Refusal(*_OTHER_AXIS if scores.has_softmax else NO_SUM)
         dots.sort(key=lambda dot: dot is not output)
         region = self._region(dots)
         sources = [*dots, *self._needed_by_xla(region, dots)]
         if any(map(self._is_a_late_comparison, region)):
-            raise Refusal("it compares or rounds its scores after normalizing them")
+            raise Refusal("softmax-form", "it compares or rounds its scores after normalizing them")
 
         size, positions = scores.first.size, self._positions
         extractor = Extractor(region, self._space, size, positions, self._stand_ins)
@@ -181,9 +184,9 @@ class _Search:
         summed = [self._reduced(node)[1] for node in scores.reductions if node in scores.between]
         keys, *others = summed or [next(iter(self._dots.values())).over]
         if any(axes != keys for axes in others):
-            raise Refusal(_OTHER_AXIS)
+            raise Refusal(*_OTHER_AXIS)
         if not keys:
-            raise Refusal("it has only one key")
+            raise Refusal("softmax-shape", "it has only one key")
         return keys
 
     def _fits(self, node: Node) -> bool:
@@ -209,7 +212,7 @@ class _Search:
         roots = (*map(self._tile_of, dots), *reductions)
         region = closure(roots, self._operands, len(self._scores.nodes))
         if not region:
-            raise Refusal(NO_SUM)
+            raise Refusal(*NO_SUM)
         return region
 
     def _needed_by_xla(self, region: Collection[Node], dots: list[Node]) -> list[Node]:
@@ -232,7 +235,7 @@ class _Search:
 
         needed = closure(filter(is_used_outside, region), recomputed_from, len(region))
         if scores.first in needed or scores.gradient in needed:
-            raise Refusal(ELSEWHERE)
+            raise Refusal(*ELSEWHERE)
         return [node for node in scores.nodes if node in needed and can_be_stored(node)]
 
     def _is_a_late_comparison(self, node: Node) -> bool:
@@ -263,7 +266,7 @@ class _Search:
         for way in (dot, dot.swapped):
             if keys <= set(way.rhs.index.axes) and keys.isdisjoint(way.lhs.index.axes):
                 return way
-        raise Refusal("the keys are not one operand's of its first dot")
+        raise Refusal("softmax-shape", "the keys are not one operand's of its first dot")
 
     def _index(self, source: Node) -> Index:
         """Where a chained dot, a node of the tile or a reduction keeps a point of the space."""

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Iterator, Sequence
 
 from xla_ws import dtypes
-from xla_ws.errors import Refusal
+from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.softmax import shards
@@ -36,7 +36,9 @@ class SoftmaxMatcher(Matcher):
                 _check_precision(scores)
             yield self.fuse(scores, context)
 
-    def explain(self, anchor: Node, context: Context, reason: str, was_legal: bool) -> Miss | None:
+    def explain(
+        self, anchor: Node, context: Context, reason: Reason, was_legal: bool
+    ) -> Miss | None:
         """The reason goes to every dot around the softmax. With no softmax, nobody expects one."""
         scores = Scores(anchor)
         if not scores.has_softmax:
@@ -44,7 +46,7 @@ class SoftmaxMatcher(Matcher):
         dots = [dot for dot in (anchor, scores.gradient, *scores.chained_dots) if dot]
         if context.graph.mesh and (obstacle := _sharding_obstacle(scores)):
             return Miss(dots, obstacle, is_final=True)
-        return Miss(dots, f"not fused as {self.name}: {reason}")
+        return Miss(dots, Reason(reason.name, f"not fused as {self.name}: {reason.text}"))
 
 
 def is_a_loss(scores: Scores) -> bool:
@@ -61,13 +63,15 @@ def _check_precision(scores: Scores) -> None:
     wide = [x for x in scores.nodes if x.dtype == dtypes.F64 and not x.is_view]
     sums = [x for x in wide if x.attributes.get("reducer") == "add"]
     if any(x.op not in _SCALINGS and x not in sums for x in wide):
-        raise Refusal("it works on its scores in f64, where a kernel would use f32")
+        raise Refusal("f64-scores", "it works on its scores in f64, where a kernel would use f32")
     terms = closure(sums, lambda x: x.operands if x.dtype == dtypes.F64 else ())
     if any(x.dtype == dtypes.F64 and not x.is_known for x in terms):
-        raise Refusal("it sums its scores times an array in f64, which could leave f32's range")
+        raise Refusal(
+            "f64-scores", "it sums its scores times an array in f64, which could leave f32's range"
+        )
 
 
-def _sharding_obstacle(scores: Scores) -> str | None:
+def _sharding_obstacle(scores: Scores) -> Reason | None:
     """Why its sharding keeps a softmax out of a kernel. A loss may have its rows split up."""
     split = None if is_a_loss(scores) else shards.split_softmax(scores)
     return split or shards.interruption(scores)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from xla_ws.errors import Reason
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import MeshAxes, spelled
@@ -33,22 +34,24 @@ def whole_rows(scores: Scores) -> Iterator[tuple[Scores, MeshAxes]]:
             node.op = "all_reduce"
 
 
-def split_softmax(scores: Scores) -> str | None:
+def split_softmax(scores: Scores) -> Reason | None:
     """The reason for a refusal, if the forward pass's rows are split between devices."""
     for reduction in scores.reductions:
         axes = partial(reduction)
         if axes and reduction not in scores.after_gradient:
-            return (
+            return Reason(
+                "sharded-softmax",
                 f"its keys are sharded over {spelled(axes)}, so no device has a whole row of scores"
-                " (shard the batch, the heads or the queries)"
+                " (shard the batch, the heads or the queries)",
             )
     return None
 
 
-def interruption(scores: Scores) -> str | None:
+def interruption(scores: Scores) -> Reason | None:
     """The reason for a refusal, if communication comes between a dot and what follows it."""
     if axes := partial(scores.first):
-        return f"its sum is split over {spelled(axes)}, so an all-reduce comes before any epilogue"
+        text = f"its sum is split over {spelled(axes)}, so an all-reduce comes before any epilogue"
+        return Reason("communication", text)
     if any(user.op == "reshard" for node in scores.tile for user in node.users):
-        return "what follows from it is resharded on the way"
+        return Reason("communication", "what follows from it is resharded on the way")
     return None

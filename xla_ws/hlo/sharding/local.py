@@ -12,7 +12,7 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.errors import Refusal
+from xla_ws.errors import Reason, Refusal
 from xla_ws.hlo import build, decode
 from xla_ws.hlo.graph import DOTS, TRANSFERS, Node
 from xla_ws.hlo.reader import BlockReader
@@ -22,14 +22,18 @@ from xla_ws.hlo.sharding.spmd import Operation
 
 _REMAT_DEPTH = 32
 """How far back a value is rematerialized on a smaller shard."""
-_SPARE_AXIS = "an axis of the mesh is spare, so XLA splits its sum and gathers nothing"
-_SHARED_MOVE = "it reshards an operand that XLA also moves for another dot"
+_SPARE_AXIS = Reason(
+    "xla-moves-shards", "an axis of the mesh is spare, so XLA splits its sum and gathers nothing"
+)
+_SHARED_MOVE = Reason(
+    "xla-moves-shards", "it reshards an operand that XLA also moves for another dot"
+)
 
 
 class LocalReader(BlockReader):
     def __init__(self, block: ir.Block, mesh: Mesh, meshes: shardy.Meshes) -> None:
         self._block, self._mesh, self._meshes = block, mesh, meshes
-        self._obstacles: dict[Node, str] = {}
+        self._obstacles: dict[Node, Reason] = {}
         """Why no kernel can work on the shards of a node."""
         self._copies: dict[tuple[Node, Sharding], Node] = {}
         """The node for the same value under another sharding."""
@@ -56,7 +60,7 @@ class LocalReader(BlockReader):
         try:
             sharding = self._meshes.sharding(value, self._mesh) or sharding
         except Refusal as refusal:
-            obstacle = str(refusal)
+            obstacle = refusal.reason
         node = self._nodes[value] = self._add(op, operands, value, sharding=sharding)
         if obstacle:
             self._obstacles[node] = obstacle
@@ -74,7 +78,7 @@ class LocalReader(BlockReader):
             wanted = self._meshes.sharding(op.result, self._mesh) or operation.natural(given)
             needed, sharding = operation.placed(given, wanted)
         except Refusal as refusal:
-            self._refuse(op, operation, operands, str(refusal))
+            self._refuse(op, operation, operands, refusal.reason)
             return
         local = self._local(operation, operands, needed, sharding, op.result)
         node = self._new(op, *local, sharding)
@@ -89,10 +93,10 @@ class LocalReader(BlockReader):
     def _check_obstacles(self, operands: Sequence[Node]) -> None:
         for operand in operands:
             if operand in self._obstacles:
-                raise Refusal(self._obstacles[operand])
+                raise Refusal(*self._obstacles[operand])
 
     def _refuse(
-        self, op: ir.Operation, operation: Operation, operands: tuple[Node, ...], reason: str
+        self, op: ir.Operation, operation: Operation, operands: tuple[Node, ...], reason: Reason
     ) -> None:
         """Leaves `op` opaque. A dot stays in the graph, whole, so that the report can say why."""
         if operation.op in DOTS:

@@ -166,19 +166,25 @@ class Meshes:
         for size, axes in zip(shape, sharding.dimensions, strict=True):
             if size % count(axes):
                 raise Refusal(
+                    "uneven-shards",
                     f"its shards are uneven: {spelled(axes)} cuts a dimension of {size} in"
-                    f" {count(axes)} (pad it to a multiple)"
+                    f" {count(axes)} (pad it to a multiple)",
                 )
         return sharding
 
     def _parsed(self, attribute: ir.Attribute, mesh: Mesh) -> Sharding:
         if is_unreduced(attribute):
-            raise Refusal("the program keeps its result or an operand unreduced")
+            raise Refusal(
+                "unsupported-sharding", "the program keeps its result or an operand unreduced"
+            )
         dimensions = [[sdy.AxisRefAttr(x) for x in d.axes] for d in _dimensions(attribute)]
         own = self._named(attribute)
         is_same = own and (own.sizes, own.device_ids) == (mesh.sizes, mesh.device_ids)
         if any(dimensions) and not is_same:
-            raise Refusal("it is sharded over another mesh than most of the program's arguments")
+            raise Refusal(
+                "unsupported-sharding",
+                "it is sharded over another mesh than most of the program's arguments",
+            )
         return Sharding(tuple(sum((_factors(x, mesh) for x in axes), ()) for axes in dimensions))
 
     def _named(self, attribute: ir.Attribute) -> Mesh | None:
@@ -200,7 +206,10 @@ def _factors(reference: ir.Attribute, mesh: Mesh) -> MeshAxes:
     part = sdy.SubAxisInfoAttr(reference.sub_axis_info)
     found = tuple(x for x in every if part.pre_size <= x.outer < part.pre_size * part.size)
     if count(found) != part.size or found[0].outer != part.pre_size:
-        raise Refusal(f"a reshape splits the mesh axis {reference.name} into unlike factors")
+        raise Refusal(
+            "unsupported-sharding",
+            f"a reshape splits the mesh axis {reference.name} into unlike factors",
+        )
     return found
 
 

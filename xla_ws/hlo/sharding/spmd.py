@@ -50,7 +50,10 @@ class Operation:
             return self._dot(given, wanted)
         if self.op == RAGGED_DOT:
             if any(sharding.axes for sharding in (*given, wanted)):
-                raise Refusal("XLA chooses how to partition a ragged dot: put it in a shard_map")
+                raise Refusal(
+                    "sharded-ragged-dot",
+                    "XLA chooses how to partition a ragged dot: put it in a shard_map",
+                )
             return list(given), wanted
         if self.op == "reduce":
             summed = sum((given[0].dimensions[d] for d in self.attributes["dimensions"]), ())
@@ -62,7 +65,7 @@ class Operation:
         if self.op in ("reshape", "slice", *JOINS):
             is_kept = set(needed[0].axes) == set(wanted.axes)
             if not is_kept or not all(map(Sharding.holds, given, needed)):
-                raise Refusal(f"its {self.op} crosses shards")
+                raise Refusal("xla-moves-shards", f"its {self.op} crosses shards")
         return needed, wanted
 
     def _dot(self, given: Sequence[Sharding], wanted: Sharding) -> tuple[list[Sharding], Sharding]:
@@ -77,8 +80,9 @@ class Operation:
         for sharding in given:
             if idle := without(sharding.axes, wanted.axes + partial):
                 raise Refusal(
+                    "xla-moves-shards",
                     f"an operand is sharded over {spelled(idle)} and its result is not, so XLA"
-                    " chooses which of them to gather"
+                    " chooses which of them to gather",
                 )
         result = Sharding(tuple(_before(axes, partial) for axes in wanted.dimensions), partial)
         needed = []
@@ -89,7 +93,10 @@ class Operation:
         # If the result is cut along one dimension only, XLA moves the operands as a kernel would.
         is_direct = all(x.holds(y) or y.holds(x) for x, y in zip(given, needed, strict=True))
         if not is_direct and sum(map(bool, result.dimensions)) > 1:
-            raise Refusal("an operand is sharded unlike its result, so XLA chooses how to move it")
+            raise Refusal(
+                "xla-moves-shards",
+                "an operand is sharded unlike its result, so XLA chooses how to move it",
+            )
         return needed, result
 
     def needless_gathers(self, given: Sequence[Sharding], result: Sharding) -> Iterator[int]:

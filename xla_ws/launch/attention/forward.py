@@ -13,7 +13,7 @@ from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import StoredParameters
 from xla_ws.emitters.parts.arguments import Arguments
-from xla_ws.errors import ParameterError
+from xla_ws.errors import ParameterError, Reason
 from xla_ws.fusion import split
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.indexing import extent
@@ -64,7 +64,7 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
     ) -> tuple[Program, Arguments]:
         return forward.emit(spec, p, sms)
 
-    def obstacle(self, spec: AttentionSpec) -> str | None:
+    def obstacle(self, spec: AttentionSpec) -> Reason | None:
         return super().obstacle(spec) or cache.obstacle(spec)
 
     def margin_for(self, spec: AttentionSpec) -> Margin:

@@ -11,7 +11,7 @@ from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.skinny_matmul import program, tiling
 from xla_ws.emitters.skinny_matmul.operands import is_decoded
 from xla_ws.emitters.skinny_matmul.parameters import SkinnyParameters
-from xla_ws.errors import ParameterError
+from xla_ws.errors import ParameterError, Reason
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Reduction
@@ -50,10 +50,12 @@ class SkinnyFamily(KernelFamily[SkinnySpec, SkinnyParameters]):
     def emit(self, spec: SkinnySpec, p: SkinnyParameters, sms: int) -> tuple[Program, Arguments]:
         return program.emit(spec, p, sms)
 
-    def obstacle(self, spec: SkinnySpec) -> str | None:
+    def obstacle(self, spec: SkinnySpec) -> Reason | None:
         if reason := super().obstacle(spec) or tiling.obstacle(spec):
             return reason
-        return None if any(_tiles(spec)) else "its accumulators do not fit in registers"
+        if not any(_tiles(spec)):
+            return Reason("registers", "its accumulators do not fit in registers")
+        return None
 
     def candidates(self, spec: SkinnySpec, card: Card) -> Iterator[SkinnyParameters]:
         for p in _tiles(spec):

@@ -50,7 +50,7 @@ def choose(scores: Scores, extracted: Extracted, narrow_float32: bool) -> tuple[
     mixed = [dot for dot in dots if _own_type(dot) is None]
     precision = max((dot.attributes["dot"].precision for dot in mixed), default=Precision.DEFAULT)
     if precision == Precision.OTHER:
-        raise Refusal("it asks for an algorithm in a type that kernels lack")
+        raise Refusal("dot-algorithm", "it asks for an algorithm in a type that kernels lack")
     if precision == Precision.F32:
         _check_room_for_three_parts(extracted)
         return Arithmetic.THREE_PARTS, BF16
@@ -61,7 +61,7 @@ def choose(scores: Scores, extracted: Extracted, narrow_float32: bool) -> tuple[
     if mixed:
         types.add(BF16 if half is None else half)
     if len(types) > 1 and not mixed:
-        raise Refusal("one of its dots is in bf16 and another in f16")
+        raise Refusal("mixed-halves", "one of its dots is in bf16 and another in f16")
     if len(types) > 1 or not all(map(dot_nodes.is_wide, mixed)):
         return Arithmetic.TWO_PARTS, BF16
     if narrows:
@@ -103,6 +103,7 @@ def _check_room_for_three_parts(extracted: Extracted) -> None:
     widths = (x.along for x in expression.of_type(ChainedDot).values())
     if max(map(extent, (*depths, *widths))) > WIDEST_PAIRED_ACCUMULATOR:
         raise Refusal(
+            "highest-precision",
             f"at the highest precision, a head dimension over {WIDEST_PAIRED_ACCUMULATOR}"
-            " does not fit in an SM"
+            " does not fit in an SM",
         )

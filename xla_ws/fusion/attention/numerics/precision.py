@@ -113,7 +113,7 @@ def _check_f16_arrays(scores: Scores, extracted: Extracted) -> None:
     arrays += [(dot, dot.operands[1 - scores.chained_dots[dot]]) for dot in extracted.output_dots]
     if any(dot_nodes.is_wide(dot) and dot_nodes.origin(x).dtype == F32 for dot, x in arrays):
         raise OutOfRange(
-            "it multiplies in f16, and its f32 queries, keys or values need more range"
+            "f16-range", "it multiplies in f16, and its f32 queries, keys or values need more range"
         )
 
 
@@ -122,13 +122,18 @@ def check_f16_forward(spec: AttentionSpec, scores: Scores, last_dot: Node) -> No
     expression, chained_dot = spec.expression, spec.chained_dot
     if not _tile_fits_f16(expression, scores, last_dot):
         raise OutOfRange(
-            "before they are normalized, its probabilities could leave the range of f16"
+            "f16-range",
+            "before they are normalized, its probabilities could leave the range of f16",
         )
     if chained_dot and chained_dot.is_wide and not cannot_cancel(expression, chained_dot.args[0]):
-        raise OutOfRange("it multiplies in f16, and its f32 probabilities need more range")
+        raise OutOfRange(
+            "f16-range", "it multiplies in f16, and its f32 probabilities need more range"
+        )
     # With no softmax, any two dots in a row may pass for attention, and any operand be a gradient.
     if not scores.has_softmax and any(x.dtype == F32 for x in expression.operands):
-        raise OutOfRange("it has no softmax, and an f32 operand could leave the range of f16")
+        raise OutOfRange(
+            "f16-range", "it has no softmax, and an f32 operand could leave the range of f16"
+        )
 
 
 def _tile_fits_f16(expression: Expression, scores: Scores, last_dot: Node) -> bool:
