@@ -247,3 +247,12 @@ def test_other_pairs_of_dots_are_not_attention(fn, transform):
     args = spec(8192, 128, dtype=F32), *[spec(4096, 128, dtype=F32)] * 2
     report = xla_ws.inspect(transform(fn), *args, force=True, strict=True).to_dict()
     assert "attention" not in kinds(report)
+
+
+def test_one_query_is_not_rounded_to_tf32():
+    """XLA multiplies a vector without its tensor cores, so only the contract's 1e-4 is allowed."""
+    q, k, v = (normal(n, 2, rows, 2, 64, dtype=F32) for n, rows in enumerate((1, 512, 512)))
+    program = jax.grad(lambda *xs: (jax.nn.dot_product_attention(*xs) ** 2).sum(), (0, 1, 2))
+    results, _ = fused(program, q, k, v)
+    for ours, true in zip(results, exact(program, q, k, v), strict=True):
+        assert np.linalg.norm(ours - true) < 1e-4 * np.linalg.norm(true)

@@ -35,6 +35,8 @@ class PreparedCase:
     """The reference, in f32. It takes the case's sample of the arguments."""
     xla: Future[Compiled] | None
     """Plain XLA on that sample. It is None if XLA is among the contenders."""
+    as_written: Callable[[], Compiled]
+    """Compiles plain XLA's version with all of the program's roundings, which XLA may skip."""
 
 
 def abstract(program: Callable[..., Program], *given: Any) -> tuple[Callable[..., Any], Any]:
@@ -78,6 +80,10 @@ def prepare(
     def untuned(jitted: Any, args: Any) -> Future[Compiled]:
         return pool.submit(jitted.lower(*args).compile, race.UNTUNED)
 
+    def as_written() -> Compiled:
+        with options.active(None):
+            return jax.jit(plain).lower(*sample).compile(race.AS_WRITTEN)
+
     with options.active(None):
         function, types = abstract(case.program, *case.given)
         sample = jax.eval_shape(lambda xs: _sampled(case, xs), types)
@@ -98,7 +104,7 @@ def prepare(
             with reporting(on_failure, f"{name} is left out: "):
                 enter(name, abstract(peer)[0])
     fusions = sum(len(report.fusions) for report in reports)
-    return PreparedCase(case, contenders, fusions, exact, xla)
+    return PreparedCase(case, contenders, fusions, exact, xla, as_written)
 
 
 def measure(prepared: PreparedCase, on_failure: OnFailure, on_round: Callable[[], None]) -> Row:
@@ -177,7 +183,11 @@ def _check(
             raise XlaWsError(f"{name} computes something else: {verdict}")
         return distances
 
-    ours = accuracy.contract(checked("xla_ws"), xla)
+    distances = checked("xla_ws")
+    ours = accuracy.contract(distances, xla)
+    if not ours.holds:
+        rounded = accuracy.distances(prepared.as_written()(*sample), exact)
+        ours = accuracy.contract(distances, rounded)
     if not ours.holds:
         on_failure(f"xla_ws is outside the numerics contract: {ours}")
     settled = "xla_ws", "xla", *case.yardsticks

@@ -16,6 +16,8 @@ INTERVAL = 0.15
 """The seconds for which a contender is timed in each round."""
 UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """Compiler options that leave XLA's dots untuned, for a function that does not race XLA."""
+AS_WRITTEN = UNTUNED | {"xla_allow_excess_precision": False}
+"""With these, XLA also keeps every rounding that the program writes, as the contract assumes."""
 _MIN_CALL_SECONDS = 150e-6
 _MAX_REPEATS = 24
 

@@ -31,7 +31,6 @@ _NOISE = 1.01
 """What a rival must win by, against the cost model's choice or against XLA."""
 _PLAIN_MARGIN = 1.05
 """The same for a kernel that saves no pass. XLA suits a dot to its neighbours, untimed here."""
-_AS_WRITTEN = race.UNTUNED | {"xla_allow_excess_precision": False}
 _OUT_OF_REACH = 1.15
 """No neighbour will win if a kernel takes this many times XLA's time."""
 
@@ -64,7 +63,7 @@ class Trial:
         self._xla = threads.submit(
             executable, xla, types, self._repeats, None, self._module.updated
         )
-        self._as_written = threads.submit(executable, xla, types, 1, _AS_WRITTEN)
+        self._as_written = threads.submit(executable, xla, types, 1, race.AS_WRITTEN)
         self._exact = threads.submit(executable, exact, types, 1, race.UNTUNED)
         self._finals: dict[tuple[_Runner, ...], tuple[float, float | None]] = {}
         self._failure: Exception | None = None

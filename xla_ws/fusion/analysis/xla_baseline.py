@@ -9,6 +9,9 @@ from xla_ws.fusion.ir.instructions import Constant, Dot, Load, Operation, Pointw
 from xla_ws.hlo.graph import Node, Precision
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 
+_LEAST_FOR_A_GEMM = 10**7
+"""XLA's threshold on the elements of both operands."""
+
 
 @dataclass(frozen=True)
 class Gemm:
@@ -28,6 +31,12 @@ class Gemm:
     """TF32's MMAs read no other, so without one cuBLAS must transpose both on the way."""
     groups: int = 1
     """XLA runs a ragged dot once for each group, on a copy in which the other groups are zero."""
+
+    @property
+    def is_a_reduction(self) -> bool:
+        """XLA runs a small matrix times a vector as one, which computes its operands on the way."""
+        _, m, n, k = self.sizes
+        return min(m, n) == 1 and (m + n) * k < _LEAST_FOR_A_GEMM
 
     @classmethod
     def of(cls, dot: Node, merged: int = 1) -> "Gemm":

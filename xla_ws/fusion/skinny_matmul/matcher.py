@@ -136,7 +136,7 @@ def _baseline(spec: SkinnySpec, products: Products) -> XlaBaseline:
     small_kernels = (
         bool(prologue.of_type(Reduction)),
         spec.sizes["n"] < _FILLS_THE_CARD and not has_epilogue,
-        any(dot.rhs.is_computed for dot in spec.dots),
+        any(x.rhs.is_computed for x in spec.dots) and not all(x.is_a_reduction for x in gemms),
         len(spec.updates),
         len(expression.of_type(ArgMax)),
     )

@@ -35,10 +35,12 @@ class AttentionHostCode(HostCode):
     def before_splitting(self, number: int, x: Array) -> Array:
         """Queries and keys in two parts are rounded to TF32, as XLA and scaled f16 round them.
 
-        The scores may meet a logsumexp that either of those has computed.
+        The scores may meet a logsumexp that either of those has computed. XLA does not round for a
+        single query, which it multiplies without its tensor cores.
         """
-        scores = self.bound.spec.dots[0]
-        is_rounded = any(
+        spec, scores = self.bound.spec, self.bound.spec.dots[0]
+        queries = spec.queries if isinstance(spec, AttentionBackwardSpec) else spec.rows
+        is_rounded = extent(queries) > 1 and any(
             side.input == number and side.parts == 2 for side in (scores.lhs, scores.rhs)
         )
         return as_tf32(x.astype(F32)) if is_rounded else x

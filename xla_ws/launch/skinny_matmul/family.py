@@ -28,7 +28,7 @@ from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.pointwise import OPS
 from xla_ws.targets.cards import ALIGNMENT, Card
 from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
-from xla_ws.utils.integers import ceil_div
+from xla_ws.utils.integers import ceil_div, round_up
 
 _RING = 192 * 1024
 """The bytes of weights that a CTA keeps in flight."""
@@ -38,6 +38,8 @@ _MOST_STAGES = 16
 _MOST_PARTS = 16
 _MOST_SUMS = 64
 """The parts of all accumulators that the fix-up can load without spilling."""
+_MOST_PADDING = 1.15
+"""The terms that a step must decode in all, over those of one that is half as deep."""
 _SPARE_REGISTERS = 200
 """What a thread can spend on accumulators and operands without spilling."""
 
@@ -99,7 +101,8 @@ class SkinnyFamily(KernelFamily[SkinnySpec, SkinnyParameters]):
 
         It has a kernel of its own for a costly input too, such as a rotary embedding's cosines.
         """
-        scaled = (dot.rhs for dot in fusion.spec.dots if len(dot.rhs.sources) > 1)
+        pairs = zip(fusion.spec.dots, fusion.baseline.gemms, strict=True)
+        scaled = (x.rhs for x, gemm in pairs if len(x.rhs.sources) > 1 and not gemm.is_a_reduction)
         written = sum(x.bytes + extent(x.index.axes) * x.dtype.itemsize for x in scaled)
         inputs = (x.node.op for x in fusion.copies if not x.is_shared)
         costly = sum(op in OPS and OPS[op].cost >= _COSTLY for op in inputs)
@@ -132,6 +135,8 @@ def _tiles(spec: SkinnySpec) -> Iterator[SkinnyParameters]:
 def _is_roomy(spec: SkinnySpec, p: SkinnyParameters) -> bool:
     counts = Counts.of(spec, p)
     is_short = counts.panel_bytes <= 256 * p.tile_m and p.tile_k < 2 * max(counts.run, 32)
+    padded, by_halves = (round_up(counts.run, n) for n in (p.tile_k, p.tile_k // 2))
+    is_short &= p.tile_k <= 64 or padded <= _MOST_PADDING * by_halves
     return is_short and counts.registers <= _SPARE_REGISTERS and 3 * counts.step_bytes <= _RING
 
 
