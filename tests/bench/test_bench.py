@@ -227,7 +227,7 @@ def test_json_has_every_contender_and_a_failure_costs_nothing_else(command, monk
     [(4, "outside the numerics contract", True), (400, "computes something else", False)],
 )
 def test_a_result_outside_the_contract_fails(command, monkeypatch, factor, cause, is_timed):
-    distances, factors = accuracy.distances, iter([1, factor])  # XLA's come first.
+    distances, factors = accuracy.distances, iter([1, factor, 1])  # Ours come second.
 
     def inflated(*results):
         return [replace(x, error=x.error * next(factors)) for x in distances(*results)]

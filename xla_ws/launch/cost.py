@@ -5,6 +5,8 @@ import math
 
 from xla_ws.dtypes import F32
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.split import split
 from xla_ws.fusion.wrappers import ChunkLoop
@@ -48,7 +50,17 @@ def _chunk_gemms(fusion: Fusion, loop: ChunkLoop, card: Card) -> float:
         dataclasses.replace(gemm, unaligned_bytes=0, straddles=False, is_wide=is_wide)
         for gemm in fusion.baseline.gemms
     )
-    return sum(LAUNCH + xla_cost.gemm_time(gemm, card) for gemm in gemms)
+    return sum(LAUNCH + xla_cost.gemm_time(gemm, card) for gemm in gemms) + _padding(loop, card)
+
+
+def _padding(loop: ChunkLoop, card: Card) -> float:
+    """Unless the chunks come out even, XLA pads the dots' values and cuts their results back."""
+    if loop.count * loop.width == loop.cut.size:
+        return 0
+    values = [dot.values for dot in loop.expression.of_type(ChainedDot).values()]
+    copied = (x for x in (*values, *loop.results) if loop.cut in x.index.axes)
+    sizes = (extent(x.index.axes) * x.dtype.itemsize for x in copied)
+    return sum(LAUNCH + 2 * size / card.bandwidth for size in sizes)
 
 
 def copying_time(fusion: Fusion, card: Card) -> float:
