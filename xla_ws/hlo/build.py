@@ -59,6 +59,18 @@ def reduce(reducer: str, value: ir.Value, start: ir.Value, dimensions: Sequence[
     return op.result
 
 
+def scatter(
+    reducer: str | None, whole: ir.Value, indices: ir.Value, part: ir.Value, numbers: ir.Attribute
+) -> ir.Value:
+    """With no `reducer`, the part's elements replace those of the whole."""
+    op = stablehlo.ScatterOp([whole.type], [whole], indices, [part], numbers)
+    body = op.update_computation.blocks.append(like(whole, []), like(whole, []))
+    with ir.InsertionPoint(body):
+        old, new = body.arguments
+        stablehlo.return_([getattr(stablehlo, reducer)(old, new) if reducer else new])
+    return op.result
+
+
 def in_f32(value: ir.Value) -> ir.Value:
     return stablehlo.convert(ir.RankedTensorType.get(value.type.shape, ir.F32Type.get()), value)
 

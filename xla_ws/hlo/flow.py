@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+import numpy as np
 from jax.extend.mlir import ir
 
 from xla_ws.hlo import decode, walk
@@ -78,6 +79,18 @@ def is_zero(value: ir.Value) -> bool:
     if op and op.name == "stablehlo.broadcast_in_dim":
         return is_zero(op.operands[0])
     return decode.splat(value) == 0
+
+
+def number(value: ir.Value) -> float | None:
+    """The value of every element, if it is a constant that is at most broadcast and converted."""
+    op = walk.owner(value)
+    if op is None or op.name not in ("stablehlo.broadcast_in_dim", "stablehlo.convert"):
+        return decode.splat(value)
+    inner, dtype = number(op.operands[0]), decode.array_type(value)[1]
+    if inner is None or dtype == decode.UNHANDLED:
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(inner).astype(dtype).item()
 
 
 def erase_unused(block: ir.Block) -> None:

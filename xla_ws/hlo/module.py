@@ -11,7 +11,14 @@ from jax.extend.mlir.dialects import func, sdy, stablehlo
 from xla_ws import jax_internals
 from xla_ws.errors import Reason
 from xla_ws.hlo import annotations, decode, flow, frontend, outline, walk
-from xla_ws.hlo.canonicalize import constants, normalize, softmaxes, special_functions
+from xla_ws.hlo.canonicalize import (
+    constants,
+    dot_sums,
+    normalize,
+    softmaxes,
+    special_functions,
+    tables,
+)
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.regions import barriers, edit, opening, stacked_caches
@@ -58,6 +65,7 @@ class Module:
         with self._context, ir.Location.unknown():
             self._module = normalize.normalized_copy(original)
             constants.embed(self._module, jax_internals.constant_arguments(original))
+            dot_sums.join_dots(self._module)
             self._logits = LogitCopies(self._module)
             self._recomputed = RecomputedScores(self._module)
             self._meshes = shardy.Meshes(self._module)
@@ -281,6 +289,8 @@ class Module:
         if off_limits:
             return BlockReader(block, off_limits, mesh)
         softmaxes.prepare(block, names)
+        if "stablehlo.scatter" in names:
+            tables.spread_scatters(block)
         if mesh and mesh.free:
             return LocalReader(block, mesh, self._meshes)
         if walk.CHLO_RAGGED_DOT in names:

@@ -8,7 +8,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
-from xla_ws.hlo import build, decode, frontend, walk
+from xla_ws.hlo import build, flow, frontend, walk
 from xla_ws.hlo.sharding import hints
 
 
@@ -44,7 +44,7 @@ def of(function: ir.Operation) -> Pattern:
         if value in known:
             return known[value]
         op, element = value.owner.operation, str(value.type.element_type)
-        if (number := _number(value)) is not None:
+        if (number := flow.number(value)) is not None:
             known[value] = constant(number, element)
         else:
             operands = tuple(map(pattern, op.operands))
@@ -60,7 +60,7 @@ def match(pattern: Pattern, value: ir.Value) -> Match | None:
 
     def fits(part: Pattern, x: ir.Value) -> bool:
         if part.value is not None:
-            return repr(_number(x)) == repr(part.value)
+            return repr(flow.number(x)) == repr(part.value)
         if part in found:
             return found[part] == x
         found[part], op = x, walk.owner(x)
@@ -112,22 +112,10 @@ def _erase_unused(values: list[ir.Value]) -> None:
         value, _ = pending.popitem()
         if not walk.is_used(value):
             op = value.owner.operation
-            pending |= {x: None for x in op.operands if x in matched or _number(x) is not None}
+            pending |= {x: None for x in op.operands if x in matched or flow.number(x) is not None}
             op.erase()
 
 
 def _attributes(op: ir.Operation) -> dict[str, str]:
     """The operation's own attributes. Those with a dialect's prefix do not change its result."""
     return {name: str(op.attributes[name]) for name in op.attributes if "." not in name}
-
-
-def _number(value: ir.Value) -> float | None:
-    """The value of every element, if it is a constant that is at most broadcast and converted."""
-    op = walk.owner(value)
-    if op is None or op.name not in ("stablehlo.broadcast_in_dim", "stablehlo.convert"):
-        return decode.splat(value)
-    number, dtype = _number(op.operands[0]), decode.array_type(value)[1]
-    if number is None or dtype == decode.UNHANDLED:
-        return None
-    with np.errstate(all="ignore"):
-        return np.asarray(number).astype(dtype).item()

@@ -2,7 +2,7 @@
 
 from jax.extend.mlir import ir
 
-from xla_ws.hlo.canonicalize import concatenations, one_hots, picks, slices
+from xla_ws.hlo.canonicalize import concatenations, one_hots, picks, reductions, slices
 
 
 def prepare(block: ir.Block, names: set[str]) -> None:
@@ -14,3 +14,5 @@ def prepare(block: ir.Block, names: set[str]) -> None:
         one_hots.close_sums(block)
         slices.widen_softmaxes(block)
         one_hots.close_sums(block)  # Widening builds sums of its own.
+        reductions.split_sums_of_layers(block)
+        reductions.reduce_keys_first(block)

@@ -1,0 +1,222 @@
+"""Makes one dot of two that are added in a softmax's scores, or in their tangent.
+
+    q1 @ k1.T + q2 @ k2.T    ->    concatenate([q1, q2]) @ concatenate([k1, k2]).T
+
+If the two have different scales, the shallower dot's queries take the ratio. A product that their
+type cannot hold goes in as a high and a low part.
+"""
+
+import dataclasses
+import itertools
+import math
+from dataclasses import dataclass
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from xla_ws import dtypes
+from xla_ws.hlo import build, decode, flow, frontend, walk
+from xla_ws.hlo.canonicalize import tiles
+from xla_ws.targets.limits import MAX_HEAD_DIMENSION
+
+_GREATEST_RATIO = 16
+"""Scales that lie further apart are no temperatures, and could take queries out of range."""
+
+
+def join_dots(module: ir.Module) -> None:
+    """It replaces dots, so it comes before any analysis that remembers them."""
+    dots = (op for op in walk.dots(module) if _expands(op))
+    sums = dict.fromkeys(filter(None, map(_sum_after, dots)))
+    blocks = dict.fromkeys(op.block for op in sums if _join(op))
+    for block in blocks:
+        flow.erase_unused(block)
+
+
+@dataclass(frozen=True)
+class _Operand:
+    value: ir.Value
+    dimensions: tuple[int | None, ...]
+    """The dimension of the sum that each of its own runs along. The contracted one has None."""
+
+    @property
+    def depth(self) -> int:
+        return int(self.value.type.shape[self.dimensions.index(None)])
+
+    def along(self, dimensions: list[int], shape: list[int]) -> ir.Value:
+        """It with these dimensions of a sum of that `shape`, and then the contracted one."""
+        target = build.like(self.value, [*(shape[d] for d in dimensions), self.depth])
+        places = [len(dimensions) if d is None else dimensions.index(d) for d in self.dimensions]
+        order = sorted(range(len(places)), key=places.__getitem__)
+        upright = stablehlo.transpose(self.value, order)
+        return stablehlo.broadcast_in_dim(target, upright, sorted(places))
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A dot's result, transposed, widened and scaled by constants."""
+
+    dot: ir.Operation
+    operands: tuple[_Operand, _Operand]
+    scale: float = 1
+
+    @classmethod
+    def of(cls, value: ir.Value) -> "_Term | None":
+        op = walk.owner(value)
+        if op is None or len(list(value.uses)) != 1:
+            return None
+        if op.name == "stablehlo.dot_general":
+            return cls._of_dot(op)
+        if (step := _step(op)) is None or (inner := cls.of(step[0])) is None:
+            return None
+        order = decode.meaning_of(op)[1].get("permutation", range(value.type.rank))
+        lhs, rhs = (
+            _Operand(x.value, tuple(None if d is None else order.index(d) for d in x.dimensions))
+            for x in inner.operands
+        )
+        return cls(inner.dot, (lhs, rhs), inner.scale * step[1])
+
+    @classmethod
+    def _of_dot(cls, op: ir.Operation) -> "_Term | None":
+        dot = decode.dot_attributes(op)
+        if dot.pinned_by or len(dot.contracted[0]) != 1:
+            return None
+        free = itertools.count(len(dot.batch[0]))
+
+        def operand(side: int) -> _Operand:
+            known: dict[int, int | None] = {d: n for n, d in enumerate(dot.batch[side])}
+            known[dot.contracted[side][0]] = None
+            own = range(op.operands[side].type.rank)
+            dimensions = tuple(known[d] if d in known else next(free) for d in own)
+            return _Operand(op.operands[side], dimensions)
+
+        return cls(op, (operand(0), operand(1)))
+
+    @property
+    def depth(self) -> int:
+        return self.operands[0].depth
+
+    @property
+    def swapped(self) -> "_Term":
+        return dataclasses.replace(self, operands=(self.operands[1], self.operands[0]))
+
+
+def _expands(dot: ir.Operation) -> bool:
+    """Whether it gives more than it reads, as a dot over a head does."""
+    has_floats = all(map(tiles.has_floats, (*dot.operands, dot.result)))
+    return has_floats and decode.size(dot.result) > max(map(decode.size, dot.operands))
+
+
+def _step(op: ir.Operation) -> tuple[ir.Value, float] | None:
+    """For an operation that only moves, widens or scales an operand: that, and the scale."""
+    name = decode.name_of(op)
+    if name == "transpose" or (name == "convert" and decode.array_type(op.result)[1] == dtypes.F32):
+        return op.operands[0], 1
+    if name in ("multiply", "divide") and (number := flow.number(op.operands[1])):
+        return op.operands[0], number if name == "multiply" else 1 / number
+    if name == "multiply" and (number := flow.number(op.operands[0])):
+        return op.operands[1], number
+    return None
+
+
+def _sum_after(op: ir.Operation) -> ir.Operation | None:
+    users = flow.users(op.result)
+    if len(users) != 1:
+        return None
+    if decode.name_of(users[0]) == "add":
+        return users[0]
+    return _sum_after(users[0]) if _step(users[0]) else None
+
+
+def _join(op: ir.Operation) -> bool:
+    """Replaces an addition if that pays, and says whether it did."""
+    first, second = map(_Term.of, op.operands)
+    if not first or not second or not _are_alike(first, second) or not _is_in_attention(op.result):
+        return False
+    if second.depth > first.depth:
+        first, second = second, first
+    shape, ratio = op.result.type.shape, second.scale / first.scale
+    parts = _parts(ratio, decode.array_type(first.operands[0].value)[1])
+    if parts is None:
+        return False
+
+    def elements(other: _Term) -> int:
+        return sum(math.prod(shape[d] for d in side) for side in _sides(first, other))
+
+    second = min(second, second.swapped, key=elements)
+    depth = first.depth + parts * second.depth
+    if depth > MAX_HEAD_DIMENSION or elements(second) * depth > 2 * math.prod(shape):
+        return False
+    with ir.InsertionPoint(op), first.dot.location:
+        total = stablehlo.convert(op.result.type, _one_dot(first, second, parts, shape))
+        if first.scale != 1:
+            total = stablehlo.multiply(total, build.full(first.scale, total))
+    frontend.replace(op, total)
+    return True
+
+
+def _are_alike(first: _Term, second: _Term) -> bool:
+    def arithmetic(term: _Term) -> tuple[object, ...]:
+        dot, values = decode.dot_attributes(term.dot), (*term.dot.operands, term.dot.result)
+        return dot.precision, dot.rounds_to, *(decode.array_type(x)[1] for x in values)
+
+    has_one_type = len({decode.array_type(x.value)[1] for x in first.operands}) == 1
+    return has_one_type and arithmetic(first) == arithmetic(second)
+
+
+def _is_in_attention(total: ir.Value) -> bool:
+    """Whether it goes into a dot, through an exponential or as a factor of one."""
+    tile = tiles.after(total)
+    last = [x for x in tile if "dot" in map(decode.name_of, flow.users(x))]
+    return any(decode.made_by(y) == "exponential" for x in last for y in tiles.before(x))
+
+
+def _parts(ratio: float, dtype: dtypes.DType) -> int | None:
+    """How many arrays of a type hold its elements times `ratio`. f16 lacks the range for any."""
+    if ratio == 1:
+        return 1
+    if (
+        dtype not in (dtypes.BF16, dtypes.F32)
+        or not 1 / _GREATEST_RATIO <= ratio <= _GREATEST_RATIO
+    ):
+        return None
+    is_a_power_of_two = math.frexp(ratio)[0] == 0.5
+    return 1 if is_a_power_of_two or dtype == dtypes.F32 else 2
+
+
+def _sides(first: _Term, second: _Term) -> list[list[int]]:
+    """The dimensions of the sum along which each side of the joined dot varies."""
+    pairs = zip(first.operands, second.operands, strict=True)
+    merged = (dict.fromkeys(a.dimensions + b.dimensions) for a, b in pairs)
+    return [[d for d in side if d is not None] for side in merged]
+
+
+def _one_dot(first: _Term, second: _Term, parts: int, shape: list[int]) -> ir.Value:
+    """The sum, in units of the first term's scale."""
+    rows, columns = _sides(first, second)
+    lhs, more_lhs = (x.operands[0].along(rows, shape) for x in (first, second))
+    rhs, more_rhs = (x.operands[1].along(columns, shape) for x in (first, second))
+    scaled = _scaled(more_lhs, second.scale / first.scale, parts)
+    lhs = stablehlo.concatenate([lhs, *scaled], len(rows))
+    rhs = stablehlo.concatenate([rhs, *[more_rhs] * parts], len(columns))
+
+    batch = [d for d in rows if d in columns]
+    order = [*batch, *(d for d in rows + columns if d not in batch)]
+    numbers = stablehlo.DotDimensionNumbers.get(
+        list(map(rows.index, batch)), list(map(columns.index, batch)), [len(rows)], [len(columns)]
+    )
+    attributes = {name: first.dot.attributes[name] for name in first.dot.attributes}
+    attributes["dot_dimension_numbers"] = numbers
+    result = build.like(first.dot.result, [shape[d] for d in order])
+    dot = ir.Operation.create(first.dot.name, [result], [lhs, rhs], attributes)
+    return stablehlo.transpose(dot.result, [order.index(d) for d in range(len(shape))])
+
+
+def _scaled(x: ir.Value, ratio: float, parts: int) -> list[ir.Value]:
+    if ratio == 1:
+        return [x]
+    wide = build.in_f32(x)
+    product = stablehlo.multiply(wide, build.full(ratio, wide))
+    if parts == 1:
+        return [stablehlo.convert(x.type, product)]
+    high = stablehlo.reduce_precision(product, 8, 7)  # XLA would drop a pair of conversions.
+    return [stablehlo.convert(x.type, y) for y in (high, stablehlo.subtract(product, high))]

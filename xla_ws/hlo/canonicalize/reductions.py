@@ -1,0 +1,120 @@
+"""Rewrites the reductions around softmaxes, so that each reads one softmax's tile by its rows.
+
+The gradient of a bias that layers share is summed in each layer, and a greatest score in each row:
+
+    sum(dS1 + dS2, batch)        ->    sum(dS1, batch) + sum(dS2, batch)
+    max(s, (queries, keys))      ->    max(max(s, keys), queries)
+"""
+
+import collections
+from collections.abc import Iterator
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from xla_ws.hlo import build, decode, flow, frontend, walk
+from xla_ws.hlo.canonicalize import tiles
+
+_ONE_OPERAND = "convert", "negate", "reshape", "transpose"
+
+
+def split_sums_of_layers(block: ir.Block) -> None:
+    layers = _Layers(block)
+    sums = [op for op in layers.reductions if layers.is_a_sum(op.operands[0])]
+    for op in sums:
+        with ir.InsertionPoint(op), op.location:
+            total, *others = (_reduced_like(op, x) for x in layers.terms(op.operands[0]))
+            for other in others:
+                total = stablehlo.add(total, other)
+        frontend.replace(op, total)
+    if sums:
+        flow.erase_unused(block)
+
+
+def reduce_keys_first(block: ir.Block) -> None:
+    for exponential in tiles.exponentials(block):
+        softmax = tiles.Softmax.around(exponential)
+        if softmax is None:
+            continue
+        for value in softmax.forward:
+            if value.type.shape == exponential.type.shape:
+                for op in dict.fromkeys(flow.users(value)):
+                    _by_rows(op, softmax.keys)
+
+
+class _Layers:
+    """Knows the softmaxes from which each value of a block follows, element for element."""
+
+    def __init__(self, block: ir.Block) -> None:
+        self._softmaxes: dict[ir.Value, set[ir.Value]] = collections.defaultdict(set)
+        for exponential in tiles.exponentials(block):
+            for value in tiles.after(exponential):
+                self._softmaxes[value].add(exponential)
+
+    @property
+    def reductions(self) -> list[ir.Operation]:
+        """The sums of what follows from several."""
+        mixed = (x for x, softmaxes in self._softmaxes.items() if len(softmaxes) > 1)
+        users = dict.fromkeys(op for x in mixed for op in flow.users(x))
+        return [op for op in users if decode.meaning_of(op)[1].get("reducer") == "add"]
+
+    def is_a_sum(self, value: ir.Value) -> bool:
+        """Whether it is linear in a sum whose terms follow from different softmaxes."""
+        return self._joins(value) or self._linear_operand(value) is not None
+
+    def terms(self, value: ir.Value) -> Iterator[ir.Value]:
+        """Builds the values that add up to it."""
+        if self._joins(value):
+            for operand in value.owner.operands:
+                yield from self.terms(operand)
+        elif (n := self._linear_operand(value)) is not None:
+            op = value.owner.operation
+            operands = list(op.operands)
+            for term in self.terms(operands[n]):
+                yield build.copy(op, [*operands[:n], term, *operands[n + 1 :]])
+        else:
+            yield value
+
+    def _joins(self, value: ir.Value) -> bool:
+        if decode.made_by(value) != "add":
+            return False
+        a, b = (self._softmaxes[x] for x in value.owner.operands)
+        return bool(a and b) and a.isdisjoint(b)
+
+    def _linear_operand(self, value: ir.Value) -> int | None:
+        """The one operand that follows from softmaxes, if it is such a sum."""
+        if len(self._softmaxes[value]) < 2:
+            return None
+        op = value.owner.operation
+        varying = [n for n, x in enumerate(op.operands) if self._softmaxes[x]]
+        if len(varying) != 1 or not _is_linear(op, *varying):
+            return None
+        return varying[0] if self.is_a_sum(op.operands[varying[0]]) else None
+
+
+def _is_linear(op: ir.Operation, operand: int) -> bool:
+    match decode.name_of(op):
+        case "select":
+            return operand > 0 and flow.is_zero(op.operands[3 - operand])
+        case "divide":
+            return operand == 0
+        case name:
+            return (name in _ONE_OPERAND or name == "multiply") and tiles.has_floats(op.result)
+
+
+def _by_rows(op: ir.Operation, keys: tuple[int, ...]) -> None:
+    """Splits a sum or a maximum that runs over the keys and more."""
+    name, attributes = decode.meaning_of(op)
+    if name != "reduce" or not set(keys) < set(attributes["dimensions"]):
+        return
+    (value, start), reducer = op.operands, attributes["reducer"]
+    kept = [d for d in range(value.type.rank) if d not in keys]
+    others = [n for n, d in enumerate(kept) if d in attributes["dimensions"]]
+    with ir.InsertionPoint(op), op.location:
+        rows = build.reduce(reducer, value, start, keys)
+        frontend.replace(op, build.reduce(reducer, rows, start, others))
+    op.erase()
+
+
+def _reduced_like(op: ir.Operation, value: ir.Value) -> ir.Value:
+    return build.reduce("add", value, op.operands[1], list(op.attributes["dimensions"]))

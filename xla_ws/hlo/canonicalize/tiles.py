@@ -1,0 +1,89 @@
+"""Finds the values around a softmax that have the size of its scores, before a block is read.
+
+Nothing is proven. The rewrites that ask are right wherever they apply.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from jax.extend.mlir import ir
+
+from xla_ws import dtypes
+from xla_ws.hlo import decode, flow, walk
+from xla_ws.utils.closure import closure
+
+type Values = dict[ir.Value, None]
+
+_NEARBY = 100
+"""How many values a search looks at."""
+
+
+def exponentials(block: ir.Block) -> list[ir.Value]:
+    """Those that may be a softmax's."""
+    found = (op.result for op in walk.operations(block) if op.name == "stablehlo.exponential")
+    return [x for x in found if has_floats(x) and x.type.rank > 1]
+
+
+def has_floats(value: ir.Value) -> bool:
+    return dtypes.is_float(decode.array_type(value)[1])
+
+
+def after(value: ir.Value) -> Values:
+    """`value`, and what follows from it element for element."""
+
+    def results(x: ir.Value) -> Iterator[ir.Value]:
+        return (op.result for op in flow.users(x) if _keeps_elements(op, x))
+
+    return closure([value], results, _NEARBY)
+
+
+def before(value: ir.Value) -> Values:
+    """`value`, and what it follows from element for element."""
+
+    def operands(x: ir.Value) -> Iterable[ir.Value]:
+        op = walk.owner(x)
+        return [y for y in op.operands if _keeps_elements(op, y)] if op else ()
+
+    return closure([value], operands, _NEARBY)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """One of attention, whose probabilities go on into a dot."""
+
+    keys: tuple[int, ...]
+    """The dimensions of the exponential that it sums over."""
+    forward: Values
+    """All that follows from its dot, and from no other."""
+
+    @classmethod
+    def around(cls, exponential: ir.Value) -> "Softmax | None":
+        dots = [x for x in before(exponential) if decode.made_by(x) == "dot"]
+        if len(dots) != 1:
+            return None
+        tile = after(dots[0])
+        others = (y for x in tile for y in _dots_joining(x, tile))
+        backward = {x for dot in dict.fromkeys(others) for x in after(dot)}
+        forward = {x: None for x in tile if x not in backward}
+        probabilities = [x for x in after(exponential) if x in forward]
+        users = [(x, decode.meaning_of(op)) for x in probabilities for op in flow.users(x)]
+        sums = (
+            attributes["dimensions"]
+            for x, (_, attributes) in users
+            if attributes.get("reducer") == "add" and x.type.shape == exponential.type.shape
+        )
+        keys = min(sums, key=len, default=None)
+        is_attention = any(name == "dot" for _, (name, _) in users)
+        return cls(keys, forward) if keys and is_attention else None
+
+
+def _dots_joining(value: ir.Value, tile: Values) -> Iterator[ir.Value]:
+    """The dots outside a tile that one of its values follows from."""
+    op = value.owner.operation
+    for operand in op.operands:
+        if operand not in tile and _keeps_elements(op, operand) and has_floats(operand):
+            yield from (x for x in before(operand) if decode.made_by(x) == "dot")
+
+
+def _keeps_elements(op: ir.Operation, operand: ir.Value) -> bool:
+    return flow.is_transparent(op) and decode.size(op.result) == decode.size(operand)
