@@ -12,7 +12,7 @@ from xla_ws.hlo import walk
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.locations import Source, user_source
 from xla_ws.hlo.regions import pairs
-from xla_ws.hlo.sharding import shardy
+from xla_ws.hlo.regions.pairings import PAIRINGS
 from xla_ws.utils.closure import closure
 
 
@@ -79,7 +79,7 @@ class Reader:
         name, is_function = _name(op), op.name == "func.func"
         if name == "xla_ws.boundary":
             return Boundary()
-        is_joined = op.name in ("stablehlo.while", shardy.MANUAL) and pairs.is_joined(op)
+        is_joined = op.name in PAIRINGS and pairs.is_joined(op)
         if is_function or is_joined or (len(op.regions) and op in self._holders):
             blocks = [self._block(x) for x in walk.blocks(op) if is_function or self._has_a_dot(x)]
             return Region(name, user_source(op.location), blocks, is_joined)

@@ -6,8 +6,8 @@ import math
 from xla_ws.dtypes import F32
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.fusion.ir.indexing import extent
-from xla_ws.fusion.ir.instructions import ChainedDot
-from xla_ws.fusion.spec import Fusion
+from xla_ws.fusion.ir.instructions import ChainedDot, Load
+from xla_ws.fusion.spec import Fusion, Result
 from xla_ws.fusion.split import split
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch import xla_cost
@@ -58,8 +58,8 @@ def _padding(loop: ChunkLoop, card: Card) -> float:
     if loop.count * loop.width == loop.cut.size:
         return 0
     values = [dot.values for dot in loop.expression.of_type(ChainedDot).values()]
-    copied = (x for x in (*values, *loop.results) if loop.cut in x.index.axes)
-    sizes = (extent(x.index.axes) * x.dtype.itemsize for x in copied)
+    arrays: list[Load | Result] = [*values, *loop.results]
+    sizes = (extent(x.index.axes) * x.dtype.itemsize for x in arrays if loop.cut in x.index.axes)
     return sum(LAUNCH + 2 * size / card.bandwidth for size in sizes)
 
 

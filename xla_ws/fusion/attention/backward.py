@@ -8,9 +8,12 @@ more kernels if
 - the accumulators do not fit in the registers together, as at a head dimension of 256.
 - dQ may not be added to memory, since the result must be deterministic. A kernel whose queries are
   stationary then sums it in registers.
+
+A statistic that needs the finished softmax, such as its entropy, gets a kernel like these too. It
+needs no gradient, and runs before them.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from xla_ws.errors import Reason, Refusal
@@ -31,14 +34,15 @@ from xla_ws.fusion.ir.instructions import (
     Sum,
     is_evaluable,
 )
-from xla_ws.fusion.softmax import live_outs
 from xla_ws.fusion.softmax.live_outs import Extracted
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import Fusion
+from xla_ws.hlo.graph import Node
 from xla_ws.targets.limits import MAX_CHAINED_DOTS, WIDEST_PAIRED_ACCUMULATOR
 
 _XLA_PASSES = 5
 """How often XLA's backward pass reads or writes an array as large as S, apart from its dots."""
+_XLA_STATISTICS_PASSES = 1
 _NO_SUCH_REDUCTION = Reason(
     "scores-reduced", "its backward pass has a reduction that tiles cannot do"
 )
@@ -60,12 +64,40 @@ def fuse(
     """The kernels that give `outputs`, in the order in which they run."""
     if not outputs:
         return []
-    sources = [y.live_out.source for y in outputs]
-    if any(x.op != "dot" and x not in scores.after_gradient for x in sources):
-        raise Refusal(*live_outs.ELSEWHERE)
+    statistics = [y for y in outputs if _is_a_statistic(scores, y)]
+    gradients = [y for y in outputs if y not in statistics]
+    sources = [y.live_out.source for y in gradients]
     dots = [x for x in (scores.gradient, *sources) if x is not None and x.op == "dot"]
-    is_available = dependence.available_to(dots)
+    passes = (statistics, [scores.first], _XLA_STATISTICS_PASSES), (gradients, dots, _XLA_PASSES)
+    return [
+        fusion
+        for wanted, own_dots, xla_passes in passes
+        if wanted
+        for fusion in _one_pass(
+            scores,
+            cutter,
+            wanted,
+            own_dots[0],
+            dependence.available_to(own_dots),
+            xla_passes,
+            deterministic,
+        )
+    ]
 
+
+def _is_a_statistic(scores: Scores, y: Output) -> bool:
+    return y.live_out.source.op != "dot" and y.live_out.source not in scores.after_gradient
+
+
+def _one_pass(
+    scores: Scores,
+    cutter: Cutter,
+    outputs: Sequence[Output],
+    first_dot: Node,
+    is_available: Callable[[Node], bool],
+    xla_passes: int,
+    deterministic: bool,
+) -> list[Fusion]:
     extracted = cutter.extracted
     reductions = _reductions_of_tiles(cutter, outputs)
     queries = _query_axes(extracted.expression, extracted.keys, reductions.values())
@@ -87,9 +119,10 @@ def fuse(
         )
         own = [y.live_out.source for y in kernel.outputs]
         own = [x for x in own if x in scores.chained_dots]
-        fused = tuple(dict.fromkeys([dots[0], *own]))
+        fused = tuple(dict.fromkeys([first_dot, *own]))
         # XLA computes dP and passes over the tiles only once, so only the first kernel saves that.
-        replaced, traffic = (own, 0) if fusions else (list(fused), _XLA_PASSES * scores.first.bytes)
+        replaced = own if fusions or first_dot is scores.first else list(fused)
+        traffic = 0 if fusions else xla_passes * scores.first.bytes
         baseline = XlaBaseline(tuple(map(Gemm.of, replaced)), traffic, epilogue_is_a_kernel=True)
         nodes = tuple(y.live_out.node for y in kernel.outputs)
         fusions.append(Fusion(spec, fused, inputs, nodes, baseline))

@@ -28,9 +28,9 @@ def marked(fusion: Fusion) -> Fusion:
         and spec.chained_dot is not None
         and all(x.dtype == spec.operand_type and x.parts == 1 for x in spec.cache)
     )
-    if not is_decoding:
+    if not is_decoding and any(x.parts > 1 for x in spec.cache):
         return checked(fusion)
-    spec = _with_narrow_features(dataclasses.replace(spec, is_decoding=True))
+    spec = _with_narrow_features(dataclasses.replace(spec, is_decoding=is_decoding))
     return dataclasses.replace(fusion, spec=spec)
 
 

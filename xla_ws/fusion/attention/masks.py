@@ -39,7 +39,11 @@ from xla_ws.fusion.ir.multiples import multiples
 from xla_ws.fusion.ir.selects import Predicate, as_masked
 
 FAR = 1e8
-"""A penalty beyond this is taken for a mask. Scores in practice come nowhere near it."""
+"""A loaded penalty beyond this is taken for a mask. Scores in practice come nowhere near it."""
+_LEAST_FILL = 4e3
+"""So is a constant beyond this, such as BERT's -1e4. Half of it still makes a probability zero."""
+_FILL_MARGIN = 0.75
+"""The share of such a constant by which it must put a score below its row's maximum."""
 _SHARED_BY = 8
 """An added operand may be a mask. Looking costs little if so many scores share each element."""
 
@@ -83,7 +87,9 @@ def find(expression: Expression) -> Mask | None:
     # A block may be skipped only if it adds nothing to any result where its P is zero.
     if not _leaving_the_tile(expression) <= _zero_along_with(expression, [probability]):
         return None
-    return _mask_of_scores(expression, expression.of_type(Probability)[probability])
+    softmax = expression.of_type(Probability)[probability]
+    found = (_mask_of_scores(expression, softmax, least) for least in (_LEAST_FILL, FAR))
+    return next(filter(None, found), None)
 
 
 def unmasked(expression: Expression, mask: Mask) -> Expression:
@@ -107,10 +113,11 @@ def unmasked(expression: Expression, mask: Mask) -> Expression:
     return Expression(instructions, tuple(map(bypass, expression.results)))
 
 
-def _mask_of_scores(expression: Expression, probability: Probability) -> Mask | None:
+def _mask_of_scores(expression: Expression, probability: Probability, least: float) -> Mask | None:
+    """Constants beyond `least` count as fills."""
     score = probability.args[0]
     far = FAR / probability.scale  # The score is not yet scaled.
-    fills = _far_constants(expression, score, far)
+    fills = _far_constants(expression, score, least / probability.scale)
     from_fills = expression.downstream(fills)
 
     conditions = _conditions(expression, score, fills)
@@ -128,6 +135,8 @@ def _mask_of_scores(expression: Expression, probability: Probability) -> Mask | 
     safe_margin = min(max(far, 4 * reach.of_any_dot(expression, score)), F32_MAX)
     smallest_fill = min(map(abs, fills.values()), default=math.inf)
     is_always_safe = from_fills.issuperset(penalties) and smallest_fill > safe_margin
+    if smallest_fill <= far:
+        far = _FILL_MARGIN * smallest_fill
     return Mask(
         score,
         tuple(conditions),

@@ -28,7 +28,7 @@ _NARROWINGS = [(dtypes.F32, half) for half in dtypes.HALVES]
 ELSEWHERE = Reason(
     "scores-used-elsewhere",
     "its scores or probabilities are used elsewhere too (for a gradient, write `jit(grad(f))`;"
-    " in a `cond`, or a `scan` that `unroll` does not divide, use `jax.checkpoint`)",
+    " in a `scan` that `unroll` does not divide, use `jax.checkpoint`)",
 )
 _OTHER_AXIS = Reason("scores-reduced", "its scores are reduced along another axis than the keys")
 NO_SUM = Reason("softmax-form", "nothing sums over its keys")

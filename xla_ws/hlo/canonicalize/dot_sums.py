@@ -25,7 +25,7 @@ _GREATEST_RATIO = 16
 
 def join_dots(module: ir.Module) -> None:
     """It replaces dots, so it comes before any analysis that remembers them."""
-    dots = (op for op in walk.dots(module) if _expands(op))
+    dots = (op for op in walk.dots(module) if tiles.is_scores(op.result))
     sums = dict.fromkeys(filter(None, map(_sum_after, dots)))
     blocks = dict.fromkeys(op.block for op in sums if _join(op))
     for block in blocks:
@@ -98,12 +98,6 @@ class _Term:
     @property
     def swapped(self) -> "_Term":
         return dataclasses.replace(self, operands=(self.operands[1], self.operands[0]))
-
-
-def _expands(dot: ir.Operation) -> bool:
-    """Whether it gives more than it reads, as a dot over a head does."""
-    has_floats = all(map(tiles.has_floats, (*dot.operands, dot.result)))
-    return has_floats and decode.size(dot.result) > max(map(decode.size, dot.operands))
 
 
 def _step(op: ir.Operation) -> tuple[ir.Value, float] | None:

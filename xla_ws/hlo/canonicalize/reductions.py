@@ -7,12 +7,13 @@ The gradient of a bias that layers share is summed in each layer, and a greatest
 """
 
 import collections
+import math
 from collections.abc import Iterator
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.hlo import build, decode, flow, frontend, walk
+from xla_ws.hlo import build, decode, flow, frontend
 from xla_ws.hlo.canonicalize import tiles
 
 _ONE_OPERAND = "convert", "negate", "reshape", "transpose"
@@ -39,7 +40,7 @@ def reduce_keys_first(block: ir.Block) -> None:
         for value in softmax.forward:
             if value.type.shape == exponential.type.shape:
                 for op in dict.fromkeys(flow.users(value)):
-                    _by_rows(op, softmax.keys)
+                    _by_rows(_as_maximum(op) if _is_a_minimum(op) else op, softmax.keys)
 
 
 class _Layers:
@@ -100,6 +101,24 @@ def _is_linear(op: ir.Operation, operand: int) -> bool:
             return operand == 0
         case name:
             return (name in _ONE_OPERAND or name == "multiply") and tiles.has_floats(op.result)
+
+
+def _is_a_minimum(op: ir.Operation) -> bool:
+    if op.name != "stablehlo.reduce" or len(op.results) != 1 or frontend.pin(op):
+        return False
+    return decode.reducer_of(op) == "minimum" and decode.splat(op.operands[1]) == math.inf
+
+
+def _as_maximum(op: ir.Operation) -> ir.Operation:
+    """Replaces `min(s)` by `-max(-s)`, and returns that maximum."""
+    value, start = op.operands
+    with ir.InsertionPoint(op), op.location:
+        dimensions = list(op.attributes["dimensions"])
+        least = build.full(-math.inf, start)
+        greatest = build.reduce("maximum", stablehlo.negate(value), least, dimensions)
+        frontend.replace(op, stablehlo.negate(greatest))
+    op.erase()
+    return greatest.owner.operation
 
 
 def _by_rows(op: ir.Operation, keys: tuple[int, ...]) -> None:

@@ -2,7 +2,7 @@
 
 from jax.extend.mlir import ir
 
-from xla_ws.hlo.canonicalize import concatenations, one_hots, picks, reductions, slices
+from xla_ws.hlo.canonicalize import concatenations, one_hots, picks, reductions, slices, updates
 
 
 def prepare(block: ir.Block, names: set[str]) -> None:
@@ -10,6 +10,8 @@ def prepare(block: ir.Block, names: set[str]) -> None:
     if "stablehlo.concatenate" in names:
         concatenations.split_softmaxes(block)
     if "stablehlo.exponential" in names:
+        if "stablehlo.scatter" in names:
+            updates.rewrite(block)
         picks.expand_picks(block)
         one_hots.close_sums(block)
         slices.widen_softmaxes(block)

@@ -28,6 +28,14 @@ def has_floats(value: ir.Value) -> bool:
     return dtypes.is_float(decode.array_type(value)[1])
 
 
+def is_scores(value: ir.Value) -> bool:
+    """Whether it is the result of a dot that gives more than it reads, as one over a head does."""
+    op = walk.owner(value)
+    if op is None or op.name not in walk.DOTS or not all(map(has_floats, (*op.operands, value))):
+        return False
+    return decode.size(value) > max(map(decode.size, op.operands))
+
+
 def after(value: ir.Value) -> Values:
     """`value`, and what follows from it element for element."""
 

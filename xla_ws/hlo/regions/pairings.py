@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jax.extend.mlir import ir
 
-from xla_ws.hlo.regions import scans, shard_maps
+from xla_ws.hlo.regions import branches, scans, shard_maps
 from xla_ws.hlo.regions.pairs import Pair, Prepare
 from xla_ws.hlo.sharding import shardy
 
@@ -20,5 +20,6 @@ class Pairing:
 
 PAIRINGS = {
     "stablehlo.while": Pairing(scans.inner_values, scans.join),
+    "stablehlo.case": Pairing(branches.inner_values, branches.join),
     shardy.MANUAL: Pairing(shard_maps.inner_values, shard_maps.join),
 }

@@ -208,7 +208,8 @@ def precedes(value: ir.Value, forward: ir.Operation, backward: ir.Block) -> bool
 
 
 def is_joined(op: ir.Operation) -> bool:
-    calls = (x for x in walk.operations(edit.body(op)) if x.name == "stablehlo.custom_call")
+    inner = (x for block in walk.blocks(op) for x in walk.operations(block))
+    calls = (x for x in inner if x.name == "stablehlo.custom_call")
     return any(x.attributes["call_target_name"].value == "xla_ws.pin" for x in calls)
 
 
