@@ -15,7 +15,7 @@ from xla_ws import dtypes
 from xla_ws.emitters.attention import cache, key_range
 from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.attention.scheduler import ROW, ROW_TILE, TileScheduler
-from xla_ws.emitters.attention.tiling import AttentionTiling
+from xla_ws.emitters.attention.tiling import AttentionTiling, padded
 from xla_ws.emitters.ir.program import Block, If, Let, Loop, Program, Statement
 from xla_ws.emitters.ir.terms import Value, Var, Window, call
 from xla_ws.emitters.parts import placement, split_operands
@@ -27,8 +27,8 @@ from xla_ws.emitters.scaled import flags
 from xla_ws.fusion.attention.key_range import KeyRange
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec, AttentionSpec
 from xla_ws.fusion.ir.indexing import extent, row_major
-from xla_ws.fusion.ir.instructions import Load
-from xla_ws.targets.limits import MAX_HEAD_DIMENSION
+from xla_ws.fusion.ir.instructions import ChainedDot, Load
+from xla_ws.targets.limits import MAX_HEAD_DIMENSION, WIDEST_PAIRED_ACCUMULATOR
 from xla_ws.utils.integers import ceil_div
 
 STEP = Var("j")
@@ -103,7 +103,9 @@ class KvLoop:
         """
         self.arguments, self.tiling = Arguments(), tiling
         is_wide = extent(spec.contracted) > MAX_HEAD_DIMENSION
-        self._has_many_mmas = spec.arithmetic.splits_all or is_wide
+        widths = (padded(x.along) for x in spec.expression.of_type(ChainedDot).values())
+        is_crowded = sum(widths) > MAX_HEAD_DIMENSION + WIDEST_PAIRED_ACCUMULATOR
+        self._has_many_mmas = spec.arithmetic.splits_all or is_wide or is_crowded
         self._spec, self._scheduler = spec, TileScheduler(tiling, p, sms)
         self.rows = Side(tiling.m, ROW, p.tile_m, Var("rows"))
         self.columns = Side(tiling.n, COLUMN, p.tile_n, Var("columns"))

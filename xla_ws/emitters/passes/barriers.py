@@ -63,11 +63,10 @@ class _Use:
 
 
 class _Access(enum.Enum):
-    NONE = enum.auto()
     READ = enum.auto()
     WRITE = enum.auto()
     NESTED = enum.auto()
-    """A loop or a branch, whatever its body does."""
+    """A loop or a branch whose body reads or writes."""
 
 
 def insert_barriers(body: Block, p: BlockLevelParameters) -> Block:
@@ -226,10 +225,9 @@ def _ends_full(block: Block, pipeline: Pipeline, is_full: bool) -> bool:
     """
     for access, positions in _accesses(block, pipeline):
         match access:
-            case _Access.NONE:
-                alternates = True
             case _Access.WRITE:
-                alternates, is_full = not is_full, True
+                is_one_write = positions[-1] - positions[0] < len(positions)
+                alternates, is_full = is_one_write and not is_full, True
             case _Access.READ:
                 alternates, is_full = is_full, False
             case _Access.NESTED:
@@ -242,15 +240,14 @@ def _ends_full(block: Block, pipeline: Pipeline, is_full: bool) -> bool:
 
 
 def _accesses(block: Block, pipeline: Pipeline) -> Iterator[tuple[_Access, list[int]]]:
-    """Runs of adjacent statements that use a pipeline alike, with their positions."""
+    """Runs of the statements that use a pipeline, in which all do so alike, and their positions."""
 
     def access_at(position: int) -> _Access:
         statement = block[position]
         if isinstance(statement, Loop | If):
             return _Access.NESTED
-        if pipeline.is_written_by(statement):
-            return _Access.WRITE
-        return _Access.READ if pipeline.is_read_by(statement) else _Access.NONE
+        return _Access.WRITE if pipeline.is_written_by(statement) else _Access.READ
 
-    for access, positions in itertools.groupby(range(len(block)), access_at):
+    using = (i for i, x in enumerate(block) if pipeline.is_written_by(x) or pipeline.is_read_by(x))
+    for access, positions in itertools.groupby(using, access_at):
         yield access, list(positions)

@@ -212,17 +212,23 @@ def _gradient_kernels(
     kernels = [_Kernel(group, keys_are_stationary=True) for group in _grouped(extracted, like_dk)]
 
     is_only_dq = len(like_dq) == 1 and isinstance(extracted.expression[like_dq[0].id], ChainedDot)
-    has_room = all(
+    has_room = not cutter.arithmetic.splits_all or all(
         x <= WIDEST_PAIRED_ACCUMULATOR for x in _accumulator_widths(extracted, reductions)
     )
     if kernels and is_only_dq and has_room and not deterministic:
-        kernels[-1].outputs.extend(like_dq)  # Each CTA adds its share to memory.
+        with_dp = max(reversed(kernels), key=lambda x: _dots_needed(cutter, x.outputs))
+        with_dp.outputs.extend(like_dq)  # Each CTA adds its share to memory.
     else:
         kernels += [
             _Kernel(group, keys_are_stationary=False) for group in _grouped(extracted, like_dq)
         ]
     kernels[-1].outputs.extend(for_xla)
     return kernels
+
+
+def _dots_needed(cutter: Cutter, outputs: Sequence[Output]) -> int:
+    needed = cutter.still_needed(y.id for y in outputs)
+    return len(needed.intersection(cutter.extracted.expression.of_type(Dot)))
 
 
 def _sums_over_keys_alone(extracted: Extracted, i: Id, queries: Axes) -> bool:

@@ -60,7 +60,7 @@ class Cutter:
         exact: bool,
     ) -> None:
         """`exact` keeps the row sum out of the exponent, where a whole row shares its rounding."""
-        self.extracted, self._arithmetic = extracted, arithmetic
+        self.extracted, self.arithmetic = extracted, arithmetic
         self._first, self._operand_type, self._exact = first, operand_type, exact
         self._inputs = list(extracted.inputs)
         self._saved: dict[Id, Load] = {}
@@ -94,7 +94,7 @@ class Cutter:
             output_indices=tuple(y.live_out.index for y in outputs),
             contracted=next(iter(expression.of_type(Dot).values())).over,
             operand_type=self._operand_type,
-            arithmetic=self._arithmetic,
+            arithmetic=self.arithmetic,
         )
         return fields, inputs
 
