@@ -79,7 +79,17 @@ def check_script(path: Path) -> None:
         compile(source, path, "exec", dont_inherit=True)
     except SyntaxError as error:
         line = f"line {error.lineno}: " if error.lineno else ""
+        if not _is_decodable(source):
+            raise InputError(f"{path}: {line}not UTF-8 text; save the file as UTF-8") from None
         raise InputError(f"{path}: not valid Python: {line}{error.msg}") from None
+
+
+def _is_decodable(source: bytes) -> bool:
+    """Whether it is UTF-8, or is in the encoding that it declares."""
+    try:
+        return "\0" not in importlib.util.decode_source(source)[:4]
+    except (SyntaxError, UnicodeDecodeError):
+        return False
 
 
 def _attribute(module: ModuleType, where: str, name: str) -> Any:

@@ -19,6 +19,7 @@ from xla_ws.hlo.canonicalize import normalize
 
 _BYTECODE = b"ML\xefR"
 _OPTIMIZED = re.compile(r"is_scheduled=true|\bfusion\(|__cublas\$")
+_KEYWORD = re.compile(rb"module|func\.func|HloModule|ENTRY")
 _SHALLOW_BYTES = 64 * 2**10
 """A file this small has no room to overflow the stack, except by brackets."""
 _REHEARSAL_STACK = 2**20
@@ -113,9 +114,19 @@ def _from_bytecode(data: bytes) -> ir.Module:
 def _text(data: bytes) -> str:
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError("neither text nor MLIR bytecode") from None
+    except UnicodeDecodeError as error:
+        raise InputError(_why_unreadable(error.object, error.start)) from None
+    if "\0" in text[:4]:  # That is how UTF-32 decodes, and UTF-16 with no byte order mark.
+        raise InputError(_why_unreadable(data, data.index(0)))
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _why_unreadable(data: bytes, offset: int) -> str:
+    """Text in any encoding spells some of its keywords in ASCII, perhaps with zeros between."""
+    if not _KEYWORD.search(data.replace(b"\0", b"")):
+        return "neither text nor MLIR bytecode"
+    line = data.count(b"\n", 0, offset) + 1
+    return f"line {line}: not UTF-8 text, at the byte {data[offset]:#04x}; save the file as UTF-8"
 
 
 def _from_text(text: str) -> ir.Module:
