@@ -120,12 +120,27 @@ def test_the_manuals_attribute_applies(tmp_path, capsys):
     assert "attribute" in fusion["origin"] and fusion["parameters"]["tile_n"] == 128
 
 
-def test_the_manuals_report_is_what_the_command_prints(capsys, monkeypatch):
+@pytest.mark.parametrize("page", ["README.md", "docs/report.md"])
+def test_the_manuals_report_is_what_the_command_prints(page, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    command, *printed = block("docs/usage.md", "console").splitlines()
+    command, *printed = block(page, "console").splitlines()
     assert main([*command.split()[2:], "--target=h100"]) == 0
     assert capsys.readouterr().out.splitlines() == printed
+
+
+def test_the_manuals_details_are_what_the_command_prints(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    assert main(["inspect", "examples/flax_mlp.py:example", "--details", "--target=h100"]) == 0
+    assert block("docs/report.md", "text") in capsys.readouterr().out
+
+
+def test_the_manual_explains_every_field_of_the_report():
+    report = xla_ws.inspect(lambda x, w: layer(x, w) @ w.T, *LAYER, target="h100").to_dict()
+    (fusion,), (dot,), totals = report["fusions"], report["skipped"], report["totals"]
+    named = set(re.findall(r"`(\w+)`", prose(ROOT / "docs/report.md")))
+    assert {*report, *fusion, *dot, *totals, *totals["left"][0]} <= named
 
 
 @pytest.mark.skipif(ON_GPU, reason="on a GPU the demo is a benchmark")

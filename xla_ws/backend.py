@@ -52,7 +52,7 @@ def enabled(**options: Any) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Report]]:
-    """Collects the report of every module with a dot that the backend sees, in any thread."""
+    """Collects the report of every module with a dot or a convolution, in any thread."""
     reports: list[Report] = []
 
     def listener(report: Report) -> None:
@@ -131,7 +131,7 @@ def _rewrite_under(options: Options) -> Rewrite:
 
 def rewrite(options: Options, lowering: Lowering) -> Any:
     """The module that XLA is to compile."""
-    if lowering.for_export or not walk.all_dots(lowering.module):
+    if lowering.for_export or not _is_worth_reading(lowering.module):
         return lowering.module
     if (card := _card_for(options, lowering)) is None:
         return lowering.module
@@ -160,6 +160,11 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
     for listener in _listeners.copy():
         listener(report)
     return module
+
+
+def _is_worth_reading(module: Any) -> bool:
+    """Only dots fuse. Convolutions matter to a report, if anyone collects one."""
+    return bool(walk.all_dots(module) or (_listeners and walk.convolutions(module)))
 
 
 def _tune(options: Options, card: Card, lowering: Lowering) -> None:

@@ -67,6 +67,11 @@ def short_name(dtype: DType) -> str:
     return "bool" if dtype == BOOL else _TO_MLIR.get(dtype, "other")
 
 
+def spelled(dtype: DType, shape: tuple[int, ...]) -> str:
+    """An array's type, as in `bf16[8,128]`."""
+    return f"{short_name(dtype)}[{','.join(map(str, shape))}]"
+
+
 def gluon_name(dtype: DType) -> str:
     names = {BOOL: "int1", E4M3: "float8e4nv", E5M2: "float8e5"}
     return f"gl.{names.get(dtype, dtype.name)}"

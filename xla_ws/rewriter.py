@@ -16,7 +16,7 @@ from xla_ws.hlo.module import Module, Replacement
 from xla_ws.launch.build import build_all
 from xla_ws.options import Options
 from xla_ws.report.dump import Dump
-from xla_ws.report.report import Fused, Report
+from xla_ws.report.report import Fused, Report, Setting
 from xla_ws.selection.groups import FusionGroup, config_file, surveys
 from xla_ws.targets.cards import Card
 
@@ -42,6 +42,13 @@ class ModuleRewriter:
             for group in groups:
                 proposed += zip(group.fusions, group.annotations, strict=True)
         self._left_to_xla = {skipped.dot for skipped in self._skipped}
+        self._convolutions = tuple(self.module.convolutions())
+        self._settings = {
+            dot: Setting(self.module.occurrence(graph, dot), graph.mesh)
+            for graph in self.module.graphs
+            for dot in graph.nodes
+            if dot.is_dot
+        }
         own = lookup.own if options.configs else {}  # A tuning cache is not the user's file.
         self._readings = (Reading(own, card.name, tuple(proposed)),)
 
@@ -50,7 +57,7 @@ class ModuleRewriter:
         fused = []
         for group in self._accepted:
             try:
-                fused += [Fused(choice, choice.bound) for choice in group.choices]
+                fused += [Fused(choice, choice.bound, group.anchor) for choice in group.choices]
             except Exception as error:
                 self._give_up(group, error)
         return self._report(fused)
@@ -69,7 +76,7 @@ class ModuleRewriter:
                 continue
             for choice, built in zip(group.choices, builds, strict=True):
                 self._splice(group.graph, choice.fusion, built.replacement)
-                fused.append(Fused(choice, built.bound, built.binary))
+                fused.append(Fused(choice, built.bound, group.anchor, built.binary))
                 inputs += [(group.graph, node) for node in choice.fusion.inputs]
         for graph, node in dict.fromkeys(inputs):
             self._share_with_xla(graph, node)
@@ -97,7 +104,14 @@ class ModuleRewriter:
             self.module.share(graph, node)
 
     def _report(self, fused: Sequence[Fused]) -> Report:
-        report = Report(self._card.name, tuple(fused), tuple(self._skipped), self._readings)
+        report = Report(
+            self._card,
+            tuple(fused),
+            tuple(self._skipped),
+            self._convolutions,
+            self._settings,
+            self._readings,
+        )
         if self._dump:
             self._dump.kernels(report)
         return report

@@ -92,7 +92,8 @@ def test_inspect_a_file(name, capsys, folder):
 
 def test_the_printed_report_has_every_figure_and_keeps_names_as_text(capsys, folder):
     (folder / "[bold]a:b.py").write_text(MODEL)
-    assert main(["inspect", "[bold]a:b.py:pair", "--no-warp-specialize", "--target=h200"]) == 0
+    flags = "--details", "--no-warp-specialize", "--target=h200"
+    assert main(["inspect", "[bold]a:b.py:pair", *flags]) == 0
     printed = capsys.readouterr().out
     for words in (
         *("on h200", "[bold]a:b.py:6", "erfc(", "x0: bf16[8192,1024]", "warp_specialize=False"),
@@ -120,6 +121,11 @@ def test_emit_writes_gluon_and_ptx(folder):
         (["inspect", "a.mlir"], b"module {\n  func.func @main(", "line 2"),
         (["inspect", "a.mlir"], b"module {}", "no public function"),
         (["inspect", "a.mlir"], b"\x80\x81\x00", "neither text nor"),
+        (["inspect", "a.mlir"], "module {\n// café\n}".encode("latin-1"), "line 2: not UTF-8"),
+        (["inspect", "a.mlir"], "module {}".encode("utf-16-le"), "not UTF-8"),
+        (["inspect", "a.mlir"], "module {}".encode("utf-32"), "not UTF-8"),
+        (["inspect", "a.py:f"], "f = 'café'".encode("latin-1"), "not UTF-8"),
+        (["run", "a.py"], "print(1)".encode("utf-16"), "not UTF-8"),
         (["inspect", "a.mlirbc"], b"ML\xefR\x0dnonsense", "not valid"),
         (["inspect", "a.mlirbc"], b"ML\xefR\x0dStableHLO_v1.9.0\x00\x01", "not valid"),
         (["inspect", "a.txt"], b"HloModule m\nENTRY e { x = f32[ }", "cannot read"),

@@ -70,7 +70,7 @@ def test_given_parameters_are_used_and_the_rest_filled_in(path):
 def test_a_verdict_for_xla_holds_unless_forced(path):
     path.write_text(lines({**RECORD, "run": "xla", "seconds": 3e-5, "xla_seconds": 2e-5}))
     assert [x["reason"] for x in report(path)["skipped"]] == [
-        f"{path}:1 leaves it to XLA (20 µs against 30 µs)"
+        f"{path}:1 leaves it to XLA (20.0 µs for XLA and 30.0 µs for a kernel)"
     ]
     assert report(path, force=True)["fusions"][0]["parameters"]["tile_m"] == 64
 

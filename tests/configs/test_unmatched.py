@@ -102,7 +102,7 @@ def test_a_program_with_no_fusion_has_no_nearest(path):
 def test_the_text_the_json_and_the_page_say_it(path, capsys):
     path.write_text(lines({**RECORD, "shape": WIDER, "layout": "<b>[red]"}))
     command = ["inspect", "script.py:example", "--target=h100", f"--configs={path}"]
-    assert main([*command, "--html=page.html"]) == 0
+    assert main([*command, "--details", "--html=page.html"]) == 0
     assert capsys.readouterr().out.splitlines()[-5:] == [
         "matched nothing  configs.jsonl:1",
         "  for             matmul batch=1 m=8192 n=4096 k=512",

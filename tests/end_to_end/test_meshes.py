@@ -290,7 +290,7 @@ def test_a_sharding_that_no_kernel_can_keep(explicit, specs, fn, args, reason):
 def test_no_epilogue_crosses_an_all_reduce():
     report = inspected(mesh(m=4), "-.-.m m -", layer, *LAYER)
     assert report.to_dict()["fusions"][0]["expression"] == "y0 = x0 @ x1"
-    assert "y0: bf16[4,16,128] (reduced over m)" in str(report)
+    assert "y0: bf16[4,16,128] (reduced over m)" in report.details()
     report = inspected(mesh(m=4), "-.-.m m -", layer, *LAYER, force=False)
     assert "its sum is split over m" in report.to_dict()["skipped"][0]["reason"]
 

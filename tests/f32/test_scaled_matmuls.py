@@ -342,5 +342,5 @@ def test_an_mlps_gradient_over_a_mesh():
 def test_the_report_names_the_arithmetic_and_no_record(dtype):
     args = (x.astype(dtype) for x in random((M, K), (K, N)))
     report = xla_ws.inspect(swish, *args, force=True)
-    assert ("scaled f16, with a fallback" in str(report)) == (dtype == F32)
-    assert "packed by XLA" not in str(report)
+    assert ("scaled f16, with a fallback" in report.details()) == (dtype == F32)
+    assert "packed by XLA" not in report.details()

@@ -251,9 +251,9 @@ def test_it_fuses_inside(name):
     "fn, dtypes, reason",
     [
         (jnp.matmul, (BF16, F16), "mixes bf16 and f16"),
-        (jnp.matmul, (jnp.int8, jnp.int8), "int8"),
-        (jnp.matmul, (jnp.complex64, jnp.complex64), "other types"),
-        (jnp.matmul, (jnp.float8_e4m3fn, jnp.float8_e4m3fn), "works on float8_e4m3fn"),
+        (jnp.matmul, (jnp.int8, jnp.int8), "in i8"),
+        (jnp.matmul, (jnp.complex64, jnp.complex64), "in complex<f32>"),
+        (jnp.matmul, (jnp.float8_e4m3fn, jnp.float8_e4m3fn), "in f8E4M3FN"),
         (lambda x, w: lax.dot(x, w, precision="highest"), (F32, F32), "more precision"),
         (lambda x, w: lax.dot(x, w, precision="BF16_BF16_F32_X3"), (F32, F32), "more precision"),
         (lambda x, w: jnp.dot(x, w, precision="highest"), (BF16, F32), "more precision"),

@@ -176,4 +176,4 @@ def test_refusals_name_their_cause():
     sizes = spec(2, 3, dtype=jnp.int32)
     assert "vary along a contracted" in reason(two_sums, spec(2, 64, 64), spec(2, 64, 64), sizes)
     integers = spec(64, 64, dtype=jnp.int8), spec(3, 64, 64, dtype=jnp.int8)
-    assert "int8" in reason(lax.ragged_dot, *integers, spec(3, dtype=jnp.int32))
+    assert "in i8" in reason(lax.ragged_dot, *integers, spec(3, dtype=jnp.int32))

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import os
 import re
 import tomllib
@@ -6,6 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from tests.support.harness import F32, spec
@@ -14,7 +16,7 @@ from xla_ws.cli.main import main
 from xla_ws.errors import XlaWsWarning
 from xla_ws.hlo.standalone import files
 from xla_ws.launch.choice import Choice
-from xla_ws.report.page import document, layout, schedule, sources
+from xla_ws.report.page import document, layout, places, schedule, sources
 from xla_ws.report.page.anatomy import Anatomy
 from xla_ws.report.report import Report
 
@@ -164,7 +166,7 @@ def test_a_scan_is_a_frame_with_its_backward_pass():
 
 
 def test_layers_are_drawn_once_even_with_no_locations(tmp_path, monkeypatch):
-    monkeypatch.setattr(document, "_MAX_ROWS", 5)
+    monkeypatch.setattr(places, "_MAX_ROWS", 5)
     monkeypatch.setattr(sources, "_MAX_LINES", 5)
     path = tmp_path / "layers.mlir"
     path.write_text(jax.jit(layers).lower(MLP[0], [MLP[1:]] * 8).as_text())
@@ -237,12 +239,37 @@ def test_only_source_files_are_opened(name, tmp_path):
 def test_boxes_do_not_overlap_and_edges_run_downward():
     reads = {n: [m for m in range(n) if (n * m + n) % 7 == 1] for n in range(30)}
     sizes = {n: (40 + 30 * (n % 4), 20 + 10 * (n % 3)) for n in reads}
-    placed = layout.arrange(reads, sizes)
+    placed = layout.arrange(reads, sizes, width=400)
+    assert placed.width <= 400
     for a, (x, y) in placed.corners.items():
         beside = (u for b, (u, v) in placed.corners.items() if b != a and v == y and u >= x)
         assert x + sizes[a][0] <= min(beside, default=placed.width + 1e-6)
         assert all(placed.corners[b][1] + sizes[b][1] < y for b in reads[a])
     assert set(placed.edges) == {(b, a) for a in reads for b in reads[a]}
+
+
+def test_the_page_opens_with_the_summary(page):
+    summary = words(part(page, "summary"))
+    assert page.find("body/section").get("id") == "summary"
+    assert "67% of 206.2 GFLOP" in summary and "nothing-to-fuse: 1 dot" in summary
+
+
+def test_a_graph_with_many_long_edges_fits_beside_the_source():
+    def unlike_layers(x, weights):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x).real.sum()
+
+    weights = [spec(100 + n, 101 + n, dtype=jnp.complex64) for n in range(30)]
+    page = page_of(jax.grad(unlike_layers, 1), spec(4, 128, 100, dtype=jnp.complex64), weights)
+    (graph,) = page.iterfind(".//svg[@class='graph']")
+    assert len(cards(page, "left")) == 89 and float(graph.get("viewBox").split()[2]) < 840
+
+
+def test_a_kernel_with_a_slot_that_follows_no_counter_has_a_timeline():
+    def latent(q, cache):
+        return jax.nn.softmax(q @ cache.mT) @ cache[..., :512]
+
+    page = page_of(latent, spec(32, 128, 576), spec(32, 8192, 576))
+    assert cards(page, "fused") == ["attention_0"]
 
 
 def test_the_command_writes_the_page_and_still_prints(program, tmp_path, capsys):

@@ -10,7 +10,7 @@ from xla_ws.configs.lookup import Lookup
 from xla_ws.errors import InputError
 from xla_ws.hlo import limits
 from xla_ws.hlo.standalone import files
-from xla_ws.report import text
+from xla_ws.report import words
 from xla_ws.tuning.annotate import annotate
 from xla_ws.utils import atomic
 
@@ -36,5 +36,5 @@ def main(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise InputError(f"{output}: cannot write the module there: {error.strerror}") from None
     missing = f"; {unknown} with no entry for the {lookup.card.name}" if unknown else ""
-    print(f"xla_ws: {text.count(annotated, 'fusion')} annotated{missing}", file=sys.stderr)
+    print(f"xla_ws: {words.count(annotated, 'fusion')} annotated{missing}", file=sys.stderr)
     return 0

@@ -7,10 +7,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rich.console import Console
-
 from xla_ws import backend
-from xla_ws.cli import flags, targets
+from xla_ws.cli import flags, printing, targets
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.errors import BuildError, InputError
 from xla_ws.launch import build
@@ -22,6 +20,7 @@ from xla_ws.report.report import Fused, Report
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", metavar="TARGET", help=targets.HELP)
+    printing.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
         "--emit", metavar="DIR", type=Path, help="write each kernel's Gluon and PTX"
@@ -42,10 +41,8 @@ def main(arguments: argparse.Namespace) -> int:
         _write_page(document.render(report, module, arguments.program), arguments.html)
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))
-    elif sys.stdout.isatty():
-        Console().print(report)
     else:
-        print(report)
+        printing.show(report, arguments.details, sys.stdout)
     return 0
 
 
@@ -78,5 +75,9 @@ def _emit(report: Report, folder: Path) -> Report:
             compiled = dict(zip(distinct, pool.map(write, distinct.values()), strict=True))
     except OSError as error:
         raise InputError(f"{folder}: cannot write kernels there: {error.strerror}") from None
-    fusions = tuple(Fused(fused.choice, *compiled[fused.bound]) for fused in report.fusions)
-    return dataclasses.replace(report, fusions=fusions)
+
+    def as_compiled(fused: Fused) -> Fused:
+        bound, binary = compiled[fused.bound]
+        return dataclasses.replace(fused, bound=bound, binary=binary)
+
+    return dataclasses.replace(report, fusions=tuple(map(as_compiled, report.fusions)))

@@ -7,16 +7,14 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.console import Console
-from rich.text import Text
-
 from xla_ws import backend
-from xla_ws.cli import flags, targets
-from xla_ws.report import text
+from xla_ws.cli import flags, printing, targets
 from xla_ws.report.report import Report
+from xla_ws.report.words import local
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    printing.add_arguments(parser)
     # One REMAINDER keeps every word after the script's name for the script, `--` among them.
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]")
     parser.usage = "xla-ws run [options] SCRIPT [ARGS ...]"
@@ -39,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
             _print_as_python_would(error, words[0])
             return 1
         finally:
-            _summarize(reports, arguments.configs)
+            _summarize(reports, arguments.configs, arguments.details)
     return 0
 
 
@@ -51,14 +49,13 @@ def _print_as_python_would(error: Exception, script: str) -> None:
     traceback.print_exception(error.with_traceback(frames))
 
 
-def _summarize(reports: Sequence[Report], configs: str | None) -> None:
+def _summarize(reports: Sequence[Report], configs: str | None, in_detail: bool) -> None:
     """Prints to standard error, so that the script's output stays its own."""
     sys.stdout.flush()
-    console = Console(stderr=True, soft_wrap=True)
     if not reports:
         message = "xla_ws: 0 fusions; no program with a dot reached the backend"
         if configs:
-            message += f", so every entry of {text.local(configs)} matched nothing"
-        console.print(Text(message))
+            message += f", so every entry of {local(configs)} matched nothing"
+        print(message, file=sys.stderr)
         return
-    console.print(text.summary(Report.of_all(reports).to_dict()))
+    printing.show(Report.of_all(reports), in_detail, sys.stderr)

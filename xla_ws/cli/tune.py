@@ -16,7 +16,7 @@ from xla_ws.configs import store
 from xla_ws.configs.lookup import Lookup
 from xla_ws.errors import OptionError, XlaWsError
 from xla_ws.hlo import limits
-from xla_ws.report import text
+from xla_ws.report import words
 from xla_ws.selection.groups import FusionGroup
 from xla_ws.tuning.tuner import Tuner
 
@@ -60,9 +60,9 @@ def main(arguments: argparse.Namespace) -> int:
     entries = [entry for group in groups for entry in group.entries]
     done = sum(bool(x and (x.is_final or arguments.estimate)) for x in entries)
     measured = sum(map(len, tuner.measured))
-    held = f"entries for {done} of {text.count(len(entries), 'fusion')} on the {card.name}"
+    held = f"entries for {done} of {words.count(len(entries), 'fusion')} on the {card.name}"
     progress = f"{measured} measured in {time.monotonic() - start:.0f} s"
-    console.print(Text(f"{text.local(str(path))} has {held}; {progress}"), soft_wrap=True)
+    console.print(Text(f"{words.local(str(path))} has {held}; {progress}"), soft_wrap=True)
     # Running out of the budget is not a failure.
     has_failed = done < len(entries) and time.monotonic() < tuner.deadline
     return 1 if has_failed else 0
@@ -79,12 +79,12 @@ def _table(groups: Sequence[FusionGroup]) -> Table:
 
 def _rows(group: FusionGroup) -> Iterator[list[str]]:
     for n, (fusion, entry) in enumerate(zip(group.fusions, group.entries, strict=True)):
-        spec, source = fusion.spec, text.local(str(fusion.dots[0].locate()))
-        row = [spec.kind, source, text.pairs(spec.sizes)]
+        spec, source = fusion.spec, words.local(str(fusion.dots[0].locate()))
+        row = [spec.kind, source, words.pairs(spec.sizes)]
         if entry:
             shown = {name: x for name, x in entry.parameters.items() if name in _SHOWN}
             times = (
                 f"{x * 1e6:.1f}" if x and not n else "" for x in (entry.seconds, entry.xla_seconds)
             )
-            row += entry.run, text.pairs(shown), entry.basis or "", *times
+            row += entry.run, words.pairs(shown), entry.basis or "", *times
         yield row

@@ -33,6 +33,8 @@ class Miss:
     """Whether they stay with XLA, whatever else might match them."""
     stands: bool = False
     """Whether it is the reason to give even if a later matcher misses too."""
+    scores: Node | None = None
+    """If they are attention or a loss, the dot that gives the scores. The planner fills it in."""
 
 
 class Matcher(abc.ABC):
@@ -65,3 +67,7 @@ class Matcher(abc.ABC):
         If `was_legal`, the reason is why the best group did not pay. Otherwise `match` raised it.
         """
         return Miss([anchor], reason)
+
+    def shortfall(self, anchor: Node, context: Context) -> Reason | None:
+        """Why any fusion at `anchor` would gain much less than its user expects, if it would."""
+        return None

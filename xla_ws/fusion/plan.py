@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_ws.errors import FinalRefusal, Reason, Refusal, XlaWsError, XlaWsWarning
-from xla_ws.fusion.analysis import scaled
+from xla_ws.fusion.analysis import dot_nodes, scaled
 from xla_ws.fusion.analysis.copies import find_copies
 from xla_ws.fusion.contracted_graph import ContractedGraph
+from xla_ws.fusion.diagnosis import products, softmaxes
+from xla_ws.fusion.diagnosis.purpose import Purpose, purpose_of
 from xla_ws.fusion.matcher import Context, Matcher, Miss
-from xla_ws.fusion.spec import ArrayType, Fusion
+from xla_ws.fusion.softmax.scores import Scores
+from xla_ws.fusion.spec import Fusion, Shortfall
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.locations import Source
 from xla_ws.options import Options
@@ -30,14 +33,17 @@ class Skipped:
     """An anchor that is left to XLA."""
 
     source: Source
-    operands: tuple[ArrayType, ...]
+    operands: tuple[str, ...]
     reason: str
     reason_name: str
     dot: Node = dataclasses.field(compare=False)
+    scores: Node | None = dataclasses.field(default=None, compare=False)
+    """If it is a part of attention or of a loss, the dot that gives the scores."""
 
     @classmethod
-    def of(cls, dot: Node, reason: Reason) -> "Skipped":
-        return cls(dot.locate(), ArrayType.each(dot.factors), reason.text, reason.name, dot)
+    def of(cls, dot: Node, reason: Reason, scores: Node | None = None) -> "Skipped":
+        operands = dot_nodes.type_names(dot)[:2] if dot.is_dot else ()
+        return cls(dot.locate(), operands, reason.text, reason.name, dot, scores)
 
 
 def plan(
@@ -73,6 +79,7 @@ class _Planner:
         """The first reason that each anchor was given, which is that of the largest pattern."""
         self._final_reasons: dict[Node, Reason] = {}
         """The anchors that no fusion may take any more."""
+        self._shortfalls: dict[Node, Shortfall] = {}
         self._converted: set[Node] = set()
         self._warned: set[str] = set()
 
@@ -89,7 +96,7 @@ class _Planner:
         skipped = []
         for anchor in _anchors(self._context.graph, self._matchers):
             if not self._fuse(anchor, fallbacks):
-                skipped.append(Skipped.of(self._contracted.original(anchor), self._reason(anchor)))
+                skipped.append(self._skipped(anchor))
         return skipped
 
     def _fuse(self, anchor: Node, matchers: Sequence[Matcher]) -> bool:
@@ -115,6 +122,8 @@ class _Planner:
         for matcher in matchers:
             if anchor.op not in matcher.anchors:
                 continue
+            if shortfall := matcher.shortfall(anchor, self._context):
+                self._shortfalls.setdefault(anchor, Shortfall(shortfall))
             refusals = []
             try:
                 for group in matcher.match(anchor, self._context):
@@ -127,16 +136,36 @@ class _Planner:
                     if isinstance(refusal, FinalRefusal):
                         break
             except Refusal as illegal:
-                misses.append(
-                    matcher.explain(anchor, self._context, illegal.reason, was_legal=False)
-                )
+                misses.append(self._miss(matcher, anchor, illegal.reason, was_legal=False))
             else:
                 if refusals:
-                    reason = refusals[0].reason
-                    misses.append(matcher.explain(anchor, self._context, reason, was_legal=True))
+                    misses.append(self._miss(matcher, anchor, refusals[0].reason, was_legal=True))
         if miss := next((x for x in misses if x and x.stands), misses[-1] if misses else None):
             self._note(miss)
+            self._note_softmax(miss)
         return None
+
+    def _miss(self, matcher: Matcher, anchor: Node, reason: Reason, was_legal: bool) -> Miss | None:
+        """A matcher's explanation. It calls a softmax attention or a loss only if it is one."""
+        miss = matcher.explain(anchor, self._context, reason, was_legal)
+        if miss is None or matcher.is_fallback or not (scores := Scores(anchor)).has_softmax:
+            return miss
+        purpose = purpose_of(scores)
+        reason = softmaxes.sharpened(reason, scores, purpose)
+        if purpose is Purpose.OTHER and not miss.is_final:
+            return dataclasses.replace(miss, reason=reason)
+        miss = matcher.explain(anchor, self._context, reason, was_legal) or miss
+        # Attention whose values are its keys has the form of a loss, and is tried as one next.
+        miss = dataclasses.replace(miss, scores=anchor, stands=purpose is Purpose.ATTENTION)
+        if miss.stands:
+            self._note_softmax(miss)
+        return miss
+
+    def _note_softmax(self, miss: Miss) -> None:
+        if miss.scores:
+            shortfall = Shortfall(miss.reason, self._contracted.original(miss.scores))
+            for anchor in miss.anchors:
+                self._shortfalls.setdefault(anchor, shortfall)
 
     def _is_overruled(self, fusion: Fusion, anchor: Node, matchers: Sequence[Matcher]) -> bool:
         """Whether the user has an entry for a plainer fusion at `anchor`, and none for this one."""
@@ -172,7 +201,11 @@ class _Planner:
         copies = find_copies(fusion.inputs, fusion.dots, whole, kernel)
         shared = (n for n in fusion.whole.converted_inputs if fusion.inputs[n] in self._converted)
         fusion = dataclasses.replace(
-            fusion, mesh=self._context.graph.mesh, copies=copies, converted_before=frozenset(shared)
+            fusion,
+            mesh=self._context.graph.mesh,
+            copies=copies,
+            converted_before=frozenset(shared),
+            shortfall=next(filter(None, map(self._shortfalls.get, fusion.dots)), None),
         )
         return self._contracted.in_original(fusion)
 
@@ -181,6 +214,15 @@ class _Planner:
             self._reasons.setdefault(anchor, miss.reason)
             if miss.is_final:
                 self._final_reasons[anchor] = miss.reason
+
+    def _skipped(self, anchor: Node) -> Skipped:
+        reason, scores = self._reason(anchor), None
+        if shortfall := self._shortfalls.get(anchor):
+            scores = shortfall.scores
+            if anchor not in self._final_reasons:
+                reason = shortfall.reason
+        reason = reason if scores else products.sharpened(reason, anchor)
+        return Skipped.of(self._contracted.original(anchor), reason, scores)
 
     def _reason(self, anchor: Node) -> Reason:
         if reason := self._final_reasons.get(anchor, self._reasons.get(anchor)):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Self
 
 from xla_ws.dtypes import BF16, F16, DType
+from xla_ws.errors import Reason
 from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.analysis.xla_baseline import XlaBaseline
 from xla_ws.fusion.ir.expression import Expression
@@ -162,6 +163,14 @@ class Splitter(abc.ABC):
     def split(self, parts: int) -> Split: ...
 
 
+class Shortfall(NamedTuple):
+    """A larger gain that a dot missed, even if some smaller fusion takes it."""
+
+    reason: Reason
+    scores: Node | None = None
+    """If what was missed is a softmax, the dot that gives its scores."""
+
+
 @dataclass(frozen=True)
 class Fusion:
     """A kernel spec in its place in a graph: it replaces `dots`, and computes `outputs`.
@@ -190,6 +199,8 @@ class Fusion:
     """Its converted inputs that an earlier fusion converts too. The planner fills these in."""
     defers: bool = field(default=False, compare=False)
     """Whether it gives way to a plainer fusion of its dots, if the user has an entry for that."""
+    shortfall: Shortfall | None = field(default=None, repr=False, compare=False)
+    """What its dots missed. The planner fills it in."""
 
     def with_copies(self, copies: Iterable[Copy]) -> "Fusion":
         return replace(self, copies=tuple(copies))

@@ -97,7 +97,8 @@ class Node:
     - `reduce` (`reducer`, `dimensions`), a sum or a maximum whose second operand is its start;
     - `argmax` (`dimensions`), the position of the first greatest element of its first operand;
     - `dot` (`dot`), `iota` (`dimension`) or `constant` (`value`, the same in every element).
-      A dot may have an `obstacle`, the reason why its sharding leaves it to XLA;
+      A dot may have an `obstacle`, the reason why its sharding leaves it to XLA, and the
+      names of its `types`, if no kernel handles one of them;
     - `ragged dot`, which is like a `dot`, and has the sizes of its groups as a third operand;
     - a transfer between devices: `reshard`, or the `all_reduce` of a `dot` or a `reduce`;
     - `input` for a value from outside the block, and `result` for one of an operation's several;

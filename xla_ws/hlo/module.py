@@ -10,7 +10,7 @@ from jax.extend.mlir.dialects import func, sdy, stablehlo
 
 from xla_ws import jax_internals
 from xla_ws.errors import Reason
-from xla_ws.hlo import annotations, decode, flow, frontend, outline, walk
+from xla_ws.hlo import annotations, decode, flow, frontend, walk
 from xla_ws.hlo.canonicalize import (
     constants,
     dot_sums,
@@ -20,6 +20,7 @@ from xla_ws.hlo.canonicalize import (
     tables,
 )
 from xla_ws.hlo.graph import Graph, Node
+from xla_ws.hlo.overview import census, outline
 from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.regions import barriers, edit, opening, stacked_caches
 from xla_ws.hlo.routing import combine, moves
@@ -75,6 +76,7 @@ class Module:
             self._contracted = special_functions.contract(self._module)
             self._joined = [] if refusal else opening.open_all(self._module)
             self._readers = {reader.graph: reader for reader in self._read(mesh, refusal)}
+        self._census = census.Census(self._module)
 
     @property
     def graphs(self) -> list[Graph]:
@@ -90,6 +92,14 @@ class Module:
         """The outline of each function, for the report."""
         values = {node: x for reader in self._readers.values() for node, x in reader.values.items()}
         return list(map(outline.Reader(values, sites).step, walk.functions(self._module)))
+
+    def occurrence(self, graph: Graph, dot: Node) -> census.Occurrence:
+        with self._context:
+            return self._census.occurrence(self._operation(graph, dot))
+
+    def convolutions(self) -> list[census.Convolution]:
+        with self._context:
+            return self._census.convolutions()
 
     def attribute(self, graph: Graph, name: str, dot: Node) -> Any:
         """One of the `annotations` on a dot."""
@@ -278,7 +288,7 @@ class Module:
         for block in walk.blocks(parent):
             names = {op.name for op in walk.operations(block)}
             if names.intersection(walk.ALL_DOTS):
-                yield self._read_block(block, names, off_limits, mesh)
+                yield _with_unhandled_types(self._read_block(block, names, off_limits, mesh))
             for op in walk.operations(block):
                 if len(op.regions):
                     yield from self._read_regions(op, off_limits, mesh)
@@ -297,6 +307,16 @@ class Module:
             moves.rewrite(block)
             combine.rewrite(block)
         return BlockReader(block, None, mesh)
+
+
+def _with_unhandled_types(reader: BlockReader) -> BlockReader:
+    """A node does not tell apart the types that no kernel handles, and a dot's reason must."""
+    for dot in (node for node in reader.graph.nodes if node.is_dot):
+        if any(x.dtype == decode.UNHANDLED for x in (*dot.factors, dot)):
+            op = reader.values[dot].owner
+            types = tuple(map(census.spelled, (*op.operands[:2], op.result)))
+            dot.attributes = {**dot.attributes, "types": types}
+    return reader
 
 
 def _pinned(place: str, pin: str) -> Reason:

@@ -22,6 +22,10 @@ def all_dots(module: ir.Module) -> list[ir.Operation]:
     return jax_internals.operations_named(module, *ALL_DOTS)
 
 
+def convolutions(module: ir.Module) -> list[ir.Operation]:
+    return jax_internals.operations_named(module, "stablehlo.convolution", "stablehlo.dynamic_conv")
+
+
 def operations(block: ir.Block) -> list[ir.Operation]:
     """A snapshot, so that the block can be edited while it is walked."""
     return [view.operation for view in block.operations]

@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 from xla_ws.fusion.attention.matcher import AttentionMatcher
 from xla_ws.fusion.cross_entropy.matcher import CrossEntropyMatcher
+from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
+from xla_ws.fusion.diagnosis.purpose import Purpose, purpose_of
 from xla_ws.fusion.matcher import Matcher
 from xla_ws.fusion.matmul.matcher import MatmulMatcher
 from xla_ws.fusion.ragged_dot.matcher import RaggedDotMatcher
 from xla_ws.fusion.skinny_matmul.matcher import SkinnyMatcher
+from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import KernelSpec
+from xla_ws.hlo.graph import Node
 from xla_ws.launch.attention.backward import BackwardFamily
 from xla_ws.launch.attention.forward import ForwardFamily
 from xla_ws.launch.cross_entropy.family import CrossEntropyFamily
@@ -48,6 +52,13 @@ FAMILIES = {family.spec_type.kind: family for row in _ROWS for family in row.fam
 
 def family_of(spec: KernelSpec) -> Family:
     return FAMILIES[spec.kind]
+
+
+def title_of(spec: KernelSpec, anchor: Node) -> str:
+    """What the report calls a kernel. That of a loss also serves softmaxes which are none."""
+    if isinstance(spec, CrossEntropySpec) and purpose_of(Scores(anchor)) is not Purpose.LOSS:
+        return "softmax"
+    return spec.kind
 
 
 def name_of(spec_kind: str) -> str:

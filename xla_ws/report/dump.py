@@ -31,7 +31,7 @@ class Dump:
         self._write(f"{stage}.mlir", module.operation.get_asm(large_elements_limit=64))
 
     def kernels(self, report: Report) -> None:
-        self._write("report.txt", str(report))
+        self._write("report.txt", report.details())
         names = report.kernel_names()
         for bound, fused in {fused.bound: fused for fused in report.fusions}.items():
             for number, (stage, text) in enumerate(_stages(fused).items()):

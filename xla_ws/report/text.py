@@ -2,74 +2,107 @@
 
 import collections
 import io
-import os
-import re
 from collections.abc import Iterator
-from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from xla_ws.report import summary, words
+from xla_ws.report.words import Entry, count, local, pairs, size
 from xla_ws.utils.printable import printable
 
-type Entry = dict[str, Any]
-
 _SCALED_F16 = "scaled f16, with a fallback on the device for data that needs the range of f32"
+_MOST_KERNELS, _MOST_SCOPES = 8, 4
+_PER_LAYER = "scope", "starts_softmax"
+"""The fields in which entries that are shown as one may differ."""
 
 
-def render(report: Entry) -> RenderableType:
-    return Group(*_sections(report))
+def render(report: Entry, in_detail: bool = False) -> RenderableType:
+    parts = [*_summary(report), *(_details(report) if in_detail else _unmatched_briefly(report))]
+    if others := other_cards(report):
+        parts.append(Text(f"\n{others}", "dim"))
+    return Group(*parts)
 
 
-def plain(report: Entry) -> str:
+def plain(report: Entry, in_detail: bool = False) -> str:
     """Renders it with no colour and no folded lines, for files and pipes."""
     text = io.StringIO()
-    Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(render(report))
+    console = Console(file=text, width=10_000, color_system=None, force_jupyter=False)
+    console.print(render(report, in_detail))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def summary(report: Entry) -> RenderableType:
-    """One line for each place in the user's code."""
-    lines = [Text(headline(report), "bold")]
-    for f, times in _distinct(report["fusions"]):
-        what = f"{_place(f, times)}  {pairs(f['sizes'])}"
-        lines.append(Text.assemble("  ", (f["kernel"], "green"), "  ", what))
-    for dot, times in _distinct([{**dot, "operands": None} for dot in report["skipped"]]):
-        why = f"{_place(dot, times)}  {local(dot['reason'])}"
-        lines.append(Text.assemble("  ", ("left to XLA", "yellow"), "  ", why))
+def _summary(report: Entry) -> Iterator[RenderableType]:
+    yield Text(summary.headline(report), "bold")
+    if figures := summary.figures(report):
+        yield _grid(figures, width=0)
+    if report["totals"]["left"]:
+        yield Text("\nleft to XLA, by estimated time", "bold yellow")
+        yield _left(report)
+    if report["fusions"]:
+        yield Text("\nkernels, by estimated gain", "bold green")
+        yield _kernels(summary.kernels(report))
+
+
+def _left(report: Entry) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(overflow="fold")
+    for group in summary.groups(report):
+        table.add_row(Text(group.time), Text.assemble((group.name, "bold"), f": {group.what}"))
+        for case in group.cases:
+            table.add_row("", Text(case.reason))
+            for place in case.places:
+                table.add_row("", Text(f"  {place}", "dim"))
+        if group.further_cases:
+            table.add_row("", Text(f"and {count(group.further_cases, 'similar case')}", "dim"))
+    if harmless := summary.harmless(report):
+        table.add_row(*(Text(part, "dim") for part in harmless))
+    return _indented(table)
+
+
+def _kernels(kernels: list[summary.Kernel]) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for kernel in kernels[:_MOST_KERNELS]:
+        name = Text.assemble((kernel.name, "green"), _times(len(kernel.uses)))
+        table.add_row(Text(summary.gain(kernel.saved)), name, Text(summary.where(kernel.uses, 1)))
+    if rest := kernels[_MOST_KERNELS:]:
+        saved = summary.gain(sum(kernel.saved for kernel in rest))
+        table.add_row(Text(saved, "dim"), Text(f"{len(rest)} more", "dim"))
+    return _indented(table)
+
+
+def _unmatched_briefly(report: Entry) -> Iterator[RenderableType]:
+    if report["unmatched_configs"]:
+        yield Text()
     for entry in report["unmatched_configs"]:
         what = "; ".join(f"{label} {value}" for label, value in mismatch(entry).items())
-        what = f"{local(entry['entry'])}  {what}"
-        lines.append(Text.assemble("  ", ("matched nothing", "yellow"), "  ", what))
-    if others := other_cards(report):
-        lines.append(Text(f"  {others}", "dim"))
-    return Group(*lines)
+        yield Text.assemble(
+            "  ", ("matched nothing", "yellow"), f"  {local(entry['entry'])}  {what}"
+        )
 
 
-def headline(report: Entry) -> str:
-    fusions, skipped = report["fusions"], report["skipped"]
-    kernels = len({fusion["kernel"] for fusion in fusions})
-    return (
-        f"xla_ws on {report['target']}: {count(len(fusions), 'fusion')} in "
-        f"{count(kernels, 'kernel')}, {count(len(skipped), 'dot')} left to XLA"
-    )
-
-
-def _sections(report: Entry) -> Iterator[RenderableType]:
-    yield Text(headline(report), "bold")
-    for fusion, times in _distinct(report["fusions"]):
-        yield Text.assemble("\n", (fusion["kernel"], "bold green"), "  ", _place(fusion, times))
-        yield _grid(details(fusion))
-    for dot, times in _distinct(report["skipped"]):
-        yield Text.assemble("\n", ("left to XLA", "bold yellow"), "  ", _place(dot, times))
-        yield _grid({"operands": " @ ".join(dot["operands"]), "reason": local(dot["reason"])})
+def _details(report: Entry) -> Iterator[RenderableType]:
+    for alike in _alike(report["fusions"]):
+        yield _heading(alike[0]["kernel"], "bold green", alike)
+        yield _grid(_inside(alike) | details(alike[0]))
+    for alike in _alike([*report["skipped"], *report["convolutions"]]):
+        entry = alike[0]
+        yield _heading("left to XLA", "bold yellow", alike)
+        rows = {
+            entry["operation"]: " @ ".join(entry["operands"]),
+            "reason": _reason(entry),
+            "estimated time": words.duration(entry["estimated_xla_seconds"]) + _runs(entry),
+        }
+        yield _grid(_inside(alike) | rows)
     for entry in report["unmatched_configs"]:
         yield Text.assemble("\n", ("matched nothing", "bold yellow"), "  ", local(entry["entry"]))
         yield _grid(mismatch(entry))
-    if others := other_cards(report):
-        yield Text(f"\n{others}", "dim")
 
 
 def mismatch(entry: Entry) -> dict[str, str]:
@@ -86,7 +119,7 @@ def mismatch(entry: Entry) -> dict[str, str]:
     return rows
 
 
-def _unlike(value: str | Entry, other: Any) -> str:
+def _unlike(value: str | Entry, other: Entry) -> str:
     """The value as text. Of a shape, it shows only the sizes that differ."""
     if isinstance(value, str):
         return f'"{value}"'
@@ -98,20 +131,36 @@ def other_cards(report: Entry) -> str:
     return printable(f"config entries for other cards: {pairs(counts)}") if counts else ""
 
 
-def _distinct(entries: list[Entry]) -> list[tuple[Entry, int]]:
-    """The layers of a model repeat, so each entry stands once, with its count."""
-    times = collections.Counter(map(repr, entries))
-    return [(entry, times[key]) for key, entry in {repr(e): e for e in entries}.items()]
+def _alike(entries: list[Entry]) -> list[list[Entry]]:
+    """The layers of a model repeat, so equal entries stand once."""
+    groups = collections.defaultdict(list)
+    for entry in entries:
+        groups[repr({k: x for k, x in entry.items() if k not in _PER_LAYER})].append(entry)
+    return list(groups.values())
 
 
-def _place(entry: Entry, times: int) -> str:
-    return local(entry["source"]) + (f"  ({times} times)" if times > 1 else "")
+def _heading(title: str, style: str, alike: list[Entry]) -> Text:
+    return Text.assemble("\n", (title, style), "  ", local(alike[0]["source"]), _times(len(alike)))
 
 
-def local(text: str) -> str:
-    """Text that holds paths, with those under the current folder made relative."""
-    text = re.sub(rf"(^| ){re.escape(os.getcwd() + os.sep)}", r"\1", text)
-    return printable(text)
+def _times(number: int) -> str:
+    return f" ({number} times)" if number > 1 else ""
+
+
+def _inside(alike: list[Entry]) -> dict[str, str]:
+    """Where they are within the user's line."""
+    return {
+        "scope": words.first_few(words.scopes(alike), _MOST_SCOPES),
+        "library": printable(alike[0]["library_source"] or ""),
+    }
+
+
+def _reason(entry: Entry) -> str:
+    return f"{entry['reason_name']}: {local(entry['reason'])}"
+
+
+def _runs(entry: Entry) -> str:
+    return f", in each of {entry['runs']} runs" if entry["runs"] > 1 else ""
 
 
 def details(fusion: Entry) -> dict[str, str]:
@@ -131,7 +180,8 @@ def details(fusion: Entry) -> dict[str, str]:
         "partitions": ", ".join(map(_partition, launch["partitions"])),
         "shared memory": size(launch["shared_memory"]),
         "traffic saved": size(fusion["bytes_saved"]),
-        "estimated time": f"{ours:.1f} µs (XLA: {theirs:.1f} µs)",
+        "estimated time": f"{ours:.1f} µs (XLA: {theirs:.1f} µs){_runs(fusion)}",
+        "shortfall": _reason(fusion["shortfall"]) if fusion["shortfall"] else "",
     }
 
 
@@ -153,25 +203,15 @@ def _sharding(sharding: Entry) -> str:
     return f"{mesh}\n{'  '.join(arrays)}".strip()
 
 
-def _grid(rows: dict[str, str]) -> RenderableType:
+def _grid(rows: dict[str, str], width: int = 14) -> RenderableType:
     table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim", no_wrap=True, min_width=14)
+    table.add_column(style="dim", no_wrap=True, min_width=width)
     table.add_column(overflow="fold")
     for label, value in rows.items():
         if value:
             table.add_row(Text(label), Text(value))
+    return _indented(table)
+
+
+def _indented(table: Table) -> RenderableType:
     return Padding(table, (0, 0, 0, 2), expand=False)
-
-
-def pairs(entry: Entry) -> str:
-    return " ".join(f"{name}={value}" for name, value in entry.items())
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def size(n: int) -> str:
-    if n >= 2**30:
-        return f"{n / 2**30:.1f} GiB"
-    return f"{n / 2**20:.1f} MiB" if n >= 2**20 else f"{n / 2**10:.1f} KiB"

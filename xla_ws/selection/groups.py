@@ -58,6 +58,10 @@ class FusionGroup:
     annotations: Sequence[Sequence[Annotation]] = ()
     """For each fusion, those of its kind on its dots."""
 
+    @property
+    def anchor(self) -> Node:
+        return self.fusions[0].dots[0]
+
     @functools.cached_property
     def keys(self) -> tuple[Key, ...]:
         return tuple(Key.of(fusion, self.card) for fusion in self.fusions)

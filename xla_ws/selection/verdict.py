@@ -8,6 +8,7 @@ from xla_ws.errors import FinalRefusal, Refusal
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.spec import Fusion
+from xla_ws.hlo.decode import UNHANDLED
 from xla_ws.launch import cost
 from xla_ws.launch.choice import xla_time
 from xla_ws.launch.family import Margin
@@ -22,7 +23,8 @@ _SCALED_MARGIN = 0.1
 _CALL = 10e-6
 """What the host takes to call a program of one kernel. It takes less for XLA's own kernels."""
 _WORTH_NAMING = 0.25
-"""The copies' time over the kernels', from which a refusal names them."""
+"""The time to move the copies over the kernels' own, from which a refusal names them."""
+_AS_WELL = "XLA is expected to do as well"
 
 
 def expected_refusal(
@@ -46,10 +48,15 @@ def expected_refusal(
     copying, theirs = _copying_time(fusions, card), _xla_time(fusions, card)
     if at_worst + copying <= theirs:
         return _refusal_for_the_host(fusions, theirs, is_alone)
-    reason = f"XLA is expected to do as well{_against(theirs, sum(seconds) + copying)}"
-    if copying > _WORTH_NAMING * sum(seconds):
-        return Refusal("input-copies", f"{reason}: {_blame(fusions)}")
-    return Refusal("no-gain", reason)
+    ours = sum(seconds) + copying
+    reason = f"{_AS_WELL} ({_times(theirs, ours)}"
+    if ours < theirs:
+        reason += f", give or take {_microseconds(at_worst - sum(seconds))}"
+    # A small copy costs a launch, as any small input does. Its bytes are not what is at fault.
+    moving = sum(copy.traffic for copy in _own_copies(fusions)) / card.bandwidth
+    if moving > _WORTH_NAMING * sum(seconds):
+        return Refusal("input-copies", f"{reason}): {_blame(fusions)}")
+    return Refusal("no-gain", f"{reason})")
 
 
 def _refusal_for_the_host(
@@ -60,14 +67,15 @@ def _refusal_for_the_host(
     if dispatching > theirs:
         return Refusal(
             "launch-time",
-            f"XLA is expected to do as well{_against(theirs, dispatching)}: "
-            "the host would take that long to launch the conversions and the fallback",
+            f"{_AS_WELL}: it takes {_microseconds(theirs)}, and the host would take "
+            f"{_microseconds(dispatching)} to launch the conversions and the fallback",
         )
     if is_alone and theirs < _CALL:
         return FinalRefusal(
             "launch-time",
-            f"XLA is expected to do as well{_against(theirs, _CALL)}: the host would take that "
-            "long to launch a kernel, and the program has no other work to hide it",
+            f"{_AS_WELL}: it takes {_microseconds(theirs)}, the host would take "
+            f"{_microseconds(_CALL)} to launch a kernel, and the program has no other work to "
+            "hide that",
         )
     return None
 
@@ -101,7 +109,7 @@ def stored_refusal(entries: Sequence[Entry]) -> Refusal | None:
         return None
     reason = f"{entry.origin} leaves it to XLA"
     if entry.xla_seconds and entry.seconds:
-        reason += _against(entry.xla_seconds, entry.seconds)
+        reason += f" ({_times(entry.xla_seconds, entry.seconds)})"
     return FinalRefusal("stored-config", reason)
 
 
@@ -127,7 +135,7 @@ def refusal_for_copies(
         return None
     return Refusal(
         "input-copies",
-        f"XLA is expected to do as well{_against(theirs, ours)}: {_blame(fusions)}, "
+        f"{_AS_WELL} ({_times(theirs, ours)}): {_blame(fusions)}, "
         f"which {entry.origin} does not count",
     )
 
@@ -140,11 +148,30 @@ def _xla_time(fusions: Sequence[Fusion], card: Card) -> float:
     return sum(xla_time(fusion, card) for fusion in fusions)
 
 
+def _own_copies(fusions: Sequence[Fusion]) -> list[Copy]:
+    """Those that no earlier fusion has paid for."""
+    return [copy for fusion in fusions for copy in fusion.copies if not copy.is_shared]
+
+
 def _blame(fusions: Sequence[Fusion]) -> str:
-    written = sum({copy.node: copy.node.bytes for x in fusions for copy in x.copies}.values())
+    """Names the largest copy, and what it is made from."""
+    copies = _own_copies(fusions) or [copy for fusion in fusions for copy in fusion.copies]
+    if not copies:
+        return "a kernel would need its inputs copied first"
+    written = sum({copy.node: copy.node.bytes for copy in copies}.values())
     size = f"{written / 2**20:.1f} MiB" if written >= 2**20 else f"{written:,} bytes"
-    return f"a kernel would need {size} of its inputs copied first"
+    largest = max(copies, key=lambda copy: copy.node.bytes)
+    role = "the operand" if largest.operand_bytes else "the epilogue's"
+    what = f"{role} {dot_nodes.spelled(largest.node)}"
+    source = max(largest.sources, key=lambda node: node.size, default=None)
+    if source and source.dtype not in (UNHANDLED, largest.node.dtype):
+        what += f", made from {dot_nodes.spelled(source)}"
+    return f"a kernel would need {size} of its inputs copied first, such as {what}"
 
 
-def _against(theirs: float, ours: float) -> str:
-    return f" ({theirs * 1e6:.0f} µs against {ours * 1e6:.0f} µs)"
+def _times(theirs: float, ours: float) -> str:
+    return f"{_microseconds(theirs)} for XLA and {_microseconds(ours)} for a kernel"
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.{1 if seconds < 100e-6 else 0}f} µs"

@@ -5,15 +5,16 @@ from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from xla_ws import dtypes
-from xla_ws.errors import Refusal
+from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.ir.indexing import Index, ravel, unravel
 from xla_ws.hlo.graph import DotAttributes, Node
+
+_MULTIPLIED = *dtypes.HALVES, dtypes.F32
 
 
 def check(dot: Node) -> None:
     """Raises `Refusal` if no kernel could take `dot`, in whatever type it multiplied."""
     attributes: DotAttributes = dot.attributes["dot"]
-    written = [operand.dtype for operand in dot.factors]
     if obstacle := dot.attributes.get("obstacle"):
         raise Refusal(*obstacle)
     if attributes.pinned_by:
@@ -22,17 +23,40 @@ def check(dot: Node) -> None:
         )
     if is_empty(dot):
         raise Refusal("empty", "it is empty")
-    for dtype in (*written, dot.dtype):
-        if dtype not in (*dtypes.HALVES, dtypes.F32):
-            what = "dynamic shapes or other types" if dtype.kind == "O" else dtype.name
-            raise Refusal(
-                "element-type", f"it works on {what}, and kernels multiply bf16, f16 or f32"
-            )
+    if any(x.dtype not in _MULTIPLIED for x in (*dot.factors, dot)):
+        raise Refusal(*_wrong_type(dot))
+
+
+def _wrong_type(dot: Node) -> Reason:
+    roles = "left operand", "right operand", "result"
+    arrays = zip(roles, (*dot.factors, dot), type_names(dot), strict=True)
+    role, name = next((role, name) for role, x, name in arrays if x.dtype not in _MULTIPLIED)
+    if "?" in name:
+        return Reason("dynamic-shape", f"its {role} is {name}, and kernels need fixed sizes")
+    element, _, _ = name.partition("[")
+    return Reason(
+        "element-type", f"its {role} is in {element}, and kernels multiply bf16, f16 or f32"
+    )
+
+
+def type_names(dot: Node) -> tuple[str, ...]:
+    """Those of its two operands and of its result."""
+    return dot.attributes.get("types") or tuple(map(spelled, (*dot.factors, dot)))
+
+
+def spelled(node: Node) -> str:
+    return dtypes.spelled(node.dtype, node.shape)
 
 
 def is_empty(node: Node) -> bool:
     """Whether it is a dot with an empty operand."""
     return node.is_dot and any(operand.size == 0 for operand in node.operands)
+
+
+def has_sizes(dot: Node) -> bool:
+    """Whether all of its sizes are known, and none is zero."""
+    is_dynamic = any("?" in name for name in dot.attributes.get("types", ()))
+    return not is_dynamic and not is_empty(dot)
 
 
 def stored_types(dot: Node) -> set[dtypes.DType]:

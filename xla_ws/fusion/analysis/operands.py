@@ -45,6 +45,8 @@ class Operands:
     options: Options
     inputs: dict[Node, int]
     """The fusion's inputs, to which it adds what the prologues load."""
+    blockers: dict[Node, str] = dataclasses.field(default_factory=dict)
+    """For an operand that has a prologue and is loaded plainly all the same, why that is."""
 
     def plain(self, load: Load, node: Node) -> Load:
         return dataclasses.replace(load, input=self.inputs.setdefault(node, len(self.inputs)))
@@ -65,7 +67,11 @@ class Operands:
         source, size = found.source, extent(load.index.axes)
         is_small = (extent(x.axes) * _SMALL <= size for x in found.sources if x != source)
         is_stored = not list(extractor.inputs)[source.input].is_dot
-        if all(is_small) and is_stored and slots(found, source.axes) <= _MOST_SLOTS:
+        if not all(is_small):
+            self.blockers[node] = f"a scale or a zero point serves under {_SMALL} weights"
+        elif slots(found, source.axes) > _MOST_SLOTS:
+            self.blockers[node] = f"decoding takes over {_MOST_SLOTS} instructions for each weight"
+        elif is_stored:
             return self._adopted(found, extractor)
         return self.plain(load, node)
 

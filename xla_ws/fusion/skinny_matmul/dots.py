@@ -1,7 +1,7 @@
 """Which dots are skinny, and each of them over axes of its own, with its operands' prologues."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xla_ws import dtypes
@@ -40,7 +40,7 @@ def activations_of(dot: Node) -> Node:
 
 def is_skinny(dot: Node) -> bool:
     """Whether it multiplies a few rows, each of them contiguous, by a large matrix."""
-    if dot.op != "dot" or dot_nodes.is_empty(dot):
+    if dot.op != "dot" or not dot_nodes.has_sizes(dot):
         return False
     batch, m, n, k = dot_nodes.sizes(dot)
     rows, columns, side = min(m, n), max(m, n), weight_side(dot)
@@ -89,6 +89,8 @@ class Products:
     inputs: tuple[Node, ...]
     rows: Axes
     columns: Axes
+    blockers: Mapping[Node, str]
+    """Why some weights are not decoded in the kernel."""
 
 
 def extract(dots: Sequence[Node], options: Options) -> Products:
@@ -128,7 +130,7 @@ def _extract(dots: Sequence[Node], ranges: list[str], space: Space, options: Opt
         rhs = maker.decoded(dot.rhs, nodes[dot.rhs.input], lambda _: False, words=ranges)
         found[node] = replace(dot, lhs=lhs, rhs=in_parts(rhs))
     columns = tuple(axis for name in ranges for axis in space.axes(name))
-    return Products(found, tuple(maker.inputs), rows, columns)
+    return Products(found, tuple(maker.inputs), rows, columns, maker.blockers)
 
 
 def _pays(activations: Load, rows: Axes, over: Axes) -> bool:

@@ -17,7 +17,7 @@ from xla_ws.fusion.ir.indexing import Inexpressible
 from xla_ws.fusion.ir.instructions import ArgMax, Dot, Load, Pointwise, Reduction
 from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.matmul.matcher import VIEWS_TO_FOLLOW
-from xla_ws.fusion.skinny_matmul import dots
+from xla_ws.fusion.skinny_matmul import blockers, dots
 from xla_ws.fusion.skinny_matmul.branches import Branches
 from xla_ws.fusion.skinny_matmul.dots import Products
 from xla_ws.fusion.skinny_matmul.spec import InKernelSplitter, SkinnySpec
@@ -51,6 +51,9 @@ class SkinnyMatcher(Matcher):
 
     def explain(self, anchor: Node, context: Context, reason: Reason, was_legal: bool) -> Miss:
         return Miss([anchor], reason, stands=was_legal)
+
+    def shortfall(self, anchor: Node, context: Context) -> Reason | None:
+        return blockers.why_dequantized(anchor, context.options) if dots.is_skinny(anchor) else None
 
 
 def _with_siblings(dot: Node, context: Context) -> tuple[Node, ...]:

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from xla_ws.hlo.outline import Operation, Step
+from xla_ws.hlo.overview.outline import Operation, Step
 
 _FREE = {"reshape", "transpose", "slice", "broadcast_in_dim", "constant", "iota", "return"}
 _FEWEST_ROLLED = 6

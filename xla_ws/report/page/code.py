@@ -19,7 +19,7 @@ from xla_ws.emitters.ir.synchronized import (
 from xla_ws.emitters.passes.printer import Line
 from xla_ws.report.page.anatomy import Anatomy
 from xla_ws.report.page.markup import Content, Markup, indent, python, separated, table, tag
-from xla_ws.report.text import count, size
+from xla_ws.report.words import count, size
 
 
 def partitions(anatomy: Anatomy) -> Markup:

@@ -1,20 +1,19 @@
 """Puts the page together."""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from importlib import resources
 
 from xla_ws.hlo.module import Module
-from xla_ws.report import text
-from xla_ws.report.page import code, entries, memory
+from xla_ws.report import text, totals, words
+from xla_ws.report.page import code, entries, memory, opening, places
 from xla_ws.report.page.anatomy import Anatomy
 from xla_ws.report.page.entries import Badge, Item
 from xla_ws.report.page.graph import Drawing
-from xla_ws.report.page.markup import Content, Markup, clipped, python, table, tag
+from xla_ws.report.page.markup import Content, Markup, join, table, tag
 from xla_ws.report.page.sources import Sources
 from xla_ws.report.report import Fused, Report
 
-_MAX_ROWS, _LETTERS = 40, 100
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _GRAPH = (
     "Fusions are in colour, and XLA's other operations in grey. Most edges from arguments and to "
@@ -45,12 +44,12 @@ def render(report: Report, module: Module, title: str) -> str:
     graph = _section("graph", "Graph", _note(_GRAPH), drawing)
     lines = _section("source", "Source", sources.render())
     body = (
-        _navigation(kernels, bool(skipped), bool(data["unmatched_configs"])),
+        _navigation(kernels, bool(data["totals"]["left"]), bool(data["unmatched_configs"])),
         tag("h1", title),
-        tag("p", text.headline(data)),
+        opening.render(data),
         _overview(kernels, sources) if kernels else None,
         tag("div", graph, lines, class_="program"),
-        _left_to_xla(skipped, sources) if skipped else None,
+        _left_to_xla(data, sources) if data["totals"]["left"] else None,
         _unmatched(data),
         (_kernel(uses, examples[badge], sources) for badge, uses in kernels.items()),
     )
@@ -68,39 +67,43 @@ def _navigation(kernels: Iterable[Badge], any_left: bool, any_unmatched: bool) -
 def _overview(kernels: dict[Badge, list[Item]], sources: Sources) -> Markup:
     def row(badge: Badge, uses: list[Item]) -> tuple[Content, ...]:
         def total(field: str) -> int:
-            return sum(item.entry[field] for item in uses)
+            return sum(item.entry[field] * item.entry["runs"] for item in uses)
 
         places = list(dict.fromkeys(item.source for item in uses))
+        scopes = words.first_few(words.scopes(item.entry for item in uses), 1)
         others = f" and {len(places) - 1} more" if len(places) > 1 else ""
         return (
             badge.link,
             len(uses),
-            tag("code", text.pairs(uses[0].entry["sizes"])),
-            (sources.link(places[0]), others),
-            text.size(total("bytes_saved")),
+            tag("code", words.pairs(uses[0].entry["sizes"])),
+            (sources.link(places[0]), others, tag("div", scopes, class_="dim")),
+            words.size(total("bytes_saved")),
             f"{1e6 * total('estimated_seconds'):,.1f} µs",
             f"{1e6 * total('estimated_xla_seconds'):,.1f} µs",
         )
 
     heads = "kernel", "uses", "sizes", "source", "traffic saved", "estimated, all uses", "with XLA"
-    return table(heads, (row(*kernel) for kernel in kernels.items()))
+    return join((tag("h3", "Kernels"), table(heads, (row(*kernel) for kernel in kernels.items()))))
 
 
-def _left_to_xla(skipped: list[Item], sources: Sources) -> Markup:
-    def reason(badge: Badge, dots: list[Item]) -> Content:
-        alike = _grouped(dots, lambda item: (item.source, *item.entry["operands"]))
-        heading = tag("h3", dots[0].entry["reason"], id=badge.anchor)
-        return heading, _places("dots", list(alike.values()), sources)
+def _left_to_xla(data: words.Entry, sources: Sources) -> Markup:
+    def reason(name: str, group: list[totals.Left]) -> Iterator[Content]:
+        costliest = sorted(group, key=lambda left: -left.seconds)
+        cases = _grouped(costliest, lambda left: (left.reason, left.noun))
+        yield tag("h3", name, id=entries.reason_anchor(name))
+        for (why, noun), alike in cases.items():
+            yield tag("p", words.local(why))
+            yield places.render(f"{noun}s", [left.entry for left in alike], sources)
 
-    reasons = _grouped(skipped, lambda item: item.badge)
-    return _section("left", "Left to XLA", (reason(*x) for x in reasons.items()))
+    reasons = totals.by_reason(data).items()
+    return _section("left", "Left to XLA", (reason(*x) for x in reasons))
 
 
-def _unmatched(data: text.Entry) -> Content:
-    def section(entry: text.Entry) -> Content:
+def _unmatched(data: words.Entry) -> Content:
+    def section(entry: words.Entry) -> Content:
         rows = text.mismatch(entry).items()
         fields = tag("dl", ((tag("dt", label), tag("dd", value)) for label, value in rows))
-        return tag("h3", text.local(entry["entry"])), fields
+        return tag("h3", words.local(entry["entry"])), fields
 
     others = text.other_cards(data)
     note = _note(others) if others else None
@@ -131,33 +134,19 @@ def _kernel(uses: list[Item], fused: Fused, sources: Sources) -> Markup:
 def _uses(uses: list[Item], sources: Sources) -> Iterator[Content]:
     """Fusions that share a kernel can still differ in what XLA does around it."""
     for details, alike in _grouped(uses, lambda x: tuple(text.details(x.entry).items())).items():
-        yield _places("uses", list(_grouped(alike, lambda item: item.source).values()), sources)
+        yield places.render("uses", [item.entry for item in alike], sources)
         yield tag("dl", ((tag("dt", label), tag("dd", value)) for label, value in details if value))
-
-
-def _places(noun: str, groups: Sequence[list[Item]], sources: Sources) -> Markup:
-    """A row for each group of items from one line."""
-
-    def row(items: list[Item]) -> tuple[Content, ...]:
-        source, operands = items[0].source, " @ ".join(items[0].entry.get("operands", ()))
-        line = tag("code", python(clipped(sources.text(source), _LETTERS)))
-        return len(items), sources.link(source), tag("code", operands), line
-
-    rows = list(map(row, groups[:_MAX_ROWS]))
-    if rest := sum(map(len, groups[_MAX_ROWS:])):
-        rows.append((rest, "elsewhere", None, None))
-    return table((noun, "source", "", ""), rows)
 
 
 def _section(anchor: str, title: Content, *content: Content) -> Markup:
     return tag("section", tag("h2", title), content, id=anchor)
 
 
-def _note(words: str) -> Markup:
-    return tag("p", words, class_="dim")
+def _note(note: str) -> Markup:
+    return tag("p", note, class_="dim")
 
 
-def _grouped[K: Hashable](items: Iterable[Item], key: Callable[[Item], K]) -> dict[K, list[Item]]:
+def _grouped[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     groups = collections.defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

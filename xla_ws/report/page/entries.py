@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from xla_ws.fusion.ir.instructions import Dot, Operation
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.locations import Source
-from xla_ws.hlo.outline import Site
+from xla_ws.hlo.overview.outline import Site
 from xla_ws.report.page.markup import Markup, hue, tag
 from xla_ws.report.report import Report
-from xla_ws.report.text import Entry
+from xla_ws.report.words import Entry
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,14 @@ def fusions(report: Report, entries: list[Entry]) -> list[Item]:
 
 
 def skipped(report: Report, entries: list[Entry]) -> list[Item]:
-    reasons = dict.fromkeys(x.reason for x in report.skipped)
-    badges = {reason: Badge("XLA", f"reason-{n}") for n, reason in enumerate(reasons)}
     return [
-        Item(entry, badges[x.reason], Site(x.dot), (x.source,))
+        Item(entry, Badge("XLA", reason_anchor(x.reason_name)), Site(x.dot), (x.source,))
         for entry, x in zip(entries, report.skipped, strict=True)
     ]
+
+
+def reason_anchor(name: str) -> str:
+    return f"reason-{name}"
 
 
 def _lines(fusion: Fusion) -> tuple[Source, ...]:

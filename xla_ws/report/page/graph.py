@@ -6,18 +6,22 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_ws.hlo.module import Module
-from xla_ws.hlo.outline import Boundary, Decision, Operation, Region, Step
+from xla_ws.hlo.overview.outline import Boundary, Decision, Operation, Region, Step
 from xla_ws.report.page import layout
 from xla_ws.report.page.boxes import Box, Repeat, collapse
 from xla_ws.report.page.entries import Item
 from xla_ws.report.page.markup import Content, Markup, clipped, svg, tag
 from xla_ws.report.page.sources import Sources, brief
-from xla_ws.report.text import count, pairs
+from xla_ws.report.words import count, pairs
 
 _FEWEST_LETTERS, _LETTERS = 12, 40
 _LETTER, _LINE, _PADDING = 6.7, 15, 8
 _MARGIN, _HEADING = 14, 34
 _STUB = 11
+_WIDTH = 800
+"""With its frame, a graph this wide fits beside the source in a window of 1400 pixels."""
+_NESTING = 100
+"""What a frame's contents leave to its margins, and to the edges that pass it."""
 _REGIONS = {"manual_computation": "shard_map", "while": "loop", "case": "branch", "if": "branch"}
 
 
@@ -41,7 +45,7 @@ class Drawing:
         )
         yield tag("svg", tag("defs", arrow), class_="definitions", aria_hidden="true")
         for function in module.outlined([item.site for item in self._items]):
-            picture = self._landmark(function)
+            picture = self._landmark(function, _WIDTH + _NESTING)
             content = _moved(picture.content, 1, 1)
             yield svg(picture.width + 2, picture.height + 2, picture.name, content, class_="graph")
 
@@ -52,10 +56,10 @@ class Drawing:
         item = self._items[step.site]
         return item.badge, repr(item.entry.get("operands"))
 
-    def _boxes(self, boxes: list[Box]) -> _Picture:
-        pictures = {box: self._box(box) for box in boxes}
+    def _boxes(self, boxes: list[Box], width: float) -> _Picture:
+        pictures = {box: self._box(box, width) for box in boxes}
         sizes = {box: (x.width, x.height) for box, x in pictures.items()}
-        placed = layout.arrange({box: box.reads for box in boxes}, sizes)
+        placed = layout.arrange({box: box.reads for box in boxes}, sizes, width)
         content = [tag("path", d=_curve(x), class_="edge") for x in placed.edges.values()]
         for box, picture in pictures.items():
             self._anchors[box] = f"box-{len(self._anchors)}"
@@ -71,23 +75,24 @@ class Drawing:
         circle = tag("circle", tag("title", f"reads {picture.name}"), cx=x, r=4, class_="stub")
         return tag("a", circle, href=f"#{self._anchors[box]}")
 
-    def _box(self, box: Box) -> _Picture:
+    def _box(self, box: Box, width: float) -> _Picture:
         if isinstance(box, Repeat):
-            return _frame(f"{box.times} times, the first drawn", [self._boxes(box.first)], "repeat")
+            first = self._boxes(box.first, width - _NESTING)
+            return _frame(f"{box.times} times, the first drawn", [first], "repeat")
         if not isinstance(box.steps[0], Operation):
-            return self._landmark(box.steps[0])
+            return self._landmark(box.steps[0], width)
         operations = (step.name for step in box.steps if isinstance(step, Operation))
         names = collections.Counter(operations).most_common()
         each = [name if times == 1 else f"{times} {name}" for name, times in names]
         title = count(len(box.steps), "operation")
         return _card([", ".join(each) if len(each) < 3 else title], [title, *each], "operations")
 
-    def _landmark(self, step: Step) -> _Picture:
+    def _landmark(self, step: Step, width: float) -> _Picture:
         if isinstance(step, Boundary):
             words = "forward ends, backward begins"
             return _card([words], [words], "boundary")
         if isinstance(step, Region):
-            return self._region(step)
+            return self._region(step, width)
         assert isinstance(step, Decision)
         return self._decision(self._items[step.site])
 
@@ -99,18 +104,24 @@ class Drawing:
         else:
             name, more, shapes = "XLA's dot", [entry["reason"]], " @ ".join(entry["operands"])
         tooltip = [f"{name} at {item.source}", self._sources.text(item.source), shapes, *more]
-        lines = [name, shapes, *([brief(item.source)] if item.source.line else [])]
+        lines = [name, shapes]
+        if entry["library_source"] and entry["scope"]:
+            tooltip[1:1] = entry["scope"], entry["library_source"]
+            lines.append("/".join(entry["scope"].split("/")[-2:]))
+        elif item.source.line:
+            lines.append(brief(item.source))
         card = _card(lines, tooltip, badge.kind)
         link = tag("a", card.content, href=f"#{badge.anchor}", style=badge.style)
         return _Picture(card.width, card.height, link, card.name)
 
-    def _region(self, region: Region) -> _Picture:
+    def _region(self, region: Region, width: float) -> _Picture:
         name = _REGIONS.get(region.name, region.name)
         title = f"{name}  {brief(region.source)}" if region.source.line else name
         if region.is_joined and not region.blocks:
             lines = [title, f"drawn inside its forward {name}"]
             return _card(lines, lines, "boundary")
-        blocks = [self._boxes(collapse(block, self._look)) for block in region.blocks]
+        each = (width - _NESTING) / max(len(region.blocks), 1)
+        blocks = [self._boxes(collapse(block, self._look), each) for block in region.blocks]
         if region.is_joined:
             title += ", with its backward pass"
         return _frame(title, blocks, "region")

@@ -12,7 +12,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-_GAP, _ROW_GAP = 14, 26
+_GAP, _EDGE_GAP, _ROW_GAP = 14, 6, 26
+_FOR_EDGES = 120
+"""The part of a row's width that its boxes leave to the edges which pass it."""
 _MAX_IN_A_ROW = 3
 _LONGEST_EDGE = 24
 """The limit, in rows. Edges from a forward pass to its backward pass would fill the page."""
@@ -40,14 +42,19 @@ class _Place:
     below: list["_Place"] = field(default_factory=list)
 
 
-def arrange[T](reads: Mapping[T, Sequence[T]], sizes: Mapping[T, Point]) -> Arrangement[T]:
-    """In `reads`, a vertex comes after all that it reads."""
-    places = {v: _Place(row, sizes[v][0]) for v, row in _rows(reads).items()}
+def arrange[T](
+    reads: Mapping[T, Sequence[T]], sizes: Mapping[T, Point], width: float
+) -> Arrangement[T]:
+    """In `reads`, a vertex comes after all that it reads.
+
+    It is wider than `width` only where one box and the edges beside it need that.
+    """
+    places = {v: _Place(row, sizes[v][0]) for v, row in _rows(reads, sizes, width).items()}
     everything, routes = _routed(reads, places)
     rows: list[list[_Place]] = [[] for _ in {place.row for place in everything}]
     for place in everything:
         rows[place.row].append(place)
-    _untangle(rows)
+    _untangle(rows, width)
 
     heights = [0.0] * len(rows)
     for v, place in places.items():
@@ -69,14 +76,21 @@ def arrange[T](reads: Mapping[T, Sequence[T]], sizes: Mapping[T, Point]) -> Arra
     return Arrangement(right - left, max(tops[-1] - _ROW_GAP, 0), corners, edges)
 
 
-def _rows[T](reads: Mapping[T, Sequence[T]]) -> dict[T, int]:
+def _rows[T](
+    reads: Mapping[T, Sequence[T]], sizes: Mapping[T, Point], width: float
+) -> dict[T, int]:
     """The first row with room, below all that a vertex reads."""
     rows: dict[T, int] = {}
-    taken: collections.Counter[int] = collections.Counter()
+    taken: dict[int, list[float]] = collections.defaultdict(list)
+
+    def has_room(row: int, needed: float) -> bool:
+        fits = sum(taken[row]) + needed <= width - _FOR_EDGES
+        return not taken[row] or (fits and len(taken[row]) < _MAX_IN_A_ROW)
+
     for v, sources in reads.items():
-        highest = max((rows[x] + 1 for x in sources), default=0)
-        rows[v] = next(row for row in itertools.count(highest) if taken[row] < _MAX_IN_A_ROW)
-        taken[rows[v]] += 1
+        highest, needed = max((rows[x] + 1 for x in sources), default=0), sizes[v][0] + _GAP
+        rows[v] = next(row for row in itertools.count(highest) if has_room(row, needed))
+        taken[rows[v]].append(needed)
     return rows
 
 
@@ -109,27 +123,32 @@ def _port(source: _Place, target: _Place) -> float:
     return target.x + spacing * (rank - (len(target.above) - 1) / 2)
 
 
-def _untangle(rows: list[list[_Place]]) -> None:
+def _untangle(rows: list[list[_Place]], width: float) -> None:
     """Sweeps down and up, drawing each place toward its neighbours in the row before."""
     for _ in range(_SWEEPS):
         for row in reversed(rows):
-            _settle(row, {place: place.below for place in row})
+            _settle(row, {place: place.below for place in row}, width)
         for row in rows:
-            _settle(row, {place: place.above for place in row})
+            _settle(row, {place: place.above for place in row}, width)
     for row in rows * _SWEEPS:
-        _settle(row, {place: place.above + place.below for place in row})
+        _settle(row, {place: place.above + place.below for place in row}, width)
 
 
-def _settle(row: list[_Place], neighbours: dict[_Place, list[_Place]]) -> None:
+def _settle(row: list[_Place], neighbours: dict[_Place, list[_Place]], width: float) -> None:
     """Moves a row's places as near to their neighbours as they can get without overlapping.
 
     Once each place's offset in a packed row is subtracted, that is an isotonic regression.
+    Clipping its result keeps the row within `width`.
     """
     wanted = {p: statistics.fmean(x.x for x in neighbours[p] or [p]) for p in row}
     row.sort(key=wanted.__getitem__)
-    widths = np.array([place.width + _GAP for place in row])
+    widths = np.array([place.width + (_GAP if place.width else _EDGE_GAP) for place in row])
     offsets = widths.cumsum() - widths / 2
     weights = [len(neighbours[place]) + 0.01 for place in row]
-    fitted = isotonic_regression([wanted[place] for place in row] - offsets, weights=weights).x
+    fitted = isotonic_regression(
+        [wanted[place] + width / 2 for place in row] - offsets, weights=weights
+    ).x
+    spare = width - widths.sum()
+    fitted = fitted.clip(min(spare / 2, 0), max(spare / 2, spare)) - width / 2
     for place, x in zip(row, (fitted + offsets).tolist(), strict=True):
         place.x = x

@@ -226,7 +226,8 @@ class _Thread:
         self._machine.use(self._slot(at), Span(start, end, kind, at.buffer, site))
 
     def _slot(self, window: Window) -> Slot:
-        return window.buffer, self._number(window.slot)
+        """A slot that follows no counter is zero, and only keeps the compiler from hoisting."""
+        return window.buffer, self._scalar(window.slot) or 0
 
     def _iterations(self, loop: Loop) -> list[int | None]:
         """The first and the last few, which are those that a condition can single out."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from xla_ws.hlo.locations import Source
 from xla_ws.report.page.entries import Badge, Item
 from xla_ws.report.page.markup import Content, Markup, indent, python, separated, tag
-from xla_ws.report.text import count
+from xla_ws.report.words import count
 
 _CONTEXT = 2
 _MAX_LINES = 100

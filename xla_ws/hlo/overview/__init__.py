@@ -1,0 +1,1 @@
+"""What the report shows of a whole module: its outline, and a census of its products."""
