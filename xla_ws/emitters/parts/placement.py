@@ -106,6 +106,18 @@ def of_operand(load: Load, wanted: DType, rows: Axes, columns: Axes) -> Placemen
     return of_input(load.index, wanted if load.is_converted else load.dtype, wanted, rows, columns)
 
 
+def of_matrix(load: Load, rows: Axes, columns: Axes) -> Placement | None:
+    """How TMA moves a matrix of the expression, unless the threads had better load it in place.
+
+    Where matrices are interleaved, as the heads of `table[buckets]` are, a thread would fetch a
+    whole sector for each element. So those take a relayout copy.
+    """
+    index = load.index
+    if any(index.stride(axis) == 1 for axis in _others(index, rows, columns)):
+        return of_input(index, load.dtype, load.dtype, rows, columns)
+    return in_place(index, load.dtype, rows, columns)
+
+
 def for_threads(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement | None:
     """How `cp.async` can copy tiles of an array where it lies. It needs less alignment than TMA."""
     if any(len(runs(axes, [index])) != 1 for axes in (rows, columns)):

@@ -5,7 +5,8 @@ them, sums dK and dV over the queries in registers, and adds its share of dQ to 
 more kernels if
 
 - a sum over the keys is needed inside the tile, as an exact row term is. That one runs first.
-- the accumulators do not fit in the registers together, as at a head dimension of 256.
+- the accumulators do not fit in the registers together, as dK and dV do not at a head dimension
+  of 256. dQ then joins dK, which has dP already.
 - dQ may not be added to memory, since the result must be deterministic. A kernel whose queries are
   stationary then sums it in registers.
 

@@ -1,5 +1,6 @@
 """A roofline for the KV loop, which the forward and the backward pass share."""
 
+from xla_ws.dtypes import F32
 from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.attention.tiling import AttentionTiling, depth
 from xla_ws.emitters.parts import placement, split_operands
@@ -11,6 +12,7 @@ from xla_ws.launch import roofline
 from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.launch.roofline import ISSUE_SLOTS, L2_BYTES_WITH_ALL, LAUNCH, OPERAND_BYTES
 from xla_ws.targets.cards import Card
+from xla_ws.targets.limits import WIDEST_PAIRED_ACCUMULATOR
 from xla_ws.targets.mma import MMA_ROWS
 from xla_ws.utils.integers import ceil_div
 
@@ -18,6 +20,8 @@ _TILE_CYCLES = 1500
 """To start and end a tile."""
 _STEP_CYCLES = 500
 """What a step of the KV loop takes beyond its MMAs and its arithmetic."""
+_ADDED_BYTES = 11
+"""What an SM can add to memory in a cycle, while all do."""
 _SOFTMAX_SLOTS = 3
 _SLOTS_TO_DECODE = 1
 """To read, narrow and write an element of a cache."""
@@ -75,7 +79,15 @@ def _step_cycles(
         if load.is_computed:
             slots = operands.slots(load, load.source.axes) + _SLOTS_TO_DECODE
             computing += elements * slots / ISSUE_SLOTS
-    return max(computing + _STEP_CYCLES, loading)
+    return max(computing + _STEP_CYCLES, loading, _adding_cycles(spec, tiling, p))
+
+
+def _adding_cycles(spec: KernelSpec, tiling: AttentionTiling, p: AttentionParameters) -> float:
+    """To add a step's share of a wide head's dQ to memory. A narrower one hides under the MMAs."""
+    dots = spec.expression.of_type(ChainedDot).values()
+    widths = (extent(x.along) for x in dots if not set(tiling.m).isdisjoint(x.over))
+    features = sum(x for x in widths if x > WIDEST_PAIRED_ACCUMULATOR)
+    return p.tile_n * features * F32.itemsize / _ADDED_BYTES
 
 
 def _operands(spec: KernelSpec, tiling: AttentionTiling) -> dict[Load, tuple[Axes, Axes]]:
