@@ -128,7 +128,8 @@ def test_the_spellings_of_a_causal_mask_have_one_key(spelling):
         (masked(lambda: band(100)), "window 100"),
         (masked(lambda: band(101, jnp)), "window 101"),
         (scored(lambda s: s + np.where(band(32), 0, -np.inf).astype(F32)), "window 32"),
-        (scored(lambda s: jnp.where(band(LENGTH, jnp), s, -1e4)), "causal, skips no blocks"),
+        (scored(lambda s: jnp.where(band(LENGTH, jnp), s, -1e4)), "causal"),
+        (scored(lambda s: jnp.where(band(LENGTH, jnp), s, -100)), "causal, skips no blocks"),
         (of_positions(lambda q, k: q + 8 >= k), "-8 <= query - key"),
         (of_positions(lambda q, k: abs(q - k) <= 16), "-16 <= query - key <= 16"),
     ],
@@ -195,4 +196,4 @@ def test_a_mask_that_arrives_at_run_time_is_named_by_its_form():
 def test_each_kernel_of_a_backward_pass_has_a_key_of_its_own():
     """At 256 features, dV, dK and dQ each take a kernel."""
     found = keys(with_gradient(attention, 3), [spec(2, 4, LENGTH, 256)] * 4)
-    assert len(set(found)) == len(found) == 4
+    assert len(set(found)) == len(found) == 3

@@ -101,7 +101,7 @@ def test_at_full_size_it_fuses_by_default_and_in_place(name):
 
 @pytest.mark.parametrize(
     "width, deterministic, spilled",
-    [(64, False, [0, 8]), (128, False, [8, 16]), (128, True, [8, 0, 0]), (256, False, [0] * 4)],
+    [(64, False, [0, 8]), (128, False, [8, 16]), (128, True, [8, 0, 0]), (256, False, [0] * 3)],
 )
 def test_each_kind_of_kernel_keeps_its_tiles_in_registers(width, deterministic, spilled):
     """In bytes, for the forward kernel and each backward one. A few scalars may not fit."""

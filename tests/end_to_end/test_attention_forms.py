@@ -1,9 +1,25 @@
 """Attention with shared biases, statistics, several dots, updated masks and branches."""
 
+import json
+
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import xla_ws
 from tests.support import attention_forms as forms
-from tests.support.harness import check
+from tests.support.harness import (
+    BF16,
+    F32,
+    check,
+    check_each,
+    fused,
+    kernel_of,
+    spec,
+    with_gradients,
+)
+from xla_ws.configs.keys.key import Key
+from xla_ws.launch.attention.block_map import block_map
 
 LENGTH = 136
 SCORES = f"[{forms.BATCH},{forms.HEADS},{LENGTH},{LENGTH}]"
@@ -18,3 +34,50 @@ def test_every_dot_fuses_and_no_scores_reach_memory(name):
     arrays = [array for x in report["fusions"] for array in x["inputs"] + x["outputs"]]
     reads_a_whole_bias = any(x.shape[-2:] == (LENGTH, LENGTH) for x in args)
     assert any(SCORES in x for x in arrays) == reads_a_whole_bias
+
+
+@pytest.mark.parametrize("fill", [-1e4, jnp.finfo(jnp.float16).min])
+def test_a_mild_penalty_skips_blocks_unless_a_score_could_outweigh_it(fill):
+    def program(q, k, v):
+        return forms.mix(jnp.where(jnp.tri(384, dtype=bool), forms.scores(q, k), fill), v)
+
+    q, k, v = forms.qkv(384)
+    bound = kernel_of(program, q, k, v)
+
+    def visited_by_the_first_tile(*inputs):
+        return block_map(bound.spec, bound.parameters, inputs)[0, 0, 3] * bound.parameters.tile_n
+
+    q_far, k_far = 200 + q, -200 + k  # Every score is below the fill, so only hidden keys count.
+    assert visited_by_the_first_tile(q, k, v) < visited_by_the_first_tile(q_far, k_far, v) == 384
+    check_each(program, [(q, k, v), (q_far, k_far, v)])
+
+
+def table_gradient(indices, updates):
+    table = jnp.ones((8, 2), updates.dtype)
+    return table.at[indices].add(updates, mode="drop"), forms.attend(*forms.qkv(16))
+
+
+def test_a_crowded_scatter_loses_no_terms_and_keeps_a_nan_to_its_row():
+    indices = jnp.arange(64 * 64).reshape(64, 64) % 10
+    updates = jnp.ones((64, 64, 2), BF16).at[0, 3, 1].set(jnp.nan)
+    (table, _), _ = fused(table_gradient, indices, updates)
+    expected = 1 + np.bincount(indices.ravel())[:8, None] * np.ones(2)
+    expected[3, 1] = np.nan
+    np.testing.assert_array_equal(table.astype(F32), expected.astype(BF16).astype(F32))
+
+
+@pytest.mark.parametrize("depth, width", [(192, 128), (256, 256), (64, 200)])
+def test_a_wide_heads_backward_pass_takes_two_kernels(depth, width):
+    q, k, _ = forms.qkv(LENGTH, depth)
+    report = check(with_gradients(forms.attend), q, k, forms.qkv(LENGTH, width)[2])
+    assert len(report["fusions"]) == 3
+
+
+def test_entries_for_a_kernel_each_keep_a_wide_heads_gradients_apart(tmp_path):
+    program, args = with_gradients(forms.attend), [spec(2, 2048, 8, 256)] * 3
+    *_, dq = xla_ws.inspect(program, *args, deterministic=True).fusions
+    key = Key.of(dq.choice.fusion, dq.choice.card).to_dict()
+    path = tmp_path / "configs.jsonl"
+    path.write_text(json.dumps({"version": 2, **key, "parameters": {"tile_n": 32}}))
+    fusions = xla_ws.inspect(program, *args, configs=path).fusions
+    assert len(fusions) == 4 and fusions[-1].bound.parameters.tile_n == 32

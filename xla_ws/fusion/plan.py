@@ -127,7 +127,7 @@ class _Planner:
             refusals = []
             try:
                 for group in matcher.match(anchor, self._context):
-                    if group[0].defers and self._is_overruled(group[0], anchor, matchers):
+                    if self._is_overruled(group, anchor, matchers):
                         continue
                     refusal = self._propose(group)
                     if refusal is None:
@@ -167,13 +167,19 @@ class _Planner:
             for anchor in miss.anchors:
                 self._shortfalls.setdefault(anchor, shortfall)
 
-    def _is_overruled(self, fusion: Fusion, anchor: Node, matchers: Sequence[Matcher]) -> bool:
+    def _is_overruled(
+        self, group: Sequence[Fusion], anchor: Node, matchers: Sequence[Matcher]
+    ) -> bool:
         """Whether the user has an entry for a plainer fusion at `anchor`, and none for this one."""
-        if self._is_stored is None or self._is_stored(self._completed(fusion)):
+        deferring = [self._completed(x) for x in group if x.defers and self._is_stored]
+        if not self._is_stored or not deferring or any(map(self._is_stored, deferring)):
             return False
+        shared = [x.spec for x in group if not x.defers]
         for matcher in (x for x in matchers if anchor.op in x.anchors):
             with contextlib.suppress(Refusal):
-                plainer = (x for x, *_ in matcher.match(anchor, self._context) if not x.defers)
+                others = matcher.match(anchor, self._context)
+                plain = (other for other in others if not any(x.defers for x in other))
+                plainer = (x for other in plain for x in other if x.spec not in shared)
                 if any(map(self._is_stored, map(self._completed, plainer))):
                     return True
         return False

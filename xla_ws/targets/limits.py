@@ -8,7 +8,7 @@ WIDEST_TILE = MMA_MAX_COLUMNS
 MAX_HEAD_DIMENSION = MMA_MAX_COLUMNS
 """A chained dot gives all of its features in one MMA."""
 MAX_DECODING_HEAD = 640
-"""A few queries can be wider, as those of a latent cache are. They stay in shared memory."""
+"""With no backward pass, heads can be wider, as those of a latent cache or an autoencoder are."""
 SHORTEST_PAGE = 8
 """The rows over which shared memory is swizzled. A page of a cache has a multiple of them."""
 

@@ -14,6 +14,7 @@ A statistic that needs the finished softmax, such as its entropy, gets a kernel 
 needs no gradient, and runs before them.
 """
 
+import enum
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -49,10 +50,20 @@ _NO_SUCH_REDUCTION = Reason(
 )
 
 
-@dataclass(frozen=True)
+class Dq(enum.Enum):
+    """When the kernel of dK also adds dQ to memory. Otherwise dQ gets a kernel of its own."""
+
+    ADDED = enum.auto()
+    ADDED_IF_NARROW = enum.auto()
+    DETERMINISTIC = enum.auto()
+    """Never, and no other sum is added to memory either."""
+
+
+@dataclass
 class _Kernel:
     outputs: list[Output]
     keys_are_stationary: bool
+    adds_wide_dq: bool = False
 
 
 def fuse(
@@ -60,7 +71,7 @@ def fuse(
     cutter: Cutter,
     outputs: Sequence[Output],
     dependence: Dependence,
-    deterministic: bool,
+    dq: Dq,
 ) -> list[Fusion]:
     """The kernels that give `outputs`, in the order in which they run."""
     if not outputs:
@@ -81,7 +92,7 @@ def fuse(
             own_dots[0],
             dependence.available_to(own_dots),
             xla_passes,
-            deterministic,
+            dq,
         )
     ]
 
@@ -97,7 +108,7 @@ def _one_pass(
     first_dot: Node,
     is_available: Callable[[Node], bool],
     xla_passes: int,
-    deterministic: bool,
+    dq: Dq,
 ) -> list[Fusion]:
     extracted = cutter.extracted
     reductions = _reductions_of_tiles(cutter, outputs)
@@ -115,7 +126,7 @@ def _one_pass(
             rows=extracted.keys if kernel.keys_are_stationary else queries,
             columns=queries if kernel.keys_are_stationary else extracted.keys,
             keys_are_stationary=kernel.keys_are_stationary,
-            deterministic=deterministic,
+            deterministic=dq is Dq.DETERMINISTIC,
             **fields,
         )
         own = [y.live_out.source for y in kernel.outputs]
@@ -126,12 +137,12 @@ def _one_pass(
         traffic = 0 if fusions else xla_passes * scores.first.bytes
         baseline = XlaBaseline(tuple(map(Gemm.of, replaced)), traffic, epilogue_is_a_kernel=True)
         nodes = tuple(y.live_out.node for y in kernel.outputs)
-        fusions.append(Fusion(spec, fused, inputs, nodes, baseline))
+        fusions.append(Fusion(spec, fused, inputs, nodes, baseline, defers=kernel.adds_wide_dq))
 
     # What is left to compute depends on what has been saved, so the row sums are cut out first.
     for i in _read_again(extracted.expression, reductions):
         add(_row_sum_kernel(cutter, i))
-    for kernel in _gradient_kernels(cutter, outputs, reductions, queries, deterministic):
+    for kernel in _gradient_kernels(cutter, outputs, reductions, queries, dq):
         add(kernel)
     return fusions
 
@@ -199,7 +210,7 @@ def _gradient_kernels(
     outputs: Sequence[Output],
     reductions: Mapping[Id, Reduction],
     queries: Axes,
-    deterministic: bool,
+    dq: Dq,
 ) -> list[_Kernel]:
     extracted = cutter.extracted
     for_kernels = [y for y in outputs if _needs_a_kernel(cutter, y.id)]
@@ -213,12 +224,12 @@ def _gradient_kernels(
     kernels = [_Kernel(group, keys_are_stationary=True) for group in _grouped(extracted, like_dk)]
 
     is_only_dq = len(like_dq) == 1 and isinstance(extracted.expression[like_dq[0].id], ChainedDot)
-    has_room = not cutter.arithmetic.splits_all or all(
-        x <= WIDEST_PAIRED_ACCUMULATOR for x in _accumulator_widths(extracted, reductions)
-    )
-    if kernels and is_only_dq and has_room and not deterministic:
+    is_wide = any(x > WIDEST_PAIRED_ACCUMULATOR for x in _accumulator_widths(extracted, reductions))
+    has_room = not is_wide or (dq is Dq.ADDED and not cutter.arithmetic.splits_all)
+    if kernels and is_only_dq and has_room and dq is not Dq.DETERMINISTIC:
         with_dp = max(reversed(kernels), key=lambda x: _dots_needed(cutter, x.outputs))
         with_dp.outputs.extend(like_dq)  # Each CTA adds its share to memory.
+        with_dp.adds_wide_dq = is_wide
     else:
         kernels += [
             _Kernel(group, keys_are_stationary=False) for group in _grouped(extracted, like_dq)

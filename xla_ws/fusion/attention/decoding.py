@@ -35,14 +35,14 @@ def marked(fusion: Fusion) -> Fusion:
 
 
 def checked(fusion: Fusion) -> Fusion:
-    """A forward pass that is not decoding, and so cannot have its wider heads."""
+    """A forward pass that cannot have wide heads: it has a backward pass, or f32 operands."""
     if max(fusion.spec.sizes["k"], fusion.spec.sizes["v"]) > MAX_HEAD_DIMENSION:
         raise Refusal("wide-head", f"its head dimension is over {MAX_HEAD_DIMENSION}")
     return fusion
 
 
 def _with_narrow_features(spec: AttentionSpec) -> AttentionSpec:
-    """A latent cache has more features than one accumulator. Each half becomes a head."""
+    """A wide head has more features than one accumulator. Each half becomes a head."""
     if extent(spec.features) <= MAX_HEAD_DIMENSION:
         return spec
     (features, *others), dot = spec.features, spec.chained_dot

@@ -15,6 +15,7 @@ from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.region import passes
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
 from xla_ws.fusion.attention import backward
+from xla_ws.fusion.attention.backward import Dq
 from xla_ws.fusion.attention.cutting import Cutter, Output, row_axes
 from xla_ws.fusion.attention.numerics import precision
 from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic, choose, dots_of
@@ -43,7 +44,7 @@ _NEARBY = 256
 """The nodes after a gradient among which such a result is looked for."""
 
 
-def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusion, ...]:
+def fuse(scores: Scores, dependence: Dependence, options: Options, dq: Dq) -> tuple[Fusion, ...]:
     """The forward kernel, then any for the backward pass. Raises `Refusal` if there are none."""
     extracted = live_outs.extract(scores)
     exact_row_term = _needs_exact_row_term(scores, extracted)
@@ -56,7 +57,7 @@ def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusi
         if arithmetic is not Arithmetic.NARROWED:
             marked = precision.with_wide_operands(scores, marked, arithmetic, dtype, exact_row_term)
         cutter = Cutter(marked, scores.first, arithmetic, dtype, exact_row_term)
-        return _both_passes(scores, cutter, dependence, options)
+        return _both_passes(scores, cutter, dependence, dq)
 
     try:
         return kernels(*choose(scores, extracted, options.narrow_float32))
@@ -67,7 +68,7 @@ def fuse(scores: Scores, dependence: Dependence, options: Options) -> tuple[Fusi
 
 
 def _both_passes(
-    scores: Scores, cutter: Cutter, dependence: Dependence, options: Options
+    scores: Scores, cutter: Cutter, dependence: Dependence, dq: Dq
 ) -> tuple[Fusion, ...]:
     reductions = _reductions_of_one_kv_loop(cutter.extracted)
     now, later = _outputs_of_each_pass(cutter.extracted, reductions)
@@ -75,7 +76,7 @@ def _both_passes(
     forward = _forward_fusion(scores, cutter, reductions, [*now, *saved])
     if not all(map(dependence.available_to([scores.first]), forward.inputs)):
         raise Refusal("circular-operand", "an operand of its softmax depends on the scores")
-    return forward, *backward.fuse(scores, cutter, later, dependence, options.is_deterministic)
+    return forward, *backward.fuse(scores, cutter, later, dependence, dq)
 
 
 def _needs_exact_row_term(scores: Scores, extracted: Extracted) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from xla_ws.fusion.attention import decoding, forward
+from xla_ws.fusion.attention.backward import Dq
 from xla_ws.fusion.attention.numerics import scaled
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.attention.split import KeySplitter
@@ -21,8 +22,8 @@ class AttentionMatcher(SoftmaxMatcher):
         return bool(scores.chained_dots)
 
     def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
-        first, *backward = forward.fuse(scores, context.dependence, context.options)
-        return decoding.checked(first) if backward else decoding.marked(first), *backward
+        dq = Dq.DETERMINISTIC if context.options.is_deterministic else Dq.ADDED
+        return _both_passes(scores, context, dq)
 
     def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:
         for group in super().match(anchor, context):
@@ -31,6 +32,14 @@ class AttentionMatcher(SoftmaxMatcher):
             if in_place := decoding.in_place(group[0], context.options):
                 yield [_with_splitter(in_place)]
             yield list(map(_with_splitter, group))
+            if any(fusion.defers for fusion in group):
+                plainer = _both_passes(Scores(anchor), context, Dq.ADDED_IF_NARROW)
+                yield list(map(_with_splitter, plainer))
+
+
+def _both_passes(scores: Scores, context: Context, dq: Dq) -> Sequence[Fusion]:
+    first, *backward = forward.fuse(scores, context.dependence, context.options, dq)
+    return decoding.checked(first) if backward else decoding.marked(first), *backward
 
 
 def _with_splitter(fusion: Fusion) -> Fusion:
