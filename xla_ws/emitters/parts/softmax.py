@@ -66,13 +66,17 @@ class OnlineSoftmax:
         self.running = self._reductions.running
         self._probability = next(iter(self._expression.of_type(Probability).values()), None)
 
-        row_max = None
-        if self._probability is not None:
-            row_max = self._probability.args[1]
-            self._bind_probability(self._probability)
-        for i in self.running:
-            if i != row_max:
-                self._reductions.update(i, _CORRECTION if self._has_probabilities(i) else 1)
+        # A loss may take several softmaxes of its logits, as at two temperatures.
+        probabilities = self._expression.of_type(Probability)
+        row_maxima = [x.args[1] for x in probabilities.values()]
+        pending = [i for i in self.running if i not in row_maxima]
+        for i, probability in probabilities.items():
+            self._bind_probability(i, probability)
+            if i != max(probabilities):
+                own = self._measured_from(probability.args[1])
+                self._update([j for j in pending if j in own])
+                pending = [j for j in pending if j not in own]
+        self._update(pending)  # Each shift of a sum has now read the old sum of its coefficients.
         self.chained_tile: Value | None = None
         """What a chained dot multiplies: the probabilities, with any dropout or other factor."""
         dot = next(iter(self._expression.of_type(ChainedDot).values()), None)
@@ -106,17 +110,24 @@ class OnlineSoftmax:
             return offset
         return call(f"{{0}} - {math.log2(self._scaled.lift)}", offset)
 
-    def _bind_probability(self, probability: Probability) -> None:
+    def _update(self, reductions: list[Id]) -> None:
+        for i in reductions:
+            self._reductions.update(i, _CORRECTION if self._has_probabilities(i) else 1)
+
+    def _measured_from(self, row_max: Id) -> set[Id]:
+        return self._expression.downstream([row_max])
+
+    def _bind_probability(self, i: Id, probability: Probability) -> None:
         if probability.is_moderate:
             exponent = self._exponent_by_fma(probability)
         else:
             exponent = self._exponent_by_subtraction(probability)
-        assert self._expression.probability is not None
-        self._evaluator.bind(self._expression.probability, call("fast_exp2({0})", exponent))
+        self._evaluator.bind(i, call("fast_exp2({0})", exponent))
         if not probability.is_moderate:
-            for i in self._expression.of_type(ShiftedScore):
-                scores = self._evaluator.value(probability.args[0])
-                self._evaluator.bind(i, call("difference({0}, {1})", scores, _BASE))
+            for j, shifted in self._expression.of_type(ShiftedScore).items():
+                if shifted.args[1] == probability.args[1]:
+                    scores = self._evaluator.value(probability.args[0])
+                    self._evaluator.bind(j, call("difference({0}, {1})", scores, _BASE))
 
     def _exponent_by_fma(self, probability: Probability) -> Value:
         """`score * slope - offset`. A row's probabilities all share the rounding of its offset."""
@@ -145,20 +156,20 @@ class OnlineSoftmax:
         self._evaluator.per_subtile += [
             Let(_NEW_MAX, call("maximum({0}, {1})", running, row_maximum(scores))),
             Let(_BASE, _zero_if_empty(_NEW_MAX)),
-            *self._shift_sums(_zero_if_empty(running) - _BASE),
+            *self._shift_sums(row_max, _zero_if_empty(running) - _BASE),
             Let(_CORRECTION, call(f"fast_exp2(({{0}} - {{1}}) * {slope})", running, _BASE)),
             Let(running, _NEW_MAX),
         ]
         return call(f"difference({{0}}, {{1}}) * {slope}", scores, _BASE)
 
-    def _shift_sums(self, shift: Value) -> list[Let]:
+    def _shift_sums(self, row_max: Id, shift: Value) -> list[Let]:
         """Moves each sum that has a `ShiftedScore` as a factor to the new base.
 
         That is `sum(p * (s - new)) = sum(p * (s - old)) + (old - new) * sum(p)`.
         """
         reductions, statements = self._expression.of_type(Reduction), []
         for i, total in self.running.items():
-            if len(reductions[i].args) > 1:
+            if len(reductions[i].args) > 1 and i in self._measured_from(row_max):
                 plain_sum = self.running[reductions[i].args[1]]
                 # A sum of nothing stays zero, even if the shift is NaN.
                 change = call("gl.where({1} == 0.0, 0.0, {0} * {1})", shift, plain_sum)
@@ -166,7 +177,7 @@ class OnlineSoftmax:
         return statements
 
     def _has_probabilities(self, i: Id) -> bool:
-        return self._expression.probability in self._expression.upstream([i])
+        return not self._expression.upstream([i]).isdisjoint(self._expression.of_type(Probability))
 
 
 def _zero_if_empty(row_max: Value) -> Value:
