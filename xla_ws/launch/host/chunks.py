@@ -107,7 +107,7 @@ class Chunks:
         is_final = loop.count == 1 or loop.cut in y.index.axes
         return _contracted(
             (given[dot.args[0]], loop.axes),
-            (values.astype(loop.operand_type), axes),
+            (values.astype(F32 if dot.is_wide else loop.operand_type), axes),
             y.index.nesting,
             y.dtype if is_final else F32,
         )
