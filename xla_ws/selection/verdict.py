@@ -18,6 +18,8 @@ from xla_ws.targets.cards import Card
 
 _LENIENT_MARGIN = Margin(0.02, 0.5e-6)
 """Where `is_lenient`, it replaces each family's own margin, which is in `launch/kinds.py`."""
+_DECISIVE_MEMORY = 2**28
+"""Kernels that spare this many bytes need no margin: if the times tie, the memory decides."""
 _SCALED_MARGIN = 0.1
 """The further share by which the cost model overrates a kernel in scaled f16 against TF32."""
 _CALL = 10e-6
@@ -40,6 +42,8 @@ def expected_refusal(
         )
     if is_lenient(fusions):
         margins = [_LENIENT_MARGIN] * len(fusions)
+    elif sum(x.baseline.spared_memory for x in fusions) >= _DECISIVE_MEMORY:
+        margins = [Margin(0, 0)] * len(fusions)
     else:
         margins = [family_of(x.spec).margin_for(x.spec) for x in fusions]
     at_worst = sum(margin.added_to(time) for margin, time in zip(margins, seconds, strict=True))

@@ -77,6 +77,8 @@ class XlaBaseline:
     """The epilogue reads another dot of the same operand, and XLA would run both as one."""
     further_kernels: int = 0
     """Those that XLA launches beside the dots and the epilogue, such as a norm's."""
+    spared_memory: int = 0
+    """The bytes of the temporaries that XLA's version needs and the fusion does not."""
 
     @property
     def saves_a_pass(self) -> bool:
