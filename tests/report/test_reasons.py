@@ -213,6 +213,18 @@ def a_maximum_under_stop_gradient(mended):
     return forced(jax.value_and_grad(loss, (0, 1)), X, W)
 
 
+@remedy("mixed-terms")
+def a_term_in_16_bits(mended):
+    def loss(x, u, b, w):
+        term = (u @ b).astype(BF16 if mended else F32)
+        return jax.nn.logsumexp((x @ w + term).astype(F32), -1).sum()
+
+    adapter = spec(256, 16, dtype=F32), spec(16, 512, dtype=F32)
+    return forced(
+        jax.value_and_grad(loss, (0, 1, 2)), X, *adapter, W, kinds=["cross_entropy", "matmul"]
+    )
+
+
 @remedy("f16-range")
 def attention_in_bf16(mended):
     def fn(q, k, v):

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 from xla_ws.dtypes import F32, DType
 from xla_ws.errors import Refusal
+from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.analysis.extract import Extractor
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
 from xla_ws.fusion.cross_entropy import saving
 from xla_ws.fusion.cross_entropy.agreement import Agreement
@@ -16,7 +18,7 @@ from xla_ws.fusion.cross_entropy.saving import SavedLogits
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axis, row_major
-from xla_ws.fusion.ir.instructions import Load, Sum
+from xla_ws.fusion.ir.instructions import ChainedDot, Load, Sum
 from xla_ws.fusion.matmul.spec import GROUP, tile_space
 from xla_ws.fusion.softmax.live_outs import ChainedDotNode, LiveOut
 from xla_ws.fusion.spec import ArrayType, Fusion
@@ -40,7 +42,7 @@ def fusion(
     """The fusion for `gradients`, whose kernel stores the logits' gradient as `tile_type`."""
     logits, saved = agreement.logits, agreement.saved
     dot, (vocabulary,) = logits.scores.first, logits.vocabulary
-    inputs, expression, live_outs = _extract(gradients, agreement)
+    inputs, expression, live_outs = _extract(gradients, agreement, tile_type)
     outputs = tuple(y.node for y in live_outs)
     loop = ChunkLoop(
         expression,
@@ -82,7 +84,12 @@ def fusion(
 
     dots = tuple(node for node in gradients if node.op == "dot")
     gemms = tuple(map(Gemm.of, dots))
-    baseline = XlaBaseline(gemms, _XLA_PASSES * dot.bytes, epilogue_is_a_kernel=True)
+    baseline = XlaBaseline(
+        gemms,
+        _XLA_PASSES * dot.bytes,
+        epilogue_is_a_kernel=True,
+        spared_memory=dot.bytes if overwrites else 0,
+    )
     return Fusion(spec, dots or (dot,), inputs, outputs, baseline, loop)
 
 
@@ -95,7 +102,7 @@ def _overwritten(saved: SavedLogits, loop: ChunkLoop) -> Load | None:
 
 
 def _extract(
-    gradients: Sequence[Node], agreement: Agreement
+    gradients: Sequence[Node], agreement: Agreement, tile_type: DType
 ) -> tuple[tuple[Node, ...], Expression, list[LiveOut]]:
     """The inputs, among them the rows' statistics; the expression; and where its results go."""
     logits = agreement.logits
@@ -107,7 +114,7 @@ def _extract(
         if node in sides:
             chained = ChainedDotNode.of(node, sides[node], logits.at, logits.space)
             index = chained.result_at
-            results.append(extractor.builder.add(chained.instruction(extractor)))
+            results.append(extractor.builder.add(_chained_dot(chained, extractor, tile_type)))
         else:
             index, over = logits.reduced(node)
             tile = node.operands[0]
@@ -115,6 +122,20 @@ def _extract(
             results.append(extractor.builder.add(Sum((terms,), F32, over=over)))
         live_outs.append(LiveOut.after(node, index, region))
     return tuple(extractor.inputs), agreement.expression(extractor, results), live_outs
+
+
+def _chained_dot(chained: ChainedDotNode, extractor: Extractor, tile_type: DType) -> ChainedDot:
+    """A dot with values in f32 shares the others' tile, if the program only widens that for it."""
+    tile, index = chained.tile
+    if tile_type == F32 or not widens(tile, tile_type) or not dot_nodes.is_wide(chained.dot):
+        return chained.instruction(extractor)
+    narrow = dataclasses.replace(chained, tile=(tile.operands[0], index))
+    return dataclasses.replace(narrow.instruction(extractor), is_wide=True)
+
+
+def widens(node: Node, dtype: DType) -> bool:
+    """Whether it is a conversion from `dtype` to f32."""
+    return node.op == "convert" and (node.operands[0].dtype, node.dtype) == (dtype, F32)
 
 
 def _chunk_width(logits: int, vocabulary: Axis, dtype: DType) -> int:

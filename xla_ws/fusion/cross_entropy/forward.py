@@ -8,6 +8,7 @@ from xla_ws.dtypes import F32
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
 from xla_ws.fusion.cross_entropy.agreement import Agreement
+from xla_ws.fusion.cross_entropy.logits import Logits
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.indexing import Axes, Inexpressible, row_major
@@ -15,6 +16,8 @@ from xla_ws.fusion.ir.instructions import (
     Dot,
     Id,
     Instruction,
+    Load,
+    Probability,
     Reduction,
     ShiftedScore,
     is_evaluable,
@@ -52,8 +55,10 @@ class Statistics:
         if len(expression.of_type(Dot)) != 1:
             raise Inexpressible
         expression = online(expression, logits.vocabulary, linear=True)
+        inputs = tuple(extractor.inputs)
         in_kernel = _in_one_pass(expression, logits.vocabulary)
-        return cls(nodes, tuple(extractor.inputs), expression, in_kernel)
+        in_kernel = [i for i in in_kernel if not _is_better_in_xla(expression, i, inputs, logits)]
+        return cls(nodes, inputs, expression, in_kernel)
 
     def computable(self) -> list[Node]:
         """Those of the `nodes` that XLA can finish from what the kernel gives."""
@@ -82,14 +87,14 @@ def _rows_first(expression: Expression, vocabulary: Axes) -> Expression:
 
 def _in_one_pass(expression: Expression, vocabulary: Axes) -> list[Id]:
     """The reductions along the vocabulary that need no other's final value."""
-    reductions, probability = expression.of_type(Reduction), expression.probability
-    if probability is None:
+    reductions, probabilities = expression.of_type(Reduction), expression.of_type(Probability)
+    if not probabilities:
         raise Refusal("no-maximum", "it subtracts no maximum of its logits before the exponential")
 
-    # These use the row max too, but can do with the running one.
-    row_max = reductions[probability].args[1]
-    shifted = (i for i, x in expression.of_type(ShiftedScore).items() if x.args[1] == row_max)
-    running = {probability, *shifted}
+    # These use a row max too, but can do with the running one.
+    row_maxima = {x.args[1] for x in probabilities.values()}
+    shifted = (i for i, x in expression.of_type(ShiftedScore).items() if x.args[1] in row_maxima)
+    running = {*probabilities, *shifted}
 
     late = expression.downstream(set(reductions) - running, stop=running)
     found: set[Id] = set()
@@ -101,10 +106,32 @@ def _in_one_pass(expression: Expression, vocabulary: Axes) -> list[Id]:
     return sorted(found)
 
 
+def _is_better_in_xla(
+    expression: Expression, i: Id, inputs: Sequence[Node], logits: Logits
+) -> bool:
+    """Whether a sum needs no logits, and does need a whole array that XLA would have to write.
+
+    Such is a teacher's `sum(p * log(p))`, which XLA can compute from the teacher's logits.
+    """
+    terms = [expression[j] for j in expression.upstream([i])]
+    is_a_companion = any(i in x.args[1:] for x in expression.of_type(Reduction).values())
+    if is_a_companion or not all(is_evaluable(x) and not isinstance(x, Dot) for x in terms):
+        return False
+    loaded = (inputs[x.input] for x in terms if isinstance(x, Load))
+    return any(x.is_pointwise and x.size == logits.scores.first.size for x in loaded)
+
+
 def fusion(
-    nodes: Sequence[Node], agreement: Agreement, for_xla: Node | None, across: MeshAxes
+    nodes: Sequence[Node],
+    agreement: Agreement,
+    for_xla: Node | None,
+    has_gradient: bool,
+    across: MeshAxes,
 ) -> Fusion:
-    """Its outputs are the statistics `nodes`, the logits `for_xla`, and last what it saves."""
+    """Its outputs are the statistics `nodes`, the logits `for_xla`, and last what it saves.
+
+    Logits that XLA reads as they are saved are one output, which serves the gradient too.
+    """
     logits, saved, tokens = agreement.logits, agreement.saved, agreement.tokens
     dot, (vocabulary,) = logits.scores.first, logits.vocabulary
     statistics = Statistics.of(nodes, agreement)
@@ -132,8 +159,10 @@ def fusion(
         results.append(saved_ids[0])
         outputs[for_xla] = logits.at[for_xla]
     for i, (array, index) in zip(saved_ids, saved_arrays, strict=True):
-        results.append(i)
-        outputs[dot.sibling(array.shape, array.dtype)] = index
+        is_given = for_xla and (for_xla.shape, outputs[for_xla]) == (array.shape, index)
+        if has_gradient and not is_given:
+            results.append(i)
+            outputs[dot.sibling(array.shape, array.dtype)] = index
     given = (dataclasses.replace(y, id=i) for y, i in zip(spec.results, kernel_ids, strict=True))
     wrapper = HostEpilogue(
         Expression(whole.instructions, tuple(results)),
@@ -144,5 +173,10 @@ def fusion(
         columns=logits.vocabulary,
         across=across,
     )
-    baseline = XlaBaseline((Gemm.of(dot),), _XLA_PASSES * dot.bytes, epilogue_is_a_kernel=True)
+    baseline = XlaBaseline(
+        (Gemm.of(dot),),
+        _XLA_PASSES * dot.bytes,
+        epilogue_is_a_kernel=True,
+        spared_memory=0 if saved else dot.bytes,
+    )
     return Fusion(spec, (dot,), statistics.inputs, tuple(outputs), baseline, wrapper, across)

@@ -11,6 +11,7 @@ from xla_ws import dtypes
 from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.region import is_used
+from xla_ws.fusion.cross_entropy.teachers import Teacher
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.indexing import Axes, Index, Space
 from xla_ws.fusion.softmax.live_outs import ELSEWHERE
@@ -82,6 +83,8 @@ class Logits:
             for user in node.users
             if user not in scores.tile and user not in fused and is_used(user)
         ]
+        if isinstance(scores, Teacher):
+            return self._read_by_students(scores, uses)
         if any(node in late and user.op not in _SUMMARIES for node, user in uses):
             raise Refusal(*ELSEWHERE)
         if any(node in late or user in scores.between for node, user in uses):
@@ -89,6 +92,25 @@ class Logits:
             if not all(map(_is_exact, before_maxima)):
                 raise Refusal(*_SECOND_PASS)
         return scores.first if uses else None
+
+    def _read_by_students(self, teacher: Teacher, uses: Iterable[tuple[Node, Node]]) -> Node:
+        """A teacher's last logits in 16 bits. Its students compute all that follows from those.
+
+        Their copy of an f32 operation may differ in the last bit, which only `s == s.max()` shows.
+        """
+        late = self._after_reductions
+        others = ((node, user) for node, user in uses if user not in teacher.theirs)
+        if any(node in late and user.op not in _SUMMARIES for node, user in others):
+            raise Refusal(*ELSEWHERE)
+        narrow = [node for node in self.post_dominators if node.dtype in dtypes.HALVES]
+        logits = narrow[-1] if narrow else teacher.first
+        before_maxima = self.upstream(node.operands[0] for node in self._maxima)
+        inexact = [x for x in before_maxima if x.position > logits.position and not _is_exact(x)]
+        comparisons = (x for x in teacher.tile if x.op == "compare" and x in late)
+        seeks_the_maximum = any(set(x.operands) <= set(teacher.own_nodes) for x in comparisons)
+        if inexact and (seeks_the_maximum or any(x.dtype != dtypes.F32 for x in inexact)):
+            raise Refusal(*_SECOND_PASS)
+        return logits
 
     def upstream(self, nodes: Iterable[Node]) -> dict[Node, None]:
         """`nodes`, and all within the tile that they are computed from."""

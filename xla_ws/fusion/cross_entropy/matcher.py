@@ -8,12 +8,12 @@ Operands in f32 are multiplied in scaled f16. The gradient of their logits needs
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from xla_ws.dtypes import F32, DType
 from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis import scaled
-from xla_ws.fusion.cross_entropy import backward, forward, saving
+from xla_ws.fusion.cross_entropy import backward, forward, saving, teachers
 from xla_ws.fusion.cross_entropy.agreement import Agreement
 from xla_ws.fusion.cross_entropy.exposure import shows_small_logits
 from xla_ws.fusion.cross_entropy.forward import Statistics
@@ -22,12 +22,13 @@ from xla_ws.fusion.cross_entropy.saving import SavedLogits
 from xla_ws.fusion.cross_entropy.spec import ScaledLogits
 from xla_ws.fusion.ir.indexing import Inexpressible, Space
 from xla_ws.fusion.ir.instructions import Probability
-from xla_ws.fusion.matcher import Context
+from xla_ws.fusion.matcher import Context, Miss
 from xla_ws.fusion.matmul.spec import tile_space
 from xla_ws.fusion.softmax import shards
 from xla_ws.fusion.softmax.matcher import SoftmaxMatcher, is_a_loss
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.softmax.slope import slope
+from xla_ws.fusion.softmax.sources import dots_before
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.sharding.mesh import MeshAxes
@@ -38,25 +39,62 @@ _NO_SLOPE = Reason(
     "its f32 logits go through a function whose slope has no known bound (apply a learned"
     " temperature to an operand of the dot)",
 )
+_MUTUAL = Reason(
+    "two-students",
+    "its loss compares two softmaxes and has a gradient through both projections",
+)
+_MIXED_TERMS = Reason(
+    "mixed-terms",
+    "its logits add a 16-bit dot to an f32 one, so their gradient is needed in both types (cast the"
+    " f32 term to 16 bits before the sum)",
+)
 
 
 class CrossEntropyMatcher(SoftmaxMatcher):
     name = "cross_entropy"
 
     def applies(self, scores: Scores) -> bool:
-        return is_a_loss(scores)
+        return is_a_loss(teachers.own_part(scores)) or teachers.is_mutual(scores)
 
     def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
-        space = Space(scores=scores.first.shape)
-        try:
-            with shards.whole_rows(scores) as (rows, across):
-                return space.refined_for(
-                    lambda: _fuse(Logits(rows, space, context.dependence), context.options, across)
-                )
-        except Inexpressible:
-            raise Refusal(
-                "scores-rearranged", "its logits are rearranged in a way that tiles cannot follow"
-            ) from None
+        if teachers.is_mutual(scores):
+            raise Refusal(*_MUTUAL)
+        return _fuse_part(scores, teachers.own_part, context)
+
+    def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:
+        """With no gradient, either of two softmaxes can take the teacher's part."""
+        for group in super().match(anchor, context):
+            yield group
+            scores = Scores(anchor)
+            if not scores.chained_dots and teachers.other_softmaxes(scores):
+                yield _fuse_part(scores, teachers.as_a_teacher, context)
+
+    def explain(
+        self, anchor: Node, context: Context, reason: Reason, was_legal: bool
+    ) -> Miss | None:
+        """A teacher and its student each get a verdict of their own."""
+        if reason == _MIXED_TERMS and scaled.applies(anchor, context.options):
+            return None  # The loss may yet fuse with the 16-bit term, which gives a reason if not.
+        miss, scores = super().explain(anchor, context, reason, was_legal), Scores(anchor)
+        if miss is None or not teachers.other_softmaxes(scores):
+            return miss
+        return dataclasses.replace(miss, anchors=[anchor, *teachers.own_part(scores).chained_dots])
+
+
+def _fuse_part(
+    scores: Scores, part_of: Callable[[Scores], Scores], context: Context
+) -> list[Fusion]:
+    space = Space(scores=scores.first.shape)
+    try:
+        with shards.whole_rows(scores) as (rows, across):
+            part = part_of(rows)
+            return space.refined_for(
+                lambda: _fuse(Logits(part, space, context.dependence), context.options, across)
+            )
+    except Inexpressible:
+        raise Refusal(
+            "scores-rearranged", "its logits are rearranged in a way that tiles cannot follow"
+        ) from None
 
 
 def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
@@ -71,8 +109,10 @@ def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
     statistics = trial.computable()
     gradients = logits.gradients(statistics)
     for_xla = logits.read_by_xla({*statistics, *gradients})
-    tile_type = _tile_type(gradients, dot, options)
-    may_save = bool(gradients) and tile_type == operand_type and dot.size <= saving.MAX_LOGITS
+    tile_type = _tile_type(gradients, logits.scores, options)
+    loads_as_much = _loads_as_much(trial, logits)
+    fits = dot.size <= saving.MAX_LOGITS or loads_as_much
+    may_save = bool(gradients) and tile_type == operand_type and fits
     must_save = for_xla
     if scaled.applies(dot, options):
         are_exposed = bool(for_xla) or shows_small_logits(logits.scores, statistics)
@@ -81,8 +121,10 @@ def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
         if are_exposed and gradients:
             must_save = dot
     agreement = _with_saving(tentative, trial, must_save, may_save)
+    if gradients and loads_as_much and not agreement.saved:
+        agreement = _with_saving(tentative, trial, dot, may_save)
 
-    first = forward.fusion(statistics, agreement, for_xla, across)
+    first = forward.fusion(statistics, agreement, for_xla, bool(gradients), across)
     if not gradients:
         return [first]
     second = backward.fusion(gradients, agreement, tile_type, first.outputs)
@@ -100,14 +142,34 @@ def _check_rows(logits: Logits, statistics: Sequence[Node], across: MeshAxes) ->
         )
 
 
-def _tile_type(gradients: Sequence[Node], first: Node, options: Options) -> DType:
+def _loads_as_much(statistics: Statistics, logits: Logits) -> bool:
+    """Whether another projection's result is in memory, so that chunks would bound nothing."""
+    size = logits.scores.first.size
+    arrays = (x for x in statistics.inputs if x.size == size)
+    return any(dots_before([x]) or (x.op == "result" and x.operands) for x in arrays)
+
+
+def _tile_type(gradients: Sequence[Node], scores: Scores, options: Options) -> DType:
     """The type of the logits' gradient. If that is f32 it stays so, unless it may be narrowed."""
+    first = scores.first
     dots = [x for x in gradients if x.op == "dot"]
+    if not scaled.applies(first, options):
+        narrow = scaled.operand_type(first, options)
+        dots = [x for x in dots if not _only_widens(x, scores, narrow, options)] or dots
     types = {scaled.operand_type(x, options) for x in (first, *dots)}
     if not dots and not options.narrow_float32:
         types.add(first.dtype)
-    is_wide = any(scaled.applies(x, options) for x in (first, *dots))
+    are_wide = [scaled.applies(x, options) for x in dots]
+    if any(are_wide) and not all(are_wide) and len(dots_before(scores.tile)) > 1:
+        raise Refusal(*_MIXED_TERMS)
+    is_wide = scaled.applies(first, options) or any(are_wide)
     return F32 if is_wide or len(types) > 1 else types.pop()
+
+
+def _only_widens(dot: Node, scores: Scores, dtype: DType, options: Options) -> bool:
+    """Whether a dot is in f32 only for its values, and its tile has no more bits than `dtype`."""
+    tile = dot.operands[scores.chained_dots[dot]]
+    return scaled.applies(dot, options) and backward.widens(tile, dtype)
 
 
 def _scaled_logits(statistics: Statistics, are_exposed: bool) -> ScaledLogits:

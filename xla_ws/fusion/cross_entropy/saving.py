@@ -32,9 +32,9 @@ def can_be_relative(expression: Expression) -> bool:
 
     Only then are the values nearest to the block max those with the highest probabilities.
     """
-    probability = next(iter(expression.of_type(Probability).values()))
-    scale = factor(expression, probability.args[0], _marked(expression))
-    return scale is not None and _MIN_SCALE <= scale <= _MAX_SCALE
+    scores = (x.args[0] for x in expression.of_type(Probability).values())
+    scales = (factor(expression, score, _marked(expression)) for score in scores)
+    return all(scale is not None and _MIN_SCALE <= scale <= _MAX_SCALE for scale in scales)
 
 
 @dataclass(frozen=True)

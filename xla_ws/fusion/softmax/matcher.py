@@ -1,7 +1,7 @@
 """What the matchers share whose pattern is a softmax of a dot's result."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from xla_ws import dtypes
 from xla_ws.errors import Reason, Refusal
@@ -9,6 +9,7 @@ from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.softmax import shards
 from xla_ws.fusion.softmax.scores import Scores
+from xla_ws.fusion.softmax.sources import dots_before, parts_of
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.graph import Node
 from xla_ws.utils.closure import closure
@@ -51,11 +52,17 @@ class SoftmaxMatcher(Matcher):
 
 def is_a_loss(scores: Scores) -> bool:
     """Whether it is a softmax whose values meet in dots only with the operands they came from."""
-    if not any(node.attributes["reducer"] == "maximum" for node in scores.reductions):
+    row_max = next((x for x in scores.reductions if x.attributes["reducer"] == "maximum"), None)
+    if row_max is None:
         return False
-    own = {dot_nodes.origin(x) for x in scores.first.operands}
+    return scores.has_softmax and multiplies_only(scores, dots_before(row_max.operands[:1]))
+
+
+def multiplies_only(scores: Scores, projections: Iterable[Node]) -> bool:
+    """Whether each chained dot multiplies the tile by an operand of one of the `projections`."""
+    own = {x for dot in projections for operand in dot.operands for x in parts_of(operand)}
     values = (dot.operands[1 - side] for dot, side in scores.chained_dots.items())
-    return scores.has_softmax and all(dot_nodes.origin(x) in own for x in values)
+    return all(dot_nodes.origin(x) in own for x in values)
 
 
 def _check_precision(scores: Scores) -> None:

@@ -232,14 +232,21 @@ class Expansion:
         return (Term(factors=(reciprocal,)),)
 
     def _product(self, left: Terms | None, right: Terms | None) -> Terms | None:
-        """When the row max grows, a sum is corrected for one factor of each type, but not two."""
+        """When a row max grows, a sum is corrected for one factor of each type, but not two.
+
+        Nor can it follow the maxima of two softmaxes.
+        """
         if left is None or right is None or len(left) * len(right) > _MAX_TERMS:
             return None
         terms = tuple(a * b for a in left for b in right)
         for kind in (Probability, ShiftedScore):
             if any(len(term.factors_of_type(self._new, kind)) > 1 for term in terms):
                 return None
-        return terms
+        return None if any(len(self._row_maxima(term)) > 1 for term in terms) else terms
+
+    def _row_maxima(self, term: Term) -> set[Id]:
+        factors = (self._new[i] for i in term.factors)
+        return {x.args[1] for x in factors if isinstance(x, Probability | ShiftedScore)}
 
     def _selected(
         self, select: Pointwise, if_true: Terms | None, if_false: Terms | None

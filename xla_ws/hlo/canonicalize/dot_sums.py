@@ -17,7 +17,8 @@ from jax.extend.mlir.dialects import stablehlo
 from xla_ws import dtypes
 from xla_ws.hlo import build, decode, flow, frontend, walk
 from xla_ws.hlo.canonicalize import tiles
-from xla_ws.targets.limits import MAX_HEAD_DIMENSION
+from xla_ws.hlo.canonicalize.losses import heads
+from xla_ws.targets.limits import CACHE_LINE_HALVES, MAX_HEAD_DIMENSION
 
 _GREATEST_RATIO = 16
 """Scales that lie further apart are no temperatures, and could take queries out of range."""
@@ -27,7 +28,7 @@ def join_dots(module: ir.Module) -> None:
     """It replaces dots, so it comes before any analysis that remembers them."""
     dots = (op for op in walk.dots(module) if tiles.is_scores(op.result))
     sums = dict.fromkeys(filter(None, map(_sum_after, dots)))
-    blocks = dict.fromkeys(op.block for op in sums if _join(op))
+    blocks = dict.fromkeys(op.block for op in sums if _join(module, op))
     for block in blocks:
         flow.erase_unused(block)
 
@@ -121,10 +122,10 @@ def _sum_after(op: ir.Operation) -> ir.Operation | None:
     return _sum_after(users[0]) if _step(users[0]) else None
 
 
-def _join(op: ir.Operation) -> bool:
+def _join(module: ir.Module, op: ir.Operation) -> bool:
     """Replaces an addition if that pays, and says whether it did."""
     first, second = map(_Term.of, op.operands)
-    if not first or not second or not _are_alike(first, second) or not _is_in_attention(op.result):
+    if not first or not second or not _are_alike(first, second):
         return False
     if second.depth > first.depth:
         first, second = second, first
@@ -138,10 +139,15 @@ def _join(op: ir.Operation) -> bool:
 
     second = min(second, second.swapped, key=elements)
     depth = first.depth + parts * second.depth
-    if depth > MAX_HEAD_DIMENSION or elements(second) * depth > 2 * math.prod(shape):
+    copied, size, padding = elements(second) * depth, math.prod(shape), 0
+    if heads.is_a_head(first.dot):
+        padding = -depth % CACHE_LINE_HALVES
+        if not heads.may_join(module, (first.dot, second.dot), copied, size):
+            return False
+    elif not _is_in_attention(op.result) or depth > MAX_HEAD_DIMENSION or copied > 2 * size:
         return False
     with ir.InsertionPoint(op), first.dot.location:
-        total = stablehlo.convert(op.result.type, _one_dot(first, second, parts, shape))
+        total = stablehlo.convert(op.result.type, _one_dot(first, second, parts, padding, shape))
         if first.scale != 1:
             total = stablehlo.multiply(total, build.full(first.scale, total))
     frontend.replace(op, total)
@@ -184,14 +190,14 @@ def _sides(first: _Term, second: _Term) -> list[list[int]]:
     return [[d for d in side if d is not None] for side in merged]
 
 
-def _one_dot(first: _Term, second: _Term, parts: int, shape: list[int]) -> ir.Value:
-    """The sum, in units of the first term's scale."""
+def _one_dot(first: _Term, second: _Term, parts: int, padding: int, shape: list[int]) -> ir.Value:
+    """The sum, in units of the first term's scale. It has `padding` more terms that are zero."""
     rows, columns = _sides(first, second)
     lhs, more_lhs = (x.operands[0].along(rows, shape) for x in (first, second))
     rhs, more_rhs = (x.operands[1].along(columns, shape) for x in (first, second))
     scaled = _scaled(more_lhs, second.scale / first.scale, parts)
-    lhs = stablehlo.concatenate([lhs, *scaled], len(rows))
-    rhs = stablehlo.concatenate([rhs, *[more_rhs] * parts], len(columns))
+    lhs = _side_by_side([lhs, *scaled], padding)
+    rhs = _side_by_side([rhs, *[more_rhs] * parts], padding)
 
     batch = [d for d in rows if d in columns]
     order = [*batch, *(d for d in rows + columns if d not in batch)]
@@ -203,6 +209,12 @@ def _one_dot(first: _Term, second: _Term, parts: int, shape: list[int]) -> ir.Va
     result = build.like(first.dot.result, [shape[d] for d in order])
     dot = ir.Operation.create(first.dot.name, [result], [lhs, rhs], attributes)
     return stablehlo.transpose(dot.result, [order.index(d) for d in range(len(shape))])
+
+
+def _side_by_side(arrays: list[ir.Value], padding: int) -> ir.Value:
+    *shape, _ = arrays[0].type.shape
+    zeros = [build.full(0, arrays[0], [*shape, padding])] if padding else []
+    return stablehlo.concatenate([*arrays, *zeros], len(shape))
 
 
 def _scaled(x: ir.Value, ratio: float, parts: int) -> list[ir.Value]:

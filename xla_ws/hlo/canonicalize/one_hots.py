@@ -12,6 +12,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
 from xla_ws.hlo import build, decode, flow, frontend, walk
+from xla_ws.hlo.canonicalize.losses import rows
 from xla_ws.pointwise import OPS
 
 _DEPTH = 10
@@ -59,7 +60,7 @@ class _Row:
         at_label = _widened(self._one_term(self._terms, is_at_label=True))
         elsewhere = _widened(self._one_term(self._terms, is_at_label=False))
         for label in set(self._labels.values()):  # There is at most one.
-            is_in_row = build.within(_without(label, self._dimension), 0, self._length)
+            is_in_row = build.within(rows.without(label, self._dimension), 0, self._length)
             at_label = stablehlo.select(is_in_row, at_label, elsewhere)
         others = stablehlo.multiply(build.full(self._length - 1, elsewhere), elsewhere)
         total = stablehlo.add(at_label, others)
@@ -91,7 +92,7 @@ class _Row:
         if value in self._labels:
             return build.full(is_at_label, value, self._sum_shape)
         if self._is_uniform(value):
-            return _without(value, self._dimension)
+            return rows.without(value, self._dimension)
         op = value.owner.operation
         if gate := _gate(op):
             condition, passed = (self._one_term(x, is_at_label) for x in gate)
@@ -101,7 +102,7 @@ class _Row:
 
     def _is_uniform(self, value: ir.Value) -> bool:
         """Whether it is the same all along a row."""
-        return not value.type.rank or flow.before_broadcasts(value, self._dimension) is None
+        return rows.is_uniform(value, self._dimension)
 
 
 def _gate(op: ir.Operation) -> tuple[ir.Value, ir.Value] | None:
@@ -114,21 +115,6 @@ def _gate(op: ir.Operation) -> tuple[ir.Value, ir.Value] | None:
             if decode.array_type(condition)[1] == dtypes.BOOL:
                 return condition, x
     return None
-
-
-def _without(value: ir.Value, dimension: int) -> ir.Value:
-    """Rebuilds a broadcast without `dimension`, along which it only repeats its operand."""
-    shape = value.type.shape
-    if not shape:
-        return value
-    if shape.pop(dimension) == 1:
-        return build.reshaped(value, shape)
-    op = value.owner.operation
-    inner, dimensions = op.operands[0], list(op.attributes["broadcast_dimensions"])
-    if dimension in dimensions:
-        inner = _without(inner, dimensions.index(dimension))
-    kept = [d - 1 if d > dimension else d for d in dimensions if d != dimension]
-    return stablehlo.broadcast_in_dim(build.like(value, shape), inner, kept)
 
 
 def _widened(value: ir.Value) -> ir.Value:

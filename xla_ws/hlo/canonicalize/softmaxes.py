@@ -2,7 +2,9 @@
 
 from jax.extend.mlir import ir
 
+from xla_ws.hlo import flow
 from xla_ws.hlo.canonicalize import concatenations, one_hots, picks, reductions, slices, updates
+from xla_ws.hlo.canonicalize.losses import factors, far_maxima, order, products, projections
 
 
 def prepare(block: ir.Block, names: set[str]) -> None:
@@ -12,9 +14,25 @@ def prepare(block: ir.Block, names: set[str]) -> None:
     if "stablehlo.exponential" in names:
         if "stablehlo.scatter" in names:
             updates.rewrite(block)
+        losses = projections.find(block)
+        for projection in losses:
+            products.expand(projection)
         picks.expand_picks(block)
         one_hots.close_sums(block)
         slices.widen_softmaxes(block)
         one_hots.close_sums(block)  # Widening builds sums of its own.
         reductions.split_sums_of_layers(block)
         reductions.reduce_keys_first(block)
+        if losses:
+            _finish_losses(block)
+
+
+def _finish_losses(block: ir.Block) -> None:
+    losses = projections.find(block)
+    order.teachers_first(losses)
+    for projection in losses:
+        factors.move_past_dots(projection)
+    localized = [projection for projection in losses if far_maxima.localize(projection)]
+    if localized:
+        flow.erase_unused(block)
+        one_hots.close_sums(block)

@@ -1,5 +1,6 @@
 """Cross-entropy's kernels, which are tiled and priced as matmuls with reductions."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from xla_ws.emitters.cross_entropy import program
@@ -8,7 +9,7 @@ from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
-from xla_ws.fusion.ir.instructions import Probability
+from xla_ws.fusion.ir.instructions import Pointwise, Probability
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
@@ -25,6 +26,9 @@ from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
 
 _MEMORY_PASS = MatmulParameters(2 * MMA_ROWS, 256, stages=2, warps=2 * WARPGROUP, piece=128, band=1)
 """For the gradient of saved logits, which has no dot. Only wide pieces keep its memory busy."""
+_MAX_EXPONENTIALS = 2
+"""With more, as of a teacher and two temperatures, such a piece does not fit in registers."""
+_NARROW_MEMORY_PASS = dataclasses.replace(_MEMORY_PASS, piece=64, operand_stages=3)
 
 
 class CrossEntropyFamily(MatmulFamily):
@@ -36,7 +40,12 @@ class CrossEntropyFamily(MatmulFamily):
         return program.emit(spec, p, sms)
 
     def candidates(self, spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
-        return super().candidates(spec, card) if spec.dots else iter([_MEMORY_PASS])
+        if spec.dots:
+            return super().candidates(spec, card)
+        exponentials = sum(
+            x.op == "exponential" for x in spec.expression.of_type(Pointwise).values()
+        )
+        return iter([_MEMORY_PASS if exponentials <= _MAX_EXPONENTIALS else _NARROW_MEMORY_PASS])
 
     def splits(self, spec: MatmulSpec, fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
         """The softmax needs whole logits."""

@@ -1,0 +1,1 @@
+"""Rewrites that apply only to the logits of a loss, and to their gradient."""
