@@ -23,6 +23,7 @@ def main():
     parser.add_argument("--f32", action="store_true", help="write f32 programs, not 16-bit ones")
     parser.add_argument("--experts", action="store_true", help="write programs with ragged dots")
     parser.add_argument("--generation", action="store_true", help="write programs that decode")
+    parser.add_argument("--losses", action="store_true", help="write the rarer forms of losses")
     parser.add_argument("--show", action="store_true", help="only print the programs")
     parser.add_argument("--build", action="store_true", help="only compile them for an H100")
     arguments = parser.parse_args()
@@ -30,7 +31,7 @@ def main():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     from .generator import generate
 
-    style = {name: getattr(arguments, name) for name in ("f32", "experts", "generation")}
+    style = {name: getattr(arguments, name) for name in ("f32", "experts", "generation", "losses")}
     program = functools.partial(generate, **style)
     if arguments.show:
         print(*map(program, seeds), sep="\n\n")

@@ -6,7 +6,7 @@ import numpy as np
 
 from xla_ws.launch.kinds import KINDS
 
-from . import generation_steps, ragged_steps, ranges, softmaxes, steps
+from . import generation_steps, loss_steps, ragged_steps, ranges, softmaxes, steps
 from .program import Integers, Normal, Program
 from .writer import Writer, listed
 
@@ -19,13 +19,14 @@ _GRADIENT_SCALES = 1, 2**-6, 2**-11
 """Small gradients test the range of f16."""
 
 
-def generate(seed, f32=False, experts=False, generation=False):
+def generate(seed, f32=False, experts=False, generation=False, losses=False):
     """With `f32`, the program computes in f32 or has f32 weights, and its data has f32's range.
 
     With `experts` it has ragged dots, and no NaN, since XLA spreads one to every group. With
-    `generation` it has a few rows, stored weights and caches.
+    `generation` it has a few rows, stored weights and caches. With `losses`, most of its dots
+    are heads.
     """
-    w = Writer(seed, f32, experts, generation)
+    w = Writer(seed, f32, experts, generation, losses)
     is_differentiated = w.chance(0.1 if generation else 0.5)
     tokens = (generation_steps if generation else softmaxes).tokens(w)
     last = _body(w, w.share(tokens), w.weighted({1: 6, 2: 3, 3: 1}), is_differentiated)
@@ -67,6 +68,8 @@ def _body(w, x, count, is_differentiated):
         del regions[_vmap]
     if w.generates:
         large = {generation_steps.dense: 3, generation_steps.attention: 2}
+    if w.has_losses:
+        large = {steps.dense: 1, loss_steps.loss: 8}
     small = {steps.pointwise: 3, steps.view: 3, steps.reduction: 2, steps.normalization: 1}
     depth = len(w.scopes) - 1
     for _ in range(count):
