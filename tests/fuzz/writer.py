@@ -29,8 +29,11 @@ class Scope:
 class Writer:
     """`dtype` is the type of the activations, and of most inputs."""
 
-    def __init__(self, seed, f32=False, experts=False, generation=False, losses=False):
+    def __init__(
+        self, seed, f32=False, experts=False, generation=False, losses=False, attention=False
+    ):
         self.has_experts, self.generates, self.has_losses = experts, generation, losses
+        self.has_attention = attention
         self.random = random.Random(seed)
         styles = {"pure": 6, "mixed": 3, "master weights": 1}
         self.style = self.weighted(styles) if f32 else "16 bits"

@@ -12,6 +12,7 @@ from xla_ws.bench.workloads import (
     copies,
     experts,
     float32,
+    forms,
     generation,
     kernels,
     layers,
@@ -74,6 +75,7 @@ SUITES = {
     "attention": Suite(
         "batch, sequence, heads, head dim", (*kernels.ATTENTIONS, *map(_layer, programs.ATTENTION))
     ),
+    "forms": Suite("batch, sequence, heads, head dim; or tokens, width, vocabulary", forms.CASES),
     "mixed": Suite("batch, sequence, heads, head dim", kernels.MIXED),
     "f32": Suite("sizes", float32.cases()),
     "moe": Suite("tokens, width, hidden, experts, top; or M, K, N, groups", experts.cases()),

@@ -32,6 +32,7 @@ def loaded_penalty(a):
 CAUSAL = {
     "a fill": lambda a: a.where(a.causal(), a.s, -1e9),
     "an infinite fill": lambda a: a.where(a.causal(), a.s, -math.inf),
+    "a mild fill": lambda a: a.where(a.causal(), a.s, -1e4),
     "the fill first": lambda a: a.where(is_future(a), -1e9, a.s),
     "a cap": lambda a: a.where(a.causal(), a.times(a.apply("tanh", a.s), 30), -1e9),
     "an added penalty": lambda a: a.apply("add", a.s, a.where(a.causal(), 0.0, -1e9)),
@@ -60,7 +61,7 @@ def test_nothing_is_dead_in_a_row_that_is_masked_whole():
 
 NO_MASK = {
     "plain scores": lambda a: a.s,
-    "a fill that a score could outweigh": lambda a: a.where(a.causal(), a.s, -1e4),
+    "a fill that a score could outweigh": lambda a: a.where(a.causal(), a.s, -100.0),
     "a positive fill": lambda a: a.where(a.causal(), a.s, 1e9),
     "a bias as large as the scores": lambda a: a.apply("add", a.s, a.load(HEAD, QUERY, KEY)),
     "a condition on the dot": lambda a: a.where(a.compare(a.s, ">", a.constant(0)), a.s, -1e9),

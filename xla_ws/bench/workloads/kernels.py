@@ -24,6 +24,7 @@ type _Shape = tuple[int, int, int, int]
 
 _CAP = 50.0
 _LONG, _SHORT = (2, 8192, 16, 128), (8, 2048, 32, 64)
+_WIDE = 2, 4096, 8, 256
 _PLAIN = ("full", _LONG), ("causal", _LONG), ("causal", _SHORT)
 
 
@@ -157,7 +158,7 @@ MATMULS = (
 )
 ATTENTIONS = tuple(
     _attention(*kernel, backward)
-    for kernel in (*_PLAIN, ("causal, tanh cap", _LONG))
+    for kernel in (*_PLAIN, ("causal, tanh cap", _LONG), ("causal", _WIDE))
     for backward in (False, True)
 )
 DECODINGS = (

@@ -191,7 +191,8 @@ def _forward_fusion(
 
     xla_passes = _XLA_PASSES_WITH_SOFTMAX if scores.has_softmax else _XLA_PASSES_WITHOUT_SOFTMAX
     gemms = tuple(map(Gemm.of, dots))
-    baseline = XlaBaseline(gemms, xla_passes * scores.first.bytes, epilogue_is_a_kernel=True)
+    size = scores.first.bytes
+    baseline = XlaBaseline(gemms, xla_passes * size, epilogue_is_a_kernel=True, spared_memory=size)
     return Fusion(spec, dots, inputs, tuple(y.live_out.node for y in outputs), baseline)
 
 
