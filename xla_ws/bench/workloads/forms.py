@@ -83,7 +83,7 @@ def _tangent(*shape: int) -> Program:
 
 
 def _wide_head(*shape: int) -> Program:
-    return _attend, normal(*[(shape, 1)] * 3)
+    return jax.nn.dot_product_attention, normal(*[(shape, 1)] * 3)
 
 
 def _head(tokens: int, width: int, vocab: int) -> list[tuple[tuple[int, int], float]]:
