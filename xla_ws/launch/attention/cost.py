@@ -5,6 +5,7 @@ from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.attention.tiling import AttentionTiling, depth
 from xla_ws.emitters.parts import placement, split_operands
 from xla_ws.fusion.analysis import operands
+from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import ChainedDot, Load
 from xla_ws.fusion.spec import KernelSpec
@@ -12,7 +13,7 @@ from xla_ws.launch import roofline
 from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.launch.roofline import ISSUE_SLOTS, L2_BYTES_WITH_ALL, LAUNCH, OPERAND_BYTES
 from xla_ws.targets.cards import Card
-from xla_ws.targets.limits import WIDEST_PAIRED_ACCUMULATOR
+from xla_ws.targets.limits import MAX_HEAD_DIMENSION, WIDEST_PAIRED_ACCUMULATOR
 from xla_ws.targets.mma import MMA_ROWS
 from xla_ws.utils.integers import ceil_div
 
@@ -64,6 +65,10 @@ def _step_cycles(
     spec: KernelSpec, p: AttentionParameters, card: Card, slots_per_score: int
 ) -> float:
     scores = p.tile_m * p.tile_n
+    if isinstance(spec, AttentionSpec) and _is_wide(spec):
+        # So long a dot hides the softmax. `P @ V` reads P from registers, and has the full rate.
+        first = roofline.mma_cycles(scores * depth(spec.contracted), p, card)
+        return first + scores * depth(spec.features) / card.fmas
     multiplying = roofline.mma_cycles(scores * _multiplications_per_score(spec), p, card)
     arithmetic = scores * (slots_per_score + _SOFTMAX_SLOTS) / ISSUE_SLOTS
     if p.warpgroups > 1:
@@ -80,6 +85,10 @@ def _step_cycles(
             slots = operands.slots(load, load.source.axes) + _SLOTS_TO_DECODE
             computing += elements * slots / ISSUE_SLOTS
     return max(computing + _STEP_CYCLES, loading, _adding_cycles(spec, tiling, p))
+
+
+def _is_wide(spec: AttentionSpec) -> bool:
+    return extent(spec.contracted) > MAX_HEAD_DIMENSION and not spec.is_decoding
 
 
 def _adding_cycles(spec: KernelSpec, tiling: AttentionTiling, p: AttentionParameters) -> float:
