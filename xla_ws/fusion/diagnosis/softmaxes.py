@@ -6,6 +6,7 @@ from xla_ws.fusion.analysis.region import is_used
 from xla_ws.fusion.diagnosis.purpose import Purpose
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.hlo.graph import Node
+from xla_ws.utils.closure import closure
 
 _ELSEWHERE, _SECOND_PASS = "scores-used-elsewhere", "second-pass"
 _TWO_PASSES = "it takes a second pass over logits that are scaled, capped or biased"
@@ -58,14 +59,15 @@ def _readers(scores: Scores) -> dict[Node, list[Node]]:
     for node in scores.tile:
         for user in node.users:
             if user not in ours and is_used(user):
-                readers.setdefault(_past_views(user), []).append(node)
+                for reader in _past_views(user):
+                    readers.setdefault(reader, []).append(node)
     return readers
 
 
-def _past_views(node: Node) -> Node:
-    while node.is_view and len(node.users) == 1:
-        (node,) = node.users
-    return node
+def _past_views(node: Node) -> list[Node]:
+    """A view reads nothing itself, so its own users stand in its place."""
+    reached = closure([node], lambda x: x.users if x.is_view else ())
+    return [x for x in reached if not x.is_view]
 
 
 def _named(reader: Node) -> str:
