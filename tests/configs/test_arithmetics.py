@@ -126,7 +126,7 @@ def test_an_attribute_that_was_written_for_the_narrowed_form_steers_no_other(pat
     [
         (128, 2048, 2048, {"scaled f16"}),
         (4, 2048, 2048, {"in two parts"}),
-        (8192, 1, 16384, {"scaled f16", "in two parts"}),
+        (8192, 2, 16384, {"scaled f16", "in two parts"}),
     ],
 )
 def test_the_tuner_lists_each_form_until_one_is_taken(heads, queries, keys, expected, path):

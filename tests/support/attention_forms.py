@@ -102,6 +102,7 @@ STATISTICS = {
     "each head's greatest": _logging(lambda s: causal(s).max((0, 2, 3))),
     "the greatest before the mask": _logging(jnp.max),
     "the greatest magnitude": _logging(lambda s: abs(s).max((-2, -1))),
+    "the greatest of merged heads": _logging(lambda s: s.reshape(BATCH * HEADS, -1).max(1)),
     "the least": _logging(jnp.min),
     "the mean square": _logging(lambda s: (s * s).mean()),
     "the entropy": _logging(_entropy),
@@ -133,11 +134,19 @@ def _tangent(function):
     return form
 
 
+def _mean_flow(length):
+    def loss(q, k, v, *directions):
+        y, tangent = jax.jvp(attend, (q, k, v), directions)
+        return ((y - lax.stop_gradient(tangent)).astype(F32) ** 2).sum()
+
+    return jax.grad(loss, (0, 1, 2)), _tangent(attend)(length)[1]
+
+
 SUMS_OF_DOTS = {
     "one scale": _latent(lambda a, b: (a + b) * 48**-0.5),
     "two scales": _latent(lambda a, b: a * 32**-0.5 + b / 4),
     "two scales, in f32": _latent(lambda a, b: b / 4 + a * 32**-0.5, F32, gradients=False),
-    "a tangent": _tangent(attend),
+    "the gradient beside a tangent": _mean_flow,
     "dot_product_attention's tangent": _tangent(jax.nn.dot_product_attention),
 }
 

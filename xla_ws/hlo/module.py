@@ -11,6 +11,7 @@ from jax.extend.mlir.dialects import func, sdy, stablehlo
 from xla_ws import jax_internals
 from xla_ws.errors import Reason
 from xla_ws.hlo import annotations, decode, flow, frontend, walk
+from xla_ws.hlo.caches import stacked_caches
 from xla_ws.hlo.canonicalize import (
     constants,
     dot_sums,
@@ -22,7 +23,7 @@ from xla_ws.hlo.canonicalize import (
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.overview import census, outline
 from xla_ws.hlo.reader import BlockReader
-from xla_ws.hlo.regions import barriers, edit, opening, stacked_caches
+from xla_ws.hlo.regions import barriers, edit, opening
 from xla_ws.hlo.routing import combine, moves
 from xla_ws.hlo.safeguards import alignment
 from xla_ws.hlo.safeguards.logits import LogitCopies

@@ -15,7 +15,7 @@ needs no gradient, and runs before them.
 """
 
 import enum
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from xla_ws.errors import Reason, Refusal
@@ -46,7 +46,7 @@ _XLA_PASSES = 5
 """How often XLA's backward pass reads or writes an array as large as S, apart from its dots."""
 _XLA_STATISTICS_PASSES = 1
 _NO_SUCH_REDUCTION = Reason(
-    "scores-reduced", "its backward pass has a reduction that tiles cannot do"
+    "scores-reduced", "it reduces its scores or their gradient in a way that tiles cannot"
 )
 
 
@@ -74,27 +74,14 @@ def fuse(
     dq: Dq,
 ) -> list[Fusion]:
     """The kernels that give `outputs`, in the order in which they run."""
-    if not outputs:
-        return []
-    statistics = [y for y in outputs if _is_a_statistic(scores, y)]
-    gradients = [y for y in outputs if y not in statistics]
-    sources = [y.live_out.source for y in gradients]
-    dots = [x for x in (scores.gradient, *sources) if x is not None and x.op == "dot"]
-    passes = (statistics, [scores.first], _XLA_STATISTICS_PASSES), (gradients, dots, _XLA_PASSES)
-    return [
-        fusion
-        for wanted, own_dots, xla_passes in passes
-        if wanted
-        for fusion in _one_pass(
-            scores,
-            cutter,
-            wanted,
-            own_dots[0],
-            dependence.available_to(own_dots),
-            xla_passes,
-            dq,
-        )
-    ]
+    fusions = []
+    if statistics := [y for y in outputs if _is_a_statistic(scores, y)]:
+        fusions += _one_pass(scores, cutter, statistics, [scores.first], dependence, dq)
+    if gradients := [y for y in outputs if y not in statistics]:
+        sources = scores.gradient, *(y.live_out.source for y in gradients)
+        dots = [x for x in sources if x is not None and x.op == "dot"]
+        fusions += _one_pass(scores, cutter, gradients, dots, dependence, dq)
+    return fusions
 
 
 def _is_a_statistic(scores: Scores, y: Output) -> bool:
@@ -105,11 +92,13 @@ def _one_pass(
     scores: Scores,
     cutter: Cutter,
     outputs: Sequence[Output],
-    first_dot: Node,
-    is_available: Callable[[Node], bool],
-    xla_passes: int,
+    dots: Sequence[Node],
+    dependence: Dependence,
     dq: Dq,
 ) -> list[Fusion]:
+    """The kernels of the statistics, whose `dots` are the scores alone, or of the gradients."""
+    first_dot, is_available = dots[0], dependence.available_to(dots)
+    xla_passes = _XLA_STATISTICS_PASSES if first_dot is scores.first else _XLA_PASSES
     extracted = cutter.extracted
     reductions = _reductions_of_tiles(cutter, outputs)
     queries = _query_axes(extracted.expression, extracted.keys, reductions.values())

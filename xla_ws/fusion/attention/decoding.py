@@ -36,8 +36,8 @@ def marked(fusion: Fusion) -> Fusion:
 
 def checked(fusion: Fusion) -> Fusion:
     """A forward pass that cannot have wide heads: it has a backward pass, or f32 operands."""
-    if max(fusion.spec.sizes["k"], fusion.spec.sizes["v"]) > MAX_HEAD_DIMENSION:
-        raise Refusal("wide-head", f"its head dimension is over {MAX_HEAD_DIMENSION}")
+    if (head := max(fusion.spec.sizes["k"], fusion.spec.sizes["v"])) > MAX_HEAD_DIMENSION:
+        raise Refusal("wide-head", f"its head dimension of {head} is over {MAX_HEAD_DIMENSION}")
     return fusion
 
 
@@ -48,7 +48,9 @@ def _with_narrow_features(spec: AttentionSpec) -> AttentionSpec:
     (features, *others), dot = spec.features, spec.chained_dot
     if others or features.size % 2 or features.size > 2 * MAX_HEAD_DIMENSION:
         raise Refusal(
-            "wide-head", f"its values have more than {2 * MAX_HEAD_DIMENSION} features, or odd ones"
+            "wide-head",
+            f"the {extent(spec.features)} features of its values are over {MAX_HEAD_DIMENSION},"
+            " and cannot be read as two halves that fit",
         )
     half, within = Axis("feature", features.size // 2, 2), Axis("feature", 1, features.size // 2)
     cut = indexing.with_axes(spec, lambda axis: (half, within) if axis == features else (axis,))

@@ -135,13 +135,12 @@ def _mask_of_scores(expression: Expression, probability: Probability, least: flo
     safe_margin = min(max(far, 4 * reach.of_any_dot(expression, score)), F32_MAX)
     smallest_fill = min(map(abs, fills.values()), default=math.inf)
     is_always_safe = from_fills.issuperset(penalties) and smallest_fill > safe_margin
-    if smallest_fill <= far:
-        far = _FILL_MARGIN * smallest_fill
+    checked_margin = far if smallest_fill > far else _FILL_MARGIN * smallest_fill
     return Mask(
         score,
         tuple(conditions),
         _axes_apart_from_dots(expression, score),
-        margin=safe_margin if is_always_safe else far,
+        margin=safe_margin if is_always_safe else checked_margin,
         safe_margin=safe_margin,
         only_replaces=_only_replaces(expression, score),
     )

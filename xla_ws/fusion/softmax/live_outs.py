@@ -25,11 +25,7 @@ from xla_ws.utils.closure import closure
 
 _NARROWINGS = [(dtypes.F32, half) for half in dtypes.HALVES]
 
-ELSEWHERE = Reason(
-    "scores-used-elsewhere",
-    "its scores or probabilities are used elsewhere too (for a gradient, write `jit(grad(f))`;"
-    " in a `scan` that `unroll` does not divide, use `jax.checkpoint`)",
-)
+ELSEWHERE = Reason("scores-used-elsewhere", "its scores or probabilities are used elsewhere too")
 _OTHER_AXIS = Reason("scores-reduced", "its scores are reduced along another axis than the keys")
 NO_SUM = Reason("softmax-form", "nothing sums over its keys")
 
@@ -90,8 +86,8 @@ def extract(scores: Scores) -> Extracted:
     """Raises `Refusal` if some value cannot stay in the tile."""
     dot, side = next(iter(scores.chained_dots.items()))
     depths = [dot_nodes.sizes(x).k for x in (scores.first, scores.gradient) if x is not None]
-    if max(_width(dot, side), *depths) > _widest_head(scores):
-        raise Refusal("wide-head", f"its head dimension is over {MAX_HEAD_DIMENSION}")
+    if (head := max(_width(dot, side), *depths)) > (widest := _widest_head(scores)):
+        raise Refusal("wide-head", f"its head dimension of {head} is over {widest}")
     space = Space(scores=scores.first.shape)
     try:
         return space.refined_for(lambda: _Search(scores, space).extract())

@@ -1,4 +1,4 @@
-"""Makes one dot of two that are added in a softmax's scores, or in their tangent.
+"""Makes one dot of two that are added in attention's scores, their tangent or a loss's logits.
 
     q1 @ k1.T + q2 @ k2.T    ->    concatenate([q1, q2]) @ concatenate([k1, k2]).T
 
@@ -104,13 +104,18 @@ class _Term:
 def _step(op: ir.Operation) -> tuple[ir.Value, float] | None:
     """For an operation that only moves, widens or scales an operand: that, and the scale."""
     name = decode.name_of(op)
-    if name == "transpose" or (name == "convert" and decode.array_type(op.result)[1] == dtypes.F32):
+    if name == "transpose" or (name == "convert" and _loses_nothing(op)):
         return op.operands[0], 1
     if name in ("multiply", "divide") and (number := flow.number(op.operands[1])):
         return op.operands[0], number if name == "multiply" else 1 / number
     if name == "multiply" and (number := flow.number(op.operands[0])):
         return op.operands[1], number
     return None
+
+
+def _loses_nothing(convert: ir.Operation) -> bool:
+    source, target = (decode.array_type(x)[1] for x in (convert.operands[0], convert.result))
+    return target in (source, dtypes.F32)
 
 
 def _sum_after(op: ir.Operation) -> ir.Operation | None:

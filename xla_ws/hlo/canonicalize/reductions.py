@@ -8,7 +8,8 @@ The gradient of a bias that layers share is summed in each layer, and a greatest
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -19,8 +20,9 @@ from xla_ws.hlo.canonicalize import tiles
 _ONE_OPERAND = "convert", "negate", "reshape", "transpose"
 
 
-def split_sums_of_layers(block: ir.Block) -> None:
-    layers = _Layers(block)
+def split_sums_of_layers(softmaxes: Sequence[tiles.Softmax]) -> bool:
+    """Says whether it has split any. It leaves the old operations unused."""
+    layers = _Layers(softmaxes)
     sums = [op for op in layers.reductions if layers.is_a_sum(op.operands[0])]
     for op in sums:
         with ir.InsertionPoint(op), op.location:
@@ -28,29 +30,24 @@ def split_sums_of_layers(block: ir.Block) -> None:
             for other in others:
                 total = stablehlo.add(total, other)
         frontend.replace(op, total)
-    if sums:
-        flow.erase_unused(block)
+    return bool(sums)
 
 
-def reduce_keys_first(block: ir.Block) -> None:
-    for exponential in tiles.exponentials(block):
-        softmax = tiles.Softmax.around(exponential)
-        if softmax is None:
-            continue
-        for value in softmax.forward:
-            if value.type.shape == exponential.type.shape:
-                for op in dict.fromkeys(flow.users(value)):
-                    _by_rows(_as_maximum(op) if _is_a_minimum(op) else op, softmax.keys)
+def reduce_keys_first(softmax: tiles.Softmax) -> None:
+    for value in softmax.forward:
+        if keys := _keys_of(value, softmax):
+            for op in dict.fromkeys(flow.users(value)):
+                _by_rows(_as_maximum(op) if _is_a_minimum(op) else op, keys)
 
 
 class _Layers:
-    """Knows the softmaxes from which each value of a block follows, element for element."""
+    """Knows the softmaxes from which each value follows, element for element."""
 
-    def __init__(self, block: ir.Block) -> None:
+    def __init__(self, softmaxes: Sequence[tiles.Softmax]) -> None:
         self._softmaxes: dict[ir.Value, set[ir.Value]] = collections.defaultdict(set)
-        for exponential in tiles.exponentials(block):
-            for value in tiles.after(exponential):
-                self._softmaxes[value].add(exponential)
+        for softmax in softmaxes:
+            for value in tiles.after(softmax.exponential):
+                self._softmaxes[value].add(softmax.exponential)
 
     @property
     def reductions(self) -> list[ir.Operation]:
@@ -121,16 +118,39 @@ def _as_maximum(op: ir.Operation) -> ir.Operation:
     return greatest.owner.operation
 
 
-def _by_rows(op: ir.Operation, keys: tuple[int, ...]) -> None:
+class _Keys(NamedTuple):
+    """Where the keys lie in a value, once it has that `shape`."""
+
+    shape: list[int]
+    dimensions: tuple[int, ...]
+
+
+def _keys_of(value: ir.Value, softmax: tiles.Softmax) -> _Keys | None:
+    """A reshape may have merged them with the dimensions before, which adds one to the shape."""
+    shape, own = value.type.shape, softmax.exponential.type.shape
+    if shape == own:
+        return _Keys(shape, softmax.keys)
+    if softmax.keys != (len(own) - 1,) or shape[-1] % own[-1]:
+        return None
+    merged = [] if shape[-1] == own[-1] else [shape[-1] // own[-1]]
+    shape = [*shape[:-1], *merged, own[-1]]
+    return _Keys(shape, (len(shape) - 1,))
+
+
+def _by_rows(op: ir.Operation, keys: _Keys) -> None:
     """Splits a sum or a maximum that runs over the keys and more."""
     name, attributes = decode.meaning_of(op)
-    if name != "reduce" or not set(keys) < set(attributes["dimensions"]):
+    if name != "reduce":
         return
     (value, start), reducer = op.operands, attributes["reducer"]
-    kept = [d for d in range(value.type.rank) if d not in keys]
-    others = [n for n, d in enumerate(kept) if d in attributes["dimensions"]]
+    last = value.type.rank - 1
+    reduced = [d for d in range(len(keys.shape)) if min(d, last) in attributes["dimensions"]]
+    if not set(keys.dimensions) < set(reduced):
+        return
+    kept = [d for d in range(len(keys.shape)) if d not in keys.dimensions]
+    others = [n for n, d in enumerate(kept) if d in reduced]
     with ir.InsertionPoint(op), op.location:
-        rows = build.reduce(reducer, value, start, keys)
+        rows = build.reduce(reducer, build.reshaped(value, keys.shape), start, keys.dimensions)
         frontend.replace(op, build.reduce(reducer, rows, start, others))
     op.erase()
 

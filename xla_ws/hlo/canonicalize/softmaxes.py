@@ -3,7 +3,16 @@
 from jax.extend.mlir import ir
 
 from xla_ws.hlo import flow
-from xla_ws.hlo.canonicalize import concatenations, one_hots, picks, reductions, slices, updates
+from xla_ws.hlo.canonicalize import (
+    concatenations,
+    one_hots,
+    picks,
+    reductions,
+    slices,
+    tangents,
+    tiles,
+    updates,
+)
 from xla_ws.hlo.canonicalize.losses import factors, far_maxima, order, products, projections
 
 
@@ -21,10 +30,20 @@ def prepare(block: ir.Block, names: set[str]) -> None:
         one_hots.close_sums(block)
         slices.widen_softmaxes(block)
         one_hots.close_sums(block)  # Widening builds sums of its own.
-        reductions.split_sums_of_layers(block)
-        reductions.reduce_keys_first(block)
+        _finish_attention(block)
         if losses:
             _finish_losses(block)
+
+
+def _finish_attention(block: ir.Block) -> None:
+    softmaxes = tiles.softmaxes(block)
+    for softmax in softmaxes:
+        reductions.reduce_keys_first(softmax)
+    if reductions.split_sums_of_layers(softmaxes):
+        flow.erase_unused(block)
+        softmaxes = tiles.softmaxes(block)
+    for softmax in softmaxes:
+        tangents.separate(softmax)
 
 
 def _finish_losses(block: ir.Block) -> None:

@@ -9,10 +9,11 @@ atomic additions, which then wait for each other, and in 16 bits also lose most 
 import math
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import sdy, stablehlo
 
 from xla_ws import dtypes
 from xla_ws.hlo import build, decode, frontend, walk
+from xla_ws.hlo.sharding import hints
 
 _CROWDED = 256
 """The updates to each element of a table, on average, from which copies pay."""
@@ -40,7 +41,22 @@ def _is_crowded(op: ir.Operation) -> bool:
         and not numbers.input_batching_dims
         and 0 < _CROWDED * decode.size(table) <= decode.size(updates)
         and decode.size(indices) < 2**31
+        and not _is_summed_across_devices(op)
     )
+
+
+def _is_summed_across_devices(op: ir.Operation) -> bool:
+    """XLA would then all-reduce every copy."""
+    _, indices, updates = op.operands
+    listed = set(range(updates.type.rank)).difference(_numbers(op).update_window_dims)
+    return bool(_sharded_dimensions(indices) or _sharded_dimensions(updates) & listed)
+
+
+def _sharded_dimensions(value: ir.Value) -> set[int]:
+    if (hint := hints.of(value)) is None:
+        return set()
+    dimensions = map(sdy.DimensionShardingAttr, sdy.TensorShardingAttr(hint).dimension_shardings)
+    return {d for d, x in enumerate(dimensions) if x.axes}
 
 
 def _spread(op: ir.Operation) -> ir.Value:

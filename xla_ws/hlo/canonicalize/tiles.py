@@ -1,6 +1,6 @@
 """Finds the values around a softmax that have the size of its scores, before a block is read.
 
-Nothing is proven. The rewrites that ask are right wherever they apply.
+Nothing is proven. A wrong guess changes only the order in which a program rounds.
 """
 
 from collections.abc import Iterable, Iterator
@@ -59,6 +59,11 @@ def before(value: ir.Value) -> Values:
 class Softmax:
     """One of attention, whose probabilities go on into a dot."""
 
+    scores: ir.Value
+    """The result of its first dot."""
+    exponential: ir.Value
+    joining: tuple[ir.Value, ...]
+    """The results of the other dots that its tile meets, such as dP."""
     keys: tuple[int, ...]
     """The dimensions of the exponential that it sums over."""
     forward: Values
@@ -70,8 +75,8 @@ class Softmax:
         if len(dots) != 1:
             return None
         tile = after(dots[0])
-        others = (y for x in tile for y in _dots_joining(x, tile))
-        backward = {x for dot in dict.fromkeys(others) for x in after(dot)}
+        joining = tuple(dict.fromkeys(y for x in tile for y in _dots_joining(x, tile)))
+        backward = {x for dot in joining for x in after(dot)}
         forward = {x: None for x in tile if x not in backward}
         probabilities = [x for x in after(exponential) if x in forward]
         users = [(x, decode.meaning_of(op)) for x in probabilities for op in flow.users(x)]
@@ -82,7 +87,11 @@ class Softmax:
         )
         keys = min(sums, key=len, default=None)
         is_attention = any(name == "dot" for _, (name, _) in users)
-        return cls(keys, forward) if keys and is_attention else None
+        return cls(dots[0], exponential, joining, keys, forward) if keys and is_attention else None
+
+
+def softmaxes(block: ir.Block) -> list[Softmax]:
+    return list(filter(None, map(Softmax.around, exponentials(block))))
 
 
 def _dots_joining(value: ir.Value, tile: Values) -> Iterator[ir.Value]:

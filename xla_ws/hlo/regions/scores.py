@@ -24,7 +24,7 @@ def find(values: Iterable[ir.Value]) -> list[Values]:
     found = []
     for first_dot in dict.fromkeys(filter(None, map(flow.dot_before, values))):
         if _is_short(first_dot):
-            scores = _following(first_dot.result)
+            scores = following(first_dot.result)
             if _has_a_softmax(scores) or _looks_like_heads(first_dot):
                 found.append(scores)
     return found
@@ -40,7 +40,7 @@ def second_dots(scores: Iterable[ir.Value]) -> list[ir.Value]:
 
 
 def starts_a_softmax(value: ir.Value) -> bool:
-    return "exponential" in map(decode.made_by, _following(value))
+    return "exponential" in map(decode.made_by, following(value))
 
 
 def is_a_residual(value: ir.Value) -> bool:
@@ -61,7 +61,7 @@ def _is_short(dot: ir.Operation) -> bool:
 
 def _has_a_softmax(scores: Values) -> bool:
     """A forward pass whose output nothing needs has its only softmax behind a barrier."""
-    behind = (z for x in scores for y in _past_barriers(x) for z in _following(y))
+    behind = (z for x in scores for y in _past_barriers(x) for z in following(y))
     return {"exponential", "reduce"} <= set(map(decode.made_by, (*scores, *behind)))
 
 
@@ -72,7 +72,7 @@ def _looks_like_heads(dot: ir.Operation) -> bool:
     return bool(batch) and grows and flow.feeds_a_dot(dot.result)
 
 
-def _following(start: ir.Value) -> Values:
+def following(start: ir.Value) -> Values:
     """What follows element for element, through reductions, and by broadcasts back to its size."""
 
     def results(x: ir.Value) -> Iterator[ir.Value]:

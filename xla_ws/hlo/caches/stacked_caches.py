@@ -17,9 +17,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws.hlo import build, decode, flow, frontend, walk
+from xla_ws.hlo.caches import layer_indices
 from xla_ws.hlo.graph import Start
 from xla_ws.hlo.idioms import indexed
-from xla_ws.hlo.regions import counters, edit, layer_indices, reshapes
+from xla_ws.hlo.regions import counters, edit, reshapes
 from xla_ws.utils.closure import closure
 
 type _Place = tuple[int | ir.Value, ...]

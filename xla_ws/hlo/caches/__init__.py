@@ -1,0 +1,1 @@
+"""Rewrites that let a loop update a stack of KV caches in place."""
