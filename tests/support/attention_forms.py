@@ -33,15 +33,21 @@ def attend(q, k, v):
     return mix(causal(scores(q, k)), v)
 
 
-def _sharing(bias_of, *shape, layers=2, layer=lambda f: f):
+def _sharing(bias_of, *shape, layers=2, is_scanned=False):
     """Layers that add one bias, which `bias_of` makes from a learned array and the lengths."""
 
     def form(length):
         def model(learned, x, lengths):
             is_token = jnp.arange(length) < lengths[:, None, None, None]
             bias = bias_of(learned, is_token)
+
+            def layer(x, _=None):
+                return x + mix(scores(x, x) / 2 + bias, x), None
+
+            if is_scanned:
+                return lax.scan(jax.checkpoint(layer), x, length=layers)[0]
             for _ in range(layers):
-                x += layer(lambda x, bias: mix(scores(x, x) / 2 + bias, x))(x, bias)
+                x, _ = layer(x)
             return x
 
         learned = normal(3, *(length if size is None else size for size in shape))
@@ -58,7 +64,7 @@ def _buckets(length):
 
 def _from_a_table(table, is_token):
     bias = table[_buckets(is_token.shape[-1])].transpose(2, 0, 1)
-    return bias + jnp.where(is_token, 0, -1e9).astype(BF16)
+    return bias.astype(F32) + jnp.where(is_token, 0, -1e9)
 
 
 def _taken_by_heads(table, is_token):
@@ -72,8 +78,8 @@ def _slopes(slopes, is_token):
 
 SHARED_BIASES = {
     "a table plus padding": _sharing(_from_a_table, 8, HEADS),
-    "a table by heads, under a where": _sharing(_taken_by_heads, HEADS, 8, layers=3),
-    "a table, in checkpointed layers": _sharing(_from_a_table, 8, HEADS, layer=jax.checkpoint),
+    "a table by heads, under a where": _sharing(_taken_by_heads, HEADS, 8),
+    "a table, in a scan": _sharing(_from_a_table, 8, HEADS, is_scanned=True),
     "learned slopes": _sharing(_slopes, HEADS),
 }
 

@@ -288,6 +288,8 @@ class Module:
             off_limits = _pinned("region", pin)
         for block in walk.blocks(parent):
             names = {op.name for op in walk.operations(block)}
+            if "stablehlo.scatter" in names and not off_limits:
+                tables.spread_scatters(block)
             if names.intersection(walk.ALL_DOTS):
                 yield _with_unhandled_types(self._read_block(block, names, off_limits, mesh))
             for op in walk.operations(block):
@@ -300,8 +302,6 @@ class Module:
         if off_limits:
             return BlockReader(block, off_limits, mesh)
         softmaxes.prepare(block, names)
-        if "stablehlo.scatter" in names:
-            tables.spread_scatters(block)
         if mesh and mesh.free:
             return LocalReader(block, mesh, self._meshes)
         if walk.CHLO_RAGGED_DOT in names:

@@ -125,10 +125,10 @@ def test_only_a_head_with_large_scores_is_flagged():
 
 
 @pytest.mark.parametrize(
-    "fill, is_flagged", [(-math.inf, False), (-(2.0**40), False), (-1e6, True)]
+    "fill, is_flagged", [(-math.inf, False), (-(2.0**40), False), (-3e3, True)]
 )
 def test_a_row_of_fills_is_flagged_only_if_it_can_lie_in_an_unmasked_block(fill, is_flagged):
-    """The first row is masked whole. -1e6 is too near to count as a mask."""
+    """The first row is masked whole. -3e3 is too near to count as a mask."""
     a = Backward(lambda a: a.where(a.compare(a.position(KEY), "<", a.position(QUERY)), a.s, fill))
     *_, flags = SPACE.evaluate(shortened(a, ds_as_a_product(a)), a.inputs)
     assert (flags == is_flagged).all()

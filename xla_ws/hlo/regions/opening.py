@@ -7,7 +7,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws.hlo import frontend, walk
-from xla_ws.hlo.regions import barriers, captures, edit, reshapes, saved, shard_maps
+from xla_ws.hlo.regions import accumulators, barriers, captures, edit, reshapes, saved, shard_maps
 from xla_ws.hlo.regions.pairings import PAIRINGS
 from xla_ws.hlo.regions.pairs import Pair, if_worth_joining
 from xla_ws.hlo.sharding import shardy
@@ -38,7 +38,7 @@ def _open(block: ir.Block) -> Iterator[Pair]:
     # Show what passes between regions.
     reshapes.unstack(block)
     for op in _with_a_dot(block, "stablehlo.while"):
-        captures.capture_invariants(op)
+        accumulators.sum_inside(captures.capture_invariants(op))
     for op in _with_a_dot(block, shardy.MANUAL):
         shard_maps.sink_constants(op)
 
