@@ -1,12 +1,17 @@
 """Attention with shared biases, statistics, several dots, updated masks and branches."""
 
+import functools
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
 
 import xla_ws
+from tests.fuzz import campaign
+from tests.fuzz.generator import generate
 from tests.support import attention_forms as forms
 from tests.support.harness import (
     BF16,
@@ -15,6 +20,7 @@ from tests.support.harness import (
     check_each,
     fused,
     kernel_of,
+    rewritten,
     spec,
     with_gradients,
 )
@@ -81,3 +87,22 @@ def test_entries_for_a_kernel_each_keep_a_wide_heads_gradients_apart(tmp_path):
     path.write_text(json.dumps({"version": 2, **key, "parameters": {"tile_n": 32}}))
     fusions = xla_ws.inspect(program, *args, configs=path).fusions
     assert len(fusions) == 4 and fusions[-1].bound.parameters.tile_n == 32
+
+
+def test_a_scatter_that_is_summed_across_devices_is_not_spread():
+    """XLA would all-reduce every copy of the table."""
+
+    def has_copies(axis):
+        sharding = jax.NamedSharding(Mesh(jax.devices("cpu"), "d"), jax.P(axis))
+        shapes = ((64, 64), jnp.int32), ((64, 64, 2), BF16)
+        args = (jax.ShapeDtypeStruct(*x, sharding=sharding) for x in shapes)
+        return "16x8x2xf32" in rewritten(table_gradient, *args, force=True)
+
+    assert has_copies(None) and not has_copies("d")
+
+
+def test_random_programs_meet_the_contract():
+    attempt = functools.partial(campaign.attempt, attention=True)
+    for outcome in campaign.outcomes([0, 1], workers=1, limit=300, task=attempt):
+        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, attention=True)}"
+        assert "attention" in outcome.kinds
