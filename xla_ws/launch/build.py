@@ -26,6 +26,7 @@ from xla_ws.launch.kinds import family_of
 from xla_ws.launch.scaled.chunks import ScaledChunks
 from xla_ws.launch.scaled.function import WithFallback
 from xla_ws.targets.cards import Card
+from xla_ws.utils import progress
 
 _SELF_CONTAINED = mlir.LoweringParameters(hoist_constants_as_args=False)
 """JAX would turn a large constant, such as a block map, into an argument that no call passes."""
@@ -53,6 +54,7 @@ def build_all(choices: Iterable[Choice], platform: str, simulate: bool) -> list[
             if key not in futures:
                 futures[key] = pool.submit(_build, *key, platform, simulate)
             result.append(futures[key])
+        progress.wait(futures.values(), "xla_ws is building kernels")
     return result
 
 

@@ -1,11 +1,18 @@
 """A progress bar on standard error. It shows only on a terminal, and goes when it is done."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from concurrent import futures
 from dataclasses import dataclass
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+PATIENCE = 3.0
+"""The seconds for which `wait` shows nothing."""
+
+_open_bars: list[Progress] = []
 
 
 @dataclass(frozen=True)
@@ -31,4 +38,21 @@ def bar(total: int) -> Iterator[Bar]:
         redirect_stdout=False,
         disable=not console.is_terminal,
     ) as progress:
-        yield Bar(progress, progress.add_task("", total=total))
+        _open_bars.append(progress)
+        try:
+            yield Bar(progress, progress.add_task("", total=total))
+        finally:
+            _open_bars.remove(progress)
+
+
+def wait(jobs: Collection[futures.Future[Any]], text: str) -> None:
+    """Waits for the jobs, under a bar if they are slow and no other bar has the terminal's line."""
+    done, pending = futures.wait(jobs, PATIENCE)
+    if not pending or _open_bars:
+        futures.wait(pending)
+        return
+    with bar(len(jobs)) as shown:
+        finishing = futures.as_completed(pending)
+        for count in range(len(done), len(jobs)):
+            shown.describe(f"{text}: {count} of {len(jobs)}", count)
+            next(finishing)
