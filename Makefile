@@ -11,8 +11,8 @@ MATCHING := xla_gpu jax_features plan pointwise special_functions frontend_attri
 # From the files that mostly test kernels, the tests that depend on JAX's spellings.
 SPELLINGS := \
 	$(addprefix $(call tests,attention_backward)::test_, \
-		each_program_is_two_kernels_and_meets_the_contract softmax_with_its_custom_jvp \
-		at_full_size_it_fuses_by_default_and_in_place) \
+		softmax_with_its_custom_jvp at_full_size_it_fuses_by_default_and_in_place) \
+	$(call tests,attention_forms)::test_every_dot_fuses_and_no_scores_reach_memory \
 	$(addprefix $(call tests,cross_entropy)::test_, \
 		each_program_meets_the_contract each_spelling_and_its_gradient_meet_the_contract) \
 	$(call tests,regions)::test_no_scores_are_left_and_the_gradient_meets_the_contract

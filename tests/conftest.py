@@ -29,9 +29,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache."""
+    """Tests neither read nor fill the user's cache. The workers of one run share theirs."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_WS_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("XLA_WS_CACHE_DIR", str(shared / "kernels"))
         yield
 
 

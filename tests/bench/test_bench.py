@@ -130,8 +130,14 @@ def test_the_moe_suite_is_checked_and_raced_at_a_tiny_size(command, monkeypatch)
 
 
 def test_the_f32_suite_is_checked_and_raced_at_a_tiny_size(command, monkeypatch):
-    names = [case.name for case in SUITES["f32"].cases]
-    monkeypatch.setitem(SUITES, "f32", Suite("sizes", float32.cases("tiny")))
+    tiny = float32.cases("tiny")
+    assert [case.name for case in tiny] == [case.name for case in SUITES["f32"].cases]
+    names = ["attention, with backward, highest", "x @ w", "MLP, with backward, rows of 1e±15"]
+    raced = tuple(next(case for case in tiny if case.name == name) for name in names)
+    for case in tiny:
+        function, types = abstract(case.program)
+        assert jax.tree.leaves(jax.eval_shape(function, *types))
+    monkeypatch.setitem(SUITES, "f32", Suite("sizes", raced))
     if not ON_GPU:  # XLA has no TF32 on a CPU, so its error there is no yardstick.
         monkeypatch.setattr(accuracy, "contract", accuracy.same_function)
     status, out, err = command("f32", "--json")

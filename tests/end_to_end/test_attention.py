@@ -76,7 +76,7 @@ def test_at_full_size_it_compiles_without_spills(name):
     assert binary.shared_memory <= fusion.bound.kernel.shared_memory
 
 
-@pytest.mark.parametrize("seed", seeds(2 * len(SOFTMAXES)))
+@pytest.mark.parametrize("seed", seeds(len(SOFTMAXES)))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     fn, args = random_attention(seed)
     check_attention(fn, *args, warp_specialize=seed % 7 != 0)

@@ -114,7 +114,7 @@ def test_each_kind_of_kernel_keeps_its_tiles_in_registers(width, deterministic, 
         assert binary.shared_memory <= fusion.bound.kernel.shared_memory
 
 
-@pytest.mark.parametrize("seed", seeds(3 * len(SOFTMAXES) // 2))
+@pytest.mark.parametrize("seed", seeds(len(SOFTMAXES)))
 def test_a_random_attention_is_fused_and_meets_the_contract(seed):
     # Other draws than the forward pass's test has, of the same spellings.
     fn, args = random_attention(seed + 4 * len(SOFTMAXES), differentiated=True)

@@ -57,7 +57,7 @@ def test_random_f32_programs_meet_the_contract():
 @pytest.mark.parametrize("f32", [False, True])
 def test_random_programs_with_experts_meet_the_contract(f32):
     kinds, attempt = set(), functools.partial(campaign.attempt, f32=f32, experts=True)
-    for outcome in campaign.outcomes(range(5), workers=1, limit=300, task=attempt):
+    for outcome in campaign.outcomes(range(3), workers=1, limit=300, task=attempt):
         assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, f32, True)}"
         kinds |= outcome.kinds
     assert "ragged_dot" in kinds

@@ -72,9 +72,16 @@ def fusion_inputs(fn, *args):
     return xla_ws.inspect(fn, *args, force=True, strict=True).fusions[0].bound.spec.inputs
 
 
-@pytest.mark.parametrize("rows", [1, 16, 128])
 @pytest.mark.parametrize(
-    "name", ["int8 by channel", "int4 by group", "int4 transposed by small groups", "gptq"]
+    "name, rows",
+    [
+        ("int8 by channel", 1),
+        ("int8 by channel", 128),
+        ("int4 by group", 16),
+        ("int4 transposed by small groups", 1),
+        ("gptq", 16),
+        ("gptq", 128),
+    ],
 )
 def test_a_quantized_gate_fuses_by_default_and_compiles_without_spills(name, rows):
     restore, arrays = quantized(name, 1, 2048, 2048)

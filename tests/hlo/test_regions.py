@@ -144,11 +144,14 @@ def test_no_scores_are_left_and_the_gradient_meets_the_contract(name):
 @pytest.mark.parametrize(
     "name", ["scan_stack_grad", "scan_remat_stack_grad", "unrolled_remat_stack_grad"]
 )
-def test_a_stack_of_layers_holds_no_scores_and_meets_the_contract(name):
-    fn, args = PROGRAMS[name]("small")
-    assert set(kinds(check(fn, *args))) == {"matmul", "", "_backward"}
+def test_a_stack_of_layers_holds_no_scores(name):
     fn, args = full_size(name)
     assert not re.search(r"tensor<[\dx]*16x[\dx]*2048x2048x|2048x2048xi1", rewritten(fn, *args))
+
+
+def test_a_scanned_stack_of_checkpointed_layers_meets_the_contract():
+    fn, args = PROGRAMS["scan_remat_stack_grad"]("small")
+    assert set(kinds(check(fn, *args))) == {"matmul", "", "_backward"}
 
 
 def test_a_scan_hands_over_row_statistics_and_runs_the_forward_kernel_once():

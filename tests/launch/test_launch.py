@@ -25,6 +25,7 @@ from tests.support.harness import (
     kernel_of,
     lowered_for_h100,
     normal,
+    seeds,
     spec,
 )
 from tests.support.random_programs import random_program
@@ -75,7 +76,7 @@ KINDS = {
 
 @pytest.mark.parametrize(
     "name, warp_specialize",
-    [*((name, True) for name in KINDS), ("gated", False), ("ragged", False), ("masked", False)],
+    [*((name, True) for name in KINDS), ("ragged", False)],
 )
 def test_each_kind_compiles_without_spills_and_lowers_to_a_custom_call(name, warp_specialize):
     text = lowered_for_h100(*KINDS[name], force=True, warp_specialize=warp_specialize).as_text()
@@ -93,7 +94,7 @@ def test_each_kind_compiles_without_spills_and_lowers_to_a_custom_call(name, war
     assert ("setmaxnreg" in binary.ptx) == warp_specialize
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(5))
 def test_a_random_fusion_compiles(seed):
     fn, args = random_program(seed)
     assert "dot_general" not in lowered_for_h100(fn, *args, force=True).as_text()

@@ -108,7 +108,7 @@ class Module:
 
     def runs_only(self, graph: Graph, dots: Sequence[Node]) -> bool:
         """Whether the program has no dots but these, and runs them once."""
-        if len(self._readers) > 1 or set(dots) != {x for x in graph.nodes if x.is_dot}:
+        if len(self._readers) > 1 or not all(x in dots for x in graph.nodes if x.is_dot):
             return False
         return all(self._operation(graph, x).parent.name == "func.func" for x in dots)
 
