@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
@@ -194,3 +195,27 @@ def test_logits_that_an_argmax_reads_are_stored_once():
     calls = re.findall(r"call @xla_ws.*-> (.*)", rewritten(step, *STUDENT, LABELS))
     assert [x.count("1024x64000x") for x in calls] == [1, 1, 0]
     assert kinds(check_loss(step, *projection(0), padded_labels() % 304)) == [LOSS] * 3
+
+
+@pytest.mark.parametrize(
+    "masked", [lambda keep, e: jnp.where(keep, e, np.float32(0)), jnp.multiply]
+)
+def test_a_banned_word_far_above_the_others_takes_no_terms_from_their_sum(masked):
+    def normalizer(x, w):
+        s = (x @ w).astype(F32)
+        keep = jnp.arange(s.shape[-1]) != 7
+        s += jnp.where(keep, 0, 110)
+        top = lax.optimization_barrier(jnp.where(keep, s, -jnp.inf).max(-1, keepdims=True)) + 40
+        return jnp.log(masked(keep, jnp.exp(s - top)).sum(-1))
+
+    check(normalizer, *projection(0))
+
+
+def test_a_fused_distillation_is_not_reported_as_missed_attention():
+    def loss(x, w, x_teacher, w_teacher):
+        student, teacher = (x @ w).astype(F32), (x_teacher @ w_teacher).astype(F32)
+        return -(jax.nn.softmax(teacher) * jax.nn.log_softmax(student)).sum(-1).mean()
+
+    head = spec(8192, 2048), spec(2048, 32768)
+    report = xla_ws.inspect(jax.value_and_grad(loss, (0, 1)), *head, *head)
+    assert len(report.fusions) == 3 and "left to XLA," not in str(report)

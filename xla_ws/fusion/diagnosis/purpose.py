@@ -4,8 +4,9 @@ import enum
 from collections.abc import Iterable
 
 from xla_ws.fusion.analysis.region import is_used
-from xla_ws.fusion.softmax.matcher import is_a_loss
+from xla_ws.fusion.softmax.matcher import is_a_loss, multiplies_only
 from xla_ws.fusion.softmax.scores import Scores
+from xla_ws.fusion.softmax.sources import dots_before
 from xla_ws.hlo.graph import TRANSFERS, Node
 from xla_ws.utils.closure import closure
 
@@ -24,7 +25,15 @@ def purpose_of(scores: Scores) -> Purpose:
     """`is_a_loss` asks only for the form of one, which attention to a latent cache has too."""
     if is_a_loss(scores) and (_reduces_logarithms(scores) or _is_differentiated(scores)):
         return Purpose.LOSS
-    return Purpose.ATTENTION if scores.chained_dots else Purpose.OTHER
+    if not scores.chained_dots:
+        return Purpose.OTHER
+    return Purpose.LOSS if _compares_two_heads(scores) else Purpose.ATTENTION
+
+
+def _compares_two_heads(scores: Scores) -> bool:
+    """Whether its gradient meets another projection's softmax, as in distillation."""
+    projections = [dot for dot in dots_before(scores.tile) if Scores(dot).has_softmax]
+    return len(projections) > 1 and multiplies_only(scores, projections)
 
 
 def _reduces_logarithms(scores: Scores) -> bool:

@@ -65,10 +65,8 @@ def _step_cycles(
     spec: KernelSpec, p: AttentionParameters, card: Card, slots_per_score: int
 ) -> float:
     scores = p.tile_m * p.tile_n
-    if isinstance(spec, AttentionSpec) and _is_wide(spec):
-        # So long a dot hides the softmax. `P @ V` reads P from registers, and has the full rate.
-        first = roofline.mma_cycles(scores * depth(spec.contracted), p, card)
-        return first + scores * depth(spec.features) / card.fmas
+    if _hides_its_arithmetic(spec, p):
+        return _wide_step_cycles(spec, p, card)
     multiplying = roofline.mma_cycles(scores * _multiplications_per_score(spec), p, card)
     arithmetic = scores * (slots_per_score + _SOFTMAX_SLOTS) / ISSUE_SLOTS
     if p.warpgroups > 1:
@@ -87,8 +85,26 @@ def _step_cycles(
     return max(computing + _STEP_CYCLES, loading, _adding_cycles(spec, tiling, p))
 
 
-def _is_wide(spec: AttentionSpec) -> bool:
-    return extent(spec.contracted) > MAX_HEAD_DIMENSION and not spec.is_decoding
+def _hides_its_arithmetic(spec: KernelSpec, p: AttentionParameters) -> bool:
+    """A wide head's MMAs do, if there is a second warpgroup. The widest need none."""
+    is_decoding = isinstance(spec, AttentionSpec) and spec.is_decoding
+    if is_decoding or any(load.parts > 1 for load in spec.expression.operands):
+        return False
+    least = WIDEST_PAIRED_ACCUMULATOR if p.warpgroups > 1 else MAX_HEAD_DIMENSION
+    return extent(spec.contracted) > least
+
+
+def _wide_step_cycles(spec: KernelSpec, p: AttentionParameters, card: Card) -> float:
+    """A dot over the columns reads its tile from registers, and so has the full rate."""
+    tiling, scores = tiling_of(spec), p.tile_m * p.tile_n
+    from_registers = sum(
+        depth(x.along) * x.tile_parts(spec.operand_type)
+        for x in spec.expression.of_type(ChainedDot).values()
+        if set(tiling.m).isdisjoint(x.over)
+    )
+    others = _multiplications_per_score(spec) - from_registers
+    cycles = roofline.mma_cycles(scores * others, p, card) + scores * from_registers / card.fmas
+    return max(cycles, _adding_cycles(spec, tiling, p))
 
 
 def _adding_cycles(spec: KernelSpec, tiling: AttentionTiling, p: AttentionParameters) -> float:

@@ -10,6 +10,7 @@ These hold for any `r` that is the same along the row, so the collectives stay a
 """
 
 import functools
+import itertools
 import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -87,6 +88,8 @@ class _Term:
 
     elements: ir.Value | None
     row: ir.Value
+    is_exponential: bool = False
+    """Its least elements have underflowed, so nothing may weigh or mask the greatest away."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,8 @@ class _Expansion:
             case "subtract", [x, r] if self._is_row(r) and (shifted := self._shifted(x)):
                 return _Shifted(shifted.distances, stablehlo.subtract(shifted.rest, self._row(r)))
             case "exponential", [x] if isinstance(form := self._form(x), _Shifted):
-                return [_Term(*map(stablehlo.exponential, (form.distances, form.rest)))]
+                elements, row = map(stablehlo.exponential, (form.distances, form.rest))
+                return [_Term(elements, row, is_exponential=True)]
             case "negate", [x]:
                 return self._negated(x)
             case "add", [x, y]:
@@ -185,6 +189,8 @@ class _Expansion:
             terms, condition = self._terms(if_false), stablehlo.not_(condition)
         else:
             return None
+        if any(term.is_exponential for term in terms or ()):
+            return None
 
         def selected(term: _Term) -> _Term:
             elements = self._elements(term)
@@ -217,13 +223,21 @@ def _added(left: _Terms | None, right: _Terms | None) -> _Terms | None:
 def _product(left: _Terms | None, right: _Terms | None) -> _Terms | None:
     if not left or not right or len(left) * len(right) > _MAX_TERMS:
         return None
+    pairs = list(itertools.product(left, right))
+    if any(_weighs(a, b) or _weighs(b, a) for a, b in pairs):
+        return None
 
     def product(a: _Term, b: _Term) -> _Term:
         factors = [x for x in (a.elements, b.elements) if x is not None]
         elements = functools.reduce(stablehlo.multiply, factors) if factors else None
-        return _Term(elements, stablehlo.multiply(a.row, b.row))
+        is_exponential = a.is_exponential or b.is_exponential
+        return _Term(elements, stablehlo.multiply(a.row, b.row), is_exponential)
 
-    return [product(a, b) for a in left for b in right]
+    return list(itertools.starmap(product, pairs))
+
+
+def _weighs(factor: _Term, term: _Term) -> bool:
+    return term.is_exponential and factor.elements is not None
 
 
 def _in_f32(value: ir.Value) -> ir.Value:
