@@ -35,7 +35,10 @@ CASES = [(kind, x) for kind in ("matmul", "attention") for x in SUITES[kind].cas
 def test_each_case_runs_our_kernels(kind, case):
     function, types = abstract(case.program)
     report = xla_ws.inspect(function, *types, force=case.force, strict=True).to_dict()
-    expected = [kind, "attention_backward"] if "backward" in case.name else [kind]
+    backward_kernels = 2 if case.sizes[-1] > 128 else 1
+    expected = [kind] + ["attention_backward"] * (
+        backward_kernels if "backward" in case.name else 0
+    )
     assert [fusion["kind"] for fusion in report["fusions"]] == expected
     assert not report["skipped"]
 

@@ -194,6 +194,6 @@ def test_a_mask_that_arrives_at_run_time_is_named_by_its_form():
 
 
 def test_each_kernel_of_a_backward_pass_has_a_key_of_its_own():
-    """At 256 features, dV takes a kernel of its own."""
+    """At 256 features and with few keys, dV, dK and dQ each take a kernel."""
     found = keys(with_gradient(attention, 3), [spec(2, 4, LENGTH, 256)] * 4)
-    assert len(set(found)) == len(found) == 3
+    assert len(set(found)) == len(found) == 4

@@ -25,6 +25,7 @@ from tests.support.harness import (
     with_gradients,
 )
 from xla_ws.configs.keys.key import Key
+from xla_ws.fusion.attention import backward
 from xla_ws.launch.attention.block_map import block_map
 
 LENGTH = 136
@@ -90,7 +91,8 @@ def test_a_crowded_scatter_loses_no_terms_and_keeps_a_nan_to_its_row():
 
 
 @pytest.mark.parametrize("depth, width", [(192, 128), (64, 256)])
-def test_a_wide_heads_backward_pass_takes_two_kernels(depth, width):
+def test_a_wide_heads_backward_pass_takes_two_kernels(depth, width, monkeypatch):
+    monkeypatch.setattr(backward, "_KEYS_FOR_WIDE_DQ", 0)
     q, k, _ = forms.qkv(LENGTH, depth)
     report = check(with_gradients(forms.attend), q, k, forms.qkv(LENGTH, width)[2])
     assert len(report["fusions"]) == 3

@@ -45,6 +45,8 @@ from xla_ws.targets.limits import MAX_CHAINED_DOTS, WIDEST_PAIRED_ACCUMULATOR
 _XLA_PASSES = 5
 """How often XLA's backward pass reads or writes an array as large as S, apart from its dots."""
 _XLA_STATISTICS_PASSES = 1
+_KEYS_FOR_WIDE_DQ = 2**14
+"""With fewer in all heads a CTA takes only 64, and adding dQ so often costs more than it saves."""
 _NO_SUCH_REDUCTION = Reason(
     "scores-reduced", "it reduces its scores or their gradient in a way that tiles cannot"
 )
@@ -214,7 +216,10 @@ def _gradient_kernels(
 
     is_only_dq = len(like_dq) == 1 and isinstance(extracted.expression[like_dq[0].id], ChainedDot)
     is_wide = any(x > WIDEST_PAIRED_ACCUMULATOR for x in _accumulator_widths(extracted, reductions))
-    has_room = not is_wide or (dq is Dq.ADDED and not cutter.arithmetic.splits_all)
+    fills_the_card = extent(extracted.axes) >= _KEYS_FOR_WIDE_DQ * extent(queries)
+    has_room = not is_wide or (
+        dq is Dq.ADDED and fills_the_card and not cutter.arithmetic.splits_all
+    )
     if kernels and is_only_dq and has_room and dq is not Dq.DETERMINISTIC:
         with_dp = max(reversed(kernels), key=lambda x: _dots_needed(cutter, x.outputs))
         with_dp.outputs.extend(like_dq)  # Each CTA adds its share to memory.
