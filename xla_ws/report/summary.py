@@ -57,6 +57,11 @@ def figures(report: Entry) -> dict[str, str]:
             f"an estimated {gain(theirs - ours)}: {duration(ours)} for the fusions, "
             f"and {duration(theirs)} for XLA in their place"
         )
+        if ours > theirs:
+            rows["slower"] = (
+                "a loss in chunks runs all the same to bound its memory, as does any kernel that "
+                "is forced or that a config entry asks for"
+            )
         rows["memory"] = f"{size(total['bytes_saved'])} less traffic"
         if unstored := total["largest_unstored_bytes"]:
             rows["memory"] += f", and arrays of up to {size(unstored)} are never stored"
