@@ -60,10 +60,17 @@ def reduce(reducer: str, value: ir.Value, start: ir.Value, dimensions: Sequence[
 
 
 def scatter(
-    reducer: str | None, whole: ir.Value, indices: ir.Value, part: ir.Value, numbers: ir.Attribute
+    reducer: str | None,
+    whole: ir.Value,
+    indices: ir.Value,
+    part: ir.Value,
+    numbers: ir.Attribute,
+    unique_indices: ir.Attribute | None = None,
 ) -> ir.Value:
     """With no `reducer`, the part's elements replace those of the whole."""
-    op = stablehlo.ScatterOp([whole.type], [whole], indices, [part], numbers)
+    op = stablehlo.ScatterOp(
+        [whole.type], [whole], indices, [part], numbers, unique_indices=unique_indices
+    )
     body = op.update_computation.blocks.append(like(whole, []), like(whole, []))
     with ir.InsertionPoint(body):
         old, new = body.arguments

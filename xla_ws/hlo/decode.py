@@ -110,6 +110,12 @@ def reducer_of(op: ir.Operation) -> str | None:
     return combine.name.removeprefix("stablehlo.")
 
 
+def replaces(scatter: ir.Operation) -> bool:
+    """Whether a scatter puts its updates in place of the old values, as `.at[].set` does."""
+    (body,) = walk.blocks(scatter)
+    return list(walk.operations(body)[-1].operands) == [body.arguments[1]]
+
+
 def takes_rows(op: ir.Operation) -> bool:
     """Whether it is `x[indices]`: a gather of whole entries along the first dimension."""
     if op.name != "stablehlo.gather" or frontend.pin(op):
@@ -143,7 +149,7 @@ def row_scatter(op: ir.Operation) -> str | None:
     (body,) = walk.blocks(op)
     if not moves_rows or body.arguments[0].type.element_type != op.result.type.element_type:
         return None
-    if list(walk.operations(body)[-1].operands) == [body.arguments[1]]:
+    if replaces(op):
         return "set"
     return "add" if reducer_of(op) == "add" else None
 

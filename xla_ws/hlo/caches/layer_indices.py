@@ -71,11 +71,5 @@ def scattered_into(stack: ir.Value, layer: Sequence[ir.Value], scatter: ir.Opera
     whole = build.reshaped(stack, [*stack.type.shape[: len(layer)], *old.type.shape])
     joined = stablehlo.concatenate([*added, indices], x.index_vector_dim)
     is_unique = scatter.attributes.get("unique_indices")
-    op = stablehlo.ScatterOp(
-        [whole.type], [whole], joined, [new], numbers, unique_indices=is_unique
-    )
-    element = build.like(new, ())
-    body = op.update_computation.blocks.append(element, element)
-    with ir.InsertionPoint(body):
-        stablehlo.return_([body.arguments[1]])
-    return build.reshaped(op.results[0], stack.type.shape)
+    updated = build.scatter(None, whole, joined, new, numbers, is_unique)
+    return build.reshaped(updated, stack.type.shape)

@@ -40,8 +40,7 @@ def _is_plain(op: ir.Operation) -> bool:
 
 def _scatter(op: ir.Operation) -> ir.Value | None:
     whole, indices, part = op.operands
-    (body,) = walk.blocks(op)
-    replaces = list(walk.operations(body)[-1].operands) == [body.arguments[1]]
+    replaces = decode.replaces(op)
     is_known = replaces or decode.reducer_of(op) == "add"
     if not is_known or whole.type.element_type != part.type.element_type:
         return None

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from xla_ws.hlo import decode, frontend, walk
+from xla_ws.hlo import decode, frontend
 from xla_ws.hlo.graph import Indexing, Start
 
 
@@ -76,9 +76,7 @@ def _gather(op: ir.Operation) -> Indexing:
 
 def _scatter(op: ir.Operation) -> Indexing | None:
     """Only one that replaces elements is decoded."""
-    (body,) = walk.blocks(op)
-    replaces = list(walk.operations(body)[-1].operands) == [body.arguments[1]]
-    if not replaces or op.result.type.element_type != op.operands[2].type.element_type:
+    if not decode.replaces(op) or op.result.type.element_type != op.operands[2].type.element_type:
         return None
     x = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
     batch = dict(zip(x.input_batching_dims, x.scatter_indices_batching_dims, strict=True))

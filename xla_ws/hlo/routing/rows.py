@@ -33,14 +33,8 @@ def inverse(permutation: ir.Value) -> ir.Value:
         index_vector_dim=1,
     )
     positions = _positions(permutation)
-    op = stablehlo.ScatterOp(
-        [positions.type], [positions], _as_vectors(permutation), [positions], numbers,
-        unique_indices=ir.BoolAttr.get(True),
-    )  # fmt: skip
-    scalar = build.like(positions, [])
-    with ir.InsertionPoint(body := op.update_computation.blocks.append(scalar, scalar)):
-        stablehlo.return_([body.arguments[1]])
-    return op.result
+    indices, is_unique = _as_vectors(permutation), ir.BoolAttr.get(True)
+    return build.scatter(None, positions, indices, positions, numbers, is_unique)
 
 
 def argsorted(keys: ir.Value) -> ir.Value:
