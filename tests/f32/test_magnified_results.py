@@ -34,6 +34,13 @@ MAGNIFIERS = {
     "a negative power": (lambda y: y**-1.5, "power"),
     "a fractional power": (lambda y: abs(y) ** 0.1, "power"),
     "an unknown power": (lambda y: y ** y.mean(), "power"),
+    "log of a minimum": (lambda y: jnp.log(abs(y).min(1)), "logarithm"),
+    "log of gathered rows": (lambda y: jnp.log(y[y[:, 0].argsort()]), "logarithm"),
+    "log in a loop": (lambda y: lax.map(jnp.log, y), "logarithm"),
+    "a divisor in a branch": (
+        lambda y: lax.cond(y.sum() > 0, jnp.reciprocal, jnp.sin, y),
+        "divides by",
+    ),
 }
 
 
@@ -43,6 +50,34 @@ def test_a_matmul_stays_with_xla(name):
     report = report_of(lambda x, w: after(x @ w), MATRIX, MATRIX)
     assert not report["fusions"]
     assert reason in report["skipped"][0]["reason"]
+
+
+@pytest.mark.parametrize("after, fuses", [(jnp.log, False), (jnp.sin, True)])
+def test_the_search_follows_a_result_out_of_a_loop(after, fuses):
+    def layers(x, ws):
+        return after(lax.scan(lambda x, w: (abs(x @ w), None), x, ws)[0])
+
+    report = report_of(layers, MATRIX, spec(3, 256, 256, dtype=F32))
+    assert bool(report["fusions"]) == fuses
+
+
+def test_the_search_follows_a_gradient_out_of_its_loop():
+    def total(ws, x):
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, ws)[0].sum()
+
+    def logarithms(ws, x):
+        return jnp.log(abs(jax.grad(total)(ws, x)))
+
+    report = report_of(logarithms, spec(3, 256, 256, dtype=F32), MATRIX)
+    (skipped,) = report["skipped"]
+    assert len(report["fusions"]) == 2 and "logarithm" in skipped["reason"]
+
+
+@pytest.mark.parametrize("m, k, n", [(4096, 256, 1), (4096, 1, 256), (4, 8, 4)])
+def test_what_xla_multiplies_in_full_f32_is_not_scaled(m, k, n):
+    x, w = spec(8, m, k, dtype=F32), spec(8, k, n, dtype=F32)
+    report = report_of(lambda x, w: jnp.tanh(x @ w), x, w)
+    assert not any(fusion["scaled_f16"] for fusion in report["fusions"])
 
 
 def test_a_divisor_stays_with_xla_if_another_fusion_has_taken_the_division():

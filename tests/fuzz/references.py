@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from unittest import mock
 
 import jax
@@ -21,7 +22,20 @@ _jit_as_written = functools.partial(jax.jit, compiler_options={"xla_allow_excess
 def operand_bits(dot):
     """The bits of mantissa to which a GPU rounds the operands of a `dot_general`."""
     asked = str(dot.params["precision"])
-    return 7 if "BF16_BF16" in asked else 23 if "HIGHEST" in asked else 10
+    if "BF16_BF16" in asked:
+        return 7
+    return 23 if "HIGHEST" in asked or _skips_tensor_cores(dot) else 10
+
+
+def _skips_tensor_cores(dot):
+    """XLA runs a dot with a vector, and one of tiny matrices, as products and sums."""
+    if dot.primitive.name != "dot_general":
+        return False
+    (contracted, _), (batch, _) = dot.params["dimension_numbers"]
+    lhs, rhs = (x.aval for x in dot.invars)
+    matrices, k = (math.prod(lhs.shape[d] for d in ds) for ds in (batch, contracted))
+    m, n = (x.size // max(matrices * k, 1) for x in (lhs, rhs))
+    return min(m, n, k) == 1 or (m + n) * k < 100
 
 
 def in_float64(function):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_ws.errors import FinalRefusal, Reason, Refusal, XlaWsError, XlaWsWarning
-from xla_ws.fusion.analysis import dot_nodes, scaled
+from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.copies import find_copies
 from xla_ws.fusion.contracted_graph import ContractedGraph
 from xla_ws.fusion.diagnosis import products, softmaxes
@@ -191,10 +191,7 @@ class _Planner:
             if anchor in self._final_reasons:
                 return Refusal(*self._final_reasons[anchor])
         try:
-            fusions = [self._completed(fusion) for fusion in group]
-            for fusion in fusions:
-                scaled.check_uses(fusion)
-            self._accept(fusions)
+            self._accept([self._completed(fusion) for fusion in group])
         except Refusal as refusal:
             if isinstance(refusal, FinalRefusal):
                 self._note(Miss(anchors, refusal.reason, is_final=True))

@@ -34,13 +34,13 @@ class Boundaries:
         for op in jax_internals.operations_named(module, *_CALLS, *_REGIONS, _BARRIER):
             if op.name == _BARRIER:
                 if len(op.results) > 1:
-                    self._link(op.operands, op.results)
+                    self.link(op.operands, op.results)
             elif (callee := walk.callee(op)) is None:
                 self._link_regions(op)
             elif callee not in closed:
                 for block in walk.blocks(symbols[callee].operation):
-                    self._link(op.operands, block.arguments)
-                    self._link(_returned(block), op.results)
+                    self.link(op.operands, block.arguments)
+                    self.link(_returned(block), op.results)
 
     def sources(self, value: ir.Value) -> list[ir.Value]:
         return self._sources.get(value, [])
@@ -48,22 +48,22 @@ class Boundaries:
     def targets(self, value: ir.Value) -> list[ir.Value]:
         return self._targets.get(value, [])
 
+    def link(self, sources: Iterable[ir.Value], targets: Iterable[ir.Value]) -> None:
+        for source, target in zip(sources, targets, strict=False):
+            self._sources[target].append(source)
+            self._targets[source].append(target)
+
     def _link_regions(self, op: ir.Operation) -> None:
         blocks = walk.blocks(op)
         if op.name == "stablehlo.while":
             body = blocks[-1]
             for given in (op.operands, _returned(body)):
-                self._link(given, body.arguments)
-                self._link(given, op.results)
+                self.link(given, body.arguments)
+                self.link(given, op.results)
             return
         for block in blocks:
-            self._link(op.operands, block.arguments)
-            self._link(_returned(block), op.results)
-
-    def _link(self, sources: Iterable[ir.Value], targets: Iterable[ir.Value]) -> None:
-        for source, target in zip(sources, targets, strict=False):
-            self._sources[target].append(source)
-            self._targets[source].append(target)
+            self.link(op.operands, block.arguments)
+            self.link(_returned(block), op.results)
 
 
 def is_boundary(op: ir.Operation) -> bool:

@@ -27,6 +27,7 @@ from xla_ws.hlo.regions import barriers, edit, opening
 from xla_ws.hlo.routing import combine, moves
 from xla_ws.hlo.safeguards import alignment
 from xla_ws.hlo.safeguards.logits import LogitCopies
+from xla_ws.hlo.safeguards.magnified import MagnifiedDots
 from xla_ws.hlo.safeguards.recomputed import RecomputedScores
 from xla_ws.hlo.sharding import hints, manual, propagation, shardy
 from xla_ws.hlo.sharding.local import LocalReader
@@ -77,6 +78,7 @@ class Module:
             self._contracted = special_functions.contract(self._module)
             self._joined = [] if refusal else opening.open_all(self._module)
             self._readers = {reader.graph: reader for reader in self._read(mesh, refusal)}
+        self._magnified = MagnifiedDots(self._module, self._joined)
         self._census = census.Census(self._module)
 
     @property
@@ -119,6 +121,11 @@ class Module:
     def recomputes_scores(self, graph: Graph, dot: Node) -> bool:
         """Whether another dot gives its scores too, and a logsumexp passes between the two."""
         return self._operation(graph, dot) in self._recomputed
+
+    def magnifying_use(self, graph: Graph, dot: Node) -> str | None:
+        """What the program does that shows all the digits of the dot's least elements."""
+        with self._context:
+            return self._magnified.use_of(self._operation(graph, dot))
 
     def separate_scores(
         self, fused: Iterable[tuple[Graph, Node]], as_attention: Iterable[tuple[Graph, Node]]

@@ -12,8 +12,8 @@ from xla_ws.configs.entry import Entry
 from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.version_1 import old_digests
-from xla_ws.errors import ConfigError, FinalRefusal, ParameterError, Reason
-from xla_ws.fusion.analysis import scaled
+from xla_ws.errors import ConfigError, FinalRefusal, ParameterError, Reason, Refusal
+from xla_ws.fusion.analysis import dot_nodes, scaled
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.plan import Skipped, plan
@@ -41,6 +41,10 @@ _RECOMPUTES_SCORES = Reason(
     "recomputed-scores",
     "its f32 scores are computed twice and share a logsumexp, and two kernels may sum them"
     " differently: compute them once, or cast the operands to bf16",
+)
+_FULL_F32 = Reason(
+    "full-f32",
+    "XLA multiplies a vector or tiny matrices in full f32, with more bits than f16 has",
 )
 
 
@@ -106,6 +110,8 @@ def survey(
 
     def accept(fusions: Sequence[Fusion]) -> None:
         dots = [dot for fusion in fusions for dot in fusion.dots]
+        for dot in (dot for x in fusions if x.spec.is_scaled for dot in x.dots):
+            _check_scaled_f16(module, graph, dot)
         if not options.force and any(module.shares_logits(graph, dot) for dot in dots):
             raise FinalRefusal(*_SHARES_LOGITS)
         if any(scaled.applies(x, options) and module.recomputes_scores(graph, x) for x in dots):
@@ -130,6 +136,17 @@ def survey(
 
     has_entries = lookup.own or any(attribute_of(x) for x in graph.nodes if x.is_dot)
     return groups, plan(graph, MATCHERS, options, accept, is_stored if has_entries else None)
+
+
+def _check_scaled_f16(module: Module, graph: Graph, dot: Node) -> None:
+    """Raises `Refusal` if XLA's result has digits that scaled f16 lacks, and that count."""
+    if dot_nodes.is_wide(dot) and dot_nodes.sizes(dot).skips_tensor_cores:
+        raise Refusal(*_FULL_F32)
+    if use := module.magnifying_use(graph, dot):
+        raise Refusal(
+            "magnified-result",
+            f"the program {use} its f32 result, whose least elements f16 may lose",
+        )
 
 
 def _adapted(entry: Entry, fusion: Fusion, card: Card) -> Entry:

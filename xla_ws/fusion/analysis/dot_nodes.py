@@ -10,6 +10,8 @@ from xla_ws.fusion.ir.indexing import Index, ravel, unravel
 from xla_ws.hlo.graph import DotAttributes, Node
 
 _MULTIPLIED = *dtypes.HALVES, dtypes.F32
+_LEAST_GEMM = 100
+"""The default of `xla_gpu_gemm_rewrite_size_threshold`, in elements of both operands."""
 
 
 def check(dot: Node) -> None:
@@ -133,6 +135,11 @@ class Sizes(NamedTuple):
     m: int
     n: int
     k: int
+
+    @property
+    def skips_tensor_cores(self) -> bool:
+        """XLA runs such a dot as products and sums, and so does not round f32 to TF32."""
+        return min(self.m, self.n, self.k) == 1 or (self.m + self.n) * self.k < _LEAST_GEMM
 
 
 def sizes(dot: Node) -> Sizes:

@@ -5,22 +5,14 @@ multiplied by a power of two. `launch/scaled/` does that, and falls back where i
 """
 
 import dataclasses
-from collections.abc import Container, Iterable
 
-from xla_ws.dtypes import BF16, F16, F32, DType, is_float
+from xla_ws.dtypes import BF16, F16, F32, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Dot, Load
-from xla_ws.fusion.spec import Fusion
-from xla_ws.hlo.graph import JOINS, TRANSFERS, DotAttributes, Node, Precision
+from xla_ws.hlo.graph import DotAttributes, Node, Precision
 from xla_ws.options import Options
-from xla_ws.pointwise import EXPONENTIALS
-from xla_ws.utils.closure import closure
-
-_LOGARITHMS = "log", "log2"
-_AWAY_FROM_ZERO = *EXPONENTIALS, "add", "subtract", "logistic", "cosine", "cosh", "erfc"
-"""The operations whose result is not small just because an operand is."""
 
 
 def applies(dot: Node, options: Options) -> bool:
@@ -56,64 +48,6 @@ def operand_type(dot: Node, options: Options) -> DType:
             "it asks for more precision than TF32, which only attention's kernels give",
         )
     return BF16  # `narrow_float32` allows that.
-
-
-def check_uses(fusion: Fusion) -> None:
-    """Raises `Refusal` if it is in scaled f16, and the program magnifies its least elements.
-
-    Its dots must be those of the original graph, in which no other fusion hides their users.
-    """
-    for dot in fusion.dots if fusion.spec.is_scaled else ():
-        if use := _magnifying_use(dot):
-            raise Refusal(
-                "magnified-result",
-                f"the program {use} its f32 result, whose least elements f16 may lose",
-            )
-
-
-def _magnifying_use(dot: Node) -> str | None:
-    """What the program does that shows all the digits of an element near zero.
-
-    Only a logarithm counts after a sum. A divisor such as `sqrt(v) + eps` or `1 + abs(y)` is kept
-    away from zero by it.
-    """
-    if any(x.op in _LOGARITHMS for x in _elementwise_after(dot, stop=EXPONENTIALS)):
-        return "takes the logarithm of"
-    for value in _elementwise_after(dot, stop=_AWAY_FROM_ZERO):
-        for user in value.users:
-            if user.op == "divide" and user.operands[1] is value:
-                return "divides by"
-            if user.op == "rsqrt" or _is_steep_power(user, value):
-                return "takes a negative or fractional power of"
-    return None
-
-
-def _elementwise_after(dot: Node, stop: Container[str]) -> Iterable[Node]:
-    """`dot`, and the floats that follow from its single elements by no operation in `stop`."""
-
-    def passes(x: Node) -> bool:
-        only_moves = x.is_view or x.op in JOINS or x.op in TRANSFERS or x.reduces_nothing
-        return (only_moves or x.is_pointwise) and is_float(x.dtype) and x.op not in stop
-
-    return closure([dot], lambda node: filter(passes, node.users))
-
-
-def _is_steep_power(node: Node, base: Node) -> bool:
-    """Whether it raises `base` to an exponent that may be under one, and so is steep at zero."""
-    if node.op != "power" or node.operands[0] is not base:
-        return False
-    exponent = _constant(node.operands[1])
-    return exponent is None or exponent < 1
-
-
-def _constant(node: Node) -> float | None:
-    """The value of all its elements, if that is known. A power's gradient subtracts one from it."""
-    if node.is_view or node.op == "convert":
-        return _constant(node.operands[0])
-    if node.op == "subtract":
-        x, y = map(_constant, node.operands)
-        return None if x is None or y is None else x - y
-    return float(node.attributes["value"]) if node.op == "constant" else None
 
 
 def with_converted_operands(expression: Expression) -> Expression:

@@ -94,6 +94,14 @@ class Pair(ABC):
     def _backward_block(self) -> ir.Block:
         return self._backward_pin.block
 
+    @property
+    def seams(self) -> list[tuple[Sequence[ir.Value], Sequence[ir.Value]]]:
+        """What enters the backward part and what leaves it, each with its stand-ins."""
+        return [
+            (self._placeholder.operands, self._boundary.results),
+            (self._end.operands, self._placeholder.results),
+        ]
+
     @abstractmethod
     def _hand_over(self, values: Sequence[ir.Value], to: ir.Operation) -> list[ir.Value]:
         """Makes values of the forward region available just before `to`, in the backward one."""

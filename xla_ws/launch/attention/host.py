@@ -7,6 +7,7 @@ from jax import Array
 from xla_ws.dtypes import F32
 from xla_ws.emitters.attention import backward
 from xla_ws.emitters.parts.arguments import BLOCK_MAP
+from xla_ws.fusion.analysis.dot_nodes import Sizes
 from xla_ws.fusion.analysis.region import following
 from xla_ws.fusion.attention.numerics.ranges import Scaling
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
@@ -35,12 +36,12 @@ class AttentionHostCode(HostCode):
     def before_splitting(self, number: int, x: Array) -> Array:
         """Queries and keys in two parts are rounded to TF32, as XLA and scaled f16 round them.
 
-        The scores may meet a logsumexp that either of those has computed. XLA does not round for a
-        single query, which it multiplies without its tensor cores.
+        The scores may meet a logsumexp that either of those has computed. XLA does not round what
+        it multiplies without its tensor cores, such as a single query.
         """
         spec, scores = self.bound.spec, self.bound.spec.dots[0]
-        queries = spec.queries if isinstance(spec, AttentionBackwardSpec) else spec.rows
-        is_rounded = extent(queries) > 1 and any(
+        sizes = Sizes(*map(extent, (spec.batch, spec.rows, spec.columns, scores.over)))
+        is_rounded = not sizes.skips_tensor_cores and any(
             side.input == number and side.parts == 2 for side in (scores.lhs, scores.rhs)
         )
         return as_tf32(x.astype(F32)) if is_rounded else x

@@ -67,7 +67,8 @@ def choose(scores: Scores, extracted: Extracted, narrow_float32: bool) -> tuple[
     if narrows:
         return Arithmetic.NARROWED, types.pop()
     has_f32_dot = any(dot_nodes.stored_types(dot) == {F32} for dot in deciding if dot in mixed)
-    if has_f32_dot or (mixed and half is None):
+    f16_falls_short = half == F16 and any(dot_nodes.sizes(x).skips_tensor_cores for x in mixed)
+    if has_f32_dot or f16_falls_short or (mixed and half is None):
         return Arithmetic.TWO_PARTS, BF16
     return Arithmetic.MIXED, types.pop()
 

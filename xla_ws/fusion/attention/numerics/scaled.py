@@ -20,8 +20,7 @@ _WORTH_CONVERTING = 2**33
 
 
 def can_serve(group: Sequence[Fusion]) -> bool:
-    """Not with one query, for which XLA keeps more than TF32's bits."""
-    return extent(group[0].spec.rows) > 1 and all(_can_serve(fusion.spec) for fusion in group)
+    return all(_can_serve(fusion.spec) for fusion in group)
 
 
 def is_worth_it(group: Sequence[Fusion]) -> bool:
