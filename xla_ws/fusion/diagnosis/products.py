@@ -4,7 +4,14 @@ from xla_ws.errors import Reason
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.hlo.graph import Node
 
-_ABOUT_GEMMS = "nothing-to-fuse", "no-gain", "input-copies", "launch-time", "highest-precision"
+_ABOUT_GEMMS = (
+    "nothing-to-fuse",
+    "no-gain",
+    "input-copies",
+    "launch-time",
+    "highest-precision",
+    "full-f32",
+)
 
 
 def sharpened(reason: Reason, dot: Node) -> Reason:
