@@ -19,7 +19,7 @@ from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import abstract
 from xla_ws.bench.models import gpt2
 from xla_ws.bench.suites import SUITES
-from xla_ws.bench.workloads import experts, float32
+from xla_ws.bench.workloads import experts, float32, norms
 from xla_ws.bench.workloads.operands import FORMS, Operand, from_memory
 from xla_ws.bench.workloads.sweep import unseen
 from xla_ws.cli import bench
@@ -149,6 +149,15 @@ def test_the_f32_suite_is_checked_and_raced_at_a_tiny_size(command, monkeypatch)
     for row in rows:
         can_narrow = not row["work"].endswith(("highest", "1e±15"))
         assert ("narrow_float32" in row["memory"]) == can_narrow
+
+
+def test_each_norms_case_traces_at_a_tiny_size_and_its_gradient_has_every_argument():
+    tiny = norms.cases("tiny")
+    assert [case.name for case in tiny] == [case.name for case in SUITES["norms"].cases]
+    for case in tiny[1::2]:
+        function, (*primals, cotangent) = abstract(case.program)
+        out, *gradients = jax.eval_shape(function, *primals, cotangent)
+        assert (out, gradients) == (cotangent, primals)
 
 
 def test_the_unseen_sizes_are_the_same_on_every_run_and_none_is_the_sweeps():
@@ -291,6 +300,7 @@ for line in "matmul attention gpt2", "llama", "vit", "mlp", "loss", "matmul --pl
 def test_a_model_has_a_case_for_each_mode_and_cudnn_unless_it_has_a_cap(name):
     inference, training, *generation = suites.models([name]).cases
     assert len(generation) == (name in ("gpt2", "llama", "mixture"))
+    assert list(inference.foreign) == list(training.foreign) == ["torch"]
     assert (inference.name, training.name) == (f"{name}, inference", f"{name}, training")
     assert list(training.peers) == ([] if name == "gemma" else ["cudnn"])
     assert training.reference.args[0].remat and not training.program.args[0].remat

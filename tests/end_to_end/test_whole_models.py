@@ -14,7 +14,6 @@ import pytest
 from tests.support.harness import check
 from xla_ws.bench.measure import abstract
 from xla_ws.bench.models import common
-from xla_ws.bench.suites import MODELS
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALLER = {"gemma": {"layers": 1}, "vit": {"image": 20}, "mixture": {"top": 4}}
@@ -34,7 +33,7 @@ def drawn(path, like, rng):
     return rng.normal(is_scale, spread, like.shape).astype(like.dtype)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma", "vit", "mixture"])
 def test_a_training_step_meets_the_contract(name):
     module = importlib.import_module(f"xla_ws.bench.models.{name}")
     config = dataclasses.replace(module.SIZES["tiny"], **SMALLER.get(name, {}))

@@ -17,6 +17,7 @@ _SUITES = (
     "mlp",
     "loss",
     "stacks",
+    "norms",
     "copies",
     "sweep",
     "moe",

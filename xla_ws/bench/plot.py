@@ -13,6 +13,7 @@ _FORMATS = ".png", ".svg", ".pdf"
 _CONTENDERS = {
     "xla": ("XLA", "#a6adb5"),
     "cudnn": ("XLA with cuDNN attention", "#e69f00"),
+    "torch": ("torch.compile", "#d55e00"),
     "flex": ("FlexAttention", "#cc79a7"),
     "pallas": ("Pallas", "#009e73"),
     "unspecialized": ("xla_ws without specialization", "#56b4e9"),

@@ -3,11 +3,14 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import jax
 from absl import logging
 from jax import Array
+
+from xla_ws.bench.models.common import Tree
 
 
 @dataclass(frozen=True)
@@ -15,14 +18,14 @@ class Pending:
     """Results on PyTorch's stream, which `jax.block_until_ready` can wait for."""
 
     torch: Any
-    tensors: tuple[Any, ...]
+    tensors: Tree
 
     def block_until_ready(self) -> "Pending":
         self.torch.cuda.synchronize()
         return self
 
-    def arrays(self) -> list[Array]:
-        return [jax.dlpack.from_dlpack(x.detach().contiguous()) for x in self.tensors]
+    def arrays(self) -> Tree:
+        return jax.tree.map(lambda x: jax.dlpack.from_dlpack(x.detach().contiguous()), self.tensors)
 
 
 type Contender = Callable[..., Pending]
@@ -61,27 +64,28 @@ def experts(*arrays: Array, top: int) -> Contender | None:
     tensors = [torch.from_dlpack(x).clone() for x in arrays]
     cotangent = tensors[5:]
     inputs = [x.requires_grad_(bool(cotangent)) for x in tensors[:5]]
-
-    @torch.compile(dynamic=False, fullgraph=True)
-    def layer(x: Any, router: Any, gate: Any, up: Any, down: Any) -> Any:
-        scores, chosen = (x.float() @ router.float()).topk(top)
-        expert, order = chosen.flatten().int().sort(stable=True)
-        each = torch.arange(len(gate), device=x.device, dtype=torch.int32)
-        ends = torch.searchsorted(expert, each, right=True, out_int32=True)
-        inverse = torch.empty_like(order).scatter(
-            0, order, torch.arange(len(order), device=x.device)
-        )
-        rows = x[order // top]
-        gated = torch.nn.functional.silu(torch._grouped_mm(rows, gate, ends))
-        y = torch._grouped_mm(gated * torch._grouped_mm(rows, up, ends), down, ends)
-        return (y[inverse].view(len(x), top, -1) * scores.softmax(-1)[..., None]).sum(1).to(x.dtype)
+    layer = torch.compile(_written_in_pytorch("experts").layer, dynamic=False, fullgraph=True)
 
     def run(*_: Array) -> Pending:
-        out = layer(*inputs)
+        out = layer(*inputs, top=top)
         gradients = torch.autograd.grad(out, inputs, cotangent) if cotangent else ()
         return Pending(torch, (out, *gradients))
 
     return _if_it_runs(run, "PyTorch's grouped GEMM")
+
+
+def model(name: str, mode: str, config: Any, *args: Tree) -> Contender | None:
+    """Takes the arguments of the JAX model of that name, in inference or in training."""
+    if not (torch := _torch()):
+        return None
+    torch.compiler.reset()  # The models share functions, and one may be compiled only eight times.
+    torch.set_float32_matmul_precision("high")  # TF32, which is XLA's default.
+    step = getattr(_written_in_pytorch(name), mode)(config, *args)
+    return _if_it_runs(lambda *_: Pending(torch, step()), "torch.compile")
+
+
+def _written_in_pytorch(name: str) -> ModuleType:
+    return importlib.import_module(f"xla_ws.bench.torch_models.{name}")
 
 
 def _torch() -> Any:

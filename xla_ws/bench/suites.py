@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import ModuleType
 
-from xla_ws.bench import optional
+from xla_ws.bench import optional, pytorch
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.models.common import NEW_TOKENS
 from xla_ws.bench.workloads import (
@@ -16,12 +16,13 @@ from xla_ws.bench.workloads import (
     generation,
     kernels,
     layers,
+    norms,
     programs,
     sweep,
 )
 from xla_ws.errors import InputError
 
-MODELS = "gpt2", "llama", "gemma", "vit", "mixture"
+MODELS = "gpt2", "gpt2_rms", "llama", "gemma", "vit", "mixture", "dit"
 MODES = "inference", "training", "generation"
 _FULL = programs.SIZES["full"]
 _TOKENS = _FULL.batch * _FULL.seq
@@ -42,12 +43,14 @@ def _model(module: ModuleType, name: str, mode: str, size: str) -> Case:
     def program(**changes: bool) -> Callable[[], programs.Program]:
         return functools.partial(getattr(module, mode), replace(config, **changes))
 
+    in_pytorch = functools.partial(pytorch.model, name, mode, config)
     return Case(
         f"{name}, {mode}",
         (config.batch, config.seq, config.layers, config.width),
         program(),
         tokens=config.batch * (NEW_TOKENS if mode == "generation" else config.seq),
         peers={"cudnn": program(cudnn=True)} if hasattr(config, "cudnn") else {},
+        foreign={} if mode == "generation" else {"torch": in_pytorch},
         reference=program(remat=True) if mode == "training" else None,
     )
 
@@ -97,6 +100,7 @@ SUITES = {
     "stacks": Suite(
         "tokens, width, hidden", tuple(_layer(x, inner=_FULL.hidden) for x in layers.STACKS)
     ),
+    "norms": Suite("tokens, width, hidden; or batch, sequence, heads, head dim", norms.cases()),
     "peers": Suite("batch, sequence, heads, head dim; or M, N, K", kernels.IN_F16),
     "specialization": Suite(
         "sizes",

@@ -14,6 +14,8 @@ from jax import Array
 
 from xla_ws.bench.models.common import Program, Tree, loss_and_gradient, random_text, rope
 
+LEARNING_RATE = 1e-4
+
 
 @dataclass(frozen=True)
 class Config:
@@ -105,7 +107,7 @@ def inference(config: Config) -> Program:
 
 def training(config: Config) -> Program:
     logits, (params, _) = inference(config)
-    optimizer = optax.adamw(1e-4)
+    optimizer = optax.adamw(LEARNING_RATE)
 
     def losses(params: Tree, tokens: Array, targets: Array) -> Array:
         wide = logits(params, tokens).astype(jnp.float32)

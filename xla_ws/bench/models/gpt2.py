@@ -27,6 +27,8 @@ class Config:
     width: int = 768
     heads: int = 12
     vocab: int = 50257
+    rms_norm: bool = False
+    biases: bool = True
     cudnn: bool = False
     remat: bool = False
 
@@ -40,11 +42,14 @@ def init(config: Config, key: Array, dtype: Any = jnp.bfloat16) -> Tree:
     def normal(*shape: int) -> Array:
         return (0.02 * jax.random.normal(next(keys), shape)).astype(dtype)
 
+    def bias(size: int) -> Tree:
+        return {"bias": jnp.zeros(size, dtype)} if config.biases else {}
+
     def linear(inputs: int, outputs: int) -> Tree:
-        return {"weight": normal(inputs, outputs), "bias": jnp.zeros(outputs, dtype)}
+        return {"weight": normal(inputs, outputs), **bias(outputs)}
 
     def norm() -> Tree:
-        return {"weight": jnp.ones(width, dtype), "bias": jnp.zeros(width, dtype)}
+        return {"weight": jnp.ones(width, dtype), **({} if config.rms_norm else bias(width))}
 
     def layer() -> Tree:
         return {
@@ -62,30 +67,42 @@ def init(config: Config, key: Array, dtype: Any = jnp.bfloat16) -> Tree:
     }
 
 
+def _biased(p: Tree, x: Array) -> Array:
+    return x + p["bias"] if "bias" in p else x
+
+
 def _linear(p: Tree, x: Array) -> Array:
-    return x @ p["weight"] + p["bias"]
+    return _biased(p, x @ p["weight"])
 
 
 def _layer_norm(p: Tree, x: Array) -> Array:
     h = x.astype(jnp.float32)
     h = (h - h.mean(-1, keepdims=True)) * jax.lax.rsqrt(h.var(-1, keepdims=True) + 1e-5)
-    return (h * p["weight"] + p["bias"]).astype(x.dtype)
+    return _biased(p, h * p["weight"]).astype(x.dtype)
+
+
+def _rms_norm(p: Tree, x: Array) -> Array:
+    h = x.astype(jnp.float32)
+    h *= jax.lax.rsqrt(jnp.mean(h * h, -1, keepdims=True) + 1e-5)
+    return (h * p["weight"]).astype(x.dtype)
 
 
 def _decoder(
     config: Config, params: Tree, tokens: Array, positions: Array | slice, attend: Attend
 ) -> Array:
+    norm = _rms_norm if config.rms_norm else _layer_norm
+
     def block(n: int, p: Tree, x: Array) -> Array:
-        qkv = jnp.split(_linear(p["attn"]["c_attn"], _layer_norm(p["ln_1"], x)), 3, axis=-1)
+        qkv = jnp.split(_linear(p["attn"]["c_attn"], norm(p["ln_1"], x)), 3, axis=-1)
         out = attend(n, *(t.reshape(*tokens.shape, config.heads, -1) for t in qkv))
         x += _linear(p["attn"]["c_proj"], out.reshape(x.shape))
-        hidden = jax.nn.gelu(_linear(p["mlp"]["c_fc"], _layer_norm(p["ln_2"], x)))
+        hidden = jax.nn.gelu(_linear(p["mlp"]["c_fc"], norm(p["ln_2"], x)))
         return x + _linear(p["mlp"]["c_proj"], hidden)
 
     x = params["wte"]["weight"][tokens] + params["wpe"]["weight"][positions]
     for n, p in enumerate(params["h"]):
         x = (jax.checkpoint(block, static_argnums=0) if config.remat else block)(n, p, x)
-    return _layer_norm(params["ln_f"], x) @ params["wte"]["weight"].T
+    return norm(params["ln_f"], x) @ params["wte"]["weight"].T
 
 
 def logits(config: Config, params: Tree, tokens: Array) -> Array:
