@@ -202,6 +202,13 @@ def test_distinct_kernels_compile_once_each_and_in_parallel(compilations):
     assert len(set(compilations)) == min(2, len(os.sched_getaffinity(0)))
 
 
+def test_two_threads_that_need_one_kernel_compile_it_once(compilations):
+    emitted = kernel_of(jnp.matmul, spec(64, 64), spec(64, 64)).kernel
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(compiler.compile_kernel, [emitted] * 2)
+    assert (first, len(compilations)) == (second, 1)
+
+
 def test_the_disk_cache_hits_and_survives_damage(compilations, monkeypatch, tmp_path):
     emitted = kernel_of(jnp.matmul, spec(64, 64), spec(64, 64)).kernel
     first = compiler.compile_kernel(emitted)

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from absl import logging
 from xla_ws.utils import atomic
 
 _FORMAT = 1
+_locks: dict[str, threading.Lock] = {}
 
 
 def folder() -> Path:
@@ -23,6 +25,11 @@ def folder() -> Path:
 
 def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps([_FORMAT, content], sort_keys=True).encode()).hexdigest()
+
+
+def lock(key: str) -> threading.Lock:
+    """Hold it from a read to the write, so that two threads do not make the same record."""
+    return _locks.setdefault(key, threading.Lock())
 
 
 def read[T](key: str, kind: type[T]) -> T | None:

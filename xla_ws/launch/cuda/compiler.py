@@ -1,6 +1,8 @@
 """Compiles Gluon source for sm_90a. It needs no GPU."""
 
+import functools
 import importlib.metadata
+import inspect
 import linecache
 import re
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ import jax
 from xla_ws.emitters.ir.terms import Pointer
 from xla_ws.emitters.kernel import Descriptor, Kernel
 from xla_ws.launch.config import LaunchConfig
-from xla_ws.launch.cuda import cache, libraries
+from xla_ws.launch.cuda import cache, footprints, libraries, lowering
 from xla_ws.launch.cuda.assembler import CAPABILITY, Assembly, assemble
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.targets.mma import WARP
@@ -21,6 +23,7 @@ OPTIONS = {
     "enable_fp_fusion": True,
     "enable_reflect_ftz": False,  # XLA keeps subnormal numbers.
     "ptx_version": 86,  # Triton would choose by its newest ptxas, which is not the one in use.
+    "sanitize_overflow": False,  # Triton would write checks that only its debug mode keeps.
 }
 
 
@@ -46,12 +49,13 @@ def compile_kernel(kernel: Kernel) -> Binary:
     warps, registers = kernel.partitions[0].warps, LaunchConfig.of(kernel).registers
     settings = {**OPTIONS, "arch": f"sm{CAPABILITY}", "num_warps": warps, "maxnreg": registers}
     try:
-        key = cache.digest([source, arguments, _triton_state(settings)])
-        ptx = cache.read(key, Ptx)
-        if ptx is None:
-            ptx = _compile(kernel, source, settings, key)
-            cache.write(key, ptx)
-        return Binary(**vars(ptx), **vars(assemble(ptx.ptx)))
+        key = cache.digest([source, arguments, _triton_state(settings), _lowering_source()])
+        with cache.lock(key):
+            ptx = cache.read(key, Ptx)
+            if ptx is None:
+                ptx = _compile(kernel, source, settings, key)
+                cache.write(key, ptx)
+            return Binary(**vars(ptx), **vars(assemble(ptx.ptx)))
     finally:
         libraries.prevent_leak_report()
 
@@ -93,8 +97,13 @@ def _triton_state(settings: dict[str, Any]) -> list[Any]:
     return [importlib.metadata.version("triton"), options.hash(), get_cache_invalidating_env_vars()]
 
 
+@functools.cache
+def _lowering_source() -> list[str]:
+    return [inspect.getsource(module) for module in (lowering, footprints)]
+
+
 def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) -> Ptx:
-    """Runs the stages of `triton.compile` up to PTX, less its own cache."""
+    """Runs the stages of `triton.compile` up to PTX, less its cache and with our lowering."""
     type_name = libraries.jax_triton().triton_lib.get_type_id
     from triton._C.libtriton import ir
     from triton.experimental.gluon._runtime import GluonASTSource
@@ -113,19 +122,20 @@ def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) ->
     ir.load_dialects(context)
     backend.load_dialects(context)
     codegen = backend.get_codegen_implementation(options)
-    code = ast.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
+    module = ast.make_ir(backend.target, options, codegen, backend.get_module_map(), context)
     stages: dict[str, Any] = {}
-    metadata: dict[str, Any] = {"num_warps": options.num_warps}
+    metadata: dict[str, Any] = {}
     backend.add_stages(stages, options, ast.language)
-    for stage in ("ttgir", "llir", "ptx"):
-        code = stages[stage](code, metadata)
+    module = stages["ttgir"](module, metadata)
+    llvm = lowering.to_llvm(module, options, is_warp_specialized=len(kernel.partitions) > 1)
+    code = stages["ptx"](llvm, metadata)
 
     # Triton's own helpers bring the path of its installation into the line table.
     ptx = re.sub(r'(?m)^(\s*\.file\s+\d+ ")[^"]*/', r"\1", code)
     return Ptx(
         name=metadata["name"],
         ptx=ptx,
-        threads=metadata["num_warps"] * WARP,
-        shared_memory=metadata["shared"],
+        threads=module.get_int_attr("ttg.total-num-warps") * WARP,
+        shared_memory=module.get_int_attr("ttg.shared"),
         descriptors=list(metadata["tensordesc_meta"]),
     )
