@@ -147,6 +147,12 @@ def test_a_kernel_that_was_not_checked_neither_passes_nor_is_cached(body, messag
     assert not cache.folder().exists()
 
 
+def test_a_kernel_with_no_mma_is_not_disassembled(fake, only):
+    only("nvdisasm", fake("nvdisasm", "13.1"))
+    empty = ".version 8.6\n.target sm_90a\n.address_size 64\n.visible .entry empty() { ret; }\n"
+    assert assembler.assemble(empty).hazard is None
+
+
 def test_an_nvdisasm_that_is_too_old_gives_way_to_the_next(ptx, fake, only):
     real = [tool.path for tool in toolkit.installed("nvdisasm")]
     only("nvdisasm", fake("nvdisasm", "11.8"), *real)

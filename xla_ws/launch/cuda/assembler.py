@@ -24,6 +24,7 @@ _FLAGS = "-v", f"-arch=sm_{CAPABILITY}a", "-lineinfo", "-suppress-debug-info"
 _SCRATCH_FOLDERS = None, "/dev/shm"
 """The usual temporary folder, and one in memory for when that is full."""
 _PTX, _CUBIN = "kernel.ptx", "kernel.cubin"
+_MMA = re.compile(r"mma[._]")
 _ELF_HEADER = struct.Struct("<32xQ14xHH6x")
 
 
@@ -52,7 +53,7 @@ def assemble(ptx: str) -> Assembly:
         cubin=base64.b64encode(cubin).decode(),
         spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
         warnings=[line for line in log.splitlines() if re.search(r"warning|\(C\d{4}\)", line)],
-        hazard=hazards.check(ptx, sass),
+        hazard=None if sass is None else hazards.check(ptx, sass),
     )
     cache.write(key, assembly)
     return assembly
@@ -66,8 +67,11 @@ def _checker_source() -> str:
 
 def _in_a_scratch_folder(
     ptx: str, ptxas: Tool, disassemblers: Sequence[Tool]
-) -> tuple[bytes, str, str]:
-    """The cubin, ptxas's log and the disassembly. A full folder can make any step fail."""
+) -> tuple[bytes, str, str | None]:
+    """The cubin, ptxas's log and the disassembly. A full folder can make any step fail.
+
+    With no MMA nothing can race with one, so there is no disassembly: nvdisasm is slow to start.
+    """
     failures = []
     for parent in _SCRATCH_FOLDERS:
         try:
@@ -77,7 +81,8 @@ def _in_a_scratch_folder(
                 cubin = Path(folder, _CUBIN).read_bytes()
                 if not _is_whole(cubin):
                     raise BuildError("ptxas wrote only a part of the cubin: is the disk full?")
-                return cubin, log, _disassembled(disassemblers, folder)
+                sass = _disassembled(disassemblers, folder) if _MMA.search(ptx) else None
+                return cubin, log, sass
         except OSError as error:
             failures.append(f"the kernel cannot be assembled in a temporary folder: {error}")
         except BuildError as error:
