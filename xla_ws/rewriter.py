@@ -39,15 +39,14 @@ class ModuleRewriter:
         for groups, skipped in surveys(self.module, options, lookup):
             self._accepted += [group for group in groups if group.choices]
             self._skipped += skipped
-            for group in groups:
+            for group in (x for x in groups if x.is_configurable):
                 proposed += zip(group.fusions, group.annotations, strict=True)
         self._left_to_xla = {skipped.dot for skipped in self._skipped}
         self._convolutions = tuple(self.module.convolutions())
+        anchors = [(graph, x) for graph in self.module.graphs for x in graph.nodes if x.is_dot]
+        anchors += [(group.graph, group.anchor) for group in self._accepted]
         self._settings = {
-            dot: Setting(self.module.occurrence(graph, dot), graph.mesh)
-            for graph in self.module.graphs
-            for dot in graph.nodes
-            if dot.is_dot
+            x: Setting(self.module.occurrence(graph, x), graph.mesh) for graph, x in anchors
         }
         own = lookup.own if options.configs else {}  # A tuning cache is not the user's file.
         self._readings = (Reading(own, card.name, tuple(proposed)),)
@@ -93,7 +92,7 @@ class ModuleRewriter:
             self._dump.module(stage, module)
 
     def _splice(self, graph: Graph, fusion: Fusion, replacement: Replacement) -> None:
-        beside = fusion.dots[0]
+        beside = fusion.anchors[0]
         self.module.splice(graph, fusion.inputs, fusion.outputs, replacement, beside, fusion.across)
 
     def _share_with_xla(self, graph: Graph, node: Node) -> None:
@@ -119,12 +118,12 @@ class ModuleRewriter:
     def _give_up(self, group: FusionGroup, error: Exception) -> None:
         """Raises under `strict`. Otherwise warns, once for all equal failures on one line."""
         dots = list(dict.fromkeys(dot for fusion in group.fusions for dot in fusion.dots))
-        source, cause = dots[0].locate(), _root_cause(error)
+        source, cause = group.anchor.locate(), _root_cause(error)
         if self._options.strict:
             raise BuildError(f"the fusion at {source} failed to build: {cause}") from error
         reason = f"its kernel failed to build: {cause}"
         if not any((s.source, s.reason) == (source, reason) for s in self._skipped):
-            message = f"xla_ws leaves the dot at {source} to XLA, because {reason}"
+            message = f"xla_ws leaves the {group.anchor.op} at {source} to XLA, because {reason}"
             warnings.warn_explicit(message, XlaWsWarning, source.file, source.line)
         self._skipped += [Skipped.of(dot, Reason("build-failed", reason)) for dot in dots]
 

@@ -205,7 +205,7 @@ def test_one_array_as_all_three_operands():
 
 
 def test_split_keys():
-    _, *args = inputs(queries=1, keys=2048, heads=2, batch=1)
+    _, *args = inputs(queries=2, keys=2048, heads=2, batch=1)
     fn, args = weighing(PADDINGS["-inf"]), [*args, np.arange(2048)[None] < 700]
     program, judge = Program(fn, *args), LineJudge(fn, *args)
     assert program.report["fusions"][0]["parameters"]["split_k"] > 1

@@ -42,6 +42,8 @@ class Lookup:
         return [x.renamed(self.digests) for x in written if x.is_for_kind(fusion.spec.kind)]
 
     def find(self, fusion: Fusion, annotations: Sequence[Annotation]) -> Entry | None:
+        if not fusion.dots:
+            return None
         subject = Subject.of(fusion)
         for written in annotations:
             if written.applies_to(subject):

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from xla_ws.dtypes import HALVES
+from xla_ws.fusion.analysis.ancestry import Ancestry
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.graph import Graph, Node
@@ -18,11 +20,17 @@ class ContractedGraph:
     def __init__(self, original: Graph) -> None:
         self.graph = original.copy()
         self.dependence = Dependence(self.graph)
+        self.ancestry = Ancestry()
+        self.kept_in_f32: set[Node] = set()
+        """The 16-bit outputs that kernels leave in f32. XLA writes them only if it has to."""
         self._originals = dict(zip(self.graph.nodes, original.nodes, strict=True))
 
     def contract(self, group: Sequence[Fusion]) -> None:
         for fusion in group:
-            self.dependence.contract((*fusion.dots, *fusion.outputs), fusion.inputs)
+            self.dependence.contract((*fusion.anchors, *fusion.outputs), fusion.inputs)
+            self.ancestry.contract(fusion.outputs, fusion.inputs)
+            summed = (fusion.outputs[n] for n in fusion.spec.summed_in_memory)
+            self.kept_in_f32.update(y for y in summed if y.dtype in HALVES)
             _add_call(fusion)
         _unlink([node for fusion in group for node in fusion.outputs])
 
@@ -43,6 +51,7 @@ class ContractedGraph:
         return dataclasses.replace(
             fusion,
             dots=originals(fusion.dots),
+            row_sums=originals(fusion.row_sums),
             inputs=originals(fusion.inputs),
             outputs=originals(fusion.outputs),
             copies=tuple(copies),

@@ -1,11 +1,12 @@
 """What the planner needs to know of a kind of fusion."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from xla_ws.errors import Reason
+from xla_ws.fusion.analysis.ancestry import Ancestry
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.prologue import Prologues
 from xla_ws.fusion.spec import Fusion
@@ -21,6 +22,8 @@ class Context:
     dependence: Dependence
     options: Options
     prologues: Prologues = field(default_factory=Prologues)
+    ancestry: Ancestry = field(default_factory=Ancestry)
+    kept_in_f32: Container[Node] = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Matcher(abc.ABC):
 
     A fallback would otherwise take an anchor that a larger pattern needs.
     """
+    takes_dots: ClassVar[bool] = True
+    """Otherwise it gets what the others have left, and an anchor that it leaves needs no reason."""
 
     @abc.abstractmethod
     def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:

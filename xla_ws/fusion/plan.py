@@ -58,7 +58,7 @@ def plan(
     Both refer to the nodes of `graph`, which does not change.
     """
     if graph.off_limits:
-        return [Skipped.of(anchor, graph.off_limits) for anchor in _anchors(graph, matchers)]
+        return [Skipped.of(dot, graph.off_limits) for dot in _anchors(graph, _for_dots(matchers))]
     return _Planner(graph, matchers, options, accept, is_stored).run()
 
 
@@ -73,19 +73,27 @@ class _Planner:
     ) -> None:
         self._is_stored = is_stored
         self._matchers, self._options, self._accept = matchers, options, accept
-        self._contracted = ContractedGraph(graph)
-        self._context = Context(self._contracted.graph, self._contracted.dependence, options)
+        self._contracted = contracted = ContractedGraph(graph)
+        self._context = Context(
+            contracted.graph,
+            contracted.dependence,
+            options,
+            ancestry=contracted.ancestry,
+            kept_in_f32=contracted.kept_in_f32,
+        )
         self._reasons: dict[Node, Reason] = {}
         """The first reason that each anchor was given, which is that of the largest pattern."""
         self._final_reasons: dict[Node, Reason] = {}
         """The anchors that no fusion may take any more."""
         self._shortfalls: dict[Node, Shortfall] = {}
         self._converted: set[Node] = set()
+        self._proposed: set[Node] = set()
+        """The row sums that have been in a group. Each would only lead to the same group again."""
         self._warned: set[str] = set()
 
     def run(self) -> list[Skipped]:
         enabled = [matcher for matcher in self._matchers if matcher.name in self._options.kinds]
-        patterns = [matcher for matcher in enabled if not matcher.is_fallback]
+        patterns = [matcher for matcher in _for_dots(enabled) if not matcher.is_fallback]
         fallbacks = [matcher for matcher in enabled if matcher.is_fallback]
 
         # An anchor that has a reason already belongs to a pattern which was refused as a whole.
@@ -94,9 +102,14 @@ class _Planner:
                 self._fuse(anchor, patterns)
 
         skipped = []
-        for anchor in _anchors(self._context.graph, self._matchers):
+        for anchor in _anchors(self._context.graph, _for_dots(self._matchers)):
             if not self._fuse(anchor, fallbacks):
                 skipped.append(self._skipped(anchor))
+
+        between_dots = [matcher for matcher in enabled if not matcher.takes_dots]
+        for anchor in _anchors(self._context.graph, between_dots):
+            if anchor not in self._proposed:
+                self._fuse(anchor, between_dots)
         return skipped
 
     def _fuse(self, anchor: Node, matchers: Sequence[Matcher]) -> bool:
@@ -186,6 +199,7 @@ class _Planner:
 
     def _propose(self, group: Sequence[Fusion]) -> Refusal | None:
         """Why the group is refused, or None if it is accepted."""
+        self._proposed.update(total for fusion in group for total in fusion.row_sums)
         anchors = [dot for fusion in group for dot in fusion.dots]
         for anchor in anchors:
             if anchor in self._final_reasons:
@@ -201,7 +215,7 @@ class _Planner:
     def _completed(self, fusion: Fusion) -> Fusion:
         """A matcher's fusion as `accept` gets it."""
         whole, kernel = fusion.whole.expression, fusion.spec.expression
-        copies = find_copies(fusion.inputs, fusion.dots, whole, kernel)
+        copies = find_copies(fusion.inputs, fusion.dots, whole, kernel) if fusion.dots else ()
         shared = (n for n in fusion.whole.converted_inputs if fusion.inputs[n] in self._converted)
         fusion = dataclasses.replace(
             fusion,
@@ -253,6 +267,10 @@ class _Planner:
                 self._warned.add(message)
                 warnings.warn_explicit(message, XlaWsWarning, source.file, source.line)
             raise Refusal("internal-error", reason) from error
+
+
+def _for_dots(matchers: Sequence[Matcher]) -> list[Matcher]:
+    return [matcher for matcher in matchers if matcher.takes_dots]
 
 
 def _anchors(graph: Graph, matchers: Sequence[Matcher]) -> Iterator[Node]:

@@ -121,6 +121,11 @@ class KernelSpec(Computation):
         return {}
 
     @property
+    def summed_in_memory(self) -> set[int]:
+        """The outputs that CTAs add to in f32, and that XLA then converts."""
+        return set()
+
+    @property
     def dots(self) -> list[Dot]:
         return list(self.expression.of_type(Dot).values())
 
@@ -201,6 +206,12 @@ class Fusion:
     """Whether it gives way to a plainer fusion of its dots, if the user has an entry for that."""
     shortfall: Shortfall | None = field(default=None, repr=False, compare=False)
     """What its dots missed. The planner fills it in."""
+    row_sums: tuple[Node, ...] = ()
+    """The reductions that it replaces, if it has no dots."""
+
+    @property
+    def anchors(self) -> tuple[Node, ...]:
+        return self.dots or self.row_sums
 
     def with_copies(self, copies: Iterable[Copy]) -> "Fusion":
         return replace(self, copies=tuple(copies))

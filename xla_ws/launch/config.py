@@ -25,5 +25,5 @@ class LaunchConfig:
             grid=kernel.program.grid,
             threads=warpgroups * WARPGROUP_THREADS,
             shared_memory=kernel.shared_memory,
-            registers=registers.at_launch(warpgroups),
+            registers=registers.at_launch(warpgroups * kernel.program.ctas_per_sm),
         )

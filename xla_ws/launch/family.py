@@ -90,16 +90,16 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
         """Whether a split sum is always considered, not only for a slow kernel that must run."""
         return False
 
-    @abc.abstractmethod
     def neighbours(self, p: Parameters) -> Iterator[StoredParameters]:
         """The changes that the tuner tries on its winner. Those that do not fit are dropped."""
+        return iter(())
 
-    @abc.abstractmethod
     def check(self, spec: Spec, p: Parameters, given: Collection[str]) -> None:
         """Raises `ParameterError` if `p` cannot serve `spec`. Shared memory is checked apart.
 
         `given` names the parameters that the user chose, which are the first to be blamed.
         """
+        raise NotImplementedError(f"no config gives {type(self).__name__} its parameters")
 
     @abc.abstractmethod
     def seconds(self, spec: Spec, p: Parameters, card: Card) -> Estimate:

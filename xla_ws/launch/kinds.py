@@ -9,6 +9,7 @@ from xla_ws.fusion.diagnosis.purpose import Purpose, purpose_of
 from xla_ws.fusion.matcher import Matcher
 from xla_ws.fusion.matmul.matcher import MatmulMatcher
 from xla_ws.fusion.ragged_dot.matcher import RaggedDotMatcher
+from xla_ws.fusion.rowwise.matcher import RowwiseMatcher
 from xla_ws.fusion.skinny_matmul.matcher import SkinnyMatcher
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import KernelSpec
@@ -19,6 +20,7 @@ from xla_ws.launch.cross_entropy.family import CrossEntropyFamily
 from xla_ws.launch.family import Family, Margin
 from xla_ws.launch.matmul.family import MatmulFamily
 from xla_ws.launch.ragged_dot.family import RaggedDotFamily
+from xla_ws.launch.rowwise.family import RowwiseFamily
 from xla_ws.launch.skinny_matmul.family import SkinnyFamily
 
 
@@ -40,6 +42,7 @@ _ROWS = (
     ),
     Kind(CrossEntropyMatcher(), (CrossEntropyFamily(Margin(0.02, 7.5e-6)),)),
     Kind(RaggedDotMatcher(), (RaggedDotFamily(Margin(0.05, 2.5e-6)),)),
+    Kind(RowwiseMatcher(), (RowwiseFamily(Margin(0.03, 4e-6)),)),
 )
 
 KINDS = {row.matcher.name: row for row in _ROWS}

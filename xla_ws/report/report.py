@@ -115,7 +115,7 @@ class Report:
         return {
             "kind": spec.kind,
             "kernel": name,
-            **_occurrence(self.settings[fusion.dots[0]].occurrence),
+            **_occurrence(self.settings[fusion.anchors[0]].occurrence),
             "expression": "; ".join(describe(whole)),
             "sizes": spec.sizes,
             "inputs": _arrays(whole.inputs),

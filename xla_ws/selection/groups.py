@@ -64,7 +64,12 @@ class FusionGroup:
 
     @property
     def anchor(self) -> Node:
-        return self.fusions[0].dots[0]
+        return self.fusions[0].anchors[0]
+
+    @property
+    def is_configurable(self) -> bool:
+        """Entries are for dots. The cost model alone decides about a fusion that has none."""
+        return bool(self.fusions[0].dots)
 
     @functools.cached_property
     def keys(self) -> tuple[Key, ...]:

@@ -121,6 +121,7 @@ _PURE: dict[str, Any] = {
     "full": _full,
     "inline_asm_elementwise": registers.inline_asm,
     "full_like": lambda x, value, dtype: _full(x.shape, value, dtype),
+    "join": lifted(lambda x, y: np.stack([x, y], -1)),
     "load": Pointer.load,
     "num_warps": lambda: None,  # Only a layout asks.
     "reduce": _reduce,

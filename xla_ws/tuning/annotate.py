@@ -94,4 +94,4 @@ def _groups(
     for dot in dots:
         annotations.write(dot, SITE, None)
     for groups, _ in surveys(module, options, lookup):
-        yield from groups
+        yield from (group for group in groups if group.is_configurable)

@@ -59,7 +59,7 @@ def estimates(group: FusionGroup) -> dict[Key, Entry]:
 def _worth_tuning(groups: Sequence[FusionGroup]) -> Iterator[FusionGroup]:
     """The accepted groups, each refused pattern, and the largest fallback of every other dot."""
     seen = {dot for group in groups for choice in group.choices for dot in choice.fusion.dots}
-    for group in groups:
+    for group in (x for x in groups if x.is_configurable):
         if group.choices:
             yield group
             continue

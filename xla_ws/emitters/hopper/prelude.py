@@ -266,6 +266,32 @@ def or_over_warp_rows(x: gl.tensor, layout: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def add_own_rows(total: gl.tensor, x: gl.tensor) -> gl.tensor:
+    """Adds to each row of `total` those of a taller tile that lie in the same threads."""
+    layers = x.reshape([x.shape[0] // total.shape[0], total.shape[0], total.shape[1]])
+    return total + gl.convert_layout(gl.sum(layers, 0), total.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def spread(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Repeats a row, a column or a scalar over a whole tile."""
+    return gl.where(like == 0.0, x, x)
+
+
+@gluon.jit
+def deinterleaved(x: gl.tensor, parity: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    """The even or the odd columns. No value leaves its thread."""
+    halves = gl.split(x.reshape([x.shape[0], x.shape[1] // 2, 2]))
+    return gl.convert_layout(halves[parity], layout, assert_trivial=True)
+
+
+@gluon.jit
+def interleaved(even: gl.tensor, odd: gl.tensor, layout: gl.constexpr) -> gl.tensor:
+    both = gl.join(even, odd).reshape([even.shape[0], 2 * even.shape[1]])
+    return gl.convert_layout(both, layout, assert_trivial=True)
+
+
+@gluon.jit
 def sign(x: gl.tensor) -> gl.tensor:
     return gl.where(x > 0, 1, gl.where(x < 0, 0 - gl.full([], 1, x.dtype), x))
 

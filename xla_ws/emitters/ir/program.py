@@ -151,6 +151,8 @@ class Program:
     """How many CTAs run it."""
     is_conditional: bool = False
     """Whether what it writes depends on a flag, so that it may leave an output unwritten."""
+    ctas_per_sm: int = 1
+    """How many of them should fit in the registers of an SM."""
 
 
 def wait_for(mmas: Sequence[Mma], pending: int = 0) -> Block:

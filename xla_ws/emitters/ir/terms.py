@@ -9,7 +9,7 @@ from xla_ws.dtypes import DType
 type Value = Term | int
 
 ROW_THREADS = 16
-"""The threads that share a row of a `Fragment` with a `vector`."""
+"""The threads that usually share a row of a `Fragment` with a `vector`."""
 
 
 class Term:
@@ -81,9 +81,10 @@ class Fragment(Term):
     rows: int
     columns: int
     vector: int = 0
-    """If it is set, each thread has this many adjacent columns, and each row lies in one warp."""
+    """If it is set, each thread has this many adjacent columns, and `row_threads` share a row."""
     repeats: int = 1
     """Each column stands for this many adjacent ones of a wider tile, and lies where those do."""
+    row_threads: int = ROW_THREADS
 
     @classmethod
     def by_rows(cls, rows: int, columns: int, longest: int = 8) -> "Fragment":

@@ -157,8 +157,9 @@ def _layout(f: Fragment, warps: int) -> str:
         whole = f"{_term(terms.Zeros(f.whole))}.reshape({[f.rows, f.columns, f.repeats]})"
         return f"gl.SliceLayout(2, {whole}.type.layout)"
     if f.vector:
-        threads = [WARP // terms.ROW_THREADS, terms.ROW_THREADS]
-        return f"gl.BlockedLayout([1, {f.vector}], {threads}, [{warps}, 1], [1, 0])"
+        lanes, row_warps = min(f.row_threads, WARP), max(f.row_threads // WARP, 1)
+        threads, by_warp = [WARP // lanes, lanes], [warps // row_warps, row_warps]
+        return f"gl.BlockedLayout([1, {f.vector}], {threads}, {by_warp}, [1, 0])"
     return f"gl.NVMMADistributedLayout([3, 0], [{warps}, 1], [16, {f.columns}, 16])"
 
 

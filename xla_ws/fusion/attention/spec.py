@@ -102,6 +102,12 @@ class AttentionBackwardSpec(KernelSpec):
         return dataclasses.replace(super().fallback, arithmetic=Arithmetic.TWO_PARTS)
 
     @property
+    def summed_in_memory(self) -> set[int]:
+        chained_dots, own = self.expression.of_type(ChainedDot), set(self.batch + self.rows)
+        parts = (y for y in self.results if y.id in chained_dots and not own <= set(y.index.axes))
+        return set() if self.deterministic else {y.output for y in parts}
+
+    @property
     def keys(self) -> Axes:
         return self.rows if self.keys_are_stationary else self.columns
 

@@ -21,6 +21,7 @@ import numpy as np
 from xla_ws import dtypes
 from xla_ws.fusion.analysis.region import following
 from xla_ws.fusion.ir.expression import Expression, Rewriter
+from xla_ws.fusion.ir.folding import folded
 from xla_ws.fusion.ir.instructions import (
     Constant,
     Dot,
@@ -72,6 +73,19 @@ def in_the_scores(expression: Expression, options: Options) -> Expression:
     if exponents:
         scores &= expression.upstream(exponents)
     return _as_written(expression, scores, options)
+
+
+def in_rows(expression: Expression, options: Options) -> Expression:
+    """Rounds every value, so that a backward pass can compute any of them again and get the same.
+
+    A kernel that waits for memory has the time. The result is simplified.
+    """
+    expression = simplified(folded(expression))
+    computed = expression.of_type(Pointwise)
+    readers = *computed.values(), *expression.of_type(Sum).values()
+    read = {arg for x in readers for arg in x.args} & computed.keys() & _halves(expression)
+    unrounded = {i for i in read if computed[i].op != "convert"}
+    return with_xlas_reciprocals(_followed_by("as_written", expression, unrounded), options)
 
 
 def with_xlas_reciprocals(expression: Expression, options: Options) -> Expression:

@@ -8,6 +8,7 @@ from jax import Array
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parts.arguments import Binding
 from xla_ws.fusion.spec import Fusion
+from xla_ws.launch.host import packing
 from xla_ws.targets.cards import Card
 
 type Function = Callable[..., list[Array]]
@@ -35,6 +36,10 @@ class HostCode:
         """An input as it is to be split into parts."""
         return x
 
+    def as_loaded(self, x: Array, binding: Binding) -> Array:
+        """An input in the type in which the kernel reads it."""
+        return packing.in_bytes(x)
+
     def prepare(self, inputs: Sequence[Array]) -> Prepared:
         return Prepared()
 
@@ -44,6 +49,10 @@ class HostCode:
 
     def merge(self, raw: RawOutputs) -> dict[int, Array]:
         """Those of the fusion's outputs that are put together from several of the kernel's."""
+        return {}
+
+    def from_records(self, records: Records) -> dict[int, Array]:
+        """Those that are put together from its records."""
         return {}
 
     def seconds(self, fusion: Fusion, card: Card) -> float:

@@ -74,7 +74,7 @@ class Call:
                 return packing.pack(converted[b.array][b.part or 0], replace(b, part=None))
             if b.part is not None:
                 return packing.pack(self.host.before_splitting(b.array, arrays[b.array]), b)
-            return packing.pack(packing.in_bytes(arrays[b.array]), b)
+            return packing.pack(self.host.as_loaded(arrays[b.array], b), b)
 
         arguments = list(map(argument, bound.inputs))
         types = [_raw_type(b, bound.spec) for b in bound.outputs]
@@ -96,6 +96,7 @@ class Call:
     def finish(self, launched: Launched) -> list[Array]:
         spec, raw = self.host.bound.spec.delivered, launched.raw
         outputs = {**launched.prepared.outputs, **self.host.merge(raw)}
+        outputs |= self.host.from_records(launched.records)
         for n in raw.keys() - outputs:
             outputs[n] = packing.unpack(*raw[n], spec.outputs[n].shape)
         return [outputs[n].astype(array.dtype) for n, array in enumerate(spec.outputs)]

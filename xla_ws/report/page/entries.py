@@ -48,7 +48,7 @@ def fusions(report: Report, entries: list[Entry]) -> list[Item]:
     names = report.kernel_names().values()
     badges = {name: Badge(name, name, hue(n)) for n, name in enumerate(names)}
     return [
-        Item(entry, badges[entry["kernel"]], Site(x.dots[0], x.inputs, x.outputs), _lines(x))
+        Item(entry, badges[entry["kernel"]], Site(x.anchors[0], x.inputs, x.outputs), _lines(x))
         for entry, x in zip(entries, (x.choice.fusion for x in report.fusions), strict=True)
     ]
 
@@ -66,6 +66,6 @@ def reason_anchor(name: str) -> str:
 
 def _lines(fusion: Fusion) -> tuple[Source, ...]:
     instructions = *fusion.spec.expression.instructions, *fusion.whole.expression.instructions
-    sources = [dot.locate() for dot in fusion.dots]
+    sources = [anchor.locate() for anchor in fusion.anchors]
     sources += [x.source for x in instructions if isinstance(x, Operation | Dot)]
     return tuple(dict.fromkeys(sources))

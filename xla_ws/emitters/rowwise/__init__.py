@@ -1,0 +1,1 @@
+"""The tile program of a row-wise kernel."""
