@@ -201,6 +201,8 @@ class Trial:
             self._note(Allowance.OVERFLOW, y.excuse(~np.isfinite(y.xla) & np.isfinite(y.exact)))
             if np.sum(y.spoiled & y.misplaced) <= NEAR_ZERO * np.sum(y.spoiled):
                 self._note(Allowance.SIGN, y.excuse(y.spoiled))
+            # XLA itself gives either, as it makes a product with a one-hot a select or does not.
+            self._note(Allowance.SWAPPED, y.excuse(y.spoiled & (y.ours == y.exact)))
             if y.is_a_residue:
                 jittered = self._with_noise(self._program.arguments(draw))[i]
                 y.xla = np.where(np.isfinite(y.xla), jittered, y.xla)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.fuzz import campaign
 from tests.fuzz.generator import generate
-from tests.fuzz.oracle import Allowance, Trial, Violation
+from tests.fuzz.oracle import Allowance, Output, Trial, Violation
 from tests.fuzz.program import Normal, Program, Value
 from tests.fuzz.ranges import Distorted
 from tests.support.harness import ON_GPU
@@ -116,6 +116,22 @@ def test_the_oracle_finds_small_rows_that_an_f32_program_has_lost(monkeypatch):
     monkeypatch.setattr(trial, "outputs", flushed)
     with pytest.raises(Violation, match="a line misses the bound"):
         trial.judge()
+
+
+def test_an_infinity_may_stand_for_a_nan_only_where_float64_has_it(monkeypatch):
+    x = Value("x", (2,), "bf16")
+    trial = Trial(Program(0, "program = jnp.negative", {x: Normal()}, {}, {}, 132))
+
+    def judge(*values):
+        output = Output(*(np.array([1, value]) for value in values))
+        monkeypatch.setattr(trial, "outputs", lambda _: [output])
+        trial.judge()
+
+    judge(np.inf, np.nan, np.inf)
+    assert trial.allowances == {Allowance.SWAPPED}
+    for ours, xla, exact in (1, np.nan, np.inf), (-np.inf, np.nan, np.inf), (np.inf, 1, np.inf):
+        with pytest.raises(Violation, match="where XLA has"):
+            judge(ours, xla, exact)
 
 
 def test_a_campaign_outlives_workers_that_crash_or_hang():
