@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from xla_ws.report import totals, words
 from xla_ws.report.totals import Left
-from xla_ws.report.words import Entry, count, duration, size
+from xla_ws.report.words import Entry, count
+from xla_ws.utils.units import duration, size
 
 _MOST_CASES, _MOST_PLACES = 2, 2
 
@@ -81,7 +82,7 @@ def groups(report: Entry) -> list[Group]:
 
 
 def harmless(report: Entry) -> tuple[str, str] | None:
-    """The time of the dots that lose nothing with XLA, and a line about them all."""
+    """The time of the dots that lose little or nothing with XLA, and a line about them all."""
     reasons = {k: x for k, x in totals.by_reason(report).items() if k in totals.HARMLESS}
     dots = [left for group in reasons.values() for left in group]
     if not dots:
@@ -89,7 +90,7 @@ def harmless(report: Entry) -> tuple[str, str] | None:
     time, what = duration(totals.seconds(dots)), count(len(dots), "dot") + _softmaxes(dots)
     if len({left.reason for left in dots}) == 1:
         return time, f"{dots[0].name}: {what}; {words.local(dots[0].reason)}"
-    return time, f"{what} that XLA runs as well as a kernel would ({', '.join(reasons)})"
+    return time, f"{what} for which a kernel promises no clear gain ({', '.join(reasons)})"
 
 
 def kernels(report: Entry) -> list[Kernel]:

@@ -10,8 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from xla_ws.report import summary, words
-from xla_ws.report.words import Entry, count, local, pairs, size
+from xla_ws.report.words import Entry, count, local, pairs
 from xla_ws.utils.printable import printable
+from xla_ws.utils.units import duration, size
 
 _SCALED_F16 = "scaled f16, with a fallback on the device for data that needs the range of f32"
 _MOST_KERNELS, _MOST_SCOPES = 8, 4
@@ -97,7 +98,7 @@ def _details(report: Entry) -> Iterator[RenderableType]:
         rows = {
             entry["operation"]: " @ ".join(entry["operands"]),
             "reason": _reason(entry),
-            "estimated time": words.duration(entry["estimated_xla_seconds"]) + _runs(entry),
+            "estimated time": duration(entry["estimated_xla_seconds"]) + _runs(entry),
         }
         yield _grid(_inside(alike) | rows)
     for entry in report["unmatched_configs"]:

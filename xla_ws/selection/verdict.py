@@ -15,6 +15,7 @@ from xla_ws.launch.family import Margin
 from xla_ws.launch.kinds import family_of
 from xla_ws.launch.scaled import cost as scaled_cost
 from xla_ws.targets.cards import Card
+from xla_ws.utils.units import duration, size
 
 _LENIENT_MARGIN = Margin(0.02, 0.5e-6)
 """Where `is_lenient`, it replaces each family's own margin, which is in `launch/kinds.py`."""
@@ -55,7 +56,7 @@ def expected_refusal(
     ours = sum(seconds) + copying
     reason = f"{_AS_WELL} ({_times(theirs, ours)}"
     if ours < theirs:
-        reason += f", give or take {_microseconds(at_worst - sum(seconds))}"
+        reason += f", give or take {duration(at_worst - sum(seconds))}"
     # A small copy costs a launch, as any small input does. Its bytes are not what is at fault.
     moving = sum(copy.traffic for copy in _own_copies(fusions)) / card.bandwidth
     if moving > _WORTH_NAMING * sum(seconds):
@@ -71,14 +72,14 @@ def _refusal_for_the_host(
     if dispatching > theirs:
         return Refusal(
             "launch-time",
-            f"{_AS_WELL}: it takes {_microseconds(theirs)}, and the host would take "
-            f"{_microseconds(dispatching)} to launch the conversions and the fallback",
+            f"{_AS_WELL}: it takes {duration(theirs)}, and the host would take "
+            f"{duration(dispatching)} to launch the conversions and the fallback",
         )
     if is_alone and theirs < _CALL:
         return FinalRefusal(
             "launch-time",
-            f"{_AS_WELL}: it takes {_microseconds(theirs)}, the host would take "
-            f"{_microseconds(_CALL)} to launch a kernel, and the program has no other work to "
+            f"{_AS_WELL}: it takes {duration(theirs)}, the host would take "
+            f"{duration(_CALL)} to launch a kernel, and the program has no other work to "
             "hide that",
         )
     return None
@@ -163,19 +164,14 @@ def _blame(fusions: Sequence[Fusion]) -> str:
     if not copies:
         return "a kernel would need its inputs copied first"
     written = sum({copy.node: copy.node.bytes for copy in copies}.values())
-    size = f"{written / 2**20:.1f} MiB" if written >= 2**20 else f"{written:,} bytes"
     largest = max(copies, key=lambda copy: copy.node.bytes)
     role = "the operand" if largest.operand_bytes else "the epilogue's"
     what = f"{role} {dot_nodes.spelled(largest.node)}"
     source = max(largest.sources, key=lambda node: node.size, default=None)
     if source and source.dtype not in (UNHANDLED, largest.node.dtype):
         what += f", made from {dot_nodes.spelled(source)}"
-    return f"a kernel would need {size} of its inputs copied first, such as {what}"
+    return f"a kernel would need {size(written)} of its inputs copied first, such as {what}"
 
 
 def _times(theirs: float, ours: float) -> str:
-    return f"{_microseconds(theirs)} for XLA and {_microseconds(ours)} for a kernel"
-
-
-def _microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:,.{1 if seconds < 100e-6 else 0}f} µs"
+    return f"{duration(theirs)} for XLA and {duration(ours)} for a kernel"

@@ -19,7 +19,8 @@ from xla_ws.emitters.ir.synchronized import (
 from xla_ws.emitters.passes.printer import Line
 from xla_ws.report.page.anatomy import Anatomy
 from xla_ws.report.page.markup import Content, Markup, indent, python, separated, table, tag
-from xla_ws.report.words import count, size
+from xla_ws.report.words import count
+from xla_ws.utils.units import size
 
 
 def partitions(anatomy: Anatomy) -> Markup:

@@ -13,6 +13,7 @@ from xla_ws.report.page.graph import Drawing
 from xla_ws.report.page.markup import Content, Markup, join, table, tag
 from xla_ws.report.page.sources import Sources
 from xla_ws.report.report import Fused, Report
+from xla_ws.utils.units import duration, size
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _GRAPH = (
@@ -77,9 +78,9 @@ def _overview(kernels: dict[Badge, list[Item]], sources: Sources) -> Markup:
             len(uses),
             tag("code", words.pairs(uses[0].entry["sizes"])),
             (sources.link(places[0]), others, tag("div", scopes, class_="dim")),
-            words.size(total("bytes_saved")),
-            f"{1e6 * total('estimated_seconds'):,.1f} µs",
-            f"{1e6 * total('estimated_xla_seconds'):,.1f} µs",
+            size(total("bytes_saved")),
+            duration(total("estimated_seconds")),
+            duration(total("estimated_xla_seconds")),
         )
 
     heads = "kernel", "uses", "sizes", "source", "traffic saved", "estimated, all uses", "with XLA"

@@ -8,7 +8,7 @@ from xla_ws import dtypes
 from xla_ws.report.page.anatomy import Anatomy
 from xla_ws.report.page.markup import Content, Markup, svg, table, tag
 from xla_ws.report.page.schedule import Schedule, Span, trace
-from xla_ws.report.words import size
+from xla_ws.utils.units import size
 
 _WIDTH, _LABELS = 1200, 170
 _BAR, _LANE, _SPACE, _TOTAL = 28, 14, 8, 48
