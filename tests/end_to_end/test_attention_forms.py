@@ -38,6 +38,9 @@ ONLY_PLANNED = {
     "the greatest magnitude",
     "the mean square",
     "one scale",
+    "a mask first",
+    "under a where, in a scan",
+    "a table, in a scan",
     "dot_product_attention's tangent",
     "a triangle of a matrix",
     "a penalty on the diagonal",
@@ -74,6 +77,21 @@ def test_a_mild_penalty_skips_blocks_unless_a_score_could_outweigh_it(fill):
     q_far, k_far = 200 + q, -200 + k  # Every score is below the fill, so only hidden keys count.
     assert visited_by_the_first_tile(q, k, v) < visited_by_the_first_tile(q_far, k_far, v) == 384
     check_each(program, [(q, k, v), (q_far, k_far, v)])
+
+
+def test_a_sum_stays_after_its_loop_if_its_factor_comes_from_that_loop():
+    def program(x):
+        def layer(carry, _):
+            x, total = carry
+            s = forms.scores(x, x)
+            return (forms.mix(s, x), total + s), None
+
+        (y, total), _ = jax.lax.scan(layer, (x, jnp.zeros((2, 2, 16, 16))), length=2)
+        return (total * y[0, 0, 0, 0]).sum(0)
+
+    main, *_ = rewritten(program, forms.qkv(16)[0], force=True).split("func.func private")
+    (loop,) = (x for x in main.splitlines() if "stablehlo.while" in x)
+    assert "tensor<2x2x16x16xf32>" in loop
 
 
 def table_gradient(indices, updates):

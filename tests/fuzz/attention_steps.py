@@ -2,7 +2,7 @@
 
 from . import softmaxes
 from .program import Integers, Normal
-from .steps import einsum, project
+from .steps import einsum, project, shaped_like
 
 _LENGTHS = 24, 72, 136, 200
 _HEAD_DIMENSIONS = 16, 32, 32, 64, 136, 256
@@ -15,9 +15,21 @@ def layers(w, x):
     batch, length, _ = x.shape
     shape = batch, w.pick(1, 2, 2), length, length
     bias = _bias(w, shape) if w.chance(0.5) else None
+    if bias and w.chance(0.3):
+        return _scanned(w, x, shape, bias)
     for _ in range(w.pick(1, 2, 2) if bias else 1):
         x = _layer(w, x, shape, bias)
     return x
+
+
+def _scanned(w, x, shape, bias):
+    with w.scope() as scope:
+        carry = w.declare("x", x.shape, x.dtype)
+        y = shaped_like(w, _layer(w, carry, shape, bias), carry)
+    function = w.define("layer", [carry, "_"], scope, f"{y}, None")
+    result = w.declare("x", x.shape, x.dtype)
+    w.write(f"{result}, _ = lax.scan({function}, {x}, length=2)")
+    return result
 
 
 def _bias(w, shape):
@@ -48,8 +60,7 @@ def _layer(w, x, shape, bias):
     k, v = w.input("k", own, None, drawn), w.input("v", (*own[:3], w.pick(depth, 32)))
 
     def attend(q, k, v):
-        s = _scores(w, q, k)
-        s = w.let("s", f"{s} + {bias}") if bias else s
+        s = _scores(w, q, k, bias)
         s = _updated(w, s) if w.chance(0.35) else s
         p = w.let("p", f"nn.softmax({s})")
         out = einsum(w, "o", ("bhqk", w.cast(p, v.dtype)), ("bkhd", v), "bqhd")
@@ -59,17 +70,24 @@ def _layer(w, x, shape, bias):
     return w.let("x", f"{out}.reshape({batch}, {length}, -1)")
 
 
-def _scores(w, q, k):
+def _scores(w, q, k, bias):
     widened, scale = w.pick(0, 1), round(q.shape[-1] ** -0.5, 3)
     s = einsum(w, "s", ("bqhd", q), ("bkhd", k), "bhqk", widened=widened)
     if w.chance(0.6):
-        return w.let("s", f"{s} * {scale}")
+        return w.let("s", f"{s} * {scale} + {bias}" if bias else f"{s} * {scale}")
     more = w.input("q", (*q.shape[:3], 8))
     letters = w.pick("bkhd", "bkd", "hkd")
     sizes = dict(zip("bkhd", more.shape, strict=True))
     keys = w.input("k", [sizes[letter] for letter in letters])
     t = einsum(w, "s", ("bqhd", more), (letters, keys), "bhqk", widened=widened)
     forms = f"({s} + {t}) * {scale}", f"{s} * {scale} + {t} / 3", f"{t} / 4 + {s} / 8"
+    if bias:
+        forms = (
+            f"{w.pick(*forms)} + {bias}",
+            f"{bias} + {s} * {scale} + {t} / 3",
+            f"({s} + {bias}) * {scale} - {t} / 4",
+            f"{t} / 4 - (-{bias} - {s} / 8)",
+        )
     return w.let("s", w.pick(*forms))
 
 

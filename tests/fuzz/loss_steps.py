@@ -25,7 +25,8 @@ def _logits(w, x, words):
         scale = w.pick("", " * 2", " * 0.3", " / 3", f" * {w.input('t', (), term.dtype)}")
         term = w.let("s", f"{term}{scale}")
         term = w.cast(term, s.dtype) if w.chance(0.8) else term
-        s = w.let("s", w.pick(f"{s} + {term}", f"{term} + {s}"))
+        biased = f"{s} + {w.input('b', (words,), s.dtype)}" if w.chance(0.3) else s
+        s = w.let("s", w.pick(f"{biased} + {term}", f"{term} + {biased}"))
     s = w.cast(s, "f32") if w.chance(0.5) else s
     s = w.share(w.let("s", w.pick(*AFTER_THE_DOT).format(s)), 0.05)
     if words > 3 and w.chance(0.15):

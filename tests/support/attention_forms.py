@@ -71,6 +71,10 @@ def _taken_by_heads(table, is_token):
     return jnp.where(is_token, table.take(_buckets(is_token.shape[-1]), 1), -1e9)
 
 
+def _widened(table, is_token):
+    return _taken_by_heads(table, is_token).astype(F32) / 2
+
+
 def _slopes(slopes, is_token):
     positions = jnp.arange(is_token.shape[-1]) / is_token.shape[-1]
     return jnp.where(is_token, slopes[:, None, None] * abs(positions[:, None] - positions), -1e9)
@@ -80,6 +84,8 @@ SHARED_BIASES = {
     "a table plus padding": _sharing(_from_a_table, 8, HEADS),
     "a table by heads, under a where": _sharing(_taken_by_heads, HEADS, 8),
     "a table, in a scan": _sharing(_from_a_table, 8, HEADS, is_scanned=True),
+    "under a where, in a scan": _sharing(_taken_by_heads, HEADS, 8, is_scanned=True),
+    "widened after a where, in a scan": _sharing(_widened, HEADS, 8, is_scanned=True),
     "learned slopes": _sharing(_slopes, HEADS),
 }
 
@@ -132,6 +138,10 @@ def _latent(joined, dtype=BF16, gradients=True):
     return form
 
 
+def _padding(s):
+    return jnp.where(jnp.arange(s.shape[-1]) < 100, 0, -1e9)
+
+
 def _tangent(function):
     def form(length):
         directions = tuple(x[::-1] for x in qkv(length))
@@ -152,6 +162,11 @@ SUMS_OF_DOTS = {
     "one scale": _latent(lambda a, b: (a + b) * 48**-0.5),
     "two scales": _latent(lambda a, b: a * 32**-0.5 + b / 4),
     "two scales, in f32": _latent(lambda a, b: b / 4 + a * 32**-0.5, F32, gradients=False),
+    "a mask first": _latent(lambda a, b: _padding(a) + a / 8 + b / 8),
+    "a mask between, and a difference": _latent(
+        lambda a, b: (a + _padding(a)) / 6 - (b / 4 - jnp.cos(jnp.arange(b.shape[-1]))),
+        gradients=False,
+    ),
     "the gradient beside a tangent": _mean_flow,
     "dot_product_attention's tangent": _tangent(jax.nn.dot_product_attention),
 }

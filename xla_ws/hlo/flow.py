@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from jax.extend.mlir import ir
 
+from xla_ws import dtypes
 from xla_ws.hlo import decode, walk
 from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
@@ -79,6 +80,18 @@ def is_zero(value: ir.Value) -> bool:
     if op and op.name == "stablehlo.broadcast_in_dim":
         return is_zero(op.operands[0])
     return decode.splat(value) == 0
+
+
+def is_linear(op: ir.Operation, operand: int) -> bool:
+    """Whether it gives each element of one operand times a factor, which may be zero."""
+    match decode.name_of(op):
+        case "select":
+            return operand > 0 and is_zero(op.operands[3 - operand])
+        case "divide":
+            return operand == 0
+        case "convert" | "negate" | "reshape" | "transpose" | "multiply":
+            return dtypes.is_float(decode.array_type(op.result)[1])
+    return False
 
 
 def number(value: ir.Value) -> float | None:

@@ -3,12 +3,15 @@
     q1 @ k1.T + q2 @ k2.T    ->    concatenate([q1, q2]) @ concatenate([k1, k2]).T
 
 If the two have different scales, the shallower dot's queries take the ratio. A product that their
-type cannot hold goes in as a high and a low part.
+type cannot hold goes in as a high and a low part. The other terms of the sum are added afterwards:
+
+    (mask + q1 @ k1.T) / 8 + q2 @ k2.T / 8    ->    the one dot / 8 + mask / 8
 """
 
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from jax.extend.mlir import ir
@@ -22,13 +25,16 @@ from xla_ws.targets.limits import CACHE_LINE_HALVES, MAX_HEAD_DIMENSION
 
 _GREATEST_RATIO = 16
 """Scales that lie further apart are no temperatures, and could take queries out of range."""
+_SIGNS = {"add": (1, 1), "subtract": (1, -1)}
+"""The factor of each operand in a sum."""
 
 
 def join_dots(module: ir.Module) -> None:
     """It replaces dots, so it comes before any analysis that remembers them."""
     dots = (op for op in walk.dots(module) if tiles.is_scores(op.result))
-    sums = dict.fromkeys(filter(None, map(_sum_after, dots)))
-    blocks = dict.fromkeys(op.block for op in sums if _join(module, op))
+    sums = [op for dot in dots for op in _sums_after(dot)]
+    outer_first = dict.fromkeys(reversed(sums))
+    blocks = dict.fromkeys(op.block for op in reversed(outer_first) if _join_any(module, op))
     for block in blocks:
         flow.erase_unused(block)
 
@@ -43,6 +49,11 @@ class _Operand:
     def depth(self) -> int:
         return int(self.value.type.shape[self.dimensions.index(None)])
 
+    def transposed(self, order: Sequence[int]) -> "_Operand":
+        """It, once the sum has its dimensions in that order."""
+        moved = (None if d is None else order.index(d) for d in self.dimensions)
+        return _Operand(self.value, tuple(moved))
+
     def along(self, dimensions: list[int], shape: list[int]) -> ir.Value:
         """It with these dimensions of a sum of that `shape`, and then the contracted one."""
         target = build.like(self.value, [*(shape[d] for d in dimensions), self.depth])
@@ -54,27 +65,29 @@ class _Operand:
 
 @dataclass(frozen=True)
 class _Term:
-    """A dot's result, transposed, widened and scaled by constants."""
+    """A dot's result as a part of a sum: transposed, widened and scaled by constants."""
 
     dot: ir.Operation
     operands: tuple[_Operand, _Operand]
     scale: float = 1
+    path: tuple[tuple[ir.Operation, int], ...] = ()
+    """The operations from the dot on, each with the number of the operand that leads there."""
 
     @classmethod
-    def of(cls, value: ir.Value) -> "_Term | None":
-        op = walk.owner(value)
-        if op is None or len(list(value.uses)) != 1:
-            return None
-        if op.name == "stablehlo.dot_general":
-            return cls._of_dot(op)
-        if (step := _step(op)) is None or (inner := cls.of(step[0])) is None:
-            return None
+    def within(cls, op: ir.Operation, operand: int) -> Iterator["_Term"]:
+        """The terms that reach `op` through one operand, and have no other use."""
+        value, factor = op.operands[operand], _factors(op).get(operand)
+        source = walk.owner(value)
+        if factor is None or source is None or len(list(value.uses)) != 1:
+            return
+        if source.name == "stablehlo.dot_general":
+            terms = list(filter(None, [cls._of_dot(source)]))
+        else:
+            terms = [term for n in _factors(source) for term in cls.within(source, n)]
         order = decode.meaning_of(op)[1].get("permutation", range(value.type.rank))
-        lhs, rhs = (
-            _Operand(x.value, tuple(None if d is None else order.index(d) for d in x.dimensions))
-            for x in inner.operands
-        )
-        return cls(inner.dot, (lhs, rhs), inner.scale * step[1])
+        for term in terms:
+            lhs, rhs = (x.transposed(order) for x in term.operands)
+            yield cls(term.dot, (lhs, rhs), term.scale * factor, (*term.path, (op, operand)))
 
     @classmethod
     def _of_dot(cls, op: ir.Operation) -> "_Term | None":
@@ -100,17 +113,38 @@ class _Term:
     def swapped(self) -> "_Term":
         return dataclasses.replace(self, operands=(self.operands[1], self.operands[0]))
 
+    def rest(self) -> ir.Value | None:
+        """Builds what else comes along its path, as that enters the last sum."""
+        rest = None
+        for op, n in self.path[:-1]:
+            operands = list(op.operands)
+            if rest is not None:
+                rest = build.copy(op, [*operands[:n], rest, *operands[n + 1 :]])
+            elif decode.name_of(op) in _SIGNS:
+                rest = _signed(operands[1 - n], op, 1 - n)
+        op, n = self.path[-1]
+        return None if rest is None else _signed(rest, op, n)
 
-def _step(op: ir.Operation) -> tuple[ir.Value, float] | None:
-    """For an operation that only moves, widens or scales an operand: that, and the scale."""
+
+def _signed(value: ir.Value, total: ir.Operation, operand: int) -> ir.Value:
+    """`value`, with the sign that an operand has in a sum."""
+    return value if _factors(total)[operand] > 0 else stablehlo.negate(value)
+
+
+def _factors(op: ir.Operation) -> dict[int, float]:
+    """If it only adds, moves, widens or scales operands: their numbers, each with its factor."""
     name = decode.name_of(op)
+    if name in _SIGNS:
+        return dict(enumerate(_SIGNS[name]))
     if name == "transpose" or (name == "convert" and _loses_nothing(op)):
-        return op.operands[0], 1
+        return {0: 1}
+    if name == "negate":
+        return {0: -1}
     if name in ("multiply", "divide") and (number := flow.number(op.operands[1])):
-        return op.operands[0], number if name == "multiply" else 1 / number
+        return {0: number if name == "multiply" else 1 / number}
     if name == "multiply" and (number := flow.number(op.operands[0])):
-        return op.operands[1], number
-    return None
+        return {1: number}
+    return {}
 
 
 def _loses_nothing(convert: ir.Operation) -> bool:
@@ -118,20 +152,21 @@ def _loses_nothing(convert: ir.Operation) -> bool:
     return target in (source, dtypes.F32)
 
 
-def _sum_after(op: ir.Operation) -> ir.Operation | None:
-    users = flow.users(op.result)
-    if len(users) != 1:
-        return None
-    if decode.name_of(users[0]) == "add":
-        return users[0]
-    return _sum_after(users[0]) if _step(users[0]) else None
+def _sums_after(op: ir.Operation) -> Iterator[ir.Operation]:
+    """Those that its result is a term of, from the innermost on."""
+    while len(users := flow.users(op.result)) == 1 and _factors(users[0]):
+        op = users[0]
+        if decode.name_of(op) in _SIGNS:
+            yield op
 
 
-def _join(module: ir.Module, op: ir.Operation) -> bool:
-    """Replaces an addition if that pays, and says whether it did."""
-    first, second = map(_Term.of, op.operands)
-    if not first or not second or not _are_alike(first, second):
-        return False
+def _join_any(module: ir.Module, op: ir.Operation) -> bool:
+    """Replaces a sum if it pays to join a term of each side, and says whether it did."""
+    pairs = itertools.product(_Term.within(op, 0), _Term.within(op, 1))
+    return any(_are_alike(*pair) and _join(module, op, *pair) for pair in pairs)
+
+
+def _join(module: ir.Module, op: ir.Operation, first: _Term, second: _Term) -> bool:
     if second.depth > first.depth:
         first, second = second, first
     shape, ratio = op.result.type.shape, second.scale / first.scale
@@ -155,6 +190,9 @@ def _join(module: ir.Module, op: ir.Operation) -> bool:
         total = stablehlo.convert(op.result.type, _one_dot(first, second, parts, padding, shape))
         if first.scale != 1:
             total = stablehlo.multiply(total, build.full(first.scale, total))
+        for term in (first, second):
+            if (rest := term.rest()) is not None:
+                total = stablehlo.add(total, rest)
     frontend.replace(op, total)
     return True
 
@@ -181,10 +219,10 @@ def _parts(ratio: float, dtype: dtypes.DType) -> int | None:
         return 1
     if (
         dtype not in (dtypes.BF16, dtypes.F32)
-        or not 1 / _GREATEST_RATIO <= ratio <= _GREATEST_RATIO
+        or not 1 / _GREATEST_RATIO <= abs(ratio) <= _GREATEST_RATIO
     ):
         return None
-    is_a_power_of_two = math.frexp(ratio)[0] == 0.5
+    is_a_power_of_two = math.frexp(abs(ratio))[0] == 0.5
     return 1 if is_a_power_of_two or dtype == dtypes.F32 else 2
 
 

@@ -17,8 +17,6 @@ from jax.extend.mlir.dialects import stablehlo
 from xla_ws.hlo import build, decode, flow, frontend
 from xla_ws.hlo.canonicalize import tiles
 
-_ONE_OPERAND = "convert", "negate", "reshape", "transpose"
-
 
 def split_sums_of_layers(softmaxes: Sequence[tiles.Softmax]) -> bool:
     """Says whether it has split any. It leaves the old operations unused."""
@@ -85,19 +83,9 @@ class _Layers:
             return None
         op = value.owner.operation
         varying = [n for n, x in enumerate(op.operands) if self._softmaxes[x]]
-        if len(varying) != 1 or not _is_linear(op, *varying):
+        if len(varying) != 1 or not flow.is_linear(op, *varying):
             return None
         return varying[0] if self.is_a_sum(op.operands[varying[0]]) else None
-
-
-def _is_linear(op: ir.Operation, operand: int) -> bool:
-    match decode.name_of(op):
-        case "select":
-            return operand > 0 and flow.is_zero(op.operands[3 - operand])
-        case "divide":
-            return operand == 0
-        case name:
-            return (name in _ONE_OPERAND or name == "multiply") and tiles.has_floats(op.result)
 
 
 def _is_a_minimum(op: ir.Operation) -> bool:
