@@ -131,6 +131,10 @@ def scaled_after(x, a, b, w):
     return x @ w + (x @ a @ b * 1.5).astype(x.dtype)
 
 
+def after_a_bias(x, a, b, w):
+    return x @ w + w[1] + x @ a @ b * 1.5
+
+
 def term_first(x, a, b, w):
     return (x @ a * 2) @ b + x @ w
 

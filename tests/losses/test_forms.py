@@ -115,6 +115,7 @@ def test_two_softmaxes_of_one_projection_take_one_pass():
     "head, dtype, width, depth",
     [
         (programs.scaled_after, BF16, 16, 64),
+        (programs.after_a_bias, BF16, 16, 64),
         (programs.scaled_after, F32, 16, 16),
         (programs.term_first, BF16, 72, 8),
     ],
@@ -155,6 +156,21 @@ def test_at_full_size_a_student_fuses_by_default_and_compiles_without_spills():
     for x in student:
         _, binary = build.compiled(x.bound.spec, x.choice.parameters, x.choice.card)
         assert (binary.spilled_bytes, binary.warnings) == (0, [])
+
+
+def test_with_no_gradient_the_teacher_is_the_one_whose_probabilities_have_a_logarithm():
+    report = check_loss(programs.distilling(programs.forward_kl), *student_and_teacher())
+    assert [x["sizes"]["k"] for x in report["fusions"]] == [56, 40]
+
+
+@pytest.mark.parametrize("last, names", [(jnp.negative, []), (jnp.log, ["shared-logsumexp"])])
+def test_a_sum_of_probabilities_is_taken_for_a_logsumexp_only_by_its_logarithm(last, names):
+    def statistics(x, w):
+        logs = jax.nn.log_softmax((x @ w / 0.7).astype(F32))
+        return last((jnp.exp(logs) * -logs).sum(-1)), (jnp.exp(logs) * logs).sum(-1)
+
+    report = xla_ws.inspect(statistics, *STUDENT, target="h100")
+    assert [x.reason_name for x in report.skipped] == names
 
 
 def test_a_low_rank_term_adds_no_array_of_the_logits_size():

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -363,6 +364,7 @@ def test_the_text_says_what_is_at_fault(case, words):
     [
         (lambda x, w: lax.top_k(jax.nn.softmax((x @ w).astype(F32)), 2), (X, W), "plain-softmax"),
         (lambda x, w: jax.nn.softmax((x @ w).astype(F32) / 0.7).max(-1), (X, W), "plain-softmax"),
+        (lambda x, w: jax.nn.softmax(x @ w / 0.7).max(), (X, W), "plain-softmax"),
         (
             lambda t, f: jnp.cos(jnp.einsum("bt,f->btf", t, f)),
             (WIDE[0], spec(64, dtype=F32)),
@@ -370,12 +372,41 @@ def test_the_text_says_what_is_at_fault(case, words):
         ),
         (lambda x, y: jnp.einsum("td,td->t", x, y), (X, X), "no-matrix"),
     ],
-    ids=["router", "confidence", "rotary angles", "row products"],
+    ids=["router", "confidence", "confidence in 16 bits", "rotary angles", "row products"],
 )
 def test_what_has_no_loss_and_no_gradient_gets_no_advice(fn, args, name):
     ((found, text),) = reasons(report_of(fn, *args)).items()
     assert found == name
     assert not re.search("cross_entropy|grad|checkpoint|cast|cuBLAS", text)
+
+
+def against_its_base(loss):
+    def fn(a, b, x, w):
+        base = x @ w
+        logits = (base + x @ a @ b * 2).astype(F32)
+        return loss(jax.nn.log_softmax(logits), jax.nn.softmax(base.astype(F32))).mean()
+
+    return jax.value_and_grad(fn, (0, 1)), (spec(128, 16), spec(16, 512), X, W)
+
+
+def confidence(x, w):
+    return jax.nn.softmax(x @ w / 0.7).max()
+
+
+@pytest.mark.parametrize(
+    "fn, args",
+    [
+        against_its_base(optax.losses.kl_divergence),
+        against_its_base(lambda logs, p: -(p * logs).sum(-1)),
+        (jax.grad(confidence), (X, W)),
+        (lambda x, w: (logsumexp(x @ w / 0.7), confidence(x, w)), (X, W)),
+    ],
+    ids=["divergence", "cross-entropy", "confidence", "confidence beside a logsumexp"],
+)
+def test_a_second_pass_that_no_remedy_would_spare_gets_no_advice(fn, args):
+    found = reasons(report_of(fn, *args))
+    assert found.keys() - totals.HARMLESS == {"second-pass"}
+    assert found["second-pass"].endswith("scaled, capped or biased")
 
 
 def test_a_gain_within_the_margin_says_so_and_blames_no_scalar():

@@ -242,7 +242,9 @@ class _Planner:
         return Skipped.of(self._contracted.original(anchor), reason, scores)
 
     def _reason(self, anchor: Node) -> Reason:
-        if reason := self._final_reasons.get(anchor, self._reasons.get(anchor)):
+        if final := self._final_reasons.get(anchor):
+            return softmaxes.decisive(self._reasons.get(anchor), final)
+        if reason := self._reasons.get(anchor):
             return reason
         last_resort = [matcher for matcher in self._matchers if anchor.op in matcher.anchors][-1]
         if last_resort.name not in self._options.kinds:

@@ -8,9 +8,10 @@ import functools
 from collections.abc import Collection, Iterable
 
 from xla_ws import dtypes
-from xla_ws.errors import Reason, Refusal
+from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.region import is_used
+from xla_ws.fusion.cross_entropy import second_pass
 from xla_ws.fusion.cross_entropy.teachers import Teacher
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.indexing import Axes, Index, Space
@@ -22,11 +23,6 @@ from xla_ws.utils.closure import closure
 
 _SUMMARIES = {"reduce", "stablehlo.reduce", "stablehlo.gather"}
 """XLA can compute these of a tile without writing the tile to memory."""
-_SECOND_PASS = Reason(
-    "second-pass",
-    "it takes a second pass over logits that are scaled, capped or biased (put the softmax's"
-    " maximum under `stop_gradient`)",
-)
 
 
 class Logits:
@@ -87,10 +83,11 @@ class Logits:
             return self._read_by_students(scores, uses)
         if any(node in late and user.op not in _SUMMARIES for node, user in uses):
             raise Refusal(*ELSEWHERE)
-        if any(node in late or user in scores.between for node, user in uses):
+        if readers := [user for node, user in uses if node in late or user in scores.between]:
             before_maxima = self.upstream(node.operands[0] for node in self._maxima)
             if not all(map(_is_exact, before_maxima)):
-                raise Refusal(*_SECOND_PASS)
+                first_maxima = (x for x in self._maxima if x.operands[0] not in late)
+                raise Refusal(*second_pass.reason(scores, first_maxima, readers))
         return scores.first if uses else None
 
     def _read_by_students(self, teacher: Teacher, uses: Iterable[tuple[Node, Node]]) -> Node:
@@ -109,7 +106,7 @@ class Logits:
         comparisons = (x for x in teacher.tile if x.op == "compare" and x in late)
         seeks_the_maximum = any(set(x.operands) <= set(teacher.own_nodes) for x in comparisons)
         if inexact and (seeks_the_maximum or any(x.dtype != dtypes.F32 for x in inexact)):
-            raise Refusal(*_SECOND_PASS)
+            raise Refusal(*second_pass.SECOND_PASS)
         return logits
 
     def upstream(self, nodes: Iterable[Node]) -> dict[Node, None]:

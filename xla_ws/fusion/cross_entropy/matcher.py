@@ -19,6 +19,7 @@ from xla_ws.fusion.cross_entropy.exposure import shows_small_logits
 from xla_ws.fusion.cross_entropy.forward import Statistics
 from xla_ws.fusion.cross_entropy.logits import Logits
 from xla_ws.fusion.cross_entropy.saving import SavedLogits
+from xla_ws.fusion.cross_entropy.second_pass import SECOND_PASS
 from xla_ws.fusion.cross_entropy.spec import ScaledLogits
 from xla_ws.fusion.ir.indexing import Inexpressible, Space
 from xla_ws.fusion.ir.instructions import Probability
@@ -27,6 +28,7 @@ from xla_ws.fusion.matmul.spec import tile_space
 from xla_ws.fusion.softmax import shards
 from xla_ws.fusion.softmax.matcher import SoftmaxMatcher, is_a_loss
 from xla_ws.fusion.softmax.scores import Scores
+from xla_ws.fusion.softmax.several import other_softmaxes
 from xla_ws.fusion.softmax.slope import slope
 from xla_ws.fusion.softmax.sources import dots_before
 from xla_ws.fusion.spec import Fusion
@@ -59,15 +61,20 @@ class CrossEntropyMatcher(SoftmaxMatcher):
     def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
         if teachers.is_mutual(scores):
             raise Refusal(*_MUTUAL)
-        return _fuse_part(scores, teachers.own_part, context)
+        try:
+            return _fuse_part(scores, teachers.own_part, context)
+        except Refusal as refusal:
+            if refusal.reason != SECOND_PASS or not teachers.may_teach(scores):
+                raise
+        return _fuse_part(scores, teachers.as_a_teacher, context)
 
     def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:
-        """With no gradient, either of two softmaxes can take the teacher's part."""
         for group in super().match(anchor, context):
             yield group
-            scores = Scores(anchor)
-            if not scores.chained_dots and teachers.other_softmaxes(scores):
-                yield _fuse_part(scores, teachers.as_a_teacher, context)
+            if teachers.may_teach(scores := Scores(anchor)):
+                lesser = _fuse_part(scores, teachers.as_a_teacher, context)
+                if [x.spec for x in lesser] != [x.spec for x in group]:
+                    yield lesser
 
     def explain(
         self, anchor: Node, context: Context, reason: Reason, was_legal: bool
@@ -76,7 +83,7 @@ class CrossEntropyMatcher(SoftmaxMatcher):
         if reason == _MIXED_TERMS and scaled.applies(anchor, context.options):
             return None  # The loss may yet fuse with the 16-bit term, which gives a reason if not.
         miss, scores = super().explain(anchor, context, reason, was_legal), Scores(anchor)
-        if miss is None or not teachers.other_softmaxes(scores):
+        if miss is None or not other_softmaxes(scores):
             return miss
         return dataclasses.replace(miss, anchors=[anchor, *teachers.own_part(scores).chained_dots])
 

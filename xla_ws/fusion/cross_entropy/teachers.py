@@ -9,9 +9,9 @@ load the teacher's logits and compute `t` from those. The teacher's kernel gives
 the statistics of their rows.
 """
 
-from xla_ws.fusion.softmax.matcher import is_a_loss, multiplies_only
+from xla_ws.fusion.softmax.matcher import is_a_loss
 from xla_ws.fusion.softmax.scores import Scores
-from xla_ws.fusion.softmax.sources import dots_before
+from xla_ws.fusion.softmax.several import compares_projections, other_softmaxes
 from xla_ws.hlo.graph import Node
 
 
@@ -36,24 +36,15 @@ def own_part(scores: Scores) -> Scores:
     return Teacher(scores.first, students) if students else scores
 
 
+def may_teach(scores: Scores) -> bool:
+    """With no gradient, either of two softmaxes can take the teacher's part."""
+    return not scores.chained_dots and bool(other_softmaxes(scores))
+
+
 def as_a_teacher(scores: Scores) -> Scores:
     return Teacher(scores.first, other_softmaxes(scores))
 
 
 def is_mutual(scores: Scores) -> bool:
     """Whether its tile leads into the gradients of two projections, so neither is a teacher."""
-    projections = dots_before(scores.tile) if scores.has_softmax else []
-    if len(projections) < 2 or not other_softmaxes(scores):
-        return False
-    return not is_a_loss(own_part(scores)) and multiplies_only(scores, projections)
-
-
-def other_softmaxes(scores: Scores) -> list[Scores]:
-    """Those of the dots that join the tile after they have had a maximum of their own."""
-
-    def has_its_own_maximum(other: Scores) -> bool:
-        maxima = (x for x in other.reductions if x.attributes["reducer"] == "maximum")
-        return any(x not in scores.reductions for x in maxima)
-
-    others = (Scores(dot) for dot in dots_before(scores.tile) if dot is not scores.first)
-    return list(filter(has_its_own_maximum, others))
+    return compares_projections(scores) and not is_a_loss(own_part(scores))

@@ -4,9 +4,9 @@ import enum
 from collections.abc import Iterable
 
 from xla_ws.fusion.analysis.region import is_used
-from xla_ws.fusion.softmax.matcher import is_a_loss, multiplies_only
+from xla_ws.fusion.softmax.matcher import is_a_loss
 from xla_ws.fusion.softmax.scores import Scores
-from xla_ws.fusion.softmax.sources import dots_before
+from xla_ws.fusion.softmax.several import compares_projections
 from xla_ws.hlo.graph import TRANSFERS, Node
 from xla_ws.utils.closure import closure
 
@@ -27,13 +27,7 @@ def purpose_of(scores: Scores) -> Purpose:
         return Purpose.LOSS
     if not scores.chained_dots:
         return Purpose.OTHER
-    return Purpose.LOSS if _compares_two_heads(scores) else Purpose.ATTENTION
-
-
-def _compares_two_heads(scores: Scores) -> bool:
-    """Whether its gradient meets another projection's softmax, as in distillation."""
-    projections = [dot for dot in dots_before(scores.tile) if Scores(dot).has_softmax]
-    return len(projections) > 1 and multiplies_only(scores, projections)
+    return Purpose.LOSS if compares_projections(scores) else Purpose.ATTENTION
 
 
 def _reduces_logarithms(scores: Scores) -> bool:

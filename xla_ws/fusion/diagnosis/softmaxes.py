@@ -28,9 +28,14 @@ def sharpened(reason: Reason, scores: Scores, purpose: Purpose) -> Reason:
         return _of_a_plain_softmax(reason, scores)
     if reason.name == _ELSEWHERE:
         return Reason(_ELSEWHERE, _other_uses(scores))
-    if scores.after_comparing:
-        return reason  # The maximum is differentiated, so the advice to stop that holds.
-    return Reason(_SECOND_PASS, _TWO_PASSES)
+    return reason
+
+
+def decisive(first: Reason | None, final: Reason) -> Reason:
+    """The remedy for a shared logsumexp is of no use to a softmax that has been refused before."""
+    if first is None or final.name != "shared-logsumexp":
+        return final
+    return first if first.name in (_ELSEWHERE, _SECOND_PASS, "plain-softmax") else final
 
 
 def _of_a_plain_softmax(reason: Reason, scores: Scores) -> Reason:

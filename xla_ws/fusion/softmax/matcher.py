@@ -52,10 +52,13 @@ class SoftmaxMatcher(Matcher):
 
 def is_a_loss(scores: Scores) -> bool:
     """Whether it is a softmax whose values meet in dots only with the operands they came from."""
-    row_max = next((x for x in scores.reductions if x.attributes["reducer"] == "maximum"), None)
-    if row_max is None:
+    maxima = [x.operands[0] for x in scores.reductions if x.attributes["reducer"] == "maximum"]
+    if not maxima or not scores.has_softmax:
         return False
-    return scores.has_softmax and multiplies_only(scores, dots_before(row_max.operands[:1]))
+    # A second softmax may add a term to the first one's logits, as an adapter does to its base.
+    late = closure(scores.exponentials, lambda x: (y for y in x.users if y in scores.tile))
+    logits = [maxima[0], *(x for x in maxima[1:] if x not in late)]
+    return multiplies_only(scores, dots_before(logits))
 
 
 def multiplies_only(scores: Scores, projections: Iterable[Node]) -> bool:

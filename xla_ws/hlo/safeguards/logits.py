@@ -107,9 +107,22 @@ class LogitCopies:
         if rows := set(map(decode.size, maxima)):
             # A sum of another size is no part of the softmax. It may be the gradient of a bias.
             statistics = [op.result for op in reductions if decode.size(op.result) in rows]
-            return self._is_returned(statistics)
+            return self._is_returned(self._of_a_logsumexp(statistics, tile))
         shifts = (op.operands[1] for op in users if decode.name_of(op) == "subtract")
         return self._is_passed_in([x for x in shifts if decode.array_type(x)[1] == dtypes.F32])
+
+    def _of_a_logsumexp(self, statistics: list[ir.Value], tile: set[ir.Value]) -> list[ir.Value]:
+        """A statistic of normalized values, such as a divergence, counts only by its logarithm."""
+
+        def passes(op: ir.Operation) -> bool:
+            return self._is_transparent(op) or op.name == "stablehlo.broadcast_in_dim"
+
+        powers = (x for x in tile if self._name_of(x.owner.operation) in EXPONENTIALS)
+        terms = {y for x in powers for y in flow.after(x, self._is_transparent)}
+        sums = (x for x in statistics if x.owner.operands[0] in terms)
+        normalized = {y for x in sums for y in flow.after(x, passes)}
+        late = [x for x in statistics if x.owner.operands[0] in normalized]
+        return [*(x for x in statistics if x not in late), *self._logarithms_of(late)]
 
     def _roundings_before_exp(self, dot: ir.Operation) -> list[ir.Operation]:
         """The 16-bit operations from `dot` up to each exponent that follows from it."""

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from jax.extend.mlir import ir
 
-from xla_ws.hlo import walk
+from xla_ws.hlo import decode, walk
 from xla_ws.hlo.canonicalize.losses import projections
 from xla_ws.hlo.regions import edit
 from xla_ws.utils.closure import closure
@@ -24,9 +24,16 @@ def teachers_first(losses: Sequence[ir.Operation]) -> None:
         return
     tiles = {dot: projections.tile_of(dot) for dot in losses}
     gradients = {dot: _gradient_count(dot, tile) for dot, tile in tiles.items()}
+
+    def rank(dot: ir.Operation, other: ir.Operation) -> tuple[int, bool]:
+        """If gradients do not tell, the teacher is the one whose probabilities XLA must read."""
+        own = (x for x in tiles[dot] if x not in tiles[other])
+        return gradients[dot], "log" not in map(decode.made_by, own)
+
     for student, teacher in itertools.permutations(losses, 2):
         do_meet = not tiles[student].keys().isdisjoint(tiles[teacher])
-        if do_meet and gradients[teacher] < gradients[student] and _can_pass(teacher, student):
+        goes_first = do_meet and rank(teacher, student) < rank(student, teacher)
+        if goes_first and _can_pass(teacher, student):
             teacher.move_before(student)
             edit.hoist_inputs(teacher)
 
