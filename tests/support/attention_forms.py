@@ -72,7 +72,7 @@ def _taken_by_heads(table, is_token):
 
 
 def _widened(table, is_token):
-    return _taken_by_heads(table, is_token).astype(F32) / 2
+    return _taken_by_heads(table, is_token).astype(F32) * 0.5
 
 
 def _slopes(slopes, is_token):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 from jax.extend.mlir import ir
 
-from xla_ws.hlo import decode, flow, walk
+from xla_ws.hlo import decode, walk
 from xla_ws.hlo.graph import VIEWS
 from xla_ws.hlo.regions import edit
 from xla_ws.hlo.sharding import hints, shardy
@@ -37,8 +37,6 @@ def is_elementwise(op: ir.Operation) -> bool:
 
 def is_cheap(op: ir.Operation) -> bool:
     name = decode.name_of(op)
-    if name == "divide" and isinstance(flow.number(op.operands[1]), float):
-        name = "multiply"  # Kernels and XLA multiply by the constant's reciprocal.
     return is_elementwise(op) and (name not in OPS or OPS[name].cost <= _CHEAP_COST)
 
 
