@@ -85,6 +85,16 @@ def test_heads_of_a_packed_projection_are_normalized_and_rotated_together(rope):
     assert backward["outputs"][0] == "bf16[2,64,192]"
 
 
+def test_an_embedding_is_gathered_in_both_passes():
+    def embed(table, gain, w, tokens):
+        return norms.rms_norm(table[tokens], gain) @ w
+
+    _, gain, w = arguments(1, 64)
+    tokens = np.random.default_rng(0).integers(-50, 50, (3, 21), np.int32)
+    fusions = rowwise(check(with_gradients(embed), normal(3, 50, 64), gain, w, tokens, **ROWWISE))
+    assert ["bf16[50,64]" in fusion["inputs"] for fusion in fusions] == [True, True]
+
+
 def test_a_nan_stays_in_its_row():
     x, gain, w = arguments(8, 64)
     result, report = fused(

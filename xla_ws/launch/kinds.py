@@ -42,7 +42,7 @@ _ROWS = (
     ),
     Kind(CrossEntropyMatcher(), (CrossEntropyFamily(Margin(0.02, 7.5e-6)),)),
     Kind(RaggedDotMatcher(), (RaggedDotFamily(Margin(0.05, 2.5e-6)),)),
-    Kind(RowwiseMatcher(), (RowwiseFamily(Margin(0.03, 4e-6)),)),
+    Kind(RowwiseMatcher(), (RowwiseFamily(Margin(0.03, 3e-6)),)),
 )
 
 KINDS = {row.matcher.name: row for row in _ROWS}

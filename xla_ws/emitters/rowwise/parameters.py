@@ -16,7 +16,6 @@ class RowwiseParameters(BlockLevelParameters):
     """The threads that share a row."""
     vector: int
     """The adjacent columns that one of them holds."""
-    prefetch: bool
     ctas_per_sm: int
     """How many CTAs the registers must have room for. Each hides the others' waits for memory."""
 
@@ -24,7 +23,7 @@ class RowwiseParameters(BlockLevelParameters):
         """The limits of an MMA's tile do not apply."""
 
     def to_dict(self) -> dict[str, Any]:
-        names = "tile_m", "tile_n", "warps", "row_threads", "ctas_per_sm"
+        names = "tile_m", "tile_n", "warps", "row_threads", "vector", "ctas_per_sm"
         return {name: getattr(self, name) for name in names}
 
     def with_fewer_registers(self) -> Self | None:

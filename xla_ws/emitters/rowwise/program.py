@@ -39,7 +39,7 @@ def emit(spec: RowwiseSpec, p: RowwiseParameters, sms: int) -> tuple[Program, Ar
 def ctas_per_batch(spec: RowwiseSpec, p: RowwiseParameters, sms: int) -> int:
     """With column sums they are all on the SMs at once, and have as many tiles as each other."""
     tiles = ceil_div(extent(spec.rows), p.tile_m)
-    if not spec.column_sums and not p.prefetch:
+    if not spec.column_sums:
         return tiles
     most = max(sms * p.ctas_per_sm // extent(spec.batch), 1)
     return ceil_div(tiles, ceil_div(tiles, most))
@@ -96,10 +96,6 @@ class _Emitter:
         )
         if self._ctas == self._tiles:
             return *self._rows(first), *reads, *work
-        if not self._p.prefetch:
-            return (
-                Loop(_TILE, first, self._tiles, self._ctas, (*self._rows(_TILE), *reads, *work)),
-            )
         early = [Let(Var(f"next_{x.target.name}"), x.value) for x in reads]
         arrived = [Let(x.target, y.target) for x, y in zip(reads, early, strict=True)]
         following = call("gl.minimum({0}, {1})", _TILE + self._ctas, self._tiles - 1)

@@ -1,10 +1,12 @@
-"""Works out what XLA's algebraic simplifier would, beyond `simplify`, even where values are rounded.
+"""Works out more of what XLA's algebraic simplifier would, even where values are rounded.
 
 Keras writes a square as `pow(x, 2)`, whose gradient is `where(2 == 0, 0, 2 * pow(x, 2 - 1))`. That
 becomes `2 * x`. Config keys name such operations, so only kernels that have no key are folded.
 """
 
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +22,11 @@ _RELATIONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "convert": float}
+_ARITHMETIC: dict[str, Callable[..., float]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "convert": float,
+}
 _RECIPROCALS = 1e-30, 1e30
 
 
@@ -47,13 +53,13 @@ def _fold(new: Rewriter, _: Id, x: Instruction) -> Id | None:
     return None
 
 
-def _constant(x: Pointwise, values: list[float | None]) -> Constant | None:
+def _constant(x: Pointwise, values: list[Any]) -> Constant | None:
     if x.op == "compare":
         return Constant(repr(_RELATIONS[dict(x.attributes)["relation"]](*values)), x.dtype)
     if x.op not in _ARITHMETIC or not dtypes.is_float(x.dtype):
         return None
     with np.errstate(all="ignore"):
-        rounded = np.asarray(_ARITHMETIC[x.op](*values)).astype(x.dtype)  # type: ignore[operator]
+        rounded = np.asarray(_ARITHMETIC[x.op](*values)).astype(x.dtype)
     return Constant(repr(float(rounded)), x.dtype)
 
 

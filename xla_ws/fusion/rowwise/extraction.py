@@ -4,6 +4,7 @@ A rotary embedding computes each half of a head in its own way. The axis that te
 is then unrolled: the expression has instructions for each half, and its columns are those of one.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Container, Iterator, Sequence
@@ -11,10 +12,11 @@ from dataclasses import dataclass
 
 from xla_ws.dtypes import F32, HALVES
 from xla_ws.fusion.analysis.extract import Element, Extractor
+from xla_ws.fusion.analysis.region import must_be_stored
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, Inexpressible, Space, extent, row_major
-from xla_ws.fusion.ir.instructions import Id, Instruction, Load, Pointwise, Stack, Sum
+from xla_ws.fusion.ir.instructions import Gather, Id, Instruction, Load, Pointwise, Stack, Sum
 from xla_ws.fusion.rowwise.rows import MAX_PARTS, Cluster, Rows
 from xla_ws.fusion.rowwise.spec import fixed
 from xla_ws.hlo.graph import JOINS, Node
@@ -140,8 +142,25 @@ class _Rows(Extractor):
         return total
 
     def _load(self, node: Node, index: Index) -> Load:
+        is_gathered = node.op == "stablehlo.gather" and self._cluster.rows.is_large(node)
+        if is_gathered and not must_be_stored(node, ()):
+            return self._gathered(node, index)
         load = super()._load(node, index)
         return Load(load.input, index, F32) if node in self._kept_in_f32 else load
+
+    def _gathered(self, node: Node, index: Index) -> Load:
+        """XLA never writes an embedding that only its own kernels read, so neither may we."""
+        table, indices = node.operands
+        is_in_memory = not (table.is_pointwise or table.is_view) or must_be_stored(table, ())
+        is_in_reach = is_in_memory and table.size < 2**31 and not node.sharding
+        if not node.attributes.get("takes_rows") or not is_in_reach:
+            raise Inexpressible
+        width = table.size // table.shape[0]
+        row, _ = indexing.unravel(index, (indices.size, width))
+        if row.offset or not set(row.axes).isdisjoint(self._within_row):
+            raise Inexpressible
+        gather = Gather(super()._load(indices, row), table.shape[0], width)
+        return dataclasses.replace(super()._load(table, index), gather=gather)
 
 
 def _fixed_along(index: Index, axes: Sequence[Axis], positions: Sequence[int]) -> Index:

@@ -1,6 +1,7 @@
 """Which values a row-wise kernel can compute, and which it had better load."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
 from xla_ws.dtypes import F64, is_float
@@ -72,14 +73,26 @@ class Inputs:
 
 def is_gemm_epilogue(node: Node) -> bool:
     """Whether it adds a bias or a residual to a dot, which XLA's GEMM does at no cost."""
+    return _addend(node) is not None and not copies_its_residual(node)
 
-    def is_from_a_gemm(x: Node) -> bool:
+
+def copies_its_residual(node: Node) -> bool:
+    """Unless it is a matrix, XLA's GEMM adds to a residual in place, even if others need it."""
+    addend = _addend(node)
+    if addend is None or addend.op == "broadcast" or len(node.shape) <= 2:
+        return False
+    return len(addend.users) > 1 or addend.op == "input"
+
+
+def _addend(node: Node) -> Node | None:
+    """What a node adds to a dot that is left to XLA, or to such a dot with a bias."""
+    for x, other in itertools.permutations(node.operands) if node.op == "add" else ():
         while x.op == "reshape" and len(x.users) == 1:
             x = x.operands[0]
-        has_a_bias = any(operand.op == "broadcast" for operand in x.operands)
-        return len(x.users) == 1 and (x.op == "dot" or (has_a_bias and is_gemm_epilogue(x)))
-
-    return node.op == "add" and any(map(is_from_a_gemm, node.operands))
+        bias = _addend(x) if any(operand.op == "broadcast" for operand in x.operands) else None
+        if len(x.users) == 1 and (x.op == "dot" or bias):
+            return other
+    return None
 
 
 def compares_arrays(node: Node) -> bool:

@@ -13,15 +13,16 @@ from xla_ws.fusion.spec import Fusion
 from xla_ws.launch import roofline
 from xla_ws.launch.family import Estimate, KernelFamily
 from xla_ws.launch.host.code import HostCode
+from xla_ws.launch.rowwise import tiling
 from xla_ws.launch.rowwise.host import RowwiseHostCode
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
-from xla_ws.targets.mma import WARP, WARPGROUP_THREADS
 from xla_ws.utils.integers import round_up
 
-_MOST_PADDING = 1.15
-_MOST_THREADS = 512
-_REGISTERS = 2**16
+_ISSUED = 0.5
+"""The share of an expression's issue slots that is left after FMAs and vector loads."""
+_WITH_COLUMN_SUMS, _UNALIGNED, _SPILLING = 1.05, 1.5, 2.2
+"""How much longer than its bytes such a kernel takes."""
 
 
 class RowwiseFamily(KernelFamily[RowwiseSpec, RowwiseParameters]):
@@ -33,18 +34,13 @@ class RowwiseFamily(KernelFamily[RowwiseSpec, RowwiseParameters]):
         return program.emit(spec, p, sms)
 
     def candidates(self, spec: RowwiseSpec, card: Card) -> Iterator[RowwiseParameters]:
-        many = len(spec.tile_loads) > 5 or extent(spec.columns) > 2048
-        if spec.column_sums:
-            yield make(spec, 4 if many else 8, 1, 1, 4, True)
-        else:
-            one = extent(spec.columns) in (128, 1024, 2048) and not many
-            yield make(spec, 8, 2 if one else 1, 1, 8, False)
+        yield tiling.parameters(spec)
 
     def seconds(self, spec: RowwiseSpec, p: RowwiseParameters, card: Card) -> Estimate:
         elements = extent(spec.batch + spec.rows) * round_up(extent(spec.columns), p.tile_n)
-        slots = elements * roofline.issue_slots(spec, spec.expression) / 2
-        cycles = slots / (roofline.ISSUE_SLOTS * card.sms)
-        return Estimate(roofline.LAUNCH + roofline.busy_time(spec, cycles, card))
+        slots = elements * roofline.issue_slots(spec, spec.expression) * _ISSUED
+        busy = roofline.busy_time(spec, slots / (roofline.ISSUE_SLOTS * card.sms), card)
+        return Estimate(roofline.LAUNCH + busy * _slowdown(spec, p))
 
     def xla_profile(self, fusion: Fusion) -> XlaProfile:
         return XlaProfile()
@@ -53,21 +49,9 @@ class RowwiseFamily(KernelFamily[RowwiseSpec, RowwiseParameters]):
         return RowwiseHostCode(bound)
 
 
-def make(spec: RowwiseSpec, vector: int, vectors: int, repeats: int, occupancy: int, prefetch: bool) -> RowwiseParameters:
-    width = extent(spec.columns)
-    if any(spec.is_interleaved(x.index) for x in spec.tile_loads):
-        vector = min(vector, 4)
-    tile_n = 1 << (width - 1).bit_length()
-    while round_up(width, tile_n) > _MOST_PADDING * width and tile_n > 8:
-        tile_n //= 2
-    row_threads = min(max(tile_n // vector // vectors, 1), 1024)
-    threads = max(row_threads, WARPGROUP_THREADS)
-    return RowwiseParameters(
-        threads // row_threads * repeats,
-        tile_n,
-        warps=threads // WARP,
-        row_threads=row_threads,
-        vector=min(vector, tile_n),
-        prefetch=prefetch,
-        ctas_per_sm=max(occupancy * WARPGROUP_THREADS // threads, 1),
-    )
+def _slowdown(spec: RowwiseSpec, p: RowwiseParameters) -> float:
+    if not tiling.fits_in_registers(spec, p):
+        return _SPILLING
+    if tiling.alignment(spec) == 1:
+        return _UNALIGNED
+    return _WITH_COLUMN_SUMS if spec.column_sums else 1
