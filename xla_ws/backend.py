@@ -24,6 +24,7 @@ from xla_ws.selection.groups import config_file
 from xla_ws.targets import cards
 from xla_ws.targets.cards import DEFAULT_CARD, Card
 from xla_ws.tuning import tuner
+from xla_ws.utils import collector
 
 _listeners: list[Callable[[Report], None]] = []
 
@@ -142,9 +143,10 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
         limits.check_module(lowering.module)
         if options.tune:
             _tune(options, card, lowering)
-        rewriter = ModuleRewriter(lowering.module, options, card, lowering.host_callbacks)
-        report = rewriter.splice(lowering.platforms[0])
-        module = rewriter.finish() if report.fusions else lowering.module
+        with collector.seldom():
+            rewriter = ModuleRewriter(lowering.module, options, card, lowering.host_callbacks)
+            report = rewriter.splice(lowering.platforms[0])
+            module = rewriter.finish() if report.fusions else lowering.module
     except LimitError as error:
         _log_once(f"one is past a limit: {error}")
         return lowering.module
