@@ -7,6 +7,7 @@ their waits is the consumer's software pipeline. Variables can be assigned again
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -178,14 +179,15 @@ def find[T](
 
     def visit(nodes: Iterable[object]) -> None:
         for x in nodes:
-            if type(x) in (int, str) or id(x) in seen:
+            own_type: type = type(x)
+            if not _has_parts(own_type) or id(x) in seen:
                 continue
             seen.add(id(x))
             if isinstance(x, kind):
                 found[x] = None
-            if type(x) is tuple:
+            if isinstance(x, tuple):
                 visit(x)
-            elif dataclasses.is_dataclass(x):
+            else:
                 fields = vars(x)
                 visit(fields.values() if into_bodies else {**fields, "body": ()}.values())
 
@@ -202,6 +204,12 @@ def rewrite[T](node: T, rule: Callable[[object], object]) -> T:
         fields = {name: rewrite(value, rule) for name, value in vars(node).items()}
         result = rule(type(node)(**fields))
     return result
+
+
+@functools.cache
+def _has_parts(kind: type) -> bool:
+    """Whether it is a block, a statement or a term, and no plain value such as a name."""
+    return kind is tuple or dataclasses.is_dataclass(kind)
 
 
 def substitute(block: Block, values: Mapping[Var, Value]) -> Block:

@@ -61,13 +61,17 @@ def without_dead_code(body: Block) -> Block:
             return any(map(matters, statement.body))
         return not isinstance(statement, Let) or statement.target in live
 
-    in_order = list(statements(body))
+    undecided = list(statements(body))[::-1]
     while True:
-        known = len(live)
-        for statement in filter(matters, reversed(in_order)):
-            live.update(used(statement))
+        known, rest = len(live), []
+        for statement in undecided:
+            if matters(statement):
+                live.update(used(statement))
+            else:
+                rest.append(statement)
         if len(live) == known:
             break
+        undecided = rest
     return expand(body, lambda s: (s,) if matters(s) else ())
 
 
