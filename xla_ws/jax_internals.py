@@ -226,8 +226,8 @@ def is_any_call_under_way() -> bool:
     )
 
 
-def operations_named(module: Any, *names: str) -> list[Any]:
-    """The operations of a module that have one of these names.
+def operations_named(root: Any, *names: str) -> list[Any]:
+    """The operations inside a module or an operation that have one of these names, inner first.
 
     It finds them with rewrite patterns that never apply, since `Operation.walk` takes 40 times as
     long to pass over an operation.
@@ -238,11 +238,11 @@ def operations_named(module: Any, *names: str) -> list[Any]:
         found.append(op.operation)
         return True
 
-    with module.context:
+    with root.context:
         patterns = _rewrite.RewritePatternSet()
         for name in names:
             patterns.add(name, decline)
-        _rewrite.walk_and_apply_patterns(module.operation, patterns.freeze())
+        _rewrite.walk_and_apply_patterns(root.operation, patterns.freeze())
     return found
 
 

@@ -20,6 +20,7 @@ type Meaning = tuple[str, dict[str, Any]]
 _PRECISIONS = {"DEFAULT": Precision.DEFAULT, "HIGH": Precision.TF32, "HIGHEST": Precision.F32}
 
 UNHANDLED: dtypes.DType = np.dtype(object)
+_IRREGULAR = frozenset({UNHANDLED, *dtypes.STORAGE_ONLY})
 _COMMON = {ir.BF16Type: dtypes.BF16, ir.F32Type: dtypes.F32}
 """A shortcut for the usual types, since the general way prints the type, which is slow."""
 _VIEWS = "reshape", "transpose", "slice", "dynamic_slice", "broadcast", "broadcast_in_dim"
@@ -28,7 +29,10 @@ _RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">
 
 def array_type(value: ir.Value) -> tuple[tuple[int, ...], dtypes.DType]:
     """A value's shape and type. The type is `UNHANDLED` if no kernel could take the value."""
-    tensor = value.type
+    return shape_and_dtype(value.type)
+
+
+def shape_and_dtype(tensor: ir.Type) -> tuple[tuple[int, ...], dtypes.DType]:
     if not isinstance(tensor, ir.RankedTensorType) or not tensor.has_static_shape:
         return (), UNHANDLED
     shape = tuple(tensor.shape)
@@ -64,10 +68,13 @@ def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
         return "dot", {"dot": dot_attributes(op)}
     if op.name == walk.CHLO_RAGGED_DOT:
         return RAGGED_DOT, {"dot": ragged_dot_attributes(op)}
-    if UNHANDLED in types or frontend.pin(op) or "result_accuracy" in op.attributes:
+    if len(op.attributes) and (frontend.pin(op) or "result_accuracy" in op.attributes):
         return None
-    if any(dtype in dtypes.STORAGE_ONLY for dtype in types) and name not in _VIEWS:
-        return ("widen", {}) if name == "convert" and _widens(*types) else None
+    if not _IRREGULAR.isdisjoint(types):
+        if UNHANDLED in types:
+            return None
+        if name not in _VIEWS:
+            return ("widen", {}) if name == "convert" and _widens(*types) else None
     if name in _DECODERS:
         return _DECODERS[name](op)
     if name == "bitcast_convert" and not _have_equal_widths(*types):
@@ -237,7 +244,7 @@ def splat(value: ir.Value) -> Any:
     op = walk.owner(value)
     if not op or op.name != "stablehlo.constant":
         return None
-    if array_type(value)[1] in (UNHANDLED, *dtypes.STORAGE_ONLY):
+    if array_type(value)[1] in _IRREGULAR:
         return None
     _, attributes = _constant(op) or ("", {})
     return attributes.get("value")

@@ -15,6 +15,9 @@ _NEARBY = 100
 _MOVES = "concatenate", "pad", "gather", "scatter", "sort"
 NON_REPEATING_VIEWS = "reshape", "transpose", "slice"
 """The views other than a broadcast."""
+_TRANSPARENT = {*OPS, *NON_REPEATING_VIEWS}
+_NEVER_TRANSPARENT = {*walk.ALL_DOTS, "stablehlo.reduce", "stablehlo.constant"}
+"""These are common, and the slowest to decode."""
 
 
 def users(value: ir.Value) -> list[ir.Operation]:
@@ -26,12 +29,16 @@ def after(value: ir.Value, passes: Callable[[ir.Operation], bool]) -> list[ir.Va
     return list(closure([value], lambda x: (op.result for op in users(x) if passes(op)), _NEARBY))
 
 
-def between(inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]) -> list[ir.Operation]:
+def between(
+    inputs: Iterable[ir.Value],
+    outputs: Iterable[ir.Value],
+    made_by: Callable[[ir.Value], str] = decode.made_by,
+) -> list[ir.Operation]:
     """The operations on the paths from `inputs` to `outputs` that pass through nothing opaque."""
     given = set(inputs)
 
     def is_made(x: ir.Value) -> bool:
-        return x not in given and bool(decode.made_by(x))
+        return x not in given and bool(made_by(x))
 
     needed = closure(filter(is_made, outputs), lambda x: filter(is_made, x.owner.operands))
     reached = closure(given, lambda x: (y for op in users(x) for y in op.results if y in needed))
@@ -108,11 +115,12 @@ def number(value: ir.Value) -> float | None:
 
 def erase_unused(block: ir.Block) -> None:
     for op in reversed(walk.operations(block)):
-        is_pure = op.name.removeprefix("stablehlo.") in _MOVES or decode.name_of(op)
-        if is_pure and not any(map(walk.is_used, op.results)):
+        if any(map(walk.is_used, op.results)):
+            continue
+        if op.name.removeprefix("stablehlo.") in _MOVES or decode.name_of(op):
             op.erase()
 
 
 def is_transparent(op: ir.Operation) -> bool:
     """Whether each element of its result follows from one element of each operand."""
-    return decode.name_of(op) in (*OPS, *NON_REPEATING_VIEWS)
+    return op.name not in _NEVER_TRANSPARENT and decode.name_of(op) in _TRANSPARENT

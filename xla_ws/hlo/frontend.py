@@ -30,7 +30,8 @@ def pin(op: ir.Operation) -> str | None:
     """The name of an attribute of `op` that a rewrite would break, if it has one."""
     if "no_inline" in op.attributes:
         return "no_inline"
-    attributes = _all(op)
+    if not (attributes := _all(op)):
+        return None
     for name in _PINS:
         if name in attributes:
             return name

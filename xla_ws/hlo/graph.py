@@ -3,7 +3,6 @@
 Once a block has been read, its graph does not change. The planner works on a copy.
 """
 
-import dataclasses
 import enum
 import functools
 import math
@@ -22,6 +21,7 @@ JOINS = frozenset({"concatenate", "pad"})
 TRANSFERS = frozenset({"reshard", "all_reduce"})
 RAGGED_DOT = "ragged dot"
 DOTS = frozenset({"dot", RAGGED_DOT})
+_KNOWN = frozenset({*OPS, *VIEWS, *JOINS, *DOTS, "reduce", "iota", "constant", "widen"})
 
 
 class Precision(enum.IntEnum):
@@ -122,10 +122,10 @@ class Node:
     users: list["Node"] = field(default_factory=list)
     sharding: Sharding | None = None
     """That of the whole array. It is None if this is no shard, or if only kernels read it."""
+    size: int = field(init=False)
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape)
 
     @property
     def bytes(self) -> int:
@@ -157,8 +157,7 @@ class Node:
     @property
     def is_known(self) -> bool:
         """Whether a kernel could compute it."""
-        others = *DOTS, "reduce", "iota", "constant", "widen"
-        return self.is_pointwise or self.is_view or self.op in JOINS or self.op in others
+        return self.op in _KNOWN
 
     def sibling(self, shape: tuple[int, ...], dtype: DType) -> "Node":
         """A new value from the same place, which one fusion leaves for another."""
@@ -183,8 +182,12 @@ class Graph:
 
     def copy(self) -> "Graph":
         """A graph of new nodes, which can be rewired without harm to these."""
-        twins = {node: dataclasses.replace(node) for node in self.nodes}
-        for twin in twins.values():
-            twin.operands = tuple(twins[operand] for operand in twin.operands)
-            twin.users = [twins[user] for user in twin.users]
+        twins = {
+            x: Node(x.op, (), x.shape, x.dtype, x.attributes, x.position, x.locate, x.has_effect)
+            for x in self.nodes
+        }
+        for node, twin in twins.items():
+            twin.operands = tuple(map(twins.__getitem__, node.operands))
+            twin.users = list(map(twins.__getitem__, node.users))
+            twin.sharding = node.sharding
         return Graph(list(twins.values()), self.off_limits, self.mesh)

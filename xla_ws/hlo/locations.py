@@ -64,6 +64,19 @@ def user_source(location: ir.Location) -> Source:
     return next(own, None) or next(_frames(location), UNKNOWN)
 
 
+class UserSources:
+    """Remembers each `user_source`, since the layers of a model come from the same lines."""
+
+    def __init__(self) -> None:
+        self._known: dict[ir.Attribute, Source] = {}
+
+    def at(self, location: ir.Location) -> Source:
+        key = location.attr  # A location itself is hashed by its Python wrapper's identity.
+        if key not in self._known:
+            self._known[key] = user_source(location)
+        return self._known[key]
+
+
 def names(location: ir.Location) -> Iterator[str]:
     """JAX's names for an operation, each of which ends in that of a primitive or a function."""
     return (part.name_str for part in _parts(location) if isinstance(part, ir.NameLoc))

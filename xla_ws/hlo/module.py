@@ -65,6 +65,8 @@ class Module:
         """The name under which each replacement has been merged in."""
         self._replaced: dict[ir.Value, ir.Value] = {}
         """The values that have given way to a call's result, or to a barrier's."""
+        self._made_by = functools.cache(decode.made_by)
+        """For the splices, whose searches overlap. They erase nothing, so it does not go stale."""
         with self._context, ir.Location.unknown():
             self._module = normalize.normalized_copy(original)
             constants.embed(self._module, jax_internals.constant_arguments(original))
@@ -159,7 +161,8 @@ class Module:
         with self._context, first.location, ir.InsertionPoint(first):
             function = self._function(replacement, graph.mesh, across)
             operands = [self._replaced.get(values[node], values[node]) for node in inputs]
-            covered = flow.between(operands, [values[node] for node in (beside, *existing)])
+            ends = [values[node] for node in (beside, *existing)]
+            covered = flow.between(operands, ends, self._made_by)
             inherited = frontend.inheritable(covered)
             for dot in (op for op in covered if op.name in walk.DOTS):
                 self._logits.note_fused(dot)
@@ -222,7 +225,7 @@ class Module:
 
     def _align_calls(self) -> None:
         ours = set(self._functions.values())
-        calls = walk.collected(self._module.operation, func.CallOp)
+        calls = jax_internals.operations_named(self._module, "func.call")
         calls = [op for op in calls if walk.callee(op) in ours]
         alignment.protect(self._module, calls, closed=ours, devices=walk.partitions(self._module))
 
@@ -281,7 +284,7 @@ class Module:
         """Why a function is off limits. A private one that is left could not be inlined."""
         if not walk.is_private(function):
             return None
-        calls = walk.collected(self._module.operation, func.CallOp)
+        calls = jax_internals.operations_named(self._module, "func.call")
         own = (op for op in calls if walk.callee(op) == function.attributes["sym_name"].value)
         pin = next(filter(None, map(frontend.pin, own)), None)
         return _pinned("function", pin) if pin else _WHOLE
@@ -294,24 +297,22 @@ class Module:
         if not off_limits and (pin := frontend.pin(parent)):
             off_limits = _pinned("region", pin)
         for block in walk.blocks(parent):
-            names = {op.name for op in walk.operations(block)}
-            if "stablehlo.scatter" in names and not off_limits:
+            if not off_limits:
                 tables.spread_scatters(block)
-            if names.intersection(walk.ALL_DOTS):
-                yield _with_unhandled_types(self._read_block(block, names, off_limits, mesh))
-            for op in walk.operations(block):
-                if len(op.regions):
-                    yield from self._read_regions(op, off_limits, mesh)
+            if walk.named(block, *walk.ALL_DOTS):
+                yield _with_unhandled_types(self._read_block(block, off_limits, mesh))
+            for op in walk.around(block, *walk.ALL_DOTS, "stablehlo.scatter"):
+                yield from self._read_regions(op, off_limits, mesh)
 
     def _read_block(
-        self, block: ir.Block, names: set[str], off_limits: Reason | None, mesh: Mesh | None
+        self, block: ir.Block, off_limits: Reason | None, mesh: Mesh | None
     ) -> BlockReader:
         if off_limits:
             return BlockReader(block, off_limits, mesh)
-        softmaxes.prepare(block, names)
+        softmaxes.prepare(block)
         if mesh and mesh.free:
             return LocalReader(block, mesh, self._meshes)
-        if walk.CHLO_RAGGED_DOT in names:
+        if walk.named(block, walk.CHLO_RAGGED_DOT):
             moves.rewrite(block)
             combine.rewrite(block)
         return BlockReader(block, None, mesh)

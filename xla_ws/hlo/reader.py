@@ -11,7 +11,7 @@ from xla_ws.errors import Reason
 from xla_ws.hlo import annotations, decode, frontend, walk
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.idioms import argmax, indexed
-from xla_ws.hlo.locations import user_source
+from xla_ws.hlo.locations import UserSources
 from xla_ws.hlo.sharding.mesh import Mesh, Sharding
 
 
@@ -28,21 +28,15 @@ class BlockReader:
         """The operations that may be erased once nothing uses them."""
         self._nodes: dict[ir.Value, Node] = {}
         self._seen: dict[Hashable, Node] = {}
+        self._decoded_type = functools.cache(decode.shape_and_dtype)
+        self._sources = UserSources()
         for op in walk.operations(block):
             self._read(op)
 
     def _read(self, op: ir.Operation) -> None:
-        operands = tuple(self._node(value) for value in walk.inputs(op))
-        is_local = not any(x.sharding for x in operands)
-        if is_local and (dimension := argmax.dimension(op)) is not None:
-            self._opaque("argmax", operands, op.results[1]).attributes = {
-                "dimensions": (dimension,)
-            }
-        elif len(op.results) != 1:
-            whole = self._append(op.name, operands, (), decode.UNHANDLED, {}, op.location)
-            whole.has_effect = walk.has_effect(op)
-            for result in op.results:
-                self._opaque("result", (whole,), result)
+        operands = tuple(map(self._node, walk.inputs(op)))
+        if len(op.results) != 1:
+            self._read_several(op, operands)
         elif meaning := self._meaning(op, operands):
             self._known(op, *meaning, operands)
         else:
@@ -50,11 +44,25 @@ class BlockReader:
             node.has_effect = walk.has_effect(op)
             if not node.sharding or not node.sharding.axes:
                 node.attributes = decode.opaque_attributes(op, node.dtype)
-            if is_local:
+            if _are_local(operands):
                 node.attributes = {**node.attributes, **indexed.attributes(op)}
 
+    def _read_several(self, op: ir.Operation, operands: tuple[Node, ...]) -> None:
+        """Reads an operation with several results, or with none."""
+        if _are_local(operands) and (dimension := argmax.dimension(op)) is not None:
+            node = self._opaque("argmax", operands, op.results[1])
+            node.attributes = {"dimensions": (dimension,)}
+            return
+        whole = self._append(op.name, operands, (), decode.UNHANDLED, {}, op.location)
+        whole.has_effect = walk.has_effect(op)
+        for result in op.results:
+            self._opaque("result", (whole,), result)
+
     def _meaning(self, op: ir.Operation, operands: tuple[Node, ...]) -> decode.Meaning | None:
-        return decode.meaning(op, [*(x.dtype for x in operands), decode.array_type(op.result)[1]])
+        return decode.meaning(op, [x.dtype for x in operands] + [self._array_type(op.result)[1]])
+
+    def _array_type(self, value: ir.Value) -> tuple[tuple[int, ...], DType]:
+        return self._decoded_type(value.type)
 
     def _opaque(self, op: str, operands: tuple[Node, ...], value: ir.Value) -> Node:
         node = self._nodes[value] = self._add(op, operands, value)
@@ -82,7 +90,8 @@ class BlockReader:
         elif (twin := self._seen.get(key)) and not _is_pinned(twin):
             if twin.is_dot:
                 annotations.inherit(self.values[twin].owner.operation, op)
-            frontend.add(self.values[twin].owner.operation, frontend.inheritable([op]))
+            if inherited := frontend.inheritable([op]):
+                frontend.add(self.values[twin].owner.operation, inherited)
             self._merge(op, twin)
         else:
             node = self._seen[key] = self._add(name, operands, op.result, attributes, sharding)
@@ -108,7 +117,7 @@ class BlockReader:
         attributes: Mapping[str, Any] | None = None,
         sharding: Sharding | None = None,
     ) -> Node:
-        shape, dtype = decode.array_type(value)
+        shape, dtype = self._array_type(value)
         shape = sharding.local(shape) if sharding else shape
         node = self._append(op, operands, shape, dtype, attributes or {}, value.location)
         node.sharding, self.values[node] = sharding, value
@@ -123,12 +132,16 @@ class BlockReader:
         attributes: Mapping[str, Any],
         location: ir.Location,
     ) -> Node:
-        locate = functools.partial(user_source, location)
+        locate = functools.partial(self._sources.at, location)
         node = Node(op, operands, shape, dtype, attributes, len(self.graph.nodes), locate)
         self.graph.nodes.append(node)
         for operand in dict.fromkeys(operands):
             operand.users.append(node)
         return node
+
+
+def _are_local(nodes: tuple[Node, ...]) -> bool:
+    return not any(x.sharding for x in nodes)
 
 
 def _is_pinned(node: Node) -> bool:

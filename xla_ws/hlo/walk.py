@@ -31,6 +31,23 @@ def operations(block: ir.Block) -> list[ir.Operation]:
     return [view.operation for view in block.operations]
 
 
+def named(block: ir.Block, *names: str) -> list[ir.Operation]:
+    """Those of its `operations` that have one of these names. The others cost next to nothing."""
+    return [op for op in jax_internals.operations_named(block.owner, *names) if op.block == block]
+
+
+def around(block: ir.Block, *names: str) -> list[ir.Operation]:
+    """Those of its `operations` whose regions hold one with these names, at any depth."""
+    owner, found = block.owner.operation, []
+    for inner in jax_internals.operations_named(owner, *names):
+        outer = inner
+        while owner not in (outer, outer.parent):
+            outer = outer.parent
+        if outer != inner and outer.block == block:
+            found.append(outer)
+    return list(dict.fromkeys(found))
+
+
 def module_name(module: ir.Module) -> str:
     """JAX names a module after its function, as in `jit_train_step`."""
     attributes = module.operation.attributes
@@ -85,7 +102,7 @@ def owner(value: ir.Value) -> ir.Operation | None:
 
 
 def is_used(value: ir.Value) -> bool:
-    return any(True for _ in value.uses)
+    return next(value.uses, None) is not None
 
 
 def callee(op: ir.Operation) -> str | None:

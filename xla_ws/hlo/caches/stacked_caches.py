@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from xla_ws import jax_internals
 from xla_ws.hlo import build, decode, flow, frontend, walk
 from xla_ws.hlo.caches import layer_indices
 from xla_ws.hlo.graph import Start
@@ -56,16 +57,15 @@ class _Part:
 def update_in_place(module: ir.Module) -> None:
     functions = (op for op in walk.functions(module) if not walk.is_private(op))
     for function in functions:
-        kinds = stablehlo.DynamicUpdateSliceOp, stablehlo.ScatterOp
-        if not any(walk.collected(function, kind) for kind in kinds):
+        if not (updates := jax_internals.operations_named(function, _UPDATE, _SCATTER)):
             continue
-        for op in [x for x in walk.collected(function) if x.name in (_UPDATE, _SCATTER)]:
+        for op in updates:
             _write_back(op)
         for loop in walk.collected(function, stablehlo.WhileOp):
             if edit.holds_a_dot(loop) and not frontend.pin(loop):
                 _carry(loop)
         replaced = []
-        for join in reversed(walk.collected(function, stablehlo.ConcatenateOp)):
+        for join in reversed(jax_internals.operations_named(function, "stablehlo.concatenate")):
             part = _traced(join.result) if walk.is_used(join.result) else None
             if part and part.stack.type == join.result.type and _is_private(part, join):
                 join.result.replace_all_uses_with(_updated(part.stack, part))

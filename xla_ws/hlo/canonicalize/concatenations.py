@@ -25,8 +25,8 @@ type _Span = tuple[int, int]
 
 def split_softmaxes(block: ir.Block) -> None:
     changed = False
-    for op in walk.operations(block):
-        if op.name == "stablehlo.concatenate" and decode.array_type(op.result)[0]:
+    for op in walk.named(block, "stablehlo.concatenate"):
+        if decode.array_type(op.result)[0]:
             dimension = op.attributes["dimension"].value
             *others, longest = sorted(x.type.shape[dimension] for x in op.operands)
             if 0 < sum(others) * _LOPSIDED <= longest:

@@ -19,25 +19,15 @@ _DEPTH = 10
 
 
 def close_sums(block: ir.Block) -> None:
-    for op in walk.operations(block):
-        dimension = _summed_dimension(op)
-        if dimension is None:
+    for op in walk.named(block, "stablehlo.reduce"):
+        dimensions = op.attributes["dimensions"]
+        if len(dimensions) != 1:
             continue
-        row = _Row(op.operands[0], dimension)
-        if row.has_closed_form():
+        row = _Row(op.operands[0], dimensions[0])
+        if row.has_closed_form() and decode.meaning_of(op)[1].get("reducer") == "add":
             with ir.InsertionPoint(op), op.location:
                 frontend.replace(op, row.total())
             op.erase()
-
-
-def _summed_dimension(op: ir.Operation) -> int | None:
-    """None unless `op` is a sum along one dimension."""
-    if op.name != "stablehlo.reduce":
-        return None
-    _, attributes = decode.meaning_of(op)
-    if attributes.get("reducer") != "add" or len(attributes["dimensions"]) != 1:
-        return None
-    return attributes["dimensions"][0]
 
 
 class _Row:
@@ -70,17 +60,19 @@ class _Row:
         """Whether it varies along the row only through `iota == label`. Notes the labels."""
         if self._is_uniform(value):
             return True
-        if decode.made_by(value) not in OPS or depth == 0:
+        op = walk.owner(value)
+        if op is None or depth == 0 or op.name.partition(".")[2] not in OPS:
             return False
-        op = value.owner.operation
         if (label := self._label_of(op)) is not None:
             self._labels[value] = label
             return True
-        return all(self._is_two_valued(x, depth - 1) for x in op.operands)
+        # Decoding is slow, and few values get that far.
+        are_two_valued = all(self._is_two_valued(x, depth - 1) for x in op.operands)
+        return are_two_valued and decode.name_of(op) in OPS
 
     def _label_of(self, op: ir.Operation) -> ir.Value | None:
         """None unless `op` is `iota == label`, in either order."""
-        if decode.meaning_of(op)[1].get("relation") != "==":
+        if op.name != "stablehlo.compare" or decode.meaning_of(op)[1].get("relation") != "==":
             return None
         for iota, label in itertools.permutations(op.operands):
             if flow.counts_along(iota, self._dimension) and self._is_uniform(label):

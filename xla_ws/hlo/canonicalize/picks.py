@@ -19,8 +19,8 @@ from xla_ws.hlo import build, decode, flow, frontend, walk
 
 
 def expand_picks(block: ir.Block) -> None:
-    for op in walk.operations(block):
-        if op.name in _EXPANSIONS and len(op.results) == 1 and not frontend.pin(op):
+    for op in walk.named(block, *_EXPANSIONS):
+        if len(op.results) == 1 and not frontend.pin(op):
             with ir.InsertionPoint(op), op.location:
                 value = _EXPANSIONS[op.name](op)
             if value is not None:

@@ -19,16 +19,20 @@ _MAX_DEPTH = 60
 """How far back a value is computed again at the wide shape, before it is padded instead."""
 
 
-def widen_softmaxes(block: ir.Block) -> None:
+def widen_softmaxes(block: ir.Block) -> bool:
+    """Says whether it has widened any."""
     refused: set[ir.Operation] = set()
+    changed = False
     while _widen_one(block, refused):
         flow.erase_unused(block)
+        changed = True
+    return changed
 
 
 def _widen_one(block: ir.Block, refused: set[ir.Operation]) -> bool:
     """Tries the last slice first, since it may be a slice of an earlier one."""
-    for op in reversed(walk.operations(block)):
-        if op.name == "stablehlo.slice" and op not in refused:
+    for op in reversed(walk.named(block, "stablehlo.slice")):
+        if op not in refused:
             if _trims_a_projection(op) and _Widener(op).widen():
                 return True
             refused.add(op)

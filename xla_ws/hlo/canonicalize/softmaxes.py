@@ -2,7 +2,7 @@
 
 from jax.extend.mlir import ir
 
-from xla_ws.hlo import flow
+from xla_ws.hlo import flow, walk
 from xla_ws.hlo.canonicalize import (
     concatenations,
     one_hots,
@@ -16,20 +16,18 @@ from xla_ws.hlo.canonicalize import (
 from xla_ws.hlo.canonicalize.losses import factors, far_maxima, order, products, projections
 
 
-def prepare(block: ir.Block, names: set[str]) -> None:
-    """`names` are those of the block's operations, which tell when a rewrite cannot apply."""
-    if "stablehlo.concatenate" in names:
-        concatenations.split_softmaxes(block)
-    if "stablehlo.exponential" in names:
-        if "stablehlo.scatter" in names:
+def prepare(block: ir.Block) -> None:
+    concatenations.split_softmaxes(block)
+    if walk.named(block, "stablehlo.exponential"):
+        if walk.named(block, "stablehlo.scatter"):
             updates.rewrite(block)
         losses = projections.find(block)
         for projection in losses:
             products.expand(projection)
         picks.expand_picks(block)
         one_hots.close_sums(block)
-        slices.widen_softmaxes(block)
-        one_hots.close_sums(block)  # Widening builds sums of its own.
+        if slices.widen_softmaxes(block):
+            one_hots.close_sums(block)  # Widening builds sums of its own.
         _finish_attention(block)
         if losses:
             _finish_losses(block)

@@ -21,8 +21,8 @@ _TO_EACH_COPY = 32
 
 
 def spread_scatters(block: ir.Block) -> None:
-    for op in walk.operations(block):
-        if op.name == "stablehlo.scatter" and _is_crowded(op):
+    for op in walk.named(block, "stablehlo.scatter"):
+        if _is_crowded(op):
             with ir.InsertionPoint(op), op.location:
                 frontend.replace(op, _spread(op))
             op.erase()

@@ -3,7 +3,8 @@
 Nothing is proven. A wrong guess changes only the order in which a program rounds.
 """
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jax.extend.mlir import ir
@@ -20,7 +21,7 @@ _NEARBY = 100
 
 def exponentials(block: ir.Block) -> list[ir.Value]:
     """Those that may be a softmax's."""
-    found = (op.result for op in walk.operations(block) if op.name == "stablehlo.exponential")
+    found = (op.result for op in walk.named(block, "stablehlo.exponential"))
     return [x for x in found if has_floats(x) and x.type.rank > 1]
 
 
@@ -47,12 +48,7 @@ def after(value: ir.Value) -> Values:
 
 def before(value: ir.Value) -> Values:
     """`value`, and what it follows from element for element."""
-
-    def operands(x: ir.Value) -> Iterable[ir.Value]:
-        op = walk.owner(x)
-        return [y for y in op.operands if _keeps_elements(op, y)] if op else ()
-
-    return closure([value], operands, _NEARBY)
+    return closure([value], _sources, _NEARBY)
 
 
 @dataclass(frozen=True)
@@ -71,11 +67,11 @@ class Softmax:
 
     @classmethod
     def around(cls, exponential: ir.Value) -> "Softmax | None":
-        dots = [x for x in before(exponential) if decode.made_by(x) == "dot"]
+        dots = list(filter(_is_a_dot, before(exponential)))
         if len(dots) != 1:
             return None
         tile = after(dots[0])
-        joining = tuple(dict.fromkeys(y for x in tile for y in _dots_joining(x, tile)))
+        joining = _dots_joining(tile)
         backward = {x for dot in joining for x in after(dot)}
         forward = {x: None for x in tile if x not in backward}
         probabilities = [x for x in after(exponential) if x in forward]
@@ -94,12 +90,26 @@ def softmaxes(block: ir.Block) -> list[Softmax]:
     return list(filter(None, map(Softmax.around, exponentials(block))))
 
 
-def _dots_joining(value: ir.Value, tile: Values) -> Iterator[ir.Value]:
-    """The dots outside a tile that one of its values follows from."""
-    op = value.owner.operation
-    for operand in op.operands:
-        if operand not in tile and _keeps_elements(op, operand) and has_floats(operand):
-            yield from (x for x in before(operand) if decode.made_by(x) == "dot")
+def _dots_joining(tile: Values) -> tuple[ir.Value, ...]:
+    """The dots outside a tile that its values follow from."""
+    sources = functools.cache(_sources)  # The searches overlap where layers share a bias.
+    outside = (y for x in tile for y in sources(x) if y not in tile and has_floats(y))
+    earlier = (x for y in dict.fromkeys(outside) for x in closure([y], sources, _NEARBY))
+    return tuple(filter(_is_a_dot, dict.fromkeys(earlier)))
+
+
+def _is_a_dot(value: ir.Value) -> bool:
+    op = walk.owner(value)
+    return op is not None and op.name in walk.DOTS
+
+
+def _sources(value: ir.Value) -> list[ir.Value]:
+    """The operands that it follows from element for element."""
+    op = walk.owner(value)
+    if op is None or not flow.is_transparent(op):
+        return []
+    size = decode.size(value)
+    return [x for x in op.operands if decode.size(x) == size]
 
 
 def _keeps_elements(op: ir.Operation, operand: ir.Value) -> bool:

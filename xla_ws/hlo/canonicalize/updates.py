@@ -22,8 +22,8 @@ _DEPTH = 8
 
 def rewrite(block: ir.Block) -> None:
     changed = False
-    for op in walk.operations(block):
-        if op.name in _REWRITES and _is_plain(op):
+    for op in walk.named(block, *_REWRITES):
+        if _is_plain(op):
             with ir.InsertionPoint(op), op.location:
                 value = _REWRITES[op.name](op)
             if value is not None:

@@ -33,6 +33,10 @@ def is_a_checkpoint(op: ir.Operation) -> bool:
     return not any(x.endswith("optimization_barrier") for x in locations.names(op.location))
 
 
+def checkpoints(block: ir.Block) -> list[ir.Operation]:
+    return list(filter(is_a_checkpoint, walk.named(block, "stablehlo.optimization_barrier")))
+
+
 def before(value: ir.Value) -> ir.Value:
     """The origin of `value`, on the other side of a checkpoint's barrier if it came through one."""
     value = reshapes.origin(value)
@@ -141,7 +145,8 @@ def drop_roundings(block: ir.Block) -> None:
     It rounds to the type that they have already. `restore_roundings` gives it back to whatever XLA
     still computes.
     """
-    saved = [op.result for op in walk.operations(block) if edit.rounds_to_its_type(op)]
+    roundings = walk.named(block, "stablehlo.reduce_precision")
+    saved = [op.result for op in roundings if edit.rounds_to_its_type(op)]
     in_a_softmax = {x for softmax in scores.find_with_outputs(saved) for x in softmax}
     for value in (x for x in saved if x in in_a_softmax):
         unrounded = value.owner.operands[0]

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from xla_ws import jax_internals
 from xla_ws.hlo import decode, walk
 from xla_ws.hlo.sharding import hints
 
@@ -37,7 +38,7 @@ def is_array(value: ir.Value) -> bool:
 
 
 def holds_a_dot(op: ir.Operation) -> bool:
-    return any(inner.name in walk.ALL_DOTS for inner in walk.nested(op))
+    return op.name in walk.ALL_DOTS or bool(jax_internals.operations_named(op, *walk.ALL_DOTS))
 
 
 def substitute(place: ir.Block | ir.Operation, values: Mapping[ir.Value, ir.Value]) -> None:

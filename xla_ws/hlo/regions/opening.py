@@ -43,7 +43,7 @@ def _open(block: ir.Block) -> Iterator[Pair]:
         shard_maps.sink_constants(op)
 
     # Keep scores and masks from crossing into regions and through barriers.
-    for op in [op for op in walk.operations(block) if op.name in PAIRINGS]:
+    for op in walk.named(block, *PAIRINGS):
         if not frontend.pin(op):
             saved.see_through(op)
     for op in _with_a_dot(block, *_CAPTURING):
@@ -51,7 +51,7 @@ def _open(block: ir.Block) -> Iterator[Pair]:
     for op in _with_a_dot(block, shardy.MANUAL):
         shard_maps.sink_expansions(op)
     barriers.drop_roundings(block)
-    for op in [op for op in walk.operations(block) if barriers.is_a_checkpoint(op)]:
+    for op in barriers.checkpoints(block):
         barriers.see_through(op)
 
     yield from _join(_with_a_dot(block, *PAIRINGS))
@@ -62,8 +62,7 @@ def _open(block: ir.Block) -> Iterator[Pair]:
 
 def _with_a_dot(block: ir.Block, *names: str) -> list[ir.Operation]:
     """The operations with these names that hold a dot, and that no attribute pins."""
-    operations = (op for op in walk.operations(block) if op.name in names)
-    return [op for op in operations if edit.holds_a_dot(op) and not frontend.pin(op)]
+    return [op for op in walk.named(block, *names) if edit.holds_a_dot(op) and not frontend.pin(op)]
 
 
 def _join(regions: list[ir.Operation]) -> Iterator[Pair]:

@@ -49,7 +49,7 @@ def cancel(block: ir.Block) -> None:
 
 def unstack(block: ir.Block) -> None:
     """Cancels only the slices of one entry, in a block that may hold a fully unrolled scan."""
-    slices = [op for op in walk.operations(block) if op.name == "stablehlo.slice"]
+    slices = walk.named(block, "stablehlo.slice")
     parts = {op.result: _concatenated_part(op) for op in slices if op.result.type.shape[:1] == [1]}
     undone = {entry: part for entry, part in parts.items() if part != entry}
     for entry, part in undone.items():

@@ -7,10 +7,12 @@ subtract the logsumexp of one copy from the other.
 
 import functools
 import math
+import sys
+from collections.abc import Iterable
 
 from jax.extend.mlir import ir
 
-from xla_ws import dtypes
+from xla_ws import dtypes, jax_internals
 from xla_ws.hlo import annotations, decode, flow, walk
 from xla_ws.hlo.boundaries import Boundaries
 from xla_ws.hlo.flow import NON_REPEATING_VIEWS
@@ -50,12 +52,14 @@ class LogitCopies:
 
     def note_fused(self, dot: ir.Operation) -> None:
         """Marks the copies of a dot that a kernel takes. Call it before its uses are replaced."""
+        if dot not in self._before_exponentials:
+            return
         length = length_of_sum(dot)
         if length in self._lengths or not self._roundings_before_exp(dot):
             return
         self._lengths.add(length)
         for other in walk.dots(self._module):
-            if length_of_sum(other) == length:
+            if other in self._before_exponentials and length_of_sum(other) == length:
                 for op in self._roundings_before_exp(other):
                     annotations.write(op, _MARK, True)
 
@@ -75,7 +79,7 @@ class LogitCopies:
 
     def _shares_f32_scores(self, dot: ir.Operation) -> bool:
         """Kernels add f32 products in an order of their own, which shows in scores of 1e6."""
-        if not _is_wide(dot) or may_be_attention(dot):
+        if dot not in self._before_exponentials or not _is_wide(dot) or may_be_attention(dot):
             return False
         tile = set(flow.after(dot.result, self._is_transparent))
         powers = [x for x in tile if self._name_of(x.owner.operation) in EXPONENTIALS]
@@ -126,6 +130,8 @@ class LogitCopies:
 
     def _roundings_before_exp(self, dot: ir.Operation) -> list[ir.Operation]:
         """The 16-bit operations from `dot` up to each exponent that follows from it."""
+        if dot not in self._before_exponentials:
+            return []
         reached = set(flow.after(dot.result, self._is_transparent))
 
         def sources(value: ir.Value) -> list[ir.Value]:
@@ -140,6 +146,11 @@ class LogitCopies:
             if decode.array_type(op.result)[1] in dtypes.HALVES
             and self._name_of(op) not in (*NON_REPEATING_VIEWS, "select")
         ]
+
+    @functools.cached_property
+    def _before_exponentials(self) -> set[ir.Operation]:
+        """A splice can only cut such a path, so these stay a superset."""
+        return dots_before_exponentials(self._module)
 
     @functools.cached_property
     def _boundaries(self) -> Boundaries:
@@ -157,6 +168,20 @@ class LogitCopies:
 
         arguments = (x for x in closure(values, earlier) if not walk.owner(x))
         return any(x.owner.owner.operation.name == "func.func" for x in arguments)
+
+
+def dots_before_exponentials(module: ir.Module) -> set[ir.Operation]:
+    """The dots from which an exponential follows element for element.
+
+    One search back from the exponentials spares most dots a search of their own.
+    """
+
+    def earlier(op: ir.Operation) -> Iterable[ir.Operation]:
+        return filter(None, map(walk.owner, op.operands)) if flow.is_transparent(op) else ()
+
+    names = (f"{dialect}.{name}" for dialect in ("stablehlo", "chlo") for name in EXPONENTIALS)
+    reached = closure(jax_internals.operations_named(module, *names), earlier, sys.maxsize)
+    return {op for op in reached if op.name in walk.ALL_DOTS}
 
 
 def towards_a_logsumexp(statistics: list[ir.Value], boundaries: Boundaries) -> list[ir.Value]:
@@ -177,7 +202,7 @@ def may_be_attention(dot: ir.Operation) -> bool:
     if not has_heads(dot):
         return False
     tile = flow.after(dot.result, lambda op: flow.is_transparent(op) or op.name == "stablehlo.pad")
-    later = (op for x in tile for op in flow.users(x) if decode.name_of(op) == "dot")
+    later = (op for x in tile for op in flow.users(x) if op.name in walk.DOTS)
     known = {*tile, *(x for operand in dot.operands for x in _lineage(operand))}
     return any(known.isdisjoint(_lineage(x)) for op in later for x in op.operands)
 

@@ -12,6 +12,7 @@ from jax.extend.mlir import ir
 from xla_ws.hlo import decode, flow, walk
 from xla_ws.hlo.boundaries import Boundaries
 from xla_ws.hlo.safeguards.logits import (
+    dots_before_exponentials,
     has_heads,
     length_of_sum,
     may_be_attention,
@@ -53,7 +54,8 @@ class RecomputedScores:
     def _pairs(self) -> Iterator[tuple[ir.Operation, ir.Operation]]:
         """Each dot that gives a logsumexp, with another from whose result that is subtracted."""
         boundaries = Boundaries(self._module)
-        for first in walk.dots(self._module):
+        candidates = dots_before_exponentials(self._module)
+        for first in (dot for dot in walk.dots(self._module) if dot in candidates):
             tile = set(flow.after(first.result, self._is_transparent))
             users = (op for x in filter(_is_exponential, tile) for op in flow.users(x))
             sums = [op.result for op in users if decode.name_of(op) == "reduce"]

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
+from xla_ws import jax_internals
 from xla_ws.hlo import build, decode, walk
 from xla_ws.hlo.canonicalize import normalize
 from xla_ws.hlo.sharding import hints, shardy
@@ -77,9 +78,8 @@ def _constrain_results(op: ir.Operation) -> None:
 
 def remove_constraints(module: ir.Module) -> None:
     """Removes all constraints, which mean nothing on one device."""
-    for kind in (sdy.ShardingConstraintOp, sdy.ReshardOp):
-        for op in walk.collected(module.operation, kind):
-            _remove(op)
+    for op in jax_internals.operations_named(module, "sdy.sharding_constraint", "sdy.reshard"):
+        _remove(op)
 
 
 def _propagated(copy: ir.Module, meshes: shardy.Meshes, mesh: Mesh) -> dict[int, set[_Shardings]]:

@@ -15,7 +15,7 @@ type Tile = dict[ir.Value, None]
 
 def find(block: ir.Block) -> list[ir.Operation]:
     """The dots, other than attention's, that lead to a maximum and to an exponential."""
-    reductions = (op for op in walk.operations(block) if op.name == "stablehlo.reduce")
+    reductions = walk.named(block, "stablehlo.reduce")
     dots = (flow.dot_before(op.operands[0]) for op in reductions if is_maximum(op))
     return [dot for dot in dict.fromkeys(dots) if dot and dot.block == block and is_a_loss(dot)]
 
@@ -36,7 +36,9 @@ def readers(tile: Tile) -> list[ir.Operation]:
 
 
 def is_maximum(op: ir.Operation) -> bool:
-    return decode.meaning_of(op)[1].get("reducer") == "maximum"
+    if op.name != "stablehlo.reduce" or decode.reducer_of(op) != "maximum":
+        return False
+    return decode.name_of(op) == "reduce"
 
 
 def is_elementwise(op: ir.Operation) -> bool:
