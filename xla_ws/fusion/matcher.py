@@ -9,6 +9,7 @@ from xla_ws.errors import Reason
 from xla_ws.fusion.analysis.ancestry import Ancestry
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.prologue import Prologues
+from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.options import Options
@@ -24,6 +25,13 @@ class Context:
     prologues: Prologues = field(default_factory=Prologues)
     ancestry: Ancestry = field(default_factory=Ancestry)
     kept_in_f32: Container[Node] = ()
+    scores: dict[Node, Scores] = field(default_factory=dict)
+    """What `scores_of` has found. The planner clears it whenever the graph changes."""
+
+    def scores_of(self, dot: Node) -> Scores:
+        if dot not in self.scores:
+            self.scores[dot] = Scores(dot)
+        return self.scores[dot]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from xla_ws.fusion.contracted_graph import ContractedGraph
 from xla_ws.fusion.diagnosis import products, softmaxes
 from xla_ws.fusion.diagnosis.purpose import Purpose, purpose_of
 from xla_ws.fusion.matcher import Context, Matcher, Miss
-from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import Fusion, Shortfall
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.locations import Source
@@ -126,6 +125,7 @@ class _Planner:
             return False
         # An error here would leave no graph to carry on with, so it is not made a refusal.
         self._contracted.contract(group)
+        self._context.scores.clear()
         self._converted.update(x.inputs[n] for x in group for n in x.whole.converted_inputs)
         return True
 
@@ -161,7 +161,9 @@ class _Planner:
     def _miss(self, matcher: Matcher, anchor: Node, reason: Reason, was_legal: bool) -> Miss | None:
         """A matcher's explanation. It calls a softmax attention or a loss only if it is one."""
         miss = matcher.explain(anchor, self._context, reason, was_legal)
-        if miss is None or matcher.is_fallback or not (scores := Scores(anchor)).has_softmax:
+        if miss is None or matcher.is_fallback:
+            return miss
+        if not (scores := self._context.scores_of(anchor)).has_softmax:
             return miss
         purpose = purpose_of(scores)
         reason = softmaxes.sharpened(reason, scores, purpose)

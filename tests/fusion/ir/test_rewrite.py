@@ -1,11 +1,14 @@
 """The driver that every rewrite of an expression goes through."""
 
+import pickle
+
 import pytest
 
 from tests.fusion.ir.programs import KEYS, Program, ops
-from xla_ws.fusion.ir.expression import Rewriter
+from xla_ws.fusion.ir.expression import Rewriter, remembered
 from xla_ws.fusion.ir.instructions import Id, Load, Pointwise
 from xla_ws.fusion.ir.verify import MalformedExpression
+from xla_ws.hlo.locations import Source
 
 
 def is_op(instruction, op):
@@ -89,3 +92,26 @@ def test_the_tests_verify_each_rewrite(malformed_expressions):
     with pytest.raises(MalformedExpression, match=r"after .*forgets_an_argument: %1 = add"):
         p.expression([p.apply("abs", p.load(KEYS))]).rewrite(forgets_an_argument)
     assert malformed_expressions.pop()
+
+
+def of_a_dot(op, line):
+    p = Program()
+    dot = p.dot()
+    return p.expression([p.add(Pointwise(op, (dot,), p[dot].dtype, source=Source("a.py", line)))])
+
+
+def test_only_equal_expressions_from_the_same_lines_share_a_result():
+    first_seen = remembered(lambda expression: expression)
+    first, other_op, other_line = of_a_dot("tanh", 1), of_a_dot("abs", 1), of_a_dot("tanh", 2)
+    assert first_seen(first) is first
+    assert first_seen(of_a_dot("tanh", 1)) is first
+    assert first_seen(other_op) is other_op
+    assert first_seen(other_line) is other_line
+
+
+def test_a_hash_is_not_sent_to_another_process():
+    hashed = of_a_dot("tanh", 1)
+    hash(hashed)
+    received = pickle.loads(pickle.dumps(hashed))
+    assert vars(received).keys() == {"instructions", "results"}
+    assert received == hashed

@@ -28,6 +28,8 @@ _IN_GEMMS = {*OPS, *_VIEWS, *JOINS, "constant", "iota"}
 """The producers that XLA takes into a GEMM fusion."""
 _IN_LOOPS = {*_IN_GEMMS, *_INDEXED, "reverse"}
 """The producers that XLA takes into a loop fusion."""
+_CONSUMERS = {*_IN_LOOPS, "reduce", "func.call"}
+"""A call is a fusion of ours, in whose place XLA would have had a kernel of its own."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ def _of_operand(node: Node, read: int, fused: Sequence[Node]) -> Copy | None:
 def _of_other_input(node: Node, read: int) -> Copy | None:
     """An input of an epilogue or of a mask, which XLA would compute in a loop fusion."""
 
+    @functools.cache
     def is_absorbed(x: Node) -> bool:
         is_private = x is node or len(x.users) == 1 or _is_broadcast(x)
         return is_private and _is_computed_on_the_fly(x, by_dots=False)
@@ -155,11 +158,8 @@ def _is_computed_on_the_fly(node: Node, by_dots: bool) -> bool:
     """Whether XLA can fuse it into all its users. `by_dots` says whether a dot can be one."""
     if _name(node) not in _IN_LOOPS or node.op == "stablehlo.constant" or _updates_in_place(node):
         return False
-    # A call is a fusion of ours, in whose place XLA would have had a kernel of its own.
-    consumers = {*_IN_LOOPS, "reduce", "func.call"}
-    if by_dots:
-        consumers |= DOTS
-    return all(_name(user) in consumers for user in _users(node))
+    names = map(_short_name, {user.op for user in _users(node)})
+    return all(name in _CONSUMERS or (by_dots and name in DOTS) for name in names)
 
 
 def _fits_a_gemm(node: Node) -> bool:
@@ -260,5 +260,10 @@ def _itemsize(node: Node) -> int:
 
 
 def _name(node: Node) -> str:
+    return _short_name(node.op)
+
+
+@functools.cache
+def _short_name(op: str) -> str:
     """An operation on a type that no kernel handles has its full name in the graph."""
-    return "convert" if node.op == "widen" else node.op.removeprefix("stablehlo.")
+    return "convert" if op == "widen" else op.removeprefix("stablehlo.")

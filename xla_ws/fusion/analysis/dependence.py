@@ -26,9 +26,9 @@ class Dependence:
         self._upstream: dict[Node, int] = collections.defaultdict(int)
         self._last_effect: dict[Node, int] = collections.defaultdict(lambda: -1)
         for node in graph.nodes:
-            inherited = (self._upstream[operand] for operand in node.operands)
+            inherited = map(self._upstream.__getitem__, node.operands)
             self._upstream[node] = _union((*inherited, self._bit.get(node, 0)))
-            effects = (self._last_effect[operand] for operand in node.operands)
+            effects = map(self._last_effect.__getitem__, node.operands)
             self._last_effect[node] = node.position if node.has_effect else max(effects, default=-1)
         self._holds_up: dict[Node, list[Node]] = collections.defaultdict(list)
         """The nodes that wait for each one only because they are in a fusion."""

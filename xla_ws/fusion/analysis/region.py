@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from xla_ws.dtypes import F64
 from xla_ws.hlo.graph import JOINS, Node
+from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
 
 type Region = dict[Node, frozenset[Node]]
@@ -18,6 +19,7 @@ _LOOK_AHEAD = 60
 _MAX_PARTS = 4
 """The most parts in a join that a region follows."""
 
+_PASSING = {*OPS, "reshape", "transpose", "broadcast", "reduce"}
 _FUSED_BY_XLA = {"reduce", *JOINS} | {
     f"stablehlo.{name}"
     for name in ("reduce", "concatenate", "pad", "reverse", "dynamic_slice", "dynamic_update_slice")
@@ -143,7 +145,7 @@ def is_used(node: Node, users: Callable[[Node], Iterable[Node]] = lambda n: n.us
 
 def passes(node: Node) -> bool:
     """Whether a value passes through it whole: element for element, repeated or reduced."""
-    return node.is_pointwise or node.op in ("reshape", "transpose", "broadcast", "reduce")
+    return node.op in _PASSING
 
 
 def following(value: Node, limit: int) -> list[Node]:

@@ -9,6 +9,7 @@ from xla_ws.fusion.attention.numerics import scaled
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.attention.split import KeySplitter
 from xla_ws.fusion.matcher import Context
+from xla_ws.fusion.softmax import live_outs
 from xla_ws.fusion.softmax.matcher import SoftmaxMatcher
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import Fusion
@@ -19,7 +20,8 @@ class AttentionMatcher(SoftmaxMatcher):
     name = "attention"
 
     def applies(self, scores: Scores) -> bool:
-        return bool(scores.chained_dots)
+        """With no softmax nobody is told why it is refused, so an MLP's width settles that."""
+        return bool(scores.chained_dots) and (scores.has_softmax or live_outs.is_narrow(scores))
 
     def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
         dq = Dq.DETERMINISTIC if context.options.is_deterministic else Dq.ADDED

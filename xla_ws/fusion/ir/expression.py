@@ -8,6 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Concatenate
 
 from xla_ws import dtypes
 from xla_ws.fusion.ir.arithmetic import Arithmetic
@@ -26,6 +27,7 @@ from xla_ws.fusion.ir.instructions import (
     Probability,
     Reduction,
 )
+from xla_ws.hlo.locations import Source
 from xla_ws.pointwise import ALL_OPS, is_rounding_sensitive
 
 type Rule = Callable[["Rewriter", Id, Instruction], Id | None]
@@ -49,11 +51,34 @@ class Expression:
     def __getitem__(self, i: Id) -> Instruction:
         return self.instructions[i]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Leaves out what is cached, since a string has another hash in another process."""
+        return Expression, (self.instructions, self.results)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.instructions, self.results))
+
+    @functools.cached_property
+    def sources(self) -> tuple[Source, ...]:
+        """The user's lines, which equality ignores."""
+        return tuple(x.source for x in self.instructions if isinstance(x, Dot | Operation))
+
     def items(self) -> Iterator[tuple[Id, Instruction]]:
         return ((Id(n), instruction) for n, instruction in enumerate(self.instructions))
 
     def of_type[T](self, kind: type[T]) -> dict[Id, T]:
-        return {Id(n): x for n, x in enumerate(self.instructions) if isinstance(x, kind)}
+        if kind not in self._by_type:
+            numbered = enumerate(self.instructions)
+            self._by_type[kind] = {Id(n): x for n, x in numbered if isinstance(x, kind)}
+        return self._by_type[kind].copy()
+
+    @functools.cached_property
+    def _by_type(self) -> dict[type, dict[Id, Any]]:
+        return {}
 
     @property
     def operands(self) -> list[Load]:
@@ -160,6 +185,25 @@ class Expression:
         return Expression(tuple(map(changed, self.instructions)), self.results)
 
 
+def remembered[**P, T](
+    function: Callable[Concatenate[Expression, P], T],
+) -> Callable[Concatenate[Expression, P], T]:
+    """Caches a pure function of an expression, since the layers of a model have equal ones.
+
+    Equal expressions from different lines do not share a result, which would name the wrong ones.
+    """
+
+    @functools.lru_cache(maxsize=512)
+    def cached(_: object, expression: Expression, /, *args: Any, **kwargs: Any) -> T:
+        return function(expression, *args, **kwargs)
+
+    @functools.wraps(function)
+    def wrapper(expression: Expression, /, *args: Any, **kwargs: Any) -> T:
+        return cached(expression.sources, expression, *args, **kwargs)
+
+    return wrapper
+
+
 class Builder(Arithmetic[Id]):
     """An expression in the making. Equal instructions get one id."""
 
@@ -172,11 +216,12 @@ class Builder(Arithmetic[Id]):
         return self._instructions[i]
 
     def add(self, instruction: Instruction) -> Id:
-        if instruction not in self._ids:
-            self._ids[instruction] = Id(len(self._instructions))
+        unused = Id(len(self._instructions))
+        i = self._ids.setdefault(instruction, unused)
+        if i is unused:
             self._instructions.append(instruction)
             self.axes.append(_axes(instruction, self.axes))
-        return self._ids[instruction]
+        return i
 
     def apply(self, op: str, *args: Id) -> Id:
         return self.add(Pointwise(op, args, dtypes.F32))
@@ -221,6 +266,8 @@ def renumbered[T: Instruction](instruction: T, new_id: Callable[[Id], Id]) -> T:
 
 def _axes(instruction: Instruction, earlier: Sequence[frozenset[Axis]]) -> frozenset[Axis]:
     match instruction:
+        case Pointwise():  # It is by far the most common.
+            return frozenset().union(*map(earlier.__getitem__, instruction.args))
         case ChainedDot(args=(tile, *_), values=values, over=over):
             return earlier[tile].union(values.index.axes).difference(over)
         case Reduction(args=args, over=over):

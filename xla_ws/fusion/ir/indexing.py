@@ -10,17 +10,17 @@ transposed, `j` is cut into an axis of size 2 and one of size 3, each with a str
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from xla_ws.hlo.graph import Node
 
 
-@dataclass(frozen=True, order=True)
-class Axis:
+class Axis(NamedTuple):
     """A digit of a flat range: `position // unit % size`."""
 
     range: str
@@ -48,7 +48,7 @@ class Index:
     terms: tuple[tuple[Axis, int], ...] = ()
     """Each axis that the position depends on, with its stride."""
 
-    @property
+    @functools.cached_property
     def axes(self) -> Axes:
         return tuple(axis for axis, _ in self.terms)
 
@@ -71,6 +71,7 @@ class Index:
         return Index(self.offset * factor, tuple((a, s * factor) for a, s in self.terms))
 
 
+@functools.lru_cache(maxsize=4096)
 def row_major(axes: Axes) -> Index:
     """The position in a dense array that has one dimension for each of `axes`."""
     return Index(0, tuple(sorted((axis, extent(axes[i + 1 :])) for i, axis in enumerate(axes))))
@@ -186,14 +187,24 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
 
 def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
     """The flat position of the element that has these coordinates."""
+    return _ravel(tuple(coordinates), tuple(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _ravel(coordinates: tuple[Index, ...], shape: tuple[int, ...]) -> Index:
     pairs = zip(coordinates, row_major_strides(shape), strict=True)
     return sum((coordinate * stride for coordinate, stride in pairs), Index())
 
 
 def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
     """The coordinates of a flat position. Call it within `Space.refined_for`: it may need a cut."""
+    return list(_unravel(index, tuple(shape)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _unravel(index: Index, shape: tuple[int, ...]) -> tuple[Index, ...]:
     dimensions = zip(shape, row_major_strides(shape), strict=True)
-    return [_coordinate(index, size, unit) for size, unit in dimensions]
+    return tuple(_coordinate(index, size, unit) for size, unit in dimensions)
 
 
 def _coordinate(index: Index, size: int, unit: int) -> Index:

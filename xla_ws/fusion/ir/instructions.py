@@ -155,7 +155,9 @@ class Operation:
     source: Source
 
     def with_args(self, args: Iterable[Id]) -> Self:
-        return dataclasses.replace(self, args=tuple(args))  # type: ignore[type-var]
+        if (args := tuple(args)) == self.args:
+            return self
+        return dataclasses.replace(self, args=args)  # type: ignore[type-var]
 
 
 @dataclass(frozen=True)

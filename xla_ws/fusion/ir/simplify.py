@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from xla_ws import dtypes
-from xla_ws.fusion.ir.expression import Builder, Expression, Rewriter
+from xla_ws.fusion.ir.expression import Builder, Expression, Rewriter, remembered
 from xla_ws.fusion.ir.instructions import Constant, Id, Instruction, Pointwise
 
 type Pattern = str | float | tuple[Pattern, ...]
@@ -36,6 +36,7 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 }
 
 
+@remembered
 def simplified(expression: Expression) -> Expression:
     return expression.rewrite(_simplify).pruned()
 

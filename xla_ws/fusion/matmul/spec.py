@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypedDict
 
-from xla_ws.fusion.ir.expression import Expression
+from xla_ws.fusion.ir.expression import Expression, remembered
 from xla_ws.fusion.ir.indexing import Axes, Axis, Inexpressible, extent
 from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load, Pointwise, Reduction
 from xla_ws.fusion.ir.widening import is_widening
@@ -77,6 +77,7 @@ class TileSpace(TypedDict):
     expression: Expression
 
 
+@remembered
 def tile_space(expression: Expression, axes: Axes) -> TileSpace:
     """Sorts `axes` into rows, columns and batch, and swaps the dots' operands to agree with that.
 
@@ -118,6 +119,7 @@ def _orientations(dot: Dot) -> tuple[Dot, ...]:
     return (dot,) if dot.groups and not dot.groups.are_contracted else (dot, dot.swapped)
 
 
+@remembered
 def _can_share_an_accumulator(expression: Expression) -> bool:
     """Their operands must also lie alike, since the dots then share a ring of buffers."""
     layouts = {

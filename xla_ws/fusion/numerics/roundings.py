@@ -20,7 +20,7 @@ import numpy as np
 
 from xla_ws import dtypes
 from xla_ws.fusion.analysis.region import following
-from xla_ws.fusion.ir.expression import Expression, Rewriter
+from xla_ws.fusion.ir.expression import Expression, Rewriter, remembered
 from xla_ws.fusion.ir.folding import folded
 from xla_ws.fusion.ir.instructions import (
     Constant,
@@ -52,15 +52,23 @@ def in_an_epilogue(expression: Expression, outputs: Iterable[Node], options: Opt
     if not options.allows_excess_precision:
         return simplified(_as_written(expression, expression.results, options))
     expression = simplified(expression)
-    logits = [
+    logits = tuple(
         i
         for i, output in zip(expression.results, outputs, strict=True)
         if isinstance(expression[i], Operation) and _leads_to_an_exponential(output)
-    ]
+    )
+    return _with_excess_precision(expression, logits, options)
+
+
+@remembered
+def _with_excess_precision(
+    expression: Expression, logits: tuple[Id, ...], options: Options
+) -> Expression:
     roots = *_dots_not_only_added(expression), *_exponents(expression), *logits
     return _rounded_at_fan_outs(_as_written(expression, roots, options))
 
 
+@remembered
 def in_the_scores(expression: Expression, options: Options) -> Expression:
     """Rounds the scores, unless their maximum is taken here and no one else sees it."""
     maxima, exponents = expression.of_type(Max).keys(), _exponents(expression)

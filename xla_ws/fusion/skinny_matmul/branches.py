@@ -1,7 +1,7 @@
 """Sorts the outputs of some skinny dots into branches, and joins those in one expression."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.fusion.analysis import lookups
@@ -66,7 +66,7 @@ class Branches:
         found, number = extracted.epilogue, len(self.branches)
 
         def own(axis: Axis) -> Axes:
-            return (replace(axis, range=f"{axis.range}{number}"),)
+            return (axis._replace(range=f"{axis.range}{number}"),)
 
         expression = _with_rounded_logits(found.expression)
         expression = roundings.in_an_epilogue(expression, extracted.outputs, self._options)

@@ -44,6 +44,8 @@ def is_skinny(dot: Node) -> bool:
         return False
     batch, m, n, k = dot_nodes.sizes(dot)
     rows, columns, side = min(m, n), max(m, n), weight_side(dot)
+    if rows > _MOST_ROWS_OF_QUANTIZED:
+        return False
     most = _MOST_ROWS_OF_QUANTIZED if _is_quantized(dot.operands[side]) else _MOST_ROWS
     shape, contracted = activations_of(dot).shape, dot.attributes["dot"].contracted[1 - side]
     innermost = max((d for d, size in enumerate(shape) if size > 1), default=None)

@@ -97,6 +97,12 @@ def extract(scores: Scores) -> Extracted:
         ) from None
 
 
+def is_narrow(scores: Scores) -> bool:
+    """Whether its first dot and its first chained dot could be over a head, outside decoding."""
+    dot, side = next(iter(scores.chained_dots.items()))
+    return max(_width(dot, side), dot_nodes.sizes(scores.first).k) <= MAX_HEAD_DIMENSION
+
+
 def _widest_head(scores: Scores) -> int:
     may_be_decoding = (
         scores.has_softmax and scores.gradient is None and len(scores.chained_dots) == 1

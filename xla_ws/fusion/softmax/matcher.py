@@ -31,7 +31,7 @@ class SoftmaxMatcher(Matcher):
         """The forward fusion, then any for the gradient. Raises `Refusal` if there are none."""
 
     def match(self, anchor: Node, context: Context) -> Iterator[Sequence[Fusion]]:
-        scores = Scores(anchor)
+        scores = context.scores_of(anchor)
         if self.applies(scores):
             if context.graph.has_f64:
                 _check_precision(scores)
@@ -41,7 +41,7 @@ class SoftmaxMatcher(Matcher):
         self, anchor: Node, context: Context, reason: Reason, was_legal: bool
     ) -> Miss | None:
         """The reason goes to every dot around the softmax. With no softmax, nobody expects one."""
-        scores = Scores(anchor)
+        scores = context.scores_of(anchor)
         if not scores.has_softmax:
             return None
         dots = [dot for dot in (anchor, scores.gradient, *scores.chained_dots) if dot]

@@ -25,7 +25,7 @@ import dataclasses
 
 from xla_ws import dtypes
 from xla_ws.dtypes import BOOL, F32, HALVES
-from xla_ws.fusion.ir.expression import Expression, Rewriter
+from xla_ws.fusion.ir.expression import Expression, Rewriter, remembered
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import (
     ChainedDot,
@@ -43,6 +43,7 @@ from xla_ws.fusion.ir.widening import unwidened
 from xla_ws.fusion.softmax.terms import Expansion, Shifted, Term, Terms
 
 
+@remembered
 def online(
     expression: Expression,
     keys: Axes,

@@ -54,8 +54,11 @@ class Scores:
             keeps_factors = node.is_view or node.op in ("convert", "select", "multiply")
             return node.operands if keeps_factors else ()
 
+        found = [node for node in self.tile if node.op == "exponential"]
+        if not found:
+            return []
         reduced = closure((node.operands[0] for node in self.reductions), factors)
-        return [node for node in self.tile if node.op == "exponential" and node in reduced]
+        return [node for node in found if node in reduced]
 
     @property
     def has_softmax(self) -> bool:

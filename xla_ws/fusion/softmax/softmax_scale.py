@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xla_ws.dtypes import F32, F32_MAX
-from xla_ws.fusion.ir.expression import Builder, Expression, Rewriter
+from xla_ws.fusion.ir.expression import Builder, Expression, Rewriter, remembered
 from xla_ws.fusion.ir.instructions import Dot, Id, Instruction, Pointwise, Probability, Reduction
 from xla_ws.fusion.ir.multiples import multiples
 from xla_ws.fusion.ir.selects import as_masked
@@ -100,6 +100,7 @@ class _Score:
         return float(np.float32(np.clip(fill / self.scale, -limit, limit)))
 
 
+@remembered
 def factored(expression: Expression) -> Expression:
     """Gives the `Probability` a `scale`, and has it read the scores from before that."""
     probability = expression.probability
