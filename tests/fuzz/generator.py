@@ -6,7 +6,16 @@ import numpy as np
 
 from xla_ws.launch.kinds import KINDS
 
-from . import attention_steps, generation_steps, loss_steps, ragged_steps, ranges, softmaxes, steps
+from . import (
+    attention_steps,
+    generation_steps,
+    loss_steps,
+    norm_steps,
+    ragged_steps,
+    ranges,
+    softmaxes,
+    steps,
+)
 from .program import Integers, Normal, Program
 from .writer import Writer, listed
 
@@ -19,14 +28,17 @@ _GRADIENT_SCALES = 1, 2**-6, 2**-11
 """Small gradients test the range of f16."""
 
 
-def generate(seed, f32=False, experts=False, generation=False, losses=False, attention=False):
+def generate(
+    seed, f32=False, experts=False, generation=False, losses=False, attention=False, norms=False
+):
     """With `f32`, the program computes in f32 or has f32 weights, and its data has f32's range.
 
     With `experts` it has ragged dots, and no NaN, since XLA spreads one to every group. With
     `generation` it has a few rows, stored weights and caches. With `losses`, most of its dots
-    are heads, and with `attention` they are in the rarer forms of that.
+    are heads, and with `attention` they are in the rarer forms of that. With `norms`, norms and
+    residuals lie between its dots.
     """
-    w = Writer(seed, f32, experts, generation, losses, attention)
+    w = Writer(seed, f32, experts, generation, losses, attention, norms)
     is_differentiated = w.chance(0.1 if generation else 0.5)
     tokens = (generation_steps if generation else softmaxes).tokens(w)
     last = _body(w, w.share(tokens), w.weighted({1: 6, 2: 3, 3: 1}), is_differentiated)
@@ -72,6 +84,8 @@ def _body(w, x, count, is_differentiated):
         large = {steps.dense: 1, loss_steps.loss: 8}
     if w.has_attention:
         large = {steps.dense: 1, attention_steps.layers: 8}
+    if w.has_norms:
+        large = {steps.dense: 1, norm_steps.block: 8}
     small = {steps.pointwise: 3, steps.view: 3, steps.reduction: 2, steps.normalization: 1}
     depth = len(w.scopes) - 1
     for _ in range(count):

@@ -71,6 +71,14 @@ def test_random_programs_that_generate_meet_the_contract():
     assert kinds >= {"skinny_matmul", "attention"}
 
 
+def test_random_programs_with_norms_meet_the_contract():
+    kinds, attempt = set(), functools.partial(campaign.attempt, norms=True)
+    for outcome in campaign.outcomes(range(3), workers=1, limit=300, task=attempt):
+        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, norms=True)}"
+        kinds |= outcome.kinds
+    assert "rowwise" in kinds
+
+
 @pytest.mark.parametrize("f32", [False, True])
 def test_a_seed_always_gives_the_same_program(f32):
     first, second = generate(3, f32), generate(3, f32)

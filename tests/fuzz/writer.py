@@ -30,10 +30,17 @@ class Writer:
     """`dtype` is the type of the activations, and of most inputs."""
 
     def __init__(
-        self, seed, f32=False, experts=False, generation=False, losses=False, attention=False
+        self,
+        seed,
+        f32=False,
+        experts=False,
+        generation=False,
+        losses=False,
+        attention=False,
+        norms=False,
     ):
         self.has_experts, self.generates, self.has_losses = experts, generation, losses
-        self.has_attention = attention
+        self.has_attention, self.has_norms = attention, norms
         self.random = random.Random(seed)
         styles = {"pure": 6, "mixed": 3, "master weights": 1}
         self.style = self.weighted(styles) if f32 else "16 bits"
