@@ -14,9 +14,9 @@ from xla_ws import backend
 from xla_ws.emitters.parameters import STORED
 from xla_ws.errors import OptionError, ParameterError
 from xla_ws.launch import kinds
-from xla_ws.launch.kinds import FAMILIES, KINDS
+from xla_ws.launch.kinds import CONFIGURABLE, KINDS
 
-each_family = pytest.mark.parametrize("kind", FAMILIES)
+each_family = pytest.mark.parametrize("kind", CONFIGURABLE)
 
 
 @functools.cache
@@ -72,7 +72,7 @@ def test_neighbours_change_only_the_familys_own_parameters(kind):
 
 @each_family
 def test_a_parameter_has_one_default(kind):
-    for field in dataclasses.fields(FAMILIES[kind].parameter_type):
+    for field in dataclasses.fields(CONFIGURABLE[kind].parameter_type):
         assert field.default in (STORED[field.name].default, dataclasses.MISSING)
 
 
@@ -87,7 +87,7 @@ def test_a_parameter_has_one_default(kind):
     ],
 )
 def test_a_parameter_that_a_family_lacks_can_only_have_its_default(kind, name, value):
-    stored, parameter_type = choices()[kind].parameters.to_dict(), FAMILIES[kind].parameter_type
+    stored, parameter_type = choices()[kind].parameters.to_dict(), CONFIGURABLE[kind].parameter_type
     assert stored[name] == STORED[name].default
     with pytest.raises(ParameterError) as raised:
         parameter_type.from_dict({**stored, name: value})

@@ -42,7 +42,9 @@ def of(program):
                 "source": without_names(fused.bound.kernel.source),
                 "wrapper": _host_wrapper(fused),
             }
-        key = Key.of(fused.choice.fusion, fused.choice.card).to_dict()
+        fusion, key = fused.choice.fusion, {"card": None, "kind": fields["kind"], **fields["sizes"]}
+        if fusion.dots:
+            key = Key.of(fusion, fused.choice.card).to_dict()
         times = fields["estimated_seconds"], fields["estimated_xla_seconds"]
         parts = (
             json.dumps(list(key.values())[1:]),

@@ -14,7 +14,7 @@ from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.annotations import CONFIG
 from xla_ws.hlo.graph import Node
 from xla_ws.hlo.locations import Source
-from xla_ws.launch.kinds import FAMILIES, KINDS
+from xla_ws.launch.kinds import CONFIGURABLE, KINDS
 
 type AttributeOf = Callable[[Node], Any]
 
@@ -81,7 +81,7 @@ def parse(attribute: Any, source: Source) -> Iterator[Annotation]:
         fields.check_names((*_OWN, *PARAMETERS))
         given = Fields({name: x for name, x in record.items() if name in PARAMETERS}, place)
         entry = Entry(fields.run(), given.parameters(), place=place)
-        kind = fields.optional_text("kind", FAMILIES)
+        kind = fields.optional_text("kind", CONFIGURABLE)
         if kind and version in (None, 1):
             entry = entry.from_version_1(kind)
         yield Annotation(entry, kind, fields.optional_text("fusion"), version)

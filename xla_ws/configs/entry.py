@@ -12,7 +12,7 @@ from xla_ws.configs.version_1 import old_parameters
 from xla_ws.configs.version_1.old_keys import OldKey
 from xla_ws.emitters import parameters
 from xla_ws.errors import ConfigError, ParameterError, advice
-from xla_ws.launch.kinds import FAMILIES
+from xla_ws.launch.kinds import CONFIGURABLE
 from xla_ws.targets.cards import CARDS
 
 VERSION = 2
@@ -172,11 +172,11 @@ def _key(fields: Fields) -> Key | OldKey:
     names = [x.name for x in dataclasses.fields(key_type)]
     fields.check_names(dict.fromkeys(("version", *names, *_STORED)))
     card, shape = fields.text("card").strip().lower(), fields.table("shape")
-    kind = fields.text("kind", FAMILIES if card in CARDS else ())
+    kind = fields.text("kind", CONFIGURABLE if card in CARDS else ())
     sizes = tuple((name, shape.size(name)) for name in sorted(shape.given))
     texts = [fields.words(name, name in REQUIRED or key_type is OldKey) for name in names[3:]]
     if card in CARDS:
-        expected = FAMILIES[kind].size_names
+        expected = CONFIGURABLE[kind].size_names
         shape.check_names(expected)
         for name in expected:
             if name not in shape.given:

@@ -59,6 +59,7 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
     spec_type: type[Spec]
     parameter_type: type[Parameters]
     key_format: KeyFormat
+    """Only a family whose fusions have dots needs this, `check` and `neighbours`."""
     size_names: ClassVar[tuple[str, ...]] = "batch", "m", "n", "k"
     """The keys of `spec.sizes`, which a config entry's shape must have."""
 

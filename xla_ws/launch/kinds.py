@@ -51,6 +51,13 @@ MATCHERS = tuple(sorted((row.matcher for row in _ROWS), key=lambda x: x.is_fallb
 """In the order in which they are tried at an anchor: that of the rows, with fallbacks last."""
 FAMILIES = {family.spec_type.kind: family for row in _ROWS for family in row.families}
 """By `spec.kind`, which is the name in reports and config files."""
+CONFIGURABLE = {
+    family.spec_type.kind: family
+    for row in _ROWS
+    for family in row.families
+    if row.matcher.takes_dots
+}
+"""The families for which there can be config entries."""
 
 
 def family_of(spec: KernelSpec) -> Family:

@@ -23,7 +23,7 @@ from xla_ws.launch.attention.key_format import KEYS_STATIONARY, QUERIES_STATIONA
 from xla_ws.launch.keys import masks, outline
 from xla_ws.launch.keys.outline import Outline
 from xla_ws.launch.keys.terms import REDUCTIONS, KeyTerm, Terms, upstream
-from xla_ws.launch.kinds import FAMILIES
+from xla_ws.launch.kinds import CONFIGURABLE
 from xla_ws.launch.matmul.key_format import FUSES_INTO_CONSUMER
 
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -115,7 +115,7 @@ def readings(old: OldKey) -> tuple[Key, ...]:
 
 
 def _comparable(seen: Outline, card: str, kind: str, shape: Shape) -> Key:
-    format = FAMILIES[kind].key_format
+    format = CONFIGURABLE[kind].key_format
     parts = masks.described(format.mask_parts(seen), lambda leaf: leaf.dtype or leaf.op)
     return Key(
         card,
