@@ -59,7 +59,10 @@ def _norm(w, x):
     scaled = f"{y} / jnp.sqrt({variance})" if kind == "length" else f"{y} * lax.rsqrt({variance})"
     y = w.let("x", scaled)
     y = w.cast(y, x.dtype) if w.chance(0.5) else y
-    if w.chance(0.8):
+    if w.chance(0.1):
+        gain = w.input("g", y.shape[-1:], y.dtype, Normal(0.3, 1))
+        y = w.let("x", f"jnp.einsum('...k,k->...k', {y}, {gain})")
+    elif w.chance(0.8):
         y = w.let("x", w.pick(f"{y} * {_gain(w, y, 1)}", f"{y} * (1 + {_gain(w, y, 0)})"))
     if w.chance(0.4):
         y = w.let("x", f"{y} + {_gain(w, y, 0)}")

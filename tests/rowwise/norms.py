@@ -30,11 +30,30 @@ def narrow_layer_norm(x, gain):
     return jax.nn.standardize(x, algorithm="stable") * gain
 
 
+def einsum_rms_norm(x, gain):
+    """MaxText's."""
+    return jnp.einsum("i...k,...k->i...k", rms_norm(x, 1), gain)
+
+
+def power_rms_norm(x, gain):
+    """Keras's."""
+    y = x.astype(F32)
+    return (y * lax.rsqrt(jnp.power(y, 2.0).mean(-1, keepdims=True) + 1e-6) * gain).astype(x.dtype)
+
+
 def l2_norm(x, gain):
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True) * gain
 
 
-NORMS = rms_norm, layer_norm, fast_layer_norm, narrow_layer_norm, l2_norm
+NORMS = (
+    rms_norm,
+    einsum_rms_norm,
+    power_rms_norm,
+    layer_norm,
+    fast_layer_norm,
+    narrow_layer_norm,
+    l2_norm,
+)
 
 
 def _turns(x):

@@ -23,6 +23,8 @@ class ContractedGraph:
         self.ancestry = Ancestry()
         self.kept_in_f32: set[Node] = set()
         """The 16-bit outputs that kernels leave in f32. XLA writes them only if it has to."""
+        self._unread: list[tuple[Node, Node]] = []
+        """Each operand that a prologue computes, with its call."""
         self._originals = dict(zip(self.graph.nodes, original.nodes, strict=True))
 
     def contract(self, group: Sequence[Fusion]) -> None:
@@ -31,8 +33,20 @@ class ContractedGraph:
             self.ancestry.contract(fusion.outputs, fusion.inputs)
             summed = (fusion.outputs[n] for n in fusion.spec.summed_in_memory)
             self.kept_in_f32.update(y for y in summed if y.dtype in HALVES)
-            _add_call(fusion)
+            call = _add_call(fusion)
+            self._unread += ((fusion.inputs[x.input], call) for x in fusion.spec.prologues)
         _unlink([node for fusion in group for node in fusion.outputs])
+
+    def drop_unread_operands(self) -> None:
+        """Nothing need write an operand that a prologue computes. Call this once no dot is left.
+
+        Until then the call is among its users, by which other dots know that they share it.
+        """
+        for operand, call in self._unread:
+            operand.users.remove(call)
+            if not operand.users:
+                _unlink([operand])
+        self._unread.clear()
 
     def original(self, node: Node) -> Node:
         """A value that one fusion leaves for another is in neither graph, and stands for itself."""
@@ -58,11 +72,12 @@ class ContractedGraph:
         )
 
 
-def _add_call(fusion: Fusion) -> None:
+def _add_call(fusion: Fusion) -> Node:
     first = fusion.outputs[0]
     call = Node("func.call", fusion.inputs, (), first.dtype, {}, first.position, first.locate)
     for node in fusion.inputs:
         node.users.append(call)
+    return call
 
 
 def _unlink(outputs: Sequence[Node]) -> None:

@@ -105,6 +105,7 @@ class _Planner:
             if not self._fuse(anchor, fallbacks):
                 skipped.append(self._skipped(anchor))
 
+        self._contracted.drop_unread_operands()
         between_dots = [matcher for matcher in enabled if not matcher.takes_dots]
         for anchor in _anchors(self._context.graph, between_dots):
             if anchor not in self._proposed:

@@ -15,6 +15,7 @@ from xla_ws.hlo.caches import stacked_caches
 from xla_ws.hlo.canonicalize import (
     constants,
     dot_sums,
+    gains,
     normalize,
     softmaxes,
     special_functions,
@@ -309,6 +310,7 @@ class Module:
     ) -> BlockReader:
         if off_limits:
             return BlockReader(block, off_limits, mesh)
+        gains.expand(block)
         softmaxes.prepare(block)
         if mesh and mesh.free:
             return LocalReader(block, mesh, self._meshes)
