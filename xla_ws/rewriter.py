@@ -8,6 +8,7 @@ from xla_ws.configs.annotation import Annotation
 from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.unmatched import Reading
 from xla_ws.errors import BuildError, Reason, XlaWsWarning
+from xla_ws.fusion.analysis import merged_dots
 from xla_ws.fusion.analysis.dot_nodes import is_worth_sharing
 from xla_ws.fusion.plan import Skipped
 from xla_ws.fusion.spec import Fusion
@@ -79,6 +80,7 @@ class ModuleRewriter:
                 inputs += [(group.graph, node) for node in choice.fusion.inputs]
         for graph, node in dict.fromkeys(inputs):
             self._share_with_xla(graph, node)
+        self._keep_dots_apart([x.choice.fusion for x in fused])
         return self._report(fused)
 
     def finish(self) -> Any:
@@ -101,6 +103,14 @@ class ModuleRewriter:
             self.module.share_reshard(graph, node, self._left_to_xla)
         elif is_worth_sharing(node, self._left_to_xla):
             self.module.share(graph, node)
+
+    def _keep_dots_apart(self, fusions: Sequence[Fusion]) -> None:
+        inputs = {x for fusion in fusions for x in fusion.inputs}
+        outputs = {y for fusion in fusions for y in fusion.outputs}
+        for graph in self.module.graphs:
+            dots = (x for x in graph.nodes if x in self._left_to_xla)
+            for dot, side in merged_dots.to_keep_apart(dots, inputs, outputs):
+                self.module.keep_apart(graph, dot, side)
 
     def _report(self, fused: Sequence[Fused]) -> Report:
         report = Report(

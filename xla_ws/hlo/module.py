@@ -1,5 +1,6 @@
 """A module opened for rewriting: its graphs, and calls spliced in where their nodes were."""
 
+import collections
 import functools
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -66,6 +67,8 @@ class Module:
         """The name under which each replacement has been merged in."""
         self._replaced: dict[ir.Value, ir.Value] = {}
         """The values that have given way to a call's result, or to a barrier's."""
+        self._kept_apart = collections.Counter[Node]()
+        """How many of an operand's dots have been."""
         self._made_by = functools.cache(decode.made_by)
         """For the splices, whose searches overlap. They erase nothing, so it does not go stale."""
         with self._context, ir.Location.unknown():
@@ -188,6 +191,17 @@ class Module:
             barrier = stablehlo.OptimizationBarrierOp([op.result])
         op.result.replace_all_uses_except(barrier.results[0], barrier.operation)
         self._replaced[op.result] = barrier.results[0]
+
+    def keep_apart(self, graph: Graph, dot: Node, side: int) -> None:
+        """Hides from XLA that a dot shares an operand.
+
+        XLA would merge equal barriers too, so each dot gets one more than the last.
+        """
+        op = self._operation(graph, dot)
+        self._kept_apart[dot.operands[side]] += 1
+        with self._context, op.location, ir.InsertionPoint(op):
+            for _ in range(self._kept_apart[dot.operands[side]]):
+                op.operands[side] = stablehlo.OptimizationBarrierOp([op.operands[side]]).results[0]
 
     def share_reshard(self, graph: Graph, node: Node, left_to_xla: Container[Node]) -> None:
         """Has XLA's dots ask for a resharded value in the words of the call that reads it.

@@ -13,8 +13,6 @@ from xla_ws.hlo.graph import JOINS, Node
 _IN_L2 = 2**24
 """A pass over fewer bytes than this leaves them in L2."""
 _L2_SPEEDUP = 3
-_MERGED = 2**26
-"""XLA merges no larger dots."""
 
 
 def baseline_of(cluster: Cluster, least_bytes: int) -> XlaBaseline:
@@ -23,7 +21,6 @@ def baseline_of(cluster: Cluster, least_bytes: int) -> XlaBaseline:
     again = sum(size if size > _IN_L2 else size // _L2_SPEEDUP for size in passes)
     arrays = filter(cluster.rows.is_large, (*cluster.inputs, *cluster.outputs))
     unwritten = sum(2 * x.bytes for x in arrays if _fuses_into_consumer(x, cluster))
-    unwritten += sum(2 * x.bytes for x in cluster.inputs if _is_sliced_in_place(x))
     copied = sum(y.bytes for y in cluster.outputs if copies_its_residual(y))
     has_column_sums = any(map(cluster.rows.is_column_sum, cluster.outputs))
     traffic = max(least_bytes + again + copied - unwritten, 0)
@@ -54,15 +51,6 @@ def _further_passes(cluster: Cluster) -> list[int]:
 def _is_one_chain(cluster: Cluster) -> bool:
     has_joins = any(node.op in JOINS for node in cluster.nodes)
     return not has_joins and all(y.op != "reduce" for y in cluster.outputs)
-
-
-def _is_sliced_in_place(node: Node) -> bool:
-    """XLA runs the dots of one operand as one GEMM, and must copy a slice of that for a kernel."""
-    if node.op != "dot" or node.bytes > _MERGED or any(x.op == "func.call" for x in node.users):
-        return False
-    siblings = (x for x in node.operands[0].users if x.op == "dot" and x is not node)
-    summed = node.attributes["dot"].contracted[0]
-    return any(x.attributes["dot"].contracted[0] == summed for x in siblings)
 
 
 def _fuses_into_consumer(node: Node, cluster: Cluster) -> bool:
