@@ -20,7 +20,7 @@ SPELLINGS := \
 # The tests that simulate few kernels, and compile almost none.
 FAST := tests/fusion tests/emitters tests/simulator tests/targets tests/selection tests/configs \
 	tests/report tests/snapshots $(call tests,kinds layering backend failures) \
-	--ignore tests/configs/test_shipped.py --ignore tests/fusion/test_matmul_gradients.py
+	--ignore tests/fusion/test_matmul_gradients.py
 
 .PHONY: demo test test-fast test-newest lint snapshots accept-snapshots
 

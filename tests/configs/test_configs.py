@@ -11,7 +11,7 @@ import pytest
 
 import xla_ws
 from tests.support.harness import check, normal, spec
-from xla_ws.configs import lookup, store
+from xla_ws.configs import store
 from xla_ws.configs.entry import Entry
 from xla_ws.configs.keys.key import Key
 from xla_ws.errors import ConfigError, OptionError
@@ -98,20 +98,6 @@ def test_an_entry_overrules_the_cost_model_in_a_running_program(path):
     store.write(path, {keys(layer, *args)[0]: Entry(parameters={"tile_k": 128, "split_k": 2})})
     (fusion,) = check(layer, *args, configs=path, force=False, target="h100")["fusions"]
     assert fusion["parameters"].items() >= {"tile_k": 128, "split_k": 2}.items()
-
-
-def test_the_users_file_comes_before_the_shipped_one(path, tmp_path, monkeypatch):
-    monkeypatch.setattr(lookup, "SHIPPED", tmp_path)
-    (tmp_path / "h100.jsonl").write_text(lines({**RECORD, "basis": "measured"}))
-    assert report(None)["fusions"][0]["origin"] == "shipped h100.jsonl:1 (measured)"
-    path.write_text(lines(RECORD))
-    assert report(path)["fusions"][0]["origin"] == f"{path}:1"
-
-
-def test_a_shipped_entry_that_does_not_fit_yields_to_the_cost_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(lookup, "SHIPPED", tmp_path)
-    (tmp_path / "h100.jsonl").write_text(lines({**RECORD, "parameters": {"alternate": True}}))
-    assert report(None)["fusions"][0]["origin"] == "cost model"
 
 
 def test_a_program_is_compiled_again_once_its_file_has_changed(path):

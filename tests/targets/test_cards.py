@@ -9,7 +9,6 @@ import pytest
 import xla_ws
 from tests.support.harness import spec
 from xla_ws import backend, jax_internals, options
-from xla_ws.configs.lookup import Lookup
 from xla_ws.jax_internals import Lowering
 from xla_ws.launch.config import LaunchConfig
 from xla_ws.rewriter import ModuleRewriter
@@ -76,7 +75,7 @@ def test_the_reference_cards_keep_their_measured_figures(install):
 def test_any_other_has_the_figures_that_the_driver_gives_for_its_name(install):
     install(Driver((SXM, 1980, 2619, 5120), ("Unheard of", 990, 2619, 1280)))
     card = backend.card_of(gpu("Unheard of", 60, shared_memory=100_000))
-    assert (card.sms, card.shared_memory, card.is_reference) == (60, 100_000, False)
+    assert (card.sms, card.shared_memory) == (60, 100_000)
     assert card.bandwidth == pytest.approx(CARDS["h100"].bandwidth / 4, rel=0.01)
     assert card.clock == pytest.approx(CARDS["h100"].clock / 2)
     assert cuda_driver.major_version() == 12
@@ -100,7 +99,7 @@ def test_with_no_open_driver_the_data_sheet_counts(
 ):
     install(driver)
     card = backend.card_of(gpu(kind, sms))
-    assert (card.name, card.sms, card.is_reference) == (family, sms, False)
+    assert (card.name, card.sms) == (family, sms)
     assert card.bandwidth == pytest.approx(terabytes * 1e12, rel=0.01)
     rate = 2 * card.fmas * card.sms * card.clock
     assert rate == pytest.approx(teraflops * 1e12, rel=0.01)
@@ -115,7 +114,7 @@ def test_a_persistent_kernel_fits_the_sms_that_there_are(target, kind, sms):
         backend.rewrite(chosen, Lowering(module, [], ["cpu"], gpu(kind, sms), False))
     (fusion,) = reports[0].fusions
     assert 0.9 * sms < LaunchConfig.of(fusion.bound.kernel).grid <= sms
-    assert (fusion.choice.card.name, fusion.choice.card.is_reference) == (target or "h100", False)
+    assert fusion.choice.card.name == (target or "h100")
 
 
 def test_the_programs_own_device_counts(monkeypatch):
@@ -158,12 +157,6 @@ def test_slow_tensor_cores_count_in_the_estimates():
 
     for seconds in estimates(backend.card_of(gpu("NVIDIA H20", 78))):
         assert 110e12 < 2 * 8192**3 / seconds < 148e12
-
-
-def test_shipped_configs_serve_only_the_card_that_they_were_measured_on():
-    assert Lookup.everywhere(backend.card_of(gpu(SXM, 132)), None).shipped
-    for other in gpu(PCIE, 114), gpu("NVIDIA H100 NVL", 132), gpu(SLICE, 16):
-        assert not Lookup.everywhere(backend.card_of(other), None).shipped
 
 
 def test_inspect_keeps_the_real_sm_count_under_a_target(monkeypatch):

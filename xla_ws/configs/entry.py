@@ -43,7 +43,6 @@ class Entry:
     """The inputs that XLA had to write for the kernels, and whose time `seconds` includes."""
     place: str = dataclasses.field(default="", compare=False)
     """Where it was read from, for messages. This and the fields below are not stored."""
-    is_shipped: bool = dataclasses.field(default=False, compare=False)
     is_adaptable: bool = dataclasses.field(default=False, compare=False)
     """It was written for a kernel that differs, so a parameter that does not fit is no error."""
     refitted: tuple[str, ...] = dataclasses.field(default=(), compare=False)

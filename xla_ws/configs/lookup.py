@@ -1,8 +1,8 @@
-"""Finds a fusion's entry: on its dots, in the user's file, or among those shipped for the card."""
+"""Finds a fusion's entry: on its dots, or in the user's file."""
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from xla_ws.configs import annotation, store
@@ -14,27 +14,23 @@ from xla_ws.configs.store import Table
 from xla_ws.fusion.spec import Fusion
 from xla_ws.targets.cards import Card
 
-SHIPPED = Path(__file__).with_name("shipped")
-
 
 @dataclass(frozen=True)
 class Lookup:
     card: Card
     own: Table
     """The user's file."""
-    shipped: Table
     obeys_attributes: bool = True
     digests: Mapping[str, str] = field(default_factory=dict)
     """For a digest of version 1 in an attribute, the one that its fusion has today."""
 
     @classmethod
     def everywhere(cls, card: Card, path: Path | None) -> "Lookup":
-        shipped = _shipped(SHIPPED / f"{card.name}.jsonl") if card.is_reference else {}
-        return cls(card, store.read(path) if path else {}, shipped)
+        return cls(card, store.read(path) if path else {})
 
     @classmethod
     def in_file(cls, card: Card, path: Path) -> "Lookup":
-        return cls(card, store.read(path), {}, obeys_attributes=False)
+        return cls(card, store.read(path), obeys_attributes=False)
 
     def annotations(self, fusion: Fusion, attribute_of: AttributeOf) -> list[Annotation]:
         """The annotations on a fusion's dots that are for its kind."""
@@ -48,15 +44,8 @@ class Lookup:
         for written in annotations:
             if written.applies_to(subject):
                 return written.entry
-        own, shipped = self._indices
-        return own.find(subject) or shipped.find(subject)
+        return self._index.find(subject)
 
     @functools.cached_property
-    def _indices(self) -> tuple[Index, Index]:
-        return Index(self.own, self.card.name), Index(self.shipped, self.card.name)
-
-
-@functools.cache
-def _shipped(path: Path) -> Table:
-    table = store.read(path, f"shipped {path.name}") if path.exists() else {}
-    return {key: replace(entry, is_shipped=True) for key, entry in table.items()}
+    def _index(self) -> Index:
+        return Index(self.own, self.card.name)

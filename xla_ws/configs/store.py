@@ -27,10 +27,10 @@ _PADDING = re.compile("[ \t\r\n\ufeff]*")
 """Concatenation can leave a byte order mark anywhere, and two entries on a line."""
 
 
-def read(path: Path, name: str | None = None) -> Table:
+def read(path: Path) -> Table:
     """Of several entries for one key, the most trusted counts, and of those the last."""
     with _naming(path, "read"), path.open("rb") as file:
-        return _table(_contents(file, path), name or str(path))
+        return _table(_contents(file, path), str(path))
 
 
 def write(path: Path, entries: Mapping[Key, Entry]) -> None:

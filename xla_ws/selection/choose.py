@@ -72,8 +72,9 @@ def bounds_memory(fusions: Sequence[Fusion]) -> bool:
 
 
 def _choice(fusion: Fusion, entry: Entry | None, options: Options, card: Card) -> Choice:
-    choice = _configured(fusion, entry, card) if entry and entry.parameters else None
-    if choice is None:
+    if entry and entry.parameters:
+        choice = _configured(fusion, entry, card)
+    else:
         choice = Choice.by_cost_model(fusion, card)
         if choice.family.splits_freely(fusion.spec):
             choice = _fastest_split(choice)
@@ -82,13 +83,11 @@ def _choice(fusion: Fusion, entry: Entry | None, options: Options, card: Card) -
     return choice.with_parameters(choice.parameters.unspecialized())
 
 
-def _configured(fusion: Fusion, entry: Entry, card: Card) -> Choice | None:
-    """Impossible parameters are a `ConfigError`, unless they are shipped: no user can mend that."""
+def _configured(fusion: Fusion, entry: Entry, card: Card) -> Choice:
+    """Impossible parameters are a `ConfigError`."""
     try:
         return Choice(fusion, completed(fusion, entry.parameters, card), card, entry.origin)
     except ParameterError as error:
-        if entry.is_shipped:
-            return None
         message = f"{error}, at {fusion.dots[0].locate()}"
         raise field_error(entry.place, error.field, message) from None
 

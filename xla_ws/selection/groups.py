@@ -136,8 +136,7 @@ def survey(
             group.choices = choose(fusions, group.entries, options, lookup.card, is_alone)
 
     def is_stored(fusion: Fusion) -> bool:
-        entry = lookup.find(fusion, lookup.annotations(fusion, attribute_of))
-        return entry is not None and not entry.is_shipped
+        return lookup.find(fusion, lookup.annotations(fusion, attribute_of)) is not None
 
     has_entries = lookup.own or any(attribute_of(x) for x in graph.nodes if x.is_dot)
     return groups, plan(graph, MATCHERS, options, accept, is_stored if has_entries else None)

@@ -44,8 +44,6 @@ class Card:
     """Cycles a second under sustained matrix work, which the power limit holds below the boost."""
     fmas: int = 2048
     """The 16-bit multiplications that an SM's tensor cores do in a cycle."""
-    is_reference: bool = True
-    """Whether it is its line's whole SXM card. Only there do the shipped configs apply."""
     architecture: Architecture = HOPPER
 
     @property
@@ -108,7 +106,6 @@ def describe(device_kind: str, sms: int, shared_memory: int) -> Card:
         shared_memory=shared_memory,
         clock=peaks.clock * model.sustained,
         fmas=model.fmas,
-        is_reference=False,
     )
 
 
@@ -123,5 +120,4 @@ def targeted(target: str | None, present: Card | None) -> Card | None:
         card,
         sms=min(card.sms, present.sms),
         shared_memory=min(card.shared_memory, present.shared_memory),
-        is_reference=present.is_reference,
     )

@@ -1,4 +1,4 @@
-"""Fusions of many sizes that no shipped config holds: a test of the cost model."""
+"""Fusions of many sizes that no other benchmark has: a test of the cost model."""
 
 import functools
 import itertools

@@ -29,13 +29,7 @@ def to_keep_apart(
 
 
 def _is_read(value: Node, inputs: Container[Node]) -> bool:
-    """Whether a kernel reads it as it is, or with a bias that cuBLAS could add."""
-
-    def only_adds_a_bias(user: Node) -> bool:
-        return user.op == "add" and any(x.op == "broadcast" for x in user.operands)
-
-    later = (x for x in value.users if x.op == "reshape" or only_adds_a_bias(x))
-    return value in inputs or any(_is_read(x, inputs) for x in later)
+    return value in inputs or any(_is_read(x, inputs) for x in value.users if x.op == "reshape")
 
 
 def _has_a_sibling(dot: Node, side: int, dots: Container[Node]) -> bool:

@@ -49,7 +49,9 @@ def _is_an_array(node: Node, rows: Rows) -> bool:
 
 
 def _is_read_from_memory(node: Node, inside: set[Node]) -> bool:
-    if must_be_stored(node, inside) or any(map(compares_arrays, node.users)):
+    """A scatter computes its updates on the way, as for the gradient of an embedding."""
+    is_stored = must_be_stored(node, inside, but_for=lambda x: x.op == "stablehlo.scatter")
+    if is_stored or any(map(compares_arrays, node.users)):
         return True
     return any(_is_read_from_memory(x, inside) for x in node.users if x.is_view)
 

@@ -18,7 +18,7 @@ from xla_ws.launch import roofline
 from xla_ws.launch.attention import common, cost, host
 from xla_ws.launch.attention.guards.backward import BackwardGuard
 from xla_ws.launch.attention.key_format import BackwardFormat
-from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
+from xla_ws.launch.family import Estimate, KernelFamily, Margin, check_accumulators
 from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.scaled.guard import RangeGuard
 from xla_ws.launch.xla_cost import XlaProfile
@@ -28,6 +28,9 @@ from xla_ws.targets.mma import MMA_ROWS
 _STAGES = 2
 _MASKED_INSTRUCTIONS = 40
 """For one score: a loop with the mask, and one without."""
+_SCORES_PAST_L2 = 2**24
+_MARGIN_PAST_L2 = Margin(0.03, 2e-6)
+"""With so many scores XLA's passes over them go to memory, and its estimate is on the low side."""
 
 
 class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
@@ -39,6 +42,9 @@ class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
         self, spec: AttentionBackwardSpec, p: AttentionParameters, sms: int
     ) -> tuple[Program, Arguments]:
         return backward.emit(spec, p, sms)
+
+    def margin_for(self, spec: AttentionBackwardSpec) -> Margin:
+        return _MARGIN_PAST_L2 if spec.size >= _SCORES_PAST_L2 else self.margin
 
     def candidates(self, spec: AttentionBackwardSpec, card: Card) -> Iterator[AttentionParameters]:
         for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):

@@ -41,7 +41,7 @@ class CrossEntropyFamily(MatmulFamily):
 
     def candidates(self, spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
         if spec.dots:
-            return super().candidates(spec, card)
+            return (_for_saving(spec, p) for p in super().candidates(spec, card))
         exponentials = sum(
             x.op == "exponential" for x in spec.expression.of_type(Pointwise).values()
         )
@@ -65,3 +65,10 @@ class CrossEntropyFamily(MatmulFamily):
 
     def range_guard(self, bound: BoundKernel) -> RangeGuard:
         return CrossEntropyGuard(bound)
+
+
+def _for_saving(spec: MatmulSpec, p: MatmulParameters) -> MatmulParameters:
+    """Beside a softmax a deferred epilogue tends to spill, and wider pieces gain as much."""
+    if not spec.reduced or not p.deferred or spec.is_scaled:
+        return p
+    return dataclasses.replace(p, deferred=0, piece=min(2 * p.piece, p.tile_n))
