@@ -485,7 +485,7 @@ def test_the_huge_gradient_of_a_cleared_row_costs_the_others_no_range(keys):
         return o * jax.lax.rsqrt((o * o).sum(-1, keepdims=True) + 1e-24)
 
     report = check(under_noise(fn, 3, keep_output=False), *qkv(130, 130, dtype=F16))
-    assert kinds(report) == BOTH
+    assert kinds(report) == [*BOTH, "rowwise"]
 
 
 def test_a_large_gradient_of_the_scores_does_not_overflow_f16():

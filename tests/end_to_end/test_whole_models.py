@@ -44,7 +44,7 @@ def test_a_training_step_meets_the_contract(name):
     report = check(lambda *xs: step(*xs) | {"loss": None, "params": None}, *args)
     kinds = {fusion["kind"] for fusion in report["fusions"]} - {"skinny_matmul"}
     mlp = "ragged_dot" if name == "mixture" else "matmul"
-    assert kinds == {"matmul", mlp, "attention", "attention_backward", "cross_entropy"}
+    assert kinds == {"matmul", mlp, "attention", "attention_backward", "cross_entropy", "rowwise"}
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])

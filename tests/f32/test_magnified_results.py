@@ -18,7 +18,7 @@ def report_of(fn, *args):
 
 def assert_all_in_scaled_f16(report):
     assert report["fusions"] and not report["skipped"]
-    assert all(fusion["scaled_f16"] for fusion in report["fusions"])
+    assert all(fusion["scaled_f16"] for fusion in report["fusions"] if fusion["dots"])
 
 
 MAGNIFIERS = {

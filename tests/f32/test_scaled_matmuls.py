@@ -47,7 +47,7 @@ class Program:
 def check_both_forms(fn, x, *others, **options):
     """Once as it is, and once with the upper half of the first argument out of f16's range."""
     program = Program(fn, x, *others, **options)
-    assert all(fusion["scaled_f16"] for fusion in program.report["fusions"])
+    assert all(fusion["scaled_f16"] for fusion in program.report["fusions"] if fusion["dots"])
     assert not any(program.run(x, *others).fell_back)
     hard = np.array(x)
     hard[: (len(x) + 1) // 2] *= np.asarray(2.0**-60, x.dtype)
@@ -256,7 +256,7 @@ def test_prologues(name):
         return prologue(h, g) @ w
 
     args = random((M, K), shape, (K, N))
-    assert len(kernel_of(fn, *args).spec.prologues) == 1
+    assert len(kernel_of(fn, *args, kinds="matmul").spec.prologues) == 1
     check_both_forms(fn, *args)
 
 

@@ -77,9 +77,9 @@ def test_a_sum_runs_on_under_the_next_tile():
     assert fusion["parameters"]["deferred"] and fusion["launch"]["grid"] == 102  # For 306 tiles.
 
 
-def test_a_sum_that_comes_back_is_left_to_xla():
+def test_a_sum_that_comes_back_is_no_part_of_the_epilogue():
     fn = lambda x, w: (y := jnp.tanh(x @ w)) - y.mean(-1, keepdims=True)
-    (expression,) = expressions(check(fn, normal(0, 70, 40), normal(1, 40, 72)))
+    (expression,) = expressions(check(fn, normal(0, 70, 40), normal(1, 40, 72), kinds="matmul"))
     assert "sum(" not in expression
 
 

@@ -176,7 +176,7 @@ class TestLegality:
             y = gelu(x @ w)
             return y - y.mean(-1, keepdims=True)
 
-        assert only(check(fn, X, W))["inputs"] == ["bf16[96,64]", "bf16[64,128]"]
+        assert only(check(fn, X, W, kinds="matmul"))["inputs"] == ["bf16[96,64]", "bf16[64,128]"]
 
     def test_a_residual_around_a_second_dot(self):
         def fn(x, w):

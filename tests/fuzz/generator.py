@@ -6,16 +6,8 @@ import numpy as np
 
 from xla_ws.launch.kinds import KINDS
 
-from . import (
-    attention_steps,
-    generation_steps,
-    loss_steps,
-    norm_steps,
-    ragged_steps,
-    ranges,
-    softmaxes,
-    steps,
-)
+from . import ranges, softmaxes, steps
+from .kinds import attention_steps, generation_steps, loss_steps, norm_steps, ragged_steps
 from .program import Integers, Normal, Program
 from .writer import Writer, listed
 

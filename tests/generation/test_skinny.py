@@ -89,7 +89,7 @@ def test_a_quantized_gate_fuses_by_default_and_compiles_without_spills(name, row
         jax.nn.silu(rms_norm(x, g) @ restore(*w)) * (rms_norm(x, g) @ restore(*u))
     )
     args = spec(rows, 2048), spec(2048), arrays, arrays
-    report = xla_ws.inspect(fn, *args, strict=True, force=rows > 16)
+    report = xla_ws.inspect(fn, *args, strict=True, force=rows > 16, kinds=KIND)
     for fusion in report.fusions:
         binary = compiler.compile_kernel(fusion.bound.kernel)
         assert (fusion.bound.spec.kind, binary.spilled_bytes, binary.warnings) == (KIND, 0, [])
@@ -128,7 +128,7 @@ def test_a_norm_and_a_gate_are_one_launch(norm, rows):
 
 def test_a_norm_that_xla_needs_too_is_loaded():
     fn = lambda x, gain, w: (y := rms_norm(x, gain), jnp.tanh(y @ w))
-    fusion = only_fusion(fn, normal(0, 2, 256), normal(1, 256), weights(2, 256, 256))
+    fusion = only_fusion(fn, normal(0, 2, 256), normal(1, 256), weights(2, 256, 256), kinds=KIND)
     assert "rsqrt" not in fusion["expression"]
 
 

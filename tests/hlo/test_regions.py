@@ -151,7 +151,7 @@ def test_a_stack_of_layers_holds_no_scores(name):
 
 def test_a_scanned_stack_of_checkpointed_layers_meets_the_contract():
     fn, args = PROGRAMS["scan_remat_stack_grad"]("small")
-    assert set(kinds(check(fn, *args))) == {"matmul", "", "_backward"}
+    assert set(kinds(check(fn, *args))) == {"matmul", "", "_backward", "rowwise"}
 
 
 def test_a_scan_hands_over_row_statistics_and_runs_the_forward_kernel_once():

@@ -26,7 +26,7 @@ SIZES = jnp.array([130, 0, 1, 64, 35, 50])
 
 
 def expressions(report):
-    assert not report["skipped"]
+    assert not [x for x in report["skipped"] if x["operation"] == "ragged dot"]
     return [x["expression"] for x in report["fusions"] if x["kind"] == "ragged_dot"]
 
 

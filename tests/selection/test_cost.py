@@ -354,7 +354,7 @@ def test_a_backward_pass_pays_for_zeroing_and_converting_dq():
 
 
 def test_each_kind_of_kernel_has_to_win_by_its_own_margin(monkeypatch):
-    function, types = abstract(sweep.attention((2, 1024, 12, 64), False, True).program.args[0])
+    function, types = abstract(sweep.attention((1, 1024, 12, 64), False, True).program.args[0])
     group = choices(function, *types)
     lead = sum(x.xla_time - x.time for x in group)
     monkeypatch.setattr(FAMILIES["attention"], "margin", Margin(0, 0))

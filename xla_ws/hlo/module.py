@@ -15,13 +15,12 @@ from xla_ws.hlo import annotations, decode, flow, frontend, walk
 from xla_ws.hlo.caches import stacked_caches
 from xla_ws.hlo.canonicalize import (
     constants,
-    dot_sums,
-    gains,
     normalize,
     softmaxes,
     special_functions,
     tables,
 )
+from xla_ws.hlo.canonicalize.dots import gains, sums
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.overview import census, outline
 from xla_ws.hlo.reader import BlockReader
@@ -74,7 +73,7 @@ class Module:
         with self._context, ir.Location.unknown():
             self._module = normalize.normalized_copy(original)
             constants.embed(self._module, jax_internals.constant_arguments(original))
-            dot_sums.join_dots(self._module)
+            sums.join_dots(self._module)
             self._logits = LogitCopies(self._module)
             self._recomputed = RecomputedScores(self._module)
             self._meshes = shardy.Meshes(self._module)

@@ -77,5 +77,5 @@ def _candidates(graph: Graph, options: Options) -> list[list[Fusion]]:
                 matmuls.setdefault(fusion.dots[0], []).append(fusion)
         raise Refusal("no-kind", "it is only listed")
 
-    plan(graph, MATCHERS, options, refuse)
+    plan(graph, [matcher for matcher in MATCHERS if matcher.takes_dots], options, refuse)
     return [*found, *matmuls.values()]

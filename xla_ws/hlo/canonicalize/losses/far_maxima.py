@@ -20,7 +20,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
 from xla_ws.hlo import build, decode, flow, frontend
-from xla_ws.hlo.canonicalize import pointwise_dots
+from xla_ws.hlo.canonicalize.dots import pointwise
 from xla_ws.hlo.canonicalize.losses import projections, rows
 from xla_ws.hlo.canonicalize.losses.projections import Tile
 from xla_ws.hlo.sharding import hints
@@ -242,4 +242,4 @@ def _weighs(factor: _Term, term: _Term) -> bool:
 
 
 def _in_f32(value: ir.Value) -> ir.Value:
-    return pointwise_dots.converted(value, ir.F32Type.get())
+    return pointwise.converted(value, ir.F32Type.get())

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from jax.extend.mlir import ir
 
 from xla_ws.hlo import decode, walk
-from xla_ws.hlo.canonicalize import pointwise_dots
+from xla_ws.hlo.canonicalize.dots import pointwise
 from xla_ws.hlo.canonicalize.losses import projections
 from xla_ws.utils.closure import closure
 
 
 def expand(projection: ir.Operation) -> None:
     """Each dot that is expanded can bring another next to the logits."""
-    while dot := next(filter(pointwise_dots.is_pointwise, _dots_beside(projection)), None):
-        pointwise_dots.expand(dot)
+    while dot := next(filter(pointwise.is_pointwise, _dots_beside(projection)), None):
+        pointwise.expand(dot)
 
 
 def _dots_beside(projection: ir.Operation) -> list[ir.Operation]:

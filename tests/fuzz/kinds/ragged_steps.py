@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from . import steps
-from .program import Integers, Normal
+from tests.fuzz import steps
+from tests.fuzz.program import Integers, Normal
 
 DISPATCHES = (
     "{x}[{order} // {top}]",

@@ -1,7 +1,7 @@
 """Steps that generate a token: a few rows, stored weights, and caches that are written and read."""
 
-from . import steps
-from .program import Integers, Normal
+from tests.fuzz import steps
+from tests.fuzz.program import Integers, Normal
 
 ROWS = 1, 1, 2, 3, 8, 9, 17, 32
 WIDTHS = 256, 256, 320, 384, 400, 512

@@ -1,8 +1,8 @@
 """Layers of attention with shared biases, sums of dots, statistics, updated masks and tangents."""
 
-from . import softmaxes
-from .program import Integers, Normal
-from .steps import einsum, project, shaped_like
+from tests.fuzz import softmaxes
+from tests.fuzz.program import Integers, Normal
+from tests.fuzz.steps import einsum, project, shaped_like
 
 _LENGTHS = 24, 72, 136, 200
 _HEAD_DIMENSIONS = 16, 32, 32, 64, 136, 256

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from jax.extend.mlir import ir
 
 from xla_ws.hlo import decode, flow, frontend, walk
-from xla_ws.hlo.canonicalize import pointwise_dots
+from xla_ws.hlo.canonicalize.dots import pointwise
 from xla_ws.utils.closure import closure
 
 _NEARBY = 12
@@ -18,12 +18,12 @@ def expand(block: ir.Block) -> None:
     if not walk.named(block, "stablehlo.rsqrt"):
         return
     dots = [x for x in walk.named(block, "stablehlo.dot_general") if _has_a_vector(x)]
-    dots = list(filter(pointwise_dots.is_pointwise, dots))
+    dots = list(filter(pointwise.is_pointwise, dots))
     with_norms = [dot for dot in dots if any(map(_is_normalized, dot.operands))]
     # The gradient of the norm's result shares an operand with each of the other two dots.
     operands = {x for dot in with_norms for x in dot.operands}
     for dot in [x for x in dots if not operands.isdisjoint(x.operands)]:
-        _cancel_transposes(pointwise_dots.expand(dot, behind_transposes=True))
+        _cancel_transposes(pointwise.expand(dot, behind_transposes=True))
     if with_norms:
         flow.erase_unused(block)
 

@@ -1,8 +1,8 @@
 """Losses with a low-rank term, a teacher, labels that a dot applies or a maximum from elsewhere."""
 
-from . import softmaxes
-from .program import Integers, Normal
-from .steps import LARGEST, project
+from tests.fuzz import softmaxes
+from tests.fuzz.program import Integers, Normal
+from tests.fuzz.steps import LARGEST, project
 
 AFTER_THE_DOT = "{0}", "{0}", "{0} / 2", "{0} * 3 + 20", "{0} / 0.7", "10 * jnp.tanh({0} / 8)"
 

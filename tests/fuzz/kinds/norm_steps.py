@@ -1,8 +1,8 @@
 """Norms with what surrounds them: residuals, gains, modulation, dropout and rotary embeddings."""
 
-from . import softmaxes
-from .program import Integers, Normal
-from .steps import pointwise, project
+from tests.fuzz import softmaxes
+from tests.fuzz.program import Integers, Normal
+from tests.fuzz.steps import pointwise, project
 
 _WIDTHS = 16, 24, 37, 64, 96, 200, 520
 _HEAD_DIMENSIONS = 16, 32, 48

@@ -1,0 +1,1 @@
+"""The steps of the programs that each of the fuzzer's flags asks for."""

@@ -1,0 +1,1 @@
+"""Dots that are better read as one, or as plain arithmetic."""
