@@ -374,6 +374,16 @@ args = normal(7, 3, 1, 520), normal(8, 520), ws, old, jnp.array([9, -1, 2**30])
 writes = skinny.at_each_rows_position, skinny.under_vmap
 programs += [(skinny.projections(skinny.by_halves, write, 80), args) for write in writes]
 """,
+    "norms": """
+import jax.numpy as jnp
+from tests.rowwise import norms
+from tests.support.harness import normal, with_gradients
+def embed(table, gain, w, tokens):
+    heads = (norms.layer_norm(table[tokens], gain) @ w).reshape(3, 777, -1, 24)
+    return norms.interleaved_rope(norms.rms_norm(heads, gain[:24])) @ w[:24]
+args = normal(0, 50, 203), normal(1, 203), normal(2, 203, 72), jnp.arange(2331).reshape(3, -1) - 900
+programs = [(with_gradients(embed), args)]
+""",
     "training": """
 import jax
 from tests.support import losses
