@@ -8,7 +8,9 @@ and any other field is an attribute of the operation. A bare function name is a 
 A CHLO operation with no row is expanded into these by StableHLO's own decomposition, as XLA does.
 """
 
+import operator
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +55,16 @@ def _libdevice(function: str, cost: int, arity: int = 1, **fields: Any) -> Op:
     operands = ", ".join(f"{{{i}}}" for i in range(arity))
     return Op(f"libdevice.{function}({operands})", cost=cost, **fields)
 
+
+RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+"""The values that a comparison's attribute `relation` can have."""
 
 _ZERO_EXTENDED = "{0}.to({unsigned}).to(gl.int64)"
 

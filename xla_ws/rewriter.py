@@ -133,7 +133,8 @@ class ModuleRewriter:
             raise BuildError(f"the fusion at {source} failed to build: {cause}") from error
         reason = f"its kernel failed to build: {cause}"
         if not any((s.source, s.reason) == (source, reason) for s in self._skipped):
-            message = f"xla_ws leaves the {group.anchor.op} at {source} to XLA, because {reason}"
+            what = "dot" if dots else "norm"
+            message = f"xla_ws leaves the {what} at {source} to XLA, because {reason}"
             warnings.warn_explicit(message, XlaWsWarning, source.file, source.line)
         self._skipped += [Skipped.of(dot, Reason("build-failed", reason)) for dot in dots]
 

@@ -36,6 +36,12 @@ MAGNIFIERS = {
     "an unknown power": (lambda y: y ** y.mean(), "power"),
     "log of a minimum": (lambda y: jnp.log(abs(y).min(1)), "logarithm"),
     "log of gathered rows": (lambda y: jnp.log(y[y[:, 0].argsort()]), "logarithm"),
+    "a complex log": (lambda y: jnp.log(y + 0j).real, "logarithm"),
+    "log of gamma": (lax.lgamma, "logarithm"),
+    "log in a condition": (
+        lambda y: lax.while_loop(lambda y: jnp.log(y).min() < 0, jnp.cosh, y),
+        "logarithm",
+    ),
     "log in a loop": (lambda y: lax.map(jnp.log, y), "logarithm"),
     "a divisor in a branch": (
         lambda y: lax.cond(y.sum() > 0, jnp.reciprocal, jnp.sin, y),

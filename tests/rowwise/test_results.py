@@ -95,6 +95,20 @@ def test_an_embedding_is_gathered_in_both_passes():
     assert ["bf16[50,64]" in fusion["inputs"] for fusion in fusions] == [True, True]
 
 
+@pytest.mark.parametrize("rows", [64, 40], ids=["square", "oblong"])
+def test_a_sum_over_the_rows_is_whole_before_anything_reads_it(rows):
+    """BatchNorm after LayerNorm, and a step of Sinkhorn's algorithm."""
+
+    def fn(x, gain, w):
+        y = jax.nn.standardize(norms.layer_norm(x @ w, gain), 0)
+        y = jnp.square(y) + 0.1
+        y /= y.sum(1, keepdims=True)
+        return (y / y.sum(0)) @ w
+
+    x, *weights = arguments(rows, 64, F32)
+    assert rowwise(check(with_gradients(fn), x[0], *weights, **ROWWISE))
+
+
 def test_a_nan_stays_in_its_row():
     x, gain, w = arguments(8, 64)
     result, report = fused(

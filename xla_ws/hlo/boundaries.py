@@ -56,8 +56,9 @@ class Boundaries:
     def _link_regions(self, op: ir.Operation) -> None:
         blocks = walk.blocks(op)
         if op.name == "stablehlo.while":
-            body = blocks[-1]
+            condition, body = blocks
             for given in (op.operands, _returned(body)):
+                self.link(given, condition.arguments)
                 self.link(given, body.arguments)
                 self.link(given, op.results)
             return

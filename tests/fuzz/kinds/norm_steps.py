@@ -15,11 +15,14 @@ def block(w, x):
         tokens = w.input("tokens", x.shape[:2], "i32", Integers(-2, 9))
         x = w.let("x", w.pick(f"{table}[{tokens}]", f"jnp.take({table}, {tokens}, 0)"))
     elif x.shape[-1] < min(_WIDTHS) or w.chance(0.4):
-        x = project(w, x, w.pick(*_WIDTHS))
+        x = project(w, x, w.pick(*_WIDTHS, max(x.shape[0] * x.shape[1], min(_WIDTHS))))
     if w.chance(0.6):
         x = w.share(_residual(w, x))
     y = w.share(_heads(w, x) if w.chance(0.35) else _norm(w, x), 0.4)
     y = pointwise(w, y) if w.chance(0.3) else y
+    if w.chance(0.2):  # As in BatchNorm, or in a squeeze and excitation.
+        mean = f"{y}.mean({w.pick(0, 1, (0, 1))}, keepdims=True)"
+        y = w.let("x", w.pick(f"{y} - {mean}", f"{y} * nn.sigmoid({mean})"))
     y = project(w, y, x.shape[-1])
     return w.let("x", f"{x} / 2 + {y}") if w.chance(0.7) else y
 

@@ -10,7 +10,7 @@ import numpy as np
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.hlo.graph import VIEWS, Node
-from xla_ws.launch.keys.terms import RELATIONS
+from xla_ws.pointwise import RELATIONS
 from xla_ws.utils.closure import closure
 
 type Values = np.ndarray[Any, Any]

@@ -13,15 +13,8 @@ import numpy as np
 from xla_ws import dtypes
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.instructions import Constant, Id, Instruction, Pointwise
+from xla_ws.pointwise import RELATIONS
 
-_RELATIONS = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
 _ARITHMETIC: dict[str, Callable[..., float]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -55,7 +48,7 @@ def _fold(new: Rewriter, _: Id, x: Instruction) -> Id | None:
 
 def _constant(x: Pointwise, values: list[Any]) -> Constant | None:
     if x.op == "compare":
-        return Constant(repr(_RELATIONS[dict(x.attributes)["relation"]](*values)), x.dtype)
+        return Constant(repr(RELATIONS[dict(x.attributes)["relation"]](*values)), x.dtype)
     if x.op not in _ARITHMETIC or not dtypes.is_float(x.dtype):
         return None
     with np.errstate(all="ignore"):

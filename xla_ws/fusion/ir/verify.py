@@ -27,7 +27,7 @@ from xla_ws.fusion.ir.instructions import (
     Stack,
     Sum,
 )
-from xla_ws.pointwise import ALL_OPS
+from xla_ws.pointwise import ALL_OPS, RELATIONS
 
 _ARITIES: dict[type[Operation], tuple[int, ...]] = {
     Pick: (1,),
@@ -42,7 +42,6 @@ _ARITIES: dict[type[Operation], tuple[int, ...]] = {
 }
 _CONVERSIONS = "convert", "bitcast_convert", "bit_field", "bit_field_as_float", "from_fp8"
 _COMPARISONS = "compare", "compare_total_order"
-_RELATIONS = "==", "!=", "<", "<=", ">", ">="
 
 
 class MalformedExpression(Exception):
@@ -136,8 +135,8 @@ def _pointwise_types(instruction: Pointwise, operands: list[DType]) -> Iterator[
     expected = "boolean" if op in (*_COMPARISONS, "is_finite") else kinds[0]
     if result != expected:
         yield f"must have a result that is {expected}"
-    if op in _COMPARISONS and dict(instruction.attributes).get("relation") not in _RELATIONS:
-        yield f"needs a `relation`, one of {' '.join(_RELATIONS)}"
+    if op in _COMPARISONS and dict(instruction.attributes).get("relation") not in RELATIONS:
+        yield f"needs a `relation`, one of {' '.join(RELATIONS)}"
 
 
 def _axes(expression: Expression, instruction: Instruction) -> Iterator[str]:

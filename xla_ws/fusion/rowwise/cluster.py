@@ -84,11 +84,19 @@ class _Growth:
         if node in self._nodes or not self._may_take_over(node) or not self._fits(node):
             return
         cone = self._cone(node)
-        loaded = {*self._loaded, *operands_of(cone)} - self._nodes - cone
+        operands = operands_of(cone)
+        if self._reads_a_column_sum(node, operands):
+            return
+        loaded = {*self._loaded, *operands} - self._nodes - cone
         sums = [*self._sums, node] if is_a_sum(node) else self._sums
         has_room = sum(map(self._rows.is_large, loaded)) <= _MAX_ARRAYS
         if has_room and all(map(self._dependence.available_to(sums), loaded)):
             self._add(node, cone)
+
+    def _reads_a_column_sum(self, node: Node, operands: list[Node]) -> bool:
+        """Whether the kernel would then use one that it computes. None is whole until it ends."""
+        own = (x for x in operands if x in self._nodes)
+        return any(map(self._rows.is_column_sum, [*own, node] if node in self._loaded else own))
 
     def _add(self, root: Node, cone: set[Node]) -> None:
         if is_a_sum(root):

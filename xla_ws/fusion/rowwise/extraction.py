@@ -74,9 +74,15 @@ class _Rows(Extractor):
         results = list(map(self._stacked, self._cluster.outputs, indices))
         rows = tuple(axis for axis in self._row_axes if axis not in self._batch)
         expression = self.builder.expression(results)
-        column_sums = (x for x in expression.of_type(Sum).values() if x.over != self._columns)
-        if not rows or not self._columns or not all(set(rows) <= set(x.over) for x in column_sums):
+        sums = {i: x for i, x in expression.of_type(Sum).items() if x.over != self._columns}
+        if (
+            not rows
+            or not self._columns
+            or not all(set(rows) <= set(x.over) for x in sums.values())
+        ):
             raise Inexpressible
+        readers = *expression.of_type(Pointwise).values(), *expression.of_type(Sum).values()
+        assert sums.keys().isdisjoint(arg for x in readers for arg in x.args)
         batch = tuple(axis for axis in self._row_axes if axis in self._batch)
         return ExtractedRows(expression, indices, tuple(self.inputs), batch, rows, self._columns)
 

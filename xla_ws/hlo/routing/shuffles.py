@@ -15,17 +15,10 @@ from jax.extend.mlir import ir
 
 from xla_ws.hlo import decode, walk
 from xla_ws.hlo.routing.numbers import broadcast, counts
+from xla_ws.pointwise import RELATIONS
 
 _MOST_ELEMENTS = 2**24
 _DEEPEST = 100
-_RELATIONS = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
 
 
 def _shifted_right(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
@@ -162,7 +155,7 @@ def _computed(op: ir.Operation, operands: Sequence[Shuffled]) -> Shuffled | None
         return _viewed(op, name, attributes, operands[0])
     if decode.takes_rows(op) and op.operands[0].type.rank == 1:
         return _gathered(op, *operands)
-    function = _RELATIONS[attributes["relation"]] if name == "compare" else _POINTWISE.get(name)
+    function = RELATIONS[attributes["relation"]] if name == "compare" else _POINTWISE.get(name)
     varying = [x for x in operands if not x.is_uniform]
     if function is None or len({x.shuffle for x in varying}) > 1:
         return None

@@ -11,13 +11,14 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from jax.extend.mlir import ir
 
 from xla_ws import jax_internals
-from xla_ws.dtypes import is_float
 from xla_ws.hlo import decode, flow, walk
 from xla_ws.hlo.boundaries import Boundaries, is_boundary
 from xla_ws.hlo.regions.pairs import Pair
 from xla_ws.pointwise import EXPONENTIALS
 from xla_ws.utils.closure import closure
 
+_LOGARITHMS = "stablehlo.log", "chlo.lgamma", "chlo.digamma"
+"""The last two have a pole at zero too."""
 _AWAY_FROM_ZERO = *EXPONENTIALS, "add", "subtract", "logistic", "cosine", "cosh", "erfc"
 """The operations whose result is not small just because an operand is.
 
@@ -36,18 +37,18 @@ class MagnifiedDots:
 
     @functools.cached_property
     def _by_use(self) -> dict[str, Container[ir.Value]]:
-        logarithms = (op.operands[0] for op in self._named("log"))
-        divisors = (op.operands[1] for op in self._named("divide"))
-        powers = (*self._named("rsqrt"), *filter(_is_steep, self._named("power")))
-        bases = (op.operands[0] for op in powers)
+        logarithms = (op.operands[0] for op in self._named(*_LOGARITHMS))
+        divisors = (op.operands[1] for op in self._named("stablehlo.divide"))
+        powers = filter(_is_steep, self._named("stablehlo.power"))
+        bases = (op.operands[0] for op in (*powers, *self._named("stablehlo.rsqrt")))
         return {
             "takes the logarithm of": self._before(logarithms, stop=EXPONENTIALS),
             "divides by": self._before(divisors, stop=_AWAY_FROM_ZERO),
             "takes a negative or fractional power of": self._before(bases, stop=_AWAY_FROM_ZERO),
         }
 
-    def _named(self, name: str) -> list[ir.Operation]:
-        return jax_internals.operations_named(self._module, f"stablehlo.{name}")
+    def _named(self, *names: str) -> list[ir.Operation]:
+        return jax_internals.operations_named(self._module, *names)
 
     def _before(self, values: Iterable[ir.Value], stop: Container[str]) -> Container[ir.Value]:
         """The floats from whose single elements `values` follow, by no operation in `stop`."""
@@ -56,7 +57,7 @@ class MagnifiedDots:
             yield from self._boundaries.sources(value)
             op = walk.owner(value)
             if op and _keeps_elements_apart(op) and decode.name_of(op) not in stop:
-                yield from (x for x in op.operands if is_float(decode.array_type(x)[1]))
+                yield from (x for x in op.operands if decode.array_type(x)[1].kind not in "biu")
 
         return closure(values, sources, limit=sys.maxsize // 2)
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from xla_ws.launch.keys.terms import RELATIONS, KeyTerm, upstream
+from xla_ws.launch.keys.terms import KeyTerm, upstream
+from xla_ws.pointwise import RELATIONS
 from xla_ws.utils.closure import closure
 
 type Naming = Callable[[KeyTerm], str]

@@ -8,7 +8,6 @@ import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from xla_ws import dtypes
 from xla_ws.fusion.describe import OPERATION_NAMES
@@ -32,16 +31,9 @@ from xla_ws.fusion.ir.instructions import (
     Stack,
     Sum,
 )
+from xla_ws.pointwise import RELATIONS
 from xla_ws.utils.closure import closure
 
-RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
 DOTS = "dot", "chained_dot"
 REDUCTIONS = *(OPERATION_NAMES[x] for x in (Sum, Max, AnyTrue, BlockMax)), "chained_dot"
 

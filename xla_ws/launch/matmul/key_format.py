@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.keys.format import SCALED, KeyFormat
 from xla_ws.launch.keys.outline import Outline, arrow
-from xla_ws.launch.keys.terms import RELATIONS, KeyTerm
+from xla_ws.launch.keys.terms import KeyTerm
+from xla_ws.pointwise import RELATIONS
 
 FUSES_INTO_CONSUMER = "rides"
 _CUBLAS_EPILOGUE = "cublas epilogue"
