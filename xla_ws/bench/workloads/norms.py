@@ -11,8 +11,10 @@ from xla_ws.bench.case import Case
 from xla_ws.bench.models import dit
 from xla_ws.bench.workloads.layers import swiglu
 from xla_ws.bench.workloads.programs import Program, Tree, normal, with_backward
+from xla_ws.launch.kinds import KINDS
 
 _LAYERS = 4
+_WITHOUT = {"without rowwise": {"kinds": [name for name in KINDS if name != "rowwise"]}}
 
 
 def _norm_mlp_stack(tokens: int, width: int, hidden: int) -> Program:
@@ -68,7 +70,11 @@ def cases(size: str = "full") -> tuple[Case, ...]:
     is_full = size == "full"
     sizes = (16384, 1024, 2816) if is_full else (256, 128, 256)
     stack = Case(
-        "norm_mlp_stack", sizes, functools.partial(_norm_mlp_stack, *sizes), tokens=sizes[0]
+        "norm_mlp_stack",
+        sizes,
+        functools.partial(_norm_mlp_stack, *sizes),
+        tokens=sizes[0],
+        variants=_WITHOUT,
     )
     batch, seq, heads, head_dim = (32, 1024, 16, 64) if is_full else (2, 128, 2, 64)
     config = dit.Config(batch=batch, seq=seq, width=heads * head_dim, heads=heads)
@@ -77,6 +83,7 @@ def cases(size: str = "full") -> tuple[Case, ...]:
         (batch, seq, heads, head_dim),
         functools.partial(_dit_block, config),
         tokens=batch * seq,
+        variants=_WITHOUT,
         peers={"cudnn": functools.partial(_dit_block, replace(config, cudnn=True))},
     )
     return *_and_its_gradient(stack), *_and_its_gradient(block)

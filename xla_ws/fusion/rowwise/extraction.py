@@ -75,11 +75,8 @@ class _Rows(Extractor):
         rows = tuple(axis for axis in self._row_axes if axis not in self._batch)
         expression = self.builder.expression(results)
         sums = {i: x for i, x in expression.of_type(Sum).items() if x.over != self._columns}
-        if (
-            not rows
-            or not self._columns
-            or not all(set(rows) <= set(x.over) for x in sums.values())
-        ):
+        are_over_all_rows = all(set(rows) <= set(x.over) for x in sums.values())
+        if not (rows and self._columns and are_over_all_rows):
             raise Inexpressible
         readers = *expression.of_type(Pointwise).values(), *expression.of_type(Sum).values()
         assert sums.keys().isdisjoint(arg for x in readers for arg in x.args)
