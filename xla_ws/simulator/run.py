@@ -35,10 +35,13 @@ def simulate(
     if subject.program.is_conditional:
         return
     for parameter, output in list(zip(subject.signature, arguments, strict=True))[len(inputs) :]:
-        is_workspace = isinstance(parameter, terms.Pointer) and parameter.is_workspace
-        if not is_workspace and not output.written.all():
+        if not _may_have_gaps(parameter) and not output.written.all():
             first = np.argwhere(~output.written)[0].tolist()
             raise UnwrittenOutput(f"nothing writes {output.name} at {first}")
+
+
+def _may_have_gaps(output: kernel.Descriptor | terms.Pointer) -> bool:
+    return output.array.has_gaps if isinstance(output, kernel.Descriptor) else output.is_workspace
 
 
 def _argument(

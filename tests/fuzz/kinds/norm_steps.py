@@ -73,7 +73,7 @@ def _norm(w, x):
 
 
 def _heads(w, x):
-    """Parts of a packed projection, with a norm over each head. At times they are attended to."""
+    """Parts of a packed projection, often with a norm over each head, and at times attended to."""
     heads, depth = w.pick(1, 2, 3), w.pick(*_HEAD_DIMENSIONS)
     packed, shape = w.cast(project(w, x, 3 * heads * depth), w.dtype), (*x.shape[:2], heads, depth)
     width = heads * depth
@@ -83,7 +83,8 @@ def _heads(w, x):
         lambda n: f"{packed}.reshape{(*shape[:3], 3, depth)}[..., {n}, :]",
     )
     q, k, v = (w.let(name, cut(n)) for n, name in enumerate("qkv"))
-    q, k = (_rotated(w, _norm(w, t)) for t in (q, k))
+    if w.chance(0.75):
+        q, k = (_rotated(w, _norm(w, t)) for t in (q, k))
     p = f"nn.softmax(jnp.einsum('bqhd,bkhd->bhqk', {q}, {k}) / 8)"
     mixed = w.pick(f"jnp.einsum('bhqk,bkhd->bqhd', {p}, {v})", f"{q} * {k} + {v}")
     return w.let("x", f"({mixed}).reshape({(*x.shape[:2], width)})")

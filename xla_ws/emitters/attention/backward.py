@@ -128,7 +128,7 @@ class _Emitter:
         self._spec, self._p, self._loop = spec, p, loop
         self._arithmetic = arithmetic(spec)
         self._expression = self._arithmetic.expression
-        self._stores = GradientStores(loop, p.piece, spec.deterministic)
+        self._stores = GradientStores(spec, loop, p.piece)
         # The masked and the unmasked step share these. Whichever needs one first makes it.
         self._operands: dict[tuple[Load, Side], Operand] = {}
         self._accumulators: dict[Result, _Accumulator] = {}

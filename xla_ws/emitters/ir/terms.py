@@ -133,6 +133,8 @@ class Tensor(Term):
     strides: tuple[int, ...]
     is_ragged: bool = False
     """Whether each box says where its rows end. See `hopper/ragged_tma.py`."""
+    has_gaps: bool = False
+    """Whether it is an output of which the kernel leaves some for XLA to fill in."""
 
 
 @dataclass(frozen=True)

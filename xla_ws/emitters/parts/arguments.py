@@ -34,6 +34,8 @@ class Binding:
     """For an operand that is split, the number of its part, from 0 for the high one."""
     is_converted: bool = False
     """Whether the kernel reads the input's converted copy, or a part of that."""
+    shape: tuple[int, ...] | None = None
+    """That of an output's array, if further outputs lie in it."""
 
     @property
     def name(self) -> str:
@@ -132,6 +134,13 @@ class Arguments:
         binding = Binding(tensor, result.output, result.index, _copy(placed), zeroed, overwritten)
         self.outputs.append(binding)
         self.outputs.sort(key=lambda binding: binding.is_fresh)
+        return tensor
+
+    def shared_output(self, result: Result, placed: Placement, shape: tuple[int, ...]) -> Tensor:
+        """An array for TMA that holds `result` and further outputs, at the index of `result`."""
+        sizes = tuple(dimension.size for dimension in placed.dimensions)
+        tensor = replace(_tensor(f"y{result.output}", result.dtype, sizes, placed), has_gaps=True)
+        self.outputs.append(Binding(tensor, result.output, result.index, shape=shape))
         return tensor
 
     def output_pointer(

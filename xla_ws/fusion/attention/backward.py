@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
+from xla_ws.fusion.attention import concatenation
 from xla_ws.fusion.attention.cutting import Cutter, Output, row_axes
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.ir.expression import Expression
@@ -107,6 +108,9 @@ def _one_pass(
     fusions: list[Fusion] = []
 
     def add(kernel: _Kernel) -> None:
+        stored = {
+            n: y.live_out for n, y in enumerate(kernel.outputs) if _needs_a_kernel(cutter, y.id)
+        }
         fields, inputs = cutter.cut(kernel.outputs, transposed=kernel.keys_are_stationary)
         if not all(map(is_available, inputs)):
             raise Refusal(
@@ -118,6 +122,7 @@ def _one_pass(
             columns=queries if kernel.keys_are_stationary else extracted.keys,
             keys_are_stationary=kernel.keys_are_stationary,
             deterministic=dq is Dq.DETERMINISTIC,
+            concatenation=concatenation.find(stored),
             **fields,
         )
         own = [y.live_out.source for y in kernel.outputs]

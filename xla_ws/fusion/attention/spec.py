@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from xla_ws import dtypes
+from xla_ws.fusion.attention.concatenation import Concatenation
 from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
 from xla_ws.fusion.attention.numerics.probabilities import cannot_cancel
 from xla_ws.fusion.ir.indexing import Axes, extent
@@ -96,6 +97,7 @@ class AttentionBackwardSpec(KernelSpec):
     keys_are_stationary: bool
     """Whether the rows are the keys, and the queries stream past. Otherwise it is the reverse."""
     deterministic: bool
+    concatenation: Concatenation | None = None
 
     @property
     def fallback(self) -> Self:

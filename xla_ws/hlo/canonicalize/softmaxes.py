@@ -6,6 +6,7 @@ from xla_ws.hlo import flow, walk
 from xla_ws.hlo.canonicalize import (
     concatenations,
     one_hots,
+    pads,
     picks,
     reductions,
     slices,
@@ -29,6 +30,7 @@ def prepare(block: ir.Block) -> None:
         if slices.widen_softmaxes(block):
             one_hots.close_sums(block)  # Widening builds sums of its own.
         _finish_attention(block)
+        pads.concatenate_gradients(block)
         if losses:
             _finish_losses(block)
 

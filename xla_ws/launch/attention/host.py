@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from xla_ws.dtypes import F32
 from xla_ws.emitters.attention import backward
@@ -18,8 +19,8 @@ from xla_ws.hlo.graph import Node
 from xla_ws.launch.attention import score_bound, vectors
 from xla_ws.launch.attention.block_map import block_map
 from xla_ws.launch.attention.tiling import tiling_of
-from xla_ws.launch.host.code import HostCode, Prepared
-from xla_ws.launch.host.packing import as_tf32
+from xla_ws.launch.host.code import HostCode, Prepared, RawOutputs
+from xla_ws.launch.host.packing import as_tf32, unpack
 from xla_ws.launch.roofline import LAUNCH, SMALL_KERNEL
 from xla_ws.targets.cards import Card
 
@@ -108,6 +109,26 @@ class BackwardHostCode(AttentionHostCode):
 
     def prepare(self, inputs: Sequence[Array]) -> Prepared:
         return vectors.prepare(self._spec, inputs)
+
+    def merge(self, raw: RawOutputs) -> dict[int, Array]:
+        """Completes a concatenation, and gives its slices. XLA sees that they need no joining."""
+        whole = self._spec.concatenation
+        shared = next((array for array, binding in raw.values() if binding.shape), None)
+        if whole is None or shared is None:
+            return {}
+        axis = whole.permutation.index(whole.dimension)
+        length = shared.shape[axis] // len(whole.outputs)
+        for part, n in enumerate(whole.outputs):
+            if n in raw and not raw[n][1].shape:
+                own = unpack(*raw[n], self._spec.outputs[n].shape).astype(shared.dtype)
+                own = own.transpose(whole.permutation)
+                shared = lax.dynamic_update_slice_in_dim(shared, own, part * length, axis)
+        # Without the barrier, XLA would take a slice from its update before it saw the others.
+        joined = lax.optimization_barrier(shared).transpose(np.argsort(whole.permutation).tolist())
+        return {
+            n: lax.slice_in_dim(joined, part * length, (part + 1) * length, axis=whole.dimension)
+            for part, n in enumerate(whole.outputs)
+        }
 
     def _preparation(self) -> Iterator[int]:
         """One kernel for each reduction, one for all the vectors, two for each scaled operand."""
