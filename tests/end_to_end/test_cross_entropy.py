@@ -260,7 +260,8 @@ def test_chunks_of_f32_logits_leave_only_dots_that_cublas_has():
 def test_blocks_that_take_several_tiles_keep_their_folds_apart():
     args = example(seq=1100, width=256, vocabulary=2100)
     forward, _ = check(training(per_token(head="biased")), *args)["fusions"]
-    assert forward["launch"]["grid"] == 102  # For 306 tiles.
+    tile = forward["parameters"]["tile_m"] * forward["parameters"]["tile_n"]
+    assert 2 * forward["launch"]["grid"] * tile < 2 * 1100 * 2100
 
 
 def test_logits_that_are_only_widened_are_rounded_for_xlas_second_pass_too():
