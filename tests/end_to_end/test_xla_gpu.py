@@ -53,7 +53,7 @@ def test_a_models_training_step_holds_less_memory_than_xlas():
     config = dataclasses.replace(llama.SIZES["full"], layers=1)
     step, args = abstract(lambda: llama.training(config))
     program, report = compiled_as_inspected(step, *args)
-    assert set(kinds(report)) == TRAINING
+    assert set(kinds(report)) == {*TRAINING, "rowwise"}
     plain, _ = xla_gpu.compiled(step, *args, plain=True)
     ours, theirs = (x.memory_analysis().temp_size_in_bytes for x in (program, plain))
     assert ours < theirs
