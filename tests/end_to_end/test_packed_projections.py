@@ -38,11 +38,17 @@ def as_timm_does(y):
     return heads_first(y[0], y[1], y[2])
 
 
+def for_one_example(y):
+    y = y.reshape(len(y), 3, HEADS, -1)
+    return attend(y[:, 0], y[:, 1], y[:, 2])
+
+
 SPELLINGS = {
     "split": lambda y: attend(*split(y)),
     "indexed": lambda y: attend(*indexed(y)),
     "in another order": lambda y: attend(*indexed(y, (1, 2, 0))),
     "within each head": lambda y: attend(*jnp.split(y.reshape(*y.shape[:2], HEADS, -1), 3, -1)),
+    "under vmap": jax.vmap(for_one_example),
     "transposed": as_timm_does,
 }
 
@@ -58,7 +64,7 @@ def arguments(depth=64, dtype=BF16):
 
 def shares_an_array(fn, *args, **options):
     report = xla_ws.inspect(fn, *args, force=True, strict=True, kinds="attention", **options)
-    return any(y.shape for fusion in report.fusions for y in fusion.bound.outputs)
+    return any(y.shared_shape for fusion in report.fusions for y in fusion.bound.outputs)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)

@@ -22,6 +22,9 @@ from xla_ws.fusion.ir.indexing import Axes, row_major
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.cards import ALIGNMENT
 
+type _Layout = tuple[tuple[tuple[int, int], ...], bool]
+"""The size and the stride of each dimension, and whether tiles are transposed."""
+
 
 class _Target(NamedTuple):
     tensor: Tensor
@@ -33,7 +36,7 @@ class GradientStores:
     def __init__(self, spec: AttentionBackwardSpec, loop: KvLoop, subtile_width: int) -> None:
         self._spec, self._loop, self._subtile_width = spec, loop, subtile_width
         self._tensors: dict[Result, Tensor] = {}
-        self._shared: tuple[Tensor, object] | None = None
+        self._shared: tuple[Tensor, _Layout] | None = None
         """The concatenation, with the layout that its first part gave it."""
         self.scales: dict[Result, Value] = {}
         """What a result's tile was multiplied by, to suit f16. It is divided out at the store."""
@@ -82,7 +85,11 @@ class GradientStores:
         return split, Loop(SUBTILE, 0, count, 1, (store,), unrolled=True)
 
     def _in_concatenation(self, y: Result, rows: Side, columns: Side) -> _Target | None:
-        """A call has one argument for each array, so the parts share a descriptor."""
+        """Claims a result's place in the concatenation, if TMA can write it there.
+
+        A call has one argument for each array, so all parts must fit the first one's descriptor.
+        TMA would write on from a row that ends unaligned, into the next part.
+        """
         whole = self._spec.concatenation
         if whole is None or y.output not in whole.outputs:
             return None
@@ -95,7 +102,7 @@ class GradientStores:
         if self._shared is None:
             self._shared = self._loop.arguments.shared_output(y, placed, whole.array.shape), layout
         tensor, its_layout = self._shared
-        outer = {**self._loop.tile.outer, (whole.parts,): part}
+        outer = {**self._loop.tile.outer, (whole.part_axis,): part}
         return _Target(tensor, placed, outer) if layout == its_layout else None
 
     def store_rows(self, y: Result, value: Value) -> Block:

@@ -34,7 +34,7 @@ class Binding:
     """For an operand that is split, the number of its part, from 0 for the high one."""
     is_converted: bool = False
     """Whether the kernel reads the input's converted copy, or a part of that."""
-    shape: tuple[int, ...] | None = None
+    shared_shape: tuple[int, ...] | None = None
     """That of an output's array, if further outputs lie in it."""
 
     @property
@@ -140,7 +140,7 @@ class Arguments:
         """An array for TMA that holds `result` and further outputs, at the index of `result`."""
         sizes = tuple(dimension.size for dimension in placed.dimensions)
         tensor = replace(_tensor(f"y{result.output}", result.dtype, sizes, placed), has_gaps=True)
-        self.outputs.append(Binding(tensor, result.output, result.index, shape=shape))
+        self.outputs.append(Binding(tensor, result.output, result.index, shared_shape=shape))
         return tensor
 
     def output_pointer(

@@ -24,15 +24,15 @@ class Concatenation:
     outputs: tuple[int, ...]
     """The number of the output that each part is."""
     indices: tuple[Index, ...]
-    """Where the array has each part's elements, with the axis `parts` in place of its offset."""
+    """Where the array has each part's elements, with `part_axis` in place of its offset."""
 
     @property
-    def parts(self) -> Axis:
-        return _parts_axis(len(self.outputs))
+    def part_axis(self) -> Axis:
+        return _part_axis(len(self.outputs))
 
 
 def find(live_outs: Mapping[int, LiveOut]) -> Concatenation | None:
-    """There is one if a kernel stores all its parts, and XLA would write it to memory."""
+    """There is one if a kernel stores each of its parts once, and XLA would write it to memory."""
     numbers = {y.node: n for n, y in live_outs.items() if len(y.node.users) == 1}
     users = (node.users[0] for node in numbers)
     join = next((x for x in users if x.op == "concatenate"), None)
@@ -47,7 +47,8 @@ def find(live_outs: Mapping[int, LiveOut]) -> Concatenation | None:
 
     def placed(index: Index) -> Index:
         first, second = (indexing.after(array, indexing.joined(join, index, n)) for n in range(2))
-        return first + row_major((_parts_axis(len(join.operands)),)) * second.offset
+        stride = second.offset - first.offset
+        return first + row_major((_part_axis(len(join.operands)),)) * stride
 
     outputs = tuple(numbers[node] for node in join.operands)
     try:
@@ -61,5 +62,5 @@ def find(live_outs: Mapping[int, LiveOut]) -> Concatenation | None:
     )
 
 
-def _parts_axis(count: int) -> Axis:
+def _part_axis(count: int) -> Axis:
     return Axis("part", 1, count)

@@ -1,6 +1,8 @@
 """Spells the gradient of `qkv[0], qkv[1], qkv[2]` like that of `jnp.split(qkv, 3)`.
 
 pad(dq) + pad(dk) + pad(dv)    ->    concatenate([dq, dk, dv])
+
+Only dots' results are joined, since only a kernel of those could store them in place.
 """
 
 from jax.extend.mlir import ir
@@ -10,10 +12,12 @@ from xla_ws.hlo import decode, flow, frontend, walk
 from xla_ws.hlo.sharding import hints
 
 _PARTS = 3
-_FREE_IN_A_STORE = "reshape", "transpose", "broadcast", "convert"
+"""Two would be a gate's halves, which a matmul's epilogue takes as pads."""
+_FREE_IN_A_STORE = "reshape", "transpose", "broadcast", "reduce", "convert"
+"""That is so if they keep the number of elements."""
 
 
-def concatenate_gradients(block: ir.Block) -> None:
+def concatenate_dots(block: ir.Block) -> None:
     pads = [op for op in walk.named(block, "stablehlo.pad") if _pads_a_dot(op)]
     changed = False
     for total in dict.fromkeys(map(_whole_sum, pads)):
@@ -29,6 +33,8 @@ def _pads_a_dot(pad: ir.Operation) -> bool:
         return False
     op = walk.owner(pad.operands[0])
     while op and decode.name_of(op) in _FREE_IN_A_STORE:
+        if decode.size(op.result) != decode.size(op.operands[0]):
+            return False
         op = walk.owner(op.operands[0])
     return op is not None and op.name in walk.DOTS
 
@@ -46,7 +52,7 @@ def _whole_sum(op: ir.Operation) -> ir.Operation:
 
 
 def _terms(total: ir.Operation) -> list[ir.Operation | None]:
-    """It has None for one that cannot be looked into. It stops once they are too many."""
+    """The operations that give a sum's terms, or None for an argument. It may stop past three."""
     terms: list[ir.Operation | None] = []
     pending: list[ir.Operation | None] = [total]
     while pending and len(terms) + len(pending) <= _PARTS:

@@ -30,7 +30,7 @@ def prepare(block: ir.Block) -> None:
         if slices.widen_softmaxes(block):
             one_hots.close_sums(block)  # Widening builds sums of its own.
         _finish_attention(block)
-        pads.concatenate_gradients(block)
+        pads.concatenate_dots(block)
         if losses:
             _finish_losses(block)
 

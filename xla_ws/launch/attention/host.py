@@ -111,15 +111,18 @@ class BackwardHostCode(AttentionHostCode):
         return vectors.prepare(self._spec, inputs)
 
     def merge(self, raw: RawOutputs) -> dict[int, Array]:
-        """Completes a concatenation, and gives its slices. XLA sees that they need no joining."""
+        """Fills in the parts of a concatenation that the kernel left, and gives each as a slice.
+
+        XLA folds the program's concatenation of those adjacent slices back into the array.
+        """
         whole = self._spec.concatenation
-        shared = next((array for array, binding in raw.values() if binding.shape), None)
+        shared = next((array for array, binding in raw.values() if binding.shared_shape), None)
         if whole is None or shared is None:
             return {}
         axis = whole.permutation.index(whole.dimension)
         length = shared.shape[axis] // len(whole.outputs)
         for part, n in enumerate(whole.outputs):
-            if n in raw and not raw[n][1].shape:
+            if n in raw and not raw[n][1].shared_shape:
                 own = unpack(*raw[n], self._spec.outputs[n].shape).astype(shared.dtype)
                 own = own.transpose(whole.permutation)
                 shared = lax.dynamic_update_slice_in_dim(shared, own, part * length, axis)

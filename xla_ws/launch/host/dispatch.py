@@ -123,7 +123,7 @@ def _raw_type(binding: Binding, spec: KernelSpec) -> ShapeDtypeStruct:
         assert binding.packing
         return ShapeDtypeStruct(binding.packing.packed_shape, binding.argument.dtype)
     array = spec.delivered.outputs[binding.array]
-    shape = binding.packing.packed_shape if binding.packing else binding.shape or array.shape
+    shape = binding.packing.packed_shape if binding.packing else binding.shared_shape or array.shape
     dtype = array.dtype if array.dtype == dtypes.BOOL else binding.argument.dtype
     return ShapeDtypeStruct(shape, dtype)
 
