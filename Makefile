@@ -6,7 +6,7 @@ tests = $(strip $(foreach x,$(1),$(wildcard tests/test_$(x).py tests/*/test_$(x)
 # What JAX's way of lowering a program can break: the hook, matching, regions and XLA's compiler.
 HOOK := jax_internals backend
 MATCHING := xla_gpu jax_features plan pointwise special_functions frontend_attributes constants \
-	keys loops meshes alignment assembler whole_models planning
+	keys loops meshes alignment assembler whole_models planning module_cache
 
 # From the files that mostly test kernels, the tests that depend on JAX's spellings.
 SPELLINGS := \

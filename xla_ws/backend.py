@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from absl import logging
 
-from xla_ws import compatibility, jax_internals
+from xla_ws import compatibility, jax_internals, module_cache
 from xla_ws.configs import store
 from xla_ws.errors import LimitError, XlaWsError, XlaWsWarning
 from xla_ws.hlo import limits, ragged_on_cpu, walk
@@ -143,6 +143,9 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
         limits.check_module(lowering.module)
         if options.tune:
             _tune(options, card, lowering)
+        slot = module_cache.slot_for(lowering, options, card)
+        if slot and not _listeners and (known := slot.read()):
+            return known
         with collector.seldom():
             rewriter = ModuleRewriter(lowering.module, options, card, lowering.host_callbacks)
             report = rewriter.splice(lowering.platforms[0])
@@ -158,6 +161,8 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
         message = f"xla_ws leaves a whole program to XLA after an internal error: {error!r}"
         warnings.warn(message, XlaWsWarning, stacklevel=1)
         return lowering.module
+    if slot and not rewriter.has_given_up:
+        slot.write(module)
     lowering.host_callbacks[:] = rewriter.module.host_callbacks
     for listener in _listeners.copy():
         listener(report)

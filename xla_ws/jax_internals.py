@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+
 from xla_ws import xla_flags
 from xla_ws.xla_flags import XlaFlags
 
@@ -35,6 +37,7 @@ _trace_context = _private("jax._src.core:trace_ctx")
 _StagingTrace = _private("jax._src.interpreters.partial_eval:DynamicJaxprTrace")
 _ragged_dot = _private("jax._src.lax.lax:ragged_dot_general_p")
 _ragged_dot_as_one_operation = _private("jax._src.lax.lax:_ragged_dot_general_lower")
+_get_cache = _private("jax._src.compilation_cache:_get_cache")
 _parse_hlo = _private("jax._src.lib:xla_client.hlo.hlo_module_from_text")
 
 cuda_path: str | None = getattr(_private("jax._src.lib"), "cuda_path", None)
@@ -203,6 +206,14 @@ def _first_device(computation: Any) -> Any:
 def host_callbacks(lowered: Any) -> list[Any]:
     """The Python callbacks of a `jax.stages.Lowered`, in the order of their `index` attributes."""
     return list(lowered._lowering.compile_args["host_callbacks"])
+
+
+def persistent_cache(device: Any) -> Any:
+    """JAX's store of bytes by key, or None. One that checks its contents takes only executables."""
+    values = jax.config.values
+    is_on = values["jax_enable_compilation_cache"] and values["jax_compilation_cache_dir"]
+    checks_contents = values["jax_compilation_cache_check_contents"]
+    return _get_cache(device.client) if is_on and not checks_contents else None
 
 
 def is_staging() -> bool:

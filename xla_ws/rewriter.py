@@ -35,6 +35,8 @@ class ModuleRewriter:
         self._options, self._card = options, card
         self._accepted: list[FusionGroup] = []
         self._skipped: list[Skipped] = []
+        self.has_given_up = False
+        """Whether a kernel failed to build, as it might not another time."""
         lookup = Lookup.everywhere(card, config_file(options))
         proposed: list[tuple[Fusion, Sequence[Annotation]]] = []
         for groups, skipped in surveys(self.module, options, lookup):
@@ -94,8 +96,8 @@ class ModuleRewriter:
             self._dump.module(stage, module)
 
     def _splice(self, graph: Graph, fusion: Fusion, replacement: Replacement) -> None:
-        beside = fusion.anchors[0]
-        self.module.splice(graph, fusion.inputs, fusion.outputs, replacement, beside, fusion.across)
+        arrays = fusion.inputs, fusion.outputs
+        self.module.splice(graph, *arrays, replacement, fusion.anchors, fusion.across)
 
     def _share_with_xla(self, graph: Graph, node: Node) -> None:
         """Has XLA's own dots read a kernel's input, where they would make a second copy of it."""
@@ -131,6 +133,7 @@ class ModuleRewriter:
         source, cause = group.anchor.locate(), _root_cause(error)
         if self._options.strict:
             raise BuildError(f"the fusion at {source} failed to build: {cause}") from error
+        self.has_given_up = True
         reason = f"its kernel failed to build: {cause}"
         if not any((s.source, s.reason) == (source, reason) for s in self._skipped):
             what = "dot" if dots else "norm"

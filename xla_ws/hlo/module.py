@@ -150,24 +150,25 @@ class Module:
         inputs: Sequence[Node],
         outputs: Sequence[Node],
         replacement: Replacement,
-        beside: Node,
+        anchors: Sequence[Node],
         across: MeshAxes = (),
     ) -> None:
         """Computes `outputs` as `replacement(*inputs)`. No input may depend on an output.
 
-        An output may be a new value, for a later call to read. If all are, the call is put
-        `beside` the given node. The replacement's all-reduces run `across` those axes.
+        An output may be a new value, for a later call to read. If all are, the call is put beside
+        the first of the `anchors` that it replaces. Its all-reduces run `across` those axes.
         """
-        values = self._readers[graph].values
+        reader, beside = self._readers[graph], anchors[0]
+        values = reader.values
         existing = [node for node in outputs if node in values]
         first = _earliest(self._operation(graph, node) for node in existing or [beside])
         with self._context, first.location, ir.InsertionPoint(first):
             function = self._function(replacement, graph.mesh, across)
             operands = [self._replaced.get(values[node], values[node]) for node in inputs]
             ends = [values[node] for node in (beside, *existing)]
-            covered = flow.between(operands, ends, self._made_by)
+            covered = flow.between(operands, ends, self._made_by) if reader.has_metadata else ()
             inherited = frontend.inheritable(covered)
-            for dot in (op for op in covered if op.name in walk.DOTS):
+            for dot in (self._operation(graph, x) for x in anchors if x.op == "dot"):
                 self._logits.note_fused(dot)
             call, results = self._call(graph, function, operands, inputs, outputs, across)
             for op in walk.collected(call, func.CallOp):

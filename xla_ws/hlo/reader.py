@@ -26,6 +26,8 @@ class BlockReader:
         """The value in the module that each node stands for."""
         self.pure: list[ir.Operation] = []
         """The operations that may be erased once nothing uses them."""
+        self.has_metadata = False
+        """Whether any operation has frontend attributes."""
         self._nodes: dict[ir.Value, Node] = {}
         self._seen: dict[Hashable, Node] = {}
         self._decoded_type = functools.cache(decode.shape_and_dtype)
@@ -35,6 +37,7 @@ class BlockReader:
 
     def _read(self, op: ir.Operation) -> None:
         operands = tuple(map(self._node, walk.inputs(op)))
+        self.has_metadata |= frontend.ATTRIBUTES in op.attributes
         if len(op.results) != 1:
             self._read_several(op, operands)
         elif meaning := self._meaning(op, operands):

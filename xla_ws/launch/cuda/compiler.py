@@ -14,7 +14,7 @@ import jax
 from xla_ws.emitters.ir.terms import Pointer
 from xla_ws.emitters.kernel import Descriptor, Kernel
 from xla_ws.launch.config import LaunchConfig
-from xla_ws.launch.cuda import cache, footprints, libraries, lowering
+from xla_ws.launch.cuda import cache, footprints, libraries, lowering, toolkit
 from xla_ws.launch.cuda.assembler import CAPABILITY, Assembly, assemble
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.targets.mma import WARP
@@ -56,6 +56,16 @@ def compile_kernel(kernel: Kernel) -> Binary:
                 ptx = _compile(kernel, source, settings, key)
                 cache.write(key, ptx)
             return Binary(**vars(ptx), **vars(assemble(ptx.ptx)))
+    finally:
+        libraries.prevent_leak_report()
+
+
+def toolchain() -> list[Any]:
+    """What a binary depends on, beside its kernel and the source of xla_ws."""
+    try:
+        tools = toolkit.ptxas(), *toolkit.installed("nvdisasm")
+        triton = _triton_state({**OPTIONS, "arch": f"sm{CAPABILITY}"})
+        return [*triton, *(tool.version for tool in tools)]
     finally:
         libraries.prevent_leak_report()
 
