@@ -8,8 +8,9 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import xla_ws
 from tests.support.harness import skip_if_the_plugin_is_foreign, spec
-from xla_ws import backend, rewriter
+from xla_ws import backend, module_cache, rewriter
 from xla_ws.errors import XlaWsWarning
+from xla_ws.fusion.matmul.matcher import MatmulMatcher
 from xla_ws.launch import build
 
 X = spec(256, 256)
@@ -49,9 +50,9 @@ def layer(x):
 
 
 def lowered(fn=layer, compiler_options=None, **options):
-    """It is traced anew, as in another process. The module names no caller's line."""
+    """It is traced anew, as in another process, and from another line at each call."""
     options = {"target": "h100", "force": True, **options}
-    with xla_ws.enabled(**options), jax._src.config.traceback_in_locations_limit(0):
+    with xla_ws.enabled(**options):
         jitted = jax.jit(lambda x: fn(x), compiler_options=compiler_options)
         return jitted.trace(X).lower(lowering_platforms=("cuda",)).as_text()
 
@@ -97,16 +98,31 @@ def test_a_damaged_entry_is_a_miss(folder, plans):
     assert lowered() == first and len(plans) == 2
 
 
-def test_a_kernel_that_failed_to_build_is_tried_again(folder, monkeypatch):
+@pytest.mark.parametrize("owner, name", [(build, "_build"), (MatmulMatcher, "match")])
+def test_a_fusion_that_an_error_cost_is_tried_again(folder, monkeypatch, owner, name):
     def fail(*_):
-        raise OSError("the disk is full")
+        raise MemoryError("no room")
 
-    with monkeypatch.context() as patch, pytest.warns(XlaWsWarning, match="disk is full"):
-        patch.setattr(build, "_build", fail)
+    with monkeypatch.context() as patch, pytest.warns(XlaWsWarning, match="no room"):
+        patch.setattr(owner, name, fail)
         assert "xla_ws_matmul" not in lowered()
     assert "xla_ws_matmul" in lowered()
 
 
-def test_nothing_is_kept_unless_jax_has_a_cache(plans):
-    skip_if_the_plugin_is_foreign()
-    assert lowered() == lowered() and len(plans) == 2
+def test_random_keys_need_not_be_read(folder, plans):
+    keys = jax.random.split(jax.random.key(0), 256)
+    for _ in range(2):
+        lowered(lambda x: (x @ x, jax.vmap(jax.random.uniform)(keys)), kinds="attention")
+    assert len(plans) == 1
+
+
+def test_nothing_is_kept_by_code_that_has_been_edited_since_its_import(folder, monkeypatch):
+    monkeypatch.setattr(module_cache, "_IMPORTED_AT", 0)
+    monkeypatch.setattr(module_cache, "_installation", module_cache._installation.__wrapped__)
+    lowered()
+    assert not list(folder.glob("xla_ws-*"))
+
+
+def test_nothing_is_kept_if_jaxs_cache_is_off(folder, plans):
+    with jax._src.config.enable_compilation_cache(False):
+        assert lowered() == lowered() and len(plans) == 2

@@ -161,7 +161,7 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
         message = f"xla_ws leaves a whole program to XLA after an internal error: {error!r}"
         warnings.warn(message, XlaWsWarning, stacklevel=1)
         return lowering.module
-    if slot and not rewriter.has_given_up:
+    if slot and not rewriter.has_met_an_error:
         slot.write(module)
     lowering.host_callbacks[:] = rewriter.module.host_callbacks
     for listener in _listeners.copy():

@@ -209,7 +209,7 @@ def host_callbacks(lowered: Any) -> list[Any]:
 
 
 def persistent_cache(device: Any) -> Any:
-    """JAX's store of bytes by key, or None. One that checks its contents takes only executables."""
+    """JAX's store of bytes by key, or None. While JAX checks its contents, it is for JAX alone."""
     values = jax.config.values
     is_on = values["jax_enable_compilation_cache"] and values["jax_compilation_cache_dir"]
     checks_contents = values["jax_compilation_cache_check_contents"]

@@ -12,15 +12,17 @@ import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from absl import logging
 from jax.extend.mlir import ir
 
 from xla_ws import jax_internals
-from xla_ws.hlo.canonicalize import constants
+from xla_ws.hlo.canonicalize import constants, normalize
 from xla_ws.jax_internals import Lowering
 from xla_ws.launch.cuda import compiler
 from xla_ws.launch.kinds import KINDS
@@ -28,6 +30,7 @@ from xla_ws.options import Options
 from xla_ws.targets.cards import Card
 
 _PACKAGES = "jax", "jaxlib", "jax-triton"
+_IMPORTED_AT = time.time()
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,8 @@ class Slot:
     opened_at: float = field(default_factory=time.monotonic)
 
     def read(self) -> ir.Module | None:
-        """No bytes stand for the original, in which nothing fused."""
-        with _trouble_as_a_miss():
+        """An empty entry means that nothing fused. Only simulated kernels add host callbacks."""
+        with _trouble_as_a_miss(f"read {self.key} from"):
             if (stored := self.cache.get(self.key)) is None:
                 return None
             bytecode = zlib.decompress(stored)
@@ -49,27 +52,28 @@ class Slot:
         return None
 
     def write(self, module: ir.Module) -> None:
-        """As in JAX, only the first process writes, and only what took long enough to make."""
-        least = jax.config.values["jax_persistent_cache_min_compile_time_secs"]
-        if jax.process_index() == 0 and time.monotonic() - self.opened_at >= least:
-            with _trouble_as_a_miss():
-                is_unchanged = module is self.original
-                bytecode = b"" if is_unchanged else jax_internals.module_to_bytecode(module)
-                self.cache.put(self.key, zlib.compress(bytecode, 1))
+        """As in JAX, only the first process writes, and only an entry that is worth its room."""
+        settings, seconds = jax.config.values, time.monotonic() - self.opened_at
+        if jax.process_index() or seconds < settings["jax_persistent_cache_min_compile_time_secs"]:
+            return
+        with _trouble_as_a_miss("write to"):
+            bytecode = b"" if module is self.original else jax_internals.module_to_bytecode(module)
+            entry = zlib.compress(bytecode, 1)
+            if len(entry) >= settings["jax_persistent_cache_min_entry_size_bytes"]:
+                self.cache.put(self.key, entry)
 
 
 def slot_for(lowering: Lowering, options: Options, card: Card) -> Slot | None:
-    """There is none if rewriting does more than give a module, or needs large constants read."""
+    """Simulating, tuning and dumping have effects beside the module, so they get none."""
     if options.simulate or options.tune or options.dump_to:
         return None
-    if (
-        sum(x.nbytes for x in jax_internals.constant_arguments(lowering.module))
-        > constants.MAX_BYTES
-    ):
-        return None
-    with _trouble_as_a_miss():
-        if cache := jax_internals.persistent_cache(lowering.device):
-            parts = map(hashlib.sha256, _all_that_decides(lowering, options, card))
+    with _trouble_as_a_miss("use"):
+        cache = jax_internals.persistent_cache(lowering.device)
+        hoisted = jax_internals.constant_arguments(lowering.module)
+        arrays = list(filter(constants.can_fetch, hoisted))
+        if cache and _installation() and sum(x.nbytes for x in arrays) <= constants.MAX_BYTES:
+            elements = (np.asarray(x).tobytes() for x in arrays)
+            parts = map(hashlib.sha256, chain(_all_that_decides(lowering, options, card), elements))
             digest = hashlib.sha256(b"".join(part.digest() for part in parts)).hexdigest()
             return Slot(cache, f"xla_ws-{digest}", lowering.module)
     return None
@@ -81,23 +85,32 @@ def _all_that_decides(lowering: Lowering, options: Options, card: Card) -> Itera
     yield options.configs.read_bytes() if options.configs else b""
     yield repr(compiler.toolchain()).encode()
     yield _installation()
-    yield jax_internals.module_to_bytecode(lowering.module)
-    yield from (
-        x.tobytes() for x in jax.device_get(jax_internals.constant_arguments(lowering.module))
-    )
+    yield _program(lowering.module)
+
+
+def _program(module: ir.Module) -> bytes:
+    """Its source locations count only if they do in JAX's own key."""
+    if not jax.config.values["jax_compilation_cache_include_metadata_in_key"]:
+        with module.context:
+            module = normalize.copy(module)
+            normalize.run_passes(module, "strip-debuginfo")
+    return bytes(jax_internals.module_to_bytecode(module))
 
 
 @functools.cache
 def _installation() -> bytes:
-    """Our source stands for our version, which an edited checkout does not change."""
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    """Our source stands for our version. It is empty if that is no longer the code that runs."""
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = [path.read_bytes() for path in paths]
+    if any(path.stat().st_ctime > _IMPORTED_AT for path in paths):
+        return b""
     versions = (importlib.metadata.version(name).encode() for name in _PACKAGES)
     return hashlib.sha256(b"\0".join((*versions, *sources))).digest()
 
 
 @contextlib.contextmanager
-def _trouble_as_a_miss() -> Iterator[None]:
+def _trouble_as_a_miss(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        logging.log_first_n(logging.WARNING, "xla_ws cannot use JAX's cache: %r", 1, error)
+        logging.log_first_n(logging.WARNING, "xla_ws cannot %s JAX's cache: %r", 1, action, error)

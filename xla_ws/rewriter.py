@@ -35,11 +35,11 @@ class ModuleRewriter:
         self._options, self._card = options, card
         self._accepted: list[FusionGroup] = []
         self._skipped: list[Skipped] = []
-        self.has_given_up = False
-        """Whether a kernel failed to build, as it might not another time."""
+        self.has_met_an_error = False
+        """Whether one has cost a fusion, in planning or in building. It might not another time."""
         lookup = Lookup.everywhere(card, config_file(options))
         proposed: list[tuple[Fusion, Sequence[Annotation]]] = []
-        for groups, skipped in surveys(self.module, options, lookup):
+        for groups, skipped in surveys(self.module, options, lookup, self._note_error):
             self._accepted += [group for group in groups if group.choices]
             self._skipped += skipped
             for group in (x for x in groups if x.is_configurable):
@@ -91,6 +91,9 @@ class ModuleRewriter:
         self._dump_module("2_spliced", module)
         return module
 
+    def _note_error(self) -> None:
+        self.has_met_an_error = True
+
     def _dump_module(self, stage: str, module: Any) -> None:
         if self._dump:
             self._dump.module(stage, module)
@@ -133,7 +136,7 @@ class ModuleRewriter:
         source, cause = group.anchor.locate(), _root_cause(error)
         if self._options.strict:
             raise BuildError(f"the fusion at {source} failed to build: {cause}") from error
-        self.has_given_up = True
+        self._note_error()
         reason = f"its kernel failed to build: {cause}"
         if not any((s.source, s.reason) == (source, reason) for s in self._skipped):
             what = "dot" if dots else "norm"

@@ -51,14 +51,15 @@ def plan(
     options: Options,
     accept: Accept,
     is_stored: IsStored | None = None,
+    on_error: Callable[[], None] = lambda: None,
 ) -> list[Skipped]:
     """Proposes the matchers' fusion groups to `accept`, and returns the anchors that are left.
 
-    Both refer to the nodes of `graph`, which does not change.
+    Both refer to the nodes of `graph`, which does not change. `on_error` hears of our own faults.
     """
     if graph.off_limits:
         return [Skipped.of(dot, graph.off_limits) for dot in _anchors(graph, _for_dots(matchers))]
-    return _Planner(graph, matchers, options, accept, is_stored).run()
+    return _Planner(graph, matchers, options, accept, is_stored, on_error).run()
 
 
 class _Planner:
@@ -69,8 +70,9 @@ class _Planner:
         options: Options,
         accept: Accept,
         is_stored: IsStored | None,
+        on_error: Callable[[], None],
     ) -> None:
-        self._is_stored = is_stored
+        self._is_stored, self._on_error = is_stored, on_error
         self._matchers, self._options, self._accept = matchers, options, accept
         self._contracted = contracted = ContractedGraph(graph)
         self._context = Context(
@@ -266,6 +268,7 @@ class _Planner:
             if self._options.strict:
                 error.add_note(f"xla_ws was planning the {anchor.op} at {source}.")
                 raise
+            self._on_error()
             reason = f"planning its fusion met an internal error: {error!r}"
             message = f"xla_ws gives up a fusion of the {anchor.op} at {source}, because {reason}"
             if message not in self._warned:

@@ -156,7 +156,7 @@ class Module:
         """Computes `outputs` as `replacement(*inputs)`. No input may depend on an output.
 
         An output may be a new value, for a later call to read. If all are, the call is put beside
-        the first of the `anchors` that it replaces. Its all-reduces run `across` those axes.
+        `anchors[0]`. It replaces all the `anchors`, and its all-reduces run `across` those axes.
         """
         reader, beside = self._readers[graph], anchors[0]
         values = reader.values

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,13 +83,13 @@ class FusionGroup:
 
 
 def surveys(
-    module: Module, options: Options, lookup: Lookup
+    module: Module, options: Options, lookup: Lookup, on_error: Callable[[], None] = lambda: None
 ) -> list[tuple[list[FusionGroup], list[Skipped]]]:
     """Plans each graph, and again if two copies of some f32 scores would not agree."""
     if lookup.obeys_attributes:
         lookup = dataclasses.replace(lookup, digests=old_digests.find(module, options))
     while True:
-        plans = [survey(module, graph, options, lookup) for graph in module.graphs]
+        plans = [_survey(module, graph, options, lookup, on_error) for graph in module.graphs]
         taken = [group for groups, _ in plans for group in groups if group.choices]
         fused = _f32_dots(taken, options)
         as_attention = _f32_dots(filter(_chains_dots, taken), options)
@@ -106,8 +106,8 @@ def _chains_dots(group: FusionGroup) -> bool:
     return any(x.spec.expression.of_type(ChainedDot) for x in group.fusions)
 
 
-def survey(
-    module: Module, graph: Graph, options: Options, lookup: Lookup
+def _survey(
+    module: Module, graph: Graph, options: Options, lookup: Lookup, on_error: Callable[[], None]
 ) -> tuple[list[FusionGroup], list[Skipped]]:
     """Every group that was tried on a graph, taken or not, and the dots that are left to XLA."""
     groups = []
@@ -139,7 +139,9 @@ def survey(
         return lookup.find(fusion, lookup.annotations(fusion, attribute_of)) is not None
 
     has_entries = lookup.own or any(attribute_of(x) for x in graph.nodes if x.is_dot)
-    return groups, plan(graph, MATCHERS, options, accept, is_stored if has_entries else None)
+    return groups, plan(
+        graph, MATCHERS, options, accept, is_stored if has_entries else None, on_error
+    )
 
 
 def _check_scaled_f16(module: Module, graph: Graph, dot: Node) -> None:

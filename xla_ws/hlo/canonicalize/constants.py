@@ -48,12 +48,17 @@ def _arguments(module: ir.Module) -> list[ir.Value]:
     return [argument for argument, attributes in pairs if "jax.const" in attributes]
 
 
+def can_fetch(value: Any) -> bool:
+    """An array of random keys has no elements to read, and another host's part is out of reach."""
+    if not isinstance(value, jax.Array):
+        return True
+    is_of_keys = jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+    return not is_of_keys and value.is_fully_addressable
+
+
 def _is_readable(value: Any, argument: ir.Value) -> bool:
-    """An array of random keys is not readable, nor is one of which another host has a part."""
     shape, dtype = decode.array_type(argument)
-    if isinstance(value, jax.Array) and not value.is_fully_addressable:
-        return False
-    return dtype != decode.UNHANDLED and np.shape(value) == shape
+    return can_fetch(value) and dtype != decode.UNHANDLED and np.shape(value) == shape
 
 
 def _is_wanted(argument: ir.Value, boundaries: Boundaries) -> bool:
