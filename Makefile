@@ -13,6 +13,7 @@ SPELLINGS := \
 	$(addprefix $(call tests,attention_backward)::test_, \
 		softmax_with_its_custom_jvp at_full_size_it_fuses_by_default_and_in_place) \
 	$(call tests,packed_projections)::test_xla_only_converts_dq \
+	$(call tests,tied_embeddings)::test_a_step_stores_no_gradient_in_f32 \
 	$(call tests,attention_forms)::test_every_dot_fuses_and_no_scores_reach_memory \
 	$(addprefix $(call tests,cross_entropy)::test_, \
 		each_program_meets_the_contract each_spelling_and_its_gradient_meet_the_contract) \

@@ -25,7 +25,7 @@ from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.overview import census, outline
 from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.regions import barriers, edit, opening
-from xla_ws.hlo.routing import combine, moves
+from xla_ws.hlo.routing import combine, embeddings, moves
 from xla_ws.hlo.safeguards import alignment
 from xla_ws.hlo.safeguards.logits import LogitCopies
 from xla_ws.hlo.safeguards.magnified import MagnifiedDots
@@ -328,6 +328,7 @@ class Module:
         softmaxes.prepare(block)
         if mesh and mesh.free:
             return LocalReader(block, mesh, self._meshes)
+        embeddings.gather_gradients(block)
         if walk.named(block, walk.CHLO_RAGGED_DOT):
             moves.rewrite(block)
             combine.rewrite(block)

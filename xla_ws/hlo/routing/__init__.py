@@ -1,1 +1,1 @@
-"""Rewrites the gathers and scatters that route tokens to and from a ragged dot."""
+"""Rewrites the gathers and scatters that move the rows of tokens, for experts and embeddings."""

@@ -24,7 +24,20 @@ def taken(source: ir.Value, indices: ir.Value) -> ir.Value:
 def inverse(permutation: ir.Value) -> ir.Value:
     """Where each number is. One scatter finds that, in a tenth of a sort's time."""
     permutation = flat(permutation)
-    numbers = stablehlo.ScatterDimensionNumbers.get(
+    positions = _positions(permutation)
+    indices, is_unique = _as_vectors(permutation), ir.BoolAttr.get(True)
+    return build.scatter(None, positions, indices, positions, _into_a_vector(), is_unique)
+
+
+def first_positions(numbers: ir.Value, stop: int) -> ir.Value:
+    """Where a vector first has each number below `stop`. Where it has none, that is its length."""
+    absent = build.full(decode.size(numbers), numbers, [stop])
+    indices, positions = _as_vectors(numbers), _positions(numbers)
+    return build.scatter("minimum", absent, indices, positions, _into_a_vector())
+
+
+def _into_a_vector() -> ir.Attribute:
+    return stablehlo.ScatterDimensionNumbers.get(
         update_window_dims=[],
         inserted_window_dims=[0],
         input_batching_dims=[],
@@ -32,9 +45,6 @@ def inverse(permutation: ir.Value) -> ir.Value:
         scattered_dims_to_operand_dims=[0],
         index_vector_dim=1,
     )
-    positions = _positions(permutation)
-    indices, is_unique = _as_vectors(permutation), ir.BoolAttr.get(True)
-    return build.scatter(None, positions, indices, positions, numbers, is_unique)
 
 
 def argsorted(keys: ir.Value) -> ir.Value:
