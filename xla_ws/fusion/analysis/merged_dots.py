@@ -21,9 +21,9 @@ def to_keep_apart(
     dots = dict.fromkeys(dot for dot in left_to_xla if dot.op == "dot")
     for dot in dots:
         for side in (0, 1):
-            other = dot_nodes.origin(dot.factors[1 - side])
+            others = dot_nodes.lineage(dot.factors[1 - side])
             is_sliced = dot.bytes >= _FILLS_THE_CARD and _is_read(dot, inputs)
-            is_concatenated = other.bytes >= _FILLS_THE_CARD and other in outputs
+            is_concatenated = any(x.bytes >= _FILLS_THE_CARD and x in outputs for x in others)
             if (is_sliced or is_concatenated) and _has_a_sibling(dot, side, dots):
                 yield dot, side
 

@@ -100,7 +100,7 @@ def baseline_of(
     """It takes the `inputs` to be in memory. `copies.py` accounts for those that are not."""
     gemms = tuple(_gemm_of_views(dot, fused) for dot in fused)
     read = sum(load.bytes for load in expression.of_type(Load).values())
-    if _fits_cublas(expression):
+    if _fits_cublas(expression) and not _has_a_bias_by_heads(expression, inputs, fused[0]):
         return XlaBaseline(gemms, read, epilogue_is_a_kernel=False)
 
     read += sum(dot.bytes for dot in fused)
@@ -127,6 +127,12 @@ def _gemm_of_views(dot: Node, fused: Sequence[Node]) -> Gemm:
         x.bytes - min(y.size for y in dot_nodes.lineage(x)) * x.dtype.itemsize for x in dot.factors
     )
     return replace(gemm, bytes=gemm.bytes - sum(repeated))
+
+
+def _has_a_bias_by_heads(expression: Expression, inputs: Sequence[Node], dot: Node) -> bool:
+    """XLA hands cuBLAS a bias only if it is a vector or has the shape of the result."""
+    arrays = (inputs[load.input] for load in expression.of_type(Load).values())
+    return any(max(x.shape, default=1) < x.size < dot.size for x in arrays)
 
 
 def _fits_cublas(expression: Expression) -> bool:
