@@ -66,7 +66,7 @@ def namespace(machine: Machine) -> dict[str, Any]:
         "async_copy": SimpleNamespace(
             async_load=machine.gather, mbarrier_arrive=machine.arrive_after_gathers
         ),
-        "gluon": SimpleNamespace(jit=lambda function: function),
+        "gluon": SimpleNamespace(jit=lambda f: f, constexpr_function=lambda f: f),
         "libdevice": registers.Libdevice(),
         "tl": SimpleNamespace(PropagateNan=SimpleNamespace(ALL=True)),
     }

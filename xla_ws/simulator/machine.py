@@ -118,8 +118,12 @@ class Machine:
             barrier.arrive(self._current.clock, expected_bytes)
             self._current.clock[self._current] += 1
 
-    def inline_asm(self, text: str, constraints: str, args: Sequence[Any]) -> Waiting | None:
-        """A wait or an arrival by each warp. Here a partition's warps run as one."""
+    def inline_asm(
+        self, text: Any, constraints: object, args: Sequence[Any], result: object = None
+    ) -> Waiting | Tensor | None:
+        """A vote, a wait or an arrival by each warp. Here a partition's warps run as one."""
+        if callable(text):
+            return Tensor(values(*args).any())
         if "mbarrier.try_wait" in text:
             return Waiting(*args)
         barrier, pred = args

@@ -194,6 +194,9 @@ def inline_asm(
     if others := {x.dtype.numpy.name for x in args if isinstance(x, Tensor)} - {wanted}:
         raise SimulationError(f"`{text}` takes {wanted}, and is given {others.pop()}")
     instruction = next(_INSTRUCTIONS[word] for word in text.split() if word in _INSTRUCTIONS)
+    if len(args) == 2 and text.startswith("cvt"):  # Two values share a register.
+        halves = instruction(np.stack([values(x) for x in args], -1))
+        return Tensor(halves.view(dtype.numpy)[..., 0])
     return lifted(instruction)(*args).to(dtype)
 
 

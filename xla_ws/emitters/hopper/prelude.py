@@ -32,6 +32,21 @@ def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) ->
     return gl.inline_asm(text, "r,b,~{memory}", [barrier, gl.to_tensor(pred)])
 
 
+@gluon.constexpr_function
+def vote_any(outputs: tuple[tuple[str, ...], ...], inputs: tuple[tuple[str, ...], ...]) -> str:
+    first, *others = inputs[0]
+    merges = "".join(f"or.pred own, own, {x}; " for x in others)
+    vote = f"vote.sync.any.pred {outputs[0][0]}, own, -1;"
+    return f"{{ .reg .pred own; mov.pred own, {first}; {merges}{vote} }}"
+
+
+@gluon.jit
+def any_within(x: gl.tensor, stop: gl.constexpr, rows: gl.tensor) -> gl.tensor:
+    """Whether `0 <= x < stop` in any row that this warp holds. Other warps may answer otherwise."""
+    is_within = (x + 0 * rows).to(gl.uint32) < stop
+    return gl.inline_asm(vote_any, ("=b", "b"), [is_within], gl.int1)
+
+
 @gluon.jit
 def clamped_index(x: gl.tensor, last: gl.constexpr) -> gl.tensor:
     if x.dtype.primitive_bitwidth < 32:
@@ -180,6 +195,27 @@ def to_bf16x2(x: gl.tensor) -> gl.tensor:
 def to_f16x2(x: gl.tensor) -> gl.tensor:
     text: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(text, "=r,f,f", [x], gl.float16, True, 2)
+
+
+@gluon.jit
+def to_words(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Rounds a tile to 16 bits, two columns to a register. A loop would not pair them itself."""
+    even, odd = gl.split(x.reshape([x.shape[0], x.shape[1] // 2, 2]))
+    to_bf16: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    text: gl.constexpr = to_bf16 if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(text, "=r,f,f", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def from_words(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """The tile that `to_words` has rounded, in f32."""
+    if dtype == gl.bfloat16:
+        even = (words << 16).to(gl.float32, bitcast=True)
+        odd = (words & -0x10000).to(gl.float32, bitcast=True)
+    else:
+        even = words.to(gl.int16).to(dtype, bitcast=True).to(gl.float32)
+        odd = (words >> 16).to(gl.int16).to(dtype, bitcast=True).to(gl.float32)
+    return gl.join(even, odd).reshape([words.shape[0], 2 * words.shape[1]])
 
 
 @gluon.jit

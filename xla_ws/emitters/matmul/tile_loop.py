@@ -8,13 +8,20 @@
             epilogue(acc[subtile])
 
 The tensor cores would idle through the epilogue. So its last subtiles can be deferred: they wait in
-registers, and run one to a step under the first MMAs of the CTA's next tile.
+registers, and run one to a step under the first MMAs of the CTA's next tile. Where the program
+rounds the dot to 16 bits they wait in those, and then there is room for the whole tile.
 
 With no dot there is no main loop, and the epilogue is a pass over memory.
 """
 
 from xla_ws.dtypes import F32
-from xla_ws.emitters.hopper.register_tiles import every_other, split_columns, subtile_of
+from xla_ws.emitters.hopper.register_tiles import (
+    every_other,
+    from_words,
+    relabelled,
+    split_columns,
+    to_words,
+)
 from xla_ws.emitters.ir.program import Block, If, Let, Loop, MmaWait, Program, Put, substitute
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, Zeros, call
 from xla_ws.emitters.matmul import main_loop, tiling
@@ -59,6 +66,8 @@ class TileLoop:
         self._accumulators = main_loop.accumulators(phases[0], p) if phases else {}
         self._interleaved = phases[0].interleaved if phases else {}
 
+        self._waits_in = tiling.rounded_type(spec) if self._deferred else None
+
         named = _for_epilogue if self._deferred else lambda x: x
         self.epilogue_tile = scheduler.tile(named)
         """A deferred epilogue is a tile behind the main loop, so it has coordinates of its own."""
@@ -77,21 +86,29 @@ class TileLoop:
             for i in phase.dots:
                 evaluator.bind(i, pointwise.constant(Constant("-0.0", F32)))
         for i, product in self.products(evaluator).items():
-            evaluator.bind(i, product * _UNIT if self._spec.is_scaled else product)
+            value = product * _UNIT if self._spec.is_scaled else product
+            if self._waits_in:
+                evaluator.bind(tiling.rounding_of(self._spec.expression, i), value, is_rounded=True)
+            else:
+                evaluator.bind(i, value)
 
     def products(self, evaluator: Evaluator) -> dict[Id, Value]:
         """The current subtile of each dot, as its MMAs leave it."""
         if self._interleaved:
             (acc,) = self._accumulators
-            both = call("{0}[{1}]", _subtiles(acc), SUBTILE)
+            both = self._subtile(acc, SUBTILE)
             return {
                 i: every_other(both, n, evaluator.fragment) for i, n in self._interleaved.items()
             }
         return {
-            i: subtile_of(_subtiles(acc), SUBTILE + n * evaluator.subtiles, evaluator.fragment)
+            i: relabelled(self._subtile(acc, SUBTILE + n * evaluator.subtiles), evaluator.fragment)
             for acc, dots in self._accumulators.items()
             for n, i in enumerate(dots)
         }
+
+    def _subtile(self, acc: Var, number: Value) -> Value:
+        subtile = call("{0}[{1}]", _subtiles(acc), number)
+        return from_words(subtile, self._waits_in) if self._waits_in else subtile
 
     def store_partial(self, tile: Tile, result: Result, value: Value) -> Put:
         """Stores one tile's part of a reduction along the columns. XLA merges the parts."""
@@ -177,14 +194,12 @@ class TileLoop:
         )
 
     def _split(self) -> Block:
-        per_dot = self._p.tile_n // self._p.piece
-        return tuple(
-            Let(
-                _subtiles(acc),
-                split_columns(acc, per_dot if self._interleaved else per_dot * len(dots)),
-            )
-            for acc, dots in self._accumulators.items()
-        )
+        per_dot, statements = self._p.tile_n // self._p.piece, []
+        for acc, dots in self._accumulators.items():
+            tile = to_words(acc, self._waits_in) if self._waits_in else acc
+            count = per_dot if self._interleaved else per_dot * len(dots)
+            statements.append(Let(_subtiles(acc), split_columns(tile, count)))
+        return tuple(statements)
 
 
 def _for_epilogue(coordinate: Var) -> Var:

@@ -1,7 +1,10 @@
 """Statements that evaluate an expression on a tile, one subtile of its columns at a time."""
 
+import contextlib
+from collections.abc import Iterator
+
 from xla_ws import dtypes
-from xla_ws.emitters.ir.program import Copy, Let, Statement
+from xla_ws.emitters.ir.program import Copy, If, Let, Statement
 from xla_ws.emitters.ir.terms import (
     Arange,
     Buffer,
@@ -73,9 +76,9 @@ class Evaluator:
         """Copies of the vectors along the columns, which serve all the subtiles."""
         self.per_subtile: list[Statement] = [columns]
 
-    def bind(self, i: Id, value: Value, varies: bool = True) -> None:
+    def bind(self, i: Id, value: Value, varies: bool = True, is_rounded: bool = False) -> None:
         """Supplies the value of a dot or a reduction, in the current subtile if it `varies`."""
-        if i in self.expression.rounded:
+        if i in self.expression.rounded and not is_rounded:
             instruction = self.expression[i]
             rounded = pointwise.rounded_dot if isinstance(instruction, Dot) else pointwise.rounded
             value = rounded(value, instruction.dtype)
@@ -103,6 +106,36 @@ class Evaluator:
         selected = call(f"gl.where({{0}}, {{1}}, {fill})", in_bounds, value)
         self.per_subtile.append(Let(variable, selected))
         return variable
+
+    def in_first_column(self, i: Id) -> Value:
+        """The value there of arithmetic on iotas, and on what is the same in all columns."""
+        instruction, columns = self.expression[i], self.tile.columns
+        if self.expression.axes[i].isdisjoint(columns.axes):
+            return self.value(i)
+        if isinstance(instruction, Iota):
+            positions = {**self.tile.positions, columns.axes: self._first_column}
+            return call("gl.cast({0}, gl.int32)", linearize(instruction.index, positions))
+        assert isinstance(instruction, Operation)
+        return pointwise.applied(self.expression, i, [*map(self.in_first_column, instruction.args)])
+
+    @contextlib.contextmanager
+    def branch(self, condition: Value, root: Id) -> Iterator[None]:
+        """Puts the subtile's new statements, which evaluate `root`, under a condition.
+
+        Warps may differ in the condition. So the loads, which they all take part in, come first.
+        """
+        needed = self.expression.upstream([root], stop=self._values)
+        for i in sorted(needed.intersection(self.expression.of_type(Load))):
+            self.value(i)
+        outside, known, self.per_subtile = self.per_subtile, set(self._varying), []
+        if isinstance(last := outside[-1], If) and last.condition == condition:
+            self.per_subtile += last.body
+            outside.pop()
+        yield
+        outside.append(If(condition, tuple(self.per_subtile)))
+        for i in self._varying - known:
+            del self._values[i]
+        self.per_subtile, self._varying = outside, known
 
     def _varies(self, i: Id) -> bool:
         """Whether an instruction's value differs from one subtile to the next."""

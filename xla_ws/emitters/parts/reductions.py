@@ -2,8 +2,9 @@
 
 from xla_ws.emitters.hopper.register_tiles import column_of, row_maximum, row_sum
 from xla_ws.emitters.ir.program import Block, Let
-from xla_ws.emitters.ir.terms import Value, Var, call
+from xla_ws.emitters.ir.terms import Arange, Value, Var, call
 from xla_ws.emitters.parts.evaluator import Evaluator
+from xla_ws.fusion.ir import one_hots
 from xla_ws.fusion.ir.instructions import AnyTrue, BlockMax, Id, Max, Reduction, Sum
 
 MINUS_INFINITY = "float('-inf')"
@@ -40,6 +41,21 @@ class RowReductions:
 
     def update(self, i: Id, correction: Value = 1) -> None:
         """Has each subtile join a reduction. A sum so far is first multiplied by `correction`."""
+        evaluator, term = self._evaluator, self._reductions[i].args[0]
+        one_hot = one_hots.find(evaluator.expression, term, evaluator.tile.columns.axes)
+        if one_hot and isinstance(self._reductions[i], Sum) and correction == 1:
+            with evaluator.branch(self._has_a_label(one_hot), term):
+                self._update(i, correction)
+        else:
+            self._update(i, correction)
+
+    def _has_a_label(self, one_hot: one_hots.OneHot) -> Value:
+        """Whether the subtile has that of any row of this warp. Of a large vocabulary, few do."""
+        evaluator, fragment = self._evaluator, self._evaluator.fragment
+        column = evaluator.value(one_hot.label) - evaluator.in_first_column(one_hot.position)
+        return call("any_within({0}, {1}, {2})", column, fragment.columns, Arange(fragment, 0))
+
+    def _update(self, i: Id, correction: Value) -> None:
         reduction, running = self._reductions[i], self.running[i]
         terms = self.terms(reduction.args[0], type(reduction))
         if isinstance(reduction, Sum):
