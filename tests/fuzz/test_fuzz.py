@@ -73,7 +73,7 @@ def test_random_programs_that_generate_meet_the_contract():
 
 def test_random_programs_with_norms_meet_the_contract():
     kinds, attempt = set(), functools.partial(campaign.attempt, norms=True)
-    for outcome in campaign.outcomes(range(3), workers=1, limit=300, task=attempt):
+    for outcome in campaign.outcomes([0, 1, 173], workers=1, limit=300, task=attempt):
         assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, norms=True)}"
         kinds |= outcome.kinds
     assert "rowwise" in kinds

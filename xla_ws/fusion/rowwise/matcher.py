@@ -74,7 +74,7 @@ def _fusion(grown: Cluster, context: Context) -> Fusion | None:
         contracted=(),
         operand_type=F16,
     )
-    if not _uses_a_row_sum(spec) or not _runs_along_rows(spec):
+    if not (_uses_a_row_sum(spec) and _stores_each_row(spec) and _runs_along_rows(spec)):
         return None
     baseline = baseline_of(grown, spec.bytes)
     return Fusion(spec, (), found.inputs, grown.outputs, baseline, row_sums=tuple(grown.row_sums))
@@ -84,6 +84,12 @@ def _uses_a_row_sum(spec: RowwiseSpec) -> bool:
     """Otherwise XLA needs only one pass too."""
     row_sums = (i for i in spec.expression.of_type(Sum) if not spec.has_columns(i))
     return any(map(spec.has_columns, spec.expression.downstream(row_sums)))
+
+
+def _stores_each_row(spec: RowwiseSpec) -> bool:
+    """Only a column sum may be the same for several rows, or CTAs would store it many times."""
+    pieces = (x for y in spec.results for x in spec.pieces(y) if not spec.is_column_sum(x.id))
+    return all(set(spec.rows) <= set(x.index.axes) for x in pieces)
 
 
 def _runs_along_rows(spec: RowwiseSpec) -> bool:
