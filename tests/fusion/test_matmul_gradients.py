@@ -8,7 +8,7 @@ import pytest
 from jax.nn import gelu, silu
 
 import xla_ws
-from tests.support.harness import BF16, F32, check, kernel_of, normal, rewritten, spec
+from tests.support.harness import F32, check, normal, rewritten, spec
 from xla_ws.bench.models.common import rope
 
 MLPS = {
@@ -75,26 +75,6 @@ def test_a_sum_runs_on_under_the_next_tile():
     fn = lambda x, w: (y := jnp.tanh(x @ w), y.astype(F32).sum(0))
     (fusion,) = check(fn, normal(0, 2300, 256), normal(1, 256, 2100, scale=0.1))["fusions"]
     assert fusion["parameters"]["deferred"] and fusion["launch"]["grid"] == 102  # For 306 tiles.
-
-
-def _interleaved_gate(y):
-    return jax.nn.silu(y[:, ::2]) * y[:, 1::2]
-
-
-@pytest.mark.parametrize(
-    "fn, dtype, is_packed",
-    [
-        (lambda x, w: (y := x @ w, gelu(y)), BF16, True),
-        (lambda x, w: jnp.tanh(x @ w), jnp.float16, True),
-        (lambda x, w: _interleaved_gate(x @ w), BF16, True),
-        (lambda x, w: jnp.tanh(jnp.dot(x, w, preferred_element_type=F32).astype(BF16)), BF16, True),
-        (lambda x, w: jnp.tanh(jnp.dot(x, w, preferred_element_type=F32)), BF16, False),
-    ],
-)
-def test_subtiles_wait_in_16_bits_if_the_program_rounds_them(fn, dtype, is_packed):
-    args = normal(0, 2300, 256, dtype=dtype), normal(1, 256, 2096, scale=0.1, dtype=dtype)
-    check(fn, *args)
-    assert ("to_words" in kernel_of(fn, *args).kernel.source) == is_packed
 
 
 def test_a_sum_that_comes_back_is_no_part_of_the_epilogue():

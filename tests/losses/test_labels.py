@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import xla_ws
-from tests.support.harness import F32, fused, normal
+from tests.support import losses
+from tests.support.harness import F32, UNCAPPED, check, fused, normal
 
 TOKENS, WORDS = 200, 1100
 
@@ -41,7 +42,17 @@ def test_every_label_is_found(name):
     labels = np.full(TOKENS, 5, np.int32)
     labels[3::17] = 63, 64, 255, 256, 511, 700, 1023, 1024, WORDS - 1, WORDS, -100, 2**31 - 1
     args = normal(0, TOKENS, 64), normal(1, 64, WORDS, scale=0.2), jnp.asarray(labels)
-    losses, _ = fused(loss, *args, kinds="cross_entropy")
-    np.testing.assert_allclose(losses, loss(*args), rtol=1e-4, atol=1e-3)
+    each, _ = fused(loss, *args, kinds="cross_entropy")
+    np.testing.assert_allclose(each, loss(*args), rtol=1e-4, atol=1e-3)
     (fusion,) = xla_ws.inspect(loss, *args, force=True, kinds="cross_entropy").fusions
     assert ("any_within" in fusion.bound.kernel.source) == (name in PICKS)
+
+
+def test_labels_are_found_under_the_next_tile():
+    def loss(x, w, labels):
+        return losses.integer_labels((x @ w).astype(F32), labels).sum()
+
+    labels = jax.random.randint(jax.random.key(0), (1100,), 0, 4200)
+    args = normal(0, 1100, 520), normal(1, 520, 4200, scale=0.05), labels
+    forward, _ = check(jax.value_and_grad(loss), *args, cap=UNCAPPED)["fusions"]
+    assert forward["parameters"]["deferred"]

@@ -65,7 +65,8 @@ def compiled(
     bound = family_of(spec).bind(spec, parameters, card)
     binary = compiler.compile_kernel(bound.kernel)
     leaner = parameters.with_fewer_registers()
-    if leaner and (binary.spilled_bytes or binary.warnings or binary.hazard):
+    spills = binary.spilled_bytes > parameters.HARMLESS_SPILL
+    if leaner and (spills or binary.warnings or binary.hazard):
         return compiled(spec, leaner, card)
     return bound, _checked(binary)
 

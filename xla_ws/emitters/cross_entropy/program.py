@@ -13,8 +13,6 @@ from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.program import check_range
 from xla_ws.emitters.matmul.tile_loop import TileLoop
 from xla_ws.emitters.parts.arguments import Arguments
-from xla_ws.emitters.parts.epilogue import Epilogue
-from xla_ws.emitters.parts.evaluator import Evaluator
 from xla_ws.emitters.parts.softmax import OnlineSoftmax
 from xla_ws.emitters.parts.tile import Tile
 from xla_ws.errors import ParameterError
@@ -28,14 +26,12 @@ def emit(spec: CrossEntropySpec, p: MatmulParameters, sms: int) -> tuple[Program
     _check(spec, p)
     loop = TileLoop(spec, p, sms)
     tile = _with_group(loop.epilogue_tile, spec.grouped)
-    epilogue = Epilogue(spec.expression, loop.arguments, tile, p.piece)
-    loop.bind_dots(epilogue)
+    epilogue = loop.epilogue(tile)
 
     first_pass: Block = ()
     maxima = spec.expression.of_type(BlockMax)
     for i, maximum in maxima.items():
-        evaluator = Evaluator(spec.expression, loop.arguments, tile, p.piece, prefix="u")
-        loop.bind_dots(evaluator)
+        evaluator = loop.epilogue(tile, prefix="u")
         first_pass = block_max.first_pass(evaluator, maximum.args[0], loop.in_bounds)
         epilogue.bind(i, block_max.VALUE)
         epilogue.bind(maximum.args[0], block_max.LOGITS)

@@ -207,7 +207,7 @@ def to_words(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def from_words(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+def from_words(words: gl.tensor, dtype: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
     """The tile that `to_words` has rounded, in f32."""
     if dtype == gl.bfloat16:
         even = (words << 16).to(gl.float32, bitcast=True)
@@ -215,7 +215,8 @@ def from_words(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     else:
         even = words.to(gl.int16).to(dtype, bitcast=True).to(gl.float32)
         odd = (words >> 16).to(gl.int16).to(dtype, bitcast=True).to(gl.float32)
-    return gl.join(even, odd).reshape([words.shape[0], 2 * words.shape[1]])
+    both = gl.join(even, odd).reshape([words.shape[0], 2 * words.shape[1]])
+    return gl.convert_layout(both, layout, assert_trivial=True)
 
 
 @gluon.jit

@@ -1,6 +1,5 @@
 """Gluon for whole tiles in registers: their layouts, their subtiles and their rows."""
 
-from xla_ws.dtypes import DType, gluon_name
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, call
 
 
@@ -26,15 +25,6 @@ def split_columns(tile: Value, count: int) -> Value:
 def subtile_of(subtiles: Value, number: Value, fragment: Fragment) -> Value:
     """One of those that `split_columns` gives."""
     return relabelled(call("{0}[{1}]", subtiles, number), fragment)
-
-
-def to_words(tile: Value, dtype: DType) -> Value:
-    """Rounds a tile to 16 bits. The result has half the columns, in half the registers."""
-    return call(f"to_words({{0}}, {gluon_name(dtype)})", tile)
-
-
-def from_words(words: Value, dtype: DType) -> Value:
-    return call(f"from_words({{0}}, {gluon_name(dtype)})", words)
 
 
 def every_other(tile: Value, first: int, fragment: Fragment) -> Value:

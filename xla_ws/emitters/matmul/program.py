@@ -20,8 +20,7 @@ def emit(
     spec: MatmulSpec, p: MatmulParameters, sms: int, scheduler: type[TileScheduler] = TileScheduler
 ) -> tuple[Program, Arguments]:
     loop = TileLoop(spec, p, sms, scheduler)
-    epilogue = Epilogue(spec.expression, loop.arguments, loop.epilogue_tile, p.piece)
-    loop.bind_dots(epilogue)
+    epilogue = loop.epilogue(loop.epilogue_tile)
     for result, placed in loop.tiling.outputs.items():
         epilogue.store(result, placed)
 

@@ -8,23 +8,17 @@
             epilogue(acc[subtile])
 
 The tensor cores would idle through the epilogue. So its last subtiles can be deferred: they wait in
-registers, and run one to a step under the first MMAs of the CTA's next tile. Where the program
-rounds the dot to 16 bits they wait in those, and then there is room for the whole tile.
+registers, and run one to a step under the first MMAs of the CTA's next tile. If they can wait
+in 16 bits (see `packed`), there is room for them all.
 
 With no dot there is no main loop, and the epilogue is a pass over memory.
 """
 
 from xla_ws.dtypes import F32
-from xla_ws.emitters.hopper.register_tiles import (
-    every_other,
-    from_words,
-    relabelled,
-    split_columns,
-    to_words,
-)
+from xla_ws.emitters.hopper.register_tiles import every_other, split_columns, subtile_of
 from xla_ws.emitters.ir.program import Block, If, Let, Loop, MmaWait, Program, Put, substitute
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, Zeros, call
-from xla_ws.emitters.matmul import main_loop, tiling
+from xla_ws.emitters.matmul import main_loop, packed, tiling
 from xla_ws.emitters.matmul.main_loop import K
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.scheduler import TILE, TileScheduler
@@ -45,7 +39,7 @@ _UNIT, TWO_OVER_LIMIT, MAY_CANCEL = Var("unit"), Var("two_over_limit"), Var("may
 
 
 class TileLoop:
-    """An emitter makes an `Epilogue` on `epilogue_tile`, binds its dots and asks for `program`."""
+    """An emitter gets an `epilogue`, tells it what to store, and asks for `program`."""
 
     def __init__(
         self,
@@ -65,8 +59,9 @@ class TileLoop:
         ]
         self._accumulators = main_loop.accumulators(phases[0], p) if phases else {}
         self._interleaved = phases[0].interleaved if phases else {}
-
-        self._waits_in = tiling.rounded_type(spec) if self._deferred else None
+        self._packed: packed.PackedTile | None = None
+        if self._deferred and packed.waiting_values(spec):
+            self._packed = packed.PackedTile(spec, p.tile_n // p.piece, self._deferred)
 
         named = _for_epilogue if self._deferred else lambda x: x
         self.epilogue_tile = scheduler.tile(named)
@@ -79,36 +74,39 @@ class TileLoop:
         local = SUBTILE * self._p.piece + Arange(Fragment(self._p.tile_m, self._p.piece), 1)
         return self.epilogue_tile.columns.in_bounds_at(local)
 
-    def bind_dots(self, evaluator: Evaluator) -> None:
+    def epilogue(self, tile: Tile, prefix: str = "v") -> Epilogue:
+        """One whose dots are bound. `tile` is the `epilogue_tile`, with any further positions."""
+        is_rolled = self._packed is not None and self._packed.is_rolled
+        expression, width = self._spec.expression, self._p.piece
+        epilogue = Epilogue(expression, self.arguments, tile, width, prefix, is_rolled=is_rolled)
+        if self._packed:
+            self._packed.bind(epilogue)
+        else:
+            self._bind_dots(epilogue)
+        return epilogue
+
+    def _bind_dots(self, evaluator: Evaluator) -> None:
         # The later terms of a sum of dots are in the first one's accumulator. Each of them counts
         # as -0.0, whose addition compiles to nothing.
         for phase in self.tiling.phases[1:]:
             for i in phase.dots:
                 evaluator.bind(i, pointwise.constant(Constant("-0.0", F32)))
         for i, product in self.products(evaluator).items():
-            value = product * _UNIT if self._spec.is_scaled else product
-            if self._waits_in:
-                evaluator.bind(tiling.rounding_of(self._spec.expression, i), value, is_rounded=True)
-            else:
-                evaluator.bind(i, value)
+            evaluator.bind(i, product * _UNIT if self._spec.is_scaled else product)
 
     def products(self, evaluator: Evaluator) -> dict[Id, Value]:
         """The current subtile of each dot, as its MMAs leave it."""
         if self._interleaved:
             (acc,) = self._accumulators
-            both = self._subtile(acc, SUBTILE)
+            both = call("{0}[{1}]", _subtiles(acc), SUBTILE)
             return {
                 i: every_other(both, n, evaluator.fragment) for i, n in self._interleaved.items()
             }
         return {
-            i: relabelled(self._subtile(acc, SUBTILE + n * evaluator.subtiles), evaluator.fragment)
+            i: subtile_of(_subtiles(acc), SUBTILE + n * evaluator.subtiles, evaluator.fragment)
             for acc, dots in self._accumulators.items()
             for n, i in enumerate(dots)
         }
-
-    def _subtile(self, acc: Var, number: Value) -> Value:
-        subtile = call("{0}[{1}]", _subtiles(acc), number)
-        return from_words(subtile, self._waits_in) if self._waits_in else subtile
 
     def store_partial(self, tile: Tile, result: Result, value: Value) -> Put:
         """Stores one tile's part of a reduction along the columns. XLA merges the parts."""
@@ -139,16 +137,16 @@ class TileLoop:
         immediate = range(epilogue.subtiles - self._deferred)
         deferred = range(immediate.stop, epilogue.subtiles)
         stores = epilogue.run(immediate, store_if=store_if)
-        multiply_and_store = (*start, *self._main_loops(), *first_pass, *stores)
+        multiply_and_store = (*start, *self._multiply(epilogue), *first_pass, *stores)
         if not deferred:
             body: Block = (self._over_tiles((*multiply_and_store, *finish), run_if),)
         else:
             # The first tile runs the deferred subtiles too, on these values, and stores nothing.
             no_tile = (Let(_for_epilogue(x), 0) for x in self._scheduler.coordinates)
-            before = (*no_tile, *start, *self._clear(), *self._split(), *placeholders)
+            before = (*no_tile, *start, *self._no_subtiles(epilogue), *placeholders)
             catch_up = self._finish_previous_tile(epilogue, deferred, finish)
             tiles = self._over_tiles((*catch_up, *multiply_and_store))
-            after = epilogue.run(deferred, note="The last tile's deferred subtiles.")
+            after = self._run(epilogue, deferred, (), None, "The last tile's deferred subtiles.")
             body = (*before, tiles, *after, *finish)
         if self._spec.is_scaled:
             scales = self.arguments.table(SCALES, F32)
@@ -170,10 +168,34 @@ class TileLoop:
         has_previous = call("{0} > {1}", TILE, CTA)
         step = substitute(self._steps[0].body, {K: SUBTILE - deferred.start})
         note = "The previous tile's deferred subtiles run under this tile's first MMAs."
-        statements = epilogue.run(deferred, before_each=step, store_if=has_previous, note=note)
+        statements = self._run(epilogue, deferred, step, has_previous, note)
         if finish:
             statements += (If(has_previous, finish),)
         return (*statements, *(Let(_for_epilogue(x), x) for x in self._scheduler.coordinates))
+
+    def _run(
+        self, epilogue: Epilogue, subtiles: range, step: Block, store_if: Value | None, note: str
+    ) -> Block:
+        """Deferred subtiles, each after a `step`."""
+        if self._packed and self._packed.is_rolled:
+            return (self._packed.rolled((*step, *epilogue.one_subtile(store_if)), note),)
+        return epilogue.run(subtiles, step, store_if, note)
+
+    def _multiply(self, epilogue: Epilogue) -> Block:
+        """It leaves the tile as the epilogue reads it."""
+        if self._packed is None:
+            return self._main_loops()
+        width = self._p.piece
+        evaluator = Evaluator(epilogue.expression, self.arguments, epilogue.tile, width, "w")
+        for i, product in self.products(evaluator).items():
+            evaluator.bind(i, product, is_rounded=True)
+        packing = self._packed.pack(evaluator)
+        return *evaluator.preamble, *self._main_loops(), *packing
+
+    def _no_subtiles(self, epilogue: Epilogue) -> Block:
+        if self._packed:
+            return self._packed.placeholders(epilogue.fragment)
+        return *self._clear(), *self._split()
 
     def _main_loops(self) -> Block:
         """Every step that no deferred subtile has taken. It leaves the accumulators in subtiles."""
@@ -194,12 +216,14 @@ class TileLoop:
         )
 
     def _split(self) -> Block:
-        per_dot, statements = self._p.tile_n // self._p.piece, []
-        for acc, dots in self._accumulators.items():
-            tile = to_words(acc, self._waits_in) if self._waits_in else acc
-            count = per_dot if self._interleaved else per_dot * len(dots)
-            statements.append(Let(_subtiles(acc), split_columns(tile, count)))
-        return tuple(statements)
+        per_dot = self._p.tile_n // self._p.piece
+        return tuple(
+            Let(
+                _subtiles(acc),
+                split_columns(acc, per_dot if self._interleaved else per_dot * len(dots)),
+            )
+            for acc, dots in self._accumulators.items()
+        )
 
 
 def _for_epilogue(coordinate: Var) -> Var:

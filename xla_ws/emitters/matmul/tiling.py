@@ -9,9 +9,8 @@ from xla_ws.emitters.hopper.mma import atom_for
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Placement, tiled_run
-from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, row_major
-from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load, Pointwise
+from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.mma import MmaAtom
@@ -109,30 +108,6 @@ def tiling_of(spec: MatmulSpec) -> Tiling:
         outputs={y: _of_output(y, m, n, is_ragged=bool(row_groups)) for y in spec.stored},
         row_groups=row_groups,
     )
-
-
-def rounded_type(spec: MatmulSpec) -> DType | None:
-    """The 16 bits that the epilogue rounds every accumulator to before all else, if it does.
-
-    Deferred subtiles then wait in that type, in half the registers.
-    """
-    expression = spec.expression
-    if len(spec.phases) != 1 or spec.is_scaled:
-        return None
-    first = [rounding_of(expression, i) for i in expression.of_type(Dot)]
-    dtype = expression[first[0]].dtype
-    are_rounded = expression.rounded.union(expression.of_type(Pointwise)).issuperset(first)
-    are_alike = all(expression[i].dtype == dtype for i in first)
-    return dtype if are_rounded and are_alike and dtype in dtypes.HALVES else None
-
-
-def rounding_of(expression: Expression, dot: Id) -> Id:
-    """The conversion of a dot in f32, if nothing else reads that dot. Otherwise the dot itself."""
-    if expression[dot].dtype == dtypes.F32 and expression.uses()[dot] == 1:
-        for i, x in expression.of_type(Pointwise).items():
-            if x.op == "convert" and x.args == (dot,):
-                return i
-    return dot
 
 
 def _of_output(y: Result, m: Axes, n: Axes, is_ragged: bool) -> Placement:

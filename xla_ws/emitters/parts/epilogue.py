@@ -59,10 +59,13 @@ class Epilogue(Evaluator):
         """The statements that evaluate and store some of the subtiles."""
         if not subtiles:
             return ()
-        stores = self._stores if store_if is None else (If(store_if, self._stores),)
-        body = (*before_each, *self.per_subtile, *stores)
+        body = (*before_each, *self.one_subtile(store_if))
         loop = Loop(SUBTILE, subtiles.start, subtiles.stop, 1, body, unrolled=True, note=note)
         return (*self.vector_copies, loop)
+
+    def one_subtile(self, store_if: Value | None) -> Block:
+        stores = self._stores if store_if is None else (If(store_if, self._stores),)
+        return (*self.per_subtile, *stores)
 
     def _narrowed(self, i: Id, dtype: DType) -> Value:
         instruction = self.expression[i]

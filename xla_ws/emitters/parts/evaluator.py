@@ -28,7 +28,7 @@ from xla_ws.fusion.ir.instructions import Constant, Dot, Id, Iota, Load, Operati
 from xla_ws.hlo.locations import UNKNOWN, Source
 
 SUBTILE = Var("subtile")
-"""The variable of the unrolled loop over a tile's subtiles."""
+"""The variable of the loop over a tile's subtiles."""
 
 _TMA_DESTINATION = 128
 """The address of any slot that TMA writes is a multiple of this many bytes."""
@@ -52,16 +52,19 @@ class Evaluator:
         prefix: str = "v",
         vector: int = 0,
         by_tma: bool = True,
+        is_rolled: bool = False,
     ) -> None:
         """`width` is a subtile's. Evaluators whose values live together need their own `prefix`.
 
         With a `vector`, the values have that kind of `Fragment`. With one, or if not `by_tma`, the
-        threads make all the loads.
+        threads make all the loads. If the loop over the subtiles `is_rolled` they load the vectors,
+        since a window's place in its buffer must be a constant.
         """
         self.expression, self.tile, self.prefix = expression, tile, prefix
         self.fragment = Fragment(tile.rows.size, width, vector)
         self.subtiles = tile.columns.size // width
         self._arguments, self._may_use_tma = arguments, by_tma and not vector
+        self._is_rolled = is_rolled
         self._subtile = SUBTILE if self.subtiles > 1 else 0
         self._first_column = tile.columns.start + self._subtile * width
         self._values: dict[Id, Value] = {}
@@ -187,7 +190,7 @@ class Evaluator:
             return None
         if self.tile.rows.is_in(load.index):
             return self._matrix_by_tma(load)
-        return self._vector_by_tma(load)
+        return None if self._is_rolled else self._vector_by_tma(load)
 
     def _matrix_by_tma(self, load: Load) -> Read | None:
         """A matrix is copied once for each subtile."""

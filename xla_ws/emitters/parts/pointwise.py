@@ -9,7 +9,7 @@ from xla_ws import dtypes
 from xla_ws.dtypes import DType, gluon_name
 from xla_ws.emitters.ir.terms import Call, Value, call
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import Constant, Dot, Id, Instruction, Pointwise
+from xla_ws.fusion.ir.instructions import Constant, Dot, Id, Instruction, Load, Pointwise
 from xla_ws.pointwise import ALL_OPS, EXPONENTIALS
 
 _COPIES = "as_written", "kept", "select"
@@ -65,6 +65,13 @@ def applied(expression: Expression, i: Id, args: list[Value]) -> Value:
     source = operands[0].dtype
     if op == "convert" and dtype == dtypes.F16 and isinstance(operands[0], Dot):
         return rounded_dot(args[0], dtype)
+    if (
+        op == "convert"
+        and source == dtypes.F32
+        and dtype == dtypes.BF16
+        and isinstance(operands[0], Load)
+    ):
+        return rounded(args[0], dtype)  # A lone value's plain conversion has a quarter of the rate.
     if op == "convert":
         return converted(args[0], source, dtype)
     if op == "bitcast_convert":

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from xla_ws.emitters.cross_entropy import program
 from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.emitters.matmul.packed import waiting_values
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
@@ -28,6 +29,7 @@ _MEMORY_PASS = MatmulParameters(2 * MMA_ROWS, 256, stages=2, warps=2 * WARPGROUP
 """For the gradient of saved logits, which has no dot. Only wide pieces keep its memory busy."""
 _MAX_EXPONENTIALS = 2
 """With more, as of a teacher and two temperatures, such a piece does not fit in registers."""
+_PLAIN_SOFTMAX_SLOTS = 18
 _NARROW_MEMORY_PASS = dataclasses.replace(_MEMORY_PASS, piece=64, operand_stages=3)
 
 
@@ -68,7 +70,12 @@ class CrossEntropyFamily(MatmulFamily):
 
 
 def _for_saving(spec: MatmulSpec, p: MatmulParameters) -> MatmulParameters:
-    """Beside a softmax a deferred epilogue tends to spill, and wider pieces gain as much."""
+    """Beside a softmax a deferred epilogue tends to spill, and wider pieces gain nearly as much.
+
+    There are registers for most of a tile in 16 bits, if the softmax takes that as it is.
+    """
     if not spec.reduced or not p.deferred or spec.is_scaled:
         return p
+    if waiting_values(spec) and cost.epilogue_slots(spec) <= _PLAIN_SOFTMAX_SLOTS:
+        return dataclasses.replace(p, deferred=min(p.deferred, p.tile_n - p.tile_n // 4))
     return dataclasses.replace(p, deferred=0, piece=min(2 * p.piece, p.tile_n))

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from xla_ws.emitters.hopper import registers
+from xla_ws.emitters.matmul.packed import waiting_values
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tiling import Counts, tiling_of
 from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
@@ -36,6 +37,12 @@ _CACHED_SCALED_EPILOGUE = 128 * 256 * 30
 """The same in scaled f16, where it counts the last tile's copy of the deferred subtiles too."""
 _LONGEST_DEFERRING = 2048
 """After a longer sum the epilogue is too small a part to be worth its registers."""
+_LONGEST_DEFERRING_LOADS = 1536
+"""The same for an epilogue that reads whole tiles, which prefers wide pieces."""
+_MOST_DEFERRED_BYTES = 4
+"""What such an epilogue may read for each element. A gate's gradient reads two tiles in 16 bits."""
+_MOST_DEFERRED_SLOTS = 64
+"""With more, a subtile takes longer than the step that should hide it."""
 _MAX_DEFERRED_REDUCTIONS = 4
 """With more the kernel tends to spill, and has to be compiled a second time."""
 
@@ -64,6 +71,9 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
             piece=32 * MMA_ROWS * consumers // tile_m,
             band=32 if 32 * tile_m * spec.sizes["k"] * OPERAND_BYTES <= _BAND_BYTES else 16,
         )
+        if _can_defer_all(spec, p, card):
+            yield _deferring_all(spec, p, stage_bytes, card)
+            continue
         if spec.stored:
             spare_columns = registers.columns_within(budget, tile_m, consumers) // dots - tile_n
             p = dataclasses.replace(p, deferred=_deferred(spec, p, spare_columns))
@@ -71,7 +81,8 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
             p = dataclasses.replace(p, piece=min(tile_n, 4 * p.piece))
         # This was measured for one dot. A gate's two ran slower with a stage less.
         if dots == 1 and tile_loads(spec):
-            p = _with_room_for_tile_loads(spec, p, stage_bytes, card)
+            widest = min(tile_n, 64 * MMA_ROWS * consumers // tile_m)
+            p = _with_room_for_tile_loads(spec, p, stage_bytes, card, widest)
         if consumers > 1 and _overflows_instruction_cache(spec, p):
             p = dataclasses.replace(p, consumers=1, warps=consumers * WARPGROUP)
         yield p
@@ -89,6 +100,30 @@ def splits(fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
             for p in tiles(spec, card):
                 if Counts.of(tiling_of(spec), p).tiles <= waves * card.sms:
                     yield dataclasses.replace(p, split_k=parts)
+
+
+def _can_defer_all(spec: MatmulSpec, p: MatmulParameters, card: Card) -> bool:
+    """Whether the whole tile can wait in 16 bits, with a step of a next tile for each subtile."""
+    if not spec.stored or len(spec.reduced) > _MAX_DEFERRED_REDUCTIONS or not waiting_values(spec):
+        return False
+    loaded = sum(load.dtype.itemsize for load in tile_loads(spec))
+    if loaded > (_MOST_DEFERRED_BYTES if len(spec.dots) == 1 else 0):
+        return False
+    counts = Counts.of(tiling_of(spec), p)
+    return (
+        counts.tiles > card.sms
+        and counts.steps[0] >= p.tile_n // p.piece
+        and spec.sizes["k"] <= (_LONGEST_DEFERRING_LOADS if loaded else _LONGEST_DEFERRING)
+        and epilogue_slots(spec) <= _MOST_DEFERRED_SLOTS
+    )
+
+
+def _deferring_all(
+    spec: MatmulSpec, p: MatmulParameters, stage_bytes: int, card: Card
+) -> MatmulParameters:
+    if tile_loads(spec):
+        p = _with_room_for_tile_loads(spec, p, stage_bytes, card, widest=p.piece)
+    return dataclasses.replace(p, deferred=p.tile_n)
 
 
 def _overflows_instruction_cache(spec: MatmulSpec, p: MatmulParameters) -> bool:
@@ -118,7 +153,7 @@ def _deferred(spec: MatmulSpec, p: MatmulParameters, spare_columns: int) -> int:
 
 
 def _with_room_for_tile_loads(
-    spec: MatmulSpec, p: MatmulParameters, stage_bytes: int, card: Card
+    spec: MatmulSpec, p: MatmulParameters, stage_bytes: int, card: Card, widest: int
 ) -> MatmulParameters:
     """An epilogue that reads whole tiles gains more from wide pieces than a stage is worth."""
     stages = p.stages - 1 if p.stages > 3 else p.stages
@@ -126,7 +161,6 @@ def _with_room_for_tile_loads(
     stored = max((y.dtype.itemsize for y in spec.stored), default=0)
     column_bytes = p.tile_m * (_OPERAND_STAGES * loaded + STAGING_SLOTS * stored)
     room = (card.shared_memory - stages * stage_bytes) // column_bytes
-    widest = min(p.tile_n, 64 * MMA_ROWS * p.consumers // p.tile_m)
     piece = max((x for x in (32, 64) if x <= min(room, widest)), default=16)
     slots = _OPERAND_STAGES if piece <= room else 2
     return dataclasses.replace(p, stages=stages, piece=piece, deferred=0, operand_stages=slots)
