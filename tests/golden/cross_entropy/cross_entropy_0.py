@@ -31,6 +31,21 @@ def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) ->
     return gl.inline_asm(text, "r,b,~{memory}", [barrier, gl.to_tensor(pred)])
 
 
+@gluon.constexpr_function
+def vote_any(outputs: tuple[tuple[str, ...], ...], inputs: tuple[tuple[str, ...], ...]) -> str:
+    first, *others = inputs[0]
+    merges = "".join(f"or.pred own, own, {x}; " for x in others)
+    vote = f"vote.sync.any.pred {outputs[0][0]}, own, -1;"
+    return f"{{ .reg .pred own; mov.pred own, {first}; {merges}{vote} }}"
+
+
+@gluon.jit
+def any_within(x: gl.tensor, stop: gl.constexpr, rows: gl.tensor) -> gl.tensor:
+    """Whether `0 <= x < stop` in any row that this warp holds. Other warps may answer otherwise."""
+    is_within = (x + 0 * rows).to(gl.uint32) < stop
+    return gl.inline_asm(vote_any, ("=b", "b"), [is_within], gl.int1)
+
+
 @gluon.jit
 def rounded_bf16(x: gl.tensor) -> gl.tensor:
     """Rounds in one instruction: a pair of bf16 whose lower half is zero is also an f32."""
@@ -104,12 +119,14 @@ def consumer(x2, y0, y1, y2, lhs, rhs, lhs_full, lhs_empty, CONSUMER: gl.constex
             row_max3 = new_max
             v5 = fast_exp2(difference(v1, base) * 1.4426950408889634)
             row_sum6 = row_sum6 * correction + gl.sum(v5, 1, keep_dims=True)
-            # tests/snapshots/programs.py  logits = (x @ w).astype(jnp.float32)
-            v2 = v1
-            v7 = gl.cast(columns, gl.int32)
-            v16 = v7 == v15
-            v17 = gl.where(v16, v2, gl.full([], 0.0, gl.float32))
-            row_sum18 = row_sum18 + gl.sum(v17, 1, keep_dims=True)
+            if any_within(v15 - gl.cast(column + subtile * 128, gl.int32), 128, gl.arange(0, 64, gl.SliceLayout(1, layout_128))[:, None] + CONSUMER * 64):
+                # tests/snapshots/programs.py  logits = (x @ w).astype(jnp.float32)
+                v2 = v1
+                v7 = gl.cast(columns, gl.int32)
+                # tests/snapshots/programs.py  return jax.nn.logsumexp(logits, 1) - jnp.take_along_axis(logits, labels, 1)[:, 0]
+                v16 = v7 == v15
+                v17 = gl.where(v16, v2, gl.full([], 0.0, gl.float32))
+                row_sum18 = row_sum18 + gl.sum(v17, 1, keep_dims=True)
         gl.store(y0 + (column // 256 * 4096 + rows), row_max3)
         gl.store(y1 + (column // 256 * 4096 + rows), row_sum6)
         gl.store(y2 + (column // 256 * 4096 + rows), row_sum18)
