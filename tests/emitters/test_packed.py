@@ -33,6 +33,7 @@ PROGRAMS = {
     "a tile and a sum": (gelu_gradient, "rolled"),
     "an interleaved gate": (interleaved_gate, "packed"),
     "never rounded": (lambda x, w, b, _: jnp.tanh(in_f32(x, w) + b), "in f32"),
+    "a bias and a residual": (lambda x, w, b, h: x @ w + b.astype(x.dtype) - h, "in f32"),
     "a residual": (lambda x, w, _, h: jnp.tanh(x @ w + h), "in f32"),
 }
 

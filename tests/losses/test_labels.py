@@ -7,9 +7,15 @@ import pytest
 
 import xla_ws
 from tests.support import losses
-from tests.support.harness import F32, UNCAPPED, check, fused, normal
+from tests.support.harness import F32, UNCAPPED, check, fused, kernel_of, normal, spec
+from xla_ws.emitters.ir.program import If, Let, find
+from xla_ws.emitters.ir.terms import Read
 
 TOKENS, WORDS = 200, 1100
+
+
+def in_f32(x, w):
+    return jnp.dot(x, w, preferred_element_type=F32)
 
 
 def words():
@@ -35,7 +41,7 @@ DENSE = {
 @pytest.mark.parametrize("name", PICKS | DENSE)
 def test_every_label_is_found(name):
     def loss(x, w, labels):
-        z = jnp.dot(x, w, preferred_element_type=F32)
+        z = in_f32(x, w)
         return jax.nn.logsumexp(z, 1) - (PICKS | DENSE)[name](z, labels)
 
     # Most rows share a subtile, so that a lone label is all that leads to any other.
@@ -56,3 +62,16 @@ def test_labels_are_found_under_the_next_tile():
     args = normal(0, 1100, 520), normal(1, 520, 4200, scale=0.05), labels
     forward, _ = check(jax.value_and_grad(loss), *args, cap=UNCAPPED)["fusions"]
     assert forward["parameters"]["deferred"]
+
+
+def test_the_branch_needs_no_other_warp():
+    """Warps differ in whether they take it, which the simulator cannot show."""
+
+    def picked(x, w, weights, labels):
+        return jnp.where(labels[:, None] == words(), in_f32(x, w) * weights, 0).sum(1)
+
+    args = spec(TOKENS, 64), spec(64, WORDS), spec(WORDS, dtype=F32), spec(TOKENS, dtype=jnp.int32)
+    body = kernel_of(picked, *args).kernel.program.body
+    (branch,) = find(If, body)
+    assert find(Read, body) and not find(Read, branch)
+    assert all(isinstance(statement, Let) for statement in branch.body)

@@ -99,9 +99,6 @@ class BlockLevelParameters:
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {}
     """Stored parameters that must keep their defaults, each with what a user is told otherwise."""
 
-    HARMLESS_SPILL: ClassVar[int] = 0
-    """The bytes of spill stores up to which a kernel is not compiled `with_fewer_registers`."""
-
     def __post_init__(self) -> None:
         check(vars(self))
 

@@ -65,7 +65,7 @@ def compiled(
     bound = family_of(spec).bind(spec, parameters, card)
     binary = compiler.compile_kernel(bound.kernel)
     leaner = parameters.with_fewer_registers()
-    spills = binary.spilled_bytes > parameters.HARMLESS_SPILL
+    spills = binary.spilled_bytes > family_of(spec).harmless_spill(spec, parameters)
     if leaner and (spills or binary.warnings or binary.hazard):
         return compiled(spec, leaner, card)
     return bound, _checked(binary)

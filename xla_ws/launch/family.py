@@ -118,6 +118,10 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
         """For a kernel in scaled f16."""
         raise NotImplementedError(f"{type(self).__name__} has no kernels in scaled f16")
 
+    def harmless_spill(self, spec: Spec, p: Parameters) -> int:
+        """The bytes of spill stores up to which a kernel is not compiled `with_fewer_registers`."""
+        return 0
+
     def bind(self, spec: Spec, p: Parameters, card: Card) -> BoundKernel:
         """The kernel after all passes, with `p` cut down to fit. Equal fusions share one."""
         return kernel.bind(self.emit, spec, p, card)

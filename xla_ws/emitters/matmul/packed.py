@@ -16,9 +16,10 @@ from xla_ws.fusion.matmul.spec import MatmulSpec
 
 _CHEAP = {"convert": "{0}", "add": "{0} + {1}", "multiply": "{0} * {1}"}
 _FIRST, _OFFSET = Var("first_subtile"), Var("offset")
-_TO_A_TURN = 2
-"""Subtiles in each turn of the rolled loop. With one, moving the others up costs too much."""
+_SUBTILES_PER_TURN = 2
+"""In the rolled loop. With one, moving the others up costs too much."""
 _MOST_UNROLLED = 4
+"""So few subtiles fit in the instruction cache, and are faster without the moves."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -35,8 +36,23 @@ def _waiting_value(spec: MatmulSpec, dot: Id) -> Id | None:
     expression, i = spec.expression, dot
     while not _is_rounded(spec, i) and (user := _cheap_user(spec, i)) is not None:
         i = user
-    # A dot that is added to a residual stays in f32, as it does in cuBLAS.
-    return i if expression[i].dtype in HALVES and (i != dot or _is_rounded(spec, i)) else None
+    may_round = i != dot and expression[i].dtype in HALVES and not _meets_a_residual(spec, i)
+    return i if _is_rounded(spec, i) or may_round else None
+
+
+def _meets_a_residual(spec: MatmulSpec, i: Id) -> bool:
+    """Such a sum may cancel, so it is taken in f32, as in cuBLAS."""
+    expression = spec.expression
+    sums = (x for x in expression.of_type(Pointwise).values() if x.op in ("add", "subtract"))
+    others = {arg for x in sums if i in x.args for arg in x.args} - expression.downstream([i])
+    return not all(_is_a_vector(spec, other) for other in others)
+
+
+def _is_a_vector(spec: MatmulSpec, i: Id) -> bool:
+    """Or a scalar. What follows from a dot is neither."""
+    expression, axes = spec.expression, spec.expression.axes[i]
+    is_after_a_dot = i in expression.downstream(expression.of_type(Dot))
+    return not is_after_a_dot and (axes.isdisjoint(spec.rows) or axes.isdisjoint(spec.columns))
 
 
 def _is_rounded(spec: MatmulSpec, i: Id) -> bool:
@@ -54,13 +70,8 @@ def _cheap_user(spec: MatmulSpec, i: Id) -> Id | None:
     ((user, x),) = users
     if x.op == "convert":
         return user if x.dtype in HALVES and expression[i].dtype not in HALVES else None
-    others = expression.upstream(arg for arg in x.args if arg != i)
-    are_vectors = all(
-        expression.axes[j].isdisjoint(spec.rows) or expression.axes[j].isdisjoint(spec.columns)
-        for j in others
-    )
-    has_a_dot = not others.isdisjoint(expression.of_type(Dot))
-    return user if x.op in _CHEAP and are_vectors and not has_a_dot else None
+    are_vectors = all(_is_a_vector(spec, arg) for arg in x.args if arg != i)
+    return user if x.op in _CHEAP and are_vectors else None
 
 
 class PackedTile:
@@ -102,10 +113,10 @@ class PackedTile:
     def rolled(self, one_subtile: Block, note: str) -> Loop:
         """Registers cannot be indexed, so each turn takes the first few and moves the rest up."""
         body = Let(SUBTILE, _FIRST + _OFFSET), *one_subtile
-        turn = Loop(_OFFSET, 0, _TO_A_TURN, 1, body, unrolled=True)
-        moved = f"{{0}}[{_TO_A_TURN}:] + {{0}}[-{_TO_A_TURN}:]"
+        turn = Loop(_OFFSET, 0, _SUBTILES_PER_TURN, 1, body, unrolled=True)
+        moved = f"{{0}}[{_SUBTILES_PER_TURN}:] + {{0}}[-{_SUBTILES_PER_TURN}:]"
         moves = (Let(words, call(moved, words)) for words in self._words.values())
-        return Loop(_FIRST, 0, self._count, _TO_A_TURN, (turn, *moves), note=note)
+        return Loop(_FIRST, 0, self._count, _SUBTILES_PER_TURN, (turn, *moves), note=note)
 
     def _to_words(self, i: Id, value: Value) -> Value:
         return call(f"to_words({{0}}, {self._type_of(i)})", value)

@@ -18,8 +18,6 @@ class MatmulParameters(BlockLevelParameters):
         "persistent": "this kernel is always persistent",
         "alternate": "this kernel's consumers do not take turns",
     }
-    HARMLESS_SPILL: ClassVar[int] = 192
-    """A few registers of a waiting tile cost less than an epilogue that is not deferred."""
 
     def with_fewer_registers(self) -> Self | None:
         return dataclasses.replace(self, deferred=0) if self.deferred else None

@@ -126,6 +126,7 @@ class Evaluator:
         """Puts the subtile's new statements, which evaluate `root`, under a condition.
 
         Warps may differ in the condition. So the loads, which they all take part in, come first.
+        If the last statement is a branch on the same condition, the new ones join it.
         """
         needed = self.expression.upstream([root], stop=self._values)
         for i in sorted(needed.intersection(self.expression.of_type(Load))):

@@ -43,14 +43,16 @@ class RowReductions:
         """Has each subtile join a reduction. A sum so far is first multiplied by `correction`."""
         evaluator, term = self._evaluator, self._reductions[i].args[0]
         one_hot = one_hots.find(evaluator.expression, term, evaluator.tile.columns.axes)
-        if one_hot and isinstance(self._reductions[i], Sum) and correction == 1:
+        # Beside a block max, the whole tile waits in f32, and a branch would spill.
+        has_room = not evaluator.expression.of_type(BlockMax)
+        if one_hot and isinstance(self._reductions[i], Sum) and correction == 1 and has_room:
             with evaluator.branch(self._has_a_label(one_hot), term):
                 self._update(i, correction)
         else:
             self._update(i, correction)
 
     def _has_a_label(self, one_hot: one_hots.OneHot) -> Value:
-        """Whether the subtile has that of any row of this warp. Of a large vocabulary, few do."""
+        """Whether any row of this warp has its label in the subtile. Few do, of many words."""
         evaluator, fragment = self._evaluator, self._evaluator.fragment
         column = evaluator.value(one_hot.label) - evaluator.in_first_column(one_hot.position)
         return call("any_within({0}, {1}, {2})", column, fragment.columns, Arange(fragment, 0))

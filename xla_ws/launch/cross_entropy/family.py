@@ -29,8 +29,9 @@ _MEMORY_PASS = MatmulParameters(2 * MMA_ROWS, 256, stages=2, warps=2 * WARPGROUP
 """For the gradient of saved logits, which has no dot. Only wide pieces keep its memory busy."""
 _MAX_EXPONENTIALS = 2
 """With more, as of a teacher and two temperatures, such a piece does not fit in registers."""
-_PLAIN_SOFTMAX_SLOTS = 18
 _NARROW_MEMORY_PASS = dataclasses.replace(_MEMORY_PASS, piece=64, operand_stages=3)
+_PLAIN_SOFTMAX_SLOTS = 18
+"""The issue slots of an epilogue with a softmax, a label and perhaps a bias, but no cap."""
 
 
 class CrossEntropyFamily(MatmulFamily):
@@ -72,10 +73,11 @@ class CrossEntropyFamily(MatmulFamily):
 def _for_saving(spec: MatmulSpec, p: MatmulParameters) -> MatmulParameters:
     """Beside a softmax a deferred epilogue tends to spill, and wider pieces gain nearly as much.
 
-    There are registers for most of a tile in 16 bits, if the softmax takes that as it is.
+    Beside a plain one, there are registers for three quarters of a tile in 16 bits.
     """
     if not spec.reduced or not p.deferred or spec.is_scaled:
         return p
     if waiting_values(spec) and cost.epilogue_slots(spec) <= _PLAIN_SOFTMAX_SLOTS:
-        return dataclasses.replace(p, deferred=min(p.deferred, p.tile_n - p.tile_n // 4))
+        most = p.tile_n * 3 // 4 // p.piece * p.piece
+        return dataclasses.replace(p, deferred=min(p.deferred, most))
     return dataclasses.replace(p, deferred=0, piece=min(2 * p.piece, p.tile_n))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.matmul import program
+from xla_ws.emitters.matmul.packed import waiting_values
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tiling import tiling_of
 from xla_ws.emitters.parameters import StoredParameters
@@ -21,6 +22,9 @@ from xla_ws.launch.matmul.key_format import MatmulFormat
 from xla_ws.launch.scaled.guard import RangeGuard
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
+
+_WAITING_SPILL = 192
+"""A few words of a packed tile can wait in local memory. That costs less than not deferring."""
 
 
 class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
@@ -53,6 +57,9 @@ class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
         phases = tiling_of(spec).phases
         dots_at_once = len(phases[0].dots) if phases else 0
         check_accumulators(p, dots_at_once * p.tile_n, given)
+
+    def harmless_spill(self, spec: MatmulSpec, p: MatmulParameters) -> int:
+        return _WAITING_SPILL if p.deferred == p.tile_n and waiting_values(spec) else 0
 
     def seconds(self, spec: MatmulSpec, p: MatmulParameters, card: Card) -> Estimate:
         return cost.seconds(spec, p, card, amortizes_fetch=True)
