@@ -39,8 +39,8 @@ _LONGEST_DEFERRING = 2048
 """After a longer sum the epilogue is too small a part to be worth its registers."""
 _LONGEST_DEFERRING_LOADS = 1536
 """The same for an epilogue that reads whole tiles, which prefers wide pieces."""
-_MOST_DEFERRED_BYTES = 4
-"""What such an epilogue may read for each element. A gate's gradient reads two tiles in 16 bits."""
+_MOST_DEFERRED_LOADS = 2
+"""The tiles in 16 bits that such an epilogue may read, as a gate's gradient does."""
 _MOST_DEFERRED_SLOTS = 64
 """With more, a subtile takes longer than the step that should hide it."""
 _MAX_DEFERRED_REDUCTIONS = 4
@@ -71,8 +71,8 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
             piece=32 * MMA_ROWS * consumers // tile_m,
             band=32 if 32 * tile_m * spec.sizes["k"] * OPERAND_BYTES <= _BAND_BYTES else 16,
         )
-        if _can_defer_all(spec, p, card):
-            yield _deferring_all(spec, p, stage_bytes, card)
+        if _can_defer_all(spec, p, card) and (whole := _deferring_all(spec, p, stage_bytes, card)):
+            yield whole
             continue
         if spec.stored:
             spare_columns = registers.columns_within(budget, tile_m, consumers) // dots - tile_n
@@ -106,24 +106,27 @@ def _can_defer_all(spec: MatmulSpec, p: MatmulParameters, card: Card) -> bool:
     """Whether the whole tile can wait in 16 bits, with a step of a next tile for each subtile."""
     if not spec.stored or len(spec.reduced) > _MAX_DEFERRED_REDUCTIONS or not waiting_values(spec):
         return False
-    loaded = sum(load.dtype.itemsize for load in tile_loads(spec))
-    if loaded > (_MOST_DEFERRED_BYTES if len(spec.dots) == 1 else 0):
+    loads = tile_loads(spec)
+    are_few = len(loads) <= (_MOST_DEFERRED_LOADS if len(spec.dots) == 1 else 0)
+    if not are_few or any(load.dtype.itemsize > OPERAND_BYTES for load in loads):
         return False
     counts = Counts.of(tiling_of(spec), p)
     return (
         counts.tiles > card.sms
         and counts.steps[0] >= p.tile_n // p.piece
-        and spec.sizes["k"] <= (_LONGEST_DEFERRING_LOADS if loaded else _LONGEST_DEFERRING)
+        and spec.sizes["k"] <= (_LONGEST_DEFERRING_LOADS if loads else _LONGEST_DEFERRING)
         and epilogue_slots(spec) <= _MOST_DEFERRED_SLOTS
     )
 
 
 def _deferring_all(
     spec: MatmulSpec, p: MatmulParameters, stage_bytes: int, card: Card
-) -> MatmulParameters:
+) -> MatmulParameters | None:
+    """None if the tiles that the epilogue reads leave room only for narrower pieces."""
+    fitted = p
     if tile_loads(spec):
-        p = _with_room_for_tile_loads(spec, p, stage_bytes, card, widest=p.piece)
-    return dataclasses.replace(p, deferred=p.tile_n)
+        fitted = _with_room_for_tile_loads(spec, p, stage_bytes, card, widest=p.piece)
+    return dataclasses.replace(fitted, deferred=p.tile_n) if fitted.piece >= p.piece else None
 
 
 def _overflows_instruction_cache(spec: MatmulSpec, p: MatmulParameters) -> bool:
