@@ -296,6 +296,11 @@ def test_a_dot_that_cublas_does_as_well_stays_with_xla(fn):
     assert "as well" in result["skipped"][0]["reason"]
 
 
+def test_a_bias_for_each_head_is_more_than_cublas_takes():
+    fn = lambda x, w, bias: jnp.einsum("sd,dhk->shk", x, w) + bias
+    assert report(fn, spec(16384, 1024), spec(1024, 16, 64), spec(16, 64))["fusions"]
+
+
 def test_a_long_sum_for_a_few_outputs_stays_with_xla():
     assert not report(lambda x, w: gelu(x @ w), spec(64, 65536), spec(65536, 64))["fusions"]
 

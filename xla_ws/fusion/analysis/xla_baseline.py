@@ -131,7 +131,8 @@ def _gemm_of_views(dot: Node, fused: Sequence[Node]) -> Gemm:
 
 def _has_a_bias_by_heads(expression: Expression, inputs: Sequence[Node], dot: Node) -> bool:
     """XLA hands cuBLAS a bias only if it is a vector or has the shape of the result."""
-    arrays = (inputs[load.input] for load in expression.of_type(Load).values())
+    loads = expression.of_type(Load).values()
+    arrays = (inputs[x.input] for x in loads if x.bytes == inputs[x.input].bytes)
     return any(max(x.shape, default=1) < x.size < dot.size for x in arrays)
 
 

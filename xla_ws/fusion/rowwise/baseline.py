@@ -6,7 +6,6 @@ its results. Only a chain with a single output, as in a norm that has no gradien
 
 from xla_ws.fusion.analysis.region import must_be_stored
 from xla_ws.fusion.analysis.xla_baseline import XlaBaseline
-from xla_ws.fusion.rowwise.inputs import copies_its_residual, is_gemm_epilogue
 from xla_ws.fusion.rowwise.rows import Cluster
 from xla_ws.hlo.graph import JOINS, Node
 
@@ -21,9 +20,8 @@ def baseline_of(cluster: Cluster, least_bytes: int) -> XlaBaseline:
     again = sum(size if size > _IN_L2 else size // _L2_SPEEDUP for size in passes)
     arrays = filter(cluster.rows.is_large, (*cluster.inputs, *cluster.outputs))
     unwritten = sum(2 * x.bytes for x in arrays if _fuses_into_consumer(x, cluster))
-    copied = sum(y.bytes for y in cluster.outputs if copies_its_residual(y))
     has_column_sums = any(map(cluster.rows.is_column_sum, cluster.outputs))
-    traffic = max(least_bytes + again + copied - unwritten, 0)
+    traffic = max(least_bytes + again - unwritten, 0)
     return XlaBaseline((), traffic, True, further_kernels=len(passes) + has_column_sums)
 
 
@@ -58,4 +56,4 @@ def _fuses_into_consumer(node: Node, cluster: Cluster) -> bool:
     is_computed = node.is_pointwise or node.op in JOINS
     is_used_inside = node in cluster.outputs and any(x in cluster.nodes for x in node.users)
     is_private = len(node.users) == 1 and not is_used_inside and not must_be_stored(node, ())
-    return is_computed and is_private and not is_gemm_epilogue(node)
+    return is_computed and is_private

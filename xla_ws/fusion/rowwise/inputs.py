@@ -1,7 +1,6 @@
 """Which values a row-wise kernel can compute, and which it had better load."""
 
 import functools
-import itertools
 from typing import NamedTuple
 
 from xla_ws.dtypes import F64, is_float
@@ -50,7 +49,7 @@ class Inputs:
         if node.op in JOINS:
             return self._follows_joins
         if node.is_pointwise and self._rows.is_large(node):
-            return not (is_gemm_epilogue(node) or compares_arrays(node) or _meets_a_max(node))
+            return not (compares_arrays(node) or _meets_a_max(node))
         if node.reduces_nothing:
             return node.operands[0].dtype == node.dtype
         return node.is_pointwise or node.is_view
@@ -69,30 +68,6 @@ class Inputs:
                     best = _Rematerialization(sources, slots)
             self._cheapest[node] = best
         return self._cheapest[node]
-
-
-def is_gemm_epilogue(node: Node) -> bool:
-    """Whether it adds a bias or a residual to a dot, which XLA's GEMM does at no cost."""
-    return _addend(node) is not None and not copies_its_residual(node)
-
-
-def copies_its_residual(node: Node) -> bool:
-    """Unless it is a matrix, XLA's GEMM adds to a residual in place, even if others need it."""
-    addend = _addend(node)
-    if addend is None or addend.op == "broadcast" or len(node.shape) <= 2:
-        return False
-    return len(addend.users) > 1 or addend.op == "input"
-
-
-def _addend(node: Node) -> Node | None:
-    """What a node adds to a dot that is left to XLA, or to such a dot with a bias."""
-    for x, other in itertools.permutations(node.operands) if node.op == "add" else ():
-        while x.op == "reshape" and len(x.users) == 1:
-            x = x.operands[0]
-        bias = _addend(x) if any(operand.op == "broadcast" for operand in x.operands) else None
-        if len(x.users) == 1 and (x.op == "dot" or bias):
-            return other
-    return None
 
 
 def compares_arrays(node: Node) -> bool:
