@@ -92,7 +92,17 @@ class Chunks:
         argument = lax.optimization_barrier(start) if self._loop.count > 1 else start
         outputs = self._launch([*self._inputs, argument, *chunks], start)
         given = dict(zip(self._loop.kernel_results, outputs, strict=True))
-        return [self._part(y, given, start) for y in self._loop.results]
+        return self._in_order(given, start)
+
+    def _in_order(self, given: Mapping[Id, Array], start: Array) -> list[Array]:
+        """The tokens' gradient comes first, so that a copy of the head is freed before its own."""
+        results = self._loop.results
+        first = [y for y in results if self._dimension(y.index) is None]
+        parts = [self._part(y, given, start) for y in first]
+        if self._loop.count == 1 and 0 < len(first) < len(results):
+            given, parts = lax.optimization_barrier((given, parts))
+        known = dict(zip(first, parts, strict=True))
+        return [known[y] if y in known else self._part(y, given, start) for y in results]
 
     def _launch(self, inputs: Sequence[Array], start: Array) -> list[Array]:
         return self._kernel(*inputs)
