@@ -380,6 +380,26 @@ def test_what_has_no_loss_and_no_gradient_gets_no_advice(fn, args, name):
     assert not re.search("cross_entropy|grad|checkpoint|cast|cuBLAS", text)
 
 
+@pytest.mark.parametrize("draw", [jax.random.normal, jax.random.uniform])
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_weights_that_an_initializer_draws_are_not_called_quantized(draw, dtype):
+    def init(key, x):
+        w = draw(key, (4096, 4096), dtype)
+        return w, x @ w
+
+    report = report_of(init, jax.random.key(0, impl="rbg"), spec(16, 4096, dtype=dtype))
+    assert "quantized" not in json.dumps(report)
+
+
+def test_integers_that_save_no_memory_are_not_called_quantized():
+    def init(bits, x):
+        w = (bits >> 9 | 0x3F800000).view(F32) - 1
+        return w, x @ w
+
+    report = report_of(init, spec(4096, 4096, dtype=jnp.uint32), spec(16, 4096, dtype=F32))
+    assert "quantized" not in json.dumps(report)
+
+
 def against_its_base(loss):
     def fn(a, b, x, w):
         base = x @ w

@@ -29,7 +29,8 @@ def why_dequantized(dot: Node, options: Options) -> Reason | None:
 
     steps = list(closure([weights], operands, _MAX_NODES))
     stored = max(filter(_is_stored_levels, steps), key=lambda x: x.bytes, default=None)
-    if stored is None:
+    # Integers that save no memory are no levels. They may be random bits from a loop.
+    if stored is None or stored.bytes >= weights.bytes:
         return None
     try:
         products = dots.extract([dot], options)
@@ -54,7 +55,8 @@ def _only_decodes(node: Node) -> bool:
 
 def _is_stored_levels(node: Node) -> bool:
     is_narrow = node.dtype.kind in "iu" or node.dtype in dtypes.STORAGE_ONLY
-    return is_narrow and node.op in ("input", "result", "stablehlo.constant")
+    is_drawn = any(x.op == "stablehlo.rng_bit_generator" for x in node.operands)
+    return is_narrow and not is_drawn and node.op in ("input", "result", "stablehlo.constant")
 
 
 def _blocker(steps: Sequence[Node]) -> str | None:
