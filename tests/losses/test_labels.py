@@ -7,15 +7,11 @@ import pytest
 
 import xla_ws
 from tests.support import losses
-from tests.support.harness import F32, UNCAPPED, check, fused, kernel_of, normal, spec
+from tests.support.harness import F32, UNCAPPED, check, dot_in_f32, fused, kernel_of, normal, spec
 from xla_ws.emitters.ir.program import If, Let, find
 from xla_ws.emitters.ir.terms import Read
 
 TOKENS, WORDS = 200, 1100
-
-
-def in_f32(x, w):
-    return jnp.dot(x, w, preferred_element_type=F32)
 
 
 def words():
@@ -41,7 +37,7 @@ DENSE = {
 @pytest.mark.parametrize("name", PICKS | DENSE)
 def test_every_label_is_found(name):
     def loss(x, w, labels):
-        z = in_f32(x, w)
+        z = dot_in_f32(x, w)
         return jax.nn.logsumexp(z, 1) - (PICKS | DENSE)[name](z, labels)
 
     # Most rows share a subtile, so that a lone label is all that leads to any other.
@@ -68,7 +64,7 @@ def test_the_branch_needs_no_other_warp():
     """Warps differ in whether they take it, which the simulator cannot show."""
 
     def picked(x, w, weights, labels):
-        return jnp.where(labels[:, None] == words(), in_f32(x, w) * weights, 0).sum(1)
+        return jnp.where(labels[:, None] == words(), dot_in_f32(x, w) * weights, 0).sum(1)
 
     args = spec(TOKENS, 64), spec(64, WORDS), spec(WORDS, dtype=F32), spec(TOKENS, dtype=jnp.int32)
     body = kernel_of(picked, *args).kernel.program.body

@@ -28,6 +28,10 @@ def seeds(default):
     return range(int(os.environ.get("XLA_WS_TEST_SEEDS", default)))
 
 
+def dot_in_f32(x, w):
+    return jnp.dot(x, w, preferred_element_type=F32)
+
+
 def normal(seed, *shape, scale=1.0, mean=0.0, dtype=BF16):
     values = mean + scale * np.random.default_rng(seed).standard_normal(shape)
     return jnp.asarray(np.asarray(values).astype(dtype))
