@@ -49,7 +49,7 @@ def _meets_a_residual(spec: MatmulSpec, i: Id) -> bool:
 
 
 def _is_a_vector(spec: MatmulSpec, i: Id) -> bool:
-    """Or a scalar. What follows from a dot is neither."""
+    """Whether it is the same in every row or in every column, and follows from no dot."""
     expression, axes = spec.expression, spec.expression.axes[i]
     is_after_a_dot = i in expression.downstream(expression.of_type(Dot))
     return not is_after_a_dot and (axes.isdisjoint(spec.rows) or axes.isdisjoint(spec.columns))

@@ -52,7 +52,7 @@ class RowReductions:
             self._update(i, correction)
 
     def _has_a_label(self, one_hot: one_hots.OneHot) -> Value:
-        """Whether any row of this warp has its label in the subtile. Few do, of many words."""
+        """Whether any row of this warp has its label in the subtile, which is rare."""
         evaluator, fragment = self._evaluator, self._evaluator.fragment
         column = evaluator.value(one_hot.label) - evaluator.in_first_column(one_hot.position)
         return call("any_within({0}, {1}, {2})", column, fragment.columns, Arange(fragment, 0))

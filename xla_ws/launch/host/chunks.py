@@ -95,7 +95,7 @@ class Chunks:
         return self._in_order(given, start)
 
     def _in_order(self, given: Mapping[Id, Array], start: Array) -> list[Array]:
-        """The tokens' gradient comes first, so that a copy of the head is freed before its own."""
+        """Has XLA compute dX before dW, so that it can free a cast of W before dW needs memory."""
         results = self._loop.results
         first = [y for y in results if self._dimension(y.index) is None]
         parts = [self._part(y, given, start) for y in first]
