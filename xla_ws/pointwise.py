@@ -193,6 +193,8 @@ ALL_OPS: dict[str, Op] = {
     # These two keep an f16's bits in an array of bf16.
     "f16_as_bf16": Op("{0}.to(gl.float16).to(gl.bfloat16, bitcast=True)", cost=0),
     "bf16_as_f16": Op("{0}.to(gl.bfloat16).to(gl.float16, bitcast=True).to(gl.float32)"),
+    # What a value loses when it is stored in 16 bits.
+    "rounding_error": Op("difference({0}, {0}.to({stored}).to(gl.float32))", cost=3),
     # A dot of scaled operands times its unit. That is a power of two, so it can join any factor.
     "in_units": Op("{0} * {1}", lax="mul"),
     # A subtraction that is never made part of an FMA.

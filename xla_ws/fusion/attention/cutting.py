@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
-from xla_ws.dtypes import F32, DType
+from xla_ws.dtypes import DType
 from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.indexing import Axes, Index, row_major
@@ -66,12 +66,19 @@ class Cutter:
         self._saved: dict[Id, Load] = {}
         self._saved_by_next_kernel: dict[Id, Load] = {}
 
-    def save(self, reduction: Id, axes: Axes) -> Output:
-        """An output for the next kernel to be cut. The kernels after that one load it, in f32."""
-        node = self._first.sibling(tuple(axis.size for axis in axes), F32)
-        self._saved_by_next_kernel[reduction] = Load(len(self._inputs), row_major(axes), F32)
+    def save(self, i: Id, axes: Axes) -> Output:
+        """A further output for the next kernel to be cut, which the kernels after it load."""
+        dtype = self.extracted.expression[i].dtype
+        node = self._first.sibling(tuple(axis.size for axis in axes), dtype)
+        output = Output(i, LiveOut(self._first, node, row_major(axes)))
+        self.keep(output)
+        return output
+
+    def keep(self, output: Output) -> None:
+        """Has the kernels after the next load one of its outputs."""
+        node, index = output.live_out.node, output.live_out.index
+        self._saved_by_next_kernel[output.id] = Load(len(self._inputs), index, node.dtype)
         self._inputs.append(node)
-        return Output(reduction, LiveOut(self._first, node, row_major(axes)))
 
     def still_needed(self, roots: Iterable[Id]) -> set[Id]:
         """The instructions that the next kernel would have to compute, to give `roots`."""

@@ -14,7 +14,7 @@ from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.dependence import Dependence
 from xla_ws.fusion.analysis.region import passes
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
-from xla_ws.fusion.attention import backward
+from xla_ws.fusion.attention import backward, saved_output
 from xla_ws.fusion.attention.backward import Dq
 from xla_ws.fusion.attention.cutting import Cutter, Output, row_axes
 from xla_ws.fusion.attention.numerics import precision
@@ -56,6 +56,8 @@ def fuse(scores: Scores, dependence: Dependence, options: Options, dq: Dq) -> tu
             marked = precision.with_bounded_tiles(scores, marked)
         if arithmetic is not Arithmetic.NARROWED:
             marked = precision.with_wide_operands(scores, marked, arithmetic, dtype, exact_row_term)
+        if arithmetic in (Arithmetic.MIXED, Arithmetic.NARROWED):
+            marked = saved_output.with_rounding_error(marked)
         cutter = Cutter(marked, scores.first, arithmetic, dtype, exact_row_term)
         return _both_passes(scores, cutter, dependence, dq)
 
@@ -147,8 +149,14 @@ def _save_for_backward(
 ) -> list[Output]:
     """An output for each of `reductions` that the backward pass needs: m, l and `P @ V`, say."""
     extracted = cutter.extracted
-    needed = extracted.expression.upstream([y.id for y in later], stop=reductions)
-    saved = []
+    error, saved = saved_output.rounding_error(extracted.expression), []
+    at_hand = {*reductions}
+    if error is not None:
+        output = Output(extracted.expression.results[0], extracted.live_outs[0])
+        cutter.keep(output)
+        saved.append(cutter.save(error, output.live_out.index.nesting))
+        at_hand.update((output.id, error))
+    needed = extracted.expression.upstream([y.id for y in later], stop=at_hand)
     for i in sorted(needed.intersection(reductions)):
         x = extracted.expression[i]
         axes = (

@@ -8,6 +8,7 @@ from xla_ws import dtypes
 from xla_ws.fusion.attention.concatenation import Concatenation
 from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic
 from xla_ws.fusion.attention.numerics.probabilities import cannot_cancel
+from xla_ws.fusion.attention.saved_output import rounding_error
 from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import ChainedDot, Id, Load, Reduction, Sum
 from xla_ws.fusion.spec import Computation, KernelSpec
@@ -72,12 +73,12 @@ class AttentionSpec(KernelSpec):
 
     @property
     def saves_mean(self) -> bool:
-        """Whether `P @ V` is saved as it is, for the backward pass to divide by the row sum.
+        """Whether `P @ V` is saved with all its bits, for the backward pass's row term.
 
         All that the values share must cancel in that mean, so both must be sums of the same P.
         """
-        chained_dots = self.expression.of_type(ChainedDot)
-        return not self.parts and any(i in chained_dots for i in self.expression.results)
+        saved = {*self.expression.of_type(ChainedDot), rounding_error(self.expression)}
+        return not self.parts and not saved.isdisjoint(self.expression.results)
 
     @property
     def sizes(self) -> dict[str, int]:
