@@ -71,10 +71,11 @@ def test_only_the_kinds_folders_and_the_registry_name_a_kind(kind):
     """Nothing else imports from those folders, or holds the name of the kind or of its families.
 
     The benchmarks are users' programs, and version 1 of the configs is a closed format. Any kind
-    may build on the matmul's loop over tiles, and so do the passes of scaled f16.
+    may build on the matmul's loop over tiles, and so do the passes of scaled f16. Attention's row
+    term is a row-wise kernel.
     """
     names = {kind, *(family.spec_type.kind for family in KINDS[kind].families)}
-    built_on_it = (*KINDS, "scaled") if kind == "matmul" else ()
+    built_on_it = {"matmul": (*KINDS, "scaled"), "rowwise": ("row_term",)}.get(kind, ())
     exempt = {kind, *built_on_it, "bench", "version_1", "kinds"}
     others = [module for module in MODULES if exempt.isdisjoint(module.split("."))]
     assert [x for x in others if any(kind in other.split(".") for other in IMPORTS[x])] == []

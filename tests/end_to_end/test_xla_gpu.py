@@ -44,7 +44,7 @@ def causal(q, k, v):
 def test_causal_attention_whose_block_map_is_a_large_constant():
     q = spec(1, 8192, 8, 128)
     program, report = compiled_as_inspected(with_gradients(causal), q, q, q)
-    assert kinds(report) == ["attention", "attention_backward"] and kernels(program) == 2
+    assert kinds(report) == ["attention", "attention_backward"] and kernels(program) == 3
     one_heads_scores = 8192 * 8192 * 2
     assert program.memory_analysis().temp_size_in_bytes < one_heads_scores
 
@@ -124,3 +124,11 @@ def test_a_data_parallel_step_communicates_no_more_than_xlas():
     plain, _ = xla_gpu.compiled(step, *args, plain=True, **placement)
     assert set(kinds(report)) == TRAINING and kernels(program) >= len(report["fusions"])
     assert meshes.moved(plain) and not meshes.moved(program) - meshes.moved(plain)
+
+
+def test_xla_neither_sums_the_row_term_nor_clears_dq():
+    x = spec(4, 1024, 8, 64)
+    program, _ = xla_gpu.compiled(with_gradients(jax.nn.dot_product_attention), x, x, x)
+    entry = program.as_text().partition("\nENTRY")[2]
+    assert entry.count(xla_gpu.KERNEL) == 3
+    assert not [x for x in entry.splitlines() if "= f32[4,1024,8,64]" in x and " fusion(" in x]

@@ -128,7 +128,7 @@ def test_every_legal_tile_is_right_when_ctas_take_several_tiles(name):
             launcher = dispatch.on_gpu(bound.kernel, compiler.compile_kernel(bound.kernel))
         else:
             launcher = dispatch.on_simulator(bound.kernel)
-        (result,) = jax.jit(dispatch.Call(family.host_code(bound), launcher))(*args)
+        (result,) = jax.jit(dispatch.Call(family.host_code(bound), launcher, None))(*args)
         assert_contract(result, fn, *args)
 
 

@@ -21,7 +21,7 @@ from xla_ws.launch.cuda import compiler
 from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.launch.host import dispatch, wrappers
 from xla_ws.launch.host.chunks import Chunks
-from xla_ws.launch.host.code import Function
+from xla_ws.launch.host.code import Function, Launcher
 from xla_ws.launch.kinds import family_of
 from xla_ws.launch.scaled.chunks import ScaledChunks
 from xla_ws.launch.scaled.function import WithFallback
@@ -81,18 +81,19 @@ def as_function(bound: BoundKernel, binary: Binary | None, wrapper: Computation 
     """The kernel with its host code and wrapper. With no `binary`, it runs on the simulator."""
     kernel = bound.kernel
     launcher = dispatch.on_gpu(kernel, binary) if binary else dispatch.on_simulator(kernel)
-    call = dispatch.Call(family_of(bound.spec).host_code(bound), launcher)
+    build = _on_gpu if binary else dispatch.on_simulator
+    call = dispatch.Call(family_of(bound.spec).host_code(bound), launcher, build)
     function: Function = call
     chunks: type[Chunks] = Chunks
     if bound.spec.is_scaled:
-        function = WithFallback(call, _on_gpu if binary else dispatch.on_simulator)
+        function = WithFallback(call)
         chunks = ScaledChunks
     return wrappers.around(wrapper, function, chunks) if wrapper else function
 
 
 @functools.lru_cache(maxsize=256)
-def _on_gpu(kernel: Kernel) -> dispatch.Launcher:
-    """For the kernels that run around one in scaled f16."""
+def _on_gpu(kernel: Kernel) -> Launcher:
+    """For the small kernels that run around a fusion's own."""
     return dispatch.on_gpu(kernel, _checked(compiler.compile_kernel(kernel)))
 
 

@@ -1,5 +1,6 @@
 """What XLA computes around attention's kernels, and what its small kernels for that cost."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,10 +17,10 @@ from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Load, Reduction
 from xla_ws.fusion.spec import Fusion, KernelSpec
 from xla_ws.hlo.graph import Node
-from xla_ws.launch.attention import score_bound, vectors
+from xla_ws.launch.attention import row_term, score_bound, vectors
 from xla_ws.launch.attention.block_map import block_map
 from xla_ws.launch.attention.tiling import tiling_of
-from xla_ws.launch.host.code import HostCode, Prepared, RawOutputs
+from xla_ws.launch.host.code import Build, HostCode, Prepared, RawOutputs
 from xla_ws.launch.host.packing import as_tf32, unpack
 from xla_ws.launch.roofline import LAUNCH, SMALL_KERNEL
 from xla_ws.targets.cards import Card
@@ -107,8 +108,12 @@ class BackwardHostCode(AttentionHostCode):
         assert isinstance(self.bound.spec, AttentionBackwardSpec)
         return self.bound.spec
 
-    def prepare(self, inputs: Sequence[Array]) -> Prepared:
-        return vectors.prepare(self._spec, inputs)
+    def prepare(self, inputs: Sequence[Array], build: Build) -> Prepared:
+        kernel = row_term.kernel_for(self.bound)
+        if kernel is None:
+            return vectors.prepare(self._spec, inputs, {})
+        sums, zeros = kernel.run(inputs, build)
+        return dataclasses.replace(vectors.prepare(self._spec, inputs, sums), zeros=zeros)
 
     def merge(self, raw: RawOutputs) -> dict[int, Array]:
         """Fills in the parts of a concatenation that the kernel left, and gives each as a slice.

@@ -1,7 +1,7 @@
 """What XLA computes beside a backward kernel: all that has one value to a query, or to a head."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,11 +11,8 @@ from xla_ws.emitters.attention import backward
 from xla_ws.fusion.attention.numerics.ranges import Scaling
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.attention.vectors import VECTOR_PITCH
-from xla_ws.fusion.ir.indexing import Axes, extent, row_major
-from xla_ws.fusion.ir.instructions import (
-    ChainedDot,
-    Load,
-)
+from xla_ws.fusion.ir.indexing import Axes, Index, extent, row_major
+from xla_ws.fusion.ir.instructions import ChainedDot, Id, Load
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.launch.host.code import Prepared
@@ -29,8 +26,13 @@ _MAGNITUDES = 2.0**-40, 2.0**126
 """Beyond these, a scale, or its quotient by an empty row's sum, could leave the range of f32."""
 
 
-def prepare(spec: AttentionBackwardSpec, inputs: Sequence[Array]) -> Prepared:
-    """The kernel's further inputs are the scaled operands with their scales, then the vectors."""
+def prepare(
+    spec: AttentionBackwardSpec, inputs: Sequence[Array], known: Mapping[Id, tuple[Array, Index]]
+) -> Prepared:
+    """The kernel's further inputs are the scaled operands with their scales, then the vectors.
+
+    The vectors start from the `known` instructions, which another kernel has computed.
+    """
     arithmetic, queries = backward.arithmetic(spec), tiling_of(spec).queries
     operands = {load.input: load for load in spec.expression.operands}
     inputs = [
@@ -39,7 +41,11 @@ def prepare(spec: AttentionBackwardSpec, inputs: Sequence[Array]) -> Prepared:
     scaling = arithmetic.scaling
     scaled = _scaled(spec, scaling, inputs) if isinstance(scaling, Scaling) else []
     wanted = {i: load.index for load, i in arithmetic.vectors.items()}
-    values = evaluated(arithmetic.source, wanted, [*inputs, *scaled])
+    arrays, loads = [*inputs, *scaled], {}
+    for i, (array, index) in known.items():
+        loads[i] = Load(len(arrays), index, F32)
+        arrays.append(array)
+    values = evaluated(arithmetic.source.with_instructions(loads), wanted, arrays)
     vectors = [
         _pitched(x, load, queries) for load, x in zip(arithmetic.vectors, values, strict=True)
     ]

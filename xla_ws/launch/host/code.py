@@ -3,15 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
-from xla_ws.emitters.kernel import BoundKernel
+from xla_ws.emitters.kernel import BoundKernel, Kernel
 from xla_ws.emitters.parts.arguments import Binding
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch.host import packing
 from xla_ws.targets.cards import Card
 
 type Function = Callable[..., list[Array]]
+type Launcher = Callable[
+    [Sequence[Array], Sequence[Array], Sequence[ShapeDtypeStruct]], list[Array]
+]
+"""Runs a kernel, given its inputs, what its first outputs start as, and the types of the others."""
+type Build = Callable[[Kernel], Launcher]
+"""For the small kernels that run around a fusion's own."""
 type RawOutputs = Mapping[int, tuple[Array, Binding]]
 """The arrays as the kernel wrote them, by the number of the output that each is for."""
 type Records = Mapping[str, Array]
@@ -24,6 +30,8 @@ class Prepared:
     """Further inputs of the kernel, which are numbered on from the fusion's own."""
     outputs: Mapping[int, Array] = field(default_factory=dict)
     """The fusion's outputs that need no kernel, by number."""
+    zeros: Mapping[int, Array] = field(default_factory=dict)
+    """For outputs that the kernel adds to, by number. XLA makes any others."""
 
 
 class HostCode:
@@ -40,7 +48,7 @@ class HostCode:
         """An input in the type in which the kernel reads it."""
         return packing.in_bytes(x)
 
-    def prepare(self, inputs: Sequence[Array]) -> Prepared:
+    def prepare(self, inputs: Sequence[Array], build: Build) -> Prepared:
         return Prepared()
 
     def table(self, inputs: Sequence[Array]) -> Array:

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,15 +21,10 @@ from xla_ws.launch.cuda import libraries
 from xla_ws.launch.cuda.assembler import CAPABILITY
 from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.launch.host import packing
-from xla_ws.launch.host.code import HostCode, Prepared, RawOutputs, Records
+from xla_ws.launch.host.code import Build, HostCode, Launcher, Prepared, RawOutputs, Records
 from xla_ws.simulator.run import simulate
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.targets.mma import WARP
-
-type Launcher = Callable[
-    [Sequence[Array], Sequence[Array], Sequence[ShapeDtypeStruct]], list[Array]
-]
-"""Runs a kernel, given its inputs, what its first outputs start as, and the types of the others."""
 
 _LENGTH_DELIMITED = 2
 """The wire type of a protocol buffer's nested message."""
@@ -50,6 +45,11 @@ class Call:
 
     host: HostCode
     launcher: Launcher
+    build: Build
+
+    @classmethod
+    def of(cls, host: HostCode, build: Build) -> "Call":
+        return cls(host, build(host.bound.kernel), build)
 
     def __call__(self, *inputs: Array) -> list[Array]:
         return self.finish(self.launch(inputs))
@@ -64,7 +64,7 @@ class Call:
         """`converted` has the parts of each converted input. It writes over `amending`."""
         bound = self.host.bound
         inputs = [*inputs, tables[SCALES]] if SCALES in tables else inputs
-        prepared = self.host.prepare(inputs)
+        prepared = self.host.prepare(inputs, self.build)
         arrays = *inputs, *prepared.inputs
 
         def argument(b: Binding) -> Array:
@@ -84,6 +84,8 @@ class Call:
                 initial.append(_taken_over(amending, binding, like))
             elif binding.overwrites is not None:
                 initial.append(inputs[binding.overwrites])
+            elif binding.array is not None and binding.array in prepared.zeros:
+                initial.append(prepared.zeros[binding.array].reshape(like.shape))
             elif binding.zeroed:
                 initial.append(_zeros_after(prepared.inputs or arguments, like))
 

@@ -12,7 +12,7 @@ for the device, and a CUDA graph can hold it all.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +20,7 @@ from jax import Array
 
 from xla_ws.dtypes import F32, I32
 from xla_ws.emitters import kernel
-from xla_ws.emitters.kernel import BoundKernel, Emitter, Kernel
+from xla_ws.emitters.kernel import BoundKernel, Emitter
 from xla_ws.emitters.matmul import program
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts.arguments import CONDITION, SCALES, Binding
@@ -29,28 +29,26 @@ from xla_ws.emitters.scaled.conversion import EARLIER, MAGNITUDES, STEP, SUMMARY
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import ArrayType
 from xla_ws.launch.choice import best_parameters
-from xla_ws.launch.host.code import HostCode
-from xla_ws.launch.host.dispatch import Call, Launcher
+from xla_ws.launch.host.code import Build, HostCode
+from xla_ws.launch.host.dispatch import Call
 from xla_ws.launch.kinds import family_of
 from xla_ws.launch.scaled import passes
 from xla_ws.launch.scaled.guard import Flags, Operands, Scaled
-
-type Build = Callable[[Kernel], Launcher]
 
 _WORTH_SAMPLING = 2**21
 """An operand with fewer elements is read a second time from L2, which costs less than a launch."""
 
 
 class WithFallback:
-    def __init__(self, fast: Call, build: Build) -> None:
-        bound = fast.host.bound
+    def __init__(self, fast: Call) -> None:
+        bound, build = fast.host.bound, fast.build
         family = family_of(bound.spec)
         self._fast, self._bound, self._build = fast, bound, build
         self._guard = family.range_guard(bound)
         spec, card = bound.spec.fallback, bound.card
         parameters = self._guard.fallback_parameters(lambda: best_parameters(spec, card))
         in_two_parts = family.bind(spec, parameters, card)
-        self._fallback = Call(family.host_code(in_two_parts), build(in_two_parts.kernel))
+        self._fallback = Call.of(family.host_code(in_two_parts), build)
 
     def __call__(self, *inputs: Array) -> list[Array]:
         numbers = self._bound.spec.converted_inputs
@@ -142,4 +140,4 @@ class _Operand:
 
     def _call(self, emit: Emitter[MatmulSpec, MatmulParameters], spec: MatmulSpec) -> Call:
         bound = kernel.bind(emit, spec, passes.parameters(spec, self._card), self._card)
-        return Call(HostCode(bound), self._build(bound.kernel))
+        return Call.of(HostCode(bound), self._build)
