@@ -42,6 +42,18 @@ def test_only_the_residual_and_the_sums_pass_between_the_kernels(norm):
     assert large(backward.outputs) == ["bfloat16"]
 
 
+def test_a_result_takes_the_place_of_a_dots_that_nothing_else_reads():
+    assert all(x.bound.spec.in_place for x in fusions(layer(norms.rms_norm), X, GAIN, W))
+
+    def also_returned(x, gain, w):
+        y = x @ w
+        x += y
+        return y, x, norms.rms_norm(x, gain) @ w
+
+    (kernel,) = fusions(also_returned, X, GAIN, W, force=True)
+    assert not kernel.bound.spec.in_place
+
+
 @pytest.mark.parametrize("width", [768, 5120])
 def test_they_keep_their_rows_in_registers(width):
     args = spec(8, 1024, width), spec(width), spec(width, width)

@@ -158,6 +158,11 @@ class Arguments:
         self.outputs.sort(key=lambda binding: binding.is_fresh)
         return pointer
 
+    def pointer_in_place(self, result: Result, load: Load) -> Pointer:
+        """An output that the threads store over the input that they `load` through it."""
+        self._pointers[load] = self.output_pointer(result, overwrites=load.input)
+        return self._pointers[load]
+
     @property
     def in_order(self) -> tuple[Tensor | Pointer, ...]:
         return tuple(binding.argument for binding in (*self.inputs, *self.outputs))

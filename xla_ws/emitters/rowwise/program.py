@@ -60,6 +60,9 @@ class _Emitter:
         self._subtiles = [
             Access(spec, self._arguments, Tile(outer, rows, x), self._fragment) for x in sides
         ]
+        self._in_place = {
+            n: self._arguments.pointer_in_place(spec.results[n], load) for n, load in spec.in_place
+        }
         self._reads: dict[tuple[Load, int], Var] = {}
         """What holds each subtile of a load, in the type in memory."""
 
@@ -168,7 +171,7 @@ class _Emitter:
         pieces = [x for x in self._spec.pieces(y) if not self._spec.is_column_sum(x.id)]
         if not pieces:
             return
-        pointer = self._arguments.output_pointer(y)
+        pointer = self._in_place.get(y.output) or self._arguments.output_pointer(y)
         is_tile = not set(y.index.axes).isdisjoint(self._spec.columns)
         value_of = self._whole if is_tile else self._value
         for n, subtile in enumerate(self._subtiles if is_tile else self._subtiles[:1]):

@@ -9,19 +9,14 @@ from xla_ws.fusion.analysis.xla_baseline import XlaBaseline
 from xla_ws.fusion.rowwise.rows import Cluster
 from xla_ws.hlo.graph import JOINS, Node
 
-_IN_L2 = 2**24
-"""A pass over fewer bytes than this leaves them in L2."""
-_L2_SPEEDUP = 3
-
 
 def baseline_of(cluster: Cluster, least_bytes: int) -> XlaBaseline:
     """`least_bytes` is the traffic if each input is read once, and each output written once."""
     passes = _further_passes(cluster)
-    again = sum(size if size > _IN_L2 else size // _L2_SPEEDUP for size in passes)
     arrays = filter(cluster.rows.is_large, (*cluster.inputs, *cluster.outputs))
     unwritten = sum(2 * x.bytes for x in arrays if _fuses_into_consumer(x, cluster))
     has_column_sums = any(map(cluster.rows.is_column_sum, cluster.outputs))
-    traffic = max(least_bytes + again - unwritten, 0)
+    traffic = max(least_bytes + sum(passes) - unwritten, 0)
     return XlaBaseline((), traffic, True, further_kernels=len(passes) + has_column_sums)
 
 

@@ -1,5 +1,6 @@
 """Matches a sum along rows whose result goes back into those rows."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +10,7 @@ from xla_ws.fusion.ir.indexing import Inexpressible
 from xla_ws.fusion.ir.instructions import Sum
 from xla_ws.fusion.matcher import Context, Matcher
 from xla_ws.fusion.numerics import roundings
-from xla_ws.fusion.rowwise import cluster
+from xla_ws.fusion.rowwise import cluster, in_place
 from xla_ws.fusion.rowwise.baseline import baseline_of
 from xla_ws.fusion.rowwise.extraction import extract
 from xla_ws.fusion.rowwise.rows import Cluster, Rows
@@ -76,6 +77,7 @@ def _fusion(grown: Cluster, context: Context) -> Fusion | None:
     )
     if not (_uses_a_row_sum(spec) and _stores_each_row(spec) and _runs_along_rows(spec)):
         return None
+    spec = dataclasses.replace(spec, in_place=in_place.choose(spec, grown, found.inputs))
     baseline = baseline_of(grown, spec.bytes)
     return Fusion(spec, (), found.inputs, grown.outputs, baseline, row_sums=tuple(grown.row_sums))
 

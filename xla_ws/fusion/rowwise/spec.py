@@ -20,6 +20,13 @@ class RowwiseSpec(KernelSpec):
 
     kind: ClassVar[str] = "rowwise"
 
+    in_place: tuple[tuple[int, Load], ...] = ()
+    """The outputs that take the memory of an input, each with the only load of that."""
+
+    @property
+    def overwritten(self) -> dict[int, int]:
+        return {output: load.input for output, load in self.in_place}
+
     def pieces(self, y: Result) -> Iterator[Result]:
         """A result, or else each part of its stack with the place of that part."""
         stack = self.expression[y.id]
