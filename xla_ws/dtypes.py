@@ -25,9 +25,11 @@ F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 HALVES = (BF16, F16)
 FP8 = (E4M3, E5M2)
+EIGHT_BITS = (*FP8, I8)
+"""The tensor cores multiply these at twice the rate of `HALVES`."""
 NIBBLES = (I4, U4)
 STORAGE_ONLY = (*FP8, *NIBBLES)
-"""No kernel computes in these. An operand's prologue can read them, and widen them."""
+"""No pointwise operation computes in these. A kernel can widen them, or round a value to fp8."""
 F32_MAX = float(np.finfo(F32).max)
 
 FROM_MLIR: dict[str, DType] = {

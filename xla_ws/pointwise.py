@@ -149,6 +149,8 @@ OPS: dict[str, Op] = {
     ),
     "convert": _any("{0}"),
     "bitcast_convert": _any("{0}", rounding_sensitive=True),
+    # A conversion to fp8, which `hlo/decode` tells apart from the others.
+    "to_fp8": Op("to_fp8({0}, {result})", cost=3),
     # Comparison and choice
     "compare": _any("{0} {relation} {1}", rounding_sensitive=True, literals=True),
     "compare_total_order": Op(
@@ -193,6 +195,8 @@ ALL_OPS: dict[str, Op] = {
     # These two keep an f16's bits in an array of bf16.
     "f16_as_bf16": Op("{0}.to(gl.float16).to(gl.bfloat16, bitcast=True)", cost=0),
     "bf16_as_f16": Op("{0}.to(gl.bfloat16).to(gl.float16, bitcast=True).to(gl.float32)"),
+    # A conversion to fp8 of a value that is clipped to its range.
+    "saturate_to_fp8": Op("{0}.to({result})"),
     # What a value loses when it is stored in 16 bits.
     "rounding_error": Op("difference({0}, {0}.to({stored}).to(gl.float32))", cost=3),
     # A dot of scaled operands times its unit. That is a power of two, so it can join any factor.

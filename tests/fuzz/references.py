@@ -129,6 +129,9 @@ class GpuDots(_ComputedOnce):
     def __init__(self):
         super().__init__(np.float16)
 
+    def _dtype(self, dtype):
+        return dtype
+
     def _value(self, x, declared):
         """Some of the CPU's fusions would drop a conversion, whatever the flags say."""
         x = super()._value(x, declared)

@@ -74,6 +74,20 @@ def experts(*arrays: Array, top: int) -> Contender | None:
     return _if_it_runs(run, "PyTorch's grouped GEMM")
 
 
+def fp8_mlp(x: Array, *weights: tuple[Array, Array]) -> Contender | None:
+    """PyTorch takes only weights that are stored by columns, so it gets them transposed for free."""
+    if not (torch := _torch()):
+        return None
+
+    def by_columns(w: Array) -> Any:
+        return torch.from_dlpack(w.T.view("uint8")).clone().view(torch.float8_e4m3fn).T
+
+    args = [(by_columns(w), torch.from_dlpack(scale).clone()) for w, scale in weights]
+    rows = torch.from_dlpack(x).clone()
+    mlp = torch.compile(_written_in_pytorch("quantized").mlp, dynamic=False, fullgraph=True)
+    return _if_it_runs(lambda *_: Pending(torch, mlp(rows, *args)), "PyTorch's scaled GEMM")
+
+
 def model(name: str, mode: str, config: Any, *args: Tree) -> Contender | None:
     """Takes the arguments of the JAX model of that name, in inference or in training."""
     if not (torch := _torch()):

@@ -2,6 +2,8 @@
 
 Wider arguments are not enough, since programs name their dtypes. So the program is traced as it is,
 and its jaxpr is evaluated with every float widened. Differentiate inside the function.
+
+A conversion to 8 bits is part of what a program means, and so stays.
 """
 
 import functools
@@ -61,6 +63,8 @@ class Widening:
             return self.evaluate(params.get("jaxpr") or params["call_jaxpr"], *args)
         if name == "reduce_precision":
             return args
+        if name == "convert_element_type" and _is_fp8(params["new_dtype"]):
+            return [lax.optimization_barrier(eqn.primitive.bind(*args, **params))]
         if name.startswith(_AS_WRITTEN):
             args = [x.astype(atom.aval.dtype) for x, atom in zip(args, eqn.invars, strict=True)]
         else:
@@ -90,4 +94,11 @@ class Widening:
     def _value(self, x: Any, declared: Any) -> Any:
         if not isinstance(x, jax.Array):  # A literal can hold more digits than its type.
             x = np.asarray(x).astype(declared)
-        return x if x.dtype == (wide := self._dtype(declared)) else x.astype(wide)
+        wide = self._dtype(declared)
+        if _is_fp8(x.dtype):  # Or XLA would find it again, and multiply in fp8.
+            return lax.optimization_barrier(x.astype(wide))
+        return x if x.dtype == wide else x.astype(wide)
+
+
+def _is_fp8(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize == 1)

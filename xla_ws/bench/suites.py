@@ -18,6 +18,7 @@ from xla_ws.bench.workloads import (
     layers,
     norms,
     programs,
+    quantized,
     sweep,
 )
 from xla_ws.errors import InputError
@@ -81,6 +82,7 @@ SUITES = {
     "forms": Suite("batch, sequence, heads, head dim; or tokens, width, vocabulary", forms.CASES),
     "mixed": Suite("batch, sequence, heads, head dim", kernels.MIXED),
     "f32": Suite("sizes", float32.cases()),
+    "fp8": Suite("tokens, width, hidden; or M, N, K", quantized.cases()),
     "moe": Suite("tokens, width, hidden, experts, top; or M, K, N, groups", experts.cases()),
     "decode": Suite(
         "batch, queries, keys, heads, KV heads",

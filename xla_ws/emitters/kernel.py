@@ -34,11 +34,12 @@ class Descriptor:
     """What is in memory. It differs from `tensor` if it is ragged."""
 
     @classmethod
-    def of(cls, array: Tensor, tile: tuple[int, int]) -> "Descriptor":
+    def of(cls, array: Tensor, window: Window) -> "Descriptor":
         """It moves one tile of the last two dimensions at a time."""
         tensor = ragged_tma.described(array)
         outer = (1,) * (len(tensor.shape) - 2)
-        return cls(tensor, outer + tile, swizzle(tile, tensor.dtype), array)
+        swizzled = swizzle(window.shape, tensor.dtype, window.buffer.has_whole_rows)
+        return cls(tensor, outer + window.shape, swizzled, array)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +55,9 @@ class Kernel:
     def signature(self) -> tuple[Descriptor | Pointer, ...]:
         """Its arguments as the launcher passes them: a tensor becomes a descriptor."""
         every = (s for partition in self.partitions for s in statements(partition.body))
-        blocks = {s.tensor: s.window.shape for s in every if isinstance(s, CopyIn | CopyOut)}
+        windows = {s.tensor: s.window for s in every if isinstance(s, CopyIn | CopyOut)}
         return tuple(
-            Descriptor.of(x, blocks[x]) if isinstance(x, Tensor) else x
+            Descriptor.of(x, windows[x]) if isinstance(x, Tensor) else x
             for x in self.program.arguments
         )
 
@@ -112,7 +113,8 @@ def _conditional(program: Program, arguments: Arguments) -> Program:
 def check_mmas(program: Program, architecture: Architecture) -> None:
     """Raises `BuildError` if the architecture has no instruction for one of the program's MMAs."""
     for mma in (s for s in statements(program.body) if isinstance(s, Mma)):
-        atom = architecture.mma(mma.rhs.dtype)
+        lhs_type = mma.lhs.dtype if isinstance(mma.lhs, Window) else mma.rhs.dtype
+        atom = architecture.mma(lhs_type, mma.rhs.dtype)
         if atom is None:
             raise BuildError(f"sm_{architecture.capability} has no MMA for {mma.rhs.dtype}")
         columns = mma.rhs.T.rows

@@ -20,6 +20,7 @@ from xla_ws.fusion.ir.instructions import (
     Instruction,
     Iota,
     Load,
+    LocalMax,
     Max,
     Operation,
     Pick,
@@ -48,6 +49,7 @@ OPERATION_NAMES: dict[type[Operation], str] = {
     AnyTrue: "any",
     ArgMax: "argmax",
     BlockMax: "peak",
+    LocalMax: "block_max",
     Stack: "stack",
 }
 """The keys in config files use these names too."""
@@ -122,6 +124,8 @@ def _term(instruction: Instruction, args: list[str], inputs: _Names) -> str:
             return f"{float(literal):.6g}" if dtypes.is_float(dtype) else literal
         case Dot(lhs=lhs, rhs=rhs, groups=Groups(sizes=sizes)):
             return f"ragged_dot({inputs[lhs]}, {inputs[rhs]}, {inputs[sizes]})"
+        case Dot(lhs=lhs, rhs=rhs, scales=scales) if scales:
+            return f"scaled_dot({', '.join(inputs[x] for x in (lhs, rhs, *scales))})"
         case Dot(lhs=lhs, rhs=rhs):
             return f"({inputs[lhs]} @ {inputs[rhs]})"
         case ChainedDot(values=values):
@@ -156,5 +160,8 @@ def _pointwise(instruction: Pointwise, args: list[str]) -> str:
         )
     if op in ("bit_field", "bit_field_as_float"):
         return f"{'i' if attributes['is_signed'] else 'ui'}{attributes['width']}({args[0]})"
-    name = dtypes.short_name(instruction.dtype) if op == "convert" else _NAMES.get(op, op)
+    if op == "saturate_to_fp8":
+        return f"{dtypes.short_name(instruction.dtype)}(saturate({args[0]}))"
+    converts = op in ("convert", "to_fp8")
+    name = dtypes.short_name(instruction.dtype) if converts else _NAMES.get(op, op)
     return f"{name}({', '.join(args)})"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Self
 
-from xla_ws.dtypes import BF16, F16, DType
+from xla_ws.dtypes import BF16, EIGHT_BITS, F16, DType
 from xla_ws.errors import Reason
 from xla_ws.fusion.analysis.copies import Copy
 from xla_ws.fusion.analysis.xla_baseline import XlaBaseline
@@ -97,6 +97,11 @@ class KernelSpec(Computation):
     def is_scaled(self) -> bool:
         """Whether it multiplies in scaled f16, where XLA would use TF32."""
         return self.operand_type == F16 and bool(self.converted_inputs)
+
+    @property
+    def is_8_bit(self) -> bool:
+        """Each operand then has its own type, and `operand_type` is that of any one of them."""
+        return self.operand_type in EIGHT_BITS
 
     @property
     def fallback(self) -> Self:

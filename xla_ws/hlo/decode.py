@@ -73,6 +73,12 @@ def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
     if not _IRREGULAR.isdisjoint(types):
         if UNHANDLED in types:
             return None
+        if (
+            name == "convert"
+            and types[0] in (dtypes.F32, *dtypes.HALVES)
+            and types[1] in dtypes.FP8
+        ):
+            return "to_fp8", {}
         if name not in _VIEWS:
             return ("widen", {}) if name == "convert" and _widens(*types) else None
     if name in _DECODERS:

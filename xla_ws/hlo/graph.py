@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from xla_ws.dtypes import F64, DType
+from xla_ws.dtypes import EIGHT_BITS, F64, DType
 from xla_ws.errors import Reason
 from xla_ws.hlo.locations import Source
 from xla_ws.hlo.sharding.mesh import Mesh, Sharding
@@ -88,7 +88,7 @@ class Indexing:
 class Node:
     """One value. `op` is one of:
 
-    - a row of `pointwise.OPS`;
+    - a row of `pointwise.OPS`, among them `to_fp8` for a conversion to fp8;
     - `widen`, a conversion from one of `dtypes.STORAGE_ONLY`;
     - a view: `reshape`, `transpose` (`permutation`), `slice` (`starts`, `strides`) or `broadcast`
       (`dimensions`);
@@ -179,6 +179,10 @@ class Graph:
     @functools.cached_property
     def has_f64(self) -> bool:
         return any(node.dtype == F64 for node in self.nodes)
+
+    @functools.cached_property
+    def quantizes(self) -> bool:
+        return any(node.is_pointwise and node.dtype in EIGHT_BITS for node in self.nodes)
 
     def copy(self) -> "Graph":
         """A graph of new nodes, which can be rewired without harm to these."""

@@ -20,7 +20,7 @@ from xla_ws.hlo.canonicalize import (
     special_functions,
     tables,
 )
-from xla_ws.hlo.canonicalize.dots import gains, sums
+from xla_ws.hlo.canonicalize.dots import gains, k_major, sums
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.overview import census, outline
 from xla_ws.hlo.reader import BlockReader
@@ -329,6 +329,7 @@ class Module:
         if mesh and mesh.free:
             return LocalReader(block, mesh, self._meshes)
         embeddings.gather_gradients(block)
+        k_major.transpose_operands(block)
         if walk.named(block, walk.CHLO_RAGGED_DOT):
             moves.rewrite(block)
             combine.rewrite(block)

@@ -159,14 +159,16 @@ def _spared_bytes(copy: Copy, read: int) -> int:
 
 def gemm_time(gemm: Gemm, card: Card, slowdown: float = 1) -> float:
     """XLA has tiles of every size and can split the sum, so assume that it fills the card."""
-    passes = 2 if gemm.is_wide else 1  # TF32 has half the rate.
-    if gemm.is_full_f32:
+    passes: float = 2 if gemm.is_wide else 1  # TF32 has half the rate.
+    if gemm.is_8_bit:
+        passes = 1 / _FP8_RATE
+    elif gemm.is_full_f32:
         passes = _F32_PASSES
     elif gemm.is_wide and not gemm.has_k_major_operand:
         slowdown *= _transposing_overhead(gemm, card)
     cycles = slowdown * gemm.groups * math.prod(gemm.sizes) * passes / (card.fmas * card.sms)
     running = overlapped(_overhead(gemm) * cycles / card.clock, gemm.bytes / card.bandwidth)
-    return running + 2 * gemm.unaligned_bytes / card.bandwidth
+    return running + 2 * (gemm.unaligned_bytes + gemm.transposed_bytes) / card.bandwidth
 
 
 def _transposing_overhead(gemm: Gemm, card: Card) -> float:

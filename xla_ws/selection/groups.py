@@ -12,8 +12,9 @@ from xla_ws.configs.entry import Entry
 from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.version_1 import old_digests
+from xla_ws.dtypes import FP8
 from xla_ws.errors import ConfigError, FinalRefusal, ParameterError, Reason, Refusal
-from xla_ws.fusion.analysis import dot_nodes, scaled
+from xla_ws.fusion.analysis import dot_nodes, quantized, scaled
 from xla_ws.fusion.describe import describe
 from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.plan import Skipped, plan
@@ -39,8 +40,8 @@ _SHARES_LOGITS = Reason(
 )
 _RECOMPUTES_SCORES = Reason(
     "recomputed-scores",
-    "its f32 scores are computed twice and share a logsumexp, and two kernels may sum them"
-    " differently: compute them once, or cast the operands to bf16",
+    "its scores from f32 or fp8 are computed twice and share a logsumexp, and two kernels may sum"
+    " them differently: compute them once, or cast the operands to bf16",
 )
 _FULL_F32 = Reason(
     "full-f32",
@@ -85,21 +86,28 @@ class FusionGroup:
 def surveys(
     module: Module, options: Options, lookup: Lookup, on_error: Callable[[], None] = lambda: None
 ) -> list[tuple[list[FusionGroup], list[Skipped]]]:
-    """Plans each graph, and again if two copies of some f32 scores would not agree."""
+    """Plans each graph, and again if two copies of some scores would not agree."""
     if lookup.obeys_attributes:
         lookup = dataclasses.replace(lookup, digests=old_digests.find(module, options))
     while True:
         plans = [_survey(module, graph, options, lookup, on_error) for graph in module.graphs]
         taken = [group for groups, _ in plans for group in groups if group.choices]
-        fused = _f32_dots(taken, options)
-        as_attention = _f32_dots(filter(_chains_dots, taken), options)
+        fused = _inexact_dots(taken, options)
+        as_attention = _inexact_dots(filter(_chains_dots, taken), options)
         if not fused or not module.separate_scores(fused, as_attention):
             return plans
 
 
-def _f32_dots(groups: Iterable[FusionGroup], options: Options) -> list[tuple[Graph, Node]]:
+def _inexact_dots(groups: Iterable[FusionGroup], options: Options) -> list[tuple[Graph, Node]]:
     dots = ((group.graph, dot) for group in groups for x in group.fusions for dot in x.dots)
-    return [(graph, dot) for graph, dot in dots if scaled.applies(dot, options)]
+    return [(graph, dot) for graph, dot in dots if _is_inexact(dot, options)]
+
+
+def _is_inexact(dot: Node, options: Options) -> bool:
+    """Whether two kernels' results for it could differ by more than a last bit."""
+    return scaled.applies(dot, options) or (
+        quantized.is_direct(dot) and dot.operands[0].dtype in FP8
+    )
 
 
 def _chains_dots(group: FusionGroup) -> bool:
@@ -119,7 +127,7 @@ def _survey(
             _check_scaled_f16(module, graph, dot)
         if not options.force and any(module.shares_logits(graph, dot) for dot in dots):
             raise FinalRefusal(*_SHARES_LOGITS)
-        if any(scaled.applies(x, options) and module.recomputes_scores(graph, x) for x in dots):
+        if any(_is_inexact(x, options) and module.recomputes_scores(graph, x) for x in dots):
             raise FinalRefusal(*_RECOMPUTES_SCORES)
         written = [lookup.annotations(fusion, attribute_of) for fusion in fusions]
         entries = list(map(lookup.find, fusions, written))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from xla_ws.simulator import tensor_cores
 from xla_ws.simulator.faults import Deadlock, SimulationError
 from xla_ws.simulator.global_memory import Descriptor, Pointer
 from xla_ws.simulator.registers import Tensor, values
@@ -194,11 +195,9 @@ class Machine:
 
         def complete() -> None:
             lhs, rhs = (x.array if isinstance(x, View) else values(x) for x in (a, b))
-            # As on the GPU, a sum must not depend on the tile's shape or on which operand is left.
-            product = (lhs.astype(np.float64) @ rhs.astype(np.float64)).astype(np.float32)
-            if product.shape != addend.shape:
-                raise SimulationError(f"an MMA of shape {product.shape} adds to {addend.shape}")
-            result.array = product + values(addend) if use_acc else product
+            if (shape := (lhs.shape[0], rhs.shape[1])) != addend.shape:
+                raise SimulationError(f"an MMA of shape {shape} adds to {addend.shape}")
+            result.array = tensor_cores.multiplied(lhs, rhs, values(addend), use_acc)
 
         self._current.mmas.append(_InFlight(reads, complete))
         return result if is_async else self.mma_wait(0, [result])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
@@ -54,6 +55,9 @@ class Tensor:
 
     def to(self, dtype: Type, bitcast: bool = False) -> "Tensor":
         array = values(self)
+        if dtype.numpy in dtypes.FP8 and not bitcast:  # The instruction saturates.
+            largest = float(jnp.finfo(dtype.numpy).max)
+            array = array.clip(-largest, largest)
         return Tensor(array.view(dtype.numpy) if bitcast else array.astype(dtype.numpy))
 
     def reshape(self, shape: Sequence[int]) -> "Tensor":

@@ -98,6 +98,10 @@ class View:
     def shape(self) -> tuple[int, ...]:
         return self.array.shape
 
+    @property
+    def dtype(self) -> Type:
+        return Type(self.array.dtype)
+
     def slice(self, start: int, length: int, dim: int) -> "View":
         if self.transposed or start + length > self.array.shape[dim]:
             raise SimulationError(f"no such slice of {self.slot.name}")

@@ -24,8 +24,9 @@ class Architecture:
     registers_per_sm: int
     max_registers_per_thread: int
 
-    def mma(self, operand_type: DType) -> MmaAtom | None:
-        return next((atom for atom in self.mmas if atom.operand_type == operand_type), None)
+    def mma(self, operand_type: DType, rhs_type: DType | None = None) -> MmaAtom | None:
+        types = operand_type, operand_type if rhs_type is None else rhs_type
+        return next((atom for atom in self.mmas if atom.operand_types == types), None)
 
 
 HOPPER = Architecture(90, WGMMA, registers_per_sm=65536, max_registers_per_thread=255)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from xla_ws.dtypes import BF16, F16, F32, DType
+from xla_ws.dtypes import BF16, E4M3, E5M2, F16, F32, I8, I32, DType
 
 WARP = 32
 """Threads in a warp."""
@@ -17,7 +17,7 @@ MMA_MAX_COLUMNS = 256
 
 @dataclass(frozen=True)
 class MmaAtom:
-    """One instruction, which adds `[rows, depth] @ [depth, columns]` to an f32 accumulator."""
+    """One instruction, which adds `[rows, depth] @ [depth, columns]` to an accumulator."""
 
     operand_type: DType
     rows: int
@@ -27,11 +27,23 @@ class MmaAtom:
     """Whether an operand in shared memory must be contiguous along the contracted dimension."""
     sass: str
     """Its name in a disassembly, with `{shape}` for a shape such as `64x128x16`."""
+    rhs_type: DType | None = None
+    """That of the right operand, if it is not the left one's."""
+    accumulator_type: DType = F32
+
+    @property
+    def operand_types(self) -> tuple[DType, DType]:
+        return self.operand_type, self.operand_type if self.rhs_type is None else self.rhs_type
 
 
 WGMMA = (
     MmaAtom(BF16, MMA_ROWS, MMA_MAX_COLUMNS, 16, False, "HGMMA.{shape}.F32.BF16"),
     MmaAtom(F16, MMA_ROWS, MMA_MAX_COLUMNS, 16, False, "HGMMA.{shape}.F32"),
     MmaAtom(F32, MMA_ROWS, MMA_MAX_COLUMNS, 8, True, "HGMMA.{shape}.F32.TF32"),
+    MmaAtom(E4M3, MMA_ROWS, MMA_MAX_COLUMNS, 32, True, "QGMMA.{shape}.F32.E4M3.E4M3"),
+    MmaAtom(E4M3, MMA_ROWS, MMA_MAX_COLUMNS, 32, True, "QGMMA.{shape}.F32.E4M3.E5M2", E5M2),
+    MmaAtom(E5M2, MMA_ROWS, MMA_MAX_COLUMNS, 32, True, "QGMMA.{shape}.F32.E5M2.E4M3", E4M3),
+    MmaAtom(E5M2, MMA_ROWS, MMA_MAX_COLUMNS, 32, True, "QGMMA.{shape}.F32.E5M2.E5M2"),
+    MmaAtom(I8, MMA_ROWS, MMA_MAX_COLUMNS, 32, True, "IGMMA.{shape}.S8.S8", accumulator_type=I32),
 )
 """Hopper's dense warpgroup MMAs. No emitter uses TF32, but the hazard check can follow it."""

@@ -6,8 +6,8 @@ from xla_ws.targets.cards import HOPPER
 from xla_ws.targets.mma import MmaAtom
 
 
-def atom_for(operand_type: DType) -> MmaAtom:
-    atom = HOPPER.mma(operand_type)
+def atom_for(operand_type: DType, rhs_type: DType | None = None) -> MmaAtom:
+    atom = HOPPER.mma(operand_type, rhs_type)
     if atom is None:
         raise BuildError(f"Hopper has no MMA for operands in {operand_type}")
     return atom

@@ -75,8 +75,9 @@ def gather(
     columns = column + gl.arange(0, window.shape[1], gl.SliceLayout(0, layout))[None, :]
     rows = offsets[:, None] * vector
     mask = (rows >= 0) & (columns < width)
+    is_16_bytes: gl.constexpr = vector * window.dtype.primitive_bitwidth == 128
     return async_copy.async_load(
-        window, pointer + (rows + columns), mask, ".cg" if vector == 8 else ".ca"
+        window, pointer + (rows + columns), mask, ".cg" if is_16_bytes else ".ca"
     )
 
 
@@ -195,6 +196,16 @@ def to_bf16x2(x: gl.tensor) -> gl.tensor:
 def to_f16x2(x: gl.tensor) -> gl.tensor:
     text: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(text, "=r,f,f", [x], gl.float16, True, 2)
+
+
+@gluon.jit
+def to_fp8(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """The instruction saturates. XLA overflows to NaN in e4m3, and to infinity in e5m2."""
+    if dtype == gl.float8e4nv:
+        return gl.where(gl.abs(x) > 464.0, float("nan"), x).to(dtype)
+    else:
+        bits = x.to(dtype).to(gl.uint8, bitcast=True) + (gl.abs(x) >= 61440.0).to(gl.uint8)
+        return bits.to(dtype, bitcast=True)
 
 
 @gluon.jit

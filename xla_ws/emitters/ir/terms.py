@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from xla_ws.dtypes import DType
+from xla_ws.dtypes import F32, DType
 
 type Value = Term | int
 
@@ -85,6 +85,8 @@ class Fragment(Term):
     repeats: int = 1
     """Each column stands for this many adjacent ones of a wider tile, and lies where those do."""
     row_threads: int = ROW_THREADS
+    depth: int = 16
+    """That of the MMA instruction whose result it is. It moves no value to another thread."""
 
     @classmethod
     def by_rows(cls, rows: int, columns: int, longest: int = 8) -> "Fragment":
@@ -103,6 +105,7 @@ class Fragment(Term):
 @dataclass(frozen=True)
 class Zeros(Term):
     fragment: Fragment
+    dtype: DType = F32
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,8 @@ class Buffer:
     """Whether it does so even if none reads it, because threads make their operand of it."""
     is_resident: bool = False
     """Whether the consumer fills all its slots and keeps them, behind barriers of its own."""
+    has_whole_rows: bool = False
+    """Whether no window cuts its rows, so that they can be swizzled over more than 64 elements."""
 
     @property
     def has_a_pipeline(self) -> bool:

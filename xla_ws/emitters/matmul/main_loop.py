@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from xla_ws.emitters.ir.program import Block, Copy, MmaWait
+from xla_ws.emitters.ir.program import Block, Copy, MmaWait, Statement
 from xla_ws.emitters.ir.terms import Buffer, Value, Var, Window
 from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.promotion import Promotion
 from xla_ws.emitters.matmul.scheduler import TileScheduler
 from xla_ws.emitters.matmul.thread_copies import RowOffsets, Span, ThreadCopied
 from xla_ws.emitters.matmul.tiling import Phase
@@ -29,13 +30,13 @@ def accumulators(phase: Phase, p: MatmulParameters) -> dict[Var, dict[Id, Dot]]:
         return {Var("acc0"): dots}
     forms = {(dot.lhs, phase.rhs[dot.rhs].transposed) for dot in dots.values()}
     fit_one_mma = len(dots) in (2, 4) and 64 <= p.tile_n <= phase.atom.max_columns // len(dots)
-    if len(forms) == 1 and fit_one_mma:
+    if len(forms) == 1 and fit_one_mma and not phase.is_promoted:
         return {Var("acc0"): dots}
     return {Var(f"acc{n}"): {i: dot} for n, (i, dot) in enumerate(dots.items())}
 
 
 class Step:
-    """Step `K` of a tile's main loop. Its MMAs stay in flight into the next step."""
+    """Step `K` of a tile's main loop. Unless they are promoted, its MMAs stay in flight."""
 
     def __init__(
         self,
@@ -52,20 +53,29 @@ class Step:
         self._copies: list[Copy] = []
         self._windows: dict[str, dict[tuple[Load, ...], list[Window]]] = {"lhs": {}, "rhs": {}}
 
-        mmas = []
+        mmas, promoted = [], list[Statement]()
+        promotion = Promotion(phase, p, arguments, scheduler)
         for acc, group in accumulators(phase, p).items():
             dots = list(group.values())
             lhs = self._operand("lhs", [dots[0].lhs], phase.lhs, (p.tile_m, p.tile_k))
             loads = list(phase.rhs) if phase.interleaved else [x.rhs for x in dots]
             width = p.tile_n * len(dots) // len(loads)
             rhs = self._operand("rhs", loads, phase.rhs, (p.tile_k, width))
-            note = quote(dots[0].source)
-            mmas += split_operands.dot(acc, lhs, rhs, note=note, mirrored=phase.is_transposed)
+            if phase.is_promoted:
+                promoted += promotion.multiply(acc, dots[0], lhs[0], rhs[0])
+            else:
+                note = quote(dots[0].source)
+                mmas += split_operands.dot(acc, lhs, rhs, note=note, mirrored=phase.is_transposed)
         previous_step_done = MmaWait(len(mmas), tuple(accumulators(phase, p)))
         copies = sorted(self._copies, key=lambda copy: copy.gathers)  # TMA's are soon issued.
-        self.before: Block = tuple(self._offsets.before)
+        self.before: Block = (*self._offsets.before, *promotion.before_loop())
         """What comes before a tile's first step."""
-        self.body: Block = (*self._offsets.each_step, *copies, *mmas, previous_step_done)
+        self.body: Block = (
+            *self._offsets.each_step,
+            *promotion.each_step(K),
+            *copies,
+            *(promoted or (*mmas, previous_step_done)),
+        )
 
     def _operand(
         self,
@@ -83,7 +93,9 @@ class Step:
             return known[tuple(loads)]
         parts, transposed = loads[0].parts, placements[loads[0]].transposed
         names = split_operands.part_names(f"{side}{len(known)}" if known else side, parts)
-        windows = [self._window(x, shape[0], shape[1] * len(loads), transposed) for x in names]
+        windows = [
+            self._window(x, side, shape[0], shape[1] * len(loads), transposed) for x in names
+        ]
         for part, use in enumerate(split_operands.part_names(side, parts)):
             for n, load in enumerate(loads):
                 own = windows[part].part(1, n, len(loads))
@@ -105,7 +117,7 @@ class Step:
                 depth.start,
                 tile.columns.start * phase.column_step,
             )
-        tensor = self._arguments.tensor(load, phase.atom.operand_type, placed, use, part)
+        tensor = self._arguments.tensor(load, window.dtype, placed, use, part)
         end = tile.rows.end if depth.end is None else depth.end
         at = tma_coordinates(placed, {**tile.outer, **depth.outer}, row, column, end)
         return Copy(tensor, at, window)
@@ -127,8 +139,11 @@ class Step:
         depth = self._scheduler.depth(self._phase, step)
         return Span(depth.start, depth.end)
 
-    def _window(self, name: str, rows: int, columns: int, transposed: bool) -> Window:
-        dtype = self._phase.atom.operand_type
+    def _window(self, name: str, side: str, rows: int, columns: int, transposed: bool) -> Window:
+        atom = self._phase.atom
+        dtype = atom.operand_types[side == "rhs"]
         if transposed:
-            return Buffer(f"{name}_t", dtype, (columns, rows)).whole.T
-        return Buffer(name, dtype, (rows, columns)).whole
+            return Buffer(
+                f"{name}_t", dtype, (columns, rows), has_whole_rows=atom.needs_k_major
+            ).whole.T
+        return Buffer(name, dtype, (rows, columns), has_whole_rows=atom.needs_k_major).whole

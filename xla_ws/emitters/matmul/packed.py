@@ -25,7 +25,7 @@ _MOST_UNROLLED = 4
 @functools.lru_cache(maxsize=256)
 def waiting_values(spec: MatmulSpec) -> tuple[Id, ...]:
     """For each dot, the 16-bit value that is all the epilogue needs of it. Or else none at all."""
-    if len(spec.phases) != 1 or spec.is_scaled:
+    if len(spec.phases) != 1 or spec.is_scaled or spec.is_8_bit:
         return ()
     values = [_waiting_value(spec, dot) for dot in spec.expression.of_type(Dot)]
     found = tuple(i for i in values if i is not None)

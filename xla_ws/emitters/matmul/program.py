@@ -11,6 +11,7 @@ from xla_ws.emitters.parts.epilogue import Epilogue
 from xla_ws.emitters.parts.reductions import RowReductions
 from xla_ws.emitters.scaled import flags
 from xla_ws.emitters.scaled.range_check import RangeCheck
+from xla_ws.errors import ParameterError
 from xla_ws.fusion.ir.indexing import Axis, extent
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.utils.integers import ceil_div
@@ -19,10 +20,15 @@ from xla_ws.utils.integers import ceil_div
 def emit(
     spec: MatmulSpec, p: MatmulParameters, sms: int, scheduler: type[TileScheduler] = TileScheduler
 ) -> tuple[Program, Arguments]:
+    if spec.block and p.piece != extent(spec.block):
+        message = f"each block of {extent(spec.block)} has a scale, so piece cannot be {p.piece}"
+        raise ParameterError("piece", message)
     loop = TileLoop(spec, p, sms, scheduler)
     epilogue = loop.epilogue(loop.epilogue_tile)
     for result, placed in loop.tiling.outputs.items():
         epilogue.store(result, placed)
+    for result in spec.of_blocks:
+        epilogue.store_for_subtile(result)
 
     sums = RowReductions(epilogue, loop.in_bounds)
     for i in sums.running:

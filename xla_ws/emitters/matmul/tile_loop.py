@@ -14,11 +14,14 @@ in 16 bits (see `packed`), there is room for them all.
 With no dot there is no main loop, and the epilogue is a pass over memory.
 """
 
-from xla_ws.dtypes import F32
+import functools
+import operator
+
+from xla_ws.dtypes import F32, I32
 from xla_ws.emitters.hopper.register_tiles import every_other, split_columns, subtile_of
 from xla_ws.emitters.ir.program import Block, If, Let, Loop, MmaWait, Program, Put, substitute
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, Zeros, call
-from xla_ws.emitters.matmul import main_loop, packed, tiling
+from xla_ws.emitters.matmul import main_loop, packed, promotion, tiling
 from xla_ws.emitters.matmul.main_loop import K
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.scheduler import TILE, TileScheduler
@@ -58,6 +61,8 @@ class TileLoop:
             main_loop.Step(phase, n, p, self.arguments, scheduler) for n, phase in enumerate(phases)
         ]
         self._accumulators = main_loop.accumulators(phases[0], p) if phases else {}
+        self._parts = {x: promotion.parts(x, phases[0], p) for x in self._accumulators}
+        self._sum_type = phases[0].sum_type if phases else F32
         self._interleaved = phases[0].interleaved if phases else {}
         self._packed: packed.PackedTile | None = None
         if self._deferred and packed.waiting_values(spec):
@@ -90,8 +95,11 @@ class TileLoop:
         # as -0.0, whose addition compiles to nothing.
         for phase in self.tiling.phases[1:]:
             for i in phase.dots:
-                evaluator.bind(i, pointwise.constant(Constant("-0.0", F32)))
+                zero = Constant("0", I32) if phase.dots[i].dtype == I32 else Constant("-0.0", F32)
+                evaluator.bind(i, pointwise.constant(zero))
         for i, product in self.products(evaluator).items():
+            if self._sum_type == I32 and self._spec.expression[i].dtype != I32:
+                product = pointwise.converted(product, I32, F32)
             evaluator.bind(i, product * _UNIT if self._spec.is_scaled else product)
 
     def products(self, evaluator: Evaluator) -> dict[Id, Value]:
@@ -207,23 +215,27 @@ class TileLoop:
             loops.append(
                 Loop(K, first, steps, 1, step.body, is_never_empty=not first, note="The main loop.")
             )
-        return (*loops, MmaWait(0, tuple(self._accumulators)), *self._split())
+        is_done = self.tiling.phases[0].is_promoted
+        wait = () if is_done else (MmaWait(0, tuple(self._accumulators)),)
+        return (*loops, *wait, *self._split())
 
     def _clear(self) -> Block:
-        return tuple(
-            Let(acc, Zeros(Fragment(self._p.tile_m, self._p.tile_n * len(dots))))
-            for acc, dots in self._accumulators.items()
-        )
+        statements: Block = ()
+        for acc, dots in self._accumulators.items():
+            phase, parts = self.tiling.phases[0], self._parts[acc]
+            columns = self._p.tile_n * len(dots) // len(parts)
+            fragment = Fragment(self._p.tile_m, columns, depth=phase.atom.depth)
+            zeros = Zeros(fragment, self._sum_type)
+            statements += tuple(Let(part, zeros) for part in parts)
+        return statements
 
     def _split(self) -> Block:
-        per_dot = self._p.tile_n // self._p.piece
-        return tuple(
-            Let(
-                _subtiles(acc),
-                split_columns(acc, per_dot if self._interleaved else per_dot * len(dots)),
-            )
-            for acc, dots in self._accumulators.items()
-        )
+        per_dot, statements = self._p.tile_n // self._p.piece, []
+        for acc, dots in self._accumulators.items():
+            count, parts = per_dot if self._interleaved else per_dot * len(dots), self._parts[acc]
+            subtiles = (split_columns(part, count // len(parts)) for part in parts)
+            statements.append(Let(_subtiles(acc), functools.reduce(operator.add, subtiles)))
+        return tuple(statements)
 
 
 def _for_epilogue(coordinate: Var) -> Var:

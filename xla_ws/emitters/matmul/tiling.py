@@ -40,6 +40,15 @@ class Phase:
     that array, which one MMA multiplies whole."""
 
     @property
+    def is_promoted(self) -> bool:
+        """Whether the threads add up its steps. See `promotion`."""
+        return self.atom.operand_type in dtypes.FP8 or any(x.scales for x in self.dots.values())
+
+    @property
+    def sum_type(self) -> DType:
+        return dtypes.F32 if self.is_promoted else self.atom.accumulator_type
+
+    @property
     def column_step(self) -> int:
         """How many columns of a right operand there are to each one of the tile."""
         return len(self.interleaved) or 1
@@ -100,6 +109,8 @@ def tiling_of(spec: MatmulSpec) -> Tiling:
     if row_groups:
         m = row_groups.ragged
     n = tiled_run(spec.columns, [dot.rhs.index for dot in spec.dots] + first_output)
+    if spec.block and n[-len(spec.block) :] != spec.block:
+        n = spec.columns
     return Tiling(
         outer=spec.batch + tuple(axis for axis in spec.rows + spec.columns if axis not in m + n),
         m=m,
@@ -118,6 +129,8 @@ def _of_output(y: Result, m: Axes, n: Axes, is_ragged: bool) -> Placement:
 
 def _phase(spec: MatmulSpec, dots: dict[Id, Dot], m: Axes, n: Axes) -> Phase:
     first, dtype = next(iter(dots.values())), spec.operand_type
+    if dtype in dtypes.EIGHT_BITS:
+        return _phase_in_8_bits(dots, m, n)
     lhs, rhs = [dot.lhs for dot in dots.values()], [dot.rhs for dot in dots.values()]
     k = tiled_run(first.lhs.index.nested(first.over), [load.index for load in lhs + rhs])
     groups = first.groups
@@ -151,6 +164,38 @@ def _phase(spec: MatmulSpec, dots: dict[Id, Dot], m: Axes, n: Axes) -> Phase:
         rhs=whole or {x: placed(x, k, n, spec.rows, in_rhs) for x in rhs},
         is_transposed=spec.is_transposed,
         interleaved=interleaved,
+    )
+
+
+def _phase_in_8_bits(dots: dict[Id, Dot], m: Axes, n: Axes) -> Phase:
+    """Both operands must be K-major. No step reaches across the blocks that have a scale each."""
+    first = next(iter(dots.values()))
+    blocks = {axis for dot in dots.values() for x in dot.scales for axis in x.index.axes}
+    within = first.lhs.index.nested(axis for axis in first.over if axis not in blocks)
+    k = tiled_run(within, [x.index for dot in dots.values() for x in (dot.lhs, dot.rhs)])
+
+    def lhs(load: Load) -> Placement:
+        if load.gather and (by_threads := placement.for_threads(load.index, load.dtype, m, k)):
+            return by_threads
+        placed = placement.of_k_major(load, m, k)
+        return (
+            placement.with_ragged_rows(placed, load.index, load.dtype, m, k)
+            if first.groups
+            else placed
+        )
+
+    return Phase(
+        dots,
+        atom_for(first.lhs.dtype, first.rhs.dtype),
+        outer_k=tuple(axis for axis in first.over if axis not in k),
+        k=k,
+        lhs={dot.lhs: lhs(dot.lhs) for dot in dots.values()},
+        rhs={
+            dot.rhs: replace(placement.of_k_major(dot.rhs, n, k), transposed=True)
+            for dot in dots.values()
+        },
+        is_transposed=False,
+        interleaved={},
     )
 
 

@@ -3,12 +3,13 @@
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.emitters.ir.program import Block, If, Loop, Put, Store
-from xla_ws.emitters.ir.terms import Pointer, Tensor, Value, all_of
+from xla_ws.emitters.ir.terms import Pointer, Tensor, Value, all_of, call
 from xla_ws.emitters.parts import pointwise
-from xla_ws.emitters.parts.addressing import Positions, tma_coordinates
+from xla_ws.emitters.parts.addressing import Positions, linearize, tma_coordinates
 from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator
 from xla_ws.emitters.parts.placement import Placement
 from xla_ws.emitters.parts.tile import Side
+from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Id, Load, Pointwise, Stack
 from xla_ws.fusion.spec import Result
 
@@ -38,6 +39,16 @@ class Epilogue(Evaluator):
         value = pointwise.narrowed(self.value(result.id), result.dtype)
         address = self._arguments.output_pointer(result) + self._offset(result.index)
         self.preamble.append(put_rows(address, value, self.tile.rows))
+
+    def store_for_subtile(self, result: Result) -> None:
+        """Stores a result that has one value for each row of a subtile."""
+        rows, columns = self.tile.rows, self.tile.columns
+        at = {**self.tile.positions, columns.axes: self._first_column}
+        address = self._arguments.output_pointer(result) + linearize(result.index, at)
+        value = pointwise.narrowed(self.value(result.id), result.dtype)
+        is_inside = call("{0} < {1}", self._first_column, extent(columns.axes))
+        put: Block = (put_rows(address, value, rows),)
+        self._stores += put if columns.in_bounds is None else (If(is_inside, put),)
 
     def put(self, result: Result, pointer: Pointer, is_matrix: bool) -> None:
         """Has each thread store its own values of a result in f32, to a workspace."""

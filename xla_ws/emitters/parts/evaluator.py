@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from xla_ws import dtypes
+from xla_ws.emitters.hopper.register_tiles import row_maximum
 from xla_ws.emitters.ir.program import Copy, If, Let, Statement
 from xla_ws.emitters.ir.terms import (
     Arange,
@@ -24,7 +25,7 @@ from xla_ws.emitters.parts.placement import Placement
 from xla_ws.emitters.parts.tile import Tile
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Index
-from xla_ws.fusion.ir.instructions import Constant, Dot, Id, Iota, Load, Operation
+from xla_ws.fusion.ir.instructions import Constant, Dot, Id, Iota, Load, LocalMax, Operation
 from xla_ws.hlo.locations import UNKNOWN, Source
 
 SUBTILE = Var("subtile")
@@ -178,6 +179,8 @@ class Evaluator:
             return pointwise.converted(position, dtypes.I32, instruction.dtype)
         assert isinstance(instruction, Operation)
         args = [self._values[arg] for arg in instruction.args]
+        if isinstance(instruction, LocalMax):
+            return row_maximum(*args)
         return pointwise.applied(self.expression, i, args)
 
     def _by_tma(self, load: Load) -> Read | None:

@@ -101,6 +101,18 @@ def of_input(index: Index, dtype: DType, wanted: DType, rows: Axes, columns: Axe
     return Placement(dimensions, transposed, packed=True)
 
 
+def of_k_major(load: Load, lines: Axes, k: Axes) -> Placement:
+    """For an MMA that needs its operand contiguous along the sum. It has `lines` for its rows."""
+    placement = in_place(load.index, load.dtype, lines, k)
+    if placement and not placement.transposed:
+        return placement
+    unit = (
+        CACHE_LINE if extent(k) * load.dtype.itemsize >= _LONG_ROW else ALIGNMENT
+    ) // load.dtype.itemsize
+    dimensions = _row_major(_others(load.index, lines, k), lines, k, unit)
+    return Placement(dimensions, transposed=False, packed=True)
+
+
 def of_operand(load: Load, wanted: DType, rows: Axes, columns: Axes) -> Placement:
     """As `of_input`. A converted operand has the type `wanted` already."""
     return of_input(load.index, wanted if load.is_converted else load.dtype, wanted, rows, columns)

@@ -25,6 +25,8 @@ _IMPORTS = {
 }
 _EVICT_FIRST = "gl.CachePolicy(eviction_policy='evict_first')"
 _INDENT = "    "
+_WIDEST_IN_8_BITS = 128
+"""Triton has no instruction of 256 columns for int8, and issues two of these."""
 
 type Line = tuple[str, Statement | None]
 """A line of a partition's body, and the statement that it stands for."""
@@ -57,12 +59,12 @@ def print_block(block: Block, roles: bool = False) -> str:
     return "\n".join(role(statement) + text for text, statement in _block(block, by_warp=False))
 
 
-def swizzle(shape: Sequence[int], dtype: DType) -> int:
+def swizzle(shape: Sequence[int], dtype: DType, has_whole_rows: bool = False) -> int:
     """The bytes over which a tile's rows are swizzled in shared memory.
 
     A slice cannot cut through them, and a consumer takes 64 elements of a transposed tile.
     """
-    row = min(shape[-1], 64) * dtype.itemsize
+    row = (shape[-1] if has_whole_rows else min(shape[-1], 64)) * dtype.itemsize
     return min(row, 128) if row >= 32 and shape[-2] >= 8 else 0
 
 
@@ -106,7 +108,7 @@ def _parameters(partition: Partition) -> list[str]:
 
 def _allocations(bodies: tuple[Block, ...], warps: int) -> Iterator[str]:
     for buffer in find(Buffer, bodies):
-        kind = _shared_type([buffer.slots, *buffer.shape], buffer.dtype)
+        kind = _shared_type([buffer.slots, *buffer.shape], buffer.dtype, buffer.has_whole_rows)
         yield f"{buffer.name} = gl.allocate_shared_memory({kind})"
         if buffer.fill is not None:
             layout = f"gl.BlockedLayout([1, 2], [2, 16], [{warps}, 1], [1, 0])"
@@ -119,8 +121,8 @@ def _allocations(bodies: tuple[Block, ...], warps: int) -> Iterator[str]:
         yield f"{_INDENT}mbarrier.init({barrier.name}.index(slot), count={barrier.count})"
 
 
-def _shared_type(shape: Sequence[int], dtype: DType) -> str:
-    layout = f"gl.NVMMASharedLayout({swizzle(shape, dtype)}, {8 * dtype.itemsize})"
+def _shared_type(shape: Sequence[int], dtype: DType, has_whole_rows: bool = False) -> str:
+    layout = f"gl.NVMMASharedLayout({swizzle(shape, dtype, has_whole_rows)}, {8 * dtype.itemsize})"
     return f"{gluon_name(dtype)}, {list(shape)}, {layout}"
 
 
@@ -160,7 +162,8 @@ def _layout(f: Fragment, warps: int) -> str:
         lanes, row_warps = min(f.row_threads, WARP), max(f.row_threads // WARP, 1)
         threads, by_warp = [WARP // lanes, lanes], [warps // row_warps, row_warps]
         return f"gl.BlockedLayout([1, {f.vector}], {threads}, {by_warp}, [1, 0])"
-    return f"gl.NVMMADistributedLayout([3, 0], [{warps}, 1], [16, {f.columns}, 16])"
+    columns = f.columns if f.depth == Fragment.depth else min(f.columns, _WIDEST_IN_8_BITS)
+    return f"gl.NVMMADistributedLayout([3, 0], [{warps}, 1], [16, {columns}, {f.depth}])"
 
 
 def _block(block: Block, by_warp: bool) -> Iterator[Line]:
@@ -261,10 +264,12 @@ def _term(t: Value) -> str:
             return f"({t.template.format(*map(_term, t.args))})"
         case Fragment() if t.repeats > 1:
             return f"{_term(t.whole)}_thinned_to_{t.rows}x{t.columns}x{t.repeats}"
+        case Fragment(depth=depth) if depth != Fragment.depth:
+            return f"layout_{t.columns}x{depth}"
         case Fragment():
             return f"vectors_{t.vector}" if t.vector else f"layout_{t.columns}"
-        case terms.Zeros(fragment=f):
-            return f"gl.zeros([{f.rows}, {f.columns}], gl.float32, {_term(f)})"
+        case terms.Zeros(fragment=f, dtype=dtype):
+            return f"gl.zeros([{f.rows}, {f.columns}], {gluon_name(dtype)}, {_term(f)})"
         case terms.Arange(fragment=f, axis=0):
             return f"gl.arange(0, {f.rows}, gl.SliceLayout(1, {_term(f)}))[:, None]"
         case terms.Arange(fragment=f):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from xla_ws import dtypes
 from xla_ws.errors import Reason, Refusal
+from xla_ws.fusion.analysis import quantized
 from xla_ws.fusion.ir.indexing import Index, ravel, unravel
 from xla_ws.hlo.graph import DotAttributes, Node
 
@@ -25,6 +26,8 @@ def check(dot: Node) -> None:
         )
     if is_empty(dot):
         raise Refusal("empty", "it is empty")
+    if (quantized.is_direct(dot) or dot.dtype == dtypes.I32) and quantized.operands(dot):
+        return
     if any(x.dtype not in _MULTIPLIED for x in (*dot.factors, dot)):
         raise Refusal(*_wrong_type(dot))
 
@@ -35,9 +38,13 @@ def _wrong_type(dot: Node) -> Reason:
     role, name = next((role, name) for role, x, name in arrays if x.dtype not in _MULTIPLIED)
     if "?" in name:
         return Reason("dynamic-shape", f"its {role} is {name}, and kernels need fixed sizes")
+    if quantized.is_direct(dot):
+        return Reason("element-type", quantized.obstacle(dot))
     element, _, _ = name.partition("[")
     return Reason(
-        "element-type", f"its {role} is in {element}, and kernels multiply bf16, f16 or f32"
+        "element-type",
+        f"its {role} is in {element}, and kernels multiply bf16, f16, f32, or two operands in"
+        " e4m3, e5m2 or int8",
     )
 
 

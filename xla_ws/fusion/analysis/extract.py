@@ -182,14 +182,15 @@ class Extractor:
     def _dot(self, node: Node, index: Index) -> Dot:
         self.dots[node] = None
         over = self._space.inner(dot_nodes.sizes(node).k)
+        dtype = node.dtype if dtypes.is_float(node.dtype) else dtypes.F32  # See `widened_type`.
         if node.op == RAGGED_DOT:
             at = ragged.positions(node, index, row_major(over), self._space)
             lhs, rhs, sizes = map(self.dot_operand, node.operands, at.in_operands)
             groups = Groups(sizes, at.groups, at.ragged, ragged.is_contracted(node))
-            return Dot(lhs, rhs, node.dtype, over, node.locate(), groups)
+            return Dot(lhs, rhs, dtype, over, node.locate(), groups)
         indices = dot_nodes.operand_indices(node, index, row_major(over))
         lhs, rhs = map(self.dot_operand, node.operands, indices)
-        return Dot(lhs, rhs, node.dtype, over, node.locate())
+        return Dot(lhs, rhs, dtype, over, node.locate())
 
     def dot_operand(self, operand: Node, index: Index) -> Load:
         """A load from behind as many views and widenings as an affine index can follow."""

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from xla_ws.dtypes import F64
+from xla_ws.fusion.analysis import quantized
 from xla_ws.hlo.graph import JOINS, Node
 from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
@@ -19,6 +20,9 @@ _LOOK_AHEAD = 60
 _MAX_PARTS = 4
 """The most parts in a join that a region follows."""
 
+_BLOCKS = 32, 64, 128
+"""The lengths of the blocks whose scales an epilogue can find."""
+
 _PASSING = {*OPS, "reshape", "transpose", "broadcast", "reduce"}
 _FUSED_BY_XLA = {"reduce", *JOINS} | {
     f"stablehlo.{name}"
@@ -26,13 +30,22 @@ _FUSED_BY_XLA = {"reduce", *JOINS} | {
 }
 
 
-def grow(dots: Sequence[Node], views: Collection[str], available: Callable[[Node], bool]) -> Region:
+def grow(
+    dots: Sequence[Node],
+    views: Collection[str],
+    available: Callable[[Node], bool],
+    with_block_scales: bool = False,
+) -> Region:
     """All that follows from `dots` by pointwise operations and the given views and joins.
 
     An operand from outside the region must be `available` before the kernel starts, so that no
     cycle can form. Every part of a concatenation must be in the region.
+
+    `with_block_scales`, it also goes through the greatest magnitude of each short block, and back
+    into the tile. It ends at values that a later dot multiplies in 8 bits.
     """
     region: Region = {}
+    of_blocks: set[Node] = set()
     seen = set(dots)
     frontier = sorted((dot.position, dot) for dot in dots)
     while frontier and len(region) < MAX_NODES:
@@ -42,13 +55,39 @@ def grow(dots: Sequence[Node], views: Collection[str], available: Callable[[Node
             continue
         upstream = (region[operand] for operand in node.operands if operand in region)
         region[node] = frozenset({node} if node in dots else ()).union(*upstream)
-        for user in node.users:
+        if _is_of_blocks(node, of_blocks):
+            of_blocks.add(node)
+        for user in () if quantized.is_multiplied(node) else node.users:
             follows = user.is_pointwise or user.op in views
             growth = _MAX_PARTS if user.op in JOINS else 1
+            if with_block_scales and _is_a_block_amax(user):
+                follows = True
+            elif node in of_blocks and user.op == "broadcast":
+                follows, growth = True, _BLOCKS[-1]
             if follows and user not in seen and 0 < user.size <= growth * node.size:
                 seen.add(user)
                 heapq.heappush(frontier, (user.position, user))
     return region
+
+
+def _is_a_block_amax(node: Node) -> bool:
+    if not is_an_amax(node):
+        return False
+    shape = node.operands[0].shape
+    return node.attributes["dimensions"] == (len(shape) - 1,) and shape[-1] in _BLOCKS
+
+
+def block_values(region: Region) -> set[Node]:
+    """Its values that there is one of for each block, such as a scale."""
+    found: set[Node] = set()
+    for node in region:
+        if _is_of_blocks(node, found):
+            found.add(node)
+    return found
+
+
+def _is_of_blocks(node: Node, earlier: set[Node]) -> bool:
+    return node.op == "reduce" or (node.op != "broadcast" and not earlier.isdisjoint(node.operands))
 
 
 def meeting(dot: Node, region: Region) -> list[Node]:
@@ -81,6 +120,7 @@ def sums(region: Region) -> list[Node]:
     """The sums of the region's values, if that spares XLA every reduction of them.
 
     It does not if one comes straight back, as a row's mean does, or is in f64: ours are in f32.
+    The greatest magnitudes from which a program makes its scales are taken in any case.
     """
 
     def comes_back(total: Node) -> bool:
@@ -88,11 +128,24 @@ def sums(region: Region) -> list[Node]:
         return any(node.size >= total.operands[0].size for node in later)
 
     users = dict.fromkeys(user for node in region for user in node.users if user.op == "reduce")
-    totals = [x for x in users if x.operands[0] in region and x.size < x.operands[0].size]
+    totals = [
+        x
+        for x in users
+        if x.operands[0] in region and x not in region and x.size < x.operands[0].size
+    ]
     is_spared = all(
-        x.attributes["reducer"] == "add" and x.dtype != F64 and not comes_back(x) for x in totals
+        is_an_amax(x) or (x.attributes["reducer"] == "add" and x.dtype != F64 and not comes_back(x))
+        for x in totals
     )
     return totals if is_spared else []
+
+
+def is_an_amax(node: Node) -> bool:
+    """Whether it is `abs(x).max()`, with no gradient that would look for that very element."""
+    if node.op != "reduce" or node.attributes["reducer"] != "maximum" or node.dtype == F64:
+        return False
+    magnitudes = node.operands[0]
+    return magnitudes.op == "abs" and all(user.op == "reduce" for user in magnitudes.users)
 
 
 def must_be_stored(
@@ -105,7 +158,8 @@ def must_be_stored(
             return any(map(reads_memory, user.users))
         return not (user.is_pointwise or user.op in _FUSED_BY_XLA or but_for(user))
 
-    return any(reads_memory(user) for user in node.users if user not in region)
+    readers = (user for user in node.users if user not in region)
+    return any(map(reads_memory, readers)) or quantized.is_multiplied(node)
 
 
 def outputs(
@@ -120,6 +174,12 @@ def outputs(
     """
     stored = {node for node in region if must_be_stored(node, region, but_for=converts)}
     wanted = {node for node in region if set(node.users).difference(region, summed)}
+    if of_blocks := block_values(region):
+        repeated = {node for node in wanted if node.op == "broadcast"}
+        wanted = wanted - repeated | {node.operands[0] for node in repeated}
+        # A scale that XLA computed again could differ from the one that the kernel has used.
+        later = closure(of_blocks, lambda x: region.keys() & x.users, MAX_NODES)
+        stored = stored - repeated | wanted.intersection(later)
     depth: dict[Node, int] = {}
     for node in region:
         depth[node] = 1 + max((depth[o] for o in node.operands if o in region), default=-1)

@@ -6,9 +6,9 @@ multiplied by a power of two. `launch/scaled/` does that, and falls back where i
 
 import dataclasses
 
-from xla_ws.dtypes import BF16, F16, F32, DType
+from xla_ws.dtypes import BF16, F16, F32, I32, DType, is_float
 from xla_ws.errors import Refusal
-from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.analysis import dot_nodes, quantized
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Dot, Load
 from xla_ws.hlo.graph import DotAttributes, Node, Precision
@@ -30,6 +30,8 @@ def operand_type(dot: Node, options: Options) -> DType:
     dot_nodes.check(dot)
     if applies(dot, options):
         return F16
+    if quantized.is_direct(dot) or dot.dtype == I32:
+        return widened_type(dot)
     attributes: DotAttributes = dot.attributes["dot"]
     stored = dot_nodes.stored_types(dot)
     if attributes.rounds_to is not None:
@@ -48,6 +50,15 @@ def operand_type(dot: Node, options: Options) -> DType:
             "it asks for more precision than TF32, which only attention's kernels give",
         )
     return BF16  # `narrow_float32` allows that.
+
+
+def widened_type(dot: Node) -> DType:
+    """For a dot in 8 bits, in a kernel that has no MMAs for those. bf16 holds them exactly."""
+    if dot.dtype == I32 and not all(x.op == "convert" and is_float(x.dtype) for x in dot.users):
+        raise Refusal(
+            "element-type", "its result is used as an integer, and this kernel sums in f32"
+        )
+    return BF16
 
 
 def with_converted_operands(expression: Expression) -> Expression:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from xla_ws.fusion.analysis import dot_nodes, region
+from xla_ws.dtypes import EIGHT_BITS, FP8
+from xla_ws.fusion.analysis import dot_nodes, quantized, region
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Constant, Dot, Load, Operation, Pointwise, Reduction
 from xla_ws.hlo.graph import Node, Precision
@@ -31,6 +32,9 @@ class Gemm:
     """TF32's MMAs read no other, so without one cuBLAS must transpose both on the way."""
     groups: int = 1
     """XLA runs a ragged dot once for each group, on a copy in which the other groups are zero."""
+    is_8_bit: bool = False
+    transposed_bytes: int = 0
+    """The size of the operands in 8 bits that XLA must first make K-major."""
 
     @property
     def is_a_reduction(self) -> bool:
@@ -57,7 +61,15 @@ class Gemm:
         is_k_major = any(len(x.shape) - 1 in dimensions for x, dimensions in summed)
         sizes, groups = dot_nodes.sizes(dot), dot_nodes.group_count(dot)
         total += (groups - 1) * dot.operands[0].bytes
-        return cls(sizes, total, padded, is_wide, straddles, is_full_f32, is_k_major, groups)
+        gemm = cls(sizes, total, padded, is_wide, straddles, is_full_f32, is_k_major, groups)
+        return _in_8_bits(gemm, dot) if quantized.is_direct(dot) else gemm
+
+
+def _in_8_bits(gemm: Gemm, dot: Node) -> Gemm:
+    summed = zip(dot.factors, dot.attributes["dot"].contracted, strict=True)
+    transposed = sum(x.size for x, dimensions in summed if len(x.shape) - 1 not in dimensions)
+    total = dot.bytes + sum(x.size for x in dot.factors)
+    return replace(gemm, bytes=total, is_wide=False, is_8_bit=True, transposed_bytes=transposed)
 
 
 @dataclass(frozen=True)
@@ -98,8 +110,32 @@ def baseline_of(
     outputs: Sequence[Node],
 ) -> XlaBaseline:
     """It takes the `inputs` to be in memory. `copies.py` accounts for those that are not."""
+    baseline = _from_its_operands(expression, grown, fused, inputs, outputs)
+    is_8_bit = all(x.dtype in EIGHT_BITS for x in expression.operands)
+    if not is_8_bit or all(map(quantized.is_direct, fused)):
+        return baseline
+    if all(map(quantized.is_8_bit_for_xla, fused)):
+        return replace(baseline, gemms=tuple(map(_in_8_bits, baseline.gemms, fused)))
+    widened = {x for dot in fused for x in dot.factors}
+    dequantizing = sum(x.size + x.bytes for x in widened)
+    return replace(
+        baseline,
+        epilogue_bytes=baseline.epilogue_bytes + dequantizing,
+        further_kernels=len(widened),
+    )
+
+
+def _from_its_operands(
+    expression: Expression,
+    grown: region.Region,
+    fused: Sequence[Node],
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+) -> XlaBaseline:
     gemms = tuple(_gemm_of_views(dot, fused) for dot in fused)
     read = sum(load.bytes for load in expression.of_type(Load).values())
+    if _is_only_scaled_in_fp8(expression):
+        return XlaBaseline(gemms, read, epilogue_is_a_kernel=False)
     if _fits_cublas(expression) and not _has_a_bias_by_heads(expression, inputs, fused[0]):
         return XlaBaseline(gemms, read, epilogue_is_a_kernel=False)
 
@@ -134,6 +170,21 @@ def _has_a_bias_by_heads(expression: Expression, inputs: Sequence[Node], dot: No
     loads = expression.of_type(Load).values()
     arrays = (inputs[x.input] for x in loads if x.bytes == inputs[x.input].bytes)
     return any(max(x.shape, default=1) < x.size < dot.size for x in arrays)
+
+
+def _is_only_scaled_in_fp8(expression: Expression) -> bool:
+    """cuBLAS takes a scale for each of two whole operands."""
+    dots = expression.of_type(Dot)
+    if len(dots) > 1 or len(expression.results) > 1 or expression.operands[0].dtype not in FP8:
+        return False
+    after_dot = expression.downstream(dots)
+    return all(
+        isinstance(x, Pointwise)
+        and x.op in ("multiply", "convert")
+        and not any(expression.axes[arg] for arg in x.args if arg not in after_dot)
+        for i, x in expression.of_type(Operation).items()
+        if i in after_dot
+    )
 
 
 def _fits_cublas(expression: Expression) -> bool:

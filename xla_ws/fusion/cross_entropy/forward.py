@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from xla_ws.dtypes import F32
 from xla_ws.errors import Refusal
+from xla_ws.fusion.analysis import quantized
 from xla_ws.fusion.analysis.xla_baseline import Gemm, XlaBaseline
 from xla_ws.fusion.cross_entropy.agreement import Agreement
 from xla_ws.fusion.cross_entropy.logits import Logits
@@ -143,9 +144,10 @@ def fusion(
     kernel_ids = [*saved_ids, *statistics.in_kernel]
     row_array = ArrayType.over(tokens, F32), row_major(tokens)
     kernel_arrays = [*saved_arrays, *(row_array for _ in statistics.in_kernel)]
+    is_8_bit = quantized.is_direct(dot) and not has_gradient  # Both passes must multiply alike.
     spec = CrossEntropySpec(
         **tile_space(whole.giving(kernel_ids), logits.space.axes("scores")),
-        operand_type=agreement.operand_type,
+        operand_type=dot.operands[0].dtype if is_8_bit else agreement.operand_type,
         inputs=ArrayType.each(statistics.inputs),
         outputs=tuple(array for array, _ in kernel_arrays),
         output_indices=tuple(index for _, index in kernel_arrays),

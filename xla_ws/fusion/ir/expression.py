@@ -89,8 +89,9 @@ class Expression:
 
     @property
     def loads(self) -> list[Load]:
-        """The `operands`, and then the instructions that are loads."""
-        return [*self.operands, *self.of_type(Load).values()]
+        """The `operands`, the scales of their blocks, and the instructions that are loads."""
+        scales = dict.fromkeys(x for dot in self.of_type(Dot).values() for x in dot.scales)
+        return [*self.operands, *scales, *self.of_type(Load).values()]
 
     @property
     def probability(self) -> Id | None:
@@ -177,7 +178,8 @@ class Expression:
         def changed(x: Instruction) -> Instruction:
             match x:
                 case Dot():
-                    return dataclasses.replace(x, lhs=change(x.lhs), rhs=change(x.rhs))
+                    lhs, rhs, *scales = map(change, (x.lhs, x.rhs, *x.scales))
+                    return dataclasses.replace(x, lhs=lhs, rhs=rhs, scales=tuple(scales))
                 case ChainedDot():
                     return dataclasses.replace(x, values=change(x.values))
             return change(x) if isinstance(x, Load) else x

@@ -120,6 +120,8 @@ class Dot:
     over: Axes
     source: Source = field(default=UNKNOWN, compare=False)
     groups: Groups | None = None
+    scales: tuple[Load, ...] = ()
+    """They multiply each term, and are the same for a whole block of terms."""
 
     @property
     def swapped(self) -> "Dot":
@@ -229,6 +231,11 @@ class AnyTrue(Reduction):
 @dataclass(frozen=True)
 class BlockMax(Reduction):
     """The greatest value within one block of columns, or zero if that is infinity."""
+
+
+@dataclass(frozen=True)
+class LocalMax(Reduction):
+    """A `Max` over so few columns that they are one subtile, whose other values can then use it."""
 
 
 @dataclass(frozen=True, kw_only=True)

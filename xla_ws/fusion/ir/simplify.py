@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from xla_ws import dtypes
@@ -46,6 +47,8 @@ def _simplify(new: Rewriter, i: Id, instruction: Instruction) -> Id | None:
         return None
     if constant := _folded(new, instruction):
         return new.add(constant)
+    if saturating := _as_saturating(new, instruction):
+        return new.add(saturating)
     if i in new.source.rounded:
         return None
     replacement = _by_a_rule(new, i, instruction) or _by_the_reciprocal(new, instruction)
@@ -60,6 +63,21 @@ def _folded(new: Builder, instruction: Pointwise) -> Constant | None:
         exact = _FOLDED[instruction.op](*np.array(values, np.float64))
         rounded = np.asarray(exact).astype(instruction.dtype)
     return Constant(repr(float(rounded)), instruction.dtype)
+
+
+def _as_saturating(new: Builder, conversion: Pointwise) -> Pointwise | None:
+    """A clip to the range of fp8 is what the conversion's instruction does anyway."""
+    if conversion.op != "to_fp8":
+        return None
+    largest = float(jnp.finfo(conversion.dtype).max)
+    (value,), missing = conversion.args, {("minimum", largest), ("maximum", -largest)}
+    while missing and isinstance(clip := new[value], Pointwise):
+        bounds = {(clip.op, x.value): a for a in clip.args if isinstance(x := new[a], Constant)}
+        if len(bounds) != 1 or not bounds.keys() <= missing:
+            return None
+        missing -= bounds.keys()
+        (value,) = set(clip.args).difference(bounds.values())
+    return None if missing else dataclasses.replace(conversion, op="saturate_to_fp8", args=(value,))
 
 
 def _by_the_reciprocal(new: Builder, instruction: Pointwise) -> Pointwise | None:

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
-from xla_ws.dtypes import DType
+from xla_ws.dtypes import EIGHT_BITS, I32, DType
 from xla_ws.errors import Reason, Refusal
-from xla_ws.fusion.analysis import dot_nodes, region, scaled
+from xla_ws.fusion.analysis import dot_nodes, quantized, ragged, region, scaled
 from xla_ws.fusion.analysis.region import Region
 from xla_ws.fusion.analysis.xla_baseline import baseline_of
 from xla_ws.fusion.ir.indexing import Inexpressible
-from xla_ws.fusion.ir.instructions import Dot
+from xla_ws.fusion.ir.instructions import Dot, LocalMax
 from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.matmul import epilogue
@@ -21,7 +21,7 @@ from xla_ws.fusion.numerics import roundings
 from xla_ws.fusion.softmax import shards
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import ArrayType, Fusion
-from xla_ws.hlo.graph import JOINS, Node
+from xla_ws.hlo.graph import JOINS, RAGGED_DOT, Node
 from xla_ws.options import Options
 from xla_ws.targets.limits import MAX_DOTS
 
@@ -60,12 +60,20 @@ class MatmulMatcher(Matcher):
 
     def extract(self, grown: Region, outputs: Sequence[Node], dtype: DType) -> ExtractedEpilogue:
         """The expression of a region whose dots multiply in `dtype`."""
-        return epilogue.extract(grown, outputs)
+        return epilogue.extract(grown, outputs, dtype)
 
     def _candidates(self, dot: Node, context: Context) -> Iterator[Fusion]:
         """The legal fusions around `dot`, largest first. The last follows no views."""
-        dtype = scaled.operand_type(dot, context.options)
-        for grown in _regions(dot, context):
+        dot_nodes.check(dot)
+        if (narrow := _type_in_8_bits(dot, context)) is not None:
+            yield from self._candidates_in(narrow, dot, context)
+        elif dot.dtype == I32:
+            raise Refusal("element-type", "it sums ragged groups of int8, which no kernel does")
+        if narrow is None or not (quantized.is_direct(dot) or dot.dtype == I32):
+            yield from self._candidates_in(scaled.operand_type(dot, context.options), dot, context)
+
+    def _candidates_in(self, dtype: DType, dot: Node, context: Context) -> Iterator[Fusion]:
+        for grown in _regions(dot, dtype, context):
             sums = region.sums(grown)
             for summed in (sums, []) if sums else ([],):
                 try:
@@ -81,11 +89,11 @@ class MatmulMatcher(Matcher):
         """The fusion that computes a region and the sums `summed`. It may raise `Inexpressible`."""
         options = context.options
         stored = region.outputs(grown, summed, converts=lambda user: scaled.applies(user, options))
-        outputs = (*sorted(stored, key=lambda node: (-node.bytes, -node.position)), *summed)
+        outputs = (*sorted(stored, key=_rank), *summed)
         if not outputs:
             raise Refusal("unused", "nothing uses its result")
         found = self.extract(grown, outputs, dtype)
-        is_scaled = any(scaled.applies(dot, options) for dot in found.dots)
+        is_scaled = any(_is_scaled(dot, dtype, options) for dot in found.dots)
         if len(found.expression.of_type(Dot)) > (1 if is_scaled else MAX_DOTS):
             raise Inexpressible
 
@@ -107,53 +115,85 @@ class MatmulMatcher(Matcher):
             raise Inexpressible
         if len({dot.groups for dot in spec.dots}) > 1:
             raise Inexpressible
+        blocks = {x.over for x in spec.expression.of_type(LocalMax).values()}
+        if len(blocks) > 1 or any(over != spec.columns[-len(over) :] for over in blocks):
+            raise Inexpressible
+        if spec.is_8_bit and len({(dot.lhs.dtype, dot.rhs.dtype) for dot in spec.dots}) > 1:
+            raise Inexpressible
         baseline = baseline_of(
             simplified(found.expression), grown, found.dots, found.inputs, outputs
         )
-        splitter = None if spec.groups else ContractionSplitter(spec)
-        return Fusion(spec, found.dots, inputs, outputs, baseline, splitter=splitter)
+        splitter = None if spec.groups or spec.is_8_bit else ContractionSplitter(spec)
+        # A user may have an entry for the kernel that reads the dequantized operands.
+        defers = spec.is_8_bit and not all(map(quantized.is_direct, found.dots))
+        return Fusion(spec, found.dots, inputs, outputs, baseline, splitter=splitter, defers=defers)
 
 
-def _regions(dot: Node, context: Context) -> Iterator[Region]:
+def _rank(output: Node) -> tuple[int, bool, int]:
+    """The first output shapes the tile space. It is the largest, and no K-major copy of another."""
+    return -output.bytes, output.op == "transpose" and output.dtype in EIGHT_BITS, -output.position
+
+
+def _type_in_8_bits(dot: Node, context: Context) -> DType | None:
+    """That of its left operand, if 8-bit MMAs may multiply it.
+
+    They need their operands contiguous along the sum, which ragged ones cannot be. And scores must
+    agree with any copy of them that XLA computes.
+    """
+    pair = quantized.operands(dot)
+    if pair is None or (dot.op == RAGGED_DOT and ragged.is_contracted(dot)):
+        return None
+    is_exact = dot.dtype == I32
+    return pair[0].elements.dtype if is_exact or not context.scores_of(dot).has_softmax else None
+
+
+def _is_scaled(dot: Node, dtype: DType, options: Options) -> bool:
+    return dtype not in EIGHT_BITS and scaled.applies(dot, options)
+
+
+def _regions(dot: Node, dtype: DType, context: Context) -> Iterator[Region]:
     """The distinct regions that grow from `dot`, first with partners and then without."""
 
-    def grow(dots: Sequence[Node], views: Sequence[str]) -> Region:
-        return region.grow(dots, views, context.dependence.available_to(dots))
+    def grow(dots: Sequence[Node], views: Sequence[str], with_block_scales: bool) -> Region:
+        return region.grow(dots, views, context.dependence.available_to(dots), with_block_scales)
 
+    ways = [(views, False) for views in VIEWS_TO_FOLLOW]
+    if context.graph.quantizes and not _is_scaled(dot, dtype, context.options):
+        ways.insert(0, (VIEWS_TO_FOLLOW[1], True))
     tried = []
-    for dots, views in itertools.product(_dot_sets(dot, context), VIEWS_TO_FOLLOW):
+    for dots, way in itertools.product(_dot_sets(dot, dtype, context), ways):
         if len(dots) > 1:
-            dots = region.meeting(dot, grow(dots, views))
-        grown = grow(dots, views)
+            dots = region.meeting(dot, grow(dots, *way))
+        grown = grow(dots, *way)
         if grown not in tried:
             tried.append(grown)
             yield grown
     bare = {dot: frozenset({dot})}
-    if scaled.applies(dot, context.options) and bare not in tried:
+    if _is_scaled(dot, dtype, context.options) and bare not in tried:
         yield bare  # Its MMAs are faster than XLA's, so it may win with no epilogue.
 
 
-def _dot_sets(dot: Node, context: Context) -> list[list[Node]]:
+def _dot_sets(dot: Node, dtype: DType, context: Context) -> list[list[Node]]:
     """`dot` with the dots that are added to it, with those that share an operand, and alone."""
-    if scaled.applies(dot, context.options):
+    if _is_scaled(dot, dtype, context.options):
         return [[dot]]  # Each has scales of its own, and a range to check.
     depth = dot_nodes.contracted_size(dot)
     siblings = (
         x for x in dot_nodes.sharing_an_operand(dot) if dot_nodes.contracted_size(x) == depth
     )
-    with_addends = _with_partners(dot, region.addends(dot), context)[:MAX_DOTS]
-    with_siblings = _with_partners(dot, siblings, context)
+    with_addends = _with_partners(dot, region.addends(dot), dtype, context)[:MAX_DOTS]
+    with_siblings = _with_partners(dot, siblings, dtype, context)
     if len(with_addends) > 1:
         return [with_addends, with_siblings, [dot]]
     return [with_siblings, [dot]]
 
 
-def _with_partners(dot: Node, others: Iterable[Node], context: Context) -> list[Node]:
+def _with_partners(dot: Node, others: Iterable[Node], dtype: DType, context: Context) -> list[Node]:
     """`dot`, and the next few of the `others` that can run in one kernel with it."""
     later = sorted((x for x in others if x.position > dot.position), key=lambda x: x.position)
     dots = [dot]
     for other in later[:_MAX_PARTNERS]:
-        if _multiply_alike(dot, other, context.options):
+        if _multiply_alike(dot, other, dtype, context):
             together = [*dots, other]
             is_available = context.dependence.available_to(together)
             if all(is_available(operand) for x in together for operand in x.operands):
@@ -166,10 +206,14 @@ def _groups(dot: Node) -> tuple[Sequence[Node], bool]:
     return dot.operands[2:], dot_nodes.group_dimension(dot) is not None
 
 
-def _multiply_alike(dot: Node, other: Node, options: Options) -> bool:
-    if scaled.applies(other, options) or _groups(other) != _groups(dot):
+def _multiply_alike(dot: Node, other: Node, dtype: DType, context: Context) -> bool:
+    if _is_scaled(other, dtype, context.options) or _groups(other) != _groups(dot):
         return False
     try:
-        return scaled.operand_type(other, options) == scaled.operand_type(dot, options)
+        dot_nodes.check(other)
+        if dtype in EIGHT_BITS:
+            return bool(_type_in_8_bits(other, context) == dtype)
+        is_widened_alike = quantized.is_direct(other) == quantized.is_direct(dot)
+        return is_widened_alike and scaled.operand_type(other, context.options) == dtype
     except Refusal:
         return False

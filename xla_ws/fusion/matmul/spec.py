@@ -8,7 +8,7 @@ from typing import ClassVar, TypedDict
 
 from xla_ws.fusion.ir.expression import Expression, remembered
 from xla_ws.fusion.ir.indexing import Axes, Axis, Inexpressible, extent
-from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load, Pointwise, Reduction
+from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load, LocalMax, Pointwise, Reduction
 from xla_ws.fusion.ir.widening import is_widening
 from xla_ws.fusion.spec import KernelSpec, Result
 from xla_ws.targets.limits import WIDEST_TILE
@@ -20,7 +20,7 @@ GROUP = WIDEST_TILE
 
 @dataclass(frozen=True)
 class MatmulSpec(KernelSpec):
-    """A result is a tile, a `Stack` of tiles, or a reduction over at least all the columns."""
+    """A result is a tile, a `Stack` of tiles, or a reduction over a block or all the columns."""
 
     kind: ClassVar[str] = "matmul"
 
@@ -49,12 +49,24 @@ class MatmulSpec(KernelSpec):
         return next((dot.groups for dot in self.dots), None)
 
     @property
-    def stored(self) -> list[Result]:
-        return [y for y in self.results if not isinstance(self.expression[y.id], Reduction)]
+    def block(self) -> Axes:
+        """The last of the columns, if the epilogue finds a scale for each block of those."""
+        return next((x.over for x in self.expression.of_type(LocalMax).values()), ())
 
     @property
+    def stored(self) -> list[Result]:
+        return [y for y in self.results if y not in self.reduced and y not in self.of_blocks]
+
+    @functools.cached_property
     def reduced(self) -> list[Result]:
-        return [y for y in self.results if isinstance(self.expression[y.id], Reduction)]
+        reductions = self.expression.of_type(Reduction).keys() - self.expression.of_type(LocalMax)
+        return [y for y in self.results if y.id in reductions]
+
+    @functools.cached_property
+    def of_blocks(self) -> list[Result]:
+        """The results that have one value for each `block`."""
+        others = (y for y in self.results if self.block and y not in self.reduced)
+        return [y for y in others if set(self.block).isdisjoint(y.index.axes)]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -86,7 +98,8 @@ def tile_space(expression: Expression, axes: Axes) -> TileSpace:
     `w.T @ x.T`, and so is the dot in `(x @ w).sum(0)`.
     """
     dots = expression.of_type(Dot)
-    reduced = [set(x.over) for x in expression.of_type(Reduction).values() if x.over]
+    reductions = expression.of_type(Reduction).values()
+    reduced = [set(x.over) for x in reductions if x.over and not isinstance(x, LocalMax)]
     may_be_columns = set(axes).intersection(*reduced)
 
     def rows_and_columns(oriented: Sequence[Dot]) -> tuple[Axes, Axes]:
@@ -123,7 +136,7 @@ def _orientations(dot: Dot) -> tuple[Dot, ...]:
 def _can_share_an_accumulator(expression: Expression) -> bool:
     """Their operands must also lie alike, since the dots then share a ring of buffers."""
     layouts = {
-        (_is_k_major(dot.lhs, dot), _is_k_major(dot.rhs, dot))
+        (_is_k_major(dot.lhs, dot), _is_k_major(dot.rhs, dot), bool(dot.scales))
         for dot in expression.of_type(Dot).values()
     }
     return _only_adds_its_dots(expression) and len(layouts) == 1

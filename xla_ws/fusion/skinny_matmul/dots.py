@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from xla_ws import dtypes
 from xla_ws.dtypes import BF16, DType
-from xla_ws.fusion.analysis import dot_nodes, operands, scaled
+from xla_ws.fusion.analysis import dot_nodes, operands, quantized, scaled
 from xla_ws.fusion.analysis.extract import Extractor
 from xla_ws.fusion.analysis.operands import Operands
 from xla_ws.fusion.ir.expression import Expression
@@ -41,6 +41,8 @@ def activations_of(dot: Node) -> Node:
 def is_skinny(dot: Node) -> bool:
     """Whether it multiplies a few rows, each of them contiguous, by a large matrix."""
     if dot.op != "dot" or not dot_nodes.has_sizes(dot):
+        return False
+    if quantized.is_direct(dot) or not dtypes.is_float(dot.dtype):
         return False
     batch, m, n, k = dot_nodes.sizes(dot)
     rows, columns, side = min(m, n), max(m, n), weight_side(dot)

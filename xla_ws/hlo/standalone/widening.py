@@ -3,7 +3,8 @@
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import chlo, stablehlo
 
-from xla_ws.hlo import walk
+from xla_ws.dtypes import FP8
+from xla_ws.hlo import build, decode, walk
 
 _AS_WRITTEN = "stablehlo.constant", "stablehlo.bitcast_convert", "stablehlo.custom_call"
 """These operations keep their types. A bitcast, for one, makes floats of random bits."""
@@ -32,7 +33,17 @@ def widen(module: ir.Module) -> None:
             op.attributes["precision_config"] = ir.ArrayAttr.get([highest, highest])
             if "algorithm" in op.attributes:
                 del op.attributes["algorithm"]
+    for dot in (op for op in operations if op.name in walk.ALL_DOTS):
+        _hide_fp8(dot)
     module.operation.verify()
+
+
+def _hide_fp8(dot: ir.Operation) -> None:
+    """XLA would multiply operands in fp8 as they are, and add them up in only 14 bits."""
+    with ir.InsertionPoint(dot):
+        for n, operand in enumerate(list(dot.operands)[:2]):
+            if decode.array_type(operand)[1] in FP8:
+                dot.operands[n] = stablehlo.optimization_barrier([build.in_f32(operand)])
 
 
 def _convert_around(op: ir.Operation, operand_types: list[ir.Type]) -> None:

@@ -97,6 +97,8 @@ class Terms:
         if op in _NEUTRAL and _NEUTRAL[op] in values:
             return args[1 - values.index(_NEUTRAL[op])]
         match op, args:
+            case "saturate_to_fp8", (x,):
+                return self.apply("to_fp8", x)
             case "subtract", (x, KeyTerm(value=0)):
                 return x
             case "select", (condition, KeyTerm(value=1), KeyTerm(value=0)):

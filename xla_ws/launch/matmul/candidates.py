@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from xla_ws.emitters.hopper import registers
 from xla_ws.emitters.matmul.packed import waiting_values
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.matmul.tiling import Counts, tiling_of
+from xla_ws.emitters.matmul.promotion import WIDEST_PART
+from xla_ws.emitters.matmul.tiling import Counts, Phase, tiling_of
 from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
 from xla_ws.fusion import split
+from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.matmul.spec import GROUP, MatmulSpec
 from xla_ws.fusion.spec import Fusion
@@ -50,6 +52,7 @@ _MAX_DEFERRED_REDUCTIONS = 4
 def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
     """Largest tile first, each with as many stages as its operands alone leave room for."""
     phase = tiling_of(spec).phases[0]
+    itemsize, tile_k = phase.atom.operand_type.itemsize, _tile_k(phase)
     dots, budget = len(phase.dots), _register_budget(spec)
     if any(x.vectors for x in tiling_of(spec).phases):
         budget -= registers.GATHERING_REGISTERS - registers.PRODUCER_REGISTERS
@@ -58,19 +61,29 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
         accumulators = registers.for_tile(tile_m, dots * tile_n, consumers)
         if accumulators > registers.TILES_BESIDE_ANY_ARITHMETIC:
             continue
+        partial = registers.for_tile(tile_m, min(tile_n, WIDEST_PART), consumers)
+        if (
+            phase.is_promoted
+            and accumulators + partial > registers.TILES_BESIDE_MODERATE_ARITHMETIC
+        ):
+            continue
         if spec.grouped and tile_n != GROUP:
             continue
         columns = len(phase.rhs) * phase.column_step * tile_n
-        stage_bytes = (len(phase.lhs) * tile_m + columns) * _TILE_K * OPERAND_BYTES
+        stage_bytes = (len(phase.lhs) * tile_m + columns) * tile_k * itemsize
         p = MatmulParameters(
             tile_m,
             tile_n,
-            _TILE_K,
+            tile_k,
             stages=max(min(card.shared_memory // stage_bytes, _MAX_STAGES), 2),
             consumers=consumers,
             piece=32 * MMA_ROWS * consumers // tile_m,
-            band=32 if 32 * tile_m * spec.sizes["k"] * OPERAND_BYTES <= _BAND_BYTES else 16,
+            band=32 if 32 * tile_m * spec.sizes["k"] * itemsize <= _BAND_BYTES else 16,
         )
+        if spec.block:
+            if extent(spec.block) <= tile_n and tile_m <= 2 * MMA_ROWS:
+                yield dataclasses.replace(p, piece=extent(spec.block))
+            continue
         if _can_defer_all(spec, p, card) and (whole := _deferring_all(spec, p, stage_bytes, card)):
             yield whole
             continue
@@ -86,6 +99,15 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
         if consumers > 1 and _overflows_instruction_cache(spec, p):
             p = dataclasses.replace(p, consumers=1, warps=consumers * WARPGROUP)
         yield p
+
+
+def _tile_k(phase: Phase) -> int:
+    """In 8 bits a step has as many bytes as in 16, unless the sum or a scale's block is short."""
+    is_8_bit = phase.atom.operand_type.itemsize == 1
+    has_short_blocks = extent(phase.k) % (2 * _TILE_K) == _TILE_K and bool(phase.outer_k)
+    return (
+        2 * _TILE_K if is_8_bit and extent(phase.k) > _TILE_K and not has_short_blocks else _TILE_K
+    )
 
 
 def splits(fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
@@ -148,7 +170,7 @@ def _register_budget(spec: MatmulSpec) -> int:
 
 def _deferred(spec: MatmulSpec, p: MatmulParameters, spare_columns: int) -> int:
     """As many whole pieces as the spare registers hold, in columns."""
-    if spec.sizes["k"] > _LONGEST_DEFERRING:
+    if spec.sizes["k"] > _LONGEST_DEFERRING or tiling_of(spec).phases[0].is_promoted:
         return 0
     if len(spec.reduced) > _MAX_DEFERRED_REDUCTIONS and p.consumers > 1:
         return 0

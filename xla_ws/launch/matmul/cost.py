@@ -24,6 +24,8 @@ _STRADDLING_SLOTS = 12
 """Issue slots for a store of such rows."""
 _NARROW_COPY_CYCLES = 0.45
 """For each vector of a misaligned operand, which the producer's threads copy."""
+_PROMOTING = 1.1
+"""How much longer a step takes if the threads add up its results."""
 _PROBABILITY_SLOTS = 5
 _SCALING_SLOTS = 4
 """To take the scale out of a product in scaled f16, and to check its range."""
@@ -111,11 +113,14 @@ def _cycles(
 
 def _step_cycles(phase: Phase, p: MatmulParameters, busy_share: float, card: Card) -> float:
     """One step of a main loop, while `busy_share` of the SMs load from L2."""
+    itemsize = phase.atom.operand_type.itemsize
     multiplying = roofline.mma_cycles(len(phase.dots) * p.tile_m * p.tile_n * p.tile_k, p, card)
-    lhs, rhs = _loads(phase.lhs.values()), _loads(phase.rhs.values()) * phase.column_step
+    multiplying *= itemsize / OPERAND_BYTES * (_PROMOTING if phase.is_promoted else 1)
+    lhs = _loads(phase.lhs.values(), itemsize)
+    rhs = _loads(phase.rhs.values(), itemsize) * phase.column_step
     rows = lhs * p.tile_m + rhs * p.tile_n * _SHARED_LOAD
     rate = min(roofline.L2_BYTES_WITH_ALL / busy_share, roofline.L2_BYTES_ALONE)
-    cycles = overlapped(multiplying, rows * p.tile_k * OPERAND_BYTES / rate)
+    cycles = overlapped(multiplying, rows * p.tile_k * itemsize / rate)
     vectors = _narrow_vectors(phase.lhs, p.tile_m) + _narrow_vectors(phase.rhs, p.tile_n)
     return max(cycles, vectors * p.tile_k * _NARROW_COPY_CYCLES)
 
@@ -125,8 +130,8 @@ def _narrow_vectors(operands: Mapping[Load, Placement], lines: int) -> float:
     return sum(lines / x.vector for load, x in operands.items() if x.vector and not load.gather)
 
 
-def _loads(operands: Iterable[Placement]) -> float:
-    return sum(_STRADDLING_LOAD if x.straddles_lines(OPERAND_BYTES) else 1 for x in operands)
+def _loads(operands: Iterable[Placement], itemsize: int) -> float:
+    return sum(_STRADDLING_LOAD if x.straddles_lines(itemsize) else 1 for x in operands)
 
 
 def _arrays(tiling: Tiling) -> Iterator[tuple[int, Placement]]:

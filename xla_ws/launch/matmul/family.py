@@ -7,9 +7,11 @@ from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.matmul import program
 from xla_ws.emitters.matmul.packed import waiting_values
 from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.promotion import LONGEST_STEP, WIDEST_PART
 from xla_ws.emitters.matmul.tiling import tiling_of
 from xla_ws.emitters.parameters import StoredParameters
 from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.errors import ParameterError
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
@@ -56,7 +58,19 @@ class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
     def check(self, spec: MatmulSpec, p: MatmulParameters, given: Collection[str]) -> None:
         phases = tiling_of(spec).phases
         dots_at_once = len(phases[0].dots) if phases else 0
-        check_accumulators(p, dots_at_once * p.tile_n, given)
+        partial = min(p.tile_n, WIDEST_PART) if phases and phases[0].is_promoted else 0
+        check_accumulators(p, dots_at_once * p.tile_n + partial, given)
+        if phases and p.tile_k < phases[0].atom.depth:
+            depth = phases[0].atom.depth
+            raise ParameterError(
+                "tile_k", f"an MMA sums {depth} terms, more than tile_k={p.tile_k}"
+            )
+        if partial and p.tile_k > LONGEST_STEP:
+            message = f"a sum in fp8 loses too many bits over tile_k={p.tile_k} terms"
+            raise ParameterError("tile_k", message)
+        if partial and p.piece > WIDEST_PART:
+            message = f"this tile is added up in parts of {WIDEST_PART}, not piece={p.piece}"
+            raise ParameterError("piece", message)
 
     def harmless_spill(self, spec: MatmulSpec, p: MatmulParameters) -> int:
         return _WAITING_SPILL if p.deferred == p.tile_n and waiting_values(spec) else 0

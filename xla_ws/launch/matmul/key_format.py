@@ -10,6 +10,7 @@ from xla_ws.launch.keys.terms import KeyTerm
 from xla_ws.pointwise import RELATIONS
 
 FUSES_INTO_CONSUMER = "rides"
+_BLOCK_SCALES = "block scales"
 _CUBLAS_EPILOGUE = "cublas epilogue"
 
 _UNNAMED = {*RELATIONS, "load", "iota", "constant", "chained_dot", "negate", "and", "or", "not"}
@@ -45,6 +46,7 @@ class MatmulFormat(KeyFormat):
 
     def context(self, spec: KernelSpec, is_saved: Sequence[bool], fuses_into_consumer: bool) -> str:
         words = {FUSES_INTO_CONSUMER: fuses_into_consumer, SCALED: spec.is_scaled}
+        words[_BLOCK_SCALES] = any(dot.scales for dot in spec.dots)
         return ", ".join(word for word, applies in words.items() if applies)
 
 

@@ -1,0 +1,138 @@
+"""Dots in fp8 and int8 meet the contract, however they are spelled and scaled."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.quantized import programs
+from tests.quantized.programs import E4M3, E5M2, I8, I32, drawn
+from tests.support.harness import BF16, F16, F32, check, fused, kernel_of, normal
+from xla_ws.launch.cuda import compiler
+
+M, N, K = 136, 272, 320
+
+
+def in_8_bits(report):
+    """The expressions of the kernels whose first two inputs are in 8 bits."""
+    names = "f8E4M3FN", "f8E5M2", "i8"
+    return [
+        x["expression"]
+        for x in report["fusions"]
+        if sum(array.startswith(names) for array in x["inputs"]) >= 2
+    ]
+
+
+def check_in_8_bits(fn, *args, count=1, **options):
+    report = check(fn, *args, cap=np.inf, **options)
+    assert len(in_8_bits(report)) == count, report["skipped"]
+    return in_8_bits(report)
+
+
+@pytest.mark.parametrize("linear", [programs.scaled_after, programs.scaled_before])
+@pytest.mark.parametrize("types", [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (I8, I8)], ids=str)
+@pytest.mark.parametrize("axes", [(None, None), (1, 0)], ids=["by tensor", "by row and column"])
+def test_types_spellings_and_scales(linear, types, axes):
+    check_in_8_bits(
+        linear, *drawn(0, (M, K), types[0], axes[0]), *drawn(1, (K, N), types[1], axes[1])
+    )
+
+
+@pytest.mark.parametrize("spec", ["mk,nk->mn", "km,kn->mn", "bmk,bkn->bnm", "mhd,hdn->mn"])
+def test_layouts(spec):
+    sizes = {"m": 72, "n": 48, "k": 200, "b": 2, "h": 3, "d": 48}
+    shapes = ([sizes[x] for x in term] for term in spec.partition("-")[0].split(","))
+    x, w = (drawn(n, shape, E4M3)[0] for n, shape in enumerate(shapes))
+    check_in_8_bits(lambda x, w: jnp.einsum(spec, x, w, preferred_element_type=BF16), x, w)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, I8])
+@pytest.mark.parametrize("linear", [programs.scaled_after, programs.scaled_before])
+def test_a_gate_is_one_kernel(dtype, linear):
+    args = (
+        *drawn(0, (M, K), dtype, 1),
+        *(x for n in (1, 2) for x in drawn(n, (K, N), dtype, 0, scale=0.1)),
+    )
+    (kernel,) = check_in_8_bits(functools.partial(programs.gate, linear), *args)
+    assert kernel.count("@") == 2
+
+
+@pytest.mark.parametrize(
+    "dtype, block, columns",
+    [(E4M3, 128, 128), (E4M3, 128, 1), (E5M2, 256, 64), (E4M3, 64, 128), (I8, 128, 128)],
+)
+def test_scales_by_blocks_of_the_sum(dtype, block, columns):
+    sizes = jnp.logspace(-3, 3, 3)[:, None]
+    x = programs.quantized(normal(0, M, 3, block, dtype=F32) * sizes, dtype, -1)
+    w = programs.quantized(
+        normal(1, 384 // columns, columns, 3, block, dtype=F32) / sizes, dtype, (1, 3)
+    )
+    (kernel,) = check_in_8_bits(programs.by_blocks, *x, *w)
+    assert "scaled_dot" in kernel
+
+
+def test_shorter_blocks_are_multiplied_in_16_bits():
+    args = *drawn(0, (M, 4, 32), E4M3, -1), *drawn(1, (N, 1, 4, 32), E4M3, -1)
+    assert not in_8_bits(check(lambda *xs: jnp.tanh(programs.by_blocks(*xs)), *args))
+
+
+@pytest.mark.parametrize("linear", [programs.scaled_after, programs.scaled_before])
+def test_a_long_sum_of_one_sign_keeps_its_bits(linear):
+    x, w = (drawn(n, shape, E4M3, mean=4) for n, shape in enumerate([(64, 32768), (32768, 32)]))
+    check_in_8_bits(linear, *x, *w)
+
+
+def test_integer_sums_are_exact():
+    x, w = (
+        np.random.default_rng(0).integers(100, 128, s, np.int8) for s in [(70, 4096), (4096, 40)]
+    )
+    result, report = fused(lambda x, w: programs.product(x, w) + programs.product(x[::-1], w), x, w)
+    assert len(in_8_bits(report)) == 1
+    np.testing.assert_array_equal(result, (x.astype(np.int64) + x[::-1]) @ w)
+
+
+def test_a_nan_stays_in_its_row():
+    (x, x_scale), w = drawn(0, (M, K), E4M3, 1), drawn(1, (K, N), E4M3, 0)
+    check_in_8_bits(programs.scaled_before, x.at[3, 7].set(jnp.nan), x_scale, *w)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, I8])
+@pytest.mark.parametrize("is_dequantized", [False, True])
+def test_ragged_rows(dtype, is_dequantized):
+    def layer(x, x_scale, w, w_scale, order, sizes):
+        x, x_scale = x[order], x_scale[order]
+        if is_dequantized:
+            x, w = (
+                (q * s).astype(BF16)
+                for q, s in ((x.astype(F32), x_scale), (w.astype(F32), w_scale))
+            )
+            return jax.nn.gelu(lax.ragged_dot(x, w, sizes))
+        y = lax.ragged_dot(x, w, sizes, preferred_element_type=I32 if dtype == I8 else F32)
+        return jax.nn.gelu(y * x_scale * w_scale).astype(BF16)
+
+    order, sizes = np.random.default_rng(0).integers(0, 90, 200), np.array([70, 0, 3, 120])
+    x, w = drawn(0, (90, 256), dtype, 1), drawn(1, (4, 256, 80), dtype, scale=0.1)
+    check_in_8_bits(layer, *x, w[0], w[1][0], order, sizes)
+
+
+def test_f32_and_f16_results_of_dequantized_rows_keep_their_bits():
+    x, w = drawn(0, (M, K), E4M3, 1), drawn(1, (K, N), E4M3, 0)
+    for dtype in (F16, F32):
+
+        def linear(x, x_scale, w, w_scale, dtype=dtype):
+            x, w = (q.astype(dtype) * s.astype(dtype) for q, s in ((x, x_scale), (w, w_scale)))
+            return jnp.tanh(x @ w)
+
+        assert not in_8_bits(check(linear, *x, *w))
+
+
+@pytest.mark.parametrize("dtype", [E4M3, I8])
+def test_they_compile_without_spills(dtype):
+    x, w = (jax.ShapeDtypeStruct((4096, 4096), dtype) for _ in range(2))
+    scale = jax.ShapeDtypeStruct((4096, 1), F32)
+    bound = kernel_of(lambda x, s, w: programs.scaled_after(x, s, w.T, s.T), x, scale, w)
+    binary = compiler.compile_kernel(bound.kernel)
+    assert (binary.spilled_bytes, binary.hazard) == (0, None)

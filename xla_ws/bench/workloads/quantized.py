@@ -1,0 +1,104 @@
+"""Layers that multiply in fp8 or in int8."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from xla_ws.bench import pytorch
+from xla_ws.bench.case import Case
+from xla_ws.bench.workloads.programs import BF16, F32, Program, normal
+
+FP8 = jnp.float8_e4m3fn
+BLOCK = 128
+
+type Quantized = tuple[Array, Array]
+"""The elements, and scales in f32 that broadcast to them."""
+
+
+def quantize(x: Array, axis: int | tuple[int, ...], dtype: type = FP8) -> Quantized:
+    """Each scale covers the elements along `axis`."""
+    is_integer = dtype == jnp.int8
+    scale = jnp.abs(x).max(axis, keepdims=True).astype(F32) / (127 if is_integer else 448)
+    return (jnp.round(x / scale) if is_integer else x / scale).astype(dtype), scale
+
+
+def by_rows(x: Array, weights: Quantized) -> Array:
+    """The weights have a scale for each column. Each row of `x` gets one as it comes."""
+    w, w_scale = weights
+    x8, x_scale = quantize(x, -1, w.dtype)
+    y = jnp.dot(x8, w, preferred_element_type=jnp.int32 if w.dtype == jnp.int8 else F32)
+    return (y * x_scale * w_scale).astype(x.dtype)
+
+
+def by_blocks(x: Quantized, w: Quantized) -> Array:
+    """`x` is [rows, blocks, terms], and `w` is [groups, columns, blocks, terms]."""
+    lhs, rhs = ((elements.astype(F32) * scale).astype(BF16) for elements, scale in (x, w))
+    lhs = lhs.reshape(len(lhs), -1)
+    return lhs @ rhs.reshape(-1, lhs.shape[1]).T
+
+
+def _in_blocks(x: Array) -> Quantized:
+    return quantize(x.reshape(len(x), -1, BLOCK), -1)
+
+
+def _in_squares(w: Array) -> Quantized:
+    return quantize(w.T.reshape(w.shape[1] // BLOCK, BLOCK, -1, BLOCK), (1, 3))
+
+
+def _gated_mlp(
+    name: str,
+    sizes: tuple[int, int, int],
+    linear: Callable[[Array, Quantized], Array],
+    stored: Callable[[Array], Quantized],
+    races_torch: bool = False,
+) -> Case:
+    tokens, width, hidden = sizes
+
+    def mlp(x: Array, gate: Quantized, up: Quantized, down: Quantized) -> Array:
+        return linear(jax.nn.silu(linear(x, gate)) * linear(x, up), down)
+
+    def program() -> Program:
+        up, down = ((width, hidden), width**-0.5), ((hidden, width), hidden**-0.5)
+        x, *weights = normal(((tokens, width), 1), up, up, down)
+        return mlp, (x, *map(stored, weights))
+
+    foreign = {"torch": pytorch.fp8_mlp} if races_torch else {}
+    return Case(name, sizes, program, flops=6 * tokens * width * hidden, foreign=foreign)
+
+
+def _block_scaled(m: int, n: int, k: int) -> Case:
+    def program() -> Program:
+        x, w = normal(((m, k), 1), ((k, n), k**-0.5))
+        return by_blocks, (_in_blocks(x), _in_squares(w))
+
+    return Case("fp8 dot, scaled by blocks", (m, n, k), program, flops=2 * m * n * k)
+
+
+def _plain(name: str, size: int, dtype: type, result: type) -> Case:
+    """Both operands are contiguous along the sum, as the tensor cores need them."""
+
+    def program() -> Program:
+        operands = (quantize(x, -1, dtype)[0] for x in normal(*[((size, size), 1)] * 2))
+        return lambda x, w: jnp.dot(x, w.T, preferred_element_type=result), tuple(operands)
+
+    return Case(name, (size, size, size), program, flops=2 * size**3, force=True)
+
+
+def cases(size: str = "full") -> tuple[Case, ...]:
+    """At the size "tiny" they run on the simulator."""
+    is_full = size == "full"
+    mlp, side = ((8192, 4096, 14336), 8192) if is_full else ((128, 128, 256), 128)
+    in_fp8, in_int8 = (functools.partial(quantize, axis=0, dtype=x) for x in (FP8, jnp.int8))
+    return (
+        _gated_mlp("fp8 MLP, scaled by rows", mlp, by_rows, in_fp8, races_torch=True),
+        _gated_mlp("int8 MLP, scaled by rows", mlp, by_rows, in_int8),
+        _gated_mlp(
+            "fp8 MLP, scaled by blocks", mlp, lambda x, w: by_blocks(_in_blocks(x), w), _in_squares
+        ),
+        _block_scaled(*((8192, 7168, 4096) if is_full else (128, 128, 256))),
+        _plain("fp8 dot, forced", side, FP8, BF16),
+        _plain("int8 dot, forced", side, jnp.int8, jnp.int32),
+    )

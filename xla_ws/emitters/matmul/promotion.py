@@ -1,0 +1,115 @@
+"""Adds up a sum in fp8, or one with a scale for each block, one step at a time.
+
+The tensor cores keep only about 14 bits of a sum in fp8, and truncate the rest. So each step's MMA
+starts from zero, and the threads add its result to an accumulator in f32, times any scales:
+
+    for k in range(steps):
+        partial = lhs[row, k] @ rhs[k, column]
+        acc += partial * lhs_scale[row, k] * rhs_scale[k, column]
+
+A partial sum takes registers too, so a wide tile is multiplied half at a time. While one consumer
+adds, the other's MMA runs.
+"""
+
+import dataclasses
+import functools
+import operator
+
+from xla_ws.dtypes import F32
+from xla_ws.emitters.ir.program import Block, Let, Mma, MmaWait
+from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, Window, Zeros, call
+from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.scheduler import TileScheduler
+from xla_ws.emitters.matmul.tiling import Phase
+from xla_ws.emitters.parts import pointwise, thread_access
+from xla_ws.emitters.parts.arguments import Arguments
+from xla_ws.emitters.parts.evaluator import quote
+from xla_ws.emitters.parts.tile import Side, Tile
+from xla_ws.fusion.ir.indexing import row_major
+from xla_ws.fusion.ir.instructions import Dot, Load
+
+WIDEST_PART = 128
+LONGEST_STEP = 128
+"""The most terms that the tensor cores may add by themselves."""
+
+_PARTIAL, _ROWS = Var("partial"), Var("scale_rows")
+
+
+def parts(acc: Var, phase: Phase, p: MatmulParameters) -> list[Var]:
+    """The variables that hold an accumulator, from left to right."""
+    if not phase.is_promoted or p.tile_n <= WIDEST_PART:
+        return [acc]
+    return [Var(f"{acc.name}_{n}") for n in range(p.tile_n // WIDEST_PART)]
+
+
+class Promotion:
+    def __init__(
+        self, phase: Phase, p: MatmulParameters, arguments: Arguments, scheduler: TileScheduler
+    ) -> None:
+        self._phase, self._p, self._arguments, self._scheduler = phase, p, arguments, scheduler
+        self._tile = scheduler.tile(lambda x: x)
+        self._fragment = Fragment(p.tile_m, min(p.tile_n, WIDEST_PART), depth=phase.atom.depth)
+        self._scales: dict[tuple[Load, int], Var] = {}
+        """What holds each scale of the current step, for each part that has one of its own."""
+
+    def multiply(self, acc: Var, dot: Dot, lhs: Window, rhs: Window) -> Block:
+        statements: Block = ()
+        variables = parts(acc, self._phase, self._p)
+        for n, part in enumerate(variables):
+            zeros = Zeros(self._fragment, self._phase.atom.accumulator_type)
+            window, note = rhs.part(1, n, len(variables)), quote(dot.source)
+            statements += (
+                Mma(_PARTIAL, lhs, window, zeros, accumulate=False, note=note),
+                MmaWait(0, (_PARTIAL,)),
+                Let(part, self._added(part, dot, n)),
+                MmaWait(0, (part,)),  # This keeps LLVM from putting the addition off.
+            )
+        return statements
+
+    def before_loop(self) -> Block:
+        """Loads the first step's scales. Call it after `multiply`."""
+        rows = Let(_ROWS, self._tile.rows.start + Arange(self._fragment, 0))
+        return (rows, *self._loads(0)) if self._scales else ()
+
+    def each_step(self, step: Value) -> Block:
+        """Takes this step's scales, and starts to load the next one's."""
+        following = call("gl.minimum({0}, {1})", step + 1, self._phase.steps(self._p) - 1)
+        arrived = (
+            Let(scale, pointwise.widened(_next(scale), load.dtype))
+            for (load, _), scale in self._scales.items()
+        )
+        return *arrived, *self._loads(following)
+
+    def _added(self, total: Var, dot: Dot, part: int) -> Value:
+        partial = pointwise.converted(_PARTIAL, self._phase.atom.accumulator_type, F32)
+        scales = [self._scale(load, part) for load in dot.scales]
+        if not scales:
+            return total + partial
+        return call("gl.fma({0}, {1}, {2})", partial, functools.reduce(operator.mul, scales), total)
+
+    def _scale(self, load: Load, part: int) -> Value:
+        key = load, part if self._tile.columns.is_in(load.index) else 0
+        return self._scales.setdefault(key, Var(f"scale{len(self._scales)}"))
+
+    def _loads(self, step: Value) -> Block:
+        outer = {**self._tile.outer, **self._scheduler.depth(self._phase, step).outer}
+        rows = dataclasses.replace(self._tile.rows, indices=_ROWS)
+        statements: Block = ()
+        for (load, part), scale in self._scales.items():
+            columns, its_indices = self._columns(load, part)
+            loaded = thread_access.loaded(load, self._arguments, Tile(outer, rows, columns))
+            statements += (its_indices, Let(_next(scale), loaded))
+        return statements
+
+    def _columns(self, load: Load, part: int) -> tuple[Side, Let]:
+        """A part's columns. If they all share the scale, the first stands for them."""
+        whole, width = self._tile.columns, self._fragment.columns
+        start, strides = whole.start + part * width, row_major(whole.axes)
+        is_shared = all(strides.stride(x) % width == 0 for x in whole.axes if x in load.index.axes)
+        indices = Var("scale_column" if is_shared else "scale_columns")
+        value = start if is_shared else start + Arange(self._fragment, 1)
+        return dataclasses.replace(whole, indices=indices), Let(indices, value)
+
+
+def _next(scale: Var) -> Var:
+    return Var(f"next_{scale.name}")

@@ -1,0 +1,82 @@
+"""Extracts a dot of dequantized operands as a dot in 8 bits, and the scales that go with it."""
+
+import dataclasses
+
+from xla_ws import dtypes
+from xla_ws.fusion.analysis import dot_nodes, quantized, ragged
+from xla_ws.fusion.analysis.extract import Element, Extractor
+from xla_ws.fusion.ir import indexing
+from xla_ws.fusion.ir.indexing import Axes, Index, Inexpressible, extent, row_major
+from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load, Pointwise
+from xla_ws.hlo.graph import RAGGED_DOT, Node
+
+
+class QuantizedExtractor(Extractor):
+    """Every dot of its region must have `quantized.operands`."""
+
+    def _add(self, node: Node, index: Index, args: tuple[Id, ...]) -> Id:
+        if not node.is_dot or node not in self._region:
+            return super()._add(node, index, args)
+        self.dots[node] = None
+        dot, scales = self._in_8_bits(node, index)
+        self.elements[dot] = node, index
+        value = self.builder.add(dot)
+        if scales and dot.dtype != dtypes.F32:
+            value = self.builder.add(Pointwise("convert", (value,), dtypes.F32))
+        for op, scale in scales:
+            value = self.builder.apply(op, value, self.evaluate(*scale))
+        if self.builder[value].dtype == node.dtype:
+            return value
+        return self.builder.add(Pointwise("convert", (value,), node.dtype, source=node.locate()))
+
+    def _in_8_bits(self, node: Node, index: Index) -> tuple[Dot, list[tuple[str, Element]]]:
+        """The dot with the scales of its blocks, and the scales that apply to its whole sum."""
+        over, groups = self._space.inner(dot_nodes.sizes(node).k), None
+        if node.op == RAGGED_DOT:
+            at = ragged.positions(node, index, row_major(over), self._space)
+            *indices, in_sizes = at.in_operands
+            groups = Groups(
+                self.dot_operand(node.operands[2], in_sizes), at.groups, at.ragged, False
+            )
+        else:
+            indices = dot_nodes.operand_indices(node, index, row_major(over))
+
+        pair = quantized.operands(node)
+        assert pair
+        loads, of_blocks, of_sums = [], [], []
+        for operand, position in zip(pair, indices, strict=True):
+            for step in operand.steps:
+                if step.node.is_view:
+                    position = indexing.before(step.node, position)
+                elif step.scale:
+                    scale = _behind_views(step.scale, position)
+                    if set(scale[1].axes).isdisjoint(over):
+                        of_sums.append((step.node.op, scale))
+                    elif step.node.op == "multiply" and groups is None:
+                        of_blocks.append(self._load(*scale))
+                    else:
+                        raise Inexpressible
+            loads.append(self.dot_operand(operand.elements, position))
+        if of_blocks and _block_length(over, of_blocks) % quantized.SHORTEST_BLOCK:
+            raise Inexpressible
+        lhs, rhs = loads
+        dot = Dot(lhs, rhs, node.dtype, over, node.locate(), groups, tuple(of_blocks))
+        is_scaled = any(operand.scales for operand in pair)
+        return dataclasses.replace(dot, dtype=_sum_type(dot, is_scaled)), of_sums
+
+
+def _sum_type(dot: Dot, is_scaled: bool) -> dtypes.DType:
+    if dot.lhs.dtype == dtypes.I8 and not dot.scales:
+        return dtypes.I32
+    return dtypes.F32 if is_scaled else dot.dtype
+
+
+def _behind_views(scale: Node, index: Index) -> Element:
+    for node in dot_nodes.lineage(scale):
+        if node.is_view:
+            index = indexing.before(node, index)
+    return node, index
+
+
+def _block_length(over: Axes, scales: list[Load]) -> int:
+    return extent(axis for axis in over if not any(axis in x.index.axes for x in scales))
