@@ -127,6 +127,8 @@ class Machine:
             return Tensor(values(*args).any())
         if "mbarrier.try_wait" in text:
             return Waiting(*args)
+        if "pmevent" in text:  # It only orders the compiler's instructions.
+            return None
         barrier, pred = args
         for _ in range(self._current.warps):
             self.arrive(barrier, pred=pred)

@@ -32,6 +32,12 @@ def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) ->
     return gl.inline_asm(text, "r,b,~{memory}", [barrier, gl.to_tensor(pred)])
 
 
+@gluon.jit
+def scheduling_barrier() -> gl.tuple:
+    """ptxas moves no instruction across this one, which only counts for a profiler."""
+    return gl.inline_asm("pmevent 0;", "~{memory}", [])
+
+
 @gluon.constexpr_function
 def vote_any(outputs: tuple[tuple[str, ...], ...], inputs: tuple[tuple[str, ...], ...]) -> str:
     first, *others = inputs[0]

@@ -118,7 +118,7 @@ class Put(Statement):
 
 @dataclass(frozen=True)
 class Effect(Statement):
-    """A call that is made for its effect on global memory, or on what the threads see of that."""
+    """A call that is made for its effect on global memory, or on the order of what threads do."""
 
     call: Value
 

@@ -16,7 +16,7 @@ import functools
 import operator
 
 from xla_ws.dtypes import F32
-from xla_ws.emitters.ir.program import Block, Let, Mma, MmaWait
+from xla_ws.emitters.ir.program import Block, Effect, Let, Mma, MmaWait
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, Window, Zeros, call
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.scheduler import TileScheduler
@@ -62,7 +62,9 @@ class Promotion:
                 Mma(_PARTIAL, lhs, window, zeros, accumulate=False, note=note),
                 MmaWait(0, (_PARTIAL,)),
                 Let(part, self._added(part, dot, n)),
-                MmaWait(0, (part,)),  # This keeps LLVM from putting the addition off.
+                # Or LLVM and ptxas would start the next MMA first, which needs more registers.
+                MmaWait(0, (part,)),
+                Effect(call("scheduling_barrier()")),
             )
         return statements
 

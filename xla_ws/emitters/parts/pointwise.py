@@ -65,12 +65,7 @@ def applied(expression: Expression, i: Id, args: list[Value]) -> Value:
     source = operands[0].dtype
     if op == "convert" and dtype == dtypes.F16 and isinstance(operands[0], Dot):
         return rounded_dot(args[0], dtype)
-    if (
-        op == "convert"
-        and source == dtypes.F32
-        and dtype == dtypes.BF16
-        and isinstance(operands[0], Load)
-    ):
+    if (op, source, dtype) == ("convert", dtypes.F32, dtypes.BF16) and _is_lone(expression, i):
         return rounded(args[0], dtype)  # A lone value's plain conversion has a quarter of the rate.
     if op == "convert":
         return converted(args[0], source, dtype)
@@ -86,6 +81,16 @@ def applied(expression: Expression, i: Id, args: list[Value]) -> Value:
     value = Call(_with_named_fields(template, instruction, source), tuple(args))
     is_rounded = i in expression.rounded and op not in _COPIES
     return rounded(value, dtype) if is_rounded else value
+
+
+def _is_lone(expression: Expression, i: Id) -> bool:
+    """Whether no store or MMA pairs this conversion with its neighbour's."""
+    instruction = expression[i]
+    assert isinstance(instruction, Pointwise)
+    if isinstance(expression[instruction.args[0]], Load):
+        return True
+    is_8_bit = any(x.lhs.dtype in dtypes.EIGHT_BITS for x in expression.of_type(Dot).values())
+    return is_8_bit and i not in expression.results
 
 
 def _with_literals(operands: list[Instruction], args: list[Value]) -> list[Value]:
