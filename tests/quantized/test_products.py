@@ -13,6 +13,7 @@ from tests.quantized.programs import E4M3, E5M2, I8, I32, drawn
 from tests.support.harness import BF16, F16, F32, check, fused, kernel_of, normal
 from xla_ws.launch.cuda import compiler
 
+E8M0 = jnp.float8_e8m0fnu
 M, N, K = 136, 272, 320
 
 
@@ -77,6 +78,21 @@ def test_scales_by_blocks_of_the_sum(dtype, block, columns):
 def test_shorter_blocks_are_multiplied_in_16_bits():
     args = *drawn(0, (M, 4, 32), E4M3, -1), *drawn(1, (N, 1, 4, 32), E4M3, -1)
     assert not in_8_bits(check(lambda *xs: jnp.tanh(programs.by_blocks(*xs)), *args))
+
+
+@pytest.mark.parametrize(
+    "block, scale_type, count", [(128, E8M0, 1), (128, F32, 1), (384, E8M0, 1), (32, E8M0, 0)]
+)
+def test_lax_scaled_dot(block, scale_type, count):
+    def layer(x, w, x_scale, w_scale):
+        y = lax.scaled_dot(x, w, lhs_scale=x_scale, rhs_scale=w_scale, preferred_element_type=BF16)
+        return jnp.tanh(y / 2**18)
+
+    x, w = drawn(0, (M, 384), E4M3)[0], drawn(1, (384, N), E4M3)[0]
+    shapes = (M, 384 // block), (384 // block, N)
+    scales = (jnp.exp2(normal(n, *x, dtype=F32)).astype(scale_type) for n, x in enumerate(shapes))
+    report = check(layer, x, w, *scales, cap=np.inf)
+    assert (len(report["fusions"]), len(in_8_bits(report))) == (1, count)
 
 
 @pytest.mark.parametrize("linear", [programs.scaled_after, programs.scaled_before])

@@ -15,7 +15,9 @@ def kinds(report):
 
 
 def scores(dtype, is_direct, q, k):
-    (q, q_scale), (k, k_scale) = (programs.quantized(x, dtype, -1) for x in (q, k))
+    # Without the barrier, XLA on a GPU would drop the conversions to fp8 and back.
+    pairs = jax.lax.optimization_barrier([programs.quantized(x, dtype, -1) for x in (q, k)])
+    (q, q_scale), (k, k_scale) = pairs
     if not is_direct:
         return (q.astype(F32) * q_scale).astype(BF16) @ (k.astype(F32) * k_scale).astype(BF16).mT
     s = jnp.matmul(q, k.mT, preferred_element_type=I32 if dtype == I8 else F32)
@@ -42,3 +44,27 @@ def test_a_loss_with_a_quantized_head(dtype, linear):
 
     operands = *drawn(0, (136, 128), dtype, 1), *drawn(1, (128, 1000), dtype, 0, scale=0.2)
     assert kinds(check(loss, np.arange(136) * 7, *operands, cap=np.inf)) == ["cross_entropy"]
+
+
+def matmul_in_8_bits(dtype, x, y):
+    """As qwix has it: scales in bf16, which are one for a row of zeros, and a clip."""
+
+    def quantized(x, axis):
+        most = programs.largest(dtype)
+        scale = abs(x).max(axis, keepdims=True) / most
+        scale = jnp.where(scale < 1e-19, 1, scale)
+        return programs.narrowed(jnp.clip(x / scale, -most, most), dtype), scale
+
+    (x, x_scale), (y, y_scale) = quantized(x, -1), quantized(y, -2)
+    sums = jnp.matmul(x, y, preferred_element_type=I32 if dtype == I8 else BF16)
+    return sums.astype(BF16) * x_scale * y_scale
+
+
+@pytest.mark.parametrize("dtype", [E4M3, I8])
+def test_attention_with_quantized_probabilities(dtype):
+    def attend(q, k, v):
+        s = jnp.where(jnp.tri(200, dtype=bool), matmul_in_8_bits(dtype, q / 8, k.mT), -2e38)
+        return matmul_in_8_bits(dtype, jax.nn.softmax(s), v)
+
+    report = check(attend, *(normal(n, 2, 3, 200, 64) for n in range(3)), cap=np.inf)
+    assert kinds(report) == ["attention", "attention_backward"]

@@ -82,7 +82,9 @@ SUITES = {
     "forms": Suite("batch, sequence, heads, head dim; or tokens, width, vocabulary", forms.CASES),
     "mixed": Suite("batch, sequence, heads, head dim", kernels.MIXED),
     "f32": Suite("sizes", float32.cases()),
-    "fp8": Suite("tokens, width, hidden; or M, N, K", quantized.cases()),
+    "fp8": Suite(
+        "tokens, width, hidden; M, N, K; or batch, heads, sequence, head dim", quantized.cases()
+    ),
     "moe": Suite("tokens, width, hidden, experts, top; or M, K, N, groups", experts.cases()),
     "decode": Suite(
         "batch, queries, keys, heads, KV heads",

@@ -36,6 +36,9 @@ _TRANSPOSING_TILE = 128 * 128
 _PROLOGUE_OVERHEAD = 1.3
 """Over cuBLAS, for XLA's own GEMM when it computes an operand on the way."""
 _FP8_RATE = 2
+_PROMOTING_OVERHEAD = 1.15
+_BYTE_TRANSPOSE_OVERHEAD = 2
+"""Over the time of its traffic, for XLA's transpose of an array in 8 bits."""
 _F32_PASSES = 16
 """A dot in full f32 runs on an SM's 128 FMA units, and not on its tensor cores."""
 
@@ -97,7 +100,8 @@ def _ramp(fusion: Fusion, profile: XlaProfile) -> float:
 
 def _epilogue_time(fusion: Fusion, profile: XlaProfile, card: Card) -> float:
     spec, expression = fusion.spec, fusion.spec.expression
-    moving = fusion.baseline.epilogue_bytes / card.bandwidth
+    transposing = (_BYTE_TRANSPOSE_OVERHEAD - 1) * 2 * fusion.baseline.transposed_bytes
+    moving = (fusion.baseline.epilogue_bytes + transposing) / card.bandwidth
     if not fusion.baseline.epilogue_is_a_kernel:
         return moving
     slots = profile.extra_slots + sum(
@@ -161,14 +165,15 @@ def gemm_time(gemm: Gemm, card: Card, slowdown: float = 1) -> float:
     """XLA has tiles of every size and can split the sum, so assume that it fills the card."""
     passes: float = 2 if gemm.is_wide else 1  # TF32 has half the rate.
     if gemm.is_8_bit:
-        passes = 1 / _FP8_RATE
+        passes = (_PROMOTING_OVERHEAD if gemm.is_promoted else 1) / _FP8_RATE
     elif gemm.is_full_f32:
         passes = _F32_PASSES
     elif gemm.is_wide and not gemm.has_k_major_operand:
         slowdown *= _transposing_overhead(gemm, card)
     cycles = slowdown * gemm.groups * math.prod(gemm.sizes) * passes / (card.fmas * card.sms)
     running = overlapped(_overhead(gemm) * cycles / card.clock, gemm.bytes / card.bandwidth)
-    return running + 2 * (gemm.unaligned_bytes + gemm.transposed_bytes) / card.bandwidth
+    copied = gemm.unaligned_bytes + _BYTE_TRANSPOSE_OVERHEAD * gemm.transposed_bytes
+    return running + 2 * copied / card.bandwidth
 
 
 def _transposing_overhead(gemm: Gemm, card: Card) -> float:

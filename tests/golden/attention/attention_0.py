@@ -66,6 +66,14 @@ def fast_exp2(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def difference(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """This never joins an FMA, so that it is zero where a rounded product `x` equals `y`."""
+    return gl.inline_asm_elementwise(
+        "sub.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], gl.float32, True, 1
+    )
+
+
+@gluon.jit
 def product(x: gl.tensor, y: gl.tensor) -> gl.tensor:
     """This never joins an FMA, so that all its uses see the same rounding."""
     return gl.inline_asm_elementwise(
@@ -74,7 +82,7 @@ def product(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def consumer(y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, queries_full,
+def consumer(y0, y1, block_map, y2, y3, queries, keys, values, ones, staging, queries_full,
         queries_empty, keys_full, keys_empty, ping_pong, values_full, values_empty, CONSUMER:
         gl.constexpr):
     layout_128: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
@@ -216,8 +224,8 @@ def consumer(y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, qu
             v23 = v20 - v21
             v24 = gl.exp(v23)
             v26 = v25 * v24
-            gl.store(y1 + (batch0 * 16384 + batch1 * 2048 + rows), v15)
-            gl.store(y2 + (batch0 * 16384 + batch1 * 2048 + rows), v25)
+            gl.store(y2 + (batch0 * 16384 + batch1 * 2048 + rows), v15)
+            gl.store(y3 + (batch0 * 16384 + batch1 * 2048 + rows), v25)
             acc_subtiles = split_columns(acc, 2)
             # The epilogue.
             for subtile in gl.static_range(0, 2):
@@ -225,15 +233,16 @@ def consumer(y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, qu
                 v27 = gl.convert_layout(acc_subtiles[subtile], layout_64, assert_trivial=True) * (1.0 / rounded_bf16(gl.convert_layout(fast_exp2(gl.fma(maximum(row_max15, -3.4028234663852886e+38), gl.where(gl.abs(row_max15) < 526272000.0, 0.1275174286422308, 0.25), -product(maximum(row_max15, -3.4028234663852886e+38), gl.where(gl.abs(row_max15) < 526272000.0, 0.1275174286422308, 0.25)))), layout_64, assert_trivial=True)))
                 v28 = v27 * v24
                 v29 = v28 / v26
+                v30 = difference(v29, v29.to(gl.bfloat16).to(gl.float32))
                 tma.store_wait(1)
-                staging.index(staging_state % 2 + CONSUMER * 2).reinterpret(gl.bfloat16, [64, 64], gl.NVMMASharedLayout(128, 16)).store(v29.to(gl.bfloat16))
+                staging.index(staging_state % 2 + CONSUMER * 2).store(v29.to(gl.bfloat16))
                 hopper.fence_async_shared()
-                tma.async_store(y0, [batch0, batch1, row + CONSUMER * 64, subtile * 64], staging.index(staging_state % 2 + CONSUMER * 2).reinterpret(gl.bfloat16, [64, 64], gl.NVMMASharedLayout(128, 16)))
+                tma.async_store(y0, [batch0, batch1, row + CONSUMER * 64, subtile * 64], staging.index(staging_state % 2 + CONSUMER * 2))
                 staging_state = staging_state + 1
                 tma.store_wait(1)
-                staging.index(staging_state % 2 + CONSUMER * 2).store(v27)
+                staging.index(staging_state % 2 + CONSUMER * 2).store(v30.to(gl.bfloat16))
                 hopper.fence_async_shared()
-                tma.async_store(y3, [batch0, batch1, row + CONSUMER * 64, subtile * 64], staging.index(staging_state % 2 + CONSUMER * 2))
+                tma.async_store(y1, [batch0, batch1, row + CONSUMER * 64, subtile * 64], staging.index(staging_state % 2 + CONSUMER * 2))
                 staging_state = staging_state + 1
     tma.store_wait(0)
 
@@ -303,7 +312,7 @@ def attention(block_map, x0, x1, x2, y0, y1, y2, y3):
     ones = gl.allocate_shared_memory(gl.bfloat16, [1, 8, 128], gl.NVMMASharedLayout(128, 16))
     ones.index(0).store(gl.full([8, 128], 1.0, gl.bfloat16, gl.BlockedLayout([1, 2], [2, 16], [4, 1], [1, 0])))
     hopper.fence_async_shared()
-    staging = gl.allocate_shared_memory(gl.float32, [4, 64, 64], gl.NVMMASharedLayout(128, 32))
+    staging = gl.allocate_shared_memory(gl.bfloat16, [4, 64, 64], gl.NVMMASharedLayout(128, 16))
     queries_full = mbarrier.allocate_mbarrier(1)
     for slot in gl.static_range(1):
         mbarrier.init(queries_full.index(slot), count=1)
@@ -327,8 +336,8 @@ def attention(block_map, x0, x1, x2, y0, y1, y2, y3):
         mbarrier.init(values_empty.index(slot), count=8)
     gl.warp_specialize(
         [
-            (consumer, (y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, queries_full, queries_empty, keys_full, keys_empty, ping_pong, values_full, values_empty, 0)),
-            (consumer, (y0, y3, block_map, y1, y2, queries, keys, values, ones, staging, queries_full, queries_empty, keys_full, keys_empty, ping_pong, values_full, values_empty, 1)),
+            (consumer, (y0, y1, block_map, y2, y3, queries, keys, values, ones, staging, queries_full, queries_empty, keys_full, keys_empty, ping_pong, values_full, values_empty, 0)),
+            (consumer, (y0, y1, block_map, y2, y3, queries, keys, values, ones, staging, queries_full, queries_empty, keys_full, keys_empty, ping_pong, values_full, values_empty, 1)),
             (producer, (x0, x1, x2, block_map, queries, keys, values, queries_empty, queries_full, keys_empty, keys_full, values_empty, values_full)),
         ],
         worker_num_warps=[4, 1],

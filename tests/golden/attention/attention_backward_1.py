@@ -51,8 +51,8 @@ def difference(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def consumer(y2, y0, y1, block_map, x11, exchange, stationary0, streaming1, stationary2, streaming3,
-        x7_tile, x8_tile, x9_tile, staging, x10_tile, exchange_empty, exchange_full,
+def consumer(y2, y0, y1, block_map, x12, exchange, stationary0, streaming1, stationary2, streaming3,
+        x8_tile, x9_tile, x10_tile, staging, x11_tile, exchange_empty, exchange_full,
         stationary0_full, streaming1_full, streaming1_empty, stationary0_empty, CONSUMER:
         gl.constexpr):
     layout_64: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
@@ -71,7 +71,7 @@ def consumer(y2, y0, y1, block_map, x11, exchange, stationary0, streaming1, stat
     full_low = gl.load(block_map + row_tile * 4 + 1)
     full_high = gl.load(block_map + row_tile * 4 + 2)
     high = gl.load(block_map + row_tile * 4 + 3)
-    full_high = full_high - gl.load(x11 + (batch0 * 8 + batch1)).to(gl.int32) * (full_high - full_low)
+    full_high = full_high - gl.load(x12 + (batch0 * 8 + batch1)).to(gl.int32) * (full_high - full_low)
     rows = row + (gl.arange(0, 64, gl.SliceLayout(1, layout_64))[:, None] + CONSUMER * 64)
     v5 = gl.cast(rows, gl.int32)
     acc0 = gl.zeros([64, 128], gl.float32, layout_128)
@@ -102,14 +102,14 @@ def consumer(y2, y0, y1, block_map, x11, exchange, stationary0, streaming1, stat
         v8 = gl.where(v6, gl.full([], True, gl.int1), gl.full([], False, gl.int1))
         v9 = gl.full([], True, gl.int1) & v8
         v12 = gl.where(v9, v0, gl.full([], -3.4028234663852886e+38, gl.float32))
-        v14 = x7_tile.index(streaming1_state % 2).load(layout_64)
-        v15 = x8_tile.index(streaming1_state % 2).load(layout_64)
+        v14 = x8_tile.index(streaming1_state % 2).load(layout_64)
+        v15 = x9_tile.index(streaming1_state % 2).load(layout_64)
         v16 = difference(v12, v14)
         v18 = v16 * 0.1275174286422308
         v19 = v18 + v15
         v20 = fast_exp2(v19)
         v23 = v22 * 0.0883883461356163
-        v24 = x9_tile.index(streaming1_state % 2).load(layout_64)
+        v24 = x10_tile.index(streaming1_state % 2).load(layout_64)
         v25 = v23 + v24
         v26 = v25 * v20
         v27 = gl.where(v9, v26, gl.full([], 0.0, gl.float32))
@@ -154,13 +154,13 @@ def consumer(y2, y0, y1, block_map, x11, exchange, stationary0, streaming1, stat
         scores = hopper.warpgroup_mma_wait(1, deps=(scores,))
         u0 = scores
         u30 = u0 * 0.1275174286422308
-        u31 = x10_tile.index(streaming1_state % 2).load(layout_64)
+        u31 = x11_tile.index(streaming1_state % 2).load(layout_64)
         u32 = u30 + u31
         u33 = fast_exp2(u32)
         dp = hopper.warpgroup_mma_wait(0, deps=(dp,))
         u22 = dp
         u23 = u22 * 0.0883883461356163
-        u24 = x9_tile.index(streaming1_state % 2).load(layout_64)
+        u24 = x10_tile.index(streaming1_state % 2).load(layout_64)
         u25 = u23 + u24
         u35 = u25 * u33
         u33_narrow = to_bf16x2(u33)
@@ -225,8 +225,8 @@ def consumer(y2, y0, y1, block_map, x11, exchange, stationary0, streaming1, stat
 
 
 @gluon.jit
-def producer(x3, x6, x4, x5, x7, x8, x9, x10, block_map, x11, stationary0, stationary2, streaming1,
-        streaming3, x7_tile, x8_tile, x9_tile, x10_tile, stationary0_empty, stationary0_full,
+def producer(x4, x7, x5, x6, x8, x9, x10, x11, block_map, x12, stationary0, stationary2, streaming1,
+        streaming3, x8_tile, x9_tile, x10_tile, x11_tile, stationary0_empty, stationary0_full,
         streaming1_empty, streaming1_full):
     stationary0_state = 0
     streaming1_state = 0
@@ -240,50 +240,50 @@ def producer(x3, x6, x4, x5, x7, x8, x9, x10, block_map, x11, stationary0, stati
     full_low = gl.load(block_map + row_tile * 4 + 1)
     full_high = gl.load(block_map + row_tile * 4 + 2)
     high = gl.load(block_map + row_tile * 4 + 3)
-    full_high = full_high - gl.load(x11 + (batch0 * 8 + batch1)).to(gl.int32) * (full_high - full_low)
+    full_high = full_high - gl.load(x12 + (batch0 * 8 + batch1)).to(gl.int32) * (full_high - full_low)
     mbarrier.wait(stationary0_empty.index(0), stationary0_state & 1 ^ 1)
     mbarrier.expect(stationary0_full.index(0), 65536)
-    tma.async_load(x3, [batch0, batch1, row, 0], stationary0_full.index(0), stationary0.index(0))
-    tma.async_load(x6, [batch0, batch1, row, 0], stationary0_full.index(0), stationary2.index(0))
+    tma.async_load(x4, [batch0, batch1, row, 0], stationary0_full.index(0), stationary0.index(0))
+    tma.async_load(x7, [batch0, batch1, row, 0], stationary0_full.index(0), stationary2.index(0))
     # The masked blocks.
     for j in range(0, high - low - (full_high - full_low)):
         column = (low + j + gl.where(low + j < full_low, 0, full_high - full_low)) * 64
         mbarrier.wait(streaming1_empty.index(streaming1_state % 2), streaming1_state // 2 & 1 ^ 1)
         mbarrier.expect(streaming1_full.index(streaming1_state % 2), 33792)
-        tma.async_load(x4, [batch0, batch1, column, 0], streaming1_full.index(streaming1_state % 2), streaming1.index(streaming1_state % 2))
-        tma.async_load(x5, [batch0, batch1, column, 0], streaming1_full.index(streaming1_state % 2), streaming3.index(streaming1_state % 2))
-        tma.async_load(x7, [batch0 * 8 + batch1, 0, column], streaming1_full.index(streaming1_state % 2), x7_tile.index(streaming1_state % 2))
+        tma.async_load(x5, [batch0, batch1, column, 0], streaming1_full.index(streaming1_state % 2), streaming1.index(streaming1_state % 2))
+        tma.async_load(x6, [batch0, batch1, column, 0], streaming1_full.index(streaming1_state % 2), streaming3.index(streaming1_state % 2))
         tma.async_load(x8, [batch0 * 8 + batch1, 0, column], streaming1_full.index(streaming1_state % 2), x8_tile.index(streaming1_state % 2))
         tma.async_load(x9, [batch0 * 8 + batch1, 0, column], streaming1_full.index(streaming1_state % 2), x9_tile.index(streaming1_state % 2))
         tma.async_load(x10, [batch0 * 8 + batch1, 0, column], streaming1_full.index(streaming1_state % 2), x10_tile.index(streaming1_state % 2))
+        tma.async_load(x11, [batch0 * 8 + batch1, 0, column], streaming1_full.index(streaming1_state % 2), x11_tile.index(streaming1_state % 2))
         streaming1_state = streaming1_state + 1
     # The full blocks, which need no mask.
     for j in range(full_low, full_high):
         column = j * 64
         mbarrier.wait(streaming1_empty.index(streaming1_state % 2), streaming1_state // 2 & 1 ^ 1)
         mbarrier.expect(streaming1_full.index(streaming1_state % 2), 33792)
-        tma.async_load(x4, [batch0, batch1, column, 0], streaming1_full.index(streaming1_state % 2), streaming1.index(streaming1_state % 2))
-        tma.async_load(x5, [batch0, batch1, column, 0], streaming1_full.index(streaming1_state % 2), streaming3.index(streaming1_state % 2))
-        tma.async_load(x7, [batch0 * 8 + batch1, 0, column], streaming1_full.index(streaming1_state % 2), x7_tile.index(streaming1_state % 2))
+        tma.async_load(x5, [batch0, batch1, column, 0], streaming1_full.index(streaming1_state % 2), streaming1.index(streaming1_state % 2))
+        tma.async_load(x6, [batch0, batch1, column, 0], streaming1_full.index(streaming1_state % 2), streaming3.index(streaming1_state % 2))
         tma.async_load(x8, [batch0 * 8 + batch1, 0, column], streaming1_full.index(streaming1_state % 2), x8_tile.index(streaming1_state % 2))
         tma.async_load(x9, [batch0 * 8 + batch1, 0, column], streaming1_full.index(streaming1_state % 2), x9_tile.index(streaming1_state % 2))
         tma.async_load(x10, [batch0 * 8 + batch1, 0, column], streaming1_full.index(streaming1_state % 2), x10_tile.index(streaming1_state % 2))
+        tma.async_load(x11, [batch0 * 8 + batch1, 0, column], streaming1_full.index(streaming1_state % 2), x11_tile.index(streaming1_state % 2))
         streaming1_state = streaming1_state + 1
     stationary0_state = stationary0_state + 1
 
 
 @gluon.jit
-def attention_backward(block_map, x11, x3, x4, x6, x5, x7, x8, x9, x10, y2, y0, y1):
+def attention_backward(block_map, x12, x4, x5, x7, x6, x8, x9, x10, x11, y2, y0, y1):
     exchange = gl.allocate_shared_memory(gl.bfloat16, [2, 128, 64], gl.NVMMASharedLayout(128, 16))
     stationary0 = gl.allocate_shared_memory(gl.bfloat16, [1, 128, 128], gl.NVMMASharedLayout(128, 16))
     streaming1 = gl.allocate_shared_memory(gl.bfloat16, [2, 64, 128], gl.NVMMASharedLayout(128, 16))
     stationary2 = gl.allocate_shared_memory(gl.bfloat16, [1, 128, 128], gl.NVMMASharedLayout(128, 16))
     streaming3 = gl.allocate_shared_memory(gl.bfloat16, [2, 64, 128], gl.NVMMASharedLayout(128, 16))
-    x7_tile = gl.allocate_shared_memory(gl.float32, [2, 1, 64], gl.NVMMASharedLayout(0, 32))
     x8_tile = gl.allocate_shared_memory(gl.float32, [2, 1, 64], gl.NVMMASharedLayout(0, 32))
     x9_tile = gl.allocate_shared_memory(gl.float32, [2, 1, 64], gl.NVMMASharedLayout(0, 32))
-    staging = gl.allocate_shared_memory(gl.float32, [4, 64, 64], gl.NVMMASharedLayout(128, 32))
     x10_tile = gl.allocate_shared_memory(gl.float32, [2, 1, 64], gl.NVMMASharedLayout(0, 32))
+    staging = gl.allocate_shared_memory(gl.float32, [4, 64, 64], gl.NVMMASharedLayout(128, 32))
+    x11_tile = gl.allocate_shared_memory(gl.float32, [2, 1, 64], gl.NVMMASharedLayout(0, 32))
     exchange_empty = mbarrier.allocate_mbarrier(2)
     for slot in gl.static_range(2):
         mbarrier.init(exchange_empty.index(slot), count=8)
@@ -304,9 +304,9 @@ def attention_backward(block_map, x11, x3, x4, x6, x5, x7, x8, x9, x10, y2, y0, 
         mbarrier.init(stationary0_empty.index(slot), count=8)
     gl.warp_specialize(
         [
-            (consumer, (y2, y0, y1, block_map, x11, exchange, stationary0, streaming1, stationary2, streaming3, x7_tile, x8_tile, x9_tile, staging, x10_tile, exchange_empty, exchange_full, stationary0_full, streaming1_full, streaming1_empty, stationary0_empty, 0)),
-            (consumer, (y2, y0, y1, block_map, x11, exchange, stationary0, streaming1, stationary2, streaming3, x7_tile, x8_tile, x9_tile, staging, x10_tile, exchange_empty, exchange_full, stationary0_full, streaming1_full, streaming1_empty, stationary0_empty, 1)),
-            (producer, (x3, x6, x4, x5, x7, x8, x9, x10, block_map, x11, stationary0, stationary2, streaming1, streaming3, x7_tile, x8_tile, x9_tile, x10_tile, stationary0_empty, stationary0_full, streaming1_empty, streaming1_full)),
+            (consumer, (y2, y0, y1, block_map, x12, exchange, stationary0, streaming1, stationary2, streaming3, x8_tile, x9_tile, x10_tile, staging, x11_tile, exchange_empty, exchange_full, stationary0_full, streaming1_full, streaming1_empty, stationary0_empty, 0)),
+            (consumer, (y2, y0, y1, block_map, x12, exchange, stationary0, streaming1, stationary2, streaming3, x8_tile, x9_tile, x10_tile, staging, x11_tile, exchange_empty, exchange_full, stationary0_full, streaming1_full, streaming1_empty, stationary0_empty, 1)),
+            (producer, (x4, x7, x5, x6, x8, x9, x10, x11, block_map, x12, stationary0, stationary2, streaming1, streaming3, x8_tile, x9_tile, x10_tile, x11_tile, stationary0_empty, stationary0_full, streaming1_empty, streaming1_full)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],

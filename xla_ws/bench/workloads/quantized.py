@@ -77,6 +77,35 @@ def _block_scaled(m: int, n: int, k: int) -> Case:
     return Case("fp8 dot, scaled by blocks", (m, n, k), program, flops=2 * m * n * k)
 
 
+def _scaled_dot(m: int, n: int, k: int) -> Case:
+    def dot(x: Array, x_scale: Array, w: Array, w_scale: Array) -> Array:
+        return jax.lax.scaled_dot(
+            x, w.T, lhs_scale=x_scale, rhs_scale=w_scale.T, preferred_element_type=BF16
+        )
+
+    def program() -> Program:
+        operands = map(_in_blocks, normal(((m, k), 1), ((n, k), k**-0.5)))
+        return dot, tuple(x.reshape(len(x), -1) for operand in operands for x in operand)
+
+    return Case("scaled_dot", (m, n, k), program, flops=2 * m * n * k)
+
+
+def _attention(shape: tuple[int, ...]) -> Case:
+    """Both of its dots quantize their operands, so it rounds the probabilities too."""
+
+    def matmul(x: Array, y: Array) -> Array:
+        (x, x_scale), (y, y_scale) = quantize(x, -1), quantize(y, -2)
+        return (jnp.matmul(x, y, preferred_element_type=F32) * x_scale * y_scale).astype(BF16)
+
+    def attend(q: Array, k: Array, v: Array) -> Array:
+        scores = matmul(q * shape[-1] ** -0.5, k.mT)
+        return matmul(
+            jax.nn.softmax(jnp.where(jnp.tri(shape[-2], dtype=bool), scores, -jnp.inf)), v
+        )
+
+    return Case("causal attention in fp8", shape, lambda: (attend, normal(*[(shape, 1)] * 3)))
+
+
 def _plain(name: str, size: int, dtype: type, result: type) -> Case:
     """Both operands are contiguous along the sum, as the tensor cores need them."""
 
@@ -91,6 +120,7 @@ def cases(size: str = "full") -> tuple[Case, ...]:
     """At the size "tiny" they run on the simulator."""
     is_full = size == "full"
     mlp, side = ((8192, 4096, 14336), 8192) if is_full else ((128, 128, 256), 128)
+    product = (8192, 7168, 4096) if is_full else (128, 128, 256)
     in_fp8, in_int8 = (functools.partial(quantize, axis=0, dtype=x) for x in (FP8, jnp.int8))
     return (
         _gated_mlp("fp8 MLP, scaled by rows", mlp, by_rows, in_fp8, races_torch=True),
@@ -98,7 +128,9 @@ def cases(size: str = "full") -> tuple[Case, ...]:
         _gated_mlp(
             "fp8 MLP, scaled by blocks", mlp, lambda x, w: by_blocks(_in_blocks(x), w), _in_squares
         ),
-        _block_scaled(*((8192, 7168, 4096) if is_full else (128, 128, 256))),
+        _block_scaled(*product),
         _plain("fp8 dot, forced", side, FP8, BF16),
         _plain("int8 dot, forced", side, jnp.int8, jnp.int32),
+        _scaled_dot(*product),
+        _attention((4, 16, 2048, 128) if is_full else (1, 2, 128, 64)),
     )

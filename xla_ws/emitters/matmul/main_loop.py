@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from xla_ws.emitters.ir.program import Block, Copy, MmaWait, Statement
+from xla_ws.emitters.ir.program import Block, Copy, MmaWait
 from xla_ws.emitters.ir.terms import Buffer, Value, Var, Window
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.matmul.promotion import Promotion
+from xla_ws.emitters.matmul.promotion import Product, Promotion
 from xla_ws.emitters.matmul.scheduler import TileScheduler
 from xla_ws.emitters.matmul.thread_copies import RowOffsets, Span, ThreadCopied
 from xla_ws.emitters.matmul.tiling import Phase
@@ -53,7 +53,7 @@ class Step:
         self._copies: list[Copy] = []
         self._windows: dict[str, dict[tuple[Load, ...], list[Window]]] = {"lhs": {}, "rhs": {}}
 
-        mmas, promoted = [], list[Statement]()
+        mmas, promoted = [], []
         promotion = Promotion(phase, p, arguments, scheduler)
         for acc, group in accumulators(phase, p).items():
             dots = list(group.values())
@@ -62,20 +62,16 @@ class Step:
             width = p.tile_n * len(dots) // len(loads)
             rhs = self._operand("rhs", loads, phase.rhs, (p.tile_k, width))
             if phase.is_promoted:
-                promoted += promotion.multiply(acc, dots[0], lhs[0], rhs[0])
+                promoted.append(Product(acc, dots[0], lhs[0], rhs[0]))
             else:
                 note = quote(dots[0].source)
                 mmas += split_operands.dot(acc, lhs, rhs, note=note, mirrored=phase.is_transposed)
         previous_step_done = MmaWait(len(mmas), tuple(accumulators(phase, p)))
+        work = promotion.step(K, promoted) if promoted else (*mmas, previous_step_done)
         copies = sorted(self._copies, key=lambda copy: copy.gathers)  # TMA's are soon issued.
         self.before: Block = (*self._offsets.before, *promotion.before_loop())
         """What comes before a tile's first step."""
-        self.body: Block = (
-            *self._offsets.each_step,
-            *promotion.each_step(K),
-            *copies,
-            *(promoted or (*mmas, previous_step_done)),
-        )
+        self.body: Block = (*self._offsets.each_step, *copies, *work)
 
     def _operand(
         self,

@@ -14,6 +14,8 @@ adds, the other's MMA runs.
 import dataclasses
 import functools
 import operator
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from xla_ws.dtypes import F32
 from xla_ws.emitters.ir.program import Block, Effect, Let, Mma, MmaWait
@@ -25,7 +27,7 @@ from xla_ws.emitters.parts import pointwise, thread_access
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import quote
 from xla_ws.emitters.parts.tile import Side, Tile
-from xla_ws.fusion.ir.indexing import row_major
+from xla_ws.fusion.ir.indexing import Axes, row_major
 from xla_ws.fusion.ir.instructions import Dot, Load
 
 WIDEST_PART = 128
@@ -35,11 +37,29 @@ LONGEST_STEP = 128
 _PARTIAL, _ROWS = Var("partial"), Var("scale_rows")
 
 
+class Product(NamedTuple):
+    """One step of a dot, and the accumulator that it is added to."""
+
+    acc: Var
+    dot: Dot
+    lhs: Window
+    rhs: Window
+
+
 def parts(acc: Var, phase: Phase, p: MatmulParameters) -> list[Var]:
     """The variables that hold an accumulator, from left to right."""
     if not phase.is_promoted or p.tile_n <= WIDEST_PART:
         return [acc]
     return [Var(f"{acc.name}_{n}") for n in range(p.tile_n // WIDEST_PART)]
+
+
+def column_scales(phase: Phase, columns: Axes, tile_n: int) -> set[Load]:
+    """The scales of blocks that differ between the columns of one part."""
+    strides, width = row_major(columns), min(tile_n, WIDEST_PART)
+    scales = (x for dot in phase.dots.values() for x in dot.scales)
+    return {
+        x for x in scales if any(strides.stride(a) % width for a in columns if a in x.index.axes)
+    }
 
 
 class Promotion:
@@ -52,29 +72,28 @@ class Promotion:
         self._scales: dict[tuple[Load, int], Var] = {}
         """What holds each scale of the current step, for each part that has one of its own."""
 
-    def multiply(self, acc: Var, dot: Dot, lhs: Window, rhs: Window) -> Block:
-        statements: Block = ()
-        variables = parts(acc, self._phase, self._p)
-        for n, part in enumerate(variables):
-            zeros = Zeros(self._fragment, self._phase.atom.accumulator_type)
-            window, note = rhs.part(1, n, len(variables)), quote(dot.source)
-            statements += (
-                Mma(_PARTIAL, lhs, window, zeros, accumulate=False, note=note),
-                MmaWait(0, (_PARTIAL,)),
-                Let(part, self._added(part, dot, n)),
-                # Or LLVM and ptxas would start the next MMA first, which needs more registers.
-                MmaWait(0, (part,)),
-                Effect(call("scheduling_barrier()")),
-            )
+    def step(self, k: Value, products: Sequence[Product]) -> Block:
+        """What follows the copies of step `k`."""
+        zeros = Zeros(self._fragment, self._phase.atom.accumulator_type)
+        mmas, additions = [], []
+        for acc, dot, lhs, rhs in products:
+            variables = parts(acc, self._phase, self._p)
+            for n, part in enumerate(variables):
+                window, note = rhs.part(1, n, len(variables)), quote(dot.source)
+                mmas.append(Mma(_PARTIAL, lhs, window, zeros, accumulate=False, note=note))
+                additions.append(self._addition(part, dot, n))
+        statements: Block = (mmas[0], *self._next_scales(k), *additions[0])
+        for mma, addition in zip(mmas[1:], additions[1:], strict=True):
+            statements += (mma, *addition)
         return statements
 
     def before_loop(self) -> Block:
-        """Loads the first step's scales. Call it after `multiply`."""
+        """Loads the first step's scales. Call it after `step`."""
         rows = Let(_ROWS, self._tile.rows.start + Arange(self._fragment, 0))
         return (rows, *self._loads(0)) if self._scales else ()
 
-    def each_step(self, step: Value) -> Block:
-        """Takes this step's scales, and starts to load the next one's."""
+    def _next_scales(self, step: Value) -> Block:
+        """While the first MMA runs, takes this step's scales and starts to load the next one's."""
         following = call("gl.minimum({0}, {1})", step + 1, self._phase.steps(self._p) - 1)
         arrived = (
             Let(scale, pointwise.widened(_next(scale), load.dtype))
@@ -82,12 +101,20 @@ class Promotion:
         )
         return *arrived, *self._loads(following)
 
-    def _added(self, total: Var, dot: Dot, part: int) -> Value:
+    def _addition(self, total: Var, dot: Dot, part: int) -> Block:
         partial = pointwise.converted(_PARTIAL, self._phase.atom.accumulator_type, F32)
-        scales = [self._scale(load, part) for load in dot.scales]
-        if not scales:
-            return total + partial
-        return call("gl.fma({0}, {1}, {2})", partial, functools.reduce(operator.mul, scales), total)
+        added = total + partial
+        if scales := [self._scale(load, part) for load in dot.scales]:
+            added = call(
+                "gl.fma({0}, {1}, {2})", partial, functools.reduce(operator.mul, scales), total
+            )
+        return (
+            MmaWait(0, (_PARTIAL,)),
+            Let(total, added),
+            # Or LLVM and ptxas would start the next MMA first, which needs more registers.
+            MmaWait(0, (total,)),
+            Effect(call("scheduling_barrier()")),
+        )
 
     def _scale(self, load: Load, part: int) -> Value:
         key = load, part if self._tile.columns.is_in(load.index) else 0
@@ -106,8 +133,8 @@ class Promotion:
     def _columns(self, load: Load, part: int) -> tuple[Side, Let]:
         """A part's columns. If they all share the scale, the first stands for them."""
         whole, width = self._tile.columns, self._fragment.columns
-        start, strides = whole.start + part * width, row_major(whole.axes)
-        is_shared = all(strides.stride(x) % width == 0 for x in whole.axes if x in load.index.axes)
+        start = whole.start + part * width
+        is_shared = load not in column_scales(self._phase, whole.axes, self._p.tile_n)
         indices = Var("scale_column" if is_shared else "scale_columns")
         value = start if is_shared else start + Arange(self._fragment, 1)
         return dataclasses.replace(whole, indices=indices), Let(indices, value)

@@ -79,6 +79,13 @@ def is_multiplied(node: Node) -> bool:
     return any(operand.elements is node for pair in pairs for operand in pair)
 
 
+def rounds_to_int8(node: Node) -> bool:
+    """Whether it is a conversion to int8, or a rounding or a clip that only leads to one."""
+    if node.op in ("round_nearest_even", "round_nearest_afz", "minimum", "maximum", "clamp"):
+        return all(map(rounds_to_int8, node.users))
+    return node.op == "convert" and node.dtype == dtypes.I8
+
+
 def is_8_bit_for_xla(dot: Node) -> bool:
     """XLA finds fp8 behind a scale for the whole tensor, and behind no other."""
     if is_direct(dot):

@@ -7,12 +7,16 @@ multiplied by a power of two. `launch/scaled/` does that, and falls back where i
 import dataclasses
 
 from xla_ws.dtypes import BF16, F16, F32, I32, DType, is_float
-from xla_ws.errors import Refusal
+from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis import dot_nodes, quantized
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Dot, Load
 from xla_ws.hlo.graph import DotAttributes, Node, Precision
 from xla_ws.options import Options
+
+INTEGER_RESULT = Reason(
+    "element-type", "its result is used as an integer, and this kernel sums in f32"
+)
 
 
 def applies(dot: Node, options: Options) -> bool:
@@ -55,9 +59,7 @@ def operand_type(dot: Node, options: Options) -> DType:
 def widened_type(dot: Node) -> DType:
     """For a dot in 8 bits, in a kernel that has no MMAs for those. bf16 holds them exactly."""
     if dot.dtype == I32 and not all(x.op == "convert" and is_float(x.dtype) for x in dot.users):
-        raise Refusal(
-            "element-type", "its result is used as an integer, and this kernel sums in f32"
-        )
+        raise Refusal(*INTEGER_RESULT)
     return BF16
 
 

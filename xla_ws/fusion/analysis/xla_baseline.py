@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from xla_ws.dtypes import EIGHT_BITS, FP8
 from xla_ws.fusion.analysis import dot_nodes, quantized, region
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import Constant, Dot, Load, Operation, Pointwise, Reduction
+from xla_ws.fusion.ir.instructions import Constant, Dot, Load, Max, Operation, Pointwise, Reduction
 from xla_ws.hlo.graph import Node, Precision
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 
@@ -33,6 +33,8 @@ class Gemm:
     groups: int = 1
     """XLA runs a ragged dot once for each group, on a copy in which the other groups are zero."""
     is_8_bit: bool = False
+    is_promoted: bool = False
+    """It is in fp8, and asks for a precision at which cuBLAS adds up partial sums in f32."""
     transposed_bytes: int = 0
     """The size of the operands in 8 bits that XLA must first make K-major."""
 
@@ -67,9 +69,20 @@ class Gemm:
 
 def _in_8_bits(gemm: Gemm, dot: Node) -> Gemm:
     summed = zip(dot.factors, dot.attributes["dot"].contracted, strict=True)
-    transposed = sum(x.size for x, dimensions in summed if len(x.shape) - 1 not in dimensions)
+    transposed = sum(x.size for x, dimensions in summed if _contiguous(x) not in dimensions)
     total = dot.bytes + sum(x.size for x in dot.factors)
-    return replace(gemm, bytes=total, is_wide=False, is_8_bit=True, transposed_bytes=transposed)
+    is_promoted = (
+        dot.factors[0].dtype in FP8 and dot.attributes["dot"].precision != Precision.DEFAULT
+    )
+    gemm = replace(gemm, bytes=total, is_wide=False, transposed_bytes=transposed)
+    return replace(gemm, is_8_bit=True, is_promoted=is_promoted)
+
+
+def _contiguous(operand: Node) -> int:
+    """The dimension that is last in memory. XLA folds a transpose into its dot."""
+    if operand.op != "transpose":
+        return len(operand.shape) - 1
+    return int(operand.attributes["permutation"].index(_contiguous(operand.operands[0])))
 
 
 @dataclass(frozen=True)
@@ -89,6 +102,8 @@ class XlaBaseline:
     """The epilogue reads another dot of the same operand, and XLA would run both as one."""
     further_kernels: int = 0
     """Those that XLA launches beside the dots and the epilogue, such as a norm's."""
+    transposed_bytes: int = 0
+    """The size of the results in 8 bits that some of those transpose."""
     spared_memory: int = 0
     """The bytes of the temporaries that XLA's version needs and the fusion does not."""
 
@@ -111,6 +126,7 @@ def baseline_of(
 ) -> XlaBaseline:
     """It takes the `inputs` to be in memory. `copies.py` accounts for those that are not."""
     baseline = _from_its_operands(expression, grown, fused, inputs, outputs)
+    baseline = _with_quantizing_passes(baseline, expression, fused, outputs)
     is_8_bit = all(x.dtype in EIGHT_BITS for x in expression.operands)
     if not is_8_bit or all(map(quantized.is_direct, fused)):
         return baseline
@@ -121,7 +137,22 @@ def baseline_of(
     return replace(
         baseline,
         epilogue_bytes=baseline.epilogue_bytes + dequantizing,
-        further_kernels=len(widened),
+        further_kernels=baseline.further_kernels + len(widened),
+    )
+
+
+def _with_quantizing_passes(
+    baseline: XlaBaseline, expression: Expression, fused: Sequence[Node], outputs: Sequence[Node]
+) -> XlaBaseline:
+    """XLA finds a greatest magnitude in one kernel, quantizes in a second and transposes in a third."""
+    narrow = [y for y in outputs if y.dtype in EIGHT_BITS]
+    passes = [y.bytes for y in narrow if y.op == "transpose"]
+    baseline = replace(baseline, transposed_bytes=sum(passes))
+    if narrow and expression.of_type(Max):
+        loaded = sum(load.bytes for load in expression.of_type(Load).values())
+        passes.append(loaded + sum(dot.bytes for dot in fused))
+    return replace(
+        baseline, epilogue_bytes=baseline.epilogue_bytes + sum(passes), further_kernels=len(passes)
     )
 
 

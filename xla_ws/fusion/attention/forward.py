@@ -20,6 +20,7 @@ from xla_ws.fusion.attention.cutting import Cutter, Output, row_axes
 from xla_ws.fusion.attention.numerics import precision
 from xla_ws.fusion.attention.numerics.arithmetic import Arithmetic, choose, dots_of
 from xla_ws.fusion.attention.spec import AttentionSpec
+from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Probability, Reduction
 from xla_ws.fusion.numerics import roundings
@@ -136,12 +137,23 @@ def _outputs_of_each_pass(
     too_late = expression.downstream([*unfinished, *dp])
 
     outputs = [Output(i, x) for i, x in zip(expression.results, extracted.live_outs, strict=True)]
-    if extracted.has_output and outputs[0].id in too_late:
+    if (
+        extracted.has_output
+        and outputs[0].id in too_late
+        and not _quantizes_probabilities(expression)
+    ):
         raise Refusal(
             "softmax-form",
             "what it does between its softmax and its second dot takes a pass of its own",
         )
     return [y for y in outputs if y.id not in too_late], [y for y in outputs if y.id in too_late]
+
+
+def _quantizes_probabilities(expression: Expression) -> bool:
+    """How each is rounded depends on the final row max, so `P @ V` gets a kernel like that of dQ."""
+    late = expression.downstream(expression.of_type(Probability))
+    has_gradient = len(expression.of_type(Dot)) > 1
+    return not has_gradient and any(expression[i].dtype in dtypes.EIGHT_BITS for i in late)
 
 
 def _save_for_backward(
@@ -191,7 +203,8 @@ def _forward_fusion(
     fields, inputs = cutter.cut(outputs)
     spec = AttentionSpec(batch=batch, rows=queries, columns=extracted.keys, **fields)
 
-    dots = scores.first, *extracted.output_dots
+    sources = [y.live_out.source for y in outputs]
+    dots = scores.first, *(x for x in extracted.output_dots if x in sources)
     if spec.operand_type == dtypes.F16:
         precision.check_f16_forward(spec, scores, dots[-1])
     if not scores.has_softmax and not _has_heads(spec):

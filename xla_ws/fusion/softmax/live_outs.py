@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from xla_ws import dtypes
 from xla_ws.errors import Reason, Refusal
-from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.analysis import dot_nodes, quantized, scaled
 from xla_ws.fusion.analysis.extract import Element, Extractor
 from xla_ws.fusion.analysis.region import is_used, passes
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, Inexpressible, Space, in_order, row_major
-from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id
+from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Pointwise
 from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.fusion.softmax.invariance import stand_ins
 from xla_ws.fusion.softmax.scores import Scores
@@ -57,6 +57,8 @@ class LiveOut:
 
 def _is_free_in_a_store(node: Node, user: Node) -> bool:
     if user.op == "convert":
+        if node.is_dot and node.dtype == dtypes.I32:  # The kernel has its sum in f32.
+            return user.dtype in (dtypes.F32, *dtypes.HALVES)
         return (node.dtype, user.dtype) in _NARROWINGS
     return passes(user) and user.size == node.size and (user.is_view or user.reduces_nothing)
 
@@ -134,10 +136,13 @@ class ChainedDotNode:
         return cls(dot, (tile, at[tile]), values, values_at, result_at, over, along)
 
     def instruction(self, extractor: Extractor) -> ChainedDot:
-        args = (extractor.evaluate(*self.tile),)
+        tile = extractor.evaluate(*self.tile)
+        if extractor.builder[tile].dtype in dtypes.EIGHT_BITS:
+            tile = extractor.builder.add(Pointwise("convert", (tile,), dtypes.BF16))
         values = extractor.dot_operand(self.values, self.values_at)
-        dtype, source = self.dot.dtype, self.dot.locate()
-        return ChainedDot(args, dtype, self.over, source, values=values, along=self.along)
+        dtype = self.dot.dtype if dtypes.is_float(self.dot.dtype) else dtypes.F32
+        source = self.dot.locate()
+        return ChainedDot((tile,), dtype, self.over, source, values=values, along=self.along)
 
 
 class _Search:
@@ -171,6 +176,8 @@ class _Search:
         extractor.evaluate(scores.first, positions[scores.first])  # It must be the first dot.
         results = [self._extract(source, extractor) for source in sources]
         live_outs = tuple(self._live_out(source, region, extractor.inputs) for source in sources)
+        if any(x.source.is_dot and x.node.dtype == dtypes.I32 for x in live_outs):
+            raise Refusal(*scaled.INTEGER_RESULT)
         return Extracted(
             axes=self._space.axes("scores"),
             keys=self._keys,
@@ -243,7 +250,8 @@ class _Search:
     def _is_a_late_comparison(self, node: Node) -> bool:
         """Whether it is such a comparison itself. What follows from one may have a stand-in."""
         after_comparing = self._scores.after_comparing
-        return node in after_comparing and after_comparing.isdisjoint(node.operands)
+        is_first = node in after_comparing and after_comparing.isdisjoint(node.operands)
+        return is_first and not quantized.rounds_to_int8(node)
 
     def _extract(self, source: Node, extractor: Extractor) -> Id:
         if source in self._dots:

@@ -24,7 +24,7 @@ A sum that fits neither form stays as it is written.
 import dataclasses
 
 from xla_ws import dtypes
-from xla_ws.dtypes import BOOL, F32, HALVES
+from xla_ws.dtypes import BOOL, F32, FP8, HALVES
 from xla_ws.fusion.ir.expression import Expression, Rewriter, remembered
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import (
@@ -34,6 +34,7 @@ from xla_ws.fusion.ir.instructions import (
     Instruction,
     Max,
     Pointwise,
+    Probability,
     Reduction,
     ShiftedScore,
     Sum,
@@ -101,7 +102,15 @@ class _Online:
         new, expansion = self._new, self._expansion
         args = tuple(map(expansion.operand, instruction.args))
         is_float = dtypes.is_float(instruction.dtype)
-        if instruction.op == "convert" and is_float and dtypes.is_float(new[args[0]].dtype):
+        if instruction.dtype in FP8:
+            return new.add(instruction.with_args(args))
+        source = new[args[0]].dtype
+        if (
+            instruction.op == "convert"
+            and is_float
+            and dtypes.is_float(source)
+            and source not in FP8
+        ):
             expansion.forms[i] = expansion.forms.get(instruction.args[0])
             return args[0]
 
@@ -123,6 +132,10 @@ class _Online:
             # max(s - r) = max(s) - r
             return form.applied_to(new, self._maximum(reduction, form.score))
 
+        if isinstance(reduction, Max) and (term := self._scaled_probability(reduction)):
+            # max(abs(p * r)) = abs(r), since the greatest p is one.
+            return new.apply("abs", term.finished(new, new.constant(1)))
+
         terms = expansion.terms(arg) if reduction.over == self._keys else None
         rewritten = None
         if terms is not None and i == self._output:
@@ -135,6 +148,16 @@ class _Online:
         if isinstance(reduction, Max):
             return self._maximum(reduction, new.new_ids[arg])
         return new.add(reduction.with_args([expansion.operand(arg)]))
+
+    def _scaled_probability(self, amax: Max) -> Term | None:
+        """The term `p * r`, if the reduction is its greatest magnitude along the row."""
+        magnitude = self._source[unwidened(self._source, amax.args[0], only=HALVES)]
+        if amax.over != self._keys or not isinstance(magnitude, Pointwise) or magnitude.op != "abs":
+            return None
+        match self._expansion.forms.get(magnitude.args[0]):
+            case (Term(factors=(p,)) as term,) if isinstance(self._new[p], Probability):
+                return None if term.predicates or term.assumes else term
+        return None
 
     def _maximum(self, reduction: Max, tile: Id) -> Id:
         """It reads the value before any widening, so that equal maxima are found equal."""

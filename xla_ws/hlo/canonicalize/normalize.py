@@ -12,6 +12,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 
 from xla_ws import jax_internals
 from xla_ws.hlo import decode, frontend, walk
+from xla_ws.hlo.canonicalize.dots import scaled_dot
 from xla_ws.pointwise import OPS
 
 _NOT_POINTWISE = {walk.CHLO_RAGGED_DOT, "chlo.scan", "chlo.top_k"}
@@ -65,7 +66,10 @@ class _Inliner:
             for op in walk.operations(block):
                 dialect, _, name = op.name.partition(".")
                 if (callee := walk.callee(op)) and _may_inline(op) and callee not in self._open:
-                    _inline(op, self.flattened(callee))
+                    function = self.flattened(callee)
+                    if _is_a_scaled_dot(op):
+                        scaled_dot.convert_scales_first(function)
+                    _inline(op, function)
                 elif op.name == walk.CHLO_RAGGED_DOT:
                     _undo_ragged_batch(op)
                 elif dialect == "chlo" and name not in OPS and op.name not in _NOT_POINTWISE:
@@ -78,7 +82,12 @@ def _may_inline(op: ir.Operation) -> bool:
     if op.name == "func.call":
         return not frontend.pin(op) and "sdy.sharding" not in op.attributes
     name = op.attributes["name"].value
-    return name.startswith("chlo.") and name not in _NOT_POINTWISE and not frontend.pin(op)
+    is_pointwise = name.startswith("chlo.") and name not in _NOT_POINTWISE
+    return (is_pointwise or _is_a_scaled_dot(op)) and not frontend.pin(op)
+
+
+def _is_a_scaled_dot(op: ir.Operation) -> bool:
+    return op.name == "stablehlo.composite" and op.attributes["name"].value == scaled_dot.COMPOSITE
 
 
 def _inline(op: ir.Operation, function: ir.Operation) -> None:

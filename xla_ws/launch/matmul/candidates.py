@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from xla_ws.emitters.hopper import registers
 from xla_ws.emitters.matmul.packed import waiting_values
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.matmul.promotion import WIDEST_PART
+from xla_ws.emitters.matmul.promotion import WIDEST_PART, column_scales
 from xla_ws.emitters.matmul.tiling import Counts, Phase, tiling_of
 from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
 from xla_ws.fusion import split
@@ -61,11 +61,8 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
         accumulators = registers.for_tile(tile_m, dots * tile_n, consumers)
         if accumulators > registers.TILES_BESIDE_ANY_ARITHMETIC:
             continue
-        partial = registers.for_tile(tile_m, min(tile_n, WIDEST_PART), consumers)
-        if (
-            phase.is_promoted
-            and accumulators + partial > registers.TILES_BESIDE_MODERATE_ARITHMETIC
-        ):
+        promoting = _promoting_registers(spec, tile_m, tile_n, consumers)
+        if accumulators + promoting > registers.TILES_BESIDE_MODERATE_ARITHMETIC:
             continue
         if spec.grouped and tile_n != GROUP:
             continue
@@ -99,6 +96,17 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
         if consumers > 1 and _overflows_instruction_cache(spec, p):
             p = dataclasses.replace(p, consumers=1, warps=consumers * WARPGROUP)
         yield p
+
+
+def _promoting_registers(spec: MatmulSpec, tile_m: int, tile_n: int, consumers: int) -> int:
+    """For a partial sum, and for two steps' scales of the quarter of the columns that a thread has."""
+    tiling = tiling_of(spec)
+    if not tiling.phases[0].is_promoted:
+        return 0
+    scales = column_scales(tiling.phases[0], tiling.n, tile_n)
+    return (
+        registers.for_tile(tile_m, min(tile_n, WIDEST_PART), consumers) + len(scales) * tile_n // 2
+    )
 
 
 def _tile_k(phase: Phase) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from xla_ws.emitters.matmul.parameters import MatmulParameters
+from xla_ws.emitters.matmul.promotion import column_scales
 from xla_ws.emitters.matmul.tiling import Counts, Phase, Tiling, tiling_of
 from xla_ws.emitters.parts.placement import Placement
 from xla_ws.fusion.ir.indexing import extent
@@ -26,6 +27,10 @@ _NARROW_COPY_CYCLES = 0.45
 """For each vector of a misaligned operand, which the producer's threads copy."""
 _PROMOTING = 1.1
 """How much longer a step takes if the threads add up its results."""
+_SCALING_BLOCKS = 1.2
+"""The same if they also scale those."""
+_SCALING_COLUMNS = 1.6
+"""The same if each column has a scale of its own."""
 _PROBABILITY_SLOTS = 5
 _SCALING_SLOTS = 4
 """To take the scale out of a product in scaled f16, and to check its range."""
@@ -100,7 +105,10 @@ def _cycles(
     """Those of the SM that has most tiles."""
     busy_share = min(counts.tiles / card.sms, 1)
     phases = zip(tiling.phases, counts.steps, strict=True)
-    main_loops = sum(steps * _step_cycles(x, p, busy_share, card) for x, steps in phases)
+    main_loops = sum(
+        steps * _promoting(tiling, x, p) * _step_cycles(x, p, busy_share, card)
+        for x, steps in phases
+    )
 
     # Every tile but the last hides some of its epilogue under the next tile's MMAs.
     deferred_share = counts.deferred_subtiles(p, card.sms) * p.piece / p.tile_n
@@ -115,7 +123,7 @@ def _step_cycles(phase: Phase, p: MatmulParameters, busy_share: float, card: Car
     """One step of a main loop, while `busy_share` of the SMs load from L2."""
     itemsize = phase.atom.operand_type.itemsize
     multiplying = roofline.mma_cycles(len(phase.dots) * p.tile_m * p.tile_n * p.tile_k, p, card)
-    multiplying *= itemsize / OPERAND_BYTES * (_PROMOTING if phase.is_promoted else 1)
+    multiplying *= itemsize / OPERAND_BYTES
     lhs = _loads(phase.lhs.values(), itemsize)
     rhs = _loads(phase.rhs.values(), itemsize) * phase.column_step
     rows = lhs * p.tile_m + rhs * p.tile_n * _SHARED_LOAD
@@ -123,6 +131,14 @@ def _step_cycles(phase: Phase, p: MatmulParameters, busy_share: float, card: Car
     cycles = overlapped(multiplying, rows * p.tile_k * itemsize / rate)
     vectors = _narrow_vectors(phase.lhs, p.tile_m) + _narrow_vectors(phase.rhs, p.tile_n)
     return max(cycles, vectors * p.tile_k * _NARROW_COPY_CYCLES)
+
+
+def _promoting(tiling: Tiling, phase: Phase, p: MatmulParameters) -> float:
+    if column_scales(phase, tiling.n, p.tile_n):
+        return _SCALING_COLUMNS
+    if any(dot.scales for dot in phase.dots.values()):
+        return _SCALING_BLOCKS
+    return _PROMOTING if phase.is_promoted else 1
 
 
 def _narrow_vectors(operands: Mapping[Load, Placement], lines: int) -> float:

@@ -79,7 +79,7 @@ class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
         return cost.seconds(spec, p, card, amortizes_fetch=True)
 
     def xla_profile(self, fusion: Fusion) -> XlaProfile:
-        return XlaProfile(merges_dots=True)
+        return XlaProfile(merges_dots=True, has_serial_epilogue=fusion.baseline.further_kernels > 0)
 
     def host_code(self, bound: BoundKernel) -> HostCode:
         return MatmulHostCode(bound)
