@@ -143,6 +143,8 @@ class GpuDots(_ComputedOnce):
         name, dtype = eqn.primitive.name, eqn.outvars and eqn.outvars[0].aval.dtype
         if name == "reduce_precision":
             return [lax.reduce_precision(*args, **eqn.params)]
+        if name == "scaled_dot":
+            return [eqn.primitive.bind(*args, **eqn.params)]
         if name == "tanh":  # XLA's is exactly 1 from here on a GPU, and only from 20 on a CPU.
             return [jnp.where(abs(args[0]) >= 8, jnp.sign(args[0]), jnp.tanh(args[0]))]
         if name not in DOTS or dtype not in (jnp.bfloat16, np.float16, np.float32):

@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import xla_ws
 from tests.quantized import programs
 from tests.quantized.programs import E4M3, I8, I32, drawn
 from tests.support.harness import BF16, F32, check, normal
+from xla_ws.fusion.attention import masks
 
 
 def kinds(report):
@@ -66,5 +68,7 @@ def test_attention_with_quantized_probabilities(dtype):
         s = jnp.where(jnp.tri(200, dtype=bool), matmul_in_8_bits(dtype, q / 8, k.mT), -2e38)
         return matmul_in_8_bits(dtype, jax.nn.softmax(s), v)
 
-    report = check(attend, *(normal(n, 2, 3, 200, 64) for n in range(3)), cap=np.inf)
-    assert kinds(report) == ["attention", "attention_backward"]
+    qkv = [normal(n, 2, 3, 200, 64) for n in range(3)]
+    assert kinds(check(attend, *qkv, cap=np.inf)) == ["attention", "attention_backward"]
+    fusions = xla_ws.inspect(attend, *qkv, force=True).fusions
+    assert all(masks.find(x.bound.spec.expression) for x in fusions)

@@ -63,6 +63,8 @@ class Widening:
             return self.evaluate(params.get("jaxpr") or params["call_jaxpr"], *args)
         if name == "reduce_precision":
             return args
+        if name == "scaled_dot":
+            return [_scaled_dot(*args, params["dimension_numbers"])]
         if name == "convert_element_type" and _is_fp8(params["new_dtype"]):
             return [lax.optimization_barrier(eqn.primitive.bind(*args, **params))]
         if name.startswith(_AS_WRITTEN):
@@ -98,6 +100,18 @@ class Widening:
         if _is_fp8(x.dtype):  # Or XLA would find it again, and multiply in fp8.
             return lax.optimization_barrier(x.astype(wide))
         return x if x.dtype == wide else x.astype(wide)
+
+
+def _scaled_dot(lhs: Any, rhs: Any, lhs_scale: Any, rhs_scale: Any, dimensions: Any) -> Any:
+    """JAX's own would round its operands to bf16."""
+
+    def dequantized(x: Any, scale: Any) -> Any:
+        for axis, (size, blocks) in enumerate(zip(x.shape, scale.shape, strict=True)):
+            scale = jnp.repeat(scale, size // blocks, axis)
+        return x * scale
+
+    lhs, rhs = dequantized(lhs, lhs_scale), dequantized(rhs, rhs_scale)
+    return lax.dot_general(lhs, rhs, dimensions, lax.Precision.HIGHEST)
 
 
 def _is_fp8(dtype: Any) -> bool:

@@ -47,7 +47,8 @@ _FILL_MARGIN = 0.75
 _SHARED_BY = 8
 """An added operand may be a mask. Looking costs little if so many scores share each element."""
 
-_ZERO_AT_ZERO = "divide", "negate", "finite_abs", "convert", "as_written", "square"
+_ROUNDINGS = "convert", "as_written", "to_fp8", "saturate_to_fp8", "round_nearest_even"
+_ZERO_AT_ZERO = "divide", "negate", "finite_abs", "square", *_ROUNDINGS
 """The operations that give zero if their first argument is zero."""
 
 
@@ -265,9 +266,19 @@ def _zero_along_with(expression: Expression, zeros: Collection[Id]) -> set[Id]:
     """The instructions that are zero wherever `zeros` are, as `P * (dP - D)` is wherever P is."""
     zero = {*zeros, *(i for i, x in expression.of_type(Constant).items() if x.value == 0)}
     for i, x in expression.of_type(Pointwise).items():
-        if _gives_zero(x.op, [arg in zero for arg in x.args]):
+        if _gives_zero(x.op, [arg in zero for arg in x.args]) or _clips_zero(expression, x, zero):
             zero.add(i)
     return zero
+
+
+def _clips_zero(expression: Expression, x: Pointwise, zero: Collection[Id]) -> bool:
+    """Whether it is one side of a clip, of a zero to a range that holds zero."""
+    if x.op not in ("minimum", "maximum"):
+        return False
+    sign = 1 if x.op == "minimum" else -1
+    limits = (expression[arg] for arg in x.args if arg not in zero)
+    is_clip = any(arg in zero for arg in x.args)
+    return is_clip and all(isinstance(y, Constant) and sign * y.value >= 0 for y in limits)
 
 
 def _gives_zero(op: str, arg_is_zero: list[bool]) -> bool:

@@ -1,4 +1,4 @@
-"""Has an output take the memory of a dot's result that nothing else reads, as XLA's loops do."""
+"""Has an output take the memory of a kernel's result that nothing else reads, as XLA's loops do."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,7 @@ def choose(
 def _ends_here(node: Node, cluster: Cluster) -> bool:
     """XLA would copy an array that it needs afterwards, even to compute a value again."""
     inside = set(cluster.nodes)
-    if node.op != "dot" or not inside.issuperset(node.users):
+    if node.op not in ("dot", "result") or not inside.issuperset(node.users):
         return False
     unstored = inside.difference(cluster.outputs)
     wanted = {x for x in unstored if not inside.issuperset(x.users)}
