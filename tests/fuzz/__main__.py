@@ -26,6 +26,7 @@ def main():
     parser.add_argument("--losses", action="store_true", help="write the rarer forms of losses")
     parser.add_argument("--attention", action="store_true", help="write attention's rarer forms")
     parser.add_argument("--norms", action="store_true", help="write norms between the dots")
+    parser.add_argument("--quantized", action="store_true", help="write dots in fp8 and int8")
     parser.add_argument("--show", action="store_true", help="only print the programs")
     parser.add_argument("--build", action="store_true", help="only compile them for an H100")
     arguments = parser.parse_args()
@@ -33,7 +34,7 @@ def main():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     from .generator import generate
 
-    styles = "f32", "experts", "generation", "losses", "attention", "norms"
+    styles = "f32", "experts", "generation", "losses", "attention", "norms", "quantized"
     style = {name: getattr(arguments, name) for name in styles}
     program = functools.partial(generate, **style)
     if arguments.show:

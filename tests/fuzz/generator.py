@@ -7,7 +7,14 @@ import numpy as np
 from xla_ws.launch.kinds import KINDS
 
 from . import ranges, softmaxes, steps
-from .kinds import attention_steps, generation_steps, loss_steps, norm_steps, ragged_steps
+from .kinds import (
+    attention_steps,
+    generation_steps,
+    loss_steps,
+    norm_steps,
+    quantized_steps,
+    ragged_steps,
+)
 from .program import Integers, Normal, Program
 from .writer import Writer, listed
 
@@ -21,17 +28,24 @@ _GRADIENT_SCALES = 1, 2**-6, 2**-11
 
 
 def generate(
-    seed, f32=False, experts=False, generation=False, losses=False, attention=False, norms=False
+    seed,
+    f32=False,
+    experts=False,
+    generation=False,
+    losses=False,
+    attention=False,
+    norms=False,
+    quantized=False,
 ):
     """With `f32`, the program computes in f32 or has f32 weights, and its data has f32's range.
 
     With `experts` it has ragged dots, and no NaN, since XLA spreads one to every group. With
     `generation` it has a few rows, stored weights and caches. With `losses`, most of its dots
     are heads, and with `attention` they are in the rarer forms of that. With `norms`, norms and
-    residuals lie between its dots.
+    residuals lie between its dots. With `quantized`, its dots are in 8 bits and it has no gradient.
     """
-    w = Writer(seed, f32, experts, generation, losses, attention, norms)
-    is_differentiated = w.chance(0.1 if generation else 0.5)
+    w = Writer(seed, f32, experts, generation, losses, attention, norms, quantized)
+    is_differentiated = w.chance(0.1 if generation else 0.5) and not quantized
     tokens = (generation_steps if generation else softmaxes).tokens(w)
     last = _body(w, w.share(tokens), w.weighted({1: 6, 2: 3, 3: 1}), is_differentiated)
     others = [x for x in w.scopes[0].shared if x != last and x not in w.inputs]
@@ -46,7 +60,7 @@ def generate(
         scale = _GRADIENT_SCALES[seed % len(_GRADIENT_SCALES)]
         function = _differentiated(w, function, parameters, outputs, scale)
     inputs = dict(w.inputs)
-    if w.chance(0.07) and not experts:  # JAX maps a ragged dot only if it maps every operand.
+    if w.chance(0.07) and not w.is_ragged:  # JAX maps a ragged dot only if it maps every operand.
         function, inputs = _batched(w, function)
     w.write(f"program = {function}")
 
@@ -54,7 +68,7 @@ def generate(
         inputs = ranges.distorted_inputs(w, inputs)
     floats = [x for x in inputs if x.is_float]
     poisoned = w.shuffled(floats)[: w.weighted({0: 15, 1: 4, 2: 1})]
-    poison = {x: w.pick(np.nan, np.inf, -np.inf) for x in poisoned if not experts}
+    poison = {x: w.pick(np.nan, np.inf, -np.inf) for x in poisoned if not w.is_ragged}
     options = {"warp_specialize": w.chance(0.85), "deterministic": w.chance(0.2)}
     if w.chance(0.15):  # Then XLA has some of what would be planned together.
         options["kinds"] = w.shuffled(tuple(KINDS))[: w.pick(1, 2)]
@@ -78,6 +92,12 @@ def _body(w, x, count, is_differentiated):
         large = {steps.dense: 1, attention_steps.layers: 8}
     if w.has_norms:
         large = {steps.dense: 1, norm_steps.block: 8}
+    if w.quantizes:
+        large = {quantized_steps.dense: 5, quantized_steps.by_blocks: 3}
+        large |= {quantized_steps.transposed: 1, quantized_steps.attention: 2}
+        if w.is_ragged:
+            large[quantized_steps.ragged] = 8
+            del regions[_vmap]
     small = {steps.pointwise: 3, steps.view: 3, steps.reduction: 2, steps.normalization: 1}
     depth = len(w.scopes) - 1
     for _ in range(count):

@@ -79,6 +79,14 @@ def test_random_programs_with_norms_meet_the_contract():
     assert "rowwise" in kinds
 
 
+def test_random_programs_in_8_bits_meet_the_contract():
+    kinds, attempt = set(), functools.partial(campaign.attempt, quantized=True)
+    for outcome in campaign.outcomes(range(4), workers=1, limit=300, task=attempt):
+        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, quantized=True)}"
+        kinds |= outcome.kinds
+    assert kinds >= {"matmul", "ragged_dot"}
+
+
 @pytest.mark.parametrize("f32", [False, True])
 def test_a_seed_always_gives_the_same_program(f32):
     first, second = generate(3, f32), generate(3, f32)

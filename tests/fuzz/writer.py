@@ -11,7 +11,7 @@ import jax
 from .program import NAMES, Normal, Value
 
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "int32": "i32", "bool": "bool"}
-_TYPES["int8"] = "i8"
+_TYPES |= {"int8": "i8", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 @dataclass
@@ -38,9 +38,11 @@ class Writer:
         losses=False,
         attention=False,
         norms=False,
+        quantized=False,
     ):
         self.has_experts, self.generates, self.has_losses = experts, generation, losses
         self.has_attention, self.has_norms = attention, norms
+        self.quantizes, self.is_ragged = quantized, experts or (quantized and seed % 4 == 0)
         self.random = random.Random(seed)
         styles = {"pure": 6, "mixed": 3, "master weights": 1}
         self.style = self.weighted(styles) if f32 else "16 bits"

@@ -75,7 +75,7 @@ def experts(*arrays: Array, top: int) -> Contender | None:
 
 
 def fp8_mlp(x: Array, *weights: tuple[Array, Array]) -> Contender | None:
-    """PyTorch takes only weights that are stored by columns, so it gets them transposed for free."""
+    """PyTorch takes only weights that are stored by columns, so it gets them transposed."""
     if not (torch := _torch()):
         return None
 

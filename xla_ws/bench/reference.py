@@ -64,7 +64,7 @@ class Widening:
         if name == "reduce_precision":
             return args
         if name == "scaled_dot":
-            return [_scaled_dot(*args, params["dimension_numbers"])]
+            return [_scaled_dot(args[:2], args[2:], params["dimension_numbers"])]
         if name == "convert_element_type" and _is_fp8(params["new_dtype"]):
             return [lax.optimization_barrier(eqn.primitive.bind(*args, **params))]
         if name.startswith(_AS_WRITTEN):
@@ -102,7 +102,7 @@ class Widening:
         return x if x.dtype == wide else x.astype(wide)
 
 
-def _scaled_dot(lhs: Any, rhs: Any, lhs_scale: Any, rhs_scale: Any, dimensions: Any) -> Any:
+def _scaled_dot(operands: Sequence[Any], scales: Sequence[Any], dimensions: Any) -> Any:
     """JAX's own would round its operands to bf16."""
 
     def dequantized(x: Any, scale: Any) -> Any:
@@ -110,7 +110,7 @@ def _scaled_dot(lhs: Any, rhs: Any, lhs_scale: Any, rhs_scale: Any, dimensions: 
             scale = jnp.repeat(scale, size // blocks, axis)
         return x * scale
 
-    lhs, rhs = dequantized(lhs, lhs_scale), dequantized(rhs, rhs_scale)
+    lhs, rhs = map(dequantized, operands, scales)
     return lax.dot_general(lhs, rhs, dimensions, lax.Precision.HIGHEST)
 
 

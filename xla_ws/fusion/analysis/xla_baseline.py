@@ -144,7 +144,7 @@ def baseline_of(
 def _with_quantizing_passes(
     baseline: XlaBaseline, expression: Expression, fused: Sequence[Node], outputs: Sequence[Node]
 ) -> XlaBaseline:
-    """XLA finds a greatest magnitude in one kernel, quantizes in a second and transposes in a third."""
+    """XLA takes a kernel each to find a greatest magnitude, to quantize and to transpose."""
     narrow = [y for y in outputs if y.dtype in EIGHT_BITS]
     passes = [y.bytes for y in narrow if y.op == "transpose"]
     baseline = replace(baseline, transposed_bytes=sum(passes))

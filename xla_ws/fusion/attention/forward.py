@@ -150,7 +150,7 @@ def _outputs_of_each_pass(
 
 
 def _quantizes_probabilities(expression: Expression) -> bool:
-    """How each is rounded depends on the final row max, so `P @ V` gets a kernel like that of dQ."""
+    """How each is rounded depends on the final row max, so `P @ V` gets a kernel like dQ's."""
     late = expression.downstream(expression.of_type(Probability))
     has_gradient = len(expression.of_type(Dot)) > 1
     return not has_gradient and any(expression[i].dtype in dtypes.EIGHT_BITS for i in late)

@@ -99,7 +99,7 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
 
 
 def _promoting_registers(spec: MatmulSpec, tile_m: int, tile_n: int, consumers: int) -> int:
-    """For a partial sum, and for two steps' scales of the quarter of the columns that a thread has."""
+    """For a partial sum, and for two steps' scales of a thread's quarter of the columns."""
     tiling = tiling_of(spec)
     if not tiling.phases[0].is_promoted:
         return 0
