@@ -19,7 +19,7 @@ from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import abstract
 from xla_ws.bench.models import gpt2
 from xla_ws.bench.suites import SUITES
-from xla_ws.bench.workloads import experts, float32, norms
+from xla_ws.bench.workloads import experts, float32, norms, quantized
 from xla_ws.bench.workloads.operands import FORMS, Operand, from_memory
 from xla_ws.bench.workloads.sweep import unseen
 from xla_ws.cli import bench
@@ -149,6 +149,17 @@ def test_the_f32_suite_is_checked_and_raced_at_a_tiny_size(command, monkeypatch)
     for row in rows:
         can_narrow = not row["work"].endswith(("highest", "1e±15"))
         assert ("narrow_float32" in row["memory"]) == can_narrow
+
+
+def test_the_fp8_suite_is_checked_and_raced_at_a_tiny_size(command, monkeypatch):
+    tiny = quantized.cases("tiny")
+    assert [case.name for case in tiny] == [case.name for case in SUITES["fp8"].cases]
+    assert all(jax.eval_shape(f, *types).size for f, types in (abstract(x.program) for x in tiny))
+    forced = tuple(replace(case, force=True) for case in (tiny[0], tiny[-2]))
+    monkeypatch.setitem(SUITES, "fp8", Suite("sizes", forced))
+    status, out, err = command("fp8", "--json")
+    assert status == 0, err
+    assert [row["fusions"] for row in json.loads(out)["results"]] == [2, 1]
 
 
 def test_each_norms_case_traces_at_a_tiny_size_and_its_gradient_has_every_argument():

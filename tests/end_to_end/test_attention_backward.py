@@ -527,3 +527,18 @@ def test_an_infinite_gradient_costs_the_other_rows_no_range():
     cotangent = normal(9, *args[0].shape, scale=1e-2, dtype=F32).at[:, 0, :, 0].set(jnp.inf)
     (dq, _, _), _ = fused(fn, *args, cotangent)
     assert_contract(dq[:, 1:], lambda *xs: fn(*xs)[0][:, 1:], *args, cotangent)
+
+
+def test_an_output_that_overflows_f16_leaves_the_gradients_finite():
+    def gradients(q, k, v, cotangent, keep):
+        def attend(q, k, v):
+            p = jax.nn.softmax((q @ k.mT / 8).astype(F32)).astype(F16)
+            return jnp.where(keep, p / 0.9, 0) @ v
+
+        y, pullback = jax.vjp(attend, q, k, v)
+        return y, pullback(cotangent)
+
+    spreads = {"scale": 3}, {}, {"scale": 500, "mean": 6e4}, {"scale": 1e-4}
+    args = [normal(n, 2, 128, 64, dtype=F16, **x) for n, x in enumerate(spreads)]
+    (y, results), _ = fused(gradients, *args, np.random.default_rng(0).random((2, 128, 128)) < 0.9)
+    assert np.isinf(y).any() and all(np.isfinite(x).all() for x in results)

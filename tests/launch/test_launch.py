@@ -387,6 +387,15 @@ def embed(table, gain, w, tokens):
 args = normal(0, 50, 203), normal(1, 203), normal(2, 203, 72), jnp.arange(2331).reshape(3, -1) - 900
 programs = [(with_gradients(embed), args)]
 """,
+    "8 bits": """
+import jax
+from tests.quantized.programs import E4M3, I8, by_blocks, delayed, drawn, in_blocks, scaled_after
+def mlp(x, w, v):
+    hidden = in_blocks(jax.nn.gelu(scaled_after(*x, *w)), x[0].dtype)
+    return delayed(by_blocks(*hidden, *v), x[1][0, 0], x[0].dtype)
+shapes = ((333, 80), 1), ((80, 384), 0), ((77, 1, 3, 128), -1)
+programs = [(mlp, [drawn(0, shape, t, axis) for shape, axis in shapes]) for t in (E4M3, I8)]
+""",
     "training": """
 import jax
 from tests.support import losses

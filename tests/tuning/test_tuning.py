@@ -14,6 +14,7 @@ import pytest
 from jax.extend import mlir
 
 import xla_ws
+from tests.quantized import programs as quantized
 from tests.support import losses, meshes
 from tests.support.harness import F32, ON_GPU, assert_contract, check, fused, normal, spec
 from xla_ws import backend, inspection
@@ -475,3 +476,16 @@ def test_what_reads_or_writes_in_place_is_tuned(path, clock, fn, args):
     (fusion,) = xla_ws.inspect(fn, *args, configs=path).to_dict()["fusions"]
     assert fusion["origin"].startswith(str(path))
     assert len(fusion["inputs"]) == len(args)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.int8])
+def test_dots_in_8_bits_are_tuned(path, clock, dtype):
+    def mlp(x, x_scale, w, w_scale):
+        y = jnp.tanh(quantized.scaled_after(x, x_scale, w, w_scale))
+        hidden = quantized.in_blocks(y, dtype)
+        return quantized.by_blocks(*hidden, w.reshape(1, 128, 1, 128), x_scale[0])
+
+    x, w = spec(72, 128, dtype=dtype), spec(128, 128, dtype=dtype)
+    entries = tune(path, mlp, x, spec(72, 1, dtype=F32), w, spec(1, 128, dtype=F32))
+    assert [x.run for x in entries] == ["kernel"] * 2
+    assert sorted(key.variant for key in store.read(path)) == ["", "block scales"]

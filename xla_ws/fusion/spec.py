@@ -122,7 +122,7 @@ class KernelSpec(Computation):
 
     @property
     def overwritten(self) -> dict[int, int]:
-        """For each output that updates a part of an input in place, that input."""
+        """For each output that updates an input, or a part of one, in place, that input."""
         return {}
 
     @property

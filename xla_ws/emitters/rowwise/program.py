@@ -101,6 +101,7 @@ class _Emitter:
             return *self._rows(first), *reads, *work
         early = [Let(Var(f"next_{x.target.name}"), x.value) for x in reads]
         arrived = [Let(x.target, y.target) for x, y in zip(reads, early, strict=True)]
+        # A CTA's last turn loads a tile that another may be overwriting, and discards it.
         following = call("gl.minimum({0}, {1})", _TILE + self._ctas, self._tiles - 1)
         body = *arrived, *self._rows(following), *early, *self._rows(_TILE), *work
         return *self._rows(first), *early, Loop(_TILE, first, self._tiles, self._ctas, body)

@@ -13,7 +13,8 @@ import collections
 import dataclasses
 import math
 
-from xla_ws.dtypes import BF16, HALVES, gluon_name
+from xla_ws.dtypes import BF16, F16, HALVES, gluon_name
+from xla_ws.fusion.attention.numerics.probabilities import cannot_cancel
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.instructions import (
     AnyTrue,
@@ -43,6 +44,8 @@ def with_rounding_error(extracted: Extracted) -> Extracted:
     if stored.index.nesting != do.index.nesting or (normalization := _as_a_mean(source)) is None:
         return extracted
     accumulator, row_sum, scale = normalization
+    if stored.node.dtype == F16 and not _stays_within_f16(source, accumulator, scale):
+        return extracted
 
     def rule(new: Rewriter, i: Id, _: Instruction) -> Id | None:
         if not _is_the_row_term(source, i, accumulator, do) or i < output:
@@ -61,6 +64,12 @@ def with_rounding_error(extracted: Extracted) -> Extracted:
 def rounding_error(expression: Expression) -> Id | None:
     pointwise = expression.of_type(Pointwise)
     return next((i for i, x in pointwise.items() if x.op == _ROUNDING_ERROR), None)
+
+
+def _stays_within_f16(expression: Expression, accumulator: Id, scale: float) -> bool:
+    """An output that overflows has lost `P @ V`. One that dropout scales up may do so."""
+    dot = expression.of_type(ChainedDot)[accumulator]
+    return scale <= 1 and dot.values.dtype == F16 and cannot_cancel(expression, dot.args[0])
 
 
 def _is_the_row_term(expression: Expression, i: Id, accumulator: Id, do: Load) -> bool:

@@ -1,7 +1,8 @@
-"""Has an output take the memory of a kernel's result that nothing else reads, as XLA's loops do."""
+"""Stores an output over an input that nothing else reads, as XLA's loops do."""
 
 from collections.abc import Sequence
 
+from xla_ws.fusion.analysis.ancestry import Ancestry
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.rowwise.rows import Cluster, operands_of, upstream
 from xla_ws.fusion.rowwise.spec import RowwiseSpec
@@ -9,15 +10,16 @@ from xla_ws.hlo.graph import Node
 
 
 def choose(
-    spec: RowwiseSpec, cluster: Cluster, inputs: Sequence[Node]
+    spec: RowwiseSpec, cluster: Cluster, inputs: Sequence[Node], ancestry: Ancestry
 ) -> tuple[tuple[int, Load], ...]:
-    """Each element is stored by the thread that has loaded it, and that alone."""
+    """Pairs each such output with its load. A thread stores the elements that it has loaded."""
     loads = spec.expression.loads
     free = [
         load
         for load in spec.tile_loads
         if sum(x.input == load.input for x in loads) == 1
         and not load.gather
+        and (inputs[load.input].op == "dot" or ancestry.is_fused(inputs[load.input]))
         and _ends_here(inputs[load.input], cluster)
     ]
     pairs = []
@@ -34,7 +36,7 @@ def choose(
 def _ends_here(node: Node, cluster: Cluster) -> bool:
     """XLA would copy an array that it needs afterwards, even to compute a value again."""
     inside = set(cluster.nodes)
-    if node.op not in ("dot", "result") or not inside.issuperset(node.users):
+    if not inside.issuperset(node.users):
         return False
     unstored = inside.difference(cluster.outputs)
     wanted = {x for x in unstored if not inside.issuperset(x.users)}
