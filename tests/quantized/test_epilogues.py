@@ -112,6 +112,19 @@ def test_a_gate_by_blocks_feeds_the_next_dot_in_8_bits(dtype):
     assert "block_max" in first
 
 
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, I8])
+def test_a_norm_quantizes_its_result(dtype):
+    def layer(x, w, scale):
+        y = (x @ w).astype(F32)
+        normalized = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True))
+        return programs.delayed(normalized, scale, dtype)[0], scale
+
+    scale = jnp.float32(3 / programs.largest(dtype))
+    report = check(dequantized(layer), *operands(), scale, cap=np.inf, kinds="rowwise")
+    (fusion,) = report["fusions"]
+    assert fusion["outputs"][0].startswith(("f8", "i8"))
+
+
 def flax_mlp(dot):
     class Mlp(linen.Module):
         @linen.compact

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from jax import lax
 
+import xla_ws
 from tests.quantized import programs
 from tests.quantized.programs import E4M3, E5M2, I8, I32, drawn
-from tests.support.harness import BF16, F16, F32, check, fused, kernel_of, normal
+from tests.support import meshes
+from tests.support.harness import BF16, F16, F32, check, fused, kernel_of, normal, spec
 from xla_ws.launch.cuda import compiler
 
 E8M0 = jnp.float8_e8m0fnu
@@ -42,12 +44,12 @@ def test_types_spellings_and_scales(linear, types, axes):
     )
 
 
-@pytest.mark.parametrize("spec", ["mk,nk->mn", "km,kn->mn", "bmk,bkn->bnm", "mhd,hdn->mn"])
-def test_layouts(spec):
+@pytest.mark.parametrize("formula", ["mk,nk->mn", "km,kn->mn", "bmk,bkn->bnm", "mhd,hdn->mn"])
+def test_layouts(formula):
     sizes = {"m": 72, "n": 48, "k": 200, "b": 2, "h": 3, "d": 48}
-    shapes = ([sizes[x] for x in term] for term in spec.partition("-")[0].split(","))
+    shapes = ([sizes[x] for x in term] for term in formula.partition("-")[0].split(","))
     x, w = (drawn(n, shape, E4M3)[0] for n, shape in enumerate(shapes))
-    check_in_8_bits(lambda x, w: jnp.einsum(spec, x, w, preferred_element_type=BF16), x, w)
+    check_in_8_bits(lambda x, w: jnp.einsum(formula, x, w, preferred_element_type=BF16), x, w)
 
 
 @pytest.mark.parametrize("dtype", [E4M3, I8])
@@ -93,6 +95,41 @@ def test_lax_scaled_dot(block, scale_type, count):
     scales = (jnp.exp2(normal(n, *x, dtype=F32)).astype(scale_type) for n, x in enumerate(shapes))
     report = check(layer, x, w, *scales, cap=np.inf)
     assert (len(report["fusions"]), len(in_8_bits(report))) == (1, count)
+
+
+@pytest.mark.parametrize("dtype, result", [(E4M3, BF16), (E4M3, F32), (I8, I32)])
+def test_a_dot_for_each_block_becomes_one(dtype, result):
+    def linear(x, x_scale, w, w_scale):
+        parts = jnp.einsum("mbk,bkn->bmn", x, w, preferred_element_type=result)
+        wide = F32 if result == F32 else BF16
+        parts = parts.astype(wide) * x_scale.swapaxes(0, 1).astype(wide) * w_scale.astype(wide)
+        return jnp.tanh(parts.sum(0).astype(BF16))
+
+    args = *drawn(0, (M, 3, 128), dtype, -1), *drawn(1, (3, 128, N), dtype, 1, scale=0.05)
+    (kernel,) = check_in_8_bits(linear, *args)
+    assert "scaled_dot" in kernel and "tanh" in kernel
+
+
+def test_a_huge_scale_beside_a_tiny_one():
+    x, w = drawn(0, (M, K), E4M3, 1, scale=1e35), drawn(1, (K, N), E4M3, 0, scale=1e-33)
+    check_in_8_bits(programs.scaled_before, *x, *w)
+
+
+def test_an_integer_sum_over_devices():
+    x, w = drawn(0, (M, 512), I8)[0], drawn(1, (512, N), I8)[0]
+    placed = meshes.placed(meshes.mesh(d=2), "-.d d", (x, w))
+    result, report = fused(programs.product, *placed, simulate=True)
+    assert in_8_bits(report)
+    np.testing.assert_array_equal(result, programs.product(x, w))
+
+
+def test_no_kernel_in_16_bits_replaces_a_dot_that_xla_runs_in_fp8():
+    def layer(x, w, scale):
+        x, w = (jnp.clip(y / scale, -448, 448).astype(E4M3).astype(BF16) * scale for y in (x, w))
+        return jax.nn.gelu(x @ w)
+
+    report = xla_ws.inspect(layer, spec(8192, 4096), spec(4096, 4096), spec()).to_dict()
+    assert len(in_8_bits(report)) == len(report["fusions"])
 
 
 @pytest.mark.parametrize("linear", [programs.scaled_after, programs.scaled_before])

@@ -68,7 +68,7 @@ def test_attention_with_quantized_probabilities(dtype):
         s = jnp.where(jnp.tri(200, dtype=bool), matmul_in_8_bits(dtype, q / 8, k.mT), -2e38)
         return matmul_in_8_bits(dtype, jax.nn.softmax(s), v)
 
-    qkv = [normal(n, 2, 3, 200, 64) for n in range(3)]
+    qkv = [normal(n, 1, 3, 200, 64) for n in range(3)]
     assert kinds(check(attend, *qkv, cap=np.inf)) == ["attention", "attention_backward"]
     fusions = xla_ws.inspect(attend, *qkv, force=True).fusions
     assert all(masks.find(x.bound.spec.expression) for x in fusions)

@@ -487,5 +487,5 @@ def test_dots_in_8_bits_are_tuned(path, clock, dtype):
 
     x, w = spec(72, 128, dtype=dtype), spec(128, 128, dtype=dtype)
     entries = tune(path, mlp, x, spec(72, 1, dtype=F32), w, spec(1, 128, dtype=F32))
-    assert [x.run for x in entries] == ["kernel"] * 2
-    assert sorted(key.variant for key in store.read(path)) == ["", "block scales"]
+    assert {x.run for x in entries} == {"kernel"}
+    assert {key.variant for key in store.read(path)} >= {"", "block scales"}

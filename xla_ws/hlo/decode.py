@@ -17,6 +17,9 @@ from xla_ws.pointwise import OPS
 type Meaning = tuple[str, dict[str, Any]]
 """A node's `op` and its `attributes`."""
 
+PARTIAL_BYTES = "xla_ws.partial_bytes"
+"""An attribute that `canonicalize/dots/block_sums` puts on a dot."""
+
 _PRECISIONS = {"DEFAULT": Precision.DEFAULT, "HIGH": Precision.TF32, "HIGHEST": Precision.F32}
 
 UNHANDLED: dtypes.DType = np.dtype(object)
@@ -227,6 +230,7 @@ def dot_attributes(op: ir.Operation) -> DotAttributes:
         precision,
         rounds_to,
         frontend.pin(op),
+        partial_bytes=attributes[PARTIAL_BYTES].value if PARTIAL_BYTES in attributes else 0,
     )
 
 

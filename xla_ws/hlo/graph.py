@@ -59,6 +59,8 @@ class DotAttributes:
     pinned_by: str | None
     """The name of a frontend attribute of the dot that a fusion would break."""
     ragged: Ragged | None = None
+    partial_bytes: int = 0
+    """As the program writes it, the dot gives a partial sum for each block, of this size in all."""
 
 
 @dataclass(frozen=True)

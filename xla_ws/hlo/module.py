@@ -20,7 +20,7 @@ from xla_ws.hlo.canonicalize import (
     special_functions,
     tables,
 )
-from xla_ws.hlo.canonicalize.dots import gains, k_major, sums
+from xla_ws.hlo.canonicalize.dots import block_sums, gains, k_major, sums
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.overview import census, outline
 from xla_ws.hlo.reader import BlockReader
@@ -325,6 +325,8 @@ class Module:
         if off_limits:
             return BlockReader(block, off_limits, mesh)
         gains.expand(block)
+        if not (mesh and mesh.free):
+            block_sums.join(block)
         softmaxes.prepare(block)
         if mesh and mesh.free:
             return LocalReader(block, mesh, self._meshes)

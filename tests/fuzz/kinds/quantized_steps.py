@@ -99,6 +99,25 @@ def by_blocks(w, x):
     return _with_epilogue(w, product)
 
 
+def by_partial_sums(w, x):
+    """It has a dot for each block, as qwix does."""
+    x, (left, right), blocks = _rows(w, x), w.weighted(_PAIRS), w.pick(1, 2, 3)
+    block, x = w.pick(32, 64, 128), w.let("x", f"{x}[:136]")
+    x = w.let("x", f"{steps.project(w, x, blocks * block)}.reshape(-1, {blocks}, {block})")
+    (lhs, lhs_scale), width = _quantized(w, x, left, -1), w.pick(*_WIDTHS)
+    wide = w.pick("bf16", "f32")
+    result = "i32" if left == "i8" else wide
+
+    def product():
+        weights = w.input("w", (blocks, block, width), "f32", Normal((blocks * block) ** -0.5))
+        rhs, rhs_scale = _quantized(w, weights, right, 1)
+        y = w.let("y", f"jnp.einsum('mbk,bkn->bmn', {lhs}, {rhs}, preferred_element_type={result})")
+        scales = f"{lhs_scale}.swapaxes(0, 1).astype({wide}) * {rhs_scale}.astype({wide})"
+        return w.cast(w.let("y", f"({y}.astype({wide}) * {scales}).sum(0)"), w.dtype)
+
+    return _with_epilogue(w, product)
+
+
 def ragged(w, x):
     x, (left, right), groups = _rows(w, x), w.weighted(_PAIRS), w.pick(1, 3, 8)
     ends = w.input("ends", (groups,), "i32", Integers(0, x.shape[0] + 1, ascending=True))

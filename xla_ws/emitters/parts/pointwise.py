@@ -84,7 +84,10 @@ def applied(expression: Expression, i: Id, args: list[Value]) -> Value:
 
 
 def _is_lone(expression: Expression, i: Id) -> bool:
-    """Whether no store or MMA pairs this conversion with its neighbour's."""
+    """Whether no store or MMA pairs this conversion with its neighbour's.
+
+    That is so for a loaded value, and for a scaled sum in 8 bits that goes on into an epilogue.
+    """
     instruction = expression[i]
     assert isinstance(instruction, Pointwise)
     if isinstance(expression[instruction.args[0]], Load):

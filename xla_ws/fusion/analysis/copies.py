@@ -266,4 +266,4 @@ def _name(node: Node) -> str:
 @functools.cache
 def _short_name(op: str) -> str:
     """An operation on a type that no kernel handles has its full name in the graph."""
-    return "convert" if op == "widen" else op.removeprefix("stablehlo.")
+    return "convert" if op in ("widen", "to_fp8") else op.removeprefix("stablehlo.")

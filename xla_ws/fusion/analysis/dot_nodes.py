@@ -41,6 +41,14 @@ def _wrong_type(dot: Node) -> Reason:
     if quantized.is_direct(dot):
         return Reason("element-type", quantized.obstacle(dot))
     element, _, _ = name.partition("[")
+    sources = {
+        x.operands[0].dtype if x.op in ("convert", "widen") else x.dtype for x in dot.factors
+    }
+    if dot.dtype == dtypes.I32 and sources == {dtypes.I8}:
+        return Reason("element-type", quantized.too_long(dot))
+    if dot.dtype == dtypes.I32 and dtypes.I32 not in sources and role != "result":
+        names = " and ".join(sorted(map(dtypes.short_name, sources)))
+        return Reason("element-type", f"it multiplies {names}, and kernels take no integers but i8")
     return Reason(
         "element-type",
         f"its {role} is in {element}, and kernels multiply bf16, f16, f32, or two operands in"

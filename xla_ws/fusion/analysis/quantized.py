@@ -46,8 +46,8 @@ def operands(dot: Node) -> tuple[Operand, Operand] | None:
         return None
     types = {lhs.elements.dtype, rhs.elements.dtype}
     if types == {dtypes.I8}:
-        is_exact = dot.dtype in (dtypes.I32, dtypes.F32, *dtypes.HALVES)
-        return (lhs, rhs) if is_exact and _terms(dot) < _LONGEST_INTEGER_SUM else None
+        has_a_result = dot.dtype in (dtypes.I32, dtypes.F32, *dtypes.HALVES)
+        return (lhs, rhs) if has_a_result and _terms(dot) < _LONGEST_INTEGER_SUM else None
     if not types <= set(dtypes.FP8) or dot.dtype not in (dtypes.F32, *dtypes.HALVES):
         return None
     return (lhs, rhs) if _tolerates_fp8_sums(dot, (lhs, rhs)) else None
@@ -59,10 +59,14 @@ def obstacle(dot: Node) -> str:
     if dtypes.I8 in types and len(types) > 1:
         return "it mixes int8 and fp8, which no MMA does"
     if dtypes.I8 in types and _terms(dot) >= _LONGEST_INTEGER_SUM:
-        return f"its sum of {_terms(dot)} products in int8 could leave the range of int32"
+        return too_long(dot)
     wanted = "int32" if dtypes.I8 in types else "bf16 or f32"
     result = dtypes.short_name(dot.dtype)
     return f"its result is in {result}: ask for {wanted} with `preferred_element_type`"
+
+
+def too_long(dot: Node) -> str:
+    return f"its sum of {_terms(dot)} products in int8 could leave the range of int32"
 
 
 def is_direct(dot: Node) -> bool:

@@ -58,9 +58,16 @@ def operand_type(dot: Node, options: Options) -> DType:
 
 def widened_type(dot: Node) -> DType:
     """For a dot in 8 bits, in a kernel that has no MMAs for those. bf16 holds them exactly."""
-    if dot.dtype == I32 and not all(x.op == "convert" and is_float(x.dtype) for x in dot.users):
+    if dot.dtype == I32 and not _is_only_read_as_floats(dot):
         raise Refusal(*INTEGER_RESULT)
     return BF16
+
+
+def _is_only_read_as_floats(node: Node) -> bool:
+    return all(
+        _is_only_read_as_floats(x) if x.is_view else x.op == "convert" and is_float(x.dtype)
+        for x in node.users
+    )
 
 
 def with_converted_operands(expression: Expression) -> Expression:

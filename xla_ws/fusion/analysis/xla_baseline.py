@@ -127,6 +127,10 @@ def baseline_of(
     """It takes the `inputs` to be in memory. `copies.py` accounts for those that are not."""
     baseline = _from_its_operands(expression, grown, fused, inputs, outputs)
     baseline = _with_quantizing_passes(baseline, expression, fused, outputs)
+    if partial_bytes := sum(dot.attributes["dot"].partial_bytes for dot in fused):
+        traffic = baseline.epilogue_bytes + 2 * partial_bytes
+        gemms = tuple(map(_in_8_bits, baseline.gemms, fused))
+        return XlaBaseline(gemms, traffic, epilogue_is_a_kernel=True, spared_memory=partial_bytes)
     is_8_bit = all(x.dtype in EIGHT_BITS for x in expression.operands)
     if not is_8_bit or all(map(quantized.is_direct, fused)):
         return baseline
@@ -138,6 +142,7 @@ def baseline_of(
         baseline,
         epilogue_bytes=baseline.epilogue_bytes + dequantizing,
         further_kernels=baseline.further_kernels + len(widened),
+        fuses_into_consumer=False,
     )
 
 

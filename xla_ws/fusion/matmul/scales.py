@@ -23,11 +23,19 @@ class QuantizedExtractor(Extractor):
         value = self.builder.add(dot)
         if scales and dot.dtype != dtypes.F32:
             value = self.builder.add(Pointwise("convert", (value,), dtypes.F32))
-        for op, scale in scales:
-            value = self.builder.apply(op, value, self.evaluate(*scale))
+        for op, factor in self._in_safe_order(scales):
+            value = self.builder.apply(op, value, factor)
         if self.builder[value].dtype == node.dtype:
             return value
         return self.builder.add(Pointwise("convert", (value,), node.dtype, source=node.locate()))
+
+    def _in_safe_order(self, scales: list[tuple[str, Element]]) -> list[tuple[str, Id]]:
+        """Of two factors the lesser goes first, or a huge one beside a tiny one could overflow."""
+        match [(op, self.evaluate(*scale)) for op, scale in scales]:
+            case [("multiply", a), ("multiply", b)]:
+                return [("multiply", self.builder.apply(op, a, b)) for op in ("minimum", "maximum")]
+            case steps:
+                return steps
 
     def _in_8_bits(self, node: Node, index: Index) -> tuple[Dot, list[tuple[str, Element]]]:
         """The dot with the scales of its blocks, and the scales that apply to its whole sum."""

@@ -57,7 +57,7 @@ class LiveOut:
 
 def _is_free_in_a_store(node: Node, user: Node) -> bool:
     if user.op == "convert":
-        if node.is_dot and node.dtype == dtypes.I32:  # The kernel has its sum in f32.
+        if node.dtype == dtypes.I32 and dot_nodes.origin(node).is_dot:  # Its sum is in f32 here.
             return user.dtype in (dtypes.F32, *dtypes.HALVES)
         return (node.dtype, user.dtype) in _NARROWINGS
     return passes(user) and user.size == node.size and (user.is_view or user.reduces_nothing)

@@ -13,7 +13,7 @@ from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes, Sharding, factors, without
 ALL_REDUCE = "xla_ws.all_reduce."
 """A replacement asks for an all-reduce by this custom call, with `add` or `maximum` appended."""
 
-_IDENTITIES = {"add": 0.0, "maximum": float("-inf")}
+_IDENTITIES = {"add": 0, "maximum": float("-inf")}
 
 
 def call(

@@ -18,7 +18,7 @@ def transpose_operands(block: ir.Block) -> None:
             continue
         for side in () if frontend.pin(dot) else (0, 1):
             operand, order = dot.operands[side], _k_major_order(dot, side)
-            if order[-1] == len(order) - 1 or not _is_quantized_in(operand, block):
+            if not order or order[-1] == len(order) - 1 or not _is_quantized_in(operand, block):
                 continue
             if (operand, order) not in transposes:
                 with ir.InsertionPoint.after(operand.owner), operand.owner.location:
