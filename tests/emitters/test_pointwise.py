@@ -148,7 +148,7 @@ def test_special_functions_follow_xlas_own_expansion(name):
 
 
 def test_these_tests_cover_the_whole_table():
-    covered = set()
+    covered = {"to_fp8"}  # `tests/quantized` gives it every value of bf16.
     for table, dtype in [(FLOAT_EXACT | FLOAT_SMOOTH, "float32"), (INTEGER, "int32")]:
         args = normal(0, SHAPE[0], 16), normal(1, 16, SHAPE[1]), *operands(dtype)
         (fusion,) = xla_ws.inspect(functools.partial(program, table), *args, force=True).fusions

@@ -34,11 +34,13 @@ LISTINGS = {
     "the oldest of many groups": ([MMA, *[OTHER_MMA] * 9, READ, WAIT(0)], READ),
     "closed by an empty MMA": ([MMA.removesuffix(", gsb0"), EMPTY_MMA, WAIT(0), READ], None),
     "in TF32": ([MMA.replace("16.F32", "8.F32.TF32"), READ, WAIT(0)], READ),
+    "in fp8": (["QGMMA.64x16x32.F32.E5M2.E4M3 R8, gdesc[UR4], R8, gsb0", READ, WAIT(0)], READ),
+    "in int8": (["IGMMA.64x16x32.S8.S8 R8, gdesc[UR4], R8, gsb0", READ, WAIT(0)], READ),
     "no MMA, despite its name": (["HFMA2.MMA R15, -RZ, RZ, 0, 0", READ], None),
 }
 UNCHECKABLE = {
-    "fp8": ["QGMMA.64x16x32.F32.E4M3.E4M3 R8, gdesc[UR4], R8, gsb0", WAIT(0)],
-    "int8": ["IGMMA.64x16x32.S8.S8 R8, gdesc[UR4], R8, gsb0", WAIT(0)],
+    "fp8 into f16": ["QGMMA.64x16x32.F16.E4M3.E4M3 R8, gdesc[UR4], R8, gsb0", WAIT(0)],
+    "uint8": ["IGMMA.64x16x32.U8.U8 R8, gdesc[UR4], R8, gsb0", WAIT(0)],
     "bits": ["BGMMA.64x16x256.AND.POPC R8, gdesc[UR4], R8, gsb0", WAIT(0)],
     "sparse": [MMA.replace("64x16x16", "SP.64x16x32"), WAIT(0)],
     "an f16 accumulator": [MMA.replace("F32", "F16"), WAIT(0)],
@@ -86,11 +88,12 @@ def ptx_with_an_mma(form, immediates):
 
 
 def test_real_machine_code_passes_only_with_an_mma_that_it_knows():
-    for known in ("m64n8k16.f32.f16.f16", "0, 1, 1, 0, 0"), ("m64n8k8.f32.tf32.tf32", "0, 1, 1"):
+    forms = {"m64n8k16.f32.f16.f16": "0, 1, 1, 0, 0", "m64n8k8.f32.tf32.tf32": "0, 1, 1"}
+    forms |= {"m64n8k32.f32.e4m3.e5m2": "0, 1, 1", "m64n8k32.s32.s8.s8": "0"}
+    for known in forms.items():
         assert assembler.assemble(ptx_with_an_mma(*known)).hazard is None
-    for unknown in ("m64n8k32.f32.e4m3.e4m3", "0, 1, 1"), ("m64n8k32.s32.s8.s8", "0"):
-        with pytest.raises(BuildError, match=r"[QI]GMMA.* is an unknown kind of MMA"):
-            assembler.assemble(ptx_with_an_mma(*unknown))
+    with pytest.raises(BuildError, match=r"IGMMA.* is an unknown kind of MMA"):
+        assembler.assemble(ptx_with_an_mma("m64n8k32.s32.u8.u8", "0"))
 
 
 @pytest.mark.parametrize("second", [lambda h: h.astype(F32), jnp.floor], ids=["widened", "floor"])

@@ -440,7 +440,6 @@ def test_a_gain_within_the_margin_says_so_and_blames_no_scalar():
 @pytest.mark.parametrize(
     "dtype, name",
     [
-        (jnp.float8_e4m3fn, "f8E4M3FN"),
         (jnp.float8_e4m3fnuz, "f8E4M3FNUZ"),
         (jnp.complex64, "complex<f32>"),
     ],

@@ -95,19 +95,6 @@ def test_the_suite_of_copies_is_read_in_place_or_left_to_xla(case):
     assert all(copy.traffic <= 2**20 for copy in copied)  # Only queries are that small.
 
 
-def test_flaxs_fp8_dot_is_left_to_xla():
-    linen = pytest.importorskip("flax.linen")
-    dense = linen.Dense(4096, dtype=BF16, dot_general_cls=linen.Fp8DotGeneralOp)
-    x = spec(8192, 4096)
-    variables = jax.eval_shape(dense.init, jax.random.key(0), x)
-
-    def fn(variables, x):
-        return jax.nn.gelu(dense.apply(variables, x))
-
-    assert choices(fn, variables, x, force=True)
-    assert not choices(fn, variables, x)
-
-
 def rms_norm(x):
     wide = x.astype(F32)
     return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True))).astype(BF16)

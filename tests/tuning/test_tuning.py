@@ -483,9 +483,9 @@ def test_dots_in_8_bits_are_tuned(path, clock, dtype):
     def mlp(x, x_scale, w, w_scale):
         y = jnp.tanh(quantized.scaled_after(x, x_scale, w, w_scale))
         hidden = quantized.in_blocks(y, dtype)
-        return quantized.by_blocks(*hidden, w.reshape(1, 128, 1, 128), x_scale[0])
+        return quantized.by_blocks(*hidden, w.reshape(1, 128, 2, 128), x_scale[0])
 
-    x, w = spec(72, 128, dtype=dtype), spec(128, 128, dtype=dtype)
-    entries = tune(path, mlp, x, spec(72, 1, dtype=F32), w, spec(1, 128, dtype=F32))
+    x, w = spec(72, 128, dtype=dtype), spec(128, 256, dtype=dtype)
+    entries = tune(path, mlp, x, spec(72, 1, dtype=F32), w, spec(1, 256, dtype=F32))
     assert {x.run for x in entries} == {"kernel"}
     assert {key.variant for key in store.read(path)} >= {"", "block scales"}
