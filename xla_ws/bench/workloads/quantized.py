@@ -109,11 +109,15 @@ def _attention(shape: tuple[int, ...]) -> Case:
 def _plain(name: str, size: int, dtype: type, result: type) -> Case:
     """Both operands are contiguous along the sum, as the tensor cores need them."""
 
-    def program() -> Program:
-        operands = (quantize(x, -1, dtype)[0] for x in normal(*[((size, size), 1)] * 2))
-        return lambda x, w: jnp.dot(x, w.T, preferred_element_type=result), tuple(operands)
+    def program(precision: str | None = None) -> Program:
+        def dot(x: Array, w: Array) -> Array:
+            return jnp.dot(x, w.T, precision=precision, preferred_element_type=result)
 
-    return Case(name, (size, size, size), program, flops=2 * size**3, force=True)
+        return dot, tuple(quantize(x, -1, dtype)[0] for x in normal(*[((size, size), 1)] * 2))
+
+    # Only at that precision does XLA add up fp8 as accurately as a kernel does.
+    peers = {"highest": functools.partial(program, "highest")} if dtype == FP8 else {}
+    return Case(name, (size, size, size), program, flops=2 * size**3, force=True, peers=peers)
 
 
 def cases(size: str = "full") -> tuple[Case, ...]:
