@@ -20,6 +20,8 @@ CPU_FLAGS = (
     "--xla_backend_optimization_level=0 "
     f"--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters {_WITHOUT_YNNPACK}"
 )
+_UNTUNED = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+"""XLA's own GEMM doubles a sum of int8 unless it is tuned."""
 _WITHOUT_FMAS = "--xla_cpu_max_isa=AVX"
 """On a GPU, XLA rounds the product in `exp(s * c - max(s * c))`. An FMA overflows it from 1e9."""
 
@@ -61,7 +63,7 @@ def _configure():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     on_gpu = shutil.which("nvidia-smi")
-    flags = "--xla_gpu_autotune_level=0" if on_gpu else f"{CPU_FLAGS} {_WITHOUT_FMAS}"
+    flags = _UNTUNED if on_gpu else f"{CPU_FLAGS} {_WITHOUT_FMAS}"
     os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
 
 

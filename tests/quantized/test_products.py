@@ -1,6 +1,7 @@
 """Dots in fp8 and int8 meet the contract, however they are spelled and scaled."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +87,9 @@ def test_shorter_blocks_are_multiplied_in_16_bits():
     "block, scale_type, count", [(128, E8M0, 1), (128, F32, 1), (384, E8M0, 1), (32, E8M0, 0)]
 )
 def test_lax_scaled_dot(block, scale_type, count):
+    if scale_type == E8M0 and "triton_gemm=false" in os.environ.get("XLA_FLAGS", ""):
+        pytest.skip("XLA compiles scales in e8m0 only with its own GEMMs")
+
     def layer(x, w, x_scale, w_scale):
         y = lax.scaled_dot(x, w, lhs_scale=x_scale, rhs_scale=w_scale, preferred_element_type=BF16)
         return jnp.tanh(y / 2**18)
@@ -120,7 +124,7 @@ def test_an_integer_sum_over_devices():
     placed = meshes.placed(meshes.mesh(d=2), "-.d d", (x, w))
     result, report = fused(programs.product, *placed, simulate=True)
     assert in_8_bits(report)
-    np.testing.assert_array_equal(result, programs.product(x, w))
+    np.testing.assert_array_equal(result, np.asarray(x, np.int32) @ np.asarray(w))
 
 
 def test_no_kernel_in_16_bits_replaces_a_dot_that_xla_runs_in_fp8():
