@@ -75,17 +75,14 @@ class Promotion:
     def step(self, k: Value, products: Sequence[Product]) -> Block:
         """What follows the copies of step `k`."""
         zeros = Zeros(self._fragment, self._phase.atom.accumulator_type)
-        mmas, additions = [], []
+        statements: Block = ()
         for acc, dot, lhs, rhs in products:
             variables = parts(acc, self._phase, self._p)
             for n, part in enumerate(variables):
                 window, note = rhs.part(1, n, len(variables)), quote(dot.source)
-                mmas.append(Mma(_PARTIAL, lhs, window, zeros, accumulate=False, note=note))
-                additions.append(self._addition(part, dot, n))
-        statements: Block = (mmas[0], *self._next_scales(k), *additions[0])
-        for mma, addition in zip(mmas[1:], additions[1:], strict=True):
-            statements += (mma, *addition)
-        return statements
+                mma = Mma(_PARTIAL, lhs, window, zeros, accumulate=False, note=note)
+                statements += (mma, *self._addition(part, dot, n))
+        return *self._next_scales(k), *statements
 
     def before_loop(self) -> Block:
         """Loads the first step's scales. Call it after `step`."""
@@ -93,7 +90,7 @@ class Promotion:
         return (rows, *self._loads(0)) if self._scales else ()
 
     def _next_scales(self, step: Value) -> Block:
-        """While the first MMA runs, takes this step's scales and starts to load the next one's."""
+        """Takes this step's scales, and starts to load the next one's."""
         following = call("gl.minimum({0}, {1})", step + 1, self._phase.steps(self._p) - 1)
         arrived = (
             Let(scale, pointwise.widened(_next(scale), load.dtype))
