@@ -132,3 +132,24 @@ def test_xla_neither_sums_the_row_term_nor_clears_dq():
     entry = program.as_text().partition("\nENTRY")[2]
     assert entry.count(xla_gpu.KERNEL) == 3
     assert not [x for x in entry.splitlines() if "= f32[4,1024,8,64]" in x and " fusion(" in x]
+
+
+def attention_in_fp8(q, k, v):
+    s = jnp.matmul(q, k.mT, preferred_element_type=jnp.float32)
+    return jax.nn.softmax(s).astype(jnp.bfloat16) @ v
+
+
+def short_blocks_in_fp8(x, w, scales):
+    x, w = x.reshape(-1, 2, 32), w.reshape(2, 32, -1)
+    parts = jnp.einsum("mbk,bkn->bmn", x, w, preferred_element_type=jnp.bfloat16)
+    return jnp.tanh((parts * scales[:, :1, :1]).sum(0))
+
+
+@pytest.mark.parametrize("fn", [attention_in_fp8, short_blocks_in_fp8])
+def test_xla_keeps_the_conversions_to_fp8_of_what_a_kernel_reads_in_16_bits(fn):
+    def quantizing(a, b, c):
+        return fn(a.astype(jnp.float8_e4m3fn), b.astype(jnp.float8_e4m3fn), c)
+
+    program, report = xla_gpu.compiled(quantizing, *[spec(2, 128, 64)] * 3, force=True)
+    assert report["fusions"]
+    assert len(re.findall(r"= f8e4m3fn\S+ convert\(", program.as_text())) == 2

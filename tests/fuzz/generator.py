@@ -70,7 +70,8 @@ def generate(
     poisoned = w.shuffled(floats)[: w.weighted({0: 15, 1: 4, 2: 1})]
     poison = {x: w.pick(np.nan, np.inf, -np.inf) for x in poisoned if not w.is_ragged}
     options = {"warp_specialize": w.chance(0.85), "deterministic": w.chance(0.2)}
-    if w.chance(0.15):  # Then XLA has some of what would be planned together.
+    # Then XLA has some of what would be planned together. It may drop conversions to fp8 there.
+    if w.chance(0.15) and not quantized:
         options["kinds"] = w.shuffled(tuple(KINDS))[: w.pick(1, 2)]
     source, sms = "\n".join(w.scopes[0].lines), w.pick(1, 3, 132)
     return Program(seed, source, inputs, poison, options, sms, w.is_f32)

@@ -257,7 +257,7 @@ class Trial:
         try:
             return jax.block_until_ready(self._yardstick(*arguments))
         except jax.errors.JaxRuntimeError as error:
-            if "UNIMPLEMENTED" in str(error):
+            if "UNIMPLEMENTED" in str(error) or "cublasLtMatmulAlgoGetHeuristic" in str(error):
                 raise NoYardstick from error
             raise
 

@@ -12,7 +12,7 @@ from xla_ws.fusion.ir.instructions import ChainedDot, Id, Load
 from xla_ws.fusion.spec import Result
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.launch.host.code import Function
-from xla_ws.launch.host.packing import resized, strided
+from xla_ws.launch.host.packing import as_rounded, resized, strided
 
 
 class Chunks:
@@ -117,7 +117,7 @@ class Chunks:
         is_final = loop.count == 1 or loop.cut in y.index.axes
         return _contracted(
             (given[dot.args[0]], loop.axes),
-            (values.astype(F32 if dot.is_wide else loop.operand_type), axes),
+            (as_rounded(values).astype(F32 if dot.is_wide else loop.operand_type), axes),
             y.index.nesting,
             y.dtype if is_final else F32,
         )

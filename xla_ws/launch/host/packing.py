@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xla_ws.dtypes import NIBBLES, U8
+from xla_ws.dtypes import FP8, NIBBLES, U8
 from xla_ws.emitters.parts.arguments import Binding
 from xla_ws.fusion.ir.indexing import Axes, Index
 from xla_ws.targets.cards import ALIGNMENT
@@ -27,6 +27,7 @@ def pack(x: Array, binding: Binding) -> Array:
     if binding.packing is None:
         return x
     dimensions = binding.packing.dimensions
+    x = x if x.dtype == binding.argument.dtype else as_rounded(x)
     x = strided(x, binding.index, tuple(axis for d in dimensions for axis in d.axes))
     if binding.part is not None:
         x = bf16_parts(x, binding.part + 1)[-1]
@@ -35,6 +36,11 @@ def pack(x: Array, binding: Binding) -> Array:
     # If all this comes to one contiguous slice, XLA would pass that in place.
     is_aligned = binding.index.offset * x.dtype.itemsize % ALIGNMENT == 0
     return x if is_aligned else lax.optimization_barrier(x)
+
+
+def as_rounded(x: Array) -> Array:
+    """For an array that is to be widened, or XLA would drop the conversion that made it fp8."""
+    return lax.optimization_barrier(x) if x.dtype in FP8 else x
 
 
 def in_bytes(x: Array) -> Array:

@@ -15,6 +15,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws import dtypes
 from xla_ws.hlo import build, decode, flow, frontend, walk
+from xla_ws.hlo.graph import VIEWS
 
 
 class _Scale(NamedTuple):
@@ -50,6 +51,8 @@ def _join(dot: ir.Operation) -> bool:
     if not all(places[1].keys() >= set(x.dimensions) for x in rhs_scales):
         return False
 
+    for side in (0, 1):
+        _keep_rounding(dot.operands[side])
     batch = [[d for n, d in enumerate(x) if n not in summed] for x in attributes.batch]
     pairs = zip(attributes.batch, attributes.contracted, strict=True)
     contracted = [[*(x[n] for n in summed), *within] for x, within in pairs]
@@ -61,6 +64,16 @@ def _join(dot: ir.Operation) -> bool:
         frontend.add(joined.owner.operation, frontend.inheritable([dot]))
         total.result.replace_all_uses_with(stablehlo.convert(total.result.type, joined))
     return True
+
+
+def _keep_rounding(operand: ir.Value) -> None:
+    """If no kernel takes the new dot, XLA would drop a conversion to fp8 with its widening."""
+    while decode.made_by(operand) in VIEWS:
+        operand = operand.owner.operands[0]
+    if decode.made_by(operand) == "to_fp8":
+        with ir.InsertionPoint.after(operand.owner), operand.owner.location:
+            barrier = stablehlo.OptimizationBarrierOp([operand])
+        operand.replace_all_uses_except(barrier.results[0], barrier.operation)
 
 
 def _size_in_bytes(value: ir.Value) -> ir.Attribute:
