@@ -197,6 +197,8 @@ ALL_OPS: dict[str, Op] = {
     "bf16_as_f16": Op("{0}.to(gl.bfloat16).to(gl.float16, bitcast=True).to(gl.float32)"),
     # A conversion to fp8 of a value that is clipped to its range.
     "saturate_to_fp8": Op("{0}.to({result})"),
+    # Zero in the rows that are past the last group of a ragged dot, and elsewhere the identity.
+    "in_group": Op("{0}"),
     # What a value loses when it is stored in 16 bits.
     "rounding_error": Op("difference({0}, {0}.to({stored}).to(gl.float32))", cost=3),
     # A dot of scaled operands times its unit. That is a power of two, so it can join any factor.

@@ -98,7 +98,7 @@ def _body(w, x, count, is_differentiated):
         large |= {quantized_steps.transposed: 1, quantized_steps.attention: 2}
         large[quantized_steps.by_partial_sums] = 2
         if w.is_ragged:
-            large[quantized_steps.ragged] = 8
+            large |= {quantized_steps.ragged: 8, quantized_steps.ragged_by_blocks: 8}
             del regions[_vmap]
     small = {steps.pointwise: 3, steps.view: 3, steps.reduction: 2, steps.normalization: 1}
     depth = len(w.scopes) - 1

@@ -175,6 +175,38 @@ def test_ragged_rows(dtype, is_dequantized):
     check_in_8_bits(layer, *x, w[0], w[1][0], order, sizes)
 
 
+@pytest.mark.parametrize("dtype", [E4M3, I8])
+@pytest.mark.parametrize("by_blocks", [False, True])
+def test_each_expert_has_scales_of_its_own_and_a_row_with_no_group_needs_none(dtype, by_blocks):
+    def layer(x, x_scale, w, w_scale, order, sizes):
+        x, x_scale = (jnp.take(y, order, 0) for y in (x, x_scale))  # Past the end, that is NaN.
+        x, w = ((q.astype(F32) * s).astype(BF16) for q, s in ((x, x_scale), (w, w_scale)))
+        return jnp.cos(lax.ragged_dot(x.reshape(-1, 256), w.reshape(4, 256, 256), sizes))
+
+    sizes, order = np.array([70, 0, 3, 120]), np.random.default_rng(0).integers(0, 90, 200)
+    order[sizes.sum() :] = 90
+    x = drawn(0, (90, 2, 128), dtype, 2 if by_blocks else (1, 2))
+    factors = jnp.arange(1, 5).reshape(4, 1, 1, 1, 1) / 50
+    w = normal(1, 4, 2, 128, 2, 128, dtype=F32) * factors
+    w = programs.quantized(w, dtype, (2, 4) if by_blocks else (1, 2))
+    (kernel,) = check_in_8_bits(layer, *x, *w, order, sizes)
+    assert ("scaled_dot" in kernel) == by_blocks
+
+
+def test_a_gate_of_experts_with_scales_by_blocks_compiles_without_spills():
+    def layer(x, x_scale, w, w_scale, sizes):
+        x, w = ((q.astype(F32) * s).astype(BF16) for q, s in ((x, x_scale), (w, w_scale)))
+        y = lax.ragged_dot(x.reshape(-1, 2048), w.reshape(8, 2048, -1), sizes)
+        return programs.in_blocks(jax.nn.silu(y[:, :1024]) * y[:, 1024:], E4M3)
+
+    x = spec(16384, 16, 128, dtype=E4M3), spec(16384, 16, 1, dtype=F32)
+    w = spec(8, 16, 128, 16, 128, dtype=E4M3), spec(8, 16, 1, 16, 1, dtype=F32)
+    bound = kernel_of(layer, *x, *w, spec(8, dtype=I32))
+    assert bound.spec.is_8_bit and bound.spec.block
+    binary = compiler.compile_kernel(bound.kernel)
+    assert (binary.spilled_bytes, binary.hazard) == (0, None)
+
+
 def test_f32_and_f16_results_of_dequantized_rows_keep_their_bits():
     x, w = drawn(0, (M, K), E4M3, 1), drawn(1, (K, N), E4M3, 0)
     for dtype in (F16, F32):

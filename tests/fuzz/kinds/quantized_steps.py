@@ -132,6 +132,23 @@ def ragged(w, x):
     return _with_epilogue(w, product)
 
 
+def ragged_by_blocks(w, x):
+    x, (left, right), groups = _rows(w, x), w.weighted(_PAIRS), w.pick(1, 3, 8)
+    x, block, blocks = w.let("x", f"{x}[:264]"), w.pick(64, 128), w.pick(1, 2, 3)
+    ends = w.input("ends", (groups,), "i32", Integers(0, x.shape[0] + 1, ascending=True))
+    sizes, depth = w.let("sizes", f"jnp.diff({ends}, prepend=0)"), blocks * block
+    x = w.let("x", f"{steps.project(w, x, depth)}.reshape(-1, {blocks}, {block})")
+    lhs = w.let("x", f"{_dequantized(w, *_quantized(w, x, left, -1))}.reshape(-1, {depth})")
+    columns = w.pick((1, 128), (2, 128), (72, 1))
+
+    def product():
+        weights = w.input("w", (groups, blocks, block, *columns), "f32", Normal(depth**-0.5))
+        rhs = _dequantized(w, *_quantized(w, weights, right, (2, 4)))
+        return w.let("y", f"lax.ragged_dot({lhs}, {rhs}.reshape({groups}, {depth}, -1), {sizes})")
+
+    return _with_epilogue(w, product)
+
+
 def attention(w, x):
     """Its probabilities may be quantized too."""
     x, dtype, head = _rows(w, x), w.pick("e4m3", "i8"), w.pick(16, 64)

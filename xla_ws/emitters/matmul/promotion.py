@@ -93,7 +93,7 @@ class Promotion:
         """Takes this step's scales, and starts to load the next one's."""
         following = call("gl.minimum({0}, {1})", step + 1, self._phase.steps(self._p) - 1)
         arrived = (
-            Let(scale, pointwise.widened(_next(scale), load.dtype))
+            Let(scale, self._tile.in_group(pointwise.widened(_next(scale), load.dtype)))
             for (load, _), scale in self._scales.items()
         )
         return *arrived, *self._loads(following)

@@ -25,7 +25,16 @@ from xla_ws.emitters.parts.placement import Placement
 from xla_ws.emitters.parts.tile import Tile
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Index
-from xla_ws.fusion.ir.instructions import Constant, Dot, Id, Iota, Load, LocalMax, Operation
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Dot,
+    Id,
+    Iota,
+    Load,
+    LocalMax,
+    Operation,
+    Pointwise,
+)
 from xla_ws.hlo.locations import UNKNOWN, Source
 
 SUBTILE = Var("subtile")
@@ -181,6 +190,8 @@ class Evaluator:
         args = [self._values[arg] for arg in instruction.args]
         if isinstance(instruction, LocalMax):
             return row_maximum(*args)
+        if isinstance(instruction, Pointwise) and instruction.op == "in_group":
+            return self.tile.in_group(*args)
         return pointwise.applied(self.expression, i, args)
 
     def _by_tma(self, load: Load) -> Read | None:

@@ -47,6 +47,14 @@ class Tile:
     """The position along each axis that is not cut into tiles, such as a batch or a head."""
     rows: Side
     columns: Side
+    has_group: Value | None = None
+    """Whether its rows belong to a group, if they are ragged."""
+
+    def in_group(self, value: Value) -> Value:
+        """Zero if its rows have no group."""
+        if self.has_group is None:
+            return value
+        return call("gl.where({0}, {1}, 0.0)", self.has_group, value)
 
     @property
     def positions(self) -> Positions:

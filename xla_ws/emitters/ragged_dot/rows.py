@@ -92,7 +92,8 @@ class RaggedRows(TileScheduler):
     def tile(self, named: Naming) -> Tile:
         tile = super().tile(named)
         rows = dataclasses.replace(tile.rows, end=named(_ENTRY.end))
-        return dataclasses.replace(tile, rows=rows)
+        has_group = call("{0} < {1}", named(_SLOT) * self._counts.n, _TILES_IN_GROUPS)
+        return dataclasses.replace(tile, rows=rows, has_group=has_group)
 
     def recorded(self, named: Naming) -> Tile:
         """Each slot counts as a matrix of its own."""

@@ -25,6 +25,8 @@ class QuantizedExtractor(Extractor):
             value = self.builder.add(Pointwise("convert", (value,), dtypes.F32))
         for op, factor in self._in_safe_order(scales):
             value = self.builder.apply(op, value, factor)
+        if scales and dot.groups:  # The scales of a row that is only padding may be NaN.
+            value = self.builder.apply("in_group", value)
         if self.builder[value].dtype == node.dtype:
             return value
         return self.builder.add(Pointwise("convert", (value,), node.dtype, source=node.locate()))
@@ -60,7 +62,7 @@ class QuantizedExtractor(Extractor):
                     scale = _behind_views(step.scale, position)
                     if set(scale[1].axes).isdisjoint(over):
                         of_sums.append((step.node.op, scale))
-                    elif step.node.op == "multiply" and groups is None:
+                    elif step.node.op == "multiply":
                         of_blocks.append(self._load(*scale))
                     else:
                         raise Inexpressible
