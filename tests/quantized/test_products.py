@@ -190,7 +190,7 @@ def test_each_expert_has_scales_of_its_own_and_a_row_with_no_group_needs_none(dt
     w = normal(1, 4, 2, 128, 2, 128, dtype=F32) * factors
     w = programs.quantized(w, dtype, (2, 4) if by_blocks else (1, 2))
     (kernel,) = check_in_8_bits(layer, *x, *w, order, sizes)
-    assert ("scaled_dot" in kernel) == by_blocks
+    assert ("in_group" in kernel) != by_blocks  # Scales by blocks are inside the dot.
 
 
 def test_a_gate_of_experts_with_scales_by_blocks_compiles_without_spills():

@@ -123,8 +123,7 @@ def _term(instruction: Instruction, args: list[str], inputs: _Names) -> str:
         case Constant(literal=literal, dtype=dtype):
             return f"{float(literal):.6g}" if dtypes.is_float(dtype) else literal
         case Dot(lhs=lhs, rhs=rhs, groups=Groups(sizes=sizes), scales=scales):
-            name = "ragged_scaled_dot" if scales else "ragged_dot"
-            return f"{name}({', '.join(inputs[x] for x in (lhs, rhs, sizes, *scales))})"
+            return f"ragged_dot({', '.join(inputs[x] for x in (lhs, rhs, sizes, *scales))})"
         case Dot(lhs=lhs, rhs=rhs, scales=scales) if scales:
             return f"scaled_dot({', '.join(inputs[x] for x in (lhs, rhs, *scales))})"
         case Dot(lhs=lhs, rhs=rhs):
