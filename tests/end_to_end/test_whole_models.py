@@ -35,6 +35,8 @@ def drawn(path, like, rng):
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "gemma", "vit", "mixture"])
 def test_a_training_step_meets_the_contract(name):
+    if name == "gemma":  # NNX imports private parts of JAX, so it can lag behind a release.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     module = importlib.import_module(f"xla_ws.bench.models.{name}")
     config = dataclasses.replace(module.SIZES["tiny"], **SMALLER.get(name, {}))
     rng = np.random.default_rng(0)

@@ -30,7 +30,8 @@ AROUND = {
 }
 
 passes_constants = pytest.mark.skipif(
-    not jax.config.jax_use_simplified_jaxpr_constants, reason="this JAX embeds every constant"
+    not getattr(jax.config, "jax_use_simplified_jaxpr_constants", True),
+    reason="this JAX embeds every constant",
 )
 
 

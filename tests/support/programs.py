@@ -13,7 +13,7 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
+import pytest
 from jax import Array
 
 from xla_ws.bench.workloads.layers import LOSS, MLP, STACKS, linen_params
@@ -95,7 +95,10 @@ def linen_dropout(d: Dims, r: Draw) -> Program:
 
 @program
 def nnx_mha(d: Dims, r: Draw) -> Program:
-    def make() -> nnx.Module:
+    # NNX imports private parts of JAX, so it can lag behind the newest release.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def make():
         return nnx.MultiHeadAttention(d.heads, d.model, dtype=BF16, decode=False, rngs=nnx.Rngs(0))
 
     graph, state = nnx.split(nnx.eval_shape(make))

@@ -215,6 +215,8 @@ class Extractor:
         if not self._may_recompute or is_cancellation_sensitive(root):
             return False
         tree, slots, loaded_bytes = self._computation_of(root)
+        if slots > _RECOMPUTE_BUDGET:
+            tree, slots, loaded_bytes = self._computation_of(root, least_size=root.size)
         is_private = all(user in self._region for user in root.users)
         saved_bytes = 2 * root.bytes if is_private else root.bytes
         if slots > _RECOMPUTE_BUDGET or loaded_bytes > saved_bytes or self._could_disagree(tree):
@@ -222,11 +224,12 @@ class Extractor:
         self._recomputed |= tree
         return True
 
-    def _computation_of(self, root: Node) -> tuple[set[Node], int, int]:
+    def _computation_of(self, root: Node, least_size: int = 0) -> tuple[set[Node], int, int]:
         """The nodes that `root` is made of, their issue slots, and the bytes that they load.
 
         It stops once it is over the budget. A row or a column that goes into a whole tile's value
-        costs next to nothing, so it is left out here and judged by itself.
+        costs next to nothing, so it is left out here and judged by itself. A value of under
+        `least_size` elements is taken to be loaded, whatever it is made of.
         """
         tree: set[Node] = set()
         pending = [root]
@@ -235,7 +238,7 @@ class Extractor:
             node = pending.pop()
             if node in tree or (self._is_large(root) and not self._is_large(node)):
                 continue
-            if is_cancellation_sensitive(node):
+            if is_cancellation_sensitive(node) or (node.is_pointwise and node.size < least_size):
                 loaded_bytes += node.bytes
                 continue
             tree.add(node)

@@ -27,10 +27,20 @@ _ROUNDED = "xla_ws.rounded"
 
 
 def is_a_checkpoint(op: ir.Operation) -> bool:
-    """Only its name tells it from the user's own barrier, which may be there to hide a constant."""
+    """Only names tell it from the user's own barrier, which may be there to hide a constant.
+
+    JAX 0.12 names both alike, but a checkpoint's is where values enter its scope.
+    """
     if op.name != "stablehlo.optimization_barrier" or len(op.operands) < 2 or frontend.pin(op):
         return False
-    return not any(x.endswith("optimization_barrier") for x in locations.names(op.location))
+    if not any(x.endswith("optimization_barrier") for x in locations.names(op.location)):
+        return True
+    users, depth = (use.owner for y in op.results for use in y.uses), _checkpoints_around(op)
+    return any(_checkpoints_around(x) > depth for x in users)
+
+
+def _checkpoints_around(op: ir.Operation) -> int:
+    return sum(x.split("/").count("checkpoint") for x in locations.names(op.location))
 
 
 def checkpoints(block: ir.Block) -> list[ir.Operation]:
