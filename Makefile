@@ -17,7 +17,9 @@ SPELLINGS := \
 	$(call tests,attention_forms)::test_every_dot_fuses_and_no_scores_reach_memory \
 	$(addprefix $(call tests,cross_entropy)::test_, \
 		each_program_meets_the_contract each_spelling_and_its_gradient_meet_the_contract) \
-	$(call tests,regions)::test_no_scores_are_left_and_the_gradient_meets_the_contract
+	$(addprefix $(call tests,regions)::test_, \
+		no_scores_are_left_and_the_gradient_meets_the_contract \
+		a_barrier_of_the_users_own_keeps_its_constant)
 
 # The tests that simulate few kernels, and compile almost none.
 FAST := tests/fusion tests/emitters tests/simulator tests/targets tests/selection tests/configs \

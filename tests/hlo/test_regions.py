@@ -198,10 +198,11 @@ def test_what_a_checkpoint_with_no_barrier_recomputes_is_not_saved():
     assert not any(kind.endswith("f32") for kind in carried(text))
 
 
-def test_a_barrier_of_the_users_own_keeps_its_constant():
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpointed"])
+def test_a_barrier_of_the_users_own_keeps_its_constant(wrap):
     def fn(x, t):
-        t, large = lax.optimization_barrier((t, jnp.float32(1.5 * 2**23)))
-        return jnp.tanh(x @ x), (t + large) - large
+        hidden = lax.optimization_barrier((t, jnp.float32(1.5 * 2**23)))
+        return wrap(lambda t, large: (jnp.tanh(x @ x), (t + large) - large))(*hidden)
 
     (_, rounded), report = fused(fn, normal(0, 64, 64), jnp.array([0.3, 1.7, -5.6]))
     assert (len(report["fusions"]), rounded.tolist()) == (1, [0, 2, -6])

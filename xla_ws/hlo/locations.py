@@ -82,6 +82,12 @@ def names(location: ir.Location) -> Iterator[str]:
     return (part.name_str for part in _parts(location) if isinstance(part, ir.NameLoc))
 
 
+def repeats_its_frame(location: ir.Location) -> bool:
+    """Whether the innermost frame, by line and column, is also one of its own callers."""
+    frames = [part.attr for part in _parts(location) if isinstance(part, ir.FileLineColLoc)]
+    return bool(frames) and frames[0] in frames[1:]
+
+
 def _scope(stack: str) -> str | None:
     """`jit(step)/transpose(jvp(model))/dense/dot_general` gives `model/dense`."""
     changes = 1

@@ -27,14 +27,17 @@ _ROUNDED = "xla_ws.rounded"
 
 
 def is_a_checkpoint(op: ir.Operation) -> bool:
-    """Only names tell it from the user's own barrier, which may be there to hide a constant.
+    """Only its location tells it from the user's own barrier, which may hide a constant.
 
-    JAX 0.12 names both alike, but a checkpoint's is where values enter its scope.
+    JAX 0.12 names both alike. But it lowers a checkpoint's barrier as a call from the checkpoint's
+    own frame, and the values go from there into the checkpoint's scope.
     """
     if op.name != "stablehlo.optimization_barrier" or len(op.operands) < 2 or frontend.pin(op):
         return False
     if not any(x.endswith("optimization_barrier") for x in locations.names(op.location)):
         return True
+    if not locations.repeats_its_frame(op.location):
+        return False
     users, depth = (use.owner for y in op.results for use in y.uses), _checkpoints_around(op)
     return any(_checkpoints_around(x) > depth for x in users)
 
