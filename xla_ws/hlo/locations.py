@@ -82,10 +82,11 @@ def names(location: ir.Location) -> Iterator[str]:
     return (part.name_str for part in _parts(location) if isinstance(part, ir.NameLoc))
 
 
-def repeats_its_frame(location: ir.Location) -> bool:
-    """Whether the innermost frame, by line and column, is also one of its own callers."""
-    frames = [part.attr for part in _parts(location) if isinstance(part, ir.FileLineColLoc)]
-    return bool(frames) and frames[0] in frames[1:]
+def has_its_own_frame(location: ir.Location) -> bool:
+    """An operation that one of JAX's lowering rules adds has none, or repeats its caller's."""
+    named = next((part for part in _parts(location) if isinstance(part, ir.NameLoc)), location)
+    frames = [part.attr for part in _parts(named) if isinstance(part, ir.FileLineColLoc)]
+    return bool(frames) and frames[0] not in frames[1:]
 
 
 def _scope(stack: str) -> str | None:

@@ -29,17 +29,18 @@ _ROUNDED = "xla_ws.rounded"
 def is_a_checkpoint(op: ir.Operation) -> bool:
     """Only its location tells it from the user's own barrier, which may hide a constant.
 
-    JAX 0.12 names both alike. But it lowers a checkpoint's barrier as a call from the checkpoint's
-    own frame, and the values go from there into the checkpoint's scope.
+    JAX 0.12 names both alike. But no line calls for a checkpoint's barrier, and its values go into
+    the checkpoint's scope. If what reads them has no lines either, tracebacks are off.
     """
     if op.name != "stablehlo.optimization_barrier" or len(op.operands) < 2 or frontend.pin(op):
         return False
     if not any(x.endswith("optimization_barrier") for x in locations.names(op.location)):
         return True
-    if not locations.repeats_its_frame(op.location):
+    if locations.has_its_own_frame(op.location):
         return False
     users, depth = (use.owner for y in op.results for use in y.uses), _checkpoints_around(op)
-    return any(_checkpoints_around(x) > depth for x in users)
+    inside = (x for x in users if _checkpoints_around(x) > depth)
+    return any(locations.user_source(x.location) != locations.UNKNOWN for x in inside)
 
 
 def _checkpoints_around(op: ir.Operation) -> int:
