@@ -1,6 +1,5 @@
 """Attention with shared biases, statistics, several dots, updated masks and branches."""
 
-import functools
 import json
 
 import jax
@@ -10,8 +9,7 @@ import pytest
 from jax.sharding import Mesh
 
 import xla_ws
-from tests.fuzz import campaign
-from tests.fuzz.generator import generate
+from tests.fuzz.brief import check_seeds
 from tests.support import attention_forms as forms
 from tests.support.harness import (
     BF16,
@@ -139,7 +137,4 @@ def test_a_scatter_that_is_summed_across_devices_is_not_spread():
 
 
 def test_random_programs_meet_the_contract():
-    attempt = functools.partial(campaign.attempt, attention=True)
-    for outcome in campaign.outcomes([1], workers=1, limit=300, task=attempt):
-        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, attention=True)}"
-        assert "attention" in outcome.kinds
+    assert "attention" in check_seeds([1], attention=True)

@@ -27,16 +27,7 @@ _GRADIENT_SCALES = 1, 2**-6, 2**-11
 """Small gradients test the range of f16."""
 
 
-def generate(
-    seed,
-    f32=False,
-    experts=False,
-    generation=False,
-    losses=False,
-    attention=False,
-    norms=False,
-    quantized=False,
-):
+def generate(seed, f32=False, **style):
     """With `f32`, the program computes in f32 or has f32 weights, and its data has f32's range.
 
     With `experts` it has ragged dots, and no NaN, since XLA spreads one to every group. With
@@ -44,9 +35,9 @@ def generate(
     are heads, and with `attention` they are in the rarer forms of that. With `norms`, norms and
     residuals lie between its dots. With `quantized`, its dots are in 8 bits and it has no gradient.
     """
-    w = Writer(seed, f32, experts, generation, losses, attention, norms, quantized)
-    is_differentiated = w.chance(0.1 if generation else 0.5) and not quantized
-    tokens = (generation_steps if generation else softmaxes).tokens(w)
+    w = Writer(seed, f32, **style)
+    is_differentiated = w.chance(0.1 if w.generates else 0.5) and not w.quantizes
+    tokens = (generation_steps if w.generates else softmaxes).tokens(w)
     last = _body(w, w.share(tokens), w.weighted({1: 6, 2: 3, 3: 1}), is_differentiated)
     others = [x for x in w.scopes[0].shared if x != last and x not in w.inputs]
     outputs = [last, *(x for x in dict.fromkeys(others) if w.chance(0.3))]
@@ -71,7 +62,7 @@ def generate(
     poison = {x: w.pick(np.nan, np.inf, -np.inf) for x in poisoned if not w.is_ragged}
     options = {"warp_specialize": w.chance(0.85), "deterministic": w.chance(0.2)}
     # Then XLA has some of what would be planned together. It may drop conversions to fp8 there.
-    if w.chance(0.15) and not quantized:
+    if w.chance(0.15) and not w.quantizes:
         options["kinds"] = w.shuffled(tuple(KINDS))[: w.pick(1, 2)]
     source, sms = "\n".join(w.scopes[0].lines), w.pick(1, 3, 132)
     return Program(seed, source, inputs, poison, options, sms, w.is_f32)

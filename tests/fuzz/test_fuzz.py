@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.fuzz import campaign
+from tests.fuzz.brief import check_seeds
 from tests.fuzz.generator import generate
 from tests.fuzz.oracle import Allowance, Output, Trial, Violation
 from tests.fuzz.program import Normal, Program, Value
@@ -39,51 +40,33 @@ FAULTS = {
 
 
 def test_random_programs_meet_the_contract():
-    kinds = set()
-    for outcome in campaign.outcomes(range(4), workers=1, limit=300):
-        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed)}"
-        kinds |= outcome.kinds
+    kinds = check_seeds(range(4))
     assert kinds == {"matmul", "attention", "attention_backward", "cross_entropy"}
 
 
 def test_random_f32_programs_meet_the_contract():
-    kinds, attempt = set(), functools.partial(campaign.attempt, f32=True)
-    for outcome in campaign.outcomes([0, 9, 10], workers=1, limit=300, task=attempt):
-        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, f32=True)}"
-        kinds |= outcome.kinds
+    kinds = check_seeds([0, 9, 10], f32=True)
     assert kinds >= {"matmul", "attention", "attention_backward"}
 
 
 @pytest.mark.parametrize("f32", [False, True])
 def test_random_programs_with_experts_meet_the_contract(f32):
-    kinds, attempt = set(), functools.partial(campaign.attempt, f32=f32, experts=True)
-    for outcome in campaign.outcomes(range(3), workers=1, limit=300, task=attempt):
-        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, f32, True)}"
-        kinds |= outcome.kinds
+    kinds = check_seeds(range(3), f32=f32, experts=True)
     assert "ragged_dot" in kinds
 
 
 def test_random_programs_that_generate_meet_the_contract():
-    kinds, attempt = set(), functools.partial(campaign.attempt, generation=True)
-    for outcome in campaign.outcomes(range(8), workers=1, limit=300, task=attempt):
-        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, generation=True)}"
-        kinds |= outcome.kinds
+    kinds = check_seeds(range(8), generation=True)
     assert kinds >= {"skinny_matmul", "attention"}
 
 
 def test_random_programs_with_norms_meet_the_contract():
-    kinds, attempt = set(), functools.partial(campaign.attempt, norms=True)
-    for outcome in campaign.outcomes([0, 1, 173], workers=1, limit=300, task=attempt):
-        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, norms=True)}"
-        kinds |= outcome.kinds
+    kinds = check_seeds([0, 1, 173], norms=True)
     assert "rowwise" in kinds
 
 
 def test_random_programs_in_8_bits_meet_the_contract():
-    kinds, attempt = set(), functools.partial(campaign.attempt, quantized=True)
-    for outcome in campaign.outcomes(range(4), workers=1, limit=300, task=attempt):
-        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, quantized=True)}"
-        kinds |= outcome.kinds
+    kinds = check_seeds(range(4), quantized=True)
     assert kinds >= {"matmul", "ragged_dot"}
 
 

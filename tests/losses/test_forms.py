@@ -11,8 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import xla_ws
-from tests.fuzz import campaign
-from tests.fuzz.generator import generate
+from tests.fuzz.brief import check_seeds
 from tests.losses import programs
 from tests.losses.programs import kinds, low_rank, padded_labels, projection, training
 from tests.support import losses, meshes
@@ -192,9 +191,7 @@ def test_if_the_times_tie_the_memory_decides(tokens, expected, monkeypatch):
 
 
 def test_random_losses_meet_the_contract():
-    attempt = functools.partial(campaign.attempt, losses=True)
-    for outcome in campaign.outcomes([1], workers=1, limit=300, task=attempt):
-        assert not outcome.failure, f"{outcome.failure}\n{generate(outcome.seed, losses=True)}"
+    check_seeds([1], losses=True)
 
 
 def with_an_accuracy(x, w, labels):
