@@ -95,9 +95,7 @@ def of_input(index: Index, dtype: DType, wanted: DType, rows: Axes, columns: Axe
         return placement
     transposed = any(index.stride(axis) == 1 for axis in rows)
     major, minor = (columns, rows) if transposed else (rows, columns)
-    is_long = extent(minor) * wanted.itemsize >= _LONG_ROW
-    unit = (CACHE_LINE if is_long else ALIGNMENT) // wanted.itemsize
-    dimensions = _row_major(_others(index, rows, columns), major, minor, unit)
+    dimensions = _row_major(_others(index, rows, columns), major, minor, _pitch_unit(minor, wanted))
     return Placement(dimensions, transposed, packed=True)
 
 
@@ -106,11 +104,14 @@ def of_k_major(load: Load, lines: Axes, k: Axes) -> Placement:
     placement = in_place(load.index, load.dtype, lines, k)
     if placement and not placement.transposed:
         return placement
-    unit = (
-        CACHE_LINE if extent(k) * load.dtype.itemsize >= _LONG_ROW else ALIGNMENT
-    ) // load.dtype.itemsize
-    dimensions = _row_major(_others(load.index, lines, k), lines, k, unit)
+    dimensions = _row_major(_others(load.index, lines, k), lines, k, _pitch_unit(k, load.dtype))
     return Placement(dimensions, transposed=False, packed=True)
+
+
+def _pitch_unit(row: Axes, dtype: DType) -> int:
+    """A copy's rows are padded to a multiple of this many elements."""
+    is_long = extent(row) * dtype.itemsize >= _LONG_ROW
+    return (CACHE_LINE if is_long else ALIGNMENT) // dtype.itemsize
 
 
 def of_operand(load: Load, wanted: DType, rows: Axes, columns: Axes) -> Placement:

@@ -26,7 +26,7 @@ def check(dot: Node) -> None:
         )
     if is_empty(dot):
         raise Refusal("empty", "it is empty")
-    if (quantized.is_direct(dot) or dot.dtype == dtypes.I32) and quantized.operands(dot):
+    if quantized.is_direct_or_integer(dot) and quantized.operands(dot):
         return
     if any(x.dtype not in _MULTIPLIED for x in (*dot.factors, dot)):
         raise Refusal(*_wrong_type(dot))

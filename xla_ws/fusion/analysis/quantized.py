@@ -74,6 +74,11 @@ def is_direct(dot: Node) -> bool:
     return all(x.dtype in dtypes.EIGHT_BITS for x in dot.factors)
 
 
+def is_direct_or_integer(dot: Node) -> bool:
+    """Whether its types as written are none that a 16-bit MMA has."""
+    return is_direct(dot) or dot.dtype == dtypes.I32
+
+
 def is_multiplied(node: Node) -> bool:
     """Whether it is in int8, and is dequantized for a dot that could read it as it is."""
     if node.dtype != dtypes.I8:

@@ -34,7 +34,7 @@ def operand_type(dot: Node, options: Options) -> DType:
     dot_nodes.check(dot)
     if applies(dot, options):
         return F16
-    if quantized.is_direct(dot) or dot.dtype == I32:
+    if quantized.is_direct_or_integer(dot):
         return widened_type(dot)
     attributes: DotAttributes = dot.attributes["dot"]
     stored = dot_nodes.stored_types(dot)

@@ -74,8 +74,14 @@ def _in_8_bits(gemm: Gemm, dot: Node) -> Gemm:
     is_promoted = (
         dot.factors[0].dtype in FP8 and dot.attributes["dot"].precision != Precision.DEFAULT
     )
-    gemm = replace(gemm, bytes=total, is_wide=False, transposed_bytes=transposed)
-    return replace(gemm, is_8_bit=True, is_promoted=is_promoted)
+    return replace(
+        gemm,
+        bytes=total,
+        is_wide=False,
+        is_8_bit=True,
+        is_promoted=is_promoted,
+        transposed_bytes=transposed,
+    )
 
 
 def _contiguous(operand: Node) -> int:
@@ -127,6 +133,13 @@ def baseline_of(
     """It takes the `inputs` to be in memory. `copies.py` accounts for those that are not."""
     baseline = _from_its_operands(expression, grown, fused, inputs, outputs)
     baseline = _with_quantizing_passes(baseline, expression, fused, outputs)
+    return _with_dequantized_operands(baseline, expression, fused)
+
+
+def _with_dequantized_operands(
+    baseline: XlaBaseline, expression: Expression, fused: Sequence[Node]
+) -> XlaBaseline:
+    """XLA may find their 8 bits again. Otherwise it writes them out wide."""
     if partial_bytes := sum(dot.attributes["dot"].partial_bytes for dot in fused):
         traffic = baseline.epilogue_bytes + 2 * partial_bytes
         gemms = tuple(map(_in_8_bits, baseline.gemms, fused))

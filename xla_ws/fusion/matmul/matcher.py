@@ -69,7 +69,7 @@ class MatmulMatcher(Matcher):
             yield from self._candidates_in(narrow, dot, context)
         elif dot.dtype == I32:
             raise Refusal("element-type", "it sums ragged groups of int8, which no kernel does")
-        if narrow is None or not (quantized.is_direct(dot) or dot.dtype == I32):
+        if narrow is None or not quantized.is_direct_or_integer(dot):
             yield from self._candidates_in(scaled.operand_type(dot, context.options), dot, context)
 
     def _candidates_in(self, dtype: DType, dot: Node, context: Context) -> Iterator[Fusion]:

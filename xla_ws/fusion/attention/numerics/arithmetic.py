@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 
-from xla_ws.dtypes import BF16, F16, F32, HALVES, I32, DType
+from xla_ws.dtypes import BF16, F16, F32, HALVES, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes, quantized, scaled
 from xla_ws.fusion.ir.indexing import extent
@@ -85,7 +85,7 @@ def has_f16(dot: Node) -> bool:
 
 def _own_type(dot: Node) -> DType | None:
     """The 16-bit type in which XLA multiplies it, if there is one."""
-    if quantized.is_direct(dot) or dot.dtype == I32:
+    if quantized.is_direct_or_integer(dot):
         return scaled.widened_type(dot)
     rounds_to: DType | None = dot.attributes["dot"].rounds_to
     stored, *others = dot_nodes.stored_types(dot)
