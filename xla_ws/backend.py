@@ -132,7 +132,7 @@ def _rewrite_under(options: Options) -> Rewrite:
 
 def rewrite(options: Options, lowering: Lowering) -> Any:
     """The module that XLA is to compile."""
-    if lowering.for_export or not _is_worth_reading(lowering.module):
+    if lowering.for_export or not walk.all_dots(lowering.module):
         return lowering.module
     if (card := _card_for(options, lowering)) is None:
         return lowering.module
@@ -167,11 +167,6 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
     for listener in _listeners.copy():
         listener(report)
     return module
-
-
-def _is_worth_reading(module: Any) -> bool:
-    """Only dots fuse. Convolutions matter to a report, if anyone collects one."""
-    return bool(walk.all_dots(module) or (_listeners and walk.convolutions(module)))
 
 
 def _tune(options: Options, card: Card, lowering: Lowering) -> None:

@@ -45,7 +45,6 @@ class ModuleRewriter:
             for group in (x for x in groups if x.is_configurable):
                 proposed += zip(group.fusions, group.annotations, strict=True)
         self._left_to_xla = {skipped.dot for skipped in self._skipped}
-        self._convolutions = tuple(self.module.convolutions())
         anchors = [(graph, x) for graph in self.module.graphs for x in graph.nodes if x.is_dot]
         anchors += [(group.graph, group.anchor) for group in self._accepted]
         self._settings = {
@@ -122,7 +121,6 @@ class ModuleRewriter:
             self._card,
             tuple(fused),
             tuple(self._skipped),
-            self._convolutions,
             self._settings,
             self._readings,
         )

@@ -15,7 +15,7 @@ from xla_ws.bench.reference import Widening
 from xla_ws.fusion.attention.masks import FAR
 from xla_ws.options import Options
 
-DOTS = "dot_general", "ragged_dot_general"
+DOTS = "dot_general", "ragged_dot_general", "conv_general_dilated"
 _jit_as_written = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 

@@ -126,6 +126,9 @@ def _term(instruction: Instruction, args: list[str], inputs: _Names) -> str:
             return f"ragged_dot({', '.join(inputs[x] for x in (lhs, rhs, sizes, *scales))})"
         case Dot(lhs=lhs, rhs=rhs, scales=scales) if scales:
             return f"scaled_dot({', '.join(inputs[x] for x in (lhs, rhs, *scales))})"
+        case Dot(lhs=lhs, rhs=rhs) if lhs.patches or rhs.patches:
+            image, kernel = (lhs, rhs) if lhs.patches else (rhs, lhs)
+            return f"conv({inputs[image]}, {inputs[kernel]})"
         case Dot(lhs=lhs, rhs=rhs):
             return f"({inputs[lhs]} @ {inputs[rhs]})"
         case ChainedDot(values=values):

@@ -10,8 +10,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import chlo, stablehlo
 
 from xla_ws import dtypes
-from xla_ws.hlo import frontend, walk
-from xla_ws.hlo.graph import RAGGED_DOT, DotAttributes, Node, Precision, Ragged
+from xla_ws.hlo import convolutions, frontend, walk
+from xla_ws.hlo.graph import CONVOLUTION, RAGGED_DOT, DotAttributes, Node, Precision, Ragged
 from xla_ws.pointwise import OPS
 
 type Meaning = tuple[str, dict[str, Any]]
@@ -71,6 +71,8 @@ def meaning(op: ir.Operation, types: list[dtypes.DType]) -> Meaning | None:
         return "dot", {"dot": dot_attributes(op)}
     if op.name == walk.CHLO_RAGGED_DOT:
         return RAGGED_DOT, {"dot": ragged_dot_attributes(op)}
+    if op.name in walk.CONVOLUTIONS:
+        return CONVOLUTION, {"dot": convolution_attributes(op)}
     if len(op.attributes) and (frontend.pin(op) or "result_accuracy" in op.attributes):
         return None
     if not _IRREGULAR.isdisjoint(types):
@@ -174,6 +176,8 @@ def opaque_attributes(op: ir.Operation, dtype: dtypes.DType) -> dict[str, Any]:
     """What is known of an opaque node. A constant that NumPy can read has a way to its bytes."""
     if takes_rows(op):
         return {"takes_rows": True}
+    if op.name == "stablehlo.reverse":
+        return {"reverses": _ints(op, "dimensions")}
     if op.name != "stablehlo.constant" or dtype in (UNHANDLED, dtypes.BF16, *dtypes.STORAGE_ONLY):
         return {}
     value = op.attributes["value"]
@@ -207,6 +211,16 @@ def ragged_dot_attributes(op: ir.Operation) -> DotAttributes:
         None,
         frontend.pin(op),
         Ragged(dimension, groups[0] if groups else None),
+    )
+
+
+def convolution_attributes(op: ir.Operation) -> DotAttributes:
+    convolution = convolutions.decoded(op)
+    lhs, rhs = zip(
+        *((x.input, x.kernel) for x in convolution.spatial), convolution.channels, strict=True
+    )
+    return DotAttributes(
+        ((), ()), (lhs, rhs), _precision(op), None, frontend.pin(op), convolution=convolution
     )
 
 

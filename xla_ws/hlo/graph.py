@@ -20,7 +20,8 @@ VIEWS = frozenset({"reshape", "transpose", "slice", "broadcast"})
 JOINS = frozenset({"concatenate", "pad"})
 TRANSFERS = frozenset({"reshard", "all_reduce"})
 RAGGED_DOT = "ragged dot"
-DOTS = frozenset({"dot", RAGGED_DOT})
+CONVOLUTION = "convolution"
+DOTS = frozenset({"dot", RAGGED_DOT, CONVOLUTION})
 _KNOWN = frozenset({*OPS, *VIEWS, *JOINS, *DOTS, "reduce", "iota", "constant", "widen"})
 
 
@@ -48,6 +49,39 @@ class Ragged:
 
 
 @dataclass(frozen=True)
+class Spatial:
+    """A dimension along which a convolution's kernel slides.
+
+    The result's position `o` and the kernel's tap `t` meet the input's element `i` where
+    `i * input_dilation == o * stride + t * kernel_dilation - padding`.
+    """
+
+    input: int
+    kernel: int
+    result: int
+    stride: int
+    padding: int
+    input_dilation: int
+    kernel_dilation: int
+    is_reversed: bool
+    """Whether the taps count from the kernel's end."""
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Each pair holds a dimension of one operand, and then the result's that runs along it."""
+
+    batch: tuple[int, int]
+    features: tuple[int, int]
+    channels: tuple[int, int]
+    """The input's and the kernel's dimension that are summed."""
+    spatial: tuple[Spatial, ...]
+    groups: int
+    is_dynamic: bool
+    """Whether its padding arrives at run time."""
+
+
+@dataclass(frozen=True)
 class DotAttributes:
     """The attributes of a dot. Each pair holds the left operand's dimensions, then the right's."""
 
@@ -61,6 +95,7 @@ class DotAttributes:
     ragged: Ragged | None = None
     partial_bytes: int = 0
     """As the program writes it, the dot gives a partial sum for each block, of this size in all."""
+    convolution: Convolution | None = None
 
 
 @dataclass(frozen=True)
@@ -102,12 +137,13 @@ class Node:
       A dot may have an `obstacle`, the reason why its sharding leaves it to XLA, and the
       names of its `types`, if no kernel handles one of them;
     - `ragged dot`, which is like a `dot`, and has the sizes of its groups as a third operand;
+    - `convolution`, which is like a `dot` of its input's patches with its kernel;
     - a transfer between devices: `reshard`, or the `all_reduce` of a `dot` or a `reduce`;
     - `input` for a value from outside the block, and `result` for one of an operation's several;
     - any other operation's full name, such as `stablehlo.sort`. Its operands include the values
       that its regions capture. A dense constant may have `elements`, a function for its bytes,
       and a gather of whole rows has `takes_rows`. One that `reads` or `writes` a part of its first
-      operand has an `Indexing` under that name.
+      operand has an `Indexing` under that name. A reversal has the dimensions that it `reverses`.
     """
 
     op: str
@@ -143,7 +179,7 @@ class Node:
 
     @property
     def is_dot(self) -> bool:
-        """Whether it is a dense or a ragged one."""
+        """Whether it is a dense one, a ragged one or a convolution."""
         return self.op in DOTS
 
     @property

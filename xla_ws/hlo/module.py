@@ -105,10 +105,6 @@ class Module:
         with self._context:
             return self._census.occurrence(self._operation(graph, dot))
 
-    def convolutions(self) -> list[census.Convolution]:
-        with self._context:
-            return self._census.convolutions()
-
     def attribute(self, graph: Graph, name: str, dot: Node) -> Any:
         """One of the `annotations` on a dot."""
         return annotations.read(self._operation(graph, dot), name)

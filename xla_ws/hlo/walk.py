@@ -8,7 +8,8 @@ from xla_ws import jax_internals
 
 DOTS = "stablehlo.dot_general", "stablehlo.dot"
 CHLO_RAGGED_DOT = "chlo.ragged_dot"
-ALL_DOTS = *DOTS, CHLO_RAGGED_DOT
+CONVOLUTIONS = "stablehlo.convolution", "stablehlo.dynamic_conv"
+ALL_DOTS = *DOTS, CHLO_RAGGED_DOT, *CONVOLUTIONS
 _EFFECTS = {"func.call", *(f"stablehlo.{name}" for name in ("infeed", "outfeed", "send", "recv"))}
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 
@@ -18,12 +19,8 @@ def dots(module: ir.Module) -> list[ir.Operation]:
 
 
 def all_dots(module: ir.Module) -> list[ir.Operation]:
-    """The dense and the ragged ones."""
+    """The dense ones, the ragged ones and the convolutions."""
     return jax_internals.operations_named(module, *ALL_DOTS)
-
-
-def convolutions(module: ir.Module) -> list[ir.Operation]:
-    return jax_internals.operations_named(module, "stablehlo.convolution", "stablehlo.dynamic_conv")
 
 
 def operations(block: ir.Block) -> list[ir.Operation]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from xla_ws.fusion.attention.matcher import AttentionMatcher
+from xla_ws.fusion.convolution.matcher import ConvolutionMatcher
 from xla_ws.fusion.cross_entropy.matcher import CrossEntropyMatcher
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.fusion.diagnosis.purpose import Purpose, purpose_of
@@ -16,6 +17,7 @@ from xla_ws.fusion.spec import KernelSpec
 from xla_ws.hlo.graph import Node
 from xla_ws.launch.attention.backward import BackwardFamily
 from xla_ws.launch.attention.forward import ForwardFamily
+from xla_ws.launch.convolution.family import ConvolutionFamily
 from xla_ws.launch.cross_entropy.family import CrossEntropyFamily
 from xla_ws.launch.family import Family, Margin
 from xla_ws.launch.matmul.family import MatmulFamily
@@ -42,6 +44,7 @@ _ROWS = (
     ),
     Kind(CrossEntropyMatcher(), (CrossEntropyFamily(Margin(0.02, 7.5e-6)),)),
     Kind(RaggedDotMatcher(), (RaggedDotFamily(Margin(0.05, 2.5e-6)),)),
+    Kind(ConvolutionMatcher(), (ConvolutionFamily(Margin(0.05, 2.5e-6)),)),
     Kind(RowwiseMatcher(), (RowwiseFamily(Margin(0.03, 3e-6)),)),
 )
 

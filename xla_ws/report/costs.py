@@ -7,10 +7,9 @@ from xla_ws.fusion.analysis.xla_baseline import Gemm
 from xla_ws.fusion.plan import Skipped
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo.graph import Node
-from xla_ws.hlo.overview.census import Convolution
 from xla_ws.hlo.sharding.mesh import Mesh
 from xla_ws.launch import xla_cost
-from xla_ws.launch.roofline import LAUNCH, overlapped
+from xla_ws.launch.roofline import LAUNCH
 from xla_ws.targets.cards import Card
 
 _SOFTMAX_PASSES = 1.5
@@ -39,12 +38,6 @@ def seconds_of_dot(skipped: Skipped, mesh: Mesh | None, card: Card) -> float:
     if skipped.scores:
         seconds += _SOFTMAX_PASSES * skipped.scores.bytes / card.bandwidth
     return LAUNCH + seconds / _devices(dot, mesh)
-
-
-def seconds_of_convolution(convolution: Convolution, card: Card) -> float:
-    passes = 2 if convolution.is_wide else 1
-    multiplying = passes * convolution.multiplications / (card.fmas * card.sms * card.clock)
-    return LAUNCH + overlapped(multiplying, convolution.bytes / card.bandwidth)
 
 
 def unstored_bytes(fusion: Fusion) -> int:

@@ -14,7 +14,7 @@ from xla_ws.fusion.describe import describe
 from xla_ws.fusion.plan import Skipped
 from xla_ws.fusion.spec import ArrayType, Fusion
 from xla_ws.hlo.graph import Node
-from xla_ws.hlo.overview.census import Convolution, Occurrence
+from xla_ws.hlo.overview.census import Occurrence
 from xla_ws.hlo.sharding.mesh import Mesh, spelled, without
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.config import LaunchConfig
@@ -22,8 +22,6 @@ from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.launch.kinds import title_of
 from xla_ws.report import costs, text, totals
 from xla_ws.targets.cards import Card
-
-_CONVOLUTION = Reason("convolution", "no kernel computes a convolution")
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,6 @@ class Report:
     card: Card
     fusions: tuple[Fused, ...]
     skipped: tuple[Skipped, ...]
-    convolutions: tuple[Convolution, ...]
     settings: Mapping[Node, Setting] = field(compare=False)
     readings: tuple[Reading, ...] = ()
     """One for each module."""
@@ -61,7 +58,6 @@ class Report:
             reports[0].card,
             tuple(fused for report in reports for fused in report.fusions),
             tuple(dot for report in reports for dot in report.skipped),
-            tuple(x for report in reports for x in report.convolutions),
             {dot: x for report in reports for dot, x in report.settings.items()},
             tuple(reading for report in reports for reading in report.readings),
         )
@@ -81,7 +77,6 @@ class Report:
         entries = {
             "fusions": fusions,
             "skipped": list(map(self._skipped, self.skipped)),
-            "convolutions": list(map(self._convolution, self.convolutions)),
         }
         return {
             "target": self.target,
@@ -147,16 +142,6 @@ class Report:
             "starts_softmax": skipped.scores is skipped.dot,
             "flops": costs.flops(skipped.dot, mesh) if runs else 0,
             "estimated_xla_seconds": costs.seconds_of_dot(skipped, mesh, self.card) if runs else 0,
-        }
-
-    def _convolution(self, convolution: Convolution) -> dict[str, Any]:
-        return {
-            "operation": "convolution",
-            **_occurrence(convolution.occurrence),
-            "operands": list(convolution.operands),
-            **_reason(_CONVOLUTION),
-            "flops": 2 * convolution.multiplications,
-            "estimated_xla_seconds": costs.seconds_of_convolution(convolution, self.card),
         }
 
 

@@ -1,7 +1,7 @@
 """The words with which a report opens, for the text and the page alike."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from xla_ws.report import totals, words
@@ -37,14 +37,19 @@ class Kernel(NamedTuple):
 
 
 def headline(report: Entry) -> str:
-    fusions, left = report["fusions"], count(len(report["skipped"]), "dot")
-    if report["convolutions"]:
-        left += f" and {count(len(report['convolutions']), 'convolution')}"
+    fusions, left = report["fusions"], _dots(map(totals.noun_of, report["skipped"]))
     kernels = len({fusion["kernel"] for fusion in fusions})
     return (
         f"xla_ws on {report['target']}: {count(len(fusions), 'fusion')} in "
         f"{count(kernels, 'kernel')}, {left} left to XLA"
     )
+
+
+def _dots(nouns: Iterable[str]) -> str:
+    """Such as `1 dot and 3 convolutions`."""
+    counts = collections.Counter(nouns)
+    present = [x for x in ("dot", "convolution") if counts[x]] or ["dot"]
+    return " and ".join(count(counts[noun], noun) for noun in present)
 
 
 def figures(report: Entry) -> dict[str, str]:
@@ -87,7 +92,7 @@ def harmless(report: Entry) -> tuple[str, str] | None:
     dots = [left for group in reasons.values() for left in group]
     if not dots:
         return None
-    time, what = duration(totals.seconds(dots)), count(len(dots), "dot") + _softmaxes(dots)
+    time, what = duration(totals.seconds(dots)), _dots(x.noun for x in dots) + _softmaxes(dots)
     if len({left.reason for left in dots}) == 1:
         return time, f"{dots[0].name}: {what}; {words.local(dots[0].reason)}"
     return time, f"{what} for which a kernel promises no clear gain ({', '.join(reasons)})"

@@ -92,7 +92,7 @@ def _details(report: Entry) -> Iterator[RenderableType]:
     for alike in _alike(report["fusions"]):
         yield _heading(alike[0]["kernel"], "bold green", alike)
         yield _grid(_inside(alike) | details(alike[0]))
-    for alike in _alike([*report["skipped"], *report["convolutions"]]):
+    for alike in _alike(report["skipped"]):
         entry = alike[0]
         yield _heading("left to XLA", "bold yellow", alike)
         rows = {

@@ -25,7 +25,7 @@ class Left(NamedTuple):
 
 def of(report: Entry) -> Entry:
     fusions = report["fusions"]
-    every = [*fusions, *report["skipped"], *report["convolutions"]]
+    every = [*fusions, *report["skipped"]]
     flops, fused_flops = _sum(every, "flops"), _sum(fusions, "flops")
     ours, theirs = _sum(fusions, "estimated_seconds"), _sum(fusions, "estimated_xla_seconds")
     return {
@@ -54,10 +54,14 @@ def seconds(group: Iterable[Left]) -> float:
     return sum(left.seconds for left in group)
 
 
+def noun_of(skipped: Entry) -> str:
+    return "convolution" if skipped["operation"] == "convolution" else "dot"
+
+
 def _left(report: Entry) -> Iterator[Left]:
-    for noun, field in (("dot", "skipped"), ("convolution", "convolutions")):
-        for x in report[field]:
-            yield Left(noun, x["reason_name"], x["reason"], _sum([x], "estimated_xla_seconds"), x)
+    for x in report["skipped"]:
+        time = _sum([x], "estimated_xla_seconds")
+        yield Left(noun_of(x), x["reason_name"], x["reason"], time, x)
     for x in report["fusions"]:
         if (missed := x["shortfall"]) and missed["reason_name"] not in HARMLESS:
             time = _sum([x], "estimated_seconds")

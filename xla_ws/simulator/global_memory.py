@@ -90,6 +90,24 @@ class Descriptor:
         return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
 
 
+class BoxDescriptor(Descriptor):
+    """A tile's rows are a box of all its dimensions but the last, which can start before them."""
+
+    def __init__(self, tensor: terms.Tensor, memory: np.ndarray) -> None:
+        super().__init__(tensor.name, memory, tensor.shape, tensor.strides)
+        self._sizes = tensor.box
+
+    def read(self, at: Sequence[Any], tile: np.ndarray) -> None:
+        box = np.zeros((*self._sizes, tile.shape[1]), tile.dtype)
+        starts = [int(start) for start in at]
+        inside = self._view[
+            tuple(slice(max(x, 0), max(x + n, 0)) for x, n in zip(starts, box.shape, strict=True))
+        ]
+        skipped = (max(-x, 0) for x in starts)
+        box[tuple(slice(x, x + n) for x, n in zip(skipped, inside.shape, strict=True))] = inside
+        tile[...] = box.reshape(tile.shape)
+
+
 class RaggedDescriptor(Descriptor):
     """Its sizes are far past the array's, so nothing but right coordinates keeps a box inside."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from xla_ws.emitters import kernel
 from xla_ws.emitters.ir import terms
 from xla_ws.simulator.faults import UnwrittenOutput
-from xla_ws.simulator.global_memory import Descriptor, Pointer, RaggedDescriptor
+from xla_ws.simulator.global_memory import BoxDescriptor, Descriptor, Pointer, RaggedDescriptor
 from xla_ws.simulator.language import namespace
 from xla_ws.simulator.machine import Machine
 
@@ -52,6 +52,8 @@ def _argument(
         memory = array.reshape(-1).view(tensor.dtype)
         if tensor.is_ragged:
             return RaggedDescriptor(tensor, parameter.tensor, memory)
+        if tensor.box:
+            return BoxDescriptor(tensor, memory)
         return Descriptor(tensor.name, memory, tensor.shape, tensor.strides)
     memory = array.reshape(-1).view(parameter.dtype)
     return Pointer(parameter.name, memory, written=np.zeros(memory.shape, bool))

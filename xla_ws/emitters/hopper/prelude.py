@@ -61,6 +61,11 @@ def clamped_index(x: gl.tensor, last: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def is_within(x: gl.tensor, size: gl.constexpr) -> gl.tensor:
+    return (x >= 0) & (x < size)
+
+
+@gluon.jit
 def row_numbers(start: gl.tensor, count: gl.constexpr, vector: gl.constexpr) -> gl.tensor:
     """Spread over the threads as `gather` needs them."""
     layout: gl.constexpr = gl.BlockedLayout([1, vector], [4, 8], [gl.num_warps(), 1], [1, 0])

@@ -138,6 +138,8 @@ class Tensor(Term):
     """Whether each box says where its rows end. See `hopper/ragged_tma.py`."""
     has_gaps: bool = False
     """Whether it is an output of which the kernel leaves some for XLA to fill in."""
+    box: tuple[int, ...] = ()
+    """If it is set, a tile's rows are a box of this shape in all the dimensions but the last."""
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from xla_ws.emitters.matmul.promotion import Product, Promotion
 from xla_ws.emitters.matmul.scheduler import TileScheduler
 from xla_ws.emitters.matmul.thread_copies import RowOffsets, Span, ThreadCopied
 from xla_ws.emitters.matmul.tiling import Phase
-from xla_ws.emitters.parts import split_operands
-from xla_ws.emitters.parts.addressing import linearize, tma_coordinates
+from xla_ws.emitters.parts import patches, split_operands
+from xla_ws.emitters.parts.addressing import tma_coordinates
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import quote
 from xla_ws.emitters.parts.placement import Placement
@@ -96,7 +96,9 @@ class Step:
             for n, load in enumerate(loads):
                 own = windows[part].part(1, n, len(loads))
                 window, number = own.T if transposed else own, part if parts > 1 else None
-                if placements[load].vector:
+                if box := self._phase.box(load, self._p):
+                    self._copies.append(self._in_a_box(side, load, box, number, window))
+                elif placements[load].vector:
                     self._copies.append(self._by_threads(side, load, number, window))
                 else:
                     self._copies.append(self._by_tma(side, load, use, number, window))
@@ -118,12 +120,26 @@ class Step:
         at = tma_coordinates(placed, {**tile.outer, **depth.outer}, row, column, end)
         return Copy(tensor, at, window)
 
+    def _in_a_box(
+        self, side: str, load: Load, box: tuple[int, ...], part: int | None, window: Window
+    ) -> Copy:
+        assert load.patches
+        own = self._tile.rows if side == "lhs" else self._tile.columns
+        depth = self._scheduler.depth(self._phase, K)
+        pixels = self._phase.operands[load].dimensions[0].axes
+        first, channel = (
+            (depth.start, own.start) if pixels == self._phase.k else (own.start, depth.start)
+        )
+        corner = patches.corner(load.patches, {**self._tile.outer, **depth.outer}, pixels, first)
+        return Copy(
+            self._arguments.image(load, window.dtype, box, part), (*corner, channel), window
+        )
+
     def _by_threads(self, side: str, load: Load, part: int | None, window: Window) -> Copy:
         own = self._tile.rows if side == "lhs" else self._tile.columns
         placed = (self._phase.lhs if side == "lhs" else self._phase.rhs)[load]
         depth = self._scheduler.depth(self._phase, K)
-        base = linearize(load.index, {**self._tile.outer, **depth.outer})
-        operand = ThreadCopied(load, part, placed, window, base)
+        operand = ThreadCopied(load, part, placed, window, {**self._tile.outer, **depth.outer})
         is_k_major = placed.dimensions[-1].axes == self._phase.k
         if is_k_major:
             return Copy(

@@ -67,7 +67,8 @@ class TileScheduler:
     def tile(self, named: Naming) -> Tile:
         rows = Side(self._tiling.m, named(ROW), self._p.tile_m, Var("rows"))
         columns = Side(self._tiling.n, named(COLUMN), self._p.tile_n, Var("columns"))
-        return Tile({axes: named(x) for axes, x in self._outer.items()}, rows, columns)
+        outer = {axes: named(x) for axes, x in self._outer.items()}
+        return Tile(outer, rows, columns, contiguous=self._tiling.contiguous)
 
     def recorded(self, named: Naming) -> Tile:
         """The tile's place in arrays with an entry for each tile, such as a fallback's flags."""

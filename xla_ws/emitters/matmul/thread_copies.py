@@ -1,11 +1,13 @@
-"""The rows that the producer's threads copy: those of a gather, or of a misaligned operand."""
+"""The rows that the producer's threads copy: of a gather, of patches or of a misaligned operand."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from xla_ws.emitters.ir.program import Let
-from xla_ws.emitters.ir.terms import Rows, Value, Var, Window, call
+from xla_ws.emitters.ir.terms import Rows, Value, Var, Window, all_of, call
+from xla_ws.emitters.parts import patches
+from xla_ws.emitters.parts.addressing import Positions, linearize
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.placement import Placement
 from xla_ws.fusion.ir.instructions import Gather, Load
@@ -29,8 +31,8 @@ class ThreadCopied:
     part: int | None
     placed: Placement
     window: Window
-    base: Value
-    """Where the tile's matrix starts in the array."""
+    outer: Positions
+    """Those of the tile's matrix."""
 
     def numbers(self, rows: Span) -> Value:
         return call(
@@ -43,11 +45,19 @@ class ThreadCopied:
 
     def offsets(self, rows: Span, indices: Value | None = None) -> Value:
         """Where each row starts, in vectors. Those past the end get -1."""
-        row = self.numbers(rows)
+        row, vector = self.numbers(rows), self.placed.vector
+        if self.load.patches:
+            pixels = self.placed.dimensions[0].axes
+            start, is_no_padding = patches.row_starts(
+                self.load.patches, self.outer, pixels, row, vector
+            )
+            is_read = all_of(self.is_inside(rows), is_no_padding)
+            assert is_read
+            return call("gl.where({0}, {1}, -1)", is_read, start)
         if self.load.gather and indices is not None:
             row = call("clamped_index({0}, {1})", indices, self.load.gather.rows - 1)
-        vector = self.placed.vector
-        start = row * (self.placed.dimensions[0].stride // vector) + self.base // vector
+        base = linearize(self.load.index, self.outer)
+        start = row * (self.placed.dimensions[0].stride // vector) + base // vector
         return call("gl.where({0}, {1}, -1)", self.is_inside(rows), start)
 
 

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.emitters.hopper.mma import atom_for
+from xla_ws.emitters.matmul import patch_sides
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.parts import placement
+from xla_ws.emitters.parts import patches, placement
 from xla_ws.emitters.parts.placement import Placement, tiled_run
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, row_major
 from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Result
+from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.targets.mma import MmaAtom
 from xla_ws.utils.integers import ceil_div
 
@@ -54,9 +56,20 @@ class Phase:
         return len(self.interleaved) or 1
 
     @property
-    def vectors(self) -> list[int]:
-        """That of each operand which the producer's threads copy."""
-        return [x.vector for x in (*self.lhs.values(), *self.rhs.values()) if x.vector]
+    def operands(self) -> dict[Load, Placement]:
+        return self.lhs | self.rhs
+
+    def box(self, x: Load, p: MatmulParameters) -> tuple[int, ...] | None:
+        """If TMA can copy an operand's patches, the box of its array that a tile is."""
+        if not x.patches or self.operands[x].vector * self.atom.operand_type.itemsize != ALIGNMENT:
+            return None
+        pixels = self.operands[x].dimensions[0].axes
+        count = p.tile_k if pixels == self.k else p.tile_m if x in self.lhs else p.tile_n
+        return patches.box(x.patches, pixels, count, are_summed=pixels == self.k)
+
+    def copied_by_threads(self, p: MatmulParameters) -> list[Load]:
+        """The operands that the producer's threads copy."""
+        return [x for x, placed in self.operands.items() if placed.vector and not self.box(x, p)]
 
     def steps(self, p: MatmulParameters) -> int:
         return extent(self.outer_k) * ceil_div(extent(self.k), p.tile_k)
@@ -73,6 +86,8 @@ class Tiling:
     outputs: dict[Result, Placement]
     row_groups: Groups | None
     """The groups of a ragged `m`."""
+    contiguous: Axes = ()
+    """If it is set, the side along which the epilogue wants any whole matrix to be contiguous."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +118,8 @@ class Counts:
 @functools.lru_cache(maxsize=256)
 def tiling_of(spec: MatmulSpec) -> Tiling:
     """Tiles along the axes that let TMA use the operands and the first output where they lie."""
+    if any(x.patches for x in spec.expression.operands):
+        return _with_patches(spec)
     first_output = [y.index for y in spec.stored[:1]]
     m = tiled_run(spec.rows, [dot.lhs.index for dot in spec.dots] + first_output)
     row_groups = spec.groups if spec.groups and not spec.groups.are_contracted else None
@@ -112,13 +129,35 @@ def tiling_of(spec: MatmulSpec) -> Tiling:
     if spec.block and n[-len(spec.block) :] != spec.block:
         n = spec.columns
     return Tiling(
-        outer=spec.batch + tuple(axis for axis in spec.rows + spec.columns if axis not in m + n),
+        outer=_outer(spec, m + n),
         m=m,
         n=n,
         phases=tuple(_phase(spec, dots, m, n) for dots in spec.phases),
         outputs={y: _of_output(y, m, n, is_ragged=bool(row_groups)) for y in spec.stored},
         row_groups=row_groups,
     )
+
+
+def _with_patches(spec: MatmulSpec) -> Tiling:
+    sides = patch_sides.sides_of(spec)
+    (dots,), m, n, k = spec.phases, sides.m, sides.n, sides.k
+    (dot,) = dots.values()
+    phase = Phase(
+        dots,
+        atom_for(spec.operand_type),
+        outer_k=tuple(axis for axis in dot.over if axis not in k),
+        k=k,
+        lhs={dot.lhs: sides.of_operand(dot.lhs, m, k)},
+        rhs={dot.rhs: sides.of_operand(dot.rhs, k, n)},
+        is_transposed=False,
+        interleaved={},
+    )
+    outputs = {y: sides.of_output(y) for y in spec.stored}
+    return Tiling(_outer(spec, m + n), m, n, (phase,), outputs, None, sides.features)
+
+
+def _outer(spec: MatmulSpec, tiled: Axes) -> Axes:
+    return spec.batch + tuple(axis for axis in spec.rows + spec.columns if axis not in tiled)
 
 
 def _of_output(y: Result, m: Axes, n: Axes, is_ragged: bool) -> Placement:

@@ -6,8 +6,8 @@ from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.emitters.ir.terms import Pointer, Tensor
 from xla_ws.emitters.parts.placement import Dimension, Placement
-from xla_ws.fusion.ir.indexing import Axes, Index, extent
-from xla_ws.fusion.ir.instructions import Load
+from xla_ws.fusion.ir.indexing import Axes, Index, extent, row_major_strides
+from xla_ws.fusion.ir.instructions import Load, Patches
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.utils.integers import round_up
@@ -36,6 +36,8 @@ class Binding:
     """Whether the kernel reads the input's converted copy, or a part of that."""
     shared_shape: tuple[int, ...] | None = None
     """That of an output's array, if further outputs lie in it."""
+    patches: Patches | None = None
+    """With `packing` the copy holds all of these. Otherwise the array has its channels last."""
 
     @property
     def name(self) -> str:
@@ -65,9 +67,16 @@ class Arguments:
             shape = tuple(d.start + d.size for d in placed.dimensions)
             tensor = _tensor(self._name(load), dtype, shape, placed)
             self._tensors[load, use] = tensor
-            binding = Binding(tensor, load.input, load.index, _copy(placed), part=part)
-            self.inputs.append(replace(binding, is_converted=load.is_converted))
+            self._add_operand(tensor, load, part, _copy(placed))
         return self._tensors[load, use]
+
+    def image(self, load: Load, dtype: DType, box: tuple[int, ...], part: int | None) -> Tensor:
+        """An array whose patches TMA moves in boxes."""
+        assert load.patches
+        shape = (*(x.size for x in load.patches.pixels), load.patches.channels.size)
+        tensor = Tensor(self._name(load), dtype, shape, tuple(row_major_strides(shape)), box=box)
+        self._add_operand(tensor, load, part)
+        return tensor
 
     def pointer(self, load: Load) -> Pointer:
         """An input that the threads load for themselves."""
@@ -79,9 +88,7 @@ class Arguments:
     def rows(self, load: Load, dtype: DType, part: int | None) -> Pointer:
         """An MMA's operand that the producer's threads gather."""
         pointer = Pointer(self._name(load), dtype)
-        self.inputs.append(
-            Binding(pointer, load.input, load.index, part=part, is_converted=load.is_converted)
-        )
+        self._add_operand(pointer, load, part)
         return pointer
 
     def table(self, name: str, dtype: DType) -> Pointer:
@@ -166,6 +173,16 @@ class Arguments:
     @property
     def in_order(self) -> tuple[Tensor | Pointer, ...]:
         return tuple(binding.argument for binding in (*self.inputs, *self.outputs))
+
+    def _add_operand(
+        self,
+        argument: Tensor | Pointer,
+        load: Load,
+        part: int | None,
+        copy: Placement | None = None,
+    ) -> None:
+        binding = Binding(argument, load.input, load.index, copy, part=part, patches=load.patches)
+        self.inputs.append(replace(binding, is_converted=load.is_converted))
 
     def _name(self, load: Load) -> str:
         earlier = sum(binding.array == load.input for binding in self.inputs)

@@ -210,7 +210,7 @@ class Evaluator:
     def _matrix_by_tma(self, load: Load) -> Read | None:
         """A matrix is copied once for each subtile."""
         rows, columns = self.tile.rows, self.tile.columns
-        placed = placement.of_matrix(load, rows.axes, columns.axes)
+        placed = placement.of_matrix(load, rows.axes, columns.axes, self.tile.contiguous)
         matrices = sum(isinstance(statement, Copy) for statement in self.per_subtile)
         if placed is None or matrices == _MAX_MATRICES:
             return None

@@ -119,13 +119,15 @@ def of_operand(load: Load, wanted: DType, rows: Axes, columns: Axes) -> Placemen
     return of_input(load.index, wanted if load.is_converted else load.dtype, wanted, rows, columns)
 
 
-def of_matrix(load: Load, rows: Axes, columns: Axes) -> Placement | None:
+def of_matrix(load: Load, rows: Axes, columns: Axes, contiguous: Axes = ()) -> Placement | None:
     """How TMA moves a matrix of the expression, unless the threads had better load it in place.
 
     Where matrices are interleaved, as the heads of `table[buckets]` are, a thread would fetch a
     whole sector for each element. So those take a relayout copy.
     """
     index = load.index
+    if contiguous and set(rows + columns) <= set(index.axes):
+        return contiguous_along(contiguous, index, load.dtype, rows, columns)
     if any(index.stride(axis) == 1 for axis in _others(index, rows, columns)):
         return of_input(index, load.dtype, load.dtype, rows, columns)
     return in_place(index, load.dtype, rows, columns)
@@ -167,6 +169,19 @@ def of_output(
         return placement
     outer = partial + _others(index, rows, columns)
     return Placement(_row_major(outer, rows, columns, unit), transposed=False, packed=True)
+
+
+def contiguous_along(
+    side: Axes, index: Index, dtype: DType, rows: Axes, columns: Axes, is_copied: bool = False
+) -> Placement:
+    """In place only if it is contiguous along one `side`, which is its rows or its columns."""
+    transposed, unit = side != columns, ALIGNMENT // dtype.itemsize
+    major, minor = (columns, rows) if transposed else (rows, columns)
+    placed = None if is_copied or extent(minor) % unit else in_place(index, dtype, major, minor)
+    if placed is None or placed.transposed:
+        dimensions = _row_major(_others(index, rows, columns), major, minor, unit)
+        placed = Placement(dimensions, transposed=False, packed=True)
+    return replace(placed, transposed=transposed)
 
 
 def of_row_parts(parts: Axes, rows: Axes) -> Placement:

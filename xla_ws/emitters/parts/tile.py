@@ -49,6 +49,8 @@ class Tile:
     columns: Side
     has_group: Value | None = None
     """Whether its rows belong to a group, if they are ragged."""
+    contiguous: Axes = ()
+    """If it is set, the side along which a whole matrix must be contiguous, or else be copied."""
 
     def in_group(self, value: Value) -> Value:
         """Zero if its rows have no group."""

@@ -8,7 +8,7 @@ from xla_ws import dtypes
 from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis import quantized
 from xla_ws.fusion.ir.indexing import Index, ravel, unravel
-from xla_ws.hlo.graph import DotAttributes, Node
+from xla_ws.hlo.graph import CONVOLUTION, Convolution, DotAttributes, Node
 
 _MULTIPLIED = *dtypes.HALVES, dtypes.F32
 _LEAST_GEMM = 100
@@ -129,6 +129,8 @@ def contracted_shape(dot: Node) -> list[int]:
 
 
 def contracted_size(dot: Node) -> int:
+    if dot.op == CONVOLUTION:
+        return sizes(dot).k
     return math.prod(contracted_shape(dot))
 
 
@@ -159,10 +161,21 @@ class Sizes(NamedTuple):
 
 def sizes(dot: Node) -> Sizes:
     lhs, rhs = dot.factors
+    if dot.op == CONVOLUTION:
+        return _sizes_of_convolution(dot, dot.attributes["dot"].convolution)
     batch = math.prod(lhs.shape[d] for d in dot.attributes["dot"].batch[0])
     k = contracted_size(dot)
     matrices = 1 if group_dimension(dot) is None else group_count(dot)
     return Sizes(batch, lhs.size // (batch * k), rhs.size // (batch * k * matrices), k)
+
+
+def _sizes_of_convolution(node: Node, convolution: Convolution) -> Sizes:
+    """The zeros between a dilated input's elements do not count, since no one multiplies them."""
+    kernel = node.operands[1]
+    features = kernel.shape[convolution.features[0]]
+    dilation = math.prod(x.input_dilation for x in convolution.spatial)
+    terms = max(kernel.size // features // dilation, 1)
+    return Sizes(convolution.groups, node.size // features, features // convolution.groups, terms)
 
 
 def operand_indices(dot: Node, index: Index, contracted: Index) -> list[Index]:

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
@@ -38,6 +39,45 @@ class Lookup:
 
 
 @dataclass(frozen=True)
+class Coordinate:
+    """A position along a dimension, whose `size` elements lie `dilation` positions apart."""
+
+    at: Index
+    size: int
+    dilation: int = 1
+
+    @property
+    def can_miss(self) -> bool:
+        """Whether it is sometimes past an edge or between two elements, and so finds a zero."""
+        reaches = [stride * (axis.size - 1) for axis, stride in self.at.terms]
+        least = self.at.offset + sum(x for x in reaches if x < 0)
+        greatest = self.at.offset + sum(x for x in reaches if x > 0)
+        return self.dilation > 1 or least < 0 or greatest >= self.size
+
+
+@dataclass(frozen=True)
+class Patches:
+    """How a convolution reads an array: at a coordinate for each of its dimensions."""
+
+    coordinates: tuple[Coordinate, ...]
+    channel_dimension: int
+    """The dimension that a kernel wants contiguous. No window slides along it."""
+
+    @property
+    def channels(self) -> Coordinate:
+        return self.coordinates[self.channel_dimension]
+
+    @property
+    def pixels(self) -> tuple[Coordinate, ...]:
+        """The other coordinates, with the batch among them."""
+        return tuple(x for d, x in enumerate(self.coordinates) if d != self.channel_dimension)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(x.size for x in self.coordinates)
+
+
+@dataclass(frozen=True)
 class Load:
     """An element of one of the fusion's inputs."""
 
@@ -57,6 +97,8 @@ class Load:
 
     `index` and `dtype` are then the operand's own, and `input` is the largest array that it reads.
     """
+    patches: Patches | None = None
+    """With these, `index` is a position in the array of all patches, which is not in memory."""
 
     @property
     def axes(self) -> Axes:
@@ -93,6 +135,8 @@ class Load:
         if self.prologue:
             return sum(load.bytes for load in self.sources)
         itemsize = self.parts * dtypes.F16.itemsize if self.is_converted else self.dtype.itemsize
+        if self.patches:
+            return min(extent(self.axes), math.prod(self.patches.shape)) * itemsize
         return extent(self.axes) * itemsize
 
 

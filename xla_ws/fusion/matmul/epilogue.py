@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from xla_ws.dtypes import EIGHT_BITS, F32, I32, DType
+from xla_ws.dtypes import F32, I32
 from xla_ws.fusion.analysis.extract import Element, Extractor
 from xla_ws.fusion.analysis.region import Region, block_values
 from xla_ws.fusion.ir import indexing
@@ -21,7 +21,6 @@ from xla_ws.fusion.ir.instructions import (
     Stack,
     Sum,
 )
-from xla_ws.fusion.matmul.scales import QuantizedExtractor
 from xla_ws.hlo.graph import JOINS, Node
 from xla_ws.utils.closure import closure
 
@@ -41,7 +40,7 @@ class ExtractedEpilogue:
 
 
 def extract(
-    region: Region, outputs: Sequence[Node], dtype: DType | None = None
+    region: Region, outputs: Sequence[Node], extractor: type[Extractor] = Extractor
 ) -> ExtractedEpilogue:
     """Raises `Inexpressible` if affine indices into one tile space cannot reach every output.
 
@@ -52,7 +51,6 @@ def extract(
     join = next((node for node in region if node.op in JOINS and node in needed), None)
     first = join.operands[0] if join else _tile_of(outputs[0])
     space = Space(result=first.shape)
-    extractor = QuantizedExtractor if dtype in EIGHT_BITS else Extractor
     return space.refined_for(
         lambda: _Extraction(region, outputs, space, first, extractor).run(join)
     )

@@ -7,6 +7,7 @@ from typing import ClassVar
 from xla_ws.dtypes import EIGHT_BITS, I32, DType
 from xla_ws.errors import Reason, Refusal
 from xla_ws.fusion.analysis import dot_nodes, quantized, ragged, region, scaled
+from xla_ws.fusion.analysis.extract import Extractor
 from xla_ws.fusion.analysis.region import Region
 from xla_ws.fusion.analysis.xla_baseline import baseline_of
 from xla_ws.fusion.ir.indexing import Inexpressible
@@ -15,13 +16,14 @@ from xla_ws.fusion.ir.simplify import simplified
 from xla_ws.fusion.matcher import Context, Matcher, Miss
 from xla_ws.fusion.matmul import epilogue
 from xla_ws.fusion.matmul.epilogue import ExtractedEpilogue
+from xla_ws.fusion.matmul.scales import QuantizedExtractor
 from xla_ws.fusion.matmul.spec import MatmulSpec, tile_space
 from xla_ws.fusion.matmul.split import ContractionSplitter
 from xla_ws.fusion.numerics import roundings
 from xla_ws.fusion.softmax import shards
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import ArrayType, Fusion
-from xla_ws.hlo.graph import JOINS, RAGGED_DOT, Node
+from xla_ws.hlo.graph import CONVOLUTION, JOINS, RAGGED_DOT, Node
 from xla_ws.options import Options
 from xla_ws.targets.limits import MAX_DOTS
 
@@ -60,7 +62,8 @@ class MatmulMatcher(Matcher):
 
     def extract(self, grown: Region, outputs: Sequence[Node], dtype: DType) -> ExtractedEpilogue:
         """The expression of a region whose dots multiply in `dtype`."""
-        return epilogue.extract(grown, outputs, dtype)
+        extractor = QuantizedExtractor if dtype in EIGHT_BITS else Extractor
+        return epilogue.extract(grown, outputs, extractor)
 
     def _candidates(self, dot: Node, context: Context) -> Iterator[Fusion]:
         """The legal fusions around `dot`, largest first. The last follows no views."""
@@ -141,7 +144,9 @@ def _type_in_8_bits(dot: Node, context: Context) -> DType | None:
     agree with any copy of them that XLA computes.
     """
     pair = quantized.operands(dot)
-    if pair is None or (dot.op == RAGGED_DOT and ragged.is_contracted(dot)):
+    if pair is None or dot.op == CONVOLUTION:
+        return None
+    if dot.op == RAGGED_DOT and ragged.is_contracted(dot):
         return None
     is_exact = dot.dtype == I32
     return pair[0].elements.dtype if is_exact or not context.scores_of(dot).has_softmax else None
@@ -207,6 +212,8 @@ def _groups(dot: Node) -> tuple[Sequence[Node], bool]:
 
 
 def _multiply_alike(dot: Node, other: Node, dtype: DType, context: Context) -> bool:
+    if CONVOLUTION in (dot.op, other.op):
+        return False
     if _is_scaled(other, dtype, context.options) or _groups(other) != _groups(dot):
         return False
     try:

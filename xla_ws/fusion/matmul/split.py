@@ -8,7 +8,7 @@ In 4 parts, `y[m, n] = tanh(sum(x[m, k] * w[k, n] for k in range(1024)))` become
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from xla_ws.dtypes import F32
@@ -38,31 +38,39 @@ class ContractionSplitter(Splitter):
         cuts = _cut_axes(spec.dots[0].lhs.index.nested(spec.contracted), parts)
         across_parts = _without_trivial(cuts[axis][0] for axis in spec.contracted)
         within_part = _without_trivial(cuts[axis][1] for axis in spec.contracted)
-        partial_dots: list[Id] = []
 
-        def add_up_parts(new: Rewriter, i: Id, dot: Instruction) -> Id | None:
-            if not isinstance(dot, Dot):
-                return None
+        def part_of(dot: Dot) -> Dot:
             lhs, rhs = _cut_load(dot.lhs, cuts), _cut_load(dot.rhs, cuts)
-            partial = new.add(Dot(lhs, rhs, F32, within_part, dot.source))
-            partial_dots.append(partial)
-            total = new.add(Sum((partial,), F32, over=across_parts))
-            if i in spec.expression.rounded:
-                return new.add(Pointwise("convert", (total,), dot.dtype))
-            return total
+            return Dot(lhs, rhs, F32, within_part, dot.source)
 
-        whole = spec.expression.rewrite(add_up_parts)
-        dots = tuple(whole[i] for i in partial_dots)
-        axes = *across_parts, *spec.batch, *spec.rows, *spec.columns
-        kernel = dataclasses.replace(
-            spec,
-            expression=Expression(dots, tuple(map(Id, range(len(dots))))),
-            outputs=(ArrayType.over(axes, F32),) * len(dots),
-            output_indices=(row_major(axes),) * len(dots),
-            batch=across_parts + spec.batch,
-            contracted=within_part,
-        )
-        return Split(kernel, whole, partial_dots)
+        return added_up(dataclasses.replace(spec, contracted=within_part), across_parts, part_of)
+
+
+def added_up(spec: MatmulSpec, across_parts: Axes, part_of: Callable[[Dot], Dot]) -> Split:
+    """The kernel that gives the parts of each dot, and the epilogue that first adds them up."""
+    partial_dots: list[Id] = []
+
+    def add_up_parts(new: Rewriter, i: Id, dot: Instruction) -> Id | None:
+        if not isinstance(dot, Dot):
+            return None
+        partial = new.add(part_of(dot))
+        partial_dots.append(partial)
+        total = new.add(Sum((partial,), F32, over=across_parts))
+        if i in spec.expression.rounded:
+            return new.add(Pointwise("convert", (total,), dot.dtype))
+        return total
+
+    whole = spec.expression.rewrite(add_up_parts)
+    dots = tuple(whole[i] for i in partial_dots)
+    axes = *across_parts, *spec.batch, *spec.rows, *spec.columns
+    kernel = dataclasses.replace(
+        spec,
+        expression=Expression(dots, tuple(map(Id, range(len(dots))))),
+        outputs=(ArrayType.over(axes, F32),) * len(dots),
+        output_indices=(row_major(axes),) * len(dots),
+        batch=across_parts + spec.batch,
+    )
+    return Split(kernel, whole, partial_dots)
 
 
 def _cut_axes(outermost_first: Axes, parts: int) -> dict[Axis, tuple[Axis, Axis]]:

@@ -1,16 +1,14 @@
-"""Where each dot and convolution is written, what it multiplies, and how often it runs."""
+"""Where each dot is written, what it multiplies, and how often it runs."""
 
 import functools
-import math
 from dataclasses import dataclass, field
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
 from xla_ws import jax_internals
-from xla_ws.hlo import decode, locations, walk
+from xla_ws.hlo import locations, walk
 from xla_ws.hlo.regions.counters import Counter
-from xla_ws.hlo.sharding import shardy
 
 
 @dataclass(frozen=True)
@@ -28,18 +26,6 @@ class Occurrence:
         return locations.place(self.location)
 
 
-@dataclass(frozen=True)
-class Convolution:
-    """Its figures are for one device, on the assumption that all devices share the work."""
-
-    occurrence: Occurrence
-    operands: tuple[str, ...]
-    multiplications: int
-    bytes: int
-    is_wide: bool
-    """Whether its operands have more than 16 bits."""
-
-
 class Census:
     """Counts the operations of a module in which nothing has been spliced yet."""
 
@@ -49,24 +35,6 @@ class Census:
 
     def occurrence(self, op: ir.Operation) -> Occurrence:
         return Occurrence(op.location, *self._runs_inside(op.parent))
-
-    def convolutions(self) -> list[Convolution]:
-        return list(map(self._convolution, walk.convolutions(self._module)))
-
-    def _convolution(self, op: ir.Operation) -> Convolution:
-        arrays, devices = (*op.operands[:2], op.result), self._devices_sharing(op)
-        return Convolution(
-            self.occurrence(op),
-            tuple(map(spelled, arrays[:2])),
-            _multiplications(op) // devices,
-            sum(map(decode.nbytes, arrays)) // devices,
-            is_wide=decode.array_type(arrays[0])[1].itemsize > 2,
-        )
-
-    def _devices_sharing(self, op: ir.Operation) -> int:
-        while op is not None and op.name != shardy.MANUAL:
-            op = op.parent
-        return walk.partitions(self._module) if op is None else 1
 
     def _runs_inside(self, parent: ir.Operation) -> tuple[int, bool]:
         """How often its regions run, and whether that is known."""
@@ -99,15 +67,3 @@ def spelled(value: ir.Value) -> str:
         return str(tensor)
     sizes = ("?" if size < 0 else str(size) for size in tensor.shape)
     return f"{tensor.element_type}[{','.join(sizes)}]"
-
-
-def _multiplications(convolution: ir.Operation) -> int:
-    """Those by the zeros between a dilated input's elements do not count, since XLA skips them."""
-    _, (kernel, _) = map(decode.array_type, convolution.operands[:2])
-    if not kernel or 0 in kernel or not decode.array_type(convolution.result)[0]:
-        return 0
-    attributes = convolution.attributes
-    numbers = stablehlo.ConvDimensionNumbers(attributes["dimension_numbers"])
-    terms = math.prod(kernel) // kernel[numbers.kernel_output_feature_dimension]
-    dilation = math.prod(attributes["lhs_dilation"]) if "lhs_dilation" in attributes else 1
-    return int(decode.size(convolution.result) * terms // dilation)

@@ -30,7 +30,6 @@ _MAY_CANCEL = {
 """The pointwise operations that XLA may drop, given what comes before them."""
 _IDENTITIES = 0, 1, -1, math.inf, -math.inf
 """With one of these as its other operand, XLA may drop any pointwise operation."""
-_DOTS_AND_CONVOLUTIONS = *walk.ALL_DOTS, "stablehlo.convolution"
 _ANNOTATIONS = "Sharding", "LayoutConstraint", "annotate_device_placement"
 
 
@@ -90,7 +89,7 @@ class _Aliases:
     def _passed_on(self, op: ir.Operation) -> list[ir.Value]:
         """The operands whose elements may be those of the result, once XLA has simplified it."""
         name, operands = op.name.partition(".")[2], list(op.operands)
-        if is_boundary(op) or op.name in _DOTS_AND_CONVOLUTIONS:
+        if is_boundary(op) or op.name in walk.ALL_DOTS:
             return []
         if name == "custom_call":
             return operands if op.attributes["call_target_name"].value in _ANNOTATIONS else []

@@ -24,7 +24,7 @@ _AWAY_FROM_ZERO = *EXPONENTIALS, "add", "subtract", "logistic", "cosine", "cosh"
 
 So a divisor such as `sqrt(v) + eps` or `1 + abs(y)` magnifies nothing.
 """
-_MIXING = *walk.ALL_DOTS, "stablehlo.convolution", "stablehlo.custom_call"
+_MIXING = *walk.ALL_DOTS, "stablehlo.custom_call"
 
 
 class MagnifiedDots:

@@ -14,7 +14,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from xla_ws.errors import Reason, Refusal
 from xla_ws.hlo import build, decode
-from xla_ws.hlo.graph import DOTS, TRANSFERS, Node
+from xla_ws.hlo.graph import CONVOLUTION, DOTS, TRANSFERS, Node
 from xla_ws.hlo.reader import BlockReader
 from xla_ws.hlo.sharding import hints, shardy
 from xla_ws.hlo.sharding.mesh import Mesh, MeshAxes, Sharding
@@ -85,7 +85,7 @@ class LocalReader(BlockReader):
         if node is None:
             return
         self._classify(node, operation, operands)
-        if name == "dot":
+        if name in ("dot", CONVOLUTION):
             for side in operation.needless_gathers(given, sharding):
                 self._needless_gathers[node, side] = operands
         self._nodes[op.result] = self._resharded(node, wanted)
@@ -205,7 +205,7 @@ class LocalReader(BlockReader):
         XLA's dots share what they move. A kernel's copy would be a second one, or would abort XLA.
         """
         copies = (copy for (node, _), copy in self._copies.items() if node in self._moved_by_xla)
-        for dot in (user for copy in copies for user in copy.users if user.op == "dot"):
+        for dot in (user for copy in copies for user in copy.users if user.is_dot):
             dot.attributes = {"obstacle": _SHARED_MOVE, **dot.attributes}
 
     def _prune(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_ws.errors import Refusal
-from xla_ws.hlo.graph import JOINS, RAGGED_DOT, DotAttributes
+from xla_ws.hlo.graph import CONVOLUTION, JOINS, RAGGED_DOT, Convolution, DotAttributes
 from xla_ws.hlo.sharding.mesh import MeshAxes, Sharding, count, spelled, without
 
 type Shape = tuple[int, ...]
@@ -47,6 +47,9 @@ class Operation:
         would move data between devices in a way of its own.
         """
         if self.op == "dot":
+            return self._dot(given, wanted)
+        if self.op == CONVOLUTION:
+            _check_windows_are_whole(self.attributes["dot"].convolution, *given[:2], wanted)
             return self._dot(given, wanted)
         if self.op == RAGGED_DOT:
             if any(sharding.axes for sharding in (*given, wanted)):
@@ -113,6 +116,8 @@ class Operation:
         """The links of each operand."""
         if self.op == "dot":
             return self._dot_links(self.attributes["dot"])
+        if self.op == CONVOLUTION:
+            return self._convolution_links(self.attributes["dot"].convolution)
         if self.op == "transpose":
             return [[self.attributes["permutation"].index(d) for d in range(len(self.shape))]]
         if self.op == "broadcast":
@@ -142,6 +147,21 @@ class Operation:
                     links.append(None if d in contracted else next(free))
             sides.append(links)
         return sides
+
+    def _convolution_links(self, convolution: Convolution) -> list[_Links]:
+        links: list[list[int | None]] = [[None] * len(shape) for shape in self.operands]
+        for side, (own, result) in enumerate((convolution.batch, convolution.features)):
+            links[side][own] = result
+        return list(links)
+
+
+def _check_windows_are_whole(convolution: Convolution, *shardings: Sharding) -> None:
+    """`shardings` are those of the input, the kernel and the result."""
+    spatial = ((x.input, x.kernel, x.result) for x in convolution.spatial)
+    if any(x.dimensions[d] for own in spatial for x, d in zip(shardings, own, strict=True)):
+        raise Refusal("xla-moves-shards", "a spatial dimension is sharded, so XLA exchanges halos")
+    if convolution.groups > 1 or convolution.is_dynamic:
+        raise Refusal("xla-moves-shards", "XLA chooses how to partition such a convolution")
 
 
 def _along(result: Sharding, links: _Links) -> Sharding:

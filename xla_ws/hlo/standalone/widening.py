@@ -27,7 +27,7 @@ def widen(module: ir.Module) -> None:
             op.attributes["function_type"] = ir.TypeAttr.get(new)
         elif op.name == "stablehlo.reduce_precision":
             op.result.replace_all_uses_with(op.operands[0])
-        elif op.name in (*walk.ALL_DOTS, "stablehlo.convolution"):
+        elif op.name in walk.ALL_DOTS:
             dialect = chlo if op.name == walk.CHLO_RAGGED_DOT else stablehlo
             highest = dialect.PrecisionAttr.get("HIGHEST")
             op.attributes["precision_config"] = ir.ArrayAttr.get([highest, highest])

@@ -145,6 +145,7 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
             parameters.append(gpu_triton.create_array_parameter(0, ALIGNMENT))
             continue
         tensor, expected = argument.tensor, next(descriptors)
+        # The PTX does not depend on how a tile's rows lie in a box, so Triton is not told of that.
         element = TMA_DTYPE_DEVICE_TO_HOST[expected["elem_type"]]
         parameters += [
             gpu_triton.create_tma_descriptor_parameter(
@@ -152,7 +153,7 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
                 expected["swizzle"],
                 tensor.shape,
                 tensor.strides,
-                expected["block_size"],
+                [*tensor.box, expected["block_size"][-1]] if tensor.box else expected["block_size"],
                 0,
             ),
             *(gpu_triton.create_scalar_parameter(size, "i32") for size in tensor.shape),

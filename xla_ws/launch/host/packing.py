@@ -10,6 +10,7 @@ from jax import Array, lax
 from xla_ws.dtypes import FP8, NIBBLES, U8
 from xla_ws.emitters.parts.arguments import Binding
 from xla_ws.fusion.ir.indexing import Axes, Index
+from xla_ws.fusion.ir.instructions import Patches
 from xla_ws.targets.cards import ALIGNMENT
 
 
@@ -24,8 +25,13 @@ class Parts(NamedTuple):
 
 
 def pack(x: Array, binding: Binding) -> Array:
+    if binding.patches:
+        x = jnp.moveaxis(x.reshape(binding.patches.shape), binding.patches.channel_dimension, -1)
+        x = x.astype(binding.argument.dtype)
     if binding.packing is None:
         return x
+    if binding.patches:
+        x = _all_patches(x, binding.patches, binding.index.nesting)
     dimensions = binding.packing.dimensions
     x = x if x.dtype == binding.argument.dtype else as_rounded(x)
     x = strided(x, binding.index, tuple(axis for d in dimensions for axis in d.axes))
@@ -36,6 +42,18 @@ def pack(x: Array, binding: Binding) -> Array:
     # If all this comes to one contiguous slice, XLA would pass that in place.
     is_aligned = binding.index.offset * x.dtype.itemsize % ALIGNMENT == 0
     return x if is_aligned else lax.optimization_barrier(x)
+
+
+def _all_patches(x: Array, patches: Patches, axes: Axes) -> Array:
+    """With a dimension for each of `axes`, from an array that has its channels last."""
+    order: Axes = ()
+    for coordinate in (*patches.pixels, patches.channels):
+        own = coordinate.at.axes
+        steps = (np.arange(axis.size) * stride for axis, stride in coordinate.at.terms)
+        at, between = np.divmod(sum(np.ix_(*steps), coordinate.at.offset), coordinate.dilation)
+        at = np.where((between == 0) & (at >= 0), at, coordinate.size)
+        x, order = jnp.take(x, at, len(order), mode="fill", fill_value=0), order + own
+    return x.transpose([order.index(axis) for axis in axes])
 
 
 def as_rounded(x: Array) -> Array:

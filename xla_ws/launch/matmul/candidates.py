@@ -53,9 +53,7 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
     """Largest tile first, each with as many stages as its operands alone leave room for."""
     phase = tiling_of(spec).phases[0]
     itemsize, tile_k = phase.atom.operand_type.itemsize, _tile_k(phase)
-    dots, budget = len(phase.dots), _register_budget(spec)
-    if any(x.vectors for x in tiling_of(spec).phases):
-        budget -= registers.GATHERING_REGISTERS - registers.PRODUCER_REGISTERS
+    dots = len(phase.dots)
     for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
         consumers = min(tile_m // MMA_ROWS, 2)
         accumulators = registers.for_tile(tile_m, dots * tile_n, consumers)
@@ -85,6 +83,7 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
             yield whole
             continue
         if spec.stored:
+            budget = _register_budget(spec) - _registers_for_copies(spec, p)
             spare_columns = registers.columns_within(budget, tile_m, consumers) // dots - tile_n
             p = dataclasses.replace(p, deferred=_deferred(spec, p, spare_columns))
         else:  # Each piece ends in shuffles, and none needs staging, so wide ones are best.
@@ -174,6 +173,12 @@ def _register_budget(spec: MatmulSpec) -> int:
     if slots + 8 * loads <= 32:
         return registers.TILES_BESIDE_MODERATE_ARITHMETIC
     return registers.TILES_BESIDE_ANY_ARITHMETIC
+
+
+def _registers_for_copies(spec: MatmulSpec, p: MatmulParameters) -> int:
+    """What a producer whose threads copy an operand takes beyond the usual."""
+    gathers = any(x.copied_by_threads(p) for x in tiling_of(spec).phases)
+    return registers.GATHERING_REGISTERS - registers.PRODUCER_REGISTERS if gathers else 0
 
 
 def _deferred(spec: MatmulSpec, p: MatmulParameters, spare_columns: int) -> int:

@@ -12,7 +12,7 @@ from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.launch import roofline
 from xla_ws.launch.family import Estimate
 from xla_ws.launch.roofline import LAUNCH, OPERAND_BYTES, overlapped
-from xla_ws.targets.cards import Card
+from xla_ws.targets.cards import ALIGNMENT, Card
 from xla_ws.utils.integers import ceil_div
 
 _TILE_CYCLES = 1000
@@ -129,7 +129,8 @@ def _step_cycles(phase: Phase, p: MatmulParameters, busy_share: float, card: Car
     rows = lhs * p.tile_m + rhs * p.tile_n * _SHARED_LOAD
     rate = min(roofline.L2_BYTES_WITH_ALL / busy_share, roofline.L2_BYTES_ALONE)
     cycles = overlapped(multiplying, rows * p.tile_k * itemsize / rate)
-    vectors = _narrow_vectors(phase.lhs, p.tile_m) + _narrow_vectors(phase.rhs, p.tile_n)
+    vectors = _narrow_vectors(phase.lhs, p.tile_m, itemsize)
+    vectors += _narrow_vectors(phase.rhs, p.tile_n, itemsize)
     return max(cycles, vectors * p.tile_k * _NARROW_COPY_CYCLES)
 
 
@@ -141,9 +142,9 @@ def _promoting(tiling: Tiling, phase: Phase, p: MatmulParameters) -> float:
     return _PROMOTING if phase.is_promoted else 1
 
 
-def _narrow_vectors(operands: Mapping[Load, Placement], lines: int) -> float:
-    """For each term of the sum. A gather's vectors are wide, and keep up with the MMAs."""
-    return sum(lines / x.vector for load, x in operands.items() if x.vector and not load.gather)
+def _narrow_vectors(operands: Mapping[Load, Placement], lines: int, itemsize: int) -> float:
+    """For each term of the sum. The widest vectors keep up with the MMAs."""
+    return sum(lines / x.vector for x in operands.values() if 0 < x.vector * itemsize < ALIGNMENT)
 
 
 def _loads(operands: Iterable[Placement], itemsize: int) -> float:

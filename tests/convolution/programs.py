@@ -1,0 +1,65 @@
+"""Convolutions of many geometries, with arguments."""
+
+import math
+from dataclasses import dataclass
+
+from jax import lax
+
+from tests.support.harness import BF16, normal
+
+
+@dataclass(frozen=True)
+class Geometry:
+    image: tuple = (8, 16)
+    taps: tuple = (3, 3)
+    batch: int = 2
+    channels: int = 16
+    features: int = 24
+    stride: tuple | None = None
+    padding: object = "SAME"
+    input_dilation: tuple | None = None
+    kernel_dilation: tuple | None = None
+    orders: tuple = ("N*C", "*IO", "N*C")
+    """As JAX names the dimensions, with a star for the spatial ones."""
+
+    def __call__(self, x, w):
+        stride = self.stride or (1,) * len(self.image)
+        dilations = self.input_dilation, self.kernel_dilation
+        return lax.conv_general_dilated(x, w, stride, self.padding, *dilations, self._numbers())
+
+    def arguments(self, dtype=BF16):
+        sizes = {"N": self.batch, "C": self.channels, "I": self.channels, "O": self.features}
+        image, kernel = (
+            [(sizes | dict(zip("HWD", spatial, strict=False)))[name] for name in order]
+            for order, spatial in zip(self._numbers(), (self.image, self.taps), strict=False)
+        )
+        scale = (self.channels * math.prod(self.taps)) ** -0.5
+        return normal(0, *image, dtype=dtype), normal(1, *kernel, scale=scale, dtype=dtype)
+
+    def _numbers(self):
+        return tuple(order.replace("*", "HWD"[: len(self.image)]) for order in self.orders)
+
+
+CHANNELS_FIRST = "NC*", "OI*", "NC*"
+GEOMETRIES = {
+    "a map of whole boxes": Geometry(image=(16, 16), channels=64, features=64),
+    "odd sizes": Geometry(image=(13, 7), batch=3, channels=72, features=40),
+    "a map smaller than a tile": Geometry(image=(2, 2), batch=5),
+    "a lone image": Geometry(image=(5, 8), batch=1),
+    "three channels": Geometry(channels=3, taps=(7, 7), stride=(2, 2)),
+    "six channels": Geometry(channels=6, features=10),
+    "strides": Geometry(stride=(2, 2)),
+    "strides on odd sizes": Geometry(image=(9, 11), stride=(2, 3)),
+    "no padding": Geometry(image=(10, 18), padding="VALID"),
+    "uneven padding": Geometry(padding=((0, 3), (2, 0))),
+    "negative padding": Geometry(padding=((-1, 2), (-2, -3))),
+    "dilated": Geometry(kernel_dilation=(2, 3)),
+    "transposed": Geometry(taps=(4, 4), padding=((2, 2), (2, 2)), input_dilation=(2, 2)),
+    "transposed by three": Geometry(image=(20,), taps=(7,), padding=((4, 4),), input_dilation=(3,)),
+    "transposed to odd sizes": Geometry(padding=((2, 2), (2, 2)), input_dilation=(2, 2)),
+    "causal in one dimension": Geometry(image=(300,), taps=(4,), padding=((3, 0),)),
+    "three dimensions": Geometry(image=(4, 4, 8), taps=(3, 3, 3)),
+    "three odd dimensions": Geometry(image=(3, 5, 6), taps=(2, 3, 1), stride=(1, 2, 1)),
+    "channels first": Geometry(orders=CHANNELS_FIRST),
+    "batch last": Geometry(batch=8, orders=("C*N", "I*O", "*CN")),
+}

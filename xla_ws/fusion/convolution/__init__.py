@@ -1,0 +1,1 @@
+"""Convolutions, as matmuls whose one operand is the patches of an array."""

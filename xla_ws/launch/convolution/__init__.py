@@ -1,0 +1,1 @@
+"""The family of convolutions: their splits, their cost and their keys."""
