@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax import lax
 
-from tests.support.harness import BF16, normal
+from tests.support.harness import BF16, F32, normal
 
 
 @dataclass(frozen=True)
@@ -63,3 +64,48 @@ GEOMETRIES = {
     "channels first": Geometry(orders=CHANNELS_FIRST),
     "batch last": Geometry(batch=8, orders=("C*N", "I*O", "*CN")),
 }
+MATMULS = {
+    "1x1": Geometry(taps=(1, 1)),
+    "1x1 with strides": Geometry(image=(9, 16), taps=(1, 1), stride=(2, 2)),
+    "patches of RGB": Geometry(image=(32, 32), taps=(8, 8), stride=(8, 8), channels=3),
+    "patches of RGB, channels first": Geometry(
+        image=(32, 32), taps=(8, 8), stride=(8, 8), channels=3, orders=CHANNELS_FIRST
+    ),
+    "padded patches with gaps": Geometry(taps=(2, 3), stride=(3, 4), padding=((1, 0), (-1, 2))),
+}
+"""No element meets two taps in these."""
+
+
+def standardize(x, axes):
+    y = x.astype(F32)
+    scale = lax.rsqrt(y.var(axes, keepdims=True) + 1e-5)
+    return ((y - y.mean(axes, keepdims=True)) * scale).astype(x.dtype)
+
+
+def batch_norm(x):
+    return standardize(x, (0, 1, 2))
+
+
+def group_norm(x, groups=4):
+    return standardize(x.reshape(*x.shape[:-1], groups, -1), (1, 2, 4)).reshape(x.shape)
+
+
+def group_norm_with_channels_first(x, groups=4):
+    return standardize(x.reshape(len(x), groups, -1), 2).reshape(x.shape)
+
+
+def flax_batch_norm(x):
+    y = x.astype(F32)
+    mean = y.mean((0, 1, 2))
+    variance = jnp.maximum((y * y).mean((0, 1, 2)) - mean * mean, 0)
+    return ((y - mean) * lax.rsqrt(variance + 1e-5)).astype(x.dtype)
+
+
+def block(convolve, norm, activation):
+    """The first convolution has the norm's sums, and the second's gradient those of its gradient."""
+
+    def function(x, w, v, bias, gain):
+        y = (convolve(x, w).astype(F32) + bias).astype(x.dtype)  # A CPU would sum in bf16.
+        return x + convolve(activation(norm(y) * gain), v)
+
+    return function

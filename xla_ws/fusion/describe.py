@@ -27,6 +27,7 @@ from xla_ws.fusion.ir.instructions import (
     Pointwise,
     Probability,
     ShiftedScore,
+    SquaredDeviations,
     Stack,
     Sum,
 )
@@ -45,6 +46,7 @@ _NAMES = {
 }
 OPERATION_NAMES: dict[type[Operation], str] = {
     Sum: "sum",
+    SquaredDeviations: "squared_deviations",
     Max: "amax",
     AnyTrue: "any",
     ArgMax: "argmax",

@@ -28,6 +28,12 @@ def inherit(survivor: ir.Operation, twin: ir.Operation) -> None:
         survivor.attributes[CONFIG] = twin.attributes[CONFIG]
 
 
+def move(old: ir.Operation, new: ir.Operation) -> None:
+    """For a dot that takes the place of another."""
+    for name in filter(old.attributes.__contains__, (CONFIG, SITE)):
+        new.attributes[name] = old.attributes[name]
+
+
 def _value(attribute: ir.Attribute) -> Any:
     if isinstance(attribute, ir.DictAttr):
         return {x.name: _value(x.attr) for x in attribute}

@@ -121,6 +121,15 @@ def erase_unused(block: ir.Block) -> None:
             op.erase()
 
 
+def erase_if_unused(op: ir.Operation) -> None:
+    """And likewise all that only it needed. It leaves any operation that is opaque."""
+    if decode.name_of(op) and not walk.is_used(op.result):
+        producers = dict.fromkeys(filter(None, map(walk.owner, op.operands)))
+        op.erase()
+        for producer in [x for x in producers if not any(map(walk.is_used, x.results))]:
+            erase_if_unused(producer)
+
+
 def is_transparent(op: ir.Operation) -> bool:
     """Whether each element of its result follows from one element of each operand."""
     return op.name not in _NEVER_TRANSPARENT and decode.name_of(op) in _TRANSPARENT

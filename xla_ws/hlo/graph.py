@@ -6,7 +6,7 @@ Once a block has been read, its graph does not change. The planner works on a co
 import enum
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,15 @@ RAGGED_DOT = "ragged dot"
 CONVOLUTION = "convolution"
 DOTS = frozenset({"dot", RAGGED_DOT, CONVOLUTION})
 _KNOWN = frozenset({*OPS, *VIEWS, *JOINS, *DOTS, "reduce", "iota", "constant", "widen"})
+LONGEST_ROW = 2**14
+"""A longer row would not fit in the registers of a CTA."""
+
+
+def is_along_short_rows(shape: Sequence[int], dimensions: Sequence[int]) -> bool:
+    """Whether a reduction is like that of LayerNorm, and unlike that of BatchNorm or GroupNorm."""
+    terms = math.prod(shape[d] for d in dimensions)
+    first = min((d for d in dimensions if shape[d] > 1), default=len(shape))
+    return terms == math.prod(shape[first:]) <= LONGEST_ROW
 
 
 class Precision(enum.IntEnum):

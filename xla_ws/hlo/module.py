@@ -14,7 +14,9 @@ from xla_ws.errors import Reason
 from xla_ws.hlo import annotations, decode, flow, frontend, walk
 from xla_ws.hlo.caches import stacked_caches
 from xla_ws.hlo.canonicalize import (
+    centered_sums,
     constants,
+    convolutions,
     normalize,
     softmaxes,
     special_functions,
@@ -73,6 +75,8 @@ class Module:
         with self._context, ir.Location.unknown():
             self._module = normalize.normalized_copy(original)
             constants.embed(self._module, jax_internals.constant_arguments(original))
+            self.is_faster = convolutions.rewrite(self._module)
+            """Whether XLA should get the copy even if nothing is spliced into it."""
             sums.join_dots(self._module)
             self._logits = LogitCopies(self._module)
             self._recomputed = RecomputedScores(self._module)
@@ -321,6 +325,7 @@ class Module:
         if off_limits:
             return BlockReader(block, off_limits, mesh)
         gains.expand(block)
+        centered_sums.close(block)
         if not (mesh and mesh.free):
             block_sums.join(block)
         softmaxes.prepare(block)

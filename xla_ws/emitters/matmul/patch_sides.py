@@ -75,7 +75,7 @@ def sides_of(spec: MatmulSpec) -> Sides:
         pixels = image.index.nested(axis for axis in own if axis not in of_phases)
         side, k = _run_of_pixels(pixels, features, spec), channels.nesting
     elif in_place and set(channels.axes) <= set(own) and not phases:
-        side, k = channels.nesting, dot.over
+        side, k = channels.nesting, image.index.nested(dot.over)
     else:
         return whole
     m, n = (side, features) if image is dot.lhs else (features, side)

@@ -43,10 +43,10 @@ class Epilogue(Evaluator):
     def store_for_subtile(self, result: Result) -> None:
         """Stores a result that has one value for each row of a subtile."""
         rows, columns = self.tile.rows, self.tile.columns
-        at = {**self.tile.positions, columns.axes: self._first_column}
+        at = {**self.tile.positions, columns.axes: self.first_column}
         address = self._arguments.output_pointer(result) + linearize(result.index, at)
         value = pointwise.narrowed(self.value(result.id), result.dtype)
-        is_inside = call("{0} < {1}", self._first_column, extent(columns.axes))
+        is_inside = call("{0} < {1}", self.first_column, extent(columns.axes))
         put: Block = (put_rows(address, value, rows),)
         self._stores += put if columns.in_bounds is None else (If(is_inside, put),)
 
@@ -94,7 +94,7 @@ class Epilogue(Evaluator):
 
     def _store(self, tensor: Tensor, placed: Placement, outer: Positions, value: Value) -> None:
         rows = self.tile.rows
-        start = tma_coordinates(placed, outer, rows.start, self._first_column, rows.end)
+        start = tma_coordinates(placed, outer, rows.start, self.first_column, rows.end)
         shape = self.fragment.rows, self.fragment.columns
         self._stores += (Store(tensor, start, value, shape, placed.transposed),)
 

@@ -76,13 +76,13 @@ class Evaluator:
         self._arguments, self._may_use_tma = arguments, by_tma and not vector
         self._is_rolled = is_rolled
         self._subtile = SUBTILE if self.subtiles > 1 else 0
-        self._first_column = tile.columns.start + self._subtile * width
+        self.first_column = tile.columns.start + self._subtile * width
         self._values: dict[Id, Value] = {}
         self._varying: set[Id] = set()
         self._last_quoted = UNKNOWN
 
         rows = Let(tile.rows.indices, tile.rows.start + Arange(self.fragment, 0))
-        columns = Let(tile.columns.indices, self._first_column + Arange(self.fragment, 1))
+        columns = Let(tile.columns.indices, self.first_column + Arange(self.fragment, 1))
         self.preamble: list[Statement] = [rows]
         """What depends on no column. If it comes early, the main loop hides its loads."""
         self.vector_copies: list[Statement] = []
@@ -126,7 +126,7 @@ class Evaluator:
         if self.expression.axes[i].isdisjoint(columns.axes):
             return self.value(i)
         if isinstance(instruction, Iota):
-            positions = {**self.tile.positions, columns.axes: self._first_column}
+            positions = {**self.tile.positions, columns.axes: self.first_column}
             return call("gl.cast({0}, gl.int32)", linearize(instruction.index, positions))
         assert isinstance(instruction, Operation)
         return pointwise.applied(self.expression, i, [*map(self.in_first_column, instruction.args)])
@@ -216,7 +216,7 @@ class Evaluator:
             return None
         if placed.transposed and rows.end is not None:  # A group's first row need not be aligned.
             return None
-        start = tma_coordinates(placed, self.tile.outer, rows.start, self._first_column)
+        start = tma_coordinates(placed, self.tile.outer, rows.start, self.first_column)
         copy, window = self._copy(load, placed, start, (rows.size, self.fragment.columns))
         self.per_subtile.append(copy)
         return Read(window, self.fragment)

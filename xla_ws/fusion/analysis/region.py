@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from xla_ws.dtypes import F64
-from xla_ws.fusion.analysis import quantized
-from xla_ws.hlo.graph import JOINS, Node
+from xla_ws.fusion.analysis import quantized, variances
+from xla_ws.hlo.graph import JOINS, Node, is_along_short_rows
 from xla_ws.pointwise import OPS
 from xla_ws.utils.closure import closure
 
@@ -119,13 +119,14 @@ def addends(dot: Node) -> list[Node]:
 def sums(region: Region) -> list[Node]:
     """The sums of the region's values, if that spares XLA every reduction of them.
 
-    It does not if one comes straight back, as a row's mean does, or is in f64: ours are in f32.
-    The greatest magnitudes from which a program makes its scales are taken in any case.
+    It does not if one comes straight back into a short row, as LayerNorm's mean does, or is in f64:
+    ours are in f32. The greatest magnitudes from which a program makes its scales are taken in any
+    case.
     """
 
-    def comes_back(total: Node) -> bool:
-        later = closure([total], lambda n: filter(passes, n.users), _NEARBY)
-        return any(node.size >= total.operands[0].size for node in later)
+    def stays_in_its_row(total: Node) -> bool:
+        shape, dimensions = total.operands[0].shape, total.attributes["dimensions"]
+        return is_along_short_rows(shape, dimensions) and is_a_statistic(total)
 
     users = dict.fromkeys(user for node in region for user in node.users if user.op == "reduce")
     totals = [
@@ -134,10 +135,19 @@ def sums(region: Region) -> list[Node]:
         if x.operands[0] in region and x not in region and x.size < x.operands[0].size
     ]
     is_spared = all(
-        is_an_amax(x) or (x.attributes["reducer"] == "add" and x.dtype != F64 and not comes_back(x))
+        is_an_amax(x)
+        or (x.attributes["reducer"] == "add" and x.dtype != F64 and not stays_in_its_row(x))
         for x in totals
     )
-    return totals if is_spared else []
+    return [*totals, *(y for x in totals for y in variances.beside(x))] if is_spared else []
+
+
+def is_a_statistic(total: Node) -> bool:
+    """Whether it is a sum that is soon applied to an array as large as its own, as a norm's is."""
+    if total.op != "reduce" or total.attributes["reducer"] != "add":
+        return False
+    later = closure([total], lambda n: filter(passes, n.users), _NEARBY)
+    return any(node.size >= total.operands[0].size for node in later)
 
 
 def is_an_amax(node: Node) -> bool:
@@ -194,7 +204,10 @@ def outputs(
         return [node for node in region if node in needed]
 
     levels = range(max((depth[node] for node in wanted - stored), default=0), -1, -1)
-    return min(map(cut, levels), key=lambda nodes: sum(node.bytes for node in nodes))
+    narrowest = min(map(cut, levels), key=lambda nodes: sum(node.bytes for node in nodes))
+    if any(map(is_a_statistic, summed)):  # GroupNorm reads a reshape of what a residual reads.
+        return [x for x in narrowest if x.op != "reshape" or x.operands[0] not in narrowest]
+    return narrowest
 
 
 def is_used(node: Node, users: Callable[[Node], Iterable[Node]] = lambda n: n.users) -> bool:

@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 from xla_ws.dtypes import EIGHT_BITS, FP8
 from xla_ws.fusion.analysis import dot_nodes, quantized, region
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import Constant, Dot, Load, Max, Operation, Pointwise, Reduction
+from xla_ws.fusion.ir.instructions import (
+    Constant,
+    Dot,
+    Load,
+    Max,
+    Operation,
+    Pointwise,
+    Reduction,
+    SquaredDeviations,
+)
 from xla_ws.hlo.graph import Node, Precision
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 
@@ -190,6 +199,8 @@ def _from_its_operands(
 
     read += sum(dot.bytes for dot in fused)
     computed = [node for node in outputs if node not in fused]
+    if expression.of_type(SquaredDeviations):  # XLA reads the values again once it has their mean.
+        read += max(node.bytes for node in outputs)
     written = sum(node.bytes for node in computed)
     if any(node.op == "reduce" or region.must_be_stored(node, grown) for node in computed):
         joins_a_gemm = _reads_a_sibling(fused, inputs)

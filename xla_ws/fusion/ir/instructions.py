@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
-from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent
+from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, ravel
 from xla_ws.hlo.locations import UNKNOWN, Source
 from xla_ws.pointwise import ALL_OPS
 
@@ -69,8 +69,12 @@ class Patches:
 
     @property
     def pixels(self) -> tuple[Coordinate, ...]:
-        """The other coordinates, with the batch among them."""
-        return tuple(x for d, x in enumerate(self.coordinates) if d != self.channel_dimension)
+        """The other coordinates, with the batch among them. Those of a 1x1 window are merged."""
+        others = tuple(x for d, x in enumerate(self.coordinates) if d != self.channel_dimension)
+        if any(x.can_miss or extent(x.at.axes) != x.size for x in others):
+            return others
+        sizes = [x.size for x in others]
+        return (Coordinate(ravel([x.at for x in others], sizes), math.prod(sizes)),)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -255,6 +259,11 @@ class Sum(Reduction):
     If a `ShiftedScore` is a factor of that, a second argument is the same sum without the factor.
     The sum is corrected by it whenever the row max grows.
     """
+
+
+@dataclass(frozen=True)
+class SquaredDeviations(Reduction):
+    """The sum of `(x - mean(x)) ** 2`. Its arguments are `x` and the `Sum` of that."""
 
 
 @dataclass(frozen=True)

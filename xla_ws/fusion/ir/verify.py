@@ -25,6 +25,7 @@ from xla_ws.fusion.ir.instructions import (
     Probability,
     Reduction,
     ShiftedScore,
+    SquaredDeviations,
     Stack,
     Sum,
 )
@@ -34,6 +35,7 @@ _ARITIES: dict[type[Operation], tuple[int, ...]] = {
     Pick: (1,),
     ArgMax: (2,),
     Sum: (1, 2),
+    SquaredDeviations: (2,),
     Max: (1,),
     AnyTrue: (1,),
     BlockMax: (1,),

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xla_ws.dtypes import F32, I32
+from xla_ws.fusion.analysis import variances
 from xla_ws.fusion.analysis.extract import Element, Extractor
 from xla_ws.fusion.analysis.region import Region, block_values
 from xla_ws.fusion.ir import indexing
@@ -18,6 +19,7 @@ from xla_ws.fusion.ir.instructions import (
     LocalMax,
     Max,
     Pointwise,
+    SquaredDeviations,
     Stack,
     Sum,
 )
@@ -170,6 +172,11 @@ class _Extraction:
         for total in self._outputs:
             if total.op not in _REDUCTIONS or total in self._of_blocks:
                 continue
+            if mean := variances.sum_behind(total):
+                args = self._results[_tile_of(mean)], self._results[mean]
+                self._indices[total], over = indexing.reduced(mean, self._indices[_tile_of(mean)])
+                self._results[total] = self._builder.add(SquaredDeviations(args, F32, over=over))
+                continue
             tile = _tile_of(total)
             if tile.size != self._first.size:
                 raise Inexpressible
@@ -187,4 +194,5 @@ class _Extraction:
 
 def _tile_of(output: Node) -> Node:
     """The value that an output stores or reduces."""
+    output = variances.sum_behind(output) or output
     return output.operands[0] if output.op in _REDUCTIONS else output

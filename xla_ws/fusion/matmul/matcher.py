@@ -129,6 +129,7 @@ class MatmulMatcher(Matcher):
         splitter = None if spec.groups or spec.is_8_bit else ContractionSplitter(spec)
         # A user may have an entry for the kernel that reads the dequantized operands.
         defers = spec.is_8_bit and not all(map(quantized.is_direct, found.dots))
+        defers |= any(map(region.is_a_statistic, summed))  # Or for the one without a norm's sums.
         return Fusion(spec, found.dots, inputs, outputs, baseline, splitter=splitter, defers=defers)
 
 

@@ -44,11 +44,18 @@ def _may_cancel(value: Node, shift: Node) -> bool:
 
 def _may_be_normalized(exponential: Node) -> bool:
     """Whether it, or a rounded term of its exponent, has another use, such as XLA's sum of it."""
+    if all(map(_adds_a_constant, exponential.users)):  # As in a sigmoid.
+        return False
     passes = {"add", "subtract", *EXACT, *_MOVES}
     terms = _sources(exponential.operands[0], lambda x: x.op in passes)
     rounded = [x for x in terms if _is_rounded(x)]
     is_shared = any(len(x.users) > 1 for x in (exponential, *rounded))
     return bool(rounded) and is_shared and _has_an_array(_elementwise_sources(exponential))
+
+
+def _adds_a_constant(node: Node) -> bool:
+    origins = (x.operands[0] if x.op == "broadcast" else x for x in node.operands)
+    return node.op == "add" and any(x.op == "constant" for x in origins)
 
 
 def _is_rounded(node: Node) -> bool:

@@ -19,7 +19,7 @@ from collections.abc import Container, Iterable
 import numpy as np
 
 from xla_ws import dtypes
-from xla_ws.fusion.analysis.region import following
+from xla_ws.fusion.analysis.region import following, is_a_statistic
 from xla_ws.fusion.ir.expression import Expression, Rewriter, remembered
 from xla_ws.fusion.ir.folding import folded
 from xla_ws.fusion.ir.instructions import (
@@ -46,6 +46,8 @@ _NEARBY = 60
 def in_an_epilogue(expression: Expression, outputs: Iterable[Node], options: Options) -> Expression:
     """Rounds each dot, and all between a dot and an exponential, which may be XLA's.
 
+    So it does for a norm's sums, which must be those of the very values that XLA then normalizes.
+
     A dot that is only added to something stays in f32, as it does in cuBLAS. The result is
     simplified.
     """
@@ -55,7 +57,8 @@ def in_an_epilogue(expression: Expression, outputs: Iterable[Node], options: Opt
     logits = tuple(
         i
         for i, output in zip(expression.results, outputs, strict=True)
-        if isinstance(expression[i], Operation) and _leads_to_an_exponential(output)
+        if isinstance(expression[i], Operation)
+        and (_leads_to_an_exponential(output) or is_a_statistic(output))
     )
     return _with_excess_precision(expression, logits, options)
 

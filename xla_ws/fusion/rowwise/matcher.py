@@ -16,12 +16,11 @@ from xla_ws.fusion.rowwise.extraction import extract
 from xla_ws.fusion.rowwise.rows import Cluster, Rows
 from xla_ws.fusion.rowwise.spec import RowwiseSpec
 from xla_ws.fusion.spec import ArrayType, Fusion
-from xla_ws.hlo.graph import Node
+from xla_ws.hlo.graph import LONGEST_ROW, Node
 from xla_ws.pointwise import EXPONENTIALS
 from xla_ws.utils.closure import closure
 
-_WIDTHS = range(16, 2**14 + 1)
-"""A longer row would not fit in the registers of a CTA."""
+_WIDTHS = range(16, LONGEST_ROW + 1)
 _WORTH_MATCHING = 2**20
 """With fewer elements, XLA's kernels take no longer than the host does to launch one of ours."""
 _NEARBY = 16

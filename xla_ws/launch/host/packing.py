@@ -47,6 +47,7 @@ def pack(x: Array, binding: Binding) -> Array:
 def _all_patches(x: Array, patches: Patches, axes: Axes) -> Array:
     """With a dimension for each of `axes`, from an array that has its channels last."""
     order: Axes = ()
+    x = x.reshape(*(coordinate.size for coordinate in patches.pixels), -1)
     for coordinate in (*patches.pixels, patches.channels):
         own = coordinate.at.axes
         steps = (np.arange(axis.size) * stride for axis, stride in coordinate.at.terms)

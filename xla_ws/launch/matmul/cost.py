@@ -155,7 +155,7 @@ def _arrays(tiling: Tiling) -> Iterator[tuple[int, Placement]]:
     """The bytes and the placement of each operand and each stored output."""
     for phase in tiling.phases:
         for load, placed in (*phase.lhs.items(), *phase.rhs.items()):
-            yield load.bytes, placed
+            yield extent(load.axes) * load.dtype.itemsize if load.patches else load.bytes, placed
     for y, placed in tiling.outputs.items():
         yield extent(y.index.axes) * y.dtype.itemsize, placed
 

@@ -1,0 +1,72 @@
+"""The sums of BatchNorm and GroupNorm, from the epilogue that makes their input."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.convolution import programs
+from tests.convolution.programs import Geometry, batch_norm, block, group_norm
+from tests.support.harness import BF16, F32, check, fused, normal, with_gradients
+
+
+def expressions(report):
+    return [fusion["expression"] for fusion in report["fusions"]]
+
+
+def arguments(convolve, dtype=BF16, mean=0.0):
+    x, w = convolve.arguments(dtype)
+    bias, gain = (normal(n, convolve.features, dtype=dtype) for n in (2, 3))
+    return x, w, -w, bias + mean, gain
+
+
+@pytest.mark.parametrize(
+    ("norm", "activation", "convolve"),
+    [
+        (batch_norm, jax.nn.relu, Geometry(image=(7, 7), batch=11, channels=24)),
+        (batch_norm, jax.nn.relu, Geometry(image=(7, 7), taps=(1, 1), batch=11, channels=24)),
+        (group_norm, jax.nn.silu, Geometry(image=(16, 32), channels=24)),
+        (group_norm, jax.nn.silu, Geometry(image=(9, 11), channels=24)),
+    ],
+)
+def test_both_passes_have_their_sums_in_an_epilogue(norm, activation, convolve):
+    function = with_gradients(block(convolve, norm, activation), 5)
+    forward, *others = expressions(check(function, *arguments(convolve)))
+    assert "squared_deviations" in forward
+    assert max(x.count("sum(") for x in others) == 3
+
+
+def test_a_variance_from_the_mean_of_squares_needs_only_sums():
+    convolve = Geometry(channels=24)
+    function = block(convolve, programs.flax_batch_norm, jax.nn.relu)
+    assert expressions(check(function, *arguments(convolve)))[0].count("sum(") == 2
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_the_variance_is_right_if_the_mean_is_large(dtype):
+    convolve = Geometry(image=(13, 25), channels=24)
+    x, w, _, bias, _ = arguments(convolve, dtype, mean=300 if dtype == BF16 else 1e4)
+
+    def statistics(x, w, bias):
+        y = convolve(x, w) + bias
+        return y, batch_norm(y), y.astype(F32).var((0, 1, 2))
+
+    (y, _, variance), report = fused(statistics, x, w, bias)
+    assert "squared_deviations" in expressions(report)[0]
+    np.testing.assert_allclose(variance, np.asarray(y).astype(float).var((0, 1, 2)), rtol=1e-3)
+
+
+def test_a_constant_channel_is_normalized_to_zero():
+    convolve = Geometry(channels=24)
+    x, w, _, bias, _ = arguments(convolve)
+    result, _ = fused(lambda x, w: batch_norm(convolve(x, w) * 1e-4 + bias + 7), x, w)
+    assert abs(result).max() < 1e-3
+
+
+def test_deviations_from_another_groups_mean_are_no_variance():
+    convolve = Geometry(batch=24, image=(4, 4), channels=24)
+
+    def function(x, w):
+        y = convolve(x, w).astype(F32)
+        return ((y - y.mean((1, 2)).T[:, None, None]) ** 2).sum((1, 2))
+
+    assert "squared_deviations" not in expressions(check(function, *convolve.arguments()))[0]
