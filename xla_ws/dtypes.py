@@ -50,6 +50,11 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype in (BF16, E4M3)
 
 
+def largest(dtype: DType) -> float:
+    """The greatest finite magnitude of a float or a signed integer."""
+    return float(jnp.finfo(dtype).max) if is_float(dtype) else -float(jnp.iinfo(dtype).min)
+
+
 def bits(dtype: DType) -> int:
     """XLA keeps two nibbles in a byte, the first in its low half."""
     return 4 if dtype in NIBBLES else 8 * dtype.itemsize

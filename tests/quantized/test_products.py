@@ -13,7 +13,7 @@ import xla_ws
 from tests.quantized import programs
 from tests.quantized.programs import E4M3, E5M2, I8, I32, drawn
 from tests.support import meshes
-from tests.support.harness import BF16, F16, F32, check, fused, kernel_of, normal, spec
+from tests.support.harness import BF16, F16, F32, check, check_each, fused, kernel_of, normal, spec
 from xla_ws.launch.cuda import compiler
 
 E8M0 = jnp.float8_e8m0fnu
@@ -117,6 +117,37 @@ def test_a_dot_for_each_block_becomes_one(dtype, result):
 def test_a_huge_scale_beside_a_tiny_one():
     x, w = drawn(0, (M, K), E4M3, 1, scale=1e35), drawn(1, (K, N), E4M3, 0, scale=1e-33)
     check_in_8_bits(programs.scaled_before, *x, *w)
+
+
+@pytest.mark.parametrize("dtype, columns", [(E4M3, 128), (E5M2, 128), (E4M3, 1)])
+def test_the_product_of_two_blocks_scales_may_leave_the_range_of_f32(dtype, columns):
+    x, x_scale = drawn(0, (72, 3, 128), dtype, -1)
+    w, w_scale = drawn(1, (256 // columns, columns, 3, 128), dtype, (1, 3))
+    without_the_first = x.at[:, 0].set(0)
+    blocks = np.float32([[1e30], [1], [1e-30]])
+    inputs = [
+        (x, x_scale * 1e-19, w, w_scale * 1e-18),
+        (x, x_scale * 1e18, w, w_scale * 1e18),
+        (x, x_scale * blocks, w, w_scale / blocks),
+        # A block of zeros may have any scale.
+        (without_the_first, (x_scale * 1e-19).at[:, 0].set(1), w, w_scale * 1e-18),
+        (without_the_first, x_scale.at[:, 0].set(1e25), w, w_scale.at[:, :, 0].set(1e25)),
+    ]
+    (kernel,) = in_8_bits(check_each(programs.by_blocks, inputs))
+    assert "scaled_dot" in kernel
+
+
+def test_a_sum_of_two_dots_with_many_blocks_of_tiny_scales():
+    def layer(first, second):
+        return programs.by_blocks(*first) + programs.by_blocks(*second)
+
+    def operands(seed, blocks):
+        sizes = jnp.logspace(-19, -17, blocks)[:, None]
+        x = programs.quantized(normal(seed, 24, blocks, 64, dtype=F32) * sizes, E4M3, -1)
+        return *x, *drawn(seed + 1, (1, 128, blocks, 64), E4M3, (1, 3), scale=1e-19)
+
+    (kernel,) = in_8_bits(check(layer, operands(0, 35), operands(2, 35), kinds="matmul"))
+    assert kernel.count("scaled_dot") == 2
 
 
 def test_an_integer_sum_over_devices():

@@ -280,6 +280,17 @@ def reciprocal_of_power(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def biased_exponent(x: gl.tensor) -> gl.tensor:
+    """A finite `abs(x)` is under two to the power of this less 126."""
+    return x.to(gl.int32, bitcast=True) >> 23 & 255
+
+
+@gluon.jit
+def power_of_two(exponent: gl.tensor) -> gl.tensor:
+    return ((exponent + 127) << 23).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
 def position_hash(position: gl.tensor) -> gl.tensor:
     """Multiplies by the golden ratio, so the hash of a sum is the sum of the hashes."""
     return gl.cast(position, gl.uint32) * 0x9E3779B9

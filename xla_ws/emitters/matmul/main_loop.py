@@ -45,8 +45,9 @@ class Step:
         p: MatmulParameters,
         arguments: Arguments,
         scheduler: TileScheduler,
+        shifts: Mapping[Var, Var],
     ) -> None:
-        """`number` tells the phases of one kernel apart."""
+        """`number` tells the phases of one kernel apart. `shifts` are `Shifts.variables`."""
         self._phase, self._p, self._arguments, self._scheduler = phase, p, arguments, scheduler
         self._tile = scheduler.tile(lambda x: x)
         self._offsets = RowOffsets(arguments, prefix=f"offsets{number}")
@@ -54,7 +55,7 @@ class Step:
         self._windows: dict[str, dict[tuple[Load, ...], list[Window]]] = {"lhs": {}, "rhs": {}}
 
         mmas, promoted = [], []
-        promotion = Promotion(phase, p, arguments, scheduler)
+        promotion = Promotion(phase, p, arguments, scheduler, shifts)
         for acc, group in accumulators(phase, p).items():
             dots = list(group.values())
             lhs = self._operand("lhs", [dots[0].lhs], phase.lhs, (p.tile_m, p.tile_k))

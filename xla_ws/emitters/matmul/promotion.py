@@ -8,13 +8,13 @@ starts from zero, and the threads add its result to an accumulator in f32, times
         acc += partial * lhs_scale[row, k] * rhs_scale[k, column]
 
 A partial sum takes registers too, so a wide tile is multiplied half at a time. While one consumer
-adds, the other's MMA runs.
+adds, the other's MMA runs. `shifts` keeps the products of the scales in range.
 """
 
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from xla_ws.dtypes import F32
@@ -53,6 +53,11 @@ def parts(acc: Var, phase: Phase, p: MatmulParameters) -> list[Var]:
     return [Var(f"{acc.name}_{n}") for n in range(p.tile_n // WIDEST_PART)]
 
 
+def fragment_of(phase: Phase, p: MatmulParameters) -> Fragment:
+    """The layout of each of the `parts`."""
+    return Fragment(p.tile_m, min(p.tile_n, WIDEST_PART), depth=phase.atom.depth)
+
+
 def column_scales(phase: Phase, columns: Axes, tile_n: int) -> set[Load]:
     """The scales of blocks that differ between the columns of one part."""
     strides, width = row_major(columns), min(tile_n, WIDEST_PART)
@@ -64,11 +69,17 @@ def column_scales(phase: Phase, columns: Axes, tile_n: int) -> set[Load]:
 
 class Promotion:
     def __init__(
-        self, phase: Phase, p: MatmulParameters, arguments: Arguments, scheduler: TileScheduler
+        self,
+        phase: Phase,
+        p: MatmulParameters,
+        arguments: Arguments,
+        scheduler: TileScheduler,
+        shifts: Mapping[Var, Var],
     ) -> None:
         self._phase, self._p, self._arguments, self._scheduler = phase, p, arguments, scheduler
         self._tile = scheduler.tile(lambda x: x)
-        self._fragment = Fragment(p.tile_m, min(p.tile_n, WIDEST_PART), depth=phase.atom.depth)
+        self._fragment, self._shifts = fragment_of(phase, p), shifts
+        self._by_column = column_scales(phase, self._tile.columns.axes, p.tile_n)
         self._scales: dict[tuple[Load, int], Var] = {}
         """What holds each scale of the current step, for each part that has one of its own."""
 
@@ -101,10 +112,9 @@ class Promotion:
     def _addition(self, total: Var, dot: Dot, part: int) -> Block:
         partial = pointwise.converted(_PARTIAL, self._phase.atom.accumulator_type, F32)
         added = total + partial
-        if scales := [self._scale(load, part) for load in dot.scales]:
-            added = call(
-                "gl.fma({0}, {1}, {2})", partial, functools.reduce(operator.mul, scales), total
-            )
+        if factors := self._factors(total, dot, part):
+            scaled = functools.reduce(operator.mul, factors[:-1], partial)
+            added = call("gl.fma({0}, {1}, {2})", scaled, factors[-1], total)
         return (
             MmaWait(0, (_PARTIAL,)),
             Let(total, added),
@@ -112,6 +122,16 @@ class Promotion:
             MmaWait(0, (total,)),
             Effect(call("scheduling_barrier()")),
         )
+
+    def _factors(self, total: Var, dot: Dot, part: int) -> list[Value]:
+        """The product of the scales that a row shares, and that of those which differ by column.
+
+        Multiplying the two together would cost as much as applying each, and could underflow.
+        """
+        by_row: list[Value] = [self._shifts[total]] if total in self._shifts else []
+        by_row += (self._scale(x, part) for x in dot.scales if x not in self._by_column)
+        by_column = [self._scale(x, part) for x in dot.scales if x in self._by_column]
+        return [functools.reduce(operator.mul, x) for x in (by_row, by_column) if x]
 
     def _scale(self, load: Load, part: int) -> Value:
         key = load, part if self._tile.columns.is_in(load.index) else 0
@@ -131,7 +151,7 @@ class Promotion:
         """A part's columns. If they all share the scale, the first stands for them."""
         whole, width = self._tile.columns, self._fragment.columns
         start = whole.start + part * width
-        is_shared = load not in column_scales(self._phase, whole.axes, self._p.tile_n)
+        is_shared = load not in self._by_column
         indices = Var("scale_column" if is_shared else "scale_columns")
         value = start if is_shared else start + Arange(self._fragment, 1)
         return dataclasses.replace(whole, indices=indices), Let(indices, value)

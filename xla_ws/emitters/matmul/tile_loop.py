@@ -25,6 +25,7 @@ from xla_ws.emitters.matmul import main_loop, packed, promotion, tiling
 from xla_ws.emitters.matmul.main_loop import K
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.scheduler import TILE, TileScheduler
+from xla_ws.emitters.matmul.shifts import Shifts
 from xla_ws.emitters.parts import placement, pointwise
 from xla_ws.emitters.parts.addressing import linearize
 from xla_ws.emitters.parts.arguments import SCALES, Arguments
@@ -57,8 +58,10 @@ class TileLoop:
         self._deferred = scheduler.deferred
 
         phases = self.tiling.phases
+        self._shifts = Shifts(phases, p, self.arguments, scheduler.tile(lambda x: x))
         self._steps = [
-            main_loop.Step(phase, n, p, self.arguments, scheduler) for n, phase in enumerate(phases)
+            main_loop.Step(phase, n, p, self.arguments, scheduler, self._shifts.variables)
+            for n, phase in enumerate(phases)
         ]
         self._accumulators = main_loop.accumulators(phases[0], p) if phases else {}
         self._parts = {x: promotion.parts(x, phases[0], p) for x in self._accumulators}
@@ -166,7 +169,8 @@ class TileLoop:
         return Program(self._spec.kind, self.arguments.in_order, body, self._scheduler.grid)
 
     def _over_tiles(self, one_tile: Block, run_if: Value | None = None) -> Loop:
-        work = (*(x for step in self._steps for x in step.before), *self._clear(), *one_tile)
+        before = (x for step in self._steps for x in step.before)
+        work = (*before, *self._shifts.find(), *self._clear(), *one_tile)
         scheduler = self._scheduler
         body = (*scheduler.locate(), *(work if run_if is None else [If(run_if, work)]))
         return Loop(TILE, CTA, scheduler.tiles, scheduler.grid, body)
@@ -217,7 +221,7 @@ class TileLoop:
             )
         is_done = self.tiling.phases[0].is_promoted
         wait = () if is_done else (MmaWait(0, tuple(self._accumulators)),)
-        return (*loops, *wait, *self._split())
+        return (*loops, *wait, *self._shifts.undo(), *self._split())
 
     def _clear(self) -> Block:
         statements: Block = ()
