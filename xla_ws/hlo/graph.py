@@ -152,6 +152,15 @@ class Node:
         return self.operands[:2]
 
     @property
+    def contracted_shape(self) -> list[int]:
+        """The sizes of the dimensions that a dot sums."""
+        return [self.operands[0].shape[d] for d in self.attributes["dot"].contracted[0]]
+
+    @property
+    def contracted_size(self) -> int:
+        return math.prod(self.contracted_shape)
+
+    @property
     def reduces_nothing(self) -> bool:
         """Whether it is a reduction over dimensions of size one."""
         return self.op == "reduce" and self.size == self.operands[0].size

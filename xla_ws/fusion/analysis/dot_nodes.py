@@ -124,14 +124,6 @@ def _widens(node: Node) -> bool:
     return node.dtype == dtypes.F32 and node.operands[0].dtype in dtypes.HALVES
 
 
-def contracted_shape(dot: Node) -> list[int]:
-    return [dot.operands[0].shape[d] for d in dot.attributes["dot"].contracted[0]]
-
-
-def contracted_size(dot: Node) -> int:
-    return math.prod(contracted_shape(dot))
-
-
 def group_count(dot: Node) -> int:
     """A dense dot has one group."""
     return dot.operands[2].shape[-1] if dot.attributes["dot"].ragged else 1
@@ -160,7 +152,7 @@ class Sizes(NamedTuple):
 def sizes(dot: Node) -> Sizes:
     lhs, rhs = dot.factors
     batch = math.prod(lhs.shape[d] for d in dot.attributes["dot"].batch[0])
-    k = contracted_size(dot)
+    k = dot.contracted_size
     matrices = 1 if group_dimension(dot) is None else group_count(dot)
     return Sizes(batch, lhs.size // (batch * k), rhs.size // (batch * k * matrices), k)
 
@@ -180,7 +172,7 @@ def operand_coordinates(
     """As `operand_indices`, by dimensions. `group` is the place along a `group_dimension`."""
     attributes: DotAttributes = dot.attributes["dot"]
     at = iter(result)
-    shared = [next(at) for _ in attributes.batch[0]] + unravel(contracted, contracted_shape(dot))
+    shared = [next(at) for _ in attributes.batch[0]] + unravel(contracted, dot.contracted_shape)
     coordinates = []
     for side, operand in enumerate(dot.factors):
         known = dict(zip(attributes.batch[side] + attributes.contracted[side], shared, strict=True))

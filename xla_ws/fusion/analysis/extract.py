@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from xla_ws import dtypes
 from xla_ws.fusion.analysis import dot_nodes, ragged
 from xla_ws.fusion.analysis.region import MAX_NODES
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.expression import Builder
-from xla_ws.fusion.ir.indexing import Index, Inexpressible, Space, row_major
+from xla_ws.fusion.ir.indexing import Axes, Index, Inexpressible, Space, row_major
 from xla_ws.fusion.ir.instructions import (
     Constant,
     Dot,
@@ -35,6 +36,14 @@ _RECOMPUTE_BUDGET = 48
 _MAX_ELEMENTS = 8 * MAX_NODES
 """A node can be needed at several indices, and their number can double with each view."""
 _REDUCTIONS = {"add": Sum, "maximum": Max}
+
+
+class Terms(NamedTuple):
+    """The axes that a dot sums, and where a term lies in each of its two factors."""
+
+    over: Axes
+    in_factors: Sequence[Index]
+    ragged_positions: ragged.Positions | None = None
 
 
 class Extractor:
@@ -180,17 +189,25 @@ class Extractor:
         return self._load(node, index)
 
     def _dot(self, node: Node, index: Index) -> Dot:
+        terms = self._dot_terms(node, index)
+        dtype = node.dtype if dtypes.is_float(node.dtype) else dtypes.F32  # See `widened_type`.
+        lhs, rhs = map(self.dot_operand, node.operands, terms.in_factors)
+        return Dot(lhs, rhs, dtype, terms.over, node.locate(), self._groups(node, terms))
+
+    def _dot_terms(self, node: Node, index: Index) -> Terms:
+        """Those of an element of a dot, which then counts among the `dots`."""
         self.dots[node] = None
         over = self._space.inner(dot_nodes.sizes(node).k)
-        dtype = node.dtype if dtypes.is_float(node.dtype) else dtypes.F32  # See `widened_type`.
-        if node.op == RAGGED_DOT:
-            at = ragged.positions(node, index, row_major(over), self._space)
-            lhs, rhs, sizes = map(self.dot_operand, node.operands, at.in_operands)
-            groups = Groups(sizes, at.groups, at.ragged, ragged.is_contracted(node))
-            return Dot(lhs, rhs, dtype, over, node.locate(), groups)
-        indices = dot_nodes.operand_indices(node, index, row_major(over))
-        lhs, rhs = map(self.dot_operand, node.operands, indices)
-        return Dot(lhs, rhs, dtype, over, node.locate())
+        if node.op != RAGGED_DOT:
+            return Terms(over, dot_nodes.operand_indices(node, index, row_major(over)))
+        at = ragged.positions(node, index, row_major(over), self._space)
+        return Terms(over, at.in_operands[:2], at)
+
+    def _groups(self, node: Node, terms: Terms) -> Groups | None:
+        if (at := terms.ragged_positions) is None:
+            return None
+        sizes = self.dot_operand(node.operands[2], at.in_operands[2])
+        return Groups(sizes, at.groups, at.ragged, ragged.is_contracted(node))
 
     def dot_operand(self, operand: Node, index: Index) -> Load:
         """A load from behind as many views and widenings as an affine index can follow."""

@@ -6,7 +6,6 @@ A scale that varies along the sum cannot leave it. If it is the same for a whole
 the kernel applies it to each block's partial sum.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -47,7 +46,7 @@ def operands(dot: Node) -> tuple[Operand, Operand] | None:
     types = {lhs.elements.dtype, rhs.elements.dtype}
     if types == {dtypes.I8}:
         has_a_result = dot.dtype in (dtypes.I32, dtypes.F32, *dtypes.HALVES)
-        return (lhs, rhs) if has_a_result and _terms(dot) < _LONGEST_INTEGER_SUM else None
+        return (lhs, rhs) if has_a_result and dot.contracted_size < _LONGEST_INTEGER_SUM else None
     if not types <= set(dtypes.FP8) or dot.dtype not in (dtypes.F32, *dtypes.HALVES):
         return None
     return (lhs, rhs) if _tolerates_fp8_sums(dot, (lhs, rhs)) else None
@@ -58,7 +57,7 @@ def obstacle(dot: Node) -> str:
     types = {x.dtype for x in dot.factors}
     if dtypes.I8 in types and len(types) > 1:
         return "it mixes int8 and fp8, which no MMA does"
-    if dtypes.I8 in types and _terms(dot) >= _LONGEST_INTEGER_SUM:
+    if dtypes.I8 in types and dot.contracted_size >= _LONGEST_INTEGER_SUM:
         return too_long(dot)
     wanted = "int32" if dtypes.I8 in types else "bf16 or f32"
     result = dtypes.short_name(dot.dtype)
@@ -66,7 +65,7 @@ def obstacle(dot: Node) -> str:
 
 
 def too_long(dot: Node) -> str:
-    return f"its sum of {_terms(dot)} products in int8 could leave the range of int32"
+    return f"its sum of {dot.contracted_size} products in int8 could leave the range of int32"
 
 
 def is_direct(dot: Node) -> bool:
@@ -140,7 +139,3 @@ def _origin(scale: Node) -> Node:
     while scale.is_view or scale.op == "convert":
         scale = scale.operands[0]
     return scale
-
-
-def _terms(dot: Node) -> int:
-    return math.prod(dot.operands[0].shape[d] for d in dot.attributes["dot"].contracted[0])

@@ -177,10 +177,8 @@ def _dot_sets(dot: Node, dtype: DType, context: Context) -> list[list[Node]]:
     """`dot` with the dots that are added to it, with those that share an operand, and alone."""
     if _is_scaled(dot, dtype, context.options):
         return [[dot]]  # Each has scales of its own, and a range to check.
-    depth = dot_nodes.contracted_size(dot)
-    siblings = (
-        x for x in dot_nodes.sharing_an_operand(dot) if dot_nodes.contracted_size(x) == depth
-    )
+    depth = dot.contracted_size
+    siblings = (x for x in dot_nodes.sharing_an_operand(dot) if x.contracted_size == depth)
     with_addends = _with_partners(dot, region.addends(dot), dtype, context)[:MAX_DOTS]
     with_siblings = _with_partners(dot, siblings, dtype, context)
     if len(with_addends) > 1:

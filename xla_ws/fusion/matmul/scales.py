@@ -3,12 +3,12 @@
 import dataclasses
 
 from xla_ws import dtypes
-from xla_ws.fusion.analysis import dot_nodes, quantized, ragged
+from xla_ws.fusion.analysis import dot_nodes, quantized
 from xla_ws.fusion.analysis.extract import Element, Extractor
 from xla_ws.fusion.ir import indexing
-from xla_ws.fusion.ir.indexing import Axes, Index, Inexpressible, extent, row_major
-from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load, Pointwise
-from xla_ws.hlo.graph import RAGGED_DOT, Node
+from xla_ws.fusion.ir.indexing import Axes, Index, Inexpressible, extent
+from xla_ws.fusion.ir.instructions import Dot, Id, Load, Pointwise
+from xla_ws.hlo.graph import Node
 
 
 class QuantizedExtractor(Extractor):
@@ -17,7 +17,6 @@ class QuantizedExtractor(Extractor):
     def _add(self, node: Node, index: Index, args: tuple[Id, ...]) -> Id:
         if not node.is_dot or node not in self._region:
             return super()._add(node, index, args)
-        self.dots[node] = None
         dot, scales = self._in_8_bits(node, index)
         self.elements[dot] = node, index
         value = self.builder.add(dot)
@@ -41,20 +40,12 @@ class QuantizedExtractor(Extractor):
 
     def _in_8_bits(self, node: Node, index: Index) -> tuple[Dot, list[tuple[str, Element]]]:
         """The dot with the scales of its blocks, and the scales that apply to its whole sum."""
-        over, groups = self._space.inner(dot_nodes.sizes(node).k), None
-        if node.op == RAGGED_DOT:
-            at = ragged.positions(node, index, row_major(over), self._space)
-            *indices, in_sizes = at.in_operands
-            groups = Groups(
-                self.dot_operand(node.operands[2], in_sizes), at.groups, at.ragged, False
-            )
-        else:
-            indices = dot_nodes.operand_indices(node, index, row_major(over))
-
+        terms = self._dot_terms(node, index)
+        over, groups = terms.over, self._groups(node, terms)
         pair = quantized.operands(node)
         assert pair
         loads, of_blocks, of_sums = [], [], []
-        for operand, position in zip(pair, indices, strict=True):
+        for operand, position in zip(pair, terms.in_factors, strict=True):
             for step in operand.steps:
                 if step.node.is_view:
                     position = indexing.before(step.node, position)

@@ -59,13 +59,13 @@ class SkinnyMatcher(Matcher):
 def _with_siblings(dot: Node, context: Context) -> tuple[Node, ...]:
     """`dot`, and the later ones that multiply the same activations in the same way."""
     origin = dot_nodes.origin(dots.activations_of(dot))
-    form = dots.arithmetic(dot, context.options), dot_nodes.contracted_size(dot)
+    form = dots.arithmetic(dot, context.options), dot.contracted_size
     found: tuple[Node, ...] = (dot,)
     for other in sorted(set(dot_nodes.readers(origin)), key=lambda x: x.position):
         if other.position <= dot.position or not dots.is_skinny(other) or len(found) == MAX_DOTS:
             continue
         try:
-            its_form = dots.arithmetic(other, context.options), dot_nodes.contracted_size(other)
+            its_form = dots.arithmetic(other, context.options), other.contracted_size
         except Refusal:
             continue
         together = (*found, other)
