@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tests.support.harness import BF16, F32, normal
 
@@ -56,3 +57,10 @@ def by_blocks(x, x_scale, w, w_scale):
 
 def gate(linear, x, x_scale, w, w_scale, u, u_scale):
     return jax.nn.silu(linear(x, x_scale, w, w_scale)) * linear(x, x_scale, u, u_scale)
+
+
+def with_maxima_joined(result):
+    """The error of one number is luck, so the new maxima of Flax's layers count as one array."""
+    y, (variables, dx) = result
+    histories = jax.tree.leaves(variables["_overwrite_with_gradient"])
+    return y, dx, variables["params"], np.concatenate([np.ravel(x) for x in histories])

@@ -138,28 +138,35 @@ def flax_mlp(dot):
     return with_gradients(Mlp().apply, 2), variables, x
 
 
-def with_maxima_joined(result):
-    y, (variables, dx) = result
-    histories = jax.tree.leaves(variables["_overwrite_with_gradient"])
-    return y, dx, variables["params"], np.concatenate([np.ravel(x) for x in histories])
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("dot", [linen.Fp8DirectDotGeneralOp, linen.Fp8DotGeneralOp])
 def test_flax_trains_in_fp8(dot):
     fn, *args = flax_mlp(dot)
     result, report = fused(fn, *args, kinds="matmul")
     results = result, as_written(fn)(*args), exact(fn, *args)
-    # The error of one number is luck, so the new maxima are judged as one array.
-    assert_close(*map(with_maxima_joined, results), cap=np.inf)
+    assert_close(*map(programs.with_maxima_joined, results), cap=np.inf)
     assert len(report["fusions"]) == 6
     assert all(sum(x.startswith("f8") for x in y["inputs"]) == 2 for y in report["fusions"])
 
 
-def test_the_kernel_that_quantizes_also_transposes():
-    fn, *args = flax_mlp(linen.Fp8DirectDotGeneralOp)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("dot", [linen.Fp8DirectDotGeneralOp, linen.Fp8DotGeneralOp])
+def test_the_kernel_that_quantizes_also_transposes(dot):
+    fn, *args = flax_mlp(dot)
     first, *_ = xla_ws.inspect(fn, *args, force=True, kinds="matmul").to_dict()["fusions"]
     assert {"f8E4M3FN[2,72,256]", "f8E4M3FN[256,2,72]"} <= set(first["outputs"])
+
+
+@pytest.mark.parametrize("axis, copies", [(None, 1), (0, 1), (1, 0)])
+def test_a_dequantized_operand_is_transposed_if_its_scale_leaves_the_sum(axis, copies):
+    def layer(x, w, scale, g, g_scale):
+        y, _ = programs.delayed(jnp.tanh(x @ w), scale, I8)
+        return (y.astype(F32) * scale).astype(BF16).T @ (g.astype(F32) * g_scale).astype(BF16)
+
+    x, w = operands()
+    _, scale = programs.quantized(jnp.tanh(x @ w), I8, axis)
+    report = check(layer, x, w, scale, *drawn(2, (136, 80), I8), cap=np.inf)
+    assert report["fusions"][0]["outputs"].count("i8[384,136]") == copies
 
 
 @pytest.mark.parametrize("dtype", [E4M3, I8])

@@ -4,12 +4,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 
 import xla_ws
+from tests.fuzz.references import as_written
 from tests.quantized import programs
-from tests.quantized.programs import E4M3, I8, I32, drawn
-from tests.support.harness import BF16, F32, check, normal
+from tests.quantized.programs import E4M3, E5M2, I8, I32, drawn
+from tests.support.harness import (
+    BF16,
+    F32,
+    assert_close,
+    check,
+    fused,
+    normal,
+    spec,
+    with_gradients,
+)
+from tests.support.reference import exact
 from xla_ws.fusion.attention import masks
+from xla_ws.launch.cuda import compiler
 
 
 def kinds(report):
@@ -46,6 +59,92 @@ def test_a_loss_with_a_quantized_head(dtype, linear):
 
     operands = *drawn(0, (136, 128), dtype, 1), *drawn(1, (128, 1000), dtype, 0, scale=0.2)
     assert kinds(check(loss, np.arange(136) * 7, *operands, cap=np.inf)) == ["cross_entropy"]
+
+
+def trained_head(dot, **dense):
+    """A loss whose head is a Flax layer, with its gradients, and the arguments."""
+    head = linen.Dense(dot_general_cls=dot, **dense)
+    x, labels = normal(0, 2, 72, 128), np.arange(144).reshape(2, 72)
+    variables = head.init(jax.random.key(0), x)
+
+    def loss(variables, x):
+        log_p = jax.nn.log_softmax(head.apply(variables, x).astype(F32))
+        return -jnp.take_along_axis(log_p, labels[..., None], -1)[..., 0]
+
+    return with_gradients(loss, 2), variables, x
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "dot, features, use_bias",
+    [
+        (linen.Fp8DirectDotGeneralOp, 384, False),
+        (linen.Fp8DirectDotGeneralOp, 203, True),
+        (linen.Fp8DotGeneralOp, 384, True),
+    ],
+)
+def test_a_loss_whose_head_flax_trains_in_fp8(dot, features, use_bias):
+    fn, *args = trained_head(dot, features=features, use_bias=use_bias, dtype=BF16)
+    result, report = fused(fn, *args)
+    results = result, as_written(fn)(*args), exact(fn, *args)
+    assert_close(*map(programs.with_maxima_joined, results), cap=np.inf)
+    assert kinds(report) == ["cross_entropy", "cross_entropy", "matmul", "matmul"]
+    forward, backward, *_ = report["fusions"]
+    assert sum(x.startswith("f8") for x in forward["inputs"]) == 2
+    tiles = f"f8E5M2[2,72,{features}]", f"f8E5M2[{features},2,72]"
+    assert set(backward["outputs"]) - {f"bf16[{features}]"} == {*tiles, "bf16[]"}
+
+
+def loss_with_a_quantized_gradient(quantize, linear):
+    """`quantize` gives the gradient's elements, their scale, and what the next step needs."""
+
+    def step(labels, x, x_scale, w, w_scale):
+        def loss(logits):
+            log_p = jax.nn.log_softmax(logits.astype(F32))
+            return -jnp.take_along_axis(log_p, labels[:, None], -1).sum()
+
+        g, g_scale, kept = quantize(jax.grad(loss)(linear(x, x_scale, w, w_scale)))
+        return linear(g, g_scale, w.T, w_scale), linear(x.T, x_scale, g, g_scale), kept
+
+    return step
+
+
+@pytest.mark.parametrize("linear", [programs.scaled_after, programs.scaled_before])
+def test_a_gradient_of_logits_in_int8(linear):
+    def quantize(g):
+        elements, _ = programs.delayed(g, jnp.float32(1 / 127), I8)
+        return elements, jnp.float32(1 / 127), abs(g).max(-1)
+
+    operands = *drawn(0, (136, 128), I8), *drawn(1, (128, 272), I8, scale=0.2)
+    step = loss_with_a_quantized_gradient(quantize, linear)
+    report = check(step, np.arange(136), *operands, cap=np.inf)
+    assert kinds(report) == ["cross_entropy", "cross_entropy", "matmul", "matmul"]
+
+
+def test_a_gradient_that_is_scaled_by_its_own_maximum_stays_with_xla():
+    step = loss_with_a_quantized_gradient(
+        lambda g: (*programs.quantized(g, E5M2), ()), programs.scaled_after
+    )
+    operands = *drawn(0, (136, 128), E4M3), *drawn(1, (128, 272), E4M3)
+    report = xla_ws.inspect(step, np.arange(136), *operands, force=True).to_dict()
+    assert "cross_entropy" not in kinds(report)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("use_bias", [False, True])
+def test_a_head_in_fp8_fuses_by_default_and_compiles_without_spills(use_bias):
+    head = linen.Dense(32768, use_bias, BF16, dot_general_cls=linen.Fp8DirectDotGeneralOp)
+    x, labels = spec(8192, 2048), spec(8192, 1, dtype=I32)
+
+    def loss(variables, x, labels):
+        log_p = jax.nn.log_softmax(head.apply(variables, x).astype(F32))
+        return -jnp.take_along_axis(log_p, labels, -1).mean()
+
+    variables = jax.eval_shape(head.init, jax.random.key(0), x)
+    forward, backward = xla_ws.inspect(jax.grad(loss, (0, 1)), variables, x, labels).fusions
+    for fusion in (forward, backward):
+        binary = compiler.compile_kernel(fusion.bound.kernel)
+        assert (binary.spilled_bytes, binary.hazard) == (0, None)
 
 
 def matmul_in_8_bits(dtype, x, y):

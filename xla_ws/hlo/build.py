@@ -44,10 +44,10 @@ def pointwise_like(
     return ir.Operation.create(op.name, [like(op.result, shape)], operands, attributes).result
 
 
-def copy(op: ir.Operation, operands: Sequence[ir.Value]) -> ir.Value:
-    """An operation with one result and no region, on other operands."""
+def copy(op: ir.Operation, operands: Sequence[ir.Value], result: ir.Type | None = None) -> ir.Value:
+    """An operation with one result and no region, on other operands. By default its type stays."""
     attributes = {name: op.attributes[name] for name in op.attributes}
-    return ir.Operation.create(op.name, [op.result.type], operands, attributes).result
+    return ir.Operation.create(op.name, [result or op.result.type], operands, attributes).result
 
 
 def reduce(reducer: str, value: ir.Value, start: ir.Value, dimensions: Sequence[int]) -> ir.Value:

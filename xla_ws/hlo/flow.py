@@ -58,7 +58,7 @@ def dot_before(value: ir.Value) -> ir.Operation | None:
 
 def feeds_a_dot(value: ir.Value) -> bool:
     def passes(op: ir.Operation) -> bool:
-        return is_transparent(op) or op.name == "stablehlo.pad"
+        return is_transparent(op) or op.name in ("stablehlo.pad", "stablehlo.convert")
 
     return any(decode.name_of(op) == "dot" for x in after(value, passes) for op in users(x))
 

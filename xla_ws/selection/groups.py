@@ -12,7 +12,7 @@ from xla_ws.configs.entry import Entry
 from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
 from xla_ws.configs.version_1 import old_digests
-from xla_ws.dtypes import FP8
+from xla_ws.dtypes import I8
 from xla_ws.errors import ConfigError, FinalRefusal, ParameterError, Reason, Refusal
 from xla_ws.fusion.analysis import dot_nodes, quantized, scaled
 from xla_ws.fusion.describe import describe
@@ -105,9 +105,8 @@ def _inexact_dots(groups: Iterable[FusionGroup], options: Options) -> list[tuple
 
 def _is_inexact(dot: Node, options: Options) -> bool:
     """Whether two kernels' results for it could differ by more than a last bit."""
-    return scaled.applies(dot, options) or (
-        quantized.is_direct(dot) and dot.operands[0].dtype in FP8
-    )
+    is_integer = dot.operands[0].dtype == I8
+    return scaled.applies(dot, options) or (quantized.is_8_bit_for_xla(dot) and not is_integer)
 
 
 def _chains_dots(group: FusionGroup) -> bool:

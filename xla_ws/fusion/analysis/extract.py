@@ -128,6 +128,8 @@ class Extractor:
             if not node.reduces_nothing:
                 index = indexing.unreduced(node, index, self._positions[node.operands[0]])
             return [(node.operands[0], index)]
+        if node.op == "widen" and node in self._region:
+            return [(node.operands[0], index)]
         if node.is_pointwise and (node in self._region or self._recomputes(node)):
             operands = self._as_select(node) or node.operands
             # A select's predicate and a clamp's bounds may be scalars.
@@ -151,7 +153,11 @@ class Extractor:
         only_moves = node.is_view or node.op in JOINS or node.reduces_nothing
         if args and (only_moves or node in self._stand_ins):
             return args[0]
-        i = self.builder.add(self._operation(node, args) if args else self._leaf(node, index))
+        instruction = self._operation(node, args) if args else self._leaf(node, index)
+        return self._annotated(node, self.builder.add(instruction))
+
+    def _annotated(self, node: Node, i: Id) -> Id:
+        """The value `i` of a node, which may be among the `rounded` or be the `marked` one."""
         if node in self._rounded and node.dtype in dtypes.HALVES:
             i = self.builder.add(Pointwise("as_written", (i,), node.dtype))
         if node is self._marked:
@@ -161,6 +167,8 @@ class Extractor:
     def _operation(self, node: Node, args: tuple[Id, ...]) -> Instruction:
         if node.op == "reduce":
             return self._reduction(node, args)
+        if node.op == "widen":
+            return Pointwise("convert", args, node.dtype, source=node.locate())
         if self._as_select(node):
             zero = self.builder.add(Constant("0.0", node.dtype))
             return Pointwise("select", (*args, zero), node.dtype, source=node.locate())

@@ -45,6 +45,11 @@ class Gemm:
         return min(m, n) == 1 and (m + n) * k < _LEAST_FOR_A_GEMM
 
     @classmethod
+    def in_8_bits(cls, dot: Node) -> "Gemm":
+        """For a dot of which XLA finds the operands in 8 bits, even if they are dequantized."""
+        return _in_8_bits(cls.of(dot), dot)
+
+    @classmethod
     def of(cls, dot: Node, merged: int = 1) -> "Gemm":
         """XLA puts the columns of `merged` dots side by side, which can align their rows."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from xla_ws.dtypes import DType
+from xla_ws.dtypes import EIGHT_BITS, DType
 from xla_ws.fusion.analysis import scaled
 from xla_ws.fusion.analysis.extract import Extractor
 from xla_ws.fusion.cross_entropy.logits import Logits
@@ -13,6 +13,7 @@ from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import Id
 from xla_ws.fusion.ir.simplify import simplified
+from xla_ws.fusion.matmul.scales import QuantizedExtractor
 from xla_ws.fusion.numerics import roundings
 from xla_ws.hlo.graph import Node
 from xla_ws.options import Options
@@ -35,7 +36,8 @@ class Agreement:
     def extractor(self, region: Collection[Node]) -> Extractor:
         logits = self.logits
         size = logits.scores.first.size
-        return Extractor(
+        extractor_type = QuantizedExtractor if self.operand_type in EIGHT_BITS else Extractor
+        return extractor_type(
             region, logits.space, size, logits.at, rounded=self.rounded, marked=self.marked
         )
 

@@ -176,7 +176,7 @@ def fusion(
         across=across,
     )
     baseline = XlaBaseline(
-        (Gemm.of(dot),),
+        (Gemm.in_8_bits(dot) if spec.is_8_bit else Gemm.of(dot),),
         _XLA_PASSES * dot.bytes,
         epilogue_is_a_kernel=True,
         spared_memory=0 if saved else dot.bytes,

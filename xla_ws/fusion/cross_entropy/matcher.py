@@ -3,6 +3,7 @@
 Under `grad` the forward kernel also stores the logits in 16 bits, and a second kernel turns them
 into their gradient in place. If they are too many for that, or the gradient is in f32, the second
 kernel multiplies again, a chunk of the vocabulary at a time. cuBLAS takes it from there.
+If the program quantizes that gradient, the second kernel does so too. See `quantizing`.
 
 Operands in f32 are multiplied in scaled f16. The gradient of their logits needs the range of f32.
 """
@@ -10,14 +11,22 @@ Operands in f32 are multiplied in scaled f16. The gradient of their logits needs
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
-from xla_ws.dtypes import F32, DType
+from xla_ws.dtypes import EIGHT_BITS, F32, DType
 from xla_ws.errors import Reason, Refusal
-from xla_ws.fusion.analysis import scaled
-from xla_ws.fusion.cross_entropy import backward, forward, saving, teachers
+from xla_ws.fusion.analysis import dot_nodes, quantized, scaled
+from xla_ws.fusion.cross_entropy import (
+    backward,
+    forward,
+    quantized_backward,
+    quantizing,
+    saving,
+    teachers,
+)
 from xla_ws.fusion.cross_entropy.agreement import Agreement
 from xla_ws.fusion.cross_entropy.exposure import shows_small_logits
 from xla_ws.fusion.cross_entropy.forward import Statistics
 from xla_ws.fusion.cross_entropy.logits import Logits
+from xla_ws.fusion.cross_entropy.quantizing import QuantizedGradient
 from xla_ws.fusion.cross_entropy.saving import SavedLogits
 from xla_ws.fusion.cross_entropy.second_pass import SECOND_PASS
 from xla_ws.fusion.cross_entropy.spec import ScaledLogits
@@ -45,6 +54,7 @@ _MUTUAL = Reason(
     "two-students",
     "its loss compares two softmaxes and has a gradient through both projections",
 )
+_CIRCULAR = Reason("circular-operand", "an operand of its gradient depends on that gradient")
 _MIXED_TERMS = Reason(
     "mixed-terms",
     "its logits add a 16-bit dot to an f32 one, so their gradient is needed in both types (cast the"
@@ -56,13 +66,13 @@ class CrossEntropyMatcher(SoftmaxMatcher):
     name = "cross_entropy"
 
     def applies(self, scores: Scores) -> bool:
-        return is_a_loss(teachers.own_part(scores)) or teachers.is_mutual(scores)
+        return is_a_loss(_own_part(scores)) or teachers.is_mutual(scores)
 
     def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
         if teachers.is_mutual(scores):
             raise Refusal(*_MUTUAL)
         try:
-            return _fuse_part(scores, teachers.own_part, context)
+            return _fuse_part(scores, _own_part, context)
         except Refusal as refusal:
             if refusal.reason != SECOND_PASS or not teachers.may_teach(scores):
                 raise
@@ -88,6 +98,11 @@ class CrossEntropyMatcher(SoftmaxMatcher):
         return dataclasses.replace(miss, anchors=[anchor, *teachers.own_part(scores).chained_dots])
 
 
+def _own_part(scores: Scores) -> Scores:
+    part = quantizing.own_part(scores)
+    return teachers.own_part(scores) if part is scores or not is_a_loss(part) else part
+
+
 def _fuse_part(
     scores: Scores, part_of: Callable[[Scores], Scores], context: Context
 ) -> list[Fusion]:
@@ -95,8 +110,9 @@ def _fuse_part(
     try:
         with shards.whole_rows(scores) as (rows, across):
             part = part_of(rows)
+            fuse = _fuse_quantized if isinstance(part, QuantizedGradient) else _fuse
             return space.refined_for(
-                lambda: _fuse(Logits(part, space, context.dependence), context.options, across)
+                lambda: fuse(Logits(part, space, context.dependence), context, across)
             )
     except Inexpressible:
         raise Refusal(
@@ -104,9 +120,9 @@ def _fuse_part(
         ) from None
 
 
-def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
+def _fuse(logits: Logits, context: Context, across: MeshAxes) -> list[Fusion]:
     """`across` are the devices that share out the vocabulary."""
-    dot, wanted = logits.scores.first, logits.statistics()
+    dot, wanted, options = logits.scores.first, logits.statistics(), context.options
     operand_type = scaled.operand_type(dot, options)
     _check_rows(logits, wanted, across)
 
@@ -136,8 +152,46 @@ def _fuse(logits: Logits, options: Options, across: MeshAxes) -> list[Fusion]:
         return [first]
     second = backward.fusion(gradients, agreement, tile_type, first.outputs)
     if not all(map(logits.dependence.available_to(gradients), second.inputs)):
-        raise Refusal("circular-operand", "an operand of its gradient depends on that gradient")
+        raise Refusal(*_CIRCULAR)
     return [first, second]
+
+
+def _fuse_quantized(logits: Logits, context: Context, across: MeshAxes) -> list[Fusion]:
+    """Only the forward kernel multiplies, in 8 bits if XLA would.
+
+    It saves the logits as they are, since an error of its own would change how the gradient is
+    rounded. Chunks would bound nothing, because the whole gradient is stored.
+    """
+    scores, wanted, options = logits.scores, logits.statistics(), context.options
+    assert isinstance(scores, QuantizedGradient)
+    operand_type = _type_of_a_quantized_head(scores.first, options)
+    _check_rows(logits, wanted, across)
+    narrowest = min(reversed(logits.post_dominators), key=lambda node: node.dtype.itemsize)
+    tentative = Agreement(logits, options, operand_type, logits.rounded, narrowest)
+    trial = Statistics.of(wanted, tentative)
+    statistics = trial.computable()
+    gradients = [*scores.stored, *logits.gradients(statistics), *scores.magnitudes]
+    readers = (user for node in scores.stored for user in node.users)
+    for_xla = logits.read_by_xla({*statistics, *gradients, *readers})
+    if operand_type not in EIGHT_BITS and scaled.applies(scores.first, options):
+        scaled_logits = _scaled_logits(trial, are_exposed=True)
+        tentative = dataclasses.replace(tentative, scaled_logits=scaled_logits)
+    agreement = _with_saving(tentative, trial, for_xla or narrowest, may_save=False)
+
+    first = forward.fusion(statistics, agreement, for_xla, True, across)
+    second = quantized_backward.fusion(gradients, agreement, first.outputs)
+    earlier = context.ancestry.of(second.inputs, since=min(x.position for x in second.outputs))
+    if not earlier.isdisjoint(second.outputs):
+        raise Refusal(*_CIRCULAR)
+    return [first, second]
+
+
+def _type_of_a_quantized_head(dot: Node, options: Options) -> DType:
+    dot_nodes.check(dot)
+    pair = quantized.operands(dot)
+    if pair and quantized.is_8_bit_for_xla(dot):
+        return pair[0].elements.dtype
+    return scaled.operand_type(dot, options)
 
 
 def _check_rows(logits: Logits, statistics: Sequence[Node], across: MeshAxes) -> None:

@@ -26,9 +26,10 @@ class QuantizedExtractor(Extractor):
             value = self.builder.apply(op, value, factor)
         if scales and dot.groups:  # The scales of a row that is only padding may be NaN.
             value = self.builder.apply("in_group", value)
-        if self.builder[value].dtype == node.dtype:
-            return value
-        return self.builder.add(Pointwise("convert", (value,), node.dtype, source=node.locate()))
+        if self.builder[value].dtype != node.dtype:
+            converted = Pointwise("convert", (value,), node.dtype, source=node.locate())
+            value = self.builder.add(converted)
+        return self._annotated(node, value)
 
     def _in_safe_order(self, scales: list[tuple[str, Element]]) -> list[tuple[str, Id]]:
         """Of two factors the lesser goes first, or a huge one beside a tiny one could overflow."""

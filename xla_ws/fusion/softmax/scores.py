@@ -128,7 +128,8 @@ class Scores:
 
 
 def _elementwise_users(node: Node) -> Iterable[Node]:
-    return (user for user in node.users if passes(user) and user.size == node.size)
+    users = (user for user in node.users if passes(user) or user.op == "widen")
+    return (user for user in users if user.size == node.size)
 
 
 def _elementwise_operands(node: Node) -> Iterable[Node]:

@@ -36,8 +36,9 @@ def _role(outline: Outline) -> str:
 
 
 def _is_gradient(outline: Outline) -> bool:
-    """Only the forward kernel takes the maximum of the logits."""
-    return not any(term.op == "amax" and term.args[0].is_tile for term in outline.terms)
+    """Only the forward kernel takes a maximum of a dot. The other may take one of saved logits."""
+    has_maximum = any(term.op == "amax" and term.args[0].is_tile for term in outline.terms)
+    return not has_maximum or not outline.dots
 
 
 def _differentiates_a_cap(outline: Outline) -> bool:
