@@ -216,11 +216,9 @@ def ragged_dot_attributes(op: ir.Operation) -> DotAttributes:
 
 def convolution_attributes(op: ir.Operation) -> DotAttributes:
     convolution = convolutions.decoded(op)
-    lhs, rhs = zip(
-        *((x.input, x.kernel) for x in convolution.spatial), convolution.channels, strict=True
-    )
+    summed = (convolution.channels[0],), (convolution.channels[1],)
     return DotAttributes(
-        ((), ()), (lhs, rhs), _precision(op), None, frontend.pin(op), convolution=convolution
+        ((), ()), summed, _precision(op), None, frontend.pin(op), convolution=convolution
     )
 
 

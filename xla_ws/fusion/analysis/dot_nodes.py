@@ -124,16 +124,6 @@ def _widens(node: Node) -> bool:
     return node.dtype == dtypes.F32 and node.operands[0].dtype in dtypes.HALVES
 
 
-def contracted_shape(dot: Node) -> list[int]:
-    return [dot.operands[0].shape[d] for d in dot.attributes["dot"].contracted[0]]
-
-
-def contracted_size(dot: Node) -> int:
-    if dot.op == CONVOLUTION:
-        return sizes(dot).k
-    return math.prod(contracted_shape(dot))
-
-
 def group_count(dot: Node) -> int:
     """A dense dot has one group."""
     return dot.operands[2].shape[-1] if dot.attributes["dot"].ragged else 1
@@ -164,7 +154,7 @@ def sizes(dot: Node) -> Sizes:
     if dot.op == CONVOLUTION:
         return _sizes_of_convolution(dot, dot.attributes["dot"].convolution)
     batch = math.prod(lhs.shape[d] for d in dot.attributes["dot"].batch[0])
-    k = contracted_size(dot)
+    k = dot.contracted_size
     matrices = 1 if group_dimension(dot) is None else group_count(dot)
     return Sizes(batch, lhs.size // (batch * k), rhs.size // (batch * k * matrices), k)
 
@@ -193,7 +183,7 @@ def operand_coordinates(
     """As `operand_indices`, by dimensions. `group` is the place along a `group_dimension`."""
     attributes: DotAttributes = dot.attributes["dot"]
     at = iter(result)
-    shared = [next(at) for _ in attributes.batch[0]] + unravel(contracted, contracted_shape(dot))
+    shared = [next(at) for _ in attributes.batch[0]] + unravel(contracted, dot.contracted_shape)
     coordinates = []
     for side, operand in enumerate(dot.factors):
         known = dict(zip(attributes.batch[side] + attributes.contracted[side], shared, strict=True))

@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from xla_ws import dtypes
 from xla_ws.fusion.analysis import dot_nodes, ragged
 from xla_ws.fusion.analysis.region import MAX_NODES
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.expression import Builder
-from xla_ws.fusion.ir.indexing import Index, Inexpressible, Space, row_major
+from xla_ws.fusion.ir.indexing import Axes, Index, Inexpressible, Space, row_major
 from xla_ws.fusion.ir.instructions import (
     Constant,
     Dot,
@@ -35,6 +36,14 @@ _RECOMPUTE_BUDGET = 48
 _MAX_ELEMENTS = 8 * MAX_NODES
 """A node can be needed at several indices, and their number can double with each view."""
 _REDUCTIONS = {"add": Sum, "maximum": Max}
+
+
+class Terms(NamedTuple):
+    """The axes that a dot sums, and where a term lies in each of its two factors."""
+
+    over: Axes
+    in_factors: Sequence[Index]
+    ragged_positions: ragged.Positions | None = None
 
 
 class Extractor:
@@ -119,6 +128,8 @@ class Extractor:
             if not node.reduces_nothing:
                 index = indexing.unreduced(node, index, self._positions[node.operands[0]])
             return [(node.operands[0], index)]
+        if node.op == "widen" and node in self._region:
+            return [(node.operands[0], index)]
         if node.is_pointwise and (node in self._region or self._recomputes(node)):
             operands = self._as_select(node) or node.operands
             # A select's predicate and a clamp's bounds may be scalars.
@@ -142,7 +153,11 @@ class Extractor:
         only_moves = node.is_view or node.op in JOINS or node.reduces_nothing
         if args and (only_moves or node in self._stand_ins):
             return args[0]
-        i = self.builder.add(self._operation(node, args) if args else self._leaf(node, index))
+        instruction = self._operation(node, args) if args else self._leaf(node, index)
+        return self._annotated(node, self.builder.add(instruction))
+
+    def _annotated(self, node: Node, i: Id) -> Id:
+        """The value `i` of a node, which may be among the `rounded` or be the `marked` one."""
         if node in self._rounded and node.dtype in dtypes.HALVES:
             i = self.builder.add(Pointwise("as_written", (i,), node.dtype))
         if node is self._marked:
@@ -152,6 +167,8 @@ class Extractor:
     def _operation(self, node: Node, args: tuple[Id, ...]) -> Instruction:
         if node.op == "reduce":
             return self._reduction(node, args)
+        if node.op == "widen":
+            return Pointwise("convert", args, node.dtype, source=node.locate())
         if self._as_select(node):
             zero = self.builder.add(Constant("0.0", node.dtype))
             return Pointwise("select", (*args, zero), node.dtype, source=node.locate())
@@ -180,17 +197,25 @@ class Extractor:
         return self._load(node, index)
 
     def _dot(self, node: Node, index: Index) -> Dot:
+        terms = self._dot_terms(node, index)
+        dtype = node.dtype if dtypes.is_float(node.dtype) else dtypes.F32  # See `widened_type`.
+        lhs, rhs = map(self.dot_operand, node.operands, terms.in_factors)
+        return Dot(lhs, rhs, dtype, terms.over, node.locate(), self._groups(node, terms))
+
+    def _dot_terms(self, node: Node, index: Index) -> Terms:
+        """Those of an element of a dot, which then counts among the `dots`."""
         self.dots[node] = None
         over = self._space.inner(dot_nodes.sizes(node).k)
-        dtype = node.dtype if dtypes.is_float(node.dtype) else dtypes.F32  # See `widened_type`.
-        if node.op == RAGGED_DOT:
-            at = ragged.positions(node, index, row_major(over), self._space)
-            lhs, rhs, sizes = map(self.dot_operand, node.operands, at.in_operands)
-            groups = Groups(sizes, at.groups, at.ragged, ragged.is_contracted(node))
-            return Dot(lhs, rhs, dtype, over, node.locate(), groups)
-        indices = dot_nodes.operand_indices(node, index, row_major(over))
-        lhs, rhs = map(self.dot_operand, node.operands, indices)
-        return Dot(lhs, rhs, dtype, over, node.locate())
+        if node.op != RAGGED_DOT:
+            return Terms(over, dot_nodes.operand_indices(node, index, row_major(over)))
+        at = ragged.positions(node, index, row_major(over), self._space)
+        return Terms(over, at.in_operands[:2], at)
+
+    def _groups(self, node: Node, terms: Terms) -> Groups | None:
+        if (at := terms.ragged_positions) is None:
+            return None
+        sizes = self.dot_operand(node.operands[2], at.in_operands[2])
+        return Groups(sizes, at.groups, at.ragged, ragged.is_contracted(node))
 
     def dot_operand(self, operand: Node, index: Index) -> Load:
         """A load from behind as many views and widenings as an affine index can follow."""
