@@ -102,7 +102,7 @@ def flax_batch_norm(x):
 
 
 def block(convolve, norm, activation):
-    """The first convolution has the norm's sums, and the second's gradient those of its gradient."""
+    """The first convolution has the norm's sums, and the second's gradient its gradient's."""
 
     def function(x, w, v, bias, gain):
         y = (convolve(x, w).astype(F32) + bias).astype(x.dtype)  # A CPU would sum in bf16.

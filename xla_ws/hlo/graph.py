@@ -206,6 +206,13 @@ class Node:
         return math.prod(self.contracted_shape)
 
     @property
+    def number(self) -> float | None:
+        """The value of every element, if it is a constant or a view of one."""
+        if self.is_view:
+            return self.operands[0].number
+        return self.attributes["value"] if self.op == "constant" else None
+
+    @property
     def reduces_nothing(self) -> bool:
         """Whether it is a reduction over dimensions of size one."""
         return self.op == "reduce" and self.size == self.operands[0].size

@@ -14,6 +14,7 @@ from xla_ws.fusion.rowwise.matcher import RowwiseMatcher
 from xla_ws.fusion.skinny_matmul.matcher import SkinnyMatcher
 from xla_ws.fusion.softmax.scores import Scores
 from xla_ws.fusion.spec import KernelSpec
+from xla_ws.fusion.variance.matcher import VarianceMatcher
 from xla_ws.hlo.graph import Node
 from xla_ws.launch.attention.backward import BackwardFamily
 from xla_ws.launch.attention.forward import ForwardFamily
@@ -24,6 +25,7 @@ from xla_ws.launch.matmul.family import MatmulFamily
 from xla_ws.launch.ragged_dot.family import RaggedDotFamily
 from xla_ws.launch.rowwise.family import RowwiseFamily
 from xla_ws.launch.skinny_matmul.family import SkinnyFamily
+from xla_ws.launch.variance.family import VarianceFamily
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ _ROWS = (
     Kind(RaggedDotMatcher(), (RaggedDotFamily(Margin(0.05, 2.5e-6)),)),
     Kind(ConvolutionMatcher(), (ConvolutionFamily(Margin(0.05, 2.5e-6)),)),
     Kind(RowwiseMatcher(), (RowwiseFamily(Margin(0.03, 3e-6)),)),
+    Kind(VarianceMatcher(), (VarianceFamily(Margin(0.05, 3e-6)),)),
 )
 
 KINDS = {row.matcher.name: row for row in _ROWS}

@@ -50,6 +50,9 @@ class XlaProfile:
     merges_dots: bool = False
     """The dots share an operand, and XLA runs them as one GEMM."""
     is_softmax_gradient: bool = False
+    slowdown: float = 1
+    """That of its MMAs, against cuBLAS's."""
+    further_launches: int = 0
     ramp: float | None = None
     """It replaces the ramp of the slowest GEMM."""
     small_kernel: float = SMALL_KERNEL
@@ -72,7 +75,7 @@ class Change(NamedTuple):
 
 
 def xla_time(fusion: Fusion, profile: XlaProfile, card: Card) -> float:
-    gemms = sum(gemm_time(gemm, card) for gemm in fusion.baseline.gemms)
+    gemms = sum(gemm_time(gemm, card, profile.slowdown) for gemm in fusion.baseline.gemms)
     gemms += profile.rearranged_bytes / card.bandwidth
     fixed = _launches(fusion, profile) * LAUNCH + _ramp(fusion, profile)
     fixed += fusion.baseline.further_kernels * profile.small_kernel
@@ -87,7 +90,7 @@ def _launches(fusion: Fusion, profile: XlaProfile) -> int:
     launches = 0 if baseline.joins_a_gemm else own_gemms
     if profile.is_softmax_gradient and baseline.epilogue_bytes:
         launches += _GRADIENT_KERNELS
-    return launches
+    return launches + profile.further_launches
 
 
 def _ramp(fusion: Fusion, profile: XlaProfile) -> float:

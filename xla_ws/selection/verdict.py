@@ -38,8 +38,11 @@ def expected_refusal(
     `seconds` are the fusions' times without their copies.
     """
     if not any(x.baseline.saves_a_pass or x.spec.is_scaled for x in fusions):
+        library = (
+            "cuDNN" if any(x.patches for x in fusions[0].spec.expression.operands) else "cuBLAS"
+        )
         return Refusal(
-            "nothing-to-fuse", "cuBLAS does as well: a kernel would save no pass over memory"
+            "nothing-to-fuse", f"{library} does as well: a kernel would save no pass over memory"
         )
     if is_lenient(fusions):
         margins = [_LENIENT_MARGIN] * len(fusions)

@@ -22,9 +22,10 @@ def scheduler_for(spec: ConvolutionSpec, tiling: Tiling) -> type[TileScheduler]:
 
 
 def phases_in(loop: Phase) -> list[patches.Phase]:
-    """Those of a dilated input that is read in place."""
+    """Those of an input that has zeros between its elements, and is read in place."""
     in_place = (x.patches for x, placed in loop.operands.items() if x.patches and placed.vector)
-    return [phase for x in in_place for phase in patches.phases_of(x, loop.outer_k) or ()]
+    phases = (phase for x in in_place for phase in patches.phases_of(x, loop.outer_k) or ())
+    return [phase for phase in phases if not phase.coordinate.is_repeated]
 
 
 class SplitSum(TileScheduler):

@@ -84,9 +84,12 @@ def further_deviations(
 
 
 @gluon.jit
-def row_numbers(start: gl.tensor, count: gl.constexpr, vector: gl.constexpr) -> gl.tensor:
+def row_numbers(
+    start: gl.tensor, count: gl.constexpr, vector: gl.constexpr, lanes: gl.constexpr
+) -> gl.tensor:
     """Spread over the threads as `gather` needs them."""
-    layout: gl.constexpr = gl.BlockedLayout([1, vector], [4, 8], [gl.num_warps(), 1], [1, 0])
+    threads: gl.constexpr = [32 // lanes, lanes]
+    layout: gl.constexpr = gl.BlockedLayout([1, vector], threads, [gl.num_warps(), 1], [1, 0])
     return start + gl.arange(0, count, gl.SliceLayout(1, layout))
 
 
@@ -97,10 +100,12 @@ def gather(
     column: gl.tensor,
     width: gl.constexpr,
     vector: gl.constexpr,
+    lanes: gl.constexpr,
     window: gl.shared_memory_descriptor,
 ) -> gl.tuple:
-    """Eight threads share a row. What is masked becomes zero."""
-    layout: gl.constexpr = gl.BlockedLayout([1, vector], [4, 8], [gl.num_warps(), 1], [1, 0])
+    """A row is shared by `lanes` threads. What is masked becomes zero."""
+    threads: gl.constexpr = [32 // lanes, lanes]
+    layout: gl.constexpr = gl.BlockedLayout([1, vector], threads, [gl.num_warps(), 1], [1, 0])
     columns = column + gl.arange(0, window.shape[1], gl.SliceLayout(0, layout))[None, :]
     rows = offsets[:, None] * vector
     mask = (rows >= 0) & (columns < width)

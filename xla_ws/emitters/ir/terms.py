@@ -152,6 +152,8 @@ class Rows(Term):
     width: int
     vector: int
     """How many elements a thread copies at a time. It divides the width."""
+    lanes: int
+    """How many threads share a row."""
 
 
 @dataclass(frozen=True)

@@ -34,10 +34,14 @@ class ThreadCopied:
     outer: Positions
     """Those of the tile's matrix."""
 
+    @property
+    def lanes(self) -> int:
+        """A pixel's coordinates take registers. With fewer to a row, a thread has fewer rows."""
+        return 4 if self.load.patches else 8
+
     def numbers(self, rows: Span) -> Value:
-        return call(
-            "row_numbers({0}, {1}, {2})", rows.start, self.window.shape[0], self.placed.vector
-        )
+        layout = self.window.shape[0], self.placed.vector, self.lanes
+        return call("row_numbers({0}, {1}, {2}, {3})", rows.start, *layout)
 
     def is_inside(self, rows: Span) -> Value:
         end = self.placed.dimensions[0].size if rows.end is None else rows.end
@@ -106,4 +110,4 @@ class RowOffsets:
 
     def _rows(self, x: ThreadCopied, offsets: Value) -> Rows:
         pointer = self._arguments.rows(x.load, x.window.dtype, x.part)
-        return Rows(pointer, offsets, x.placed.dimensions[1].size, x.placed.vector)
+        return Rows(pointer, offsets, x.placed.dimensions[1].size, x.placed.vector, x.lanes)

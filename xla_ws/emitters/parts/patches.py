@@ -15,6 +15,7 @@ from xla_ws.emitters.parts.addressing import Positions, linearize
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, row_major, row_major_strides
 from xla_ws.fusion.ir.instructions import Coordinate, Patches
 from xla_ws.targets.cards import ALIGNMENT
+from xla_ws.utils.integers import ceil_div
 
 _LEAST_ASYNC_COPY = 4
 _MAX_RANK = 5
@@ -31,6 +32,7 @@ class Phase:
     """In a transposed convolution, only every `dilation`th tap meets an element of the input.
 
     Which taps those are depends on the result's position modulo `dilation`, which `axes` count.
+    After an upsampling every tap meets one, and that position says which.
     """
 
     coordinate: Coordinate
@@ -111,8 +113,9 @@ def _of_pixels(x: Coordinate, pixels: Axes, number: Value) -> Value:
 
 
 def _shift(x: Coordinate, outer: Positions) -> Value:
-    """The scheduler visits only the taps for which the division is exact."""
-    return linearize(x.at, outer) // x.dilation
+    """It rounds down. A kernel's own division would round a negative number up."""
+    ahead = ceil_div(max(-x.least, 0), x.dilation) if x.dilation > 1 else 0
+    return linearize(x.at + Index(ahead * x.dilation), outer) // x.dilation - ahead
 
 
 def _along(index: Index, axes: Iterable[Axis]) -> Index:

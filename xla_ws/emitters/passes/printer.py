@@ -232,7 +232,7 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
             policy = f", cache_policy={_EVICT_FIRST}" if s.evicts_first else ""
             return f"tma.async_load({s.tensor.name}, [{_terms(s.at)}], {barrier}, {window}{policy})"
         case synchronized.GatherIn(rows=rows):
-            where = rows.pointer, rows.offsets, s.column, rows.width, rows.vector
+            where = rows.pointer, rows.offsets, s.column, rows.width, rows.vector, rows.lanes
             return f"gather({_terms([*where, s.window])})"
         case synchronized.ArriveAfterGathers():
             return f"async_copy.mbarrier_arrive({_slot(s.barrier, s.slot)}, increment_count=False)"

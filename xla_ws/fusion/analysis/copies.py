@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_ws import dtypes
-from xla_ws.fusion.analysis import dot_nodes
+from xla_ws.fusion.analysis import dot_nodes, region
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.hlo.graph import DOTS, JOINS, VIEWS, Node
@@ -127,6 +127,8 @@ def _of_other_input(node: Node, read: int) -> Copy | None:
 
     if not is_absorbed(node) or _is_in_place(node, is_absorbed):
         return None
+    if any(map(region.is_a_statistic, region.following(node, _MAX_NODES))) and len(node.users) > 1:
+        return None  # XLA writes it in the pass that it takes for those sums.
     sources = _sources(node, is_absorbed)
     # Both versions read the sources, and XLA may never write wider ones.
     source_bytes = min(sum(sources.values()), node.bytes)

@@ -63,6 +63,7 @@ class Extractor:
         rounded: Collection[Node] = (),
         marked: Node | None = None,
         recomputes: bool = True,
+        is_for_a_norm: bool = False,
     ) -> None:
         """`size` is the number of points in the tile space.
 
@@ -70,7 +71,8 @@ class Extractor:
         `stand_ins` is replaced by its value. The nodes `rounded` are rounded as the program
         writes, and so is all that leads to them. The node `marked` is followed by a `kept`
         instruction, by which it can be found after the expression is rewritten. Without
-        `recomputes`, every value from outside the region is loaded.
+        `recomputes`, every value from outside the region is loaded. If it `is_for_a_norm`, a ReLU's
+        mask comes from its result, which is in memory or follows from the norm's input.
         """
         self.builder = Builder()
         self.inputs: dict[Node, int] = {}
@@ -81,6 +83,7 @@ class Extractor:
         self._region, self._space, self._size = region, space, size
         self._positions, self._stand_ins = positions, stand_ins
         self._rounded, self._marked, self._may_recompute = rounded, marked, recomputes
+        self._is_for_a_norm = is_for_a_norm
         self._recomputed: set[Node] = set()
         self._ids: dict[Element, Id] = {}
 
@@ -130,6 +133,8 @@ class Extractor:
             return [(node.operands[0], index)]
         if node.op == "widen" and node in self._region:
             return [(node.operands[0], index)]
+        if self._is_for_a_norm and (relu := _relu_beside(node)) and node not in self._region:
+            return [(relu, index), (node.operands[1], index)]
         if node.is_pointwise and (node in self._region or self._recomputes(node)):
             operands = self._as_select(node) or node.operands
             # A select's predicate and a clamp's bounds may be scalars.
@@ -292,6 +297,15 @@ class Extractor:
         return any(
             node.is_pointwise and is_rounding_sensitive(node.op, node.dtype) for node in later
         )
+
+
+def _relu_beside(mask: Node) -> Node | None:
+    """For `x > 0`, the program's `maximum(x, 0)`, which is positive in the same places."""
+    if mask.op != "compare" or mask.attributes["relation"] != ">":
+        return None
+    x, zero = mask.operands
+    relus = (y for y in x.users if y.op == "maximum" and set(y.operands) == {x, zero})
+    return next(relus, None) if zero.number == 0 else None
 
 
 def _counts_in_32_bits(iota: Node) -> bool:

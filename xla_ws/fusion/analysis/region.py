@@ -124,10 +124,6 @@ def sums(region: Region) -> list[Node]:
     case.
     """
 
-    def stays_in_its_row(total: Node) -> bool:
-        shape, dimensions = total.operands[0].shape, total.attributes["dimensions"]
-        return is_along_short_rows(shape, dimensions) and is_a_statistic(total)
-
     users = dict.fromkeys(user for node in region for user in node.users if user.op == "reduce")
     totals = [
         x
@@ -136,16 +132,26 @@ def sums(region: Region) -> list[Node]:
     ]
     is_spared = all(
         is_an_amax(x)
-        or (x.attributes["reducer"] == "add" and x.dtype != F64 and not stays_in_its_row(x))
+        or (
+            x.attributes["reducer"] == "add"
+            and x.dtype != F64
+            and (is_a_statistic(x) or not _comes_back(x))
+        )
         for x in totals
     )
     return [*totals, *(y for x in totals for y in variances.beside(x))] if is_spared else []
 
 
 def is_a_statistic(total: Node) -> bool:
-    """Whether it is a sum that is soon applied to an array as large as its own, as a norm's is."""
+    """Whether it is a sum like those of BatchNorm and GroupNorm, or of their gradients."""
     if total.op != "reduce" or total.attributes["reducer"] != "add":
         return False
+    shape, dimensions = total.operands[0].shape, total.attributes["dimensions"]
+    return not is_along_short_rows(shape, dimensions) and _comes_back(total)
+
+
+def _comes_back(total: Node) -> bool:
+    """Whether it is soon applied to an array as large as its own."""
     later = closure([total], lambda n: filter(passes, n.users), _NEARBY)
     return any(node.size >= total.operands[0].size for node in later)
 
@@ -206,8 +212,14 @@ def outputs(
     levels = range(max((depth[node] for node in wanted - stored), default=0), -1, -1)
     narrowest = min(map(cut, levels), key=lambda nodes: sum(node.bytes for node in nodes))
     if any(map(is_a_statistic, summed)):  # GroupNorm reads a reshape of what a residual reads.
-        return [x for x in narrowest if x.op != "reshape" or x.operands[0] not in narrowest]
+        return list(dict.fromkeys(map(_before_reshapes, narrowest)))
     return narrowest
+
+
+def _before_reshapes(node: Node) -> Node:
+    while node.op == "reshape":
+        node = node.operands[0]
+    return node
 
 
 def is_used(node: Node, users: Callable[[Node], Iterable[Node]] = lambda n: n.users) -> bool:

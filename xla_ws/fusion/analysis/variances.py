@@ -32,7 +32,7 @@ def sum_behind(node: Node) -> Node | None:
     x, total = centered.operands
     views, factor = [], 1.0
     while not _is_a_sum(total) or total.reduces_nothing:
-        if total.op in ("divide", "multiply") and (number := _number(total.operands[1])):
+        if total.op in ("divide", "multiply") and (number := total.operands[1].number):
             factor *= number if total.op == "multiply" else 1 / number
         elif total.op in ("reshape", "broadcast"):
             views.append(total)
@@ -53,12 +53,6 @@ def _is_a_sum(node: Node) -> bool:
 
 def _is_a_square(node: Node) -> bool:
     return node.op == "square" or (node.op == "multiply" and len(set(node.operands)) == 1)
-
-
-def _number(node: Node) -> float | None:
-    while node.op in ("broadcast", "reshape"):
-        node = node.operands[0]
-    return node.attributes["value"] if node.op == "constant" else None
 
 
 def _goes_back_to_its_terms(total: Node, views: list[Node]) -> bool:

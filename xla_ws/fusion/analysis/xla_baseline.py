@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from xla_ws.dtypes import EIGHT_BITS, FP8
-from xla_ws.fusion.analysis import dot_nodes, quantized, region
+from xla_ws.fusion.analysis import dot_nodes, quantized, region, variances
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import (
     Constant,
@@ -14,13 +14,15 @@ from xla_ws.fusion.ir.instructions import (
     Operation,
     Pointwise,
     Reduction,
-    SquaredDeviations,
 )
 from xla_ws.hlo.graph import Node, Precision
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 
 _LEAST_FOR_A_GEMM = 10**7
 """XLA's threshold on the elements of both operands."""
+_REDUCING_OVERHEAD = 1.1
+_SUMMING_GROUPS = 2**23
+"""What a pass loses, in bytes, if it also sums along the last dimension, as GroupNorm's does."""
 
 
 @dataclass(frozen=True)
@@ -199,13 +201,17 @@ def _from_its_operands(
     read = sum(load.bytes for load in expression.of_type(Load).values())
     if _is_only_scaled_in_fp8(expression):
         return XlaBaseline(gemms, read, epilogue_is_a_kernel=False)
-    if _fits_cublas(expression) and not _has_a_bias_by_heads(expression, inputs, fused[0]):
+    is_stored = any(region.must_be_stored(node, grown) for node in outputs)
+    is_left_out = _has_a_bias_by_heads(expression, inputs, fused[0]) or (
+        is_stored and _has_a_shared_residual(expression, inputs, fused[0])
+    )
+    if _fits_cublas(expression) and not is_left_out:
         return XlaBaseline(gemms, read, epilogue_is_a_kernel=False)
 
     read += sum(dot.bytes for dot in fused)
     computed = [node for node in outputs if node not in fused]
-    if expression.of_type(SquaredDeviations):  # XLA reads the values again once it has their mean.
-        read += max(node.bytes for node in outputs)
+    if any(map(region.is_a_statistic, outputs)):
+        read = of_sums([node for node in outputs if node.op == "reduce"], read)
     written = sum(node.bytes for node in computed)
     if any(node.op == "reduce" or region.must_be_stored(node, grown) for node in computed):
         joins_a_gemm = _reads_a_sibling(fused, inputs)
@@ -214,6 +220,19 @@ def _from_its_operands(
         )
     added = read - sum(node.bytes for node in outputs)
     return XlaBaseline(gemms, added, epilogue_is_a_kernel=False, fuses_into_consumer=True)
+
+
+def of_sums(totals: Sequence[Node], read: int) -> int:
+    """The traffic that takes as long as XLA's passes for the sums of a norm, which each `read`.
+
+    Sums share a pass if they are alike. A variance has to wait for its mean.
+    """
+    passes = {
+        (x.operands[0].shape, x.attributes["dimensions"], x.dtype, bool(variances.sum_behind(x)))
+        for x in totals
+    }
+    by_groups = sum(dimensions[-1] == len(shape) - 1 for shape, dimensions, *_ in passes)
+    return int(len(passes) * read * _REDUCING_OVERHEAD) + by_groups * _SUMMING_GROUPS
 
 
 def _reads_a_sibling(fused: Sequence[Node], inputs: Sequence[Node]) -> bool:
@@ -237,6 +256,13 @@ def _has_a_bias_by_heads(expression: Expression, inputs: Sequence[Node], dot: No
     return any(max(x.shape, default=1) < x.size < dot.size for x in arrays)
 
 
+def _has_a_shared_residual(expression: Expression, inputs: Sequence[Node], dot: Node) -> bool:
+    """XLA's GEMM takes in no computed array that is also read elsewhere. cuDNN does."""
+    arrays = (inputs[x.input] for x in expression.of_type(Load).values())
+    shared = (x for x in arrays if x.is_pointwise and len(x.users) > 1)
+    return dot.op == "dot" and any(x.size == dot.size for x in shared)
+
+
 def _is_only_scaled_in_fp8(expression: Expression) -> bool:
     """cuBLAS takes a scale for each of two whole operands."""
     dots = expression.of_type(Dot)
@@ -257,7 +283,8 @@ def _fits_cublas(expression: Expression) -> bool:
     dots = expression.of_type(Dot)
     if len(dots) > 1 or len(expression.results) > 1 or expression.of_type(Reduction):
         return all(result in dots for result in expression.results)
-    remaining = ["multiply", "add", "maximum"]
+    is_in_cudnn = any(x.patches for x in expression.operands)  # That takes a bias and a residual.
+    remaining = ["add", "add", "maximum"] if is_in_cudnn else ["multiply", "add", "maximum"]
     after_dot = expression.downstream(dots)
     for i, operation in expression.of_type(Operation).items():
         if i not in after_dot:

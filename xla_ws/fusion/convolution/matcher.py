@@ -7,6 +7,7 @@ from xla_ws.dtypes import EIGHT_BITS, I32, DType
 from xla_ws.errors import Refusal
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.region import Region
+from xla_ws.fusion.convolution import upsampling
 from xla_ws.fusion.convolution.operands import ConvolutionExtractor
 from xla_ws.fusion.convolution.spec import ConvolutionSpec
 from xla_ws.fusion.convolution.split import StepSplitter
@@ -65,4 +66,4 @@ def _in_words(node: Node) -> str:
     for name in ("stride", "input_dilation", "kernel_dilation"):
         if any(getattr(x, name) > 1 for x in spatial):
             words.append(f"{name.replace('_', ' ')} {sizes(getattr(x, name) for x in spatial)}")
-    return ", ".join(words)
+    return ", ".join([*words, "upsampled"] if upsampling.before(node) else words)

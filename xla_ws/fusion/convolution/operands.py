@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from xla_ws.fusion.analysis import dot_nodes
 from xla_ws.fusion.analysis.extract import Extractor
+from xla_ws.fusion.convolution import upsampling
 from xla_ws.fusion.ir.indexing import Axes, Index, ravel, row_major, unravel
 from xla_ws.fusion.ir.instructions import Coordinate, Dot, Load, Patches
 from xla_ws.hlo.graph import Convolution, Node, Spatial
@@ -40,27 +41,37 @@ class ConvolutionExtractor(Extractor):
                 x.kernel: _tap(x, result[x.result], lhs[x.input], kernel.shape[x.kernel])
                 for x in spatial
             }
-            loads = self._whole(image, lhs), self._in_patches(kernel, rhs, taps, over)
+            plain = {d: Coordinate(at, kernel.shape[d]) for d, at in rhs.items()}
+            loads = self._whole(image, lhs), self._in_patches(kernel, plain, taps, over)
         else:
             rhs |= {x.kernel: tap for x, tap in zip(spatial, summed, strict=True)}
             elements = {
                 x.input: _element(x, result[x.result], rhs[x.kernel], node) for x in spatial
             }
-            loads = self._in_patches(image, lhs, elements, over), self._whole(kernel, rhs)
+            if upsampled := upsampling.before(node):
+                image = upsampled.source
+                for x in spatial:
+                    factor = upsampled.factors[x.input]
+                    _cut_into_phases(result[x.result], node.shape[x.result], factor)
+                    at, size = elements[x.input].at, elements[x.input].size
+                    elements[x.input] = Coordinate(at, size // factor, factor, is_repeated=True)
+            plain = {d: Coordinate(at, node.operands[0].shape[d]) for d, at in lhs.items()}
+            loads = self._in_patches(image, plain, elements, over), self._whole(kernel, rhs)
         return Dot(*loads, node.dtype, over, node.locate())
 
     def _whole(self, operand: Node, at: dict[int, Index]) -> Load:
         return self.dot_operand(operand, ravel([at[d] for d in sorted(at)], operand.shape))
 
     def _in_patches(
-        self, operand: Node, plain: dict[int, Index], sliding: _Coordinates, over: Axes
+        self, operand: Node, plain: _Coordinates, sliding: _Coordinates, over: Axes
     ) -> Load:
         """It reads from behind transposes, reshapes and widenings.
 
         Of the two `plain` dimensions, the later one in memory counts as the channels.
         """
-        known = sliding | {d: Coordinate(at, operand.shape[d]) for d, at in plain.items()}
-        order, shape = sorted(known), operand.shape
+        known = sliding | plain
+        order = sorted(known)
+        shape = tuple(known[d].size for d in order)
         for node in dot_nodes.lineage(operand):
             if node.op == "transpose" and node.shape == shape:
                 permutation, shape = node.attributes["permutation"], node.operands[0].shape
@@ -101,10 +112,14 @@ def _element(x: Spatial, position: Index, tap: Index, node: Node) -> Coordinate:
     if x.is_reversed:
         tap = _from_the_end(tap, kernel.shape[x.kernel])
     if x.input_dilation > 1 and x.stride == 1 and node.shape[x.result] % x.input_dilation == 0:
-        # This gives an axis to the phase, by which a tile knows the taps that meet no zero.
-        unravel(position, (node.shape[x.result] // x.input_dilation, x.input_dilation))
+        _cut_into_phases(position, node.shape[x.result], x.input_dilation)
     at = position * x.stride + tap * x.kernel_dilation + Index(-x.padding)
     return Coordinate(at, image.shape[x.input], x.input_dilation)
+
+
+def _cut_into_phases(position: Index, size: int, period: int) -> None:
+    """Gives an axis to a position modulo `period`, so that a tile can have one value of that."""
+    unravel(position, (size // period, period))
 
 
 def _tap(x: Spatial, position: Index, element: Index, taps: int) -> Coordinate:

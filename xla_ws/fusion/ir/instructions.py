@@ -45,14 +45,22 @@ class Coordinate:
     at: Index
     size: int
     dilation: int = 1
+    is_repeated: bool = False
+    """Whether each element fills the positions up to the next. Otherwise those are zero."""
 
     @property
     def can_miss(self) -> bool:
         """Whether it is sometimes past an edge or between two elements, and so finds a zero."""
-        reaches = [stride * (axis.size - 1) for axis, stride in self.at.terms]
-        least = self.at.offset + sum(x for x in reaches if x < 0)
-        greatest = self.at.offset + sum(x for x in reaches if x > 0)
-        return self.dilation > 1 or least < 0 or greatest >= self.size
+        greatest = -_least(self.at * -1)
+        return self.dilation > 1 or self.least < 0 or greatest >= self.size
+
+    @property
+    def least(self) -> int:
+        return _least(self.at)
+
+
+def _least(index: Index) -> int:
+    return index.offset + sum(min(stride, 0) * (axis.size - 1) for axis, stride in index.terms)
 
 
 @dataclass(frozen=True)

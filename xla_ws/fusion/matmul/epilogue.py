@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xla_ws.dtypes import F32, I32
 from xla_ws.fusion.analysis import variances
 from xla_ws.fusion.analysis.extract import Element, Extractor
-from xla_ws.fusion.analysis.region import Region, block_values
+from xla_ws.fusion.analysis.region import Region, block_values, is_a_statistic
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.expression import Expression, Rewriter
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, Inexpressible, Space, row_major
@@ -75,7 +75,12 @@ class _Extraction:
         self._in_blocks = {node.operands[0]: space.index("result") for node in maxima}
         """Where the operands of block maxima must keep a point of the space."""
         self._extractor = extractor_type(
-            region, space, first.size, self._in_blocks, rounded=self._of_blocks
+            region,
+            space,
+            first.size,
+            self._in_blocks,
+            rounded=self._of_blocks,
+            is_for_a_norm=any(map(is_a_statistic, outputs)),
         )
         self._builder = self._extractor.builder
         self._indices = {first: space.index("result")}

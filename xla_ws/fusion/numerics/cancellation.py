@@ -54,8 +54,7 @@ def _may_be_normalized(exponential: Node) -> bool:
 
 
 def _adds_a_constant(node: Node) -> bool:
-    origins = (x.operands[0] if x.op == "broadcast" else x for x in node.operands)
-    return node.op == "add" and any(x.op == "constant" for x in origins)
+    return node.op == "add" and any(x.number is not None for x in node.operands)
 
 
 def _is_rounded(node: Node) -> bool:

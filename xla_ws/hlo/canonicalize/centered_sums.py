@@ -36,7 +36,7 @@ def _is_f32(value: ir.Value) -> bool:
 
 
 def _close(op: ir.Operation, dimensions: Sequence[int]) -> None:
-    value, is_negated, factors = op.operands[0], False, []
+    value, is_negated, factors = op.operands[0], False, list[ir.Value]()
     while (name := decode.made_by(value)) in ("negate", "multiply"):
         operands = list(value.owner.operands)
         shared = [x for x in operands if _is_shared(x, dimensions)]

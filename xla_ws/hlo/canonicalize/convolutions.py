@@ -25,9 +25,9 @@ _FAST_CHANNELS = 8
 
 
 class _Cut(NamedTuple):
-    """A dimension as `count` periods, with only the first `used` elements of each."""
+    """A dimension as some `periods`, with only the first `used` elements of each."""
 
-    count: int
+    periods: int
     period: int
     used: int
 
@@ -192,9 +192,9 @@ def _dot(op: ir.Operation, lhs: _Named, rhs: _Named) -> _Named:
 
 def _cut(value: ir.Value, dimension: int, padding: int, cut: _Cut) -> ir.Value:
     """Makes two dimensions of one."""
-    value = _shifted(value, dimension, padding, cut.count * cut.period)
+    value = _shifted(value, dimension, padding, cut.periods * cut.period)
     shape = list(value.type.shape)
-    shape[dimension : dimension + 1] = cut.count, cut.period
+    shape[dimension : dimension + 1] = cut.periods, cut.period
     return _shifted(build.reshaped(value, shape), dimension + 1, 0, cut.used)
 
 

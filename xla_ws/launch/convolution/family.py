@@ -17,7 +17,13 @@ from xla_ws.launch.convolution import cost
 from xla_ws.launch.convolution.key_format import ConvolutionFormat
 from xla_ws.launch.family import SHORTEST_PART, Estimate
 from xla_ws.launch.matmul.family import MatmulFamily
+from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
+
+_CUDNN_TILE, _NARROW_TILES = 128, 1.12
+"""cuDNN takes so much longer if the features do not fill tiles of this width."""
+_CUDNN_HELPERS = 2
+"""The small kernels that transpose its weights and clear its workspace."""
 
 
 class ConvolutionFamily(MatmulFamily):
@@ -40,6 +46,17 @@ class ConvolutionFamily(MatmulFamily):
     def splits_freely(self, spec: MatmulSpec) -> bool:
         """The gradient of a kernel has few tiles."""
         return True
+
+    def xla_profile(self, fusion: Fusion) -> XlaProfile:
+        """cuDNN has tiles of its own to fill, and needs its arrays with their channels last too."""
+        features = fusion.dots[0].shape[fusion.dots[0].attributes["dot"].convolution.features[1]]
+        assert isinstance(fusion.spec, ConvolutionSpec)
+        return dataclasses.replace(
+            super().xla_profile(fusion),
+            slowdown=_NARROW_TILES if features % _CUDNN_TILE else 1,
+            rearranged_bytes=2 * cost.relaid_bytes(fusion.spec),
+            further_launches=_CUDNN_HELPERS,
+        )
 
     def seconds(self, spec: MatmulSpec, p: MatmulParameters, card: Card) -> Estimate:
         assert isinstance(spec, ConvolutionSpec)

@@ -52,7 +52,7 @@ def _all_patches(x: Array, patches: Patches, axes: Axes) -> Array:
         own = coordinate.at.axes
         steps = (np.arange(axis.size) * stride for axis, stride in coordinate.at.terms)
         at, between = np.divmod(sum(np.ix_(*steps), coordinate.at.offset), coordinate.dilation)
-        at = np.where((between == 0) & (at >= 0), at, coordinate.size)
+        at = np.where((coordinate.is_repeated | (between == 0)) & (at >= 0), at, coordinate.size)
         x, order = jnp.take(x, at, len(order), mode="fill", fill_value=0), order + own
     return x.transpose([order.index(axis) for axis in axes])
 

@@ -25,6 +25,8 @@ _STRADDLING_SLOTS = 12
 """Issue slots for a store of such rows."""
 _NARROW_COPY_CYCLES = 0.45
 """For each vector of a misaligned operand, which the producer's threads copy."""
+_PATCH_CYCLES = 0.06
+"""For each element of the patches that those threads copy."""
 _PROMOTING = 1.1
 """How much longer a step takes if the threads add up its results."""
 _SCALING_BLOCKS = 1.2
@@ -131,7 +133,10 @@ def _step_cycles(phase: Phase, p: MatmulParameters, busy_share: float, card: Car
     cycles = overlapped(multiplying, rows * p.tile_k * itemsize / rate)
     vectors = _narrow_vectors(phase.lhs, p.tile_m, itemsize)
     vectors += _narrow_vectors(phase.rhs, p.tile_n, itemsize)
-    return max(cycles, vectors * p.tile_k * _NARROW_COPY_CYCLES)
+    lines = (
+        p.tile_m if x in phase.lhs else p.tile_n for x in phase.copied_by_threads(p) if x.patches
+    )
+    return max(cycles, p.tile_k * max(vectors * _NARROW_COPY_CYCLES, sum(lines) * _PATCH_CYCLES))
 
 
 def _promoting(tiling: Tiling, phase: Phase, p: MatmulParameters) -> float:

@@ -1,0 +1,1 @@
+"""The mean and the variance of an array that no kernel of ours makes."""
