@@ -70,3 +70,27 @@ def test_deviations_from_another_groups_mean_are_no_variance():
         return ((y - y.mean((1, 2)).T[:, None, None]) ** 2).sum((1, 2))
 
     assert "squared_deviations" not in expressions(check(function, *convolve.arguments()))[0]
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape"), [(batch_norm, (5, 9, 11, 24)), (group_norm, (2, 16, 24, 72))]
+)
+def test_an_input_from_elsewhere_is_read_once_for_its_mean_and_its_variance(norm, shape):
+    def function(x, w):
+        return norm(x) @ w
+
+    args = normal(0, *shape, mean=20), normal(1, shape[-1], 8)
+    assert "variance" in [x["kind"] for x in check(function, *args)["fusions"]]
+
+
+def test_a_group_norm_with_channels_first():
+    convolve = Geometry(image=(40, 72), batch=1, channels=24, orders=programs.CHANNELS_FIRST)
+
+    def function(x, w):
+        norm = programs.group_norm_with_channels_first
+        return norm(convolve(norm(x), w))
+
+    assert (
+        sum("squared_deviations" in x for x in expressions(check(function, *convolve.arguments())))
+        == 2
+    )

@@ -169,11 +169,17 @@ def jit_like_a_gpu():
 
 
 def as_written(fn):
-    """`fn`, jitted to give what XLA gives on a GPU with every rounding that the program writes."""
+    """`fn`, jitted to give what XLA gives on a GPU with every rounding that the program writes.
+
+    A convolution's operands are rounded to TF32 there too. cuDNN may do that, and does so
+    whenever it is faster.
+    """
 
     def with_gpu_dots(*args):
         program, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+        if jax.default_backend() == "gpu" and "conv_general_dilated" not in str(program):
+            return fn(*args)
         results = GpuDots().evaluate(program, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    return _jit_as_written(fn if jax.default_backend() == "gpu" else with_gpu_dots)
+    return _jit_as_written(with_gpu_dots)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import xla_ws
+from tests.convolution.programs import Geometry
 from tests.support import losses
 from tests.support.harness import spec, with_gradients
 from xla_ws import backend
@@ -32,7 +33,9 @@ def choices():
     args = spec(256, 256), spec(256, 256), spec(256, dtype=jnp.int32)
     report = xla_ws.inspect(with_gradients(model, 2), *args, force=True, strict=True)
     skinny = xla_ws.inspect(jnp.matmul, spec(1, 256), spec(256, 256), force=True, strict=True)
-    return {x.choice.fusion.spec.kind: x.choice for x in report.fusions + skinny.fusions}
+    convolution = xla_ws.inspect(Geometry(), *Geometry().arguments(), force=True, strict=True)
+    fusions = report.fusions + skinny.fusions + convolution.fusions
+    return {x.choice.fusion.spec.kind: x.choice for x in fusions}
 
 
 def test_a_kind_is_named_after_its_first_family():

@@ -396,6 +396,14 @@ def mlp(x, w, v):
 shapes = ((333, 80), 1), ((80, 384), 0), ((77, 1, 3, 128), -1)
 programs = [(mlp, [drawn(0, shape, t, axis) for shape, axis in shapes]) for t in (E4M3, I8)]
 """,
+    "convolutions": """
+from tests.convolution.programs import GEOMETRIES, batch_norm
+from tests.support.harness import with_gradients
+def layer(convolve):
+    return with_gradients(lambda x, w: batch_norm(convolve(x, w)), 2), convolve.arguments()
+names = "odd sizes", "a map smaller than a tile", "three channels", "negative padding"
+programs = [layer(GEOMETRIES[name]) for name in (*names, "uneven padding", "transposed")]
+""",
     "training": """
 import jax
 from tests.support import losses

@@ -105,15 +105,16 @@ def test_convolutions_and_ragged_dots_are_accounted_for():
     args = spec(8, 32, 32, 16), spec(3, 3, 16, 64), X, spec(4, 512, 512), spec(4, dtype=jnp.int32)
     report = inspect(fn, *args, kinds="matmul")
     data = report.to_dict()
-    assert [x["flops"] for x in data["convolutions"]] == [2 * 8 * 16 * 16 * 64 * 9 * 16] * 3
-    assert [(x["operation"], x["flops"]) for x in data["skipped"]] == [("ragged dot", FLOPS)]
+    *convolutions, ragged = ((x["operation"], x["flops"]) for x in data["skipped"])
+    assert convolutions == [("convolution", 2 * 8 * 16 * 16 * 64 * 9 * 16)] * 3
+    assert ragged == ("ragged dot", FLOPS)
     assert "1 dot and 3 convolutions left to XLA" in str(report)
 
 
 def test_a_run_reports_a_program_that_has_only_convolutions():
     with xla_ws.enabled(simulate=True), backend.recording() as reports:
         jax.jit(convolve).lower(spec(1, 8, 8, 4), spec(3, 3, 4, 4))
-    assert [len(x.convolutions) for x in reports] == [1]
+    assert [len(x.skipped) for x in reports] == [1]
 
 
 LIBRARY = """\
