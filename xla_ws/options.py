@@ -55,6 +55,11 @@ class Options:
         """Whether XLA may leave out a rounding that the program writes."""
         return self._xla_flags().allows_excess_precision
 
+    @property
+    def xla_has_own_gemms(self) -> bool:
+        """Whether XLA offers each dot to its own GEMMs before it does to cuBLAS."""
+        return self._xla_flags().has_own_gemms
+
     def under(self, flags: XlaFlags) -> "Options":
         """These options, for a compilation that has flags of its own."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}

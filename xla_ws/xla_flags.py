@@ -1,4 +1,4 @@
-"""Reads the flags of XLA that kernels must obey too, in the way that XLA reads them."""
+"""Reads the flags of XLA that kernels must obey or allow for, in the way that XLA reads them."""
 
 import os
 import re
@@ -26,6 +26,7 @@ _FLAG = re.compile(
 class XlaFlags:
     is_deterministic: bool
     allows_excess_precision: bool
+    has_own_gemms: bool = True
 
 
 def read(compiler_options: CompilerOptions = ()) -> XlaFlags:
@@ -41,6 +42,7 @@ def read(compiler_options: CompilerOptions = ()) -> XlaFlags:
         is_deterministic=settings.get("xla_gpu_deterministic_ops", False)
         or settings.get("xla_gpu_exclude_nondeterministic_ops", False),
         allows_excess_precision=settings.get("xla_allow_excess_precision", True),
+        has_own_gemms=settings.get("xla_gpu_enable_triton_gemm", True),
     )
 
 

@@ -87,7 +87,7 @@ def _body(w, x, count, is_differentiated):
     if w.quantizes:
         large = {quantized_steps.dense: 5, quantized_steps.by_blocks: 3}
         large |= {quantized_steps.transposed: 1, quantized_steps.attention: 2}
-        large[quantized_steps.by_partial_sums] = 2
+        large |= {quantized_steps.by_partial_sums: 2, quantized_steps.trained_head: 2}
         if w.is_ragged:
             large |= {quantized_steps.ragged: 8, quantized_steps.ragged_by_blocks: 8}
             del regions[_vmap]

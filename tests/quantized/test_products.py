@@ -167,6 +167,21 @@ def test_no_kernel_in_16_bits_replaces_a_dot_that_xla_runs_in_fp8():
     assert len(in_8_bits(report)) == len(report["fusions"])
 
 
+@pytest.mark.parametrize(
+    "scale, has_own_gemms, count",
+    [(spec(), True, 0), (spec(1, dtype=F32), True, 1), (spec(1, dtype=F32), False, 0)],
+)
+def test_a_bare_dot_is_taken_if_xla_would_widen_it(scale, has_own_gemms, count, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_gpu_enable_triton_gemm={has_own_gemms}")
+
+    def linear(x, w, scale):
+        x, w = (y.astype(BF16) * scale.astype(BF16) for y in (x, w))
+        return x @ w.T
+
+    x = spec(4096, 4096, dtype=E4M3)
+    assert len(in_8_bits(xla_ws.inspect(linear, x, x, scale).to_dict())) == count
+
+
 @pytest.mark.parametrize("linear", [programs.scaled_after, programs.scaled_before])
 def test_a_long_sum_of_one_sign_keeps_its_bits(linear):
     x, w = (drawn(n, shape, E4M3, mean=4) for n, shape in enumerate([(64, 32768), (32768, 32)]))

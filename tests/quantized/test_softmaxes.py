@@ -171,3 +171,32 @@ def test_attention_with_quantized_probabilities(dtype):
     assert kinds(check(attend, *qkv, cap=np.inf)) == ["attention", "attention_backward"]
     fusions = xla_ws.inspect(attend, *qkv, force=True).fusions
     assert all(masks.find(x.bound.spec.expression) for x in fusions)
+
+
+def probabilities(q, k):
+    return jax.nn.softmax((q @ k.mT).astype(F32) / 8).astype(BF16)
+
+
+@pytest.mark.parametrize("dtype, axis", [(E4M3, -1), (E4M3, None), (I8, -1)])
+def test_attention_whose_probabilities_are_dequantized(dtype, axis):
+    def attend(q, k, v):
+        p, scale = programs.quantized(probabilities(q, k), dtype, axis)
+        return (p.astype(BF16) * scale.astype(BF16)) @ v
+
+    report = check(attend, *(normal(n, 1, 2, 136, 64) for n in range(3)), cap=np.inf)
+    assert kinds(report) == ["attention", "attention_backward"]
+
+
+@pytest.mark.parametrize("dtype", [E4M3, I8])
+def test_probabilities_with_scales_by_blocks_are_refused_as_such(dtype):
+    def attend(q, k, v, v_scale):
+        p, scale = programs.in_blocks(probabilities(q, k), dtype)
+        result = I32 if dtype == I8 else BF16
+        parts = jnp.einsum("hqbk,hbkd->hbqd", p, v, preferred_element_type=result).astype(BF16)
+        return (parts * scale.swapaxes(1, 2).astype(BF16) * v_scale).sum(1)
+
+    q, v = spec(2, 256, 64), (spec(2, 2, 128, 64, dtype=dtype), spec(2, 2, 1, 64))
+    first, _ = xla_ws.inspect(attend, q, q, *v, force=True).to_dict()["fusions"]
+    assert first["shortfall"]["reason"] == (
+        "not fused as attention: its probabilities have a scale for each block of keys"
+    )

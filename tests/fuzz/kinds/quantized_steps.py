@@ -6,6 +6,7 @@ from tests.fuzz.program import Integers, Normal
 _LARGEST = {"e4m3": 448, "e5m2": 57344, "i8": 127}
 _PAIRS = {("e4m3", "e4m3"): 4, ("e5m2", "e4m3"): 1, ("e4m3", "e5m2"): 1, ("i8", "i8"): 3}
 _WIDTHS = 8, 24, 64, 72, 128, 128, 136, 256
+_OVER_ROWS = "jnp.einsum('km,kn->mn', {}, {}{})", "jnp.dot({}.T, {}{})"
 
 
 def _quantized(w, x, dtype, axes):
@@ -26,7 +27,8 @@ def _quantized(w, x, dtype, axes):
 
 def _dequantized(w, elements, scale):
     """Without the barrier, XLA on a GPU may drop a conversion to fp8 and back."""
-    kept = w.let("q", f"lax.optimization_barrier({elements})")
+    is_bare = elements.dtype == "i8" and w.chance(0.7)
+    kept = elements if is_bare else w.let("q", f"lax.optimization_barrier({elements})")
     forms = f"({kept}.astype(f32) * {scale})", f"{kept}.astype(bf16) * {scale}.astype(bf16)"
     return w.cast(w.let("x", w.pick(*forms)), "bf16")
 
@@ -77,7 +79,7 @@ def transposed(w, x):
     x, (left, right) = _rows(w, x), w.weighted(_PAIRS)
     other = steps.project(w, x, _width(w, x))
     lhs, rhs = _quantized(w, x, left, w.pick((), None)), _quantized(w, other, right, w.pick((), 0))
-    y = _product(w, "jnp.einsum('km,kn->mn', {}, {}{})", lhs, rhs, w.chance(0.7))
+    y = _product(w, w.pick(*_OVER_ROWS), lhs, rhs, w.chance(0.5))
     return steps.pointwise(w, w.let("x", f"{y} / {x.shape[0]}"))
 
 
@@ -88,13 +90,20 @@ def by_blocks(w, x):
     x = w.let(
         "x", f"{steps.unary(w, steps.project(w, x, depth))}.reshape(-1, {depth // block}, {block})"
     )
-    lhs = _dequantized(w, *_quantized(w, x, left, -1))
+    size = w.pick(1, 1, 1e-17, 1e17)  # The product of two such scales may underflow.
+
+    def operand(x, dtype, axes):
+        elements, scale = _quantized(w, x, dtype, axes)
+        return _dequantized(w, elements, w.let("scale", f"{scale} * {size}"))
+
+    lhs = operand(x, left, -1)
 
     def product():
         shape = groups, columns, depth // block, block
         weights = w.input("w", shape, "f32", Normal(depth**-0.5))
-        rhs = _dequantized(w, *_quantized(w, weights, right, (1, 3)))
-        return w.let("y", f"{lhs}.reshape(-1, {depth}) @ {rhs}.reshape(-1, {depth}).T")
+        rhs = operand(weights, right, (1, 3))
+        y = w.let("y", f"{lhs}.reshape(-1, {depth}) @ {rhs}.reshape(-1, {depth}).T")
+        return y if size == 1 else w.let("y", f"{y} * {size**-2:.0e}")
 
     return _with_epilogue(w, product)
 
@@ -166,4 +175,22 @@ def attention(w, x):
     if w.chance(0.6):
         s = w.let("s", f"jnp.where(jnp.tri({x.shape[0]}, dtype=bool), {s}, {w.pick('-inf', -1e4)})")
     p = w.let("p", f"nn.softmax({s}).astype({w.dtype})")
-    return matmul(p, v, is_direct=True) if w.chance(0.6) else w.let("y", f"{p} @ {v}")
+    return matmul(p, v, w.chance(0.6)) if w.chance(0.6) else w.let("y", f"{p} @ {v}")
+
+
+def trained_head(w, x):
+    """A loss's gradient, which is quantized under a scale from an earlier step."""
+    x, (narrow, wide) = _rows(w, x), w.pick(("e4m3", "e5m2"), ("e4m3", "e5m2"), ("i8", "i8"))
+    words, is_direct = _width(w, x) + w.pick(0, 0, 3), w.chance(0.6)
+    inputs = _quantized(w, x, narrow, w.pick((), None))
+    head, head_scale = _quantized(w, _weights(w, x.shape[1], words), narrow, None)
+    s = _product(w, "jnp.dot({}, {}{})", inputs, (head, head_scale), is_direct)
+    s = w.let("s", f"{s} + {w.input('b', (words,), s.dtype)}") if w.chance(0.4) else s
+    s = w.share(w.let("s", w.pick("{}", "{}", "10 * jnp.tanh({} / 8)").format(s)), 0.1)
+    labels = w.input("labels", x.shape[:1], "i32", Integers(0, words))
+    loss = f"lambda s: -(nn.log_softmax(s.astype(f32)) * nn.one_hot({labels}, {words})).sum()"
+    g = w.let("g", f"jax.grad({loss})({s})")
+    w.share(w.let("db", f"{g}.sum(0)"), 0.4)
+    gradient = _quantized(w, g, wide, ())
+    w.share(_product(w, w.pick(*_OVER_ROWS), inputs, gradient, is_direct), 0.8)
+    return _product(w, "jnp.dot({}, {}.T{})", gradient, (head, head_scale), is_direct)

@@ -94,8 +94,21 @@ def rounds_to_int8(node: Node) -> bool:
     return node.op == "convert" and node.dtype == dtypes.I8
 
 
+def is_widened_for_xlas_gemm(dot: Node) -> bool:
+    """Whether XLA's own GEMM would get a dequantized copy, which hides the fp8 from cuBLAS.
+
+    It takes in a scale only if that is a scalar of the operand's type. Flax's is an f32[1].
+    """
+
+    def is_taken_in(scale: Node) -> bool:
+        source = scale.operands[0] if scale.op == "broadcast" else scale
+        return source.op == "constant" or (not source.shape and source.op != "convert")
+
+    return not all(is_taken_in(x) for operand in operands(dot) or () for x in operand.scales)
+
+
 def is_8_bit_for_xla(dot: Node) -> bool:
-    """XLA finds fp8 behind a scale for the whole tensor, and behind no other."""
+    """XLA can find fp8 behind a scale for the whole tensor, and behind no other."""
     if is_direct(dot):
         return True
     pair = operands(dot)

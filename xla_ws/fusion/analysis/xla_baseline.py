@@ -8,6 +8,7 @@ from xla_ws.fusion.analysis import dot_nodes, quantized, region
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.instructions import Constant, Dot, Load, Max, Operation, Pointwise, Reduction
 from xla_ws.hlo.graph import Node, Precision
+from xla_ws.options import Options
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 
 _LEAST_FOR_A_GEMM = 10**7
@@ -134,15 +135,16 @@ def baseline_of(
     fused: Sequence[Node],
     inputs: Sequence[Node],
     outputs: Sequence[Node],
+    options: Options,
 ) -> XlaBaseline:
     """It takes the `inputs` to be in memory. `copies.py` accounts for those that are not."""
     baseline = _from_its_operands(expression, grown, fused, inputs, outputs)
     baseline = _with_quantizing_passes(baseline, expression, fused, outputs)
-    return _with_dequantized_operands(baseline, expression, fused)
+    return _with_dequantized_operands(baseline, expression, fused, options)
 
 
 def _with_dequantized_operands(
-    baseline: XlaBaseline, expression: Expression, fused: Sequence[Node]
+    baseline: XlaBaseline, expression: Expression, fused: Sequence[Node], options: Options
 ) -> XlaBaseline:
     """XLA may find their 8 bits again. Otherwise it writes them out wide."""
     if partial_bytes := sum(dot.attributes["dot"].partial_bytes for dot in fused):
@@ -152,7 +154,8 @@ def _with_dequantized_operands(
     is_8_bit = all(x.dtype in EIGHT_BITS for x in expression.operands)
     if not is_8_bit or all(map(quantized.is_direct, fused)):
         return baseline
-    if all(map(quantized.is_8_bit_for_xla, fused)):
+    is_hidden = options.xla_has_own_gemms and any(map(quantized.is_widened_for_xlas_gemm, fused))
+    if all(map(quantized.is_8_bit_for_xla, fused)) and not is_hidden:
         return replace(baseline, gemms=tuple(map(_in_8_bits, baseline.gemms, fused)))
     widened = {x for dot in fused for x in dot.factors}
     dequantizing = sum(x.size + x.bytes for x in widened)

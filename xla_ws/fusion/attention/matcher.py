@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from xla_ws.errors import Refusal
 from xla_ws.fusion.attention import decoding, forward
 from xla_ws.fusion.attention.backward import Dq
 from xla_ws.fusion.attention.numerics import scaled
@@ -21,9 +22,13 @@ class AttentionMatcher(SoftmaxMatcher):
 
     def applies(self, scores: Scores) -> bool:
         """With no softmax nobody is told why it is refused, so an MLP's width settles that."""
+        if scores.has_block_scales:
+            return True  # A barrier may hide the second dot. See `dots/block_sums`.
         return bool(scores.chained_dots) and (scores.has_softmax or live_outs.is_narrow(scores))
 
     def fuse(self, scores: Scores, context: Context) -> Sequence[Fusion]:
+        if scores.has_block_scales:
+            raise Refusal("scores-reduced", "its probabilities have a scale for each block of keys")
         dq = Dq.DETERMINISTIC if context.options.is_deterministic else Dq.ADDED
         return _both_passes(scores, context, dq)
 

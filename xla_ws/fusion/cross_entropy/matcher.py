@@ -166,7 +166,8 @@ def _fuse_quantized(logits: Logits, context: Context, across: MeshAxes) -> list[
     assert isinstance(scores, QuantizedGradient)
     operand_type = _type_of_a_quantized_head(scores.first, options)
     _check_rows(logits, wanted, across)
-    narrowest = min(reversed(logits.post_dominators), key=lambda node: node.dtype.itemsize)
+    wide_enough = [x for x in logits.post_dominators if x.dtype not in EIGHT_BITS]
+    narrowest = min(reversed(wide_enough), key=lambda node: node.dtype.itemsize)
     tentative = Agreement(logits, options, operand_type, logits.rounded, narrowest)
     trial = Statistics.of(wanted, tentative)
     statistics = trial.computable()

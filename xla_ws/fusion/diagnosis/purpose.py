@@ -25,7 +25,7 @@ def purpose_of(scores: Scores) -> Purpose:
     """`is_a_loss` asks only for the form of one, which attention to a latent cache has too."""
     if is_a_loss(scores) and (_reduces_logarithms(scores) or _is_differentiated(scores)):
         return Purpose.LOSS
-    if not scores.chained_dots:
+    if not scores.chained_dots and not scores.has_block_scales:
         return Purpose.OTHER
     return Purpose.LOSS if compares_projections(scores) else Purpose.ATTENTION
 

@@ -121,7 +121,7 @@ class MatmulMatcher(Matcher):
         if spec.is_8_bit and len({(dot.lhs.dtype, dot.rhs.dtype) for dot in spec.dots}) > 1:
             raise Inexpressible
         baseline = baseline_of(
-            simplified(found.expression), grown, found.dots, found.inputs, outputs
+            simplified(found.expression), grown, found.dots, found.inputs, outputs, options
         )
         splitter = None if spec.groups or spec.is_8_bit else ContractionSplitter(spec)
         # A user may have an entry for the kernel that reads the dequantized operands.

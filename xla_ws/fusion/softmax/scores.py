@@ -14,8 +14,9 @@ may join in: the gradient of the probabilities. Values leave through a chained d
 import functools
 from collections.abc import Collection, Iterable
 
+from xla_ws.dtypes import EIGHT_BITS
 from xla_ws.fusion.analysis.dot_nodes import is_empty
-from xla_ws.fusion.analysis.region import passes
+from xla_ws.fusion.analysis.region import is_an_amax, passes
 from xla_ws.fusion.ir.indexing import Index, Space, after
 from xla_ws.hlo.graph import Node
 from xla_ws.pointwise import is_rounding_sensitive
@@ -63,6 +64,14 @@ class Scores:
     @property
     def has_softmax(self) -> bool:
         return bool(self.exponentials)
+
+    @functools.cached_property
+    def has_block_scales(self) -> bool:
+        """Whether what follows from its softmax is quantized, with several scales to a row."""
+        if not self.has_softmax or not any(x.dtype in EIGHT_BITS for x in self.tile):
+            return False
+        returning = [x for x in self.reductions if x in self.between]
+        return any(is_an_amax(x) and x.size > returning[0].size for x in returning)
 
     @functools.cached_property
     def between(self) -> dict[Node, None]:

@@ -113,4 +113,5 @@ def _sources(value: ir.Value) -> list[ir.Value]:
 
 
 def _keeps_elements(op: ir.Operation, operand: ir.Value) -> bool:
-    return flow.is_transparent(op) and decode.size(op.result) == decode.size(operand)
+    passes = flow.is_transparent(op) or op.name == "stablehlo.convert"  # Also one from fp8.
+    return passes and decode.size(op.result) == decode.size(operand)
