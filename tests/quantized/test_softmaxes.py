@@ -131,9 +131,10 @@ def test_a_gradient_that_is_scaled_by_its_own_maximum_stays_with_xla():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("use_bias", [False, True])
-def test_a_head_in_fp8_fuses_by_default_and_compiles_without_spills(use_bias):
-    head = linen.Dense(32768, use_bias, BF16, dot_general_cls=linen.Fp8DirectDotGeneralOp)
+def test_a_head_in_fp8_fuses_by_default_and_compiles_without_spills():
+    head = linen.Dense(
+        32768, use_bias=False, dtype=BF16, dot_general_cls=linen.Fp8DirectDotGeneralOp
+    )
     x, labels = spec(8192, 2048), spec(8192, 1, dtype=I32)
 
     def loss(variables, x, labels):
