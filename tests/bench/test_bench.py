@@ -10,16 +10,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 
 import xla_ws
 from tests.support.harness import ON_GPU, normal
+from tests.support.reference import exact
 from xla_ws.bench import overhead, suites
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.measure import abstract
 from xla_ws.bench.models import gpt2
 from xla_ws.bench.suites import SUITES
-from xla_ws.bench.workloads import experts, float32, norms, quantized
+from xla_ws.bench.workloads import convolutions, experts, float32, norms, quantized
 from xla_ws.bench.workloads.operands import FORMS, Operand, from_memory
 from xla_ws.bench.workloads.sweep import unseen
 from xla_ws.cli import bench
@@ -171,6 +173,36 @@ def test_each_norms_case_traces_at_a_tiny_size_and_its_gradient_has_every_argume
         assert (out, gradients) == (cotangent, primals)
 
 
+def test_the_convolution_suite_is_checked_and_raced_at_a_tiny_size(command, monkeypatch):
+    tiny = {case.name: case for case in convolutions.cases("tiny")}
+    assert list(tiny) == [case.name for case in SUITES["convolution"].cases]
+    for name, case in tiny.items():
+        function, types = abstract(case.program)
+        out, *gradients = jax.tree.leaves(jax.eval_shape(function, *types))
+        assert out.dtype == ("float32" if "f32" in name else "bfloat16")
+        assert gradients == (jax.tree.leaves(types[:-1]) if name.endswith("_grad") else [])
+    raced = tuple(tiny[name] for name in ("conv3x3", "patch_embedding", "transposed_block"))
+    monkeypatch.setitem(SUITES, "convolution", Suite("sizes", raced))
+    status, out, err = command("convolution", "--json")
+    assert status == 0, err
+    assert all(row["fusions"] for row in json.loads(out)["results"])
+
+
+def test_the_unet_block_is_the_same_function_with_channels_first():
+    tiny = {case.name: case for case in convolutions.cases("tiny")}
+    programs = (tiny[name].program() for name in ("unet_block", "unet_block_nchw"))
+    last, first = (exact(function, *args) for function, args in programs)
+    np.testing.assert_allclose(first.transpose(0, 2, 3, 1), last, atol=1e-9)
+
+
+@pytest.mark.parametrize("name, millions", [("resnet", 25.557), ("unet", 121.107)])
+def test_a_convolutional_model_has_its_size_and_a_gradient_for_each_parameter(name, millions):
+    (case,) = suites.models([name], ["training"]).cases
+    step, (params, *others) = abstract(case.program)
+    assert sum(x.size for x in jax.tree.leaves(params)) == pytest.approx(millions * 1e6, rel=1e-4)
+    assert jax.eval_shape(step, params, *others)["momentum"] == params
+
+
 def test_the_unseen_sizes_are_the_same_on_every_run_and_none_is_the_sweeps():
     first, again, swept = (
         [case.sizes for case in x.cases] for x in (SUITES["unseen"], unseen(), SUITES["sweep"])
@@ -308,12 +340,12 @@ for line in "matmul attention gpt2", "llama", "vit", "mlp", "loss", "matmul --pl
 
 
 @pytest.mark.parametrize("name", suites.MODELS)
-def test_a_model_has_a_case_for_each_mode_and_cudnn_unless_it_has_a_cap(name):
+def test_a_model_has_a_case_for_each_mode_and_cudnn_if_it_has_attention_with_no_cap(name):
     inference, training, *generation = suites.models([name]).cases
     assert len(generation) == (name in ("gpt2", "llama", "mixture"))
     assert list(inference.foreign) == list(training.foreign) == ["torch"]
     assert (inference.name, training.name) == (f"{name}, inference", f"{name}, training")
-    assert list(training.peers) == ([] if name == "gemma" else ["cudnn"])
+    assert list(training.peers) == ([] if name in ("gemma", "resnet") else ["cudnn"])
     assert training.reference.args[0].remat and not training.program.args[0].remat
 
 

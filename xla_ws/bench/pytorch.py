@@ -94,6 +94,7 @@ def model(name: str, mode: str, config: Any, *args: Tree) -> Contender | None:
         return None
     torch.compiler.reset()  # The models share functions, and one may be compiled only eight times.
     torch.set_float32_matmul_precision("high")  # TF32, which is XLA's default.
+    torch.backends.cudnn.benchmark = True  # XLA tunes its convolutions too.
     step = getattr(_written_in_pytorch(name), mode)(config, *args)
     return _if_it_runs(lambda *_: Pending(torch, step()), "torch.compile")
 

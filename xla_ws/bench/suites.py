@@ -9,6 +9,7 @@ from xla_ws.bench import optional, pytorch
 from xla_ws.bench.case import Case, Suite
 from xla_ws.bench.models.common import NEW_TOKENS
 from xla_ws.bench.workloads import (
+    convolutions,
     copies,
     experts,
     float32,
@@ -23,7 +24,7 @@ from xla_ws.bench.workloads import (
 )
 from xla_ws.errors import InputError
 
-MODELS = "gpt2", "gpt2_rms", "llama", "gemma", "vit", "mixture", "dit"
+MODELS = "gpt2", "gpt2_rms", "llama", "gemma", "vit", "mixture", "dit", "resnet", "unet"
 MODES = "inference", "training", "generation"
 _FULL = programs.SIZES["full"]
 _TOKENS = _FULL.batch * _FULL.seq
@@ -67,7 +68,7 @@ def models(names: Sequence[str], modes: Sequence[str] = MODES, size: str = "full
     )
     if not cases:
         raise InputError(f"{' and '.join(names)} has no mode {' or '.join(modes)}")
-    return Suite("batch, sequence, layers, width", cases)
+    return Suite("batch, sequence or pixels, layers, width", cases)
 
 
 def _unspecialized(case: Case) -> Case:
@@ -105,6 +106,7 @@ SUITES = {
         "tokens, width, hidden", tuple(_layer(x, inner=_FULL.hidden) for x in layers.STACKS)
     ),
     "norms": Suite("tokens, width, hidden; or batch, sequence, heads, head dim", norms.cases()),
+    "convolution": Suite("batch, side, channels", convolutions.cases()),
     "peers": Suite("batch, sequence, heads, head dim; or M, N, K", kernels.IN_F16),
     "specialization": Suite(
         "sizes",

@@ -30,6 +30,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight.to(x.dtype).T, None if bias is None else bias.to(x.dtype))
 
 
+def channels_last(images: Tensor) -> Tensor:
+    """A view of JAX's images in PyTorch's order of dimensions, which has that memory format."""
+    return images.permute(0, 3, 1, 2)
+
+
+def convolution(p: Tree, x: Tensor, stride: int = 1) -> Tensor:
+    """`p` holds the parameters of Flax's `Conv`. They are cast, as under autocast."""
+    weight = p["kernel"].permute(3, 2, 0, 1).to(x.dtype, memory_format=torch.channels_last)
+    bias = p["bias"].to(x.dtype) if "bias" in p else None
+    return F.conv2d(x, weight, bias, stride, padding=weight.shape[-1] // 2)
+
+
 def gelu(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
@@ -57,6 +69,10 @@ class Rope:
         a, b = x.chunk(2, -1)
         halves = a * self.cos - b * self.sin, a * self.sin + b * self.cos
         return torch.cat([half.to(x.dtype) for half in halves], -1)
+
+
+def squared_error(predicted: Tensor, noise: Tensor) -> Tensor:
+    return F.mse_loss(predicted.float(), noise.float(), reduction="none").mean(-1)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

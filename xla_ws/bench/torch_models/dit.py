@@ -8,7 +8,14 @@ from torch import Tensor
 from xla_ws.bench.models.common import Tree
 from xla_ws.bench.models.dit import FREQUENCIES, Config
 from xla_ws.bench.torch_models import steps
-from xla_ws.bench.torch_models.common import Rope, attention, frequencies, gelu, tensors
+from xla_ws.bench.torch_models.common import (
+    Rope,
+    attention,
+    frequencies,
+    gelu,
+    squared_error,
+    tensors,
+)
 
 
 class DiT:
@@ -43,10 +50,6 @@ def _modulated_norm(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=1e-5) * (1 + scale) + shift
 
 
-def _squared_error(predicted: Tensor, noise: Tensor) -> Tensor:
-    return F.mse_loss(predicted.float(), noise.float(), reduction="none").mean(-1)
-
-
 def inference(config: Config, params: Tree, *arrays: Array) -> steps.Step:
     inputs = tensors(arrays)
     return steps.inference(DiT(config, inputs[0].device), params, *inputs)
@@ -55,4 +58,4 @@ def inference(config: Config, params: Tree, *arrays: Array) -> steps.Step:
 def training(config: Config, params: Tree, momentum: Tree, *arrays: Array) -> steps.Step:
     batch = tensors(arrays)
     model = DiT(config, batch[0].device)
-    return steps.training(model, steps.sgd(momentum), params, *batch, loss=_squared_error)
+    return steps.training(model, steps.sgd(momentum), params, *batch, loss=squared_error)

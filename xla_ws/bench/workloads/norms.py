@@ -48,7 +48,7 @@ def _dit_block(config: dit.Config) -> Program:
     return functools.partial(dit.block, config), (weights, x, modulation)
 
 
-def _and_its_gradient(case: Case) -> tuple[Case, Case]:
+def and_its_gradient(case: Case) -> tuple[Case, Case]:
     """The second also gives the gradients of all arguments, under a random cotangent."""
 
     def differentiated(program: Callable[[], Program]) -> Program:
@@ -86,4 +86,4 @@ def cases(size: str = "full") -> tuple[Case, ...]:
         variants=_WITHOUT,
         peers={"cudnn": functools.partial(_dit_block, replace(config, cudnn=True))},
     )
-    return *_and_its_gradient(stack), *_and_its_gradient(block)
+    return *and_its_gradient(stack), *and_its_gradient(block)
