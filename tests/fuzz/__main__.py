@@ -27,6 +27,7 @@ def main():
     parser.add_argument("--attention", action="store_true", help="write attention's rarer forms")
     parser.add_argument("--norms", action="store_true", help="write norms between the dots")
     parser.add_argument("--quantized", action="store_true", help="write dots in fp8 and int8")
+    parser.add_argument("--convolutions", action="store_true", help="write blocks of convolutions")
     parser.add_argument("--show", action="store_true", help="only print the programs")
     parser.add_argument("--build", action="store_true", help="only compile them for an H100")
     arguments = parser.parse_args()
@@ -35,7 +36,7 @@ def main():
     from .generator import generate
 
     styles = "f32", "experts", "generation", "losses", "attention", "norms", "quantized"
-    style = {name: getattr(arguments, name) for name in styles}
+    style = {name: getattr(arguments, name) for name in (*styles, "convolutions")}
     program = functools.partial(generate, **style)
     if arguments.show:
         print(*map(program, seeds), sep="\n\n")

@@ -9,7 +9,9 @@ from xla_ws.launch.kinds import KINDS
 from . import ranges, softmaxes, steps
 from .kinds import (
     attention_steps,
+    convolution_steps,
     generation_steps,
+    images,
     loss_steps,
     norm_steps,
     quantized_steps,
@@ -34,11 +36,13 @@ def generate(seed, f32=False, **style):
     `generation` it has a few rows, stored weights and caches. With `losses`, most of its dots
     are heads, and with `attention` they are in the rarer forms of that. With `norms`, norms and
     residuals lie between its dots. With `quantized`, its dots are in 8 bits and it has no gradient.
+    With `convolutions`, it works on images.
     """
     w = Writer(seed, f32, **style)
     is_differentiated = w.chance(0.1 if w.generates else 0.5) and not w.quantizes
-    tokens = (generation_steps if w.generates else softmaxes).tokens(w)
-    last = _body(w, w.share(tokens), w.weighted({1: 6, 2: 3, 3: 1}), is_differentiated)
+    tokens = (generation_steps if w.generates else softmaxes).tokens
+    first = images.images(w) if w.convolves else tokens(w)
+    last = _body(w, w.share(first), w.weighted({1: 6, 2: 3, 3: 1}), is_differentiated)
     others = [x for x in w.scopes[0].shared if x != last and x not in w.inputs]
     outputs = [last, *(x for x in dict.fromkeys(others) if w.chance(0.3))]
 
@@ -84,6 +88,8 @@ def _body(w, x, count, is_differentiated):
         large = {steps.dense: 1, attention_steps.layers: 8}
     if w.has_norms:
         large = {steps.dense: 1, norm_steps.block: 8}
+    if w.convolves:
+        large = {steps.dense: 1, convolution_steps.block: 12}
     if w.quantizes:
         large = {quantized_steps.dense: 5, quantized_steps.by_blocks: 3}
         large |= {quantized_steps.transposed: 1, quantized_steps.attention: 2}

@@ -39,9 +39,10 @@ class Writer:
         attention=False,
         norms=False,
         quantized=False,
+        convolutions=False,
     ):
         self.has_experts, self.generates, self.has_losses = experts, generation, losses
-        self.has_attention, self.has_norms = attention, norms
+        self.has_attention, self.has_norms, self.convolves = attention, norms, convolutions
         self.quantizes, self.is_ragged = quantized, experts or (quantized and seed % 4 == 0)
         self.random = random.Random(seed)
         styles = {"pure": 6, "mixed": 3, "master weights": 1}
@@ -52,6 +53,8 @@ class Writer:
         else:
             self.dtype = self.pick("bf16", "bf16", "f16")
         self.inputs = {}
+        self.orders = {}
+        """For the shape of each image so far, the order of its dimensions."""
         self.scopes = [Scope()]
         self._values = {}
         self._numbers = itertools.count()
