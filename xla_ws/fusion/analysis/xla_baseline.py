@@ -15,7 +15,7 @@ from xla_ws.fusion.ir.instructions import (
     Pointwise,
     Reduction,
 )
-from xla_ws.hlo.graph import Node, Precision
+from xla_ws.hlo.graph import Convolution, Node, Precision
 from xla_ws.options import Options
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
 
@@ -71,17 +71,27 @@ class Gemm:
 
         arrays = dot, *dot.factors
         rows = [(x, row_bytes(x)) for x in arrays if len(x.shape) > 1]
+        if convolution := dot.attributes["dot"].convolution:
+            rows = _rows_for_cudnn(dot, convolution)
         total = sum(x.bytes for x in arrays)
         padded = sum(x.bytes for x, row in rows if row % ALIGNMENT)
         straddles = any(row % CACHE_LINE for _, row in rows)
         is_wide = dot_nodes.is_wide(dot)
         is_full_f32 = is_wide and dot.attributes["dot"].precision == Precision.F32
         summed = zip(dot.factors, dot.attributes["dot"].contracted, strict=True)
-        is_k_major = any(len(x.shape) - 1 in dimensions for x, dimensions in summed)
+        is_k_major = bool(convolution) or any(len(x.shape) - 1 in dimensions for x, dimensions in summed)
         sizes, groups = dot_nodes.sizes(dot), dot_nodes.group_count(dot)
         total += (groups - 1) * dot.operands[0].bytes
         gemm = cls(sizes, total, padded, is_wide, straddles, is_full_f32, is_k_major, groups)
         return _in_8_bits(gemm, dot) if quantized.is_direct(dot) else gemm
+
+
+def _rows_for_cudnn(node: Node, convolution: Convolution) -> list[tuple[Node, int]]:
+    """The input and the result with the bytes of a pixel, since XLA puts their channels last."""
+    image = node.operands[0]
+    channels = image.shape[max(convolution.batch[0], convolution.channels[0])]
+    features = node.shape[convolution.features[1]]
+    return [(image, channels * image.dtype.itemsize), (node, features * node.dtype.itemsize)]
 
 
 def _in_8_bits(gemm: Gemm, dot: Node) -> Gemm:
