@@ -91,6 +91,15 @@ def test_by_default_only_one_that_saves_a_pass_is_taken():
     assert not xla_ws.inspect(lambda x, w: batch_norm(convolve(x, w)), *args).skipped
 
 
+@pytest.mark.parametrize("is_a_gradient", [False, True])
+def test_a_lone_transposed_one_is_taken_if_xla_would_multiply_its_zeros(is_a_gradient):
+    def function(x, w):
+        return lax.conv_transpose(x, w, (2, 2), "SAME", transpose_kernel=is_a_gradient)
+
+    report = xla_ws.inspect(function, spec(64, 32, 32, 256), spec(4, 4, 256, 256))
+    assert bool(report.fusions) != is_a_gradient
+
+
 def test_a_patch_embedding_reaches_xla_as_a_dot():
     embed = Geometry(stride=(16, 16))
     text = rewritten(embed, spec(64, 224, 224, 3), spec(16, 16, 3, 768))

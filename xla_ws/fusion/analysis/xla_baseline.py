@@ -1,5 +1,6 @@
 """What XLA would run in a fusion's place."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -43,7 +44,8 @@ class Gemm:
     has_k_major_operand: bool = True
     """TF32's MMAs read no other, so without one cuBLAS must transpose both on the way."""
     groups: int = 1
-    """XLA runs a ragged dot once for each group, on a copy in which the other groups are zero."""
+    """XLA runs a ragged dot once for each group, on a copy in which the other groups are zero.
+    It may multiply the zeros of a transposed convolution's input likewise."""
     is_8_bit: bool = False
     is_promoted: bool = False
     """It is in fp8, and asks for a precision at which cuBLAS adds up partial sums in f32."""
@@ -81,6 +83,7 @@ class Gemm:
         summed = zip(dot.factors, dot.attributes["dot"].contracted, strict=True)
         is_k_major = bool(convolution) or any(len(x.shape) - 1 in dimensions for x, dimensions in summed)
         sizes, groups = dot_nodes.sizes(dot), dot_nodes.group_count(dot)
+        groups *= _dilation_in_memory(dot, convolution) if convolution else 1
         total += (groups - 1) * dot.operands[0].bytes
         gemm = cls(sizes, total, padded, is_wide, straddles, is_full_f32, is_k_major, groups)
         return _in_8_bits(gemm, dot) if quantized.is_direct(dot) else gemm
@@ -92,6 +95,14 @@ def _rows_for_cudnn(node: Node, convolution: Convolution) -> list[tuple[Node, in
     channels = image.shape[max(convolution.batch[0], convolution.channels[0])]
     features = node.shape[convolution.features[1]]
     return [(image, channels * image.dtype.itemsize), (node, features * node.dtype.itemsize)]
+
+
+def _dilation_in_memory(node: Node, convolution: Convolution) -> int:
+    """XLA gives cuDNN a dilated input as it is only if the convolution looks like a gradient."""
+    kernel, spatial = node.operands[1], convolution.spatial
+    is_reversed = "reverses" in kernel.attributes or all(x.is_reversed for x in spatial)
+    is_of_a_kernel = all(kernel.shape[x.kernel] > node.shape[x.result] for x in spatial)
+    return 1 if is_reversed or is_of_a_kernel else math.prod(x.input_dilation for x in spatial)
 
 
 def _in_8_bits(gemm: Gemm, dot: Node) -> Gemm:

@@ -69,7 +69,10 @@ def _fold_padding(op: ir.Operation) -> None:
 
 
 def _is_slow_in_cudnn(op: ir.Operation, convolution: Convolution) -> bool:
-    """Whether it is a patch embedding of images with few channels."""
+    """Whether it is a patch embedding of few channels, or XLA would write out a dilated input."""
+    kernel = walk.owner(op.operands[1])
+    if any(x.input_dilation > 1 for x in convolution.spatial):
+        return kernel is None or kernel.name != "stablehlo.reverse"
     channels = op.operands[0].type.shape[convolution.channels[0]]
     has_patches = all(x.stride > 1 for x in convolution.spatial)
     return has_patches and channels % _FAST_CHANNELS > 0

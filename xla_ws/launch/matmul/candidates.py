@@ -47,6 +47,8 @@ _MOST_DEFERRED_SLOTS = 64
 """With more, a subtile takes longer than the step that should hide it."""
 _MAX_DEFERRED_REDUCTIONS = 4
 """With more the kernel tends to spill, and has to be compiled a second time."""
+_MAX_TRANSPOSED_REDUCTIONS = 2
+"""The same if it reads and stores transposed tiles, as the gradient of a BatchNorm does."""
 
 
 def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
@@ -138,6 +140,9 @@ def _can_defer_all(spec: MatmulSpec, p: MatmulParameters, card: Card) -> bool:
     loads = tile_loads(spec)
     are_few = len(loads) <= (_MOST_DEFERRED_LOADS if len(spec.dots) == 1 else 0)
     if not are_few or any(load.dtype.itemsize > OPERAND_BYTES for load in loads):
+        return False
+    is_transposed = any(x.transposed for x in tiling_of(spec).outputs.values())
+    if loads and is_transposed and len(spec.reduced) > _MAX_TRANSPOSED_REDUCTIONS:
         return False
     counts = Counts.of(tiling_of(spec), p)
     return (
