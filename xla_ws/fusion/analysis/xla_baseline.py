@@ -81,7 +81,9 @@ class Gemm:
         is_wide = dot_nodes.is_wide(dot)
         is_full_f32 = is_wide and dot.attributes["dot"].precision == Precision.F32
         summed = zip(dot.factors, dot.attributes["dot"].contracted, strict=True)
-        is_k_major = bool(convolution) or any(len(x.shape) - 1 in dimensions for x, dimensions in summed)
+        is_k_major = bool(convolution) or any(
+            len(x.shape) - 1 in dimensions for x, dimensions in summed
+        )
         sizes, groups = dot_nodes.sizes(dot), dot_nodes.group_count(dot)
         groups *= _dilation_in_memory(dot, convolution) if convolution else 1
         total += (groups - 1) * dot.operands[0].bytes
@@ -100,7 +102,9 @@ def _rows_for_cudnn(node: Node, convolution: Convolution) -> list[tuple[Node, in
 def _dilation_in_memory(node: Node, convolution: Convolution) -> int:
     """XLA gives cuDNN a dilated input as it is only if the convolution looks like a gradient."""
     kernel, spatial = node.operands[1], convolution.spatial
-    is_reversed = "reverses" in kernel.attributes or all(x.is_reversed for x in spatial)
+    is_reversed = "reverses" in dot_nodes.origin(kernel).attributes or all(
+        x.is_reversed for x in spatial
+    )
     is_of_a_kernel = all(kernel.shape[x.kernel] > node.shape[x.result] for x in spatial)
     return 1 if is_reversed or is_of_a_kernel else math.prod(x.input_dilation for x in spatial)
 
