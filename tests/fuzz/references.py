@@ -83,7 +83,10 @@ class Exact(_ComputedOnce):
 
 
 class Spreading(Exact):
-    """A select that clears a dot's result keeps its NaNs, as `rowsum(dO * O)` does."""
+    """A select that clears a dot's result keeps its NaNs, as `rowsum(dO * O)` does.
+
+    A convolution multiplies the zeros of its padding, where XLA on a CPU may skip them.
+    """
 
     _LINEAR = ("convert_element_type", "transpose", "reshape", "mul", "div", "select_n")
 
@@ -92,6 +95,8 @@ class Spreading(Exact):
         self._products = {}
 
     def _apply(self, eqn, args):
+        if eqn.primitive.name == "conv_general_dilated":
+            eqn, args = _with_explicit_padding(eqn, *args)
         name, results = eqn.primitive.name, super()._apply(eqn, args)
         products = [x for x in args if id(x) in self._products]
         if name == "select_n" and products:
@@ -99,6 +104,17 @@ class Spreading(Exact):
         if name == "dot_general" or (products and name in self._LINEAR):
             self._products[id(results[0])] = results[0]
         return results
+
+
+def _with_explicit_padding(convolution, image, kernel):
+    """An equal convolution and its operands, with the zeros of padding and dilation in the image."""
+    params, widths = convolution.params, [(0, 0, 0)] * image.ndim
+    spatial = params["dimension_numbers"].lhs_spec[2:]
+    for d, ends, dilation in zip(spatial, params["padding"], params["lhs_dilation"], strict=True):
+        widths[d] = (*ends, dilation - 1)
+    unpadded = {"padding": ((0, 0),) * len(spatial), "lhs_dilation": (1,) * len(spatial)}
+    padded = lax.optimization_barrier(lax.pad(image, np.zeros((), image.dtype), widths))
+    return convolution.replace(params=params | unpadded), [padded, kernel]
 
 
 class Jittering(Exact):

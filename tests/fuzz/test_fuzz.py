@@ -65,6 +65,12 @@ def test_random_programs_with_norms_meet_the_contract():
     assert "rowwise" in kinds
 
 
+@pytest.mark.parametrize("f32, seeds", [(False, [38, 54, 64]), (True, [244, 264])])
+def test_random_programs_with_convolutions_meet_the_contract(f32, seeds):
+    kinds = check_seeds(seeds, f32=f32, convolutions=True)
+    assert kinds >= {"convolution", "rowwise"}
+
+
 def test_random_programs_in_8_bits_meet_the_contract():
     kinds = check_seeds(range(4), quantized=True)
     assert kinds >= {"matmul", "ragged_dot"}

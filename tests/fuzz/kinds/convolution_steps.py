@@ -10,8 +10,8 @@ from tests.fuzz.program import Normal
 from tests.fuzz.steps import PRECISIONS, pointwise, project, unary
 
 _LARGEST = 50_000
-"""The elements of a result, which keeps float64's convolutions quick."""
-_MOST_TERMS = 2500
+_MOST_PRODUCTS = 10_000_000
+"""XLA's convolutions in float64 are slow."""
 _LARGE_MEANS = {"bf16": (8, 40), "f16": (8, 100), "f32": (30, 1e3, 1e4)}
 
 
@@ -132,7 +132,7 @@ def _windows(w, image, features, keeps_shape):
         sides = [x.positions(image.size(n)) for x, n in zip(windows, image.spatial, strict=True)]
         size = image.size("N") * math.prod(sides) * features
         terms = image.channels * math.prod(x.taps for x in windows)
-        if min(sides) > 0 and size <= _LARGEST and terms <= _MOST_TERMS:
+        if min(sides) > 0 and size <= _LARGEST and size * terms <= _MOST_PRODUCTS:
             return windows
     return [Window(1)] * len(image.spatial)
 
@@ -141,7 +141,10 @@ def _convolution(w, image, features, keeps_shape):
     channels, groups = image.channels, 1
     if w.chance(0.1):
         groups = w.pick(channels, math.gcd(channels, features, 4))
-        features = features if features % groups == 0 else channels
+        if keeps_shape:
+            groups = math.gcd(groups, features)
+        elif features % groups:
+            features = channels
     windows = _windows(w, image, features, keeps_shape)
     image = Image(w.cast(image.value, w.dtype), image.order)
     image, padding = _padded(w, image, windows)
