@@ -107,7 +107,7 @@ class Spreading(Exact):
 
 
 def _with_explicit_padding(convolution, image, kernel):
-    """An equal convolution and its operands, with the zeros of padding and dilation in the image."""
+    """An equal convolution and its operands, whose image holds the zeros of the padding."""
     params, widths = convolution.params, [(0, 0, 0)] * image.ndim
     spatial = params["dimension_numbers"].lhs_spec[2:]
     for d, ends, dilation in zip(spatial, params["padding"], params["lhs_dilation"], strict=True):
