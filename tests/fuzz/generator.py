@@ -64,6 +64,10 @@ def generate(seed, f32=False, **style):
     floats = [x for x in inputs if x.is_float]
     poisoned = w.shuffled(floats)[: w.weighted({0: 15, 1: 4, 2: 1})]
     poison = {x: w.pick(np.nan, np.inf, -np.inf) for x in poisoned if not w.is_ragged}
+    if is_differentiated:
+        # A convolution may multiply its padding by a NaN or skip it. An activation's gradient then
+        # turns that choice into finite numbers, which no reference can predict.
+        poison = {x: odd for x, odd in poison.items() if not x.name.startswith("taps")}
     options = {"warp_specialize": w.chance(0.85), "deterministic": w.chance(0.2)}
     # Then XLA has some of what would be planned together. It may drop conversions to fp8 there.
     if w.chance(0.15) and not w.quantizes:

@@ -157,7 +157,7 @@ def _convolution(w, image, features, keeps_shape):
     terms = channels // groups * math.prod(sizes.values())
     sizes |= {"I": channels // groups, "O": features}
     stored = "f32" if w.style == "master weights" else w.pick(*[w.dtype] * 4, "f32")
-    kernel = w.input("w", [sizes[name] for name in order], stored, Normal(terms**-0.5))
+    kernel = w.input("taps", [sizes[name] for name in order], stored, Normal(terms**-0.5))
     dtype = "bf16" if w.style == "mixed" and w.chance(0.4) else w.dtype
     x, kernel = w.cast(image.value, dtype), w.cast(kernel, dtype)
 
