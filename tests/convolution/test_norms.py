@@ -4,9 +4,10 @@ import jax
 import numpy as np
 import pytest
 
+import xla_ws
 from tests.convolution import programs
 from tests.convolution.programs import Geometry, batch_norm, block, group_norm
-from tests.support.harness import BF16, F32, check, fused, normal, with_gradients
+from tests.support.harness import BF16, F32, check, fused, normal, spec, with_gradients
 
 
 def expressions(report):
@@ -33,6 +34,12 @@ def test_both_passes_have_their_sums_in_an_epilogue(norm, activation, convolve):
     forward, *others = expressions(check(function, *arguments(convolve)))
     assert "squared_deviations" in forward
     assert max(x.count("sum(") for x in others) == 3
+
+
+def test_group_norm_has_the_pixels_for_columns_however_large_the_batch_is():
+    x, w = spec(64, 16, 16, 320), spec(3, 3, 320, 320)
+    report = xla_ws.inspect(lambda x, w: group_norm(Geometry()(x, w), groups=32), x, w, force=True)
+    assert report.to_dict()["fusions"][0]["sizes"] == {"batch": 64, "m": 320, "n": 256, "k": 2880}
 
 
 def test_a_variance_from_the_mean_of_squares_needs_only_sums():

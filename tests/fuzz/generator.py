@@ -71,7 +71,8 @@ def generate(seed, f32=False, **style):
     options = {"warp_specialize": w.chance(0.85), "deterministic": w.chance(0.2)}
     # Then XLA has some of what would be planned together. It may drop conversions to fp8 there.
     if w.chance(0.15) and not w.quantizes:
-        options["kinds"] = w.shuffled(tuple(KINDS))[: w.pick(1, 2)]
+        kinds = (x for x in KINDS if w.convolves or x not in ("convolution", "variance"))
+        options["kinds"] = w.shuffled(tuple(kinds))[: w.pick(1, 2)]
     source, sms = "\n".join(w.scopes[0].lines), w.pick(1, 3, 132)
     return Program(seed, source, inputs, poison, options, sms, w.is_f32)
 

@@ -113,8 +113,16 @@ def tile_space(expression: Expression, axes: Axes) -> TileSpace:
         rows, columns = rows_and_columns(oriented)
         return extent(rows + columns), [axis in columns for axis in reversed(axes)]
 
-    orientations = itertools.product(*map(_orientations, dots.values()))
-    best = max(orientations, key=merit)
+    def sums_some_columns(dot: Dot) -> bool:
+        own = set(dot.rhs.index.axes).difference(dot.lhs.index.axes)
+        return bool(own & may_be_columns and own - may_be_columns)
+
+    orientations = list(itertools.product(*map(_orientations, dots.values())))
+    if len(dots) == 1 and all(sums_some_columns(dot) for (dot,) in orientations):
+        # GroupNorm sums some of each side. Either way there is a batch, so the longer sum decides.
+        best = max(orientations, key=lambda x: (extent(rows_and_columns(x)[1]), merit(x)))
+    else:
+        best = max(orientations, key=merit)
     rows, columns = rows_and_columns(best)
     if reduced and not columns:
         raise Inexpressible
