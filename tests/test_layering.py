@@ -72,14 +72,15 @@ def test_only_the_kinds_folders_and_the_registry_name_a_kind(kind):
 
     The benchmarks are users' programs, and version 1 of the configs is a closed format. Any kind
     may build on the matmul's loop over tiles, and so do the passes of scaled f16. Attention's row
-    term is a row-wise kernel.
+    term is a row-wise kernel. The graph names its operations, of which one shares a kind's name.
     """
     names = {kind, *(family.spec_type.kind for family in KINDS[kind].families)}
     built_on_it = {"matmul": (*KINDS, "scaled"), "rowwise": ("row_term",)}.get(kind, ())
     exempt = {kind, *built_on_it, "bench", "version_1", "kinds"}
     others = [module for module in MODULES if exempt.isdisjoint(module.split("."))]
     assert [x for x in others if any(kind in other.split(".") for other in IMPORTS[x])] == []
-    assert [x for x in others if names & strings_in(x)] == []
+    operations = ["xla_ws.hlo.graph"] if kind == "convolution" else []
+    assert [x for x in others if names & strings_in(x)] == operations
 
 
 def test_no_folder_is_crowded():

@@ -73,9 +73,7 @@ class _Noisy(Exact):
         bits, operands = operand_bits(eqn), list(args)
         factors, sizes = args[:2], args[2:]
         total = self._exactly(eqn, *map(abs, factors), *sizes)
-        (contracted, _), _ = _dimension_numbers(eqn)
-        count = math.prod(args[0].shape[d] for d in contracted)
-        underflow = jnp.minimum(total, math.sqrt(count) * float(_F32.tiny))
+        underflow = jnp.minimum(total, math.sqrt(_terms(eqn)) * float(_F32.tiny))
         spread = total * float(_F32.eps) + underflow
         summing_error = self._within(spread)
         terms = jnp.sqrt(self._exactly(eqn, *map(jnp.square, factors), *sizes))
@@ -142,6 +140,11 @@ def _widens(eqn):
     return source == target or (_is_float(eqn.invars[0]) and source.itemsize < target.itemsize)
 
 
-def _dimension_numbers(dot):
+def _terms(dot):
+    """The products in one of its sums."""
+    lhs, rhs = (x.aval for x in dot.invars[:2])
+    if dot.primitive.name == "conv_general_dilated":
+        return math.prod(rhs.shape[d] for d in dot.params["dimension_numbers"].rhs_spec[1:])
     ragged = dot.params.get("ragged_dot_dimension_numbers")
-    return ragged.dot_dimension_numbers if ragged else dot.params["dimension_numbers"]
+    (contracted, _), _ = ragged.dot_dimension_numbers if ragged else dot.params["dimension_numbers"]
+    return math.prod(lhs.shape[d] for d in contracted)

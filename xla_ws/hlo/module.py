@@ -14,14 +14,13 @@ from xla_ws.errors import Reason
 from xla_ws.hlo import annotations, decode, flow, frontend, walk
 from xla_ws.hlo.caches import stacked_caches
 from xla_ws.hlo.canonicalize import (
-    centered_sums,
     constants,
-    convolutions,
     normalize,
     softmaxes,
     special_functions,
     tables,
 )
+from xla_ws.hlo.canonicalize.convolutions import centered_sums, matmuls
 from xla_ws.hlo.canonicalize.dots import block_sums, gains, k_major, sums
 from xla_ws.hlo.graph import Graph, Node
 from xla_ws.hlo.overview import census, outline
@@ -75,7 +74,7 @@ class Module:
         with self._context, ir.Location.unknown():
             self._module = normalize.normalized_copy(original)
             constants.embed(self._module, jax_internals.constant_arguments(original))
-            self.is_faster = convolutions.rewrite(self._module)
+            self.is_faster = matmuls.rewrite(self._module)
             """Whether XLA should get the copy even if nothing is spliced into it."""
             sums.join_dots(self._module)
             self._logits = LogitCopies(self._module)

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from xla_ws.hlo.graph import CONVOLUTION
 from xla_ws.report import totals, words
 from xla_ws.report.totals import Left
 from xla_ws.report.words import Entry, count
@@ -48,7 +49,7 @@ def headline(report: Entry) -> str:
 def _dots(nouns: Iterable[str]) -> str:
     """Such as `1 dot and 3 convolutions`."""
     counts = collections.Counter(nouns)
-    present = [x for x in ("dot", "convolution") if counts[x]] or ["dot"]
+    present = [x for x in ("dot", CONVOLUTION) if counts[x]] or ["dot"]
     return " and ".join(count(counts[noun], noun) for noun in present)
 
 

@@ -4,6 +4,8 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from xla_ws.hlo.graph import CONVOLUTION
+
 type Entry = dict[str, Any]
 
 HARMLESS = frozenset(
@@ -55,7 +57,7 @@ def seconds(group: Iterable[Left]) -> float:
 
 
 def noun_of(skipped: Entry) -> str:
-    return "convolution" if skipped["operation"] == "convolution" else "dot"
+    return CONVOLUTION if skipped["operation"] == CONVOLUTION else "dot"
 
 
 def _left(report: Entry) -> Iterator[Left]:
@@ -74,7 +76,7 @@ def _group(name: str, group: list[Left]) -> Entry:
         "reason_name": name,
         "harmless": name in HARMLESS,
         "dots": counts["dot"],
-        "convolutions": counts["convolution"],
+        "convolutions": counts[CONVOLUTION],
         "fusions": counts["fusion"],
         "estimated_seconds": seconds(group),
     }

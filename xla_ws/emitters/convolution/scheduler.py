@@ -3,10 +3,10 @@
 import math
 
 from xla_ws.emitters.ir.terms import Value
+from xla_ws.emitters.matmul import patches
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.scheduler import Depth, TileScheduler
 from xla_ws.emitters.matmul.tiling import Phase, Tiling
-from xla_ws.emitters.parts import patches
 from xla_ws.emitters.parts.addressing import linearize
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.errors import ParameterError

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from xla_ws.emitters.ir.program import Block, Copy, MmaWait
 from xla_ws.emitters.ir.terms import Buffer, Value, Var, Window
+from xla_ws.emitters.matmul import patches
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.promotion import Product, Promotion
 from xla_ws.emitters.matmul.scheduler import TileScheduler
 from xla_ws.emitters.matmul.thread_copies import RowOffsets, Span, ThreadCopied
 from xla_ws.emitters.matmul.tiling import Phase
-from xla_ws.emitters.parts import patches, split_operands
+from xla_ws.emitters.parts import split_operands
 from xla_ws.emitters.parts.addressing import tma_coordinates
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.evaluator import quote

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
-from xla_ws.emitters.parts import patches as reading
+from xla_ws.emitters.matmul import patches as reading
 from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Dimension, Placement
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, row_major, runs

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xla_ws.emitters.ir.program import Let
 from xla_ws.emitters.ir.terms import Rows, Value, Var, Window, all_of, call
-from xla_ws.emitters.parts import patches
+from xla_ws.emitters.matmul import patches
 from xla_ws.emitters.parts.addressing import Positions, linearize
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.placement import Placement

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
 from xla_ws.emitters.hopper.mma import atom_for
-from xla_ws.emitters.matmul import patch_sides
+from xla_ws.emitters.matmul import patch_sides, patches
 from xla_ws.emitters.matmul.parameters import MatmulParameters
-from xla_ws.emitters.parts import patches, placement
+from xla_ws.emitters.parts import placement
 from xla_ws.emitters.parts.placement import Placement, tiled_run
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, row_major
 from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load

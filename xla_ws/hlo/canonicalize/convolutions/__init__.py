@@ -1,0 +1,1 @@
+"""Rewrites of convolutions, and of the norms between them."""
