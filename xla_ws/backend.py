@@ -149,7 +149,7 @@ def rewrite(options: Options, lowering: Lowering) -> Any:
         with collector.seldom():
             rewriter = ModuleRewriter(lowering.module, options, card, lowering.host_callbacks)
             report = rewriter.splice(lowering.platforms[0])
-            is_changed = report.fusions or rewriter.module.is_faster
+            is_changed = report.fusions or rewriter.is_faster
             module = rewriter.finish() if is_changed else lowering.module
     except LimitError as error:
         _log_once(f"one is past a limit: {error}")

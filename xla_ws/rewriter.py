@@ -12,7 +12,7 @@ from xla_ws.fusion.analysis import merged_dots
 from xla_ws.fusion.analysis.dot_nodes import is_worth_sharing
 from xla_ws.fusion.plan import Skipped
 from xla_ws.fusion.spec import Fusion
-from xla_ws.hlo.graph import Graph, Node
+from xla_ws.hlo.graph import CONVOLUTION, Graph, Node
 from xla_ws.hlo.module import Module, Replacement
 from xla_ws.launch.build import build_all
 from xla_ws.options import Options
@@ -52,6 +52,11 @@ class ModuleRewriter:
         }
         own = lookup.own if options.configs else {}  # A tuning cache is not the user's file.
         self._readings = (Reading(own, card.name, tuple(proposed)),)
+
+    @property
+    def is_faster(self) -> bool:
+        """Whether XLA should get the rewritten module even with no fusion in it."""
+        return self.module.is_faster and CONVOLUTION in self._options.kinds
 
     def preview(self) -> Report:
         """What `splice` would do. It emits each kernel, but compiles none."""

@@ -67,11 +67,14 @@ GEOMETRIES = {
 MATMULS = {
     "1x1": Geometry(taps=(1, 1)),
     "1x1 with strides": Geometry(image=(9, 16), taps=(1, 1), stride=(2, 2)),
-    "patches of RGB": Geometry(image=(32, 32), taps=(8, 8), stride=(8, 8), channels=3),
+    "patches of RGB": Geometry(image=(32, 32), taps=(8, 8), stride=(8, 8), channels=3, features=40),
     "patches of RGB, channels first": Geometry(
-        image=(32, 32), taps=(8, 8), stride=(8, 8), channels=3, orders=CHANNELS_FIRST
+        image=(32, 32), taps=(8, 8), stride=(8, 8), channels=3, features=40, orders=CHANNELS_FIRST
     ),
-    "padded patches with gaps": Geometry(taps=(2, 3), stride=(3, 4), padding=((1, 0), (-1, 2))),
+    "padded patches with gaps": Geometry(
+        taps=(2, 3), stride=(3, 4), padding=((1, 0), (-1, 2)), channels=5, features=40
+    ),
+    "patches in one dimension": Geometry(image=(256,), taps=(4,), stride=(4,)),
 }
 """No element meets two taps in these."""
 

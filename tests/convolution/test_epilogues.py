@@ -104,3 +104,16 @@ def test_a_patch_embedding_reaches_xla_as_a_dot():
     embed = Geometry(stride=(16, 16))
     text = rewritten(embed, spec(64, 224, 224, 3), spec(16, 16, 3, 768))
     assert "dot_general" in text and "stablehlo.convolution" not in text
+
+
+@pytest.mark.parametrize(
+    ("channels", "features", "kinds"), [(3, 3, None), (96, 192, None), (3, 768, ["attention"])]
+)
+def test_other_patches_reach_xla_as_they_are(channels, features, kinds):
+    args = spec(64, 56, 56, channels), spec(2, 2, channels, features)
+    assert "dot_general" not in rewritten(Geometry(stride=(2, 2)), *args, kinds=kinds)
+
+
+def test_an_empty_result_is_called_so():
+    report = xla_ws.inspect(Geometry(padding="VALID"), spec(2, 2, 2, 16), spec(3, 3, 16, 16))
+    assert [x.reason_name for x in report.skipped] == ["empty"]

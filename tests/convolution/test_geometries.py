@@ -33,7 +33,7 @@ def test_one_that_is_a_matmul_becomes_one(name):
 
 
 def test_an_upsampling_by_whole_patches_is_a_matmul():
-    convolve = Geometry(taps=(2, 2), padding=((1, 1), (1, 1)), input_dilation=(2, 2))
+    convolve = Geometry(taps=(2, 2), features=32, padding=((1, 1), (1, 1)), input_dilation=(2, 2))
     assert kinds(check(convolve, *convolve.arguments(), kinds=["matmul"])) == ["matmul"]
 
 

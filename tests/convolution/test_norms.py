@@ -62,6 +62,27 @@ def test_the_variance_is_right_if_the_mean_is_large(dtype):
     np.testing.assert_allclose(variance, np.asarray(y).astype(float).var((0, 1, 2)), rtol=1e-3)
 
 
+@pytest.mark.parametrize("mean", [1e4, 1e5])
+def test_a_large_mean_beside_images_whose_means_differ(mean):
+    x = normal(0, 8, 16, 16, 8, mean=mean, dtype=F32) + normal(1, 8, 1, 1, 8, dtype=F32)
+    report = check(lambda x, w: (x.var((0, 1, 2)), w @ w), x, normal(2, 16, 16))
+    assert "variance" in [x["kind"] for x in report["fusions"]]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x - 0.5).sum(0),
+        lambda x: (2 * (x - 0.5)).sum(0),
+        jax.grad(lambda x: x.var(0).sum()),
+    ],
+    ids=["less a constant", "scaled", "the gradient of a variance"],
+)
+def test_other_sums_of_differences_are_left_as_they_are(function):
+    x = normal(0, 512, 8, mean=1e4, dtype=F32)
+    check(lambda x, w: (function(x), w @ w), x, normal(2, 16, 16), kinds=["matmul"])
+
+
 def test_a_constant_channel_is_normalized_to_zero():
     convolve = Geometry(channels=24)
     x, w, _, bias, _ = arguments(convolve)

@@ -75,7 +75,7 @@ class Module:
             self._module = normalize.normalized_copy(original)
             constants.embed(self._module, jax_internals.constant_arguments(original))
             self.is_faster = matmuls.rewrite(self._module)
-            """Whether XLA should get the copy even if nothing is spliced into it."""
+            """Whether it has a dot in the place of a convolution on which cuDNN is slow."""
             sums.join_dots(self._module)
             self._logits = LogitCopies(self._module)
             self._recomputed = RecomputedScores(self._module)

@@ -153,7 +153,8 @@ def _survey(
 
 def _check_scaled_f16(module: Module, graph: Graph, dot: Node) -> None:
     """Raises `Refusal` if XLA's result has digits that scaled f16 lacks, and that count."""
-    if dot_nodes.is_wide(dot) and dot_nodes.sizes(dot).skips_tensor_cores:
+    is_a_gemm = dot.attributes["dot"].convolution is None
+    if is_a_gemm and dot_nodes.is_wide(dot) and dot_nodes.sizes(dot).skips_tensor_cores:
         raise Refusal(*_FULL_F32)
     if use := module.magnifying_use(graph, dot):
         raise Refusal(

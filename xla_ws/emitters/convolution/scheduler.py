@@ -18,14 +18,14 @@ from xla_ws.utils.integers import ceil_div
 def scheduler_for(spec: ConvolutionSpec, tiling: Tiling) -> type[TileScheduler]:
     if spec.parts > 1:
         return SplitSum
-    return LiveTaps if phases_in(tiling.phases[0]) else TileScheduler
+    return LiveTaps if polyphases_in(tiling.phases[0]) else TileScheduler
 
 
-def phases_in(loop: Phase) -> list[patches.Phase]:
+def polyphases_in(loop: Phase) -> list[patches.Polyphase]:
     """Those of an input that has zeros between its elements, and is read in place."""
     in_place = (x.patches for x, placed in loop.operands.items() if x.patches and placed.vector)
-    phases = (phase for x in in_place for phase in patches.phases_of(x, loop.outer_k) or ())
-    return [phase for phase in phases if not phase.coordinate.is_repeated]
+    found = (y for x in in_place for y in patches.polyphases_of(x, loop.outer_k) or ())
+    return [x for x in found if not x.coordinate.is_repeated]
 
 
 class SplitSum(TileScheduler):
@@ -58,7 +58,7 @@ class LiveTaps(TileScheduler):
     def __init__(self, tiling: Tiling, p: MatmulParameters, sms: int, arguments: Arguments) -> None:
         super().__init__(tiling, p, sms, arguments)
         (loop,) = tiling.phases
-        self._phases = {x.tap: x for x in phases_in(loop)}
+        self._polyphases = {x.tap: x for x in polyphases_in(loop)}
         self._per_tap = ceil_div(extent(loop.k), p.tile_k)
         fewest = math.prod(axis.size // self._dilation(axis) for axis in loop.outer_k)
         self.deferred = min(self.deferred, fewest * self._per_tap)
@@ -77,15 +77,15 @@ class LiveTaps(TileScheduler):
         return Depth(taps, step % self._per_tap * self._p.tile_k)
 
     def _dilation(self, tap: Axis) -> int:
-        return self._phases[tap].coordinate.dilation if tap in self._phases else 1
+        return self._polyphases[tap].coordinate.dilation if tap in self._polyphases else 1
 
     def _first(self, tap: Axis) -> Value:
         """The first tap for which the coordinate is a multiple of the dilation."""
-        if tap not in self._phases:
+        if tap not in self._polyphases:
             return 0
-        at, dilation = self._phases[tap].coordinate.at, self._dilation(tap)
+        at, dilation = self._polyphases[tap].coordinate.at, self._dilation(tap)
         sign = -at.stride(tap)
-        terms = tuple((x, sign * at.stride(x) % dilation) for x in self._phases[tap].axes)
+        terms = tuple((x, sign * at.stride(x) % dilation) for x in self._polyphases[tap].axes)
         return linearize(Index(sign * at.offset % dilation, terms), self._outer) % dilation
 
     def _live(self, tap: Axis) -> Value:

@@ -66,24 +66,6 @@ def is_within(x: gl.tensor, size: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def further_deviations(
-    terms: gl.tensor,
-    total: gl.tensor,
-    earlier: gl.tensor,
-    count: gl.tensor,
-    in_bounds: gl.tensor = None,
-) -> gl.tensor:
-    """What `count` more terms add to the squared deviations of some `earlier` ones."""
-    mean = gl.sum(terms, 1, keep_dims=True) * (1.0 / gl.maximum(count, 1))
-    deviations = terms - mean
-    if in_bounds is not None:
-        deviations = gl.where(in_bounds, deviations, 0.0)
-    shift = mean - total * (1.0 / gl.maximum(earlier + count, 1))
-    weight = count * (earlier + count) / gl.maximum(earlier, 1)
-    return gl.sum(deviations * deviations, 1, keep_dims=True) + shift * weight * shift
-
-
-@gluon.jit
 def row_numbers(
     start: gl.tensor, count: gl.constexpr, vector: gl.constexpr, lanes: gl.constexpr
 ) -> gl.tensor:

@@ -62,7 +62,7 @@ def sides_of(spec: MatmulSpec) -> Sides:
     image = dot.lhs if dot.lhs.patches else dot.rhs
     own, features = (spec.rows, spec.columns) if image is dot.lhs else (spec.columns, spec.rows)
     assert image.patches
-    channels, phases = image.patches.channels.at, reading.phases_of(image.patches, dot.over)
+    channels, phases = image.patches.channels.at, reading.polyphases_of(image.patches, dot.over)
     in_place = (
         phases is not None
         and reading.vector_of(image.patches, spec.operand_type) > 0

@@ -28,7 +28,7 @@ def vector_of(patches: Patches, dtype: DType) -> int:
 
 
 @dataclass(frozen=True)
-class Phase:
+class Polyphase:
     """In a transposed convolution, only every `dilation`th tap meets an element of the input.
 
     Which taps those are depends on the result's position modulo `dilation`, which `axes` count.
@@ -40,7 +40,7 @@ class Phase:
     tap: Axis
 
 
-def phases_of(patches: Patches, summed: Axes) -> list[Phase] | None:
+def polyphases_of(patches: Patches, summed: Axes) -> list[Polyphase] | None:
     """One for each dilated dimension, or None if some tile would mix elements with zeros."""
     phases = []
     for x in (x for x in patches.pixels if x.dilation > 1):
@@ -50,7 +50,7 @@ def phases_of(patches: Patches, summed: Axes) -> list[Phase] | None:
         axes = tuple(a for a in x.at.nesting if a not in taps and x.at.stride(a) % x.dilation)
         if extent(axes) > x.dilation:
             return None
-        phases.append(Phase(x, axes, taps[0]))
+        phases.append(Polyphase(x, axes, taps[0]))
     return phases
 
 

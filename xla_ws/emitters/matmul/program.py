@@ -2,6 +2,8 @@
 
 from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.ir.terms import Value
+from xla_ws.emitters.matmul import moments
+from xla_ws.emitters.matmul.moments import MOMENTS
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.scheduler import TileScheduler
 from xla_ws.emitters.matmul.tile_loop import MAY_CANCEL, TWO_OVER_LIMIT, TileLoop
@@ -13,6 +15,7 @@ from xla_ws.emitters.scaled import flags
 from xla_ws.emitters.scaled.range_check import RangeCheck
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.ir.indexing import Axis, extent
+from xla_ws.fusion.ir.instructions import SquaredDeviations, Sum
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.utils.integers import ceil_div
 
@@ -35,8 +38,16 @@ def emit(
         sums.update(i)
     start = (*epilogue.preamble, *sums.reset())
     finish: Block = tuple(
-        loop.store_partial(epilogue.tile, y, sums.running[y.id]) for y in spec.reduced
+        loop.store_partial(epilogue.tile, y, sums.running[y.id])
+        for y in spec.reduced
+        if y.id in sums.running
     )
+    for y in spec.reduced:
+        if isinstance(variance := spec.expression[y.id], SquaredDeviations):
+            terms = sums.terms(variance.args[0], Sum)
+            epilogue.per_subtile += moments.update(y.id, terms, epilogue, loop.in_bounds)
+            start += moments.reset(y.id, epilogue)
+            finish += loop.store_partials(epilogue.tile, y, (MOMENTS,), moments.variables(y.id))
     if spec.is_scaled:
         check = check_range(loop, epilogue)
         start, finish = (*start, check.reset()), (*finish, *check.store())

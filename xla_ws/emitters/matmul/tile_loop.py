@@ -16,6 +16,7 @@ With no dot there is no main loop, and the epilogue is a pass over memory.
 
 import functools
 import operator
+from collections.abc import Sequence
 
 from xla_ws.dtypes import F32, I32
 from xla_ws.emitters.hopper.register_tiles import every_other, split_columns, subtile_of
@@ -33,7 +34,7 @@ from xla_ws.emitters.parts.epilogue import Epilogue, put_rows
 from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator
 from xla_ws.emitters.parts.scheduler import CTA
 from xla_ws.emitters.parts.tile import Tile
-from xla_ws.fusion.ir.indexing import row_major
+from xla_ws.fusion.ir.indexing import Axes, row_major
 from xla_ws.fusion.ir.instructions import Constant, Id
 from xla_ws.fusion.matmul.spec import MatmulSpec, groups_of
 from xla_ws.fusion.spec import Result
@@ -121,12 +122,23 @@ class TileLoop:
 
     def store_partial(self, tile: Tile, result: Result, value: Value) -> Put:
         """Stores one tile's part of a reduction along the columns. XLA merges the parts."""
+        (put,) = self.store_partials(tile, result, (), [value])
+        return put
+
+    def store_partials(
+        self, tile: Tile, result: Result, along: Axes, values: Sequence[Value]
+    ) -> tuple[Put, ...]:
+        """The same for a part that has one of `values` for each position `along` further axes."""
         rows, columns = tile.rows, tile.columns
         column_tile = groups_of(columns.axes, columns.size)
-        parts = (column_tile, *self.tiling.outer)
+        parts = (*along, column_tile, *self.tiling.outer)
         pointer = self.arguments.output_pointer(result, placement.of_row_parts(parts, rows.axes))
         at = {**tile.outer, (column_tile,): columns.start // columns.size, rows.axes: rows.indices}
-        return put_rows(pointer + linearize(row_major(parts + rows.axes), at), value, rows)
+        index = row_major(parts + rows.axes)
+        return tuple(
+            put_rows(pointer + linearize(index, {**at, along: n}), value, rows)
+            for n, value in enumerate(values)
+        )
 
     def program(
         self,

@@ -5,31 +5,19 @@ from xla_ws.emitters.ir.program import Block, Let
 from xla_ws.emitters.ir.terms import Arange, Value, Var, call
 from xla_ws.emitters.parts.evaluator import Evaluator
 from xla_ws.fusion.ir import one_hots
-from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import (
     AnyTrue,
     BlockMax,
     Id,
     Max,
     Reduction,
-    SquaredDeviations,
     Sum,
 )
 
 MINUS_INFINITY = "float('-inf')"
 
-_NAMES: dict[type[Reduction], str] = {
-    Max: "row_max",
-    Sum: "row_sum",
-    AnyTrue: "row_any",
-    SquaredDeviations: "row_m2",
-}
-_IDENTITIES: dict[type[Reduction], str] = {
-    Max: MINUS_INFINITY,
-    Sum: "0.0",
-    AnyTrue: "0.0",
-    SquaredDeviations: "0.0",
-}
+_NAMES: dict[type[Reduction], str] = {Max: "row_max", Sum: "row_sum", AnyTrue: "row_any"}
+_IDENTITIES: dict[type[Reduction], str] = {Max: MINUS_INFINITY, Sum: "0.0", AnyTrue: "0.0"}
 
 
 class RowReductions:
@@ -81,22 +69,9 @@ class RowReductions:
         terms = self.terms(reduction.args[0], type(reduction))
         if isinstance(reduction, Sum):
             updated = running * correction + row_sum(terms)
-        elif isinstance(reduction, SquaredDeviations):
-            updated = running + self._further_deviations(terms, self.running[reduction.args[1]])
         else:
             updated = call("maximum({0}, {1})", running, row_maximum(terms))
         self._evaluator.per_subtile.append(Let(running, updated))
-
-    def _further_deviations(self, terms: Value, total: Value) -> Value:
-        """By Chan's formula. `total` is the sum of all the terms so far, these included."""
-        evaluator, columns = self._evaluator, self._evaluator.tile.columns
-        earlier, count = evaluator.first_column - columns.start, evaluator.fragment.columns
-        if self._in_bounds is None:
-            return call("further_deviations({0}, {1}, {2}, {3})", terms, total, earlier, count)
-        left = extent(columns.axes) - evaluator.first_column
-        inside = call("gl.minimum(gl.maximum({0}, 0), {1})", left, count)
-        template = "further_deviations({0}, {1}, {2}, {3}, {4})"
-        return call(template, terms, total, earlier, inside, self._in_bounds)
 
     def terms(self, i: Id, kind: type[Reduction]) -> Value:
         """An instruction's values, with those past the edge made the identity of a reduction."""

@@ -66,8 +66,8 @@ def spelled(node: Node) -> str:
 
 
 def is_empty(node: Node) -> bool:
-    """Whether it is a dot with an empty operand."""
-    return node.is_dot and any(operand.size == 0 for operand in node.operands)
+    """Whether it is a dot with an empty operand or result."""
+    return node.is_dot and any(x.size == 0 for x in (node, *node.operands))
 
 
 def has_sizes(dot: Node) -> bool:

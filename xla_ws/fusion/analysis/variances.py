@@ -1,7 +1,7 @@
 """Finds the variances that a kernel can take in the same pass as their means.
 
-`sum((x - sum(x) / n) ** 2)` needs the whole mean first. But it is also what Chan's formula makes of
-the same sums over each tile, about the tile's own mean. That loses nothing if the mean is large.
+`sum((x - sum(x) / n) ** 2)` needs the whole mean first. But it also follows from each tile's
+moments about a value near its own mean, and those keep their digits if the mean is large.
 """
 
 import math

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from xla_ws.emitters.convolution.scheduler import phases_in
+from xla_ws.emitters.convolution.scheduler import polyphases_in
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.tiling import Counts, tiling_of
 from xla_ws.fusion.convolution.spec import ConvolutionSpec
@@ -19,7 +19,7 @@ _SCALED_COPIES = 3
 def seconds(spec: ConvolutionSpec, p: MatmulParameters, card: Card) -> Estimate:
     tiling = tiling_of(spec)
     counts, (loop,) = Counts.of(tiling, p), tiling.phases
-    shares = spec.parts * math.prod(x.coordinate.dilation for x in phases_in(loop))
+    shares = spec.parts * math.prod(x.coordinate.dilation for x in polyphases_in(loop))
     counts = dataclasses.replace(counts, steps=(ceil_div(counts.steps[0], shares),))
     estimate = cost.seconds(spec, p, card, amortizes_fetch=True, counts=counts)
     if not spec.is_scaled or _has_channels_last(spec):

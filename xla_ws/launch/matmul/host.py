@@ -1,10 +1,10 @@
 """Finishes the reductions of an epilogue, of which each tile gives one part."""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from xla_ws.dtypes import F32
+from xla_ws.emitters.matmul.moments import Moments
 from xla_ws.emitters.matmul.tiling import tiling_of
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Id, Max, SquaredDeviations
@@ -28,16 +28,20 @@ class MatmulHostCode(HostCode):
             _, axes, partial = unpacked[y.id]
             parts = merging.moved_to_row_max(spec.expression, y.id, arrays, row_max_of)
             if isinstance(reduction := spec.expression[y.id], SquaredDeviations):
-                parts += self._between_parts(unpacked[reduction.args[1]], extent(reduction.over))
+                parts = self._about_the_mean(parts, unpacked[reduction.args[1]], reduction)
             is_max = isinstance(spec.expression[y.id], Max)
             whole = parts.max(partial) if is_max else parts.sum(partial)
             outputs[y.output] = packing.laid_out(whole, axes, y.index, spec.outputs[y.output].shape)
         return outputs
 
-    def _between_parts(self, sums: packing.Parts, terms: int) -> Array:
-        """By Chan's formula, what each part's distance from the whole mean adds to a variance."""
+    def _about_the_mean(
+        self, stored: Array, sums: packing.Parts, variance: SquaredDeviations
+    ) -> Array:
+        """Each tile's second moment about the mean of the whole, with the rank of `stored`."""
         columns, width = extent(tiling_of(self.bound.spec).n), self.bound.parameters.tile_n
         counts = np.minimum(columns - np.arange(0, columns, width), width).astype(F32)
         counts = counts.reshape(-1, *[1] * (sums.array.ndim - 1))
-        mean = sums.array.sum(sums.partial, keepdims=True) / terms
-        return counts * jnp.square(sums.array / counts - mean)
+        moments = Moments(*stored)
+        mean = sums.array.sum(sums.partial, keepdims=True) / extent(variance.over)
+        shift = moments.pivot - mean
+        return (moments.second + shift * (2 * moments.first + counts * shift))[None]

@@ -3,7 +3,9 @@
     sum(c * (x - mean))    ->    c * (sum(x) - n * mean)
 
 Here `c` and `mean` are the same for all the `n` terms, and `sum(x)` is known from the mean. Both
-sides are zero but for rounding. A sum along short rows stays, since a kernel has those at hand.
+sides are zero but for rounding. The left one also cancels the mean's own rounding, which shows
+beside an `x` in f32, so `x` must have been widened from 16 bits. A sum along short rows stays,
+since a kernel has those at hand.
 """
 
 import math
@@ -44,11 +46,11 @@ def _close(op: ir.Operation, dimensions: Sequence[int]) -> None:
             return
         (value,) = (x for x in operands if x not in shared)
         is_negated, factors = is_negated != (name == "negate"), factors + shared
-    if name != "subtract" or not _is_shared(value.owner.operands[1], dimensions):
+    if name != "subtract" or not factors or not _is_shared(value.owner.operands[1], dimensions):
         return
     x, mean = value.owner.operands
-    total = _sum_behind(mean)
-    if total is None or total.operands[0] != x or _summed(total) != dimensions:
+    total = _sum_behind(mean, dimensions)
+    if total is None or total.operands[0] != x or not _is_widened(x):
         return
     count = math.prod(x.type.shape[d] for d in dimensions)
     with ir.InsertionPoint(op), op.location:
@@ -67,10 +69,17 @@ def _is_shared(value: ir.Value, dimensions: Sequence[int]) -> bool:
     return all(shape[d] == 1 or flow.before_broadcasts(value, d) is None for d in dimensions)
 
 
-def _sum_behind(mean: ir.Value) -> ir.Operation | None:
+def _sum_behind(mean: ir.Value, dimensions: Sequence[int]) -> ir.Operation | None:
     while decode.made_by(mean) in ("broadcast", "reshape", "divide", "multiply"):
         mean = mean.owner.operands[0]
-    return walk.owner(mean)
+    op = walk.owner(mean)
+    return op if op and _summed(op) == dimensions else None
+
+
+def _is_widened(x: ir.Value) -> bool:
+    while decode.made_by(x) in ("reshape", "convert") and _is_f32(x):
+        x = x.owner.operands[0]
+    return decode.array_type(x)[1] in dtypes.HALVES
 
 
 def _once(shared: ir.Value, total: ir.Operation) -> ir.Value:

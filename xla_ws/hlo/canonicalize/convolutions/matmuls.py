@@ -22,6 +22,8 @@ from xla_ws.hlo.graph import Convolution, Spatial
 _CONVOLUTION = "stablehlo.convolution"
 _FAST_CHANNELS = 8
 """cuDNN is slow on patches whose channels are no multiple of this."""
+_WORTH_A_COPY = 32
+"""With fewer channels and features, rearranging the patches may take longer than cuDNN does."""
 
 
 class _Cut(NamedTuple):
@@ -43,8 +45,11 @@ def rewrite(module: ir.Module) -> bool:
         with ir.InsertionPoint(op), op.location:
             _fold_padding(op)
             convolution = convolutions.decoded(op)
+            is_slow = _is_slow_in_cudnn(op, convolution)
+            if _needs_a_transpose(op, convolution) and not is_slow:
+                continue
             if value := _of_patches(op, convolution) or _into_patches(op, convolution):
-                is_faster |= _is_slow_in_cudnn(op, convolution)
+                is_faster |= is_slow
                 frontend.replace(op, value)
                 op.erase()
     return is_faster
@@ -69,13 +74,27 @@ def _fold_padding(op: ir.Operation) -> None:
 
 
 def _is_slow_in_cudnn(op: ir.Operation, convolution: Convolution) -> bool:
-    """Whether it is a patch embedding of few channels, or XLA would write out a dilated input."""
-    kernel = walk.owner(op.operands[1])
-    if any(x.input_dilation > 1 for x in convolution.spatial):
-        return kernel is None or kernel.name != "stablehlo.reverse"
-    channels = op.operands[0].type.shape[convolution.channels[0]]
-    has_patches = all(x.stride > 1 for x in convolution.spatial)
-    return has_patches and channels % _FAST_CHANNELS > 0
+    """Whether it has patches of a few channels, or XLA would write out its dilated input."""
+    image, kernel = op.operands
+    channels = image.type.shape[max(convolution.batch[0], convolution.channels[0])]
+    narrow, wide = sorted((channels, op.result.type.shape[convolution.features[1]]))
+    is_dilated = any(x.input_dilation > 1 for x in convolution.spatial)
+    is_written_out = is_dilated and _reversal(kernel) is None
+    has_patches = any(_has_patches(op, x) for x in convolution.spatial)
+    return has_patches and wide >= _WORTH_A_COPY and (is_written_out or narrow % _FAST_CHANNELS > 0)
+
+
+def _needs_a_transpose(op: ir.Operation, convolution: Convolution) -> bool:
+    """A dot does for patches of several rows, or for channels that are not last. cuDNN does not."""
+    image, spatial = op.operands[0].type.shape, convolution.spatial
+    is_last = len(image) - 1 in (convolution.batch[0], convolution.channels[0])
+    has_pixels = math.prod(image[x.input] for x in spatial) > 1
+    return (has_pixels and not is_last) or any(_has_patches(op, x) for x in spatial[:-1])
+
+
+def _has_patches(op: ir.Operation, x: Spatial) -> bool:
+    """Whether there are several along a dimension, each of several elements."""
+    return min(op.operands[1].type.shape[x.kernel], op.result.type.shape[x.result]) > 1
 
 
 def _of_patches(op: ir.Operation, convolution: Convolution) -> ir.Value | None:
@@ -94,8 +113,6 @@ def _of_patches(op: ir.Operation, convolution: Convolution) -> ir.Value | None:
             names[x.input] = [f"position{n}", f"tap{n}"]
         else:
             return None
-    if _needs_a_transpose(op, convolution):
-        return None
     for x in sorted(convolution.spatial, key=lambda x: -x.input):
         image = _cut(image, x.input, x.padding, cuts[x.input])
     kernel = _reversed(kernel, [])
@@ -110,8 +127,6 @@ def _into_patches(op: ir.Operation, convolution: Convolution) -> ir.Value | None
         is_plain = x.stride == x.kernel_dilation == 1 and not x.is_reversed
         if not is_plain or kernel.type.shape[x.kernel] > x.input_dilation:
             return None
-    if _needs_a_transpose(op, convolution):
-        return None
     names, patches = _names(convolution, 0), _names(convolution, 2)
     for n, x in enumerate(convolution.spatial):
         names[x.input], patches[x.result] = [f"position{n}"], [f"position{n}", f"tap{n}"]
@@ -121,18 +136,6 @@ def _into_patches(op: ir.Operation, convolution: Convolution) -> ir.Value | None
     for x in sorted(convolution.spatial, key=lambda x: x.result):
         value = _spread(value, x, op.result.type.shape[x.result])
     return value
-
-
-def _needs_a_transpose(op: ir.Operation, convolution: Convolution) -> bool:
-    """With channels first, a dot would have a layout that no convolution around it shares."""
-    image = op.operands[0].type.shape
-    is_last = len(image) - 1 in (convolution.batch[0], convolution.channels[0])
-    has_pixels = math.prod(image[x.input] for x in convolution.spatial) > 1
-    channels = image[max(convolution.batch[0], convolution.channels[0])]
-    features = op.result.type.shape[convolution.features[1]]
-    return (
-        not is_last and has_pixels and channels % _FAST_CHANNELS == features % _FAST_CHANNELS == 0
-    )
 
 
 def _names(convolution: Convolution, array: int) -> dict[int, list[str]]:
@@ -220,10 +223,15 @@ def _shifted(value: ir.Value, dimension: int, shift: int, length: int) -> ir.Val
     return stablehlo.pad(value, build.scalar(0, value.type.element_type), low, high, none)
 
 
+def _reversal(kernel: ir.Value) -> ir.Operation | None:
+    op = walk.owner(kernel)
+    return op if op and op.name == "stablehlo.reverse" else None
+
+
 def _reversed(kernel: ir.Value, dimensions: list[int]) -> ir.Value:
     """It merges with an earlier reversal, such as that of a gradient."""
     left = {d for d in dimensions if kernel.type.shape[d] > 1}
-    if (op := walk.owner(kernel)) and op.name == "stablehlo.reverse":
+    if op := _reversal(kernel):
         kernel = op.operands[0]
         left ^= {d for d in op.attributes["dimensions"] if kernel.type.shape[d] > 1}
     return stablehlo.reverse(kernel, sorted(left)) if left else kernel
