@@ -127,7 +127,8 @@ def _of_other_input(node: Node, read: int) -> Copy | None:
 
     if not is_absorbed(node) or _is_in_place(node, is_absorbed):
         return None
-    if any(map(region.is_a_statistic, region.following(node, _MAX_NODES))) and len(node.users) > 1:
+    is_summed = any(map(region.is_a_statistic, region.following(node, _MAX_NODES)))
+    if is_summed and node.dtype in dtypes.HALVES and len(node.users) > 1:
         return None  # XLA writes it in the pass that it takes for those sums.
     sources = _sources(node, is_absorbed)
     # Both versions read the sources, and XLA may never write wider ones.

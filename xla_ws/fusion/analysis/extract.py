@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from xla_ws import dtypes
 from xla_ws.fusion.analysis import dot_nodes, ragged
-from xla_ws.fusion.analysis.region import MAX_NODES
+from xla_ws.fusion.analysis.region import MAX_NODES, has_statistics
 from xla_ws.fusion.ir import indexing
 from xla_ws.fusion.ir.expression import Builder
 from xla_ws.fusion.ir.indexing import Axes, Index, Inexpressible, Space, row_major
@@ -242,7 +242,7 @@ class Extractor:
         """
         if root in self._recomputed:
             return True
-        if not self._may_recompute or is_cancellation_sensitive(root):
+        if not self._may_recompute or self._must_be_loaded(root):
             return False
         tree, slots, loaded_bytes = self._computation_of(root)
         if slots > _RECOMPUTE_BUDGET:
@@ -268,7 +268,7 @@ class Extractor:
             node = pending.pop()
             if node in tree or (self._is_large(root) and not self._is_large(node)):
                 continue
-            if is_cancellation_sensitive(node) or (node.is_pointwise and node.size < least_size):
+            if self._must_be_loaded(node) or (node.is_pointwise and node.size < least_size):
                 loaded_bytes += node.bytes
                 continue
             tree.add(node)
@@ -279,6 +279,15 @@ class Extractor:
             elif node.op not in ("constant", "iota") and self._is_large(node):
                 loaded_bytes += min(node.size, self._size) * node.dtype.itemsize
         return tree, slots, loaded_bytes
+
+    def _must_be_loaded(self, node: Node) -> bool:
+        """A norm's gradient loads the norm's input, and can then subtract the mean for itself."""
+        if self._is_for_a_norm and node.is_pointwise:
+            if has_statistics(node):
+                return True
+            if node.op == "subtract" and has_statistics(dot_nodes.origin(node.operands[0])):
+                return False
+        return is_cancellation_sensitive(node)
 
     def _is_large(self, node: Node) -> bool:
         return node.size * 8 > self._size

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from xla_ws.dtypes import F64
+from xla_ws.dtypes import F64, HALVES
 from xla_ws.fusion.analysis import quantized, variances
 from xla_ws.hlo.graph import JOINS, Node, is_along_short_rows
 from xla_ws.pointwise import OPS
@@ -148,6 +148,16 @@ def is_a_statistic(total: Node) -> bool:
         return False
     shape, dimensions = total.operands[0].shape, total.attributes["dimensions"]
     return not is_along_short_rows(shape, dimensions) and _comes_back(total)
+
+
+def has_statistics(node: Node) -> bool:
+    """Whether it is in 16 bits, and a norm or its gradient sums its very elements."""
+
+    def forms(x: Node) -> list[Node]:
+        return [user for user in x.users if user.op in ("convert", "reshape")]
+
+    sums = (user for x in closure([node], forms, _NEARBY) for user in x.users)
+    return node.dtype in HALVES and any(map(is_a_statistic, sums))
 
 
 def _comes_back(total: Node) -> bool:

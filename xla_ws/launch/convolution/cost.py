@@ -14,6 +14,7 @@ from xla_ws.targets.cards import Card
 from xla_ws.utils.integers import ceil_div
 
 _SCALED_COPIES = 3
+"""In scaled f16 the input is transposed once converted: for the kernel, and as two parts."""
 
 
 def seconds(spec: ConvolutionSpec, p: MatmulParameters, card: Card) -> Estimate:
@@ -22,19 +23,16 @@ def seconds(spec: ConvolutionSpec, p: MatmulParameters, card: Card) -> Estimate:
     shares = spec.parts * math.prod(x.coordinate.dilation for x in polyphases_in(loop))
     counts = dataclasses.replace(counts, steps=(ceil_div(counts.steps[0], shares),))
     estimate = cost.seconds(spec, p, card, amortizes_fetch=True, counts=counts)
-    if not spec.is_scaled or _has_channels_last(spec):
-        return estimate
-    # The transposes then follow the conversions, for the kernel and for both parts of its fallback.
-    transposing = _SCALED_COPIES * 2 * spec.image.bytes / card.bandwidth
-    return dataclasses.replace(estimate, running=estimate.running + transposing)
+    return dataclasses.replace(
+        estimate, running=estimate.running + _transposing(spec) / card.bandwidth
+    )
 
 
-def relaid_bytes(spec: ConvolutionSpec) -> int:
-    """Those of the results that do not have their channels last, for which `seconds` has copies."""
-    outputs = tiling_of(spec).outputs
-    relaid = (y for y, placed in outputs.items() if placed.packed and not _has_channels_last(spec))
-    return max((extent(y.index.axes) * y.dtype.itemsize for y in relaid), default=0)
-
-
-def _has_channels_last(spec: ConvolutionSpec) -> bool:
-    return spec.patches.channel_dimension == len(spec.patches.coordinates) - 1
+def _transposing(spec: ConvolutionSpec) -> int:
+    """The further traffic if the channels are not last. cuDNN needs its input transposed too."""
+    if spec.patches.channel_dimension == len(spec.patches.coordinates) - 1:
+        return 0
+    relaid = (y for y, placed in tiling_of(spec).outputs.items() if placed.packed)
+    # The matmul's estimate has these once, and XLA's transposes run at half the rate of a copy.
+    results = sum(extent(y.index.axes) * y.dtype.itemsize for y in relaid)
+    return 2 * (results + (_SCALED_COPIES * spec.image.bytes if spec.is_scaled else 0))

@@ -48,13 +48,11 @@ class ConvolutionFamily(MatmulFamily):
         return True
 
     def xla_profile(self, fusion: Fusion) -> XlaProfile:
-        """cuDNN has tiles of its own to fill, and needs its arrays with their channels last too."""
+        """cuDNN has tiles of its own to fill."""
         features = fusion.dots[0].shape[fusion.dots[0].attributes["dot"].convolution.features[1]]
-        assert isinstance(fusion.spec, ConvolutionSpec)
         return dataclasses.replace(
             super().xla_profile(fusion),
             slowdown=_NARROW_TILES if features % _CUDNN_TILE else 1,
-            rearranged_bytes=2 * cost.relaid_bytes(fusion.spec),
             further_launches=_CUDNN_HELPERS,
         )
 

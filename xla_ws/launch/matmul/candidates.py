@@ -43,6 +43,8 @@ _LONGEST_DEFERRING_LOADS = 1536
 """The same for an epilogue that reads whole tiles, which prefers wide pieces."""
 _MOST_DEFERRED_LOADS = 2
 """The tiles in 16 bits that such an epilogue may read, as a gate's gradient does."""
+_SHORT_SUM = 256
+"""Beside more tiles than that, so few terms are a small share of the traffic."""
 _MOST_DEFERRED_SLOTS = 64
 """With more, a subtile takes longer than the step that should hide it."""
 _MAX_DEFERRED_REDUCTIONS = 4
@@ -200,6 +202,8 @@ def _with_room_for_tile_loads(
 ) -> MatmulParameters:
     """An epilogue that reads whole tiles gains more from wide pieces than a stage is worth."""
     stages = p.stages - 1 if p.stages > 3 else p.stages
+    if len(tile_loads(spec)) > _MOST_DEFERRED_LOADS and spec.sizes["k"] <= _SHORT_SUM:
+        stages = 2
     loaded = sum(load.dtype.itemsize for load in tile_loads(spec))
     stored = max((y.dtype.itemsize for y in spec.stored), default=0)
     column_bytes = p.tile_m * (_OPERAND_STAGES * loaded + STAGING_SLOTS * stored)
