@@ -42,6 +42,15 @@ def test_only_an_output_that_is_no_mean_is_saved_in_f32(weigh, saved):
     assert [y.dtype for y in forward.spec.outputs if y.shape[-1] == 64] == [BF16, saved]
 
 
+def test_an_output_that_is_only_used_in_slices_is_saved_in_f32():
+    def joint(*qkv):
+        output = attention(softmax, "bsh", *qkv)
+        return output[:, :512] * output[:, 512:]
+
+    forward, _ = passes(with_gradients(joint), X, X, X)
+    assert [y.dtype for y in forward.spec.outputs if y.shape[-1] == 64] == [BF16, F32]
+
+
 @pytest.fixture
 def at_any_size(monkeypatch):
     monkeypatch.setattr(row_term, "WORTH_A_KERNEL", 0)

@@ -54,17 +54,6 @@ def test_a_result_takes_the_place_of_a_dots_that_nothing_else_reads():
     assert not kernel.bound.spec.in_place
 
 
-def test_a_residuals_gradient_takes_the_place_of_the_next_layers():
-    def stack(x, gain, w):
-        for _ in range(3):
-            x += norms.rms_norm(x, gain) @ w * gain
-        return x
-
-    kernels = [x.choice.fusion for x in fusions(with_gradients(stack), X, GAIN, W)]
-    earlier = {y for x in kernels for y in x.outputs}
-    assert any(x.inputs[n] in earlier for x in kernels for n in x.spec.overwritten.values())
-
-
 @pytest.mark.parametrize("width", [768, 5120])
 def test_they_keep_their_rows_in_registers(width):
     args = spec(8, 1024, width), spec(width), spec(width, width)

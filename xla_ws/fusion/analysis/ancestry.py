@@ -30,10 +30,6 @@ class Ancestry:
                 self._delayed_to[node] = ready
                 pending += (*node.users, *self._outputs.get(node, ()))
 
-    def is_fused(self, node: Node) -> bool:
-        """Whether it is the output of a fusion."""
-        return node in self._inputs
-
     def of(self, nodes: Iterable[Node], since: int) -> set[Node]:
         """`nodes` and their ancestors. It may leave out those before the position `since`."""
         found, pending = set(), list(nodes)

@@ -29,6 +29,7 @@ from xla_ws.fusion.ir.instructions import (
 )
 from xla_ws.fusion.ir.selects import MaskedValue, as_masked
 from xla_ws.fusion.softmax.live_outs import Extracted
+from xla_ws.hlo.graph import Node
 
 _ROUNDING_ERROR = "rounding_error"
 
@@ -38,6 +39,8 @@ def with_rounding_error(extracted: Extracted) -> Extracted:
     source, stored = extracted.expression, extracted.live_outs[0]
     _, *dp = source.of_type(Dot).values()
     if not extracted.has_output or not dp or stored.node.dtype not in HALVES:
+        return extracted
+    if _is_only_sliced(stored.node):
         return extracted
     output, do = source.results[0], dp[0].lhs
     # The row term reads them side by side.
@@ -64,6 +67,13 @@ def with_rounding_error(extracted: Extracted) -> Extracted:
 def rounding_error(expression: Expression) -> Id | None:
     pointwise = expression.of_type(Pointwise)
     return next((i for i, x in pointwise.items() if x.op == _ROUNDING_ERROR), None)
+
+
+def _is_only_sliced(output: Node) -> bool:
+    """As that of joint attention is. The program then keeps copies of its parts, and not itself."""
+    return bool(output.users) and all(
+        x.op == "slice" or (x.is_view and _is_only_sliced(x)) for x in output.users
+    )
 
 
 def _stays_within_f16(expression: Expression, accumulator: Id, scale: float) -> bool:

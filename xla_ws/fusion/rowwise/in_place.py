@@ -1,8 +1,7 @@
-"""Stores an output over an input that nothing else reads, as XLA's loops do."""
+"""Stores an output over a dot's result that nothing else reads, as XLA's loops do."""
 
 from collections.abc import Sequence
 
-from xla_ws.fusion.analysis.ancestry import Ancestry
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.rowwise.rows import Cluster, operands_of, upstream
 from xla_ws.fusion.rowwise.spec import RowwiseSpec
@@ -10,7 +9,7 @@ from xla_ws.hlo.graph import Node
 
 
 def choose(
-    spec: RowwiseSpec, cluster: Cluster, inputs: Sequence[Node], ancestry: Ancestry
+    spec: RowwiseSpec, cluster: Cluster, inputs: Sequence[Node]
 ) -> tuple[tuple[int, Load], ...]:
     """Pairs each such output with its load. A thread stores the elements that it has loaded."""
     loads = spec.expression.loads
@@ -19,7 +18,7 @@ def choose(
         for load in spec.tile_loads
         if sum(x.input == load.input for x in loads) == 1
         and not load.gather
-        and (inputs[load.input].op == "dot" or ancestry.is_fused(inputs[load.input]))
+        and inputs[load.input].op == "dot"
         and _ends_here(inputs[load.input], cluster)
     ]
     pairs = []

@@ -76,7 +76,7 @@ def _fusion(grown: Cluster, context: Context) -> Fusion | None:
     )
     if not (_uses_a_row_sum(spec) and _stores_each_row(spec) and _runs_along_rows(spec)):
         return None
-    overwritten = in_place.choose(spec, grown, found.inputs, context.ancestry)
+    overwritten = in_place.choose(spec, grown, found.inputs)
     spec = dataclasses.replace(spec, in_place=overwritten)
     baseline = baseline_of(grown, spec.bytes)
     return Fusion(spec, (), found.inputs, grown.outputs, baseline, row_sums=tuple(grown.row_sums))
