@@ -137,6 +137,24 @@ def test_the_product_of_two_blocks_scales_may_leave_the_range_of_f32(dtype, colu
     assert "scaled_dot" in kernel
 
 
+@pytest.mark.parametrize(
+    "x_axes, w_axes",
+    [(-1, None), (-1, (1, 2)), (None, -1), ((1, 2), -1)],
+    ids=["w by tensor", "w by column", "x by tensor", "x by row"],
+)
+def test_a_huge_operand_by_blocks_beside_a_tiny_one_with_whole_scales(x_axes, w_axes):
+    def layer(x, x_scale, w, w_scale):
+        return programs.by_blocks(x, x_scale, w[None], w_scale[None])
+
+    x, x_scale = drawn(0, (72, 3, 128), E4M3, x_axes)
+    w, w_scale = drawn(1, (256, 3, 128), E4M3, w_axes)
+    inputs = [(x, x_scale * a, w, w_scale * b) for a, b in [(1, 1), (1e36, 1e-33), (1e-33, 1e36)]]
+    (kernel,) = in_8_bits(check_each(layer, inputs))
+    assert "scaled_dot" in kernel
+    binary = compiler.compile_kernel(kernel_of(layer, *inputs[0]).kernel)
+    assert (binary.spilled_bytes, binary.hazard) == (0, None)
+
+
 def test_a_sum_of_two_dots_with_many_blocks_of_tiny_scales():
     def layer(first, second):
         return programs.by_blocks(*first) + programs.by_blocks(*second)

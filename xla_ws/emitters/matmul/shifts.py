@@ -128,7 +128,9 @@ class Shifts:
             dataclasses.replace(tile.columns, indices=_column(part)),
         )
         loaded = thread_access.loaded(scale, self._arguments, blocks)
-        return call("biased_exponent({0})", pointwise.widened(loaded, scale.dtype))
+        exponent = call("biased_exponent({0})", pointwise.widened(loaded, scale.dtype))
+        is_by_blocks = not set(scale.axes).isdisjoint(phase.outer_k)
+        return exponent if is_by_blocks else call("spread({0}, {1})", exponent, _BLOCKS)
 
 
 def _column(part: int) -> Var:

@@ -59,8 +59,12 @@ class QuantizedExtractor(Extractor):
                     else:
                         raise Inexpressible
             loads.append(self.dot_operand(operand.elements, position))
-        if of_blocks and _block_length(over, of_blocks) % quantized.SHORTEST_BLOCK:
-            raise Inexpressible
+        if of_blocks:  # A sum under only some of its scales could overflow, so the steps take all.
+            divides = any(op != "multiply" for op, _ in of_sums)
+            if divides or _block_length(over, of_blocks) % quantized.SHORTEST_BLOCK:
+                raise Inexpressible
+            of_blocks += (self._load(*scale) for _, scale in of_sums)
+            of_sums = []
         lhs, rhs = loads
         dot = Dot(lhs, rhs, node.dtype, over, node.locate(), groups, tuple(of_blocks))
         is_scaled = any(operand.scales for operand in pair)
