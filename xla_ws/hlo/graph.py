@@ -89,6 +89,11 @@ class Convolution:
     is_dynamic: bool
     """Whether its padding arrives at run time."""
 
+    @property
+    def stored_channels(self) -> int:
+        """The input's dimension of channels in memory. In a kernel's gradient that is its batch."""
+        return max(self.batch[0], self.channels[0])
+
 
 @dataclass(frozen=True)
 class DotAttributes:

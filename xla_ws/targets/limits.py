@@ -25,5 +25,9 @@ ALIGNED_HALVES = ALIGNMENT // BF16.itemsize
 """The 16-bit elements that must divide a stride for TMA to take it."""
 CACHE_LINE_HALVES = CACHE_LINE // BF16.itemsize
 
+MAX_TMA_RANK = 5
+LEAST_ASYNC_COPY = 4
+"""The fewest bytes that a thread can copy with `cp.async`."""
+
 LONGEST_RAGGED = 2**29
 """The most positions in a ragged dimension. Its TMA coordinates run on to 2**30 and a tile."""

@@ -30,6 +30,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight.to(x.dtype).T, None if bias is None else bias.to(x.dtype))
 
 
+def dense(p: Tree, x: Tensor) -> Tensor:
+    """`p` holds the parameters of Flax's `Dense`."""
+    return linear(x, p["kernel"], p["bias"])
+
+
 def channels_last(images: Tensor) -> Tensor:
     """A view of JAX's images in PyTorch's order of dimensions, which has that memory format."""
     return images.permute(0, 3, 1, 2)

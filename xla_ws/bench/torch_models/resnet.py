@@ -7,7 +7,7 @@ from torch import Tensor
 from xla_ws.bench.models.common import Tree
 from xla_ws.bench.models.resnet import Config
 from xla_ws.bench.torch_models import steps
-from xla_ws.bench.torch_models.common import channels_last, convolution, indices, linear, tensors
+from xla_ws.bench.torch_models.common import channels_last, convolution, dense, indices, tensors
 
 
 class ResNet:
@@ -19,8 +19,7 @@ class ResNet:
         x = F.max_pool2d(x, 3, 2, 1)
         for n, stride in enumerate(self.strides):
             x = _bottleneck(_part(variables, f"block_{n}"), x, stride)
-        head = variables["params"]["head"]
-        return linear(x.mean((2, 3)), head["kernel"], head["bias"])
+        return dense(variables["params"]["head"], x.mean((2, 3)))
 
 
 def _part(variables: Tree, name: str) -> Tree:

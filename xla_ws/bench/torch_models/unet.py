@@ -12,6 +12,7 @@ from xla_ws.bench.torch_models.common import (
     attention,
     channels_last,
     convolution,
+    dense,
     frequencies,
     linear,
     squared_error,
@@ -28,7 +29,7 @@ class UNet:
         params, levels = variables["params"], range(len(self.config.widths))
         angle = timesteps[:, None] * self.frequencies
         waves = torch.cat([angle.cos(), angle.sin()], -1).bfloat16()
-        time = F.silu(_dense(params["time_out"], F.silu(_dense(params["time_in"], waves))))
+        time = F.silu(dense(params["time_out"], F.silu(dense(params["time_in"], waves))))
         x, skips = convolution(params["stem"], channels_last(images)), []
         for level in levels:
             if level:
@@ -45,22 +46,18 @@ class UNet:
 
     def _block(self, p: Tree, x: Tensor, time: Tensor) -> Tensor:
         y = convolution(p["Conv_0"], F.silu(self._norm(p["GroupNorm_0"], x)))
-        y = y + _dense(p["time"], time)[..., None, None]
+        y = y + dense(p["time"], time)[..., None, None]
         y = convolution(p["Conv_1"], F.silu(self._norm(p["GroupNorm_1"], y)))
         return y + (x if x.shape == y.shape else convolution(p["shortcut"], x))
 
     def _attention(self, p: Tree, x: Tensor) -> Tensor:
         tokens = self._norm(p["GroupNorm_0"], x).flatten(2).transpose(1, 2)
         qkv = linear(tokens, p["qkv"]["kernel"]).unflatten(-1, (-1, self.config.head_dim))
-        y = _dense(p["out"], attention(*qkv.chunk(3, 2), is_causal=False))
+        y = dense(p["out"], attention(*qkv.chunk(3, 2), is_causal=False))
         return x + channels_last(y.unflatten(1, x.shape[2:]))
 
     def _norm(self, p: Tree, x: Tensor) -> Tensor:
         return F.group_norm(x.float(), self.config.groups, p["scale"], p["bias"]).to(x.dtype)
-
-
-def _dense(p: Tree, x: Tensor) -> Tensor:
-    return linear(x, p["kernel"], p["bias"])
 
 
 def inference(config: Config, params: Tree, *arrays: Array) -> steps.Step:

@@ -8,7 +8,7 @@ from torch import Tensor
 from xla_ws.bench.models.common import Tree
 from xla_ws.bench.models.vit import Config
 from xla_ws.bench.torch_models import steps
-from xla_ws.bench.torch_models.common import attention, gelu, indices, linear, tensors
+from xla_ws.bench.torch_models.common import attention, dense, gelu, indices, linear, tensors
 
 
 class ViT:
@@ -19,14 +19,14 @@ class ViT:
         params, batch, patch = variables["params"], len(images), self.config.patch
         side = self.config.image // patch
         patches = images.view(batch, side, patch, side, patch, 3).transpose(2, 3)
-        x = _dense(params["Dense_0"], patches.reshape(batch, side * side, -1))
+        x = dense(params["Dense_0"], patches.reshape(batch, side * side, -1))
         x = torch.cat([params["token"].to(x.dtype).expand(batch, 1, -1), x], 1)
         x = x + params["positions"].to(x.dtype)
         for n in range(self.config.layers):
             p = params[f"block_{n}"]
             x = x + _attention(p["MultiHeadDotProductAttention_0"], _norm(p["LayerNorm_0"], x))
-            x = x + _dense(p["Dense_1"], gelu(_dense(p["Dense_0"], _norm(p["LayerNorm_1"], x))))
-        return _dense(params["Dense_1"], _norm(params["LayerNorm_0"], x[:, 0]))
+            x = x + dense(p["Dense_1"], gelu(dense(p["Dense_0"], _norm(p["LayerNorm_1"], x))))
+        return dense(params["Dense_1"], _norm(params["LayerNorm_0"], x[:, 0]))
 
 
 def _attention(p: Tree, x: Tensor) -> Tensor:
@@ -35,10 +35,6 @@ def _attention(p: Tree, x: Tensor) -> Tensor:
 
     out = attention(heads(p["query"]), heads(p["key"]), heads(p["value"]), is_causal=False)
     return linear(out, p["out"]["kernel"].flatten(0, 1), p["out"]["bias"])
-
-
-def _dense(p: Tree, x: Tensor) -> Tensor:
-    return linear(x, p["kernel"], p["bias"])
 
 
 def _norm(p: Tree, x: Tensor) -> Tensor:

@@ -15,16 +15,14 @@ from xla_ws.emitters.parts.addressing import Positions, linearize
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, row_major, row_major_strides
 from xla_ws.fusion.ir.instructions import Coordinate, Patches
 from xla_ws.targets.cards import ALIGNMENT
+from xla_ws.targets.limits import LEAST_ASYNC_COPY, MAX_TMA_RANK
 from xla_ws.utils.integers import ceil_div
-
-_LEAST_ASYNC_COPY = 4
-_MAX_RANK = 5
 
 
 def vector_of(patches: Patches, dtype: DType) -> int:
     """How many channels a thread copies at a time, or zero if it cannot copy any."""
     vector = math.gcd(ALIGNMENT // dtype.itemsize, patches.channels.size)
-    return vector if vector * dtype.itemsize >= _LEAST_ASYNC_COPY else 0
+    return vector if vector * dtype.itemsize >= LEAST_ASYNC_COPY else 0
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def box(patches: Patches, pixels: Axes, count: int, are_summed: bool) -> tuple[i
         for x, at in zip(patches.pixels, along, strict=True)
     )
     is_in_order = sum((at.nesting for at in along), ()) == pixels
-    if not (pixels and are_adjacent and is_in_order) or len(patches.coordinates) > _MAX_RANK:
+    if not (pixels and are_adjacent and is_in_order) or len(patches.coordinates) > MAX_TMA_RANK:
         return None
     sizes = []
     for x, at in reversed(list(zip(patches.pixels, along, strict=True))):

@@ -9,13 +9,12 @@ from xla_ws.emitters.hopper import ragged_tma
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, runs
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
+from xla_ws.targets.limits import LEAST_ASYNC_COPY, MAX_TMA_RANK
 from xla_ws.targets.mma import MMA_ROWS
 from xla_ws.utils.integers import round_up
 
 _MAX_PADDING = 1.5
 """The most that rounding up to whole MMAs may multiply a tiled run by."""
-_MAX_RANK = 5
-_LEAST_ASYNC_COPY = 4
 _MAX_COORDINATE = 2**31 - 1
 _LONG_ROW = 8 * CACHE_LINE
 """From this many bytes, a copy's rows are padded to whole cache lines."""
@@ -82,7 +81,7 @@ def in_place(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placement
         pitch = index.stride(major[-1]) if major else round_up(extent(minor), unit)
         strided = [*outer, (major, pitch)]
         are_aligned = all(stride != 0 and stride % unit == 0 for _, stride in strided)
-        if len(strided) < _MAX_RANK and are_aligned:
+        if len(strided) < MAX_TMA_RANK and are_aligned:
             dimensions = _with_starts([*strided, (minor, 1)], index.offset)
             in_reach = all(d.start + d.size <= _MAX_COORDINATE for d in dimensions)
             return Placement(dimensions, transposed) if in_reach else None
@@ -141,7 +140,7 @@ def for_threads(index: Index, dtype: DType, rows: Axes, columns: Axes) -> Placem
     major, minor = (columns, rows) if transposed else (rows, columns)
     strides = (stride for axis, stride in index.terms if axis not in minor)
     vector = math.gcd(ALIGNMENT // dtype.itemsize, index.offset, extent(minor), *strides)
-    if index.stride(minor[-1]) != 1 or vector * dtype.itemsize < _LEAST_ASYNC_COPY:
+    if index.stride(minor[-1]) != 1 or vector * dtype.itemsize < LEAST_ASYNC_COPY:
         return None
     dimensions = Dimension(major, index.stride(major[-1])), Dimension(minor, 1)
     return Placement(dimensions, transposed, vector=vector)
@@ -151,7 +150,7 @@ def with_ragged_rows(
     placed: Placement, index: Index, dtype: DType, rows: Axes, columns: Axes
 ) -> Placement:
     """A group starts at any row, so the rows cannot be the contiguous side, even in a copy."""
-    if placed.transposed or len(placed.dimensions) + ragged_tma.EXTRA_RANK > _MAX_RANK:
+    if placed.transposed or len(placed.dimensions) + ragged_tma.EXTRA_RANK > MAX_TMA_RANK:
         unit = ALIGNMENT // dtype.itemsize
         dimensions = _row_major(_others(index, rows, columns), rows, columns, unit)
         placed = Placement(dimensions, transposed=False, packed=True)

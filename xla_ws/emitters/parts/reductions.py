@@ -5,14 +5,7 @@ from xla_ws.emitters.ir.program import Block, Let
 from xla_ws.emitters.ir.terms import Arange, Value, Var, call
 from xla_ws.emitters.parts.evaluator import Evaluator
 from xla_ws.fusion.ir import one_hots
-from xla_ws.fusion.ir.instructions import (
-    AnyTrue,
-    BlockMax,
-    Id,
-    Max,
-    Reduction,
-    Sum,
-)
+from xla_ws.fusion.ir.instructions import AnyTrue, BlockMax, Id, Max, Reduction, Sum
 
 MINUS_INFINITY = "float('-inf')"
 

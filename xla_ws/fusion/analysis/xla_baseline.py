@@ -7,15 +7,7 @@ from dataclasses import dataclass, replace
 from xla_ws.dtypes import EIGHT_BITS, FP8
 from xla_ws.fusion.analysis import dot_nodes, quantized, region, variances
 from xla_ws.fusion.ir.expression import Expression
-from xla_ws.fusion.ir.instructions import (
-    Constant,
-    Dot,
-    Load,
-    Max,
-    Operation,
-    Pointwise,
-    Reduction,
-)
+from xla_ws.fusion.ir.instructions import Constant, Dot, Load, Max, Operation, Pointwise, Reduction
 from xla_ws.hlo.graph import Convolution, Node, Precision
 from xla_ws.options import Options
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
@@ -94,7 +86,7 @@ class Gemm:
 def _rows_for_cudnn(node: Node, convolution: Convolution) -> list[tuple[Node, int]]:
     """The input and the result with the bytes of a pixel, since XLA puts their channels last."""
     image = node.operands[0]
-    channels = image.shape[max(convolution.batch[0], convolution.channels[0])]
+    channels = image.shape[convolution.stored_channels]
     features = node.shape[convolution.features[1]]
     return [(image, channels * image.dtype.itemsize), (node, features * node.dtype.itemsize)]
 

@@ -76,7 +76,7 @@ def _fold_padding(op: ir.Operation) -> None:
 def _is_slow_in_cudnn(op: ir.Operation, convolution: Convolution) -> bool:
     """Whether it has patches of a few channels, or XLA would write out its dilated input."""
     image, kernel = op.operands
-    channels = image.type.shape[max(convolution.batch[0], convolution.channels[0])]
+    channels = image.type.shape[convolution.stored_channels]
     narrow, wide = sorted((channels, op.result.type.shape[convolution.features[1]]))
     is_dilated = any(x.input_dilation > 1 for x in convolution.spatial)
     is_written_out = is_dilated and _reversal(kernel) is None
