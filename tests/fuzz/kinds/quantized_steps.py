@@ -5,6 +5,13 @@ from tests.fuzz.program import Integers, Normal
 
 _LARGEST = {"e4m3": 448, "e5m2": 57344, "i8": 127}
 _PAIRS = {("e4m3", "e4m3"): 4, ("e5m2", "e4m3"): 1, ("e4m3", "e5m2"): 1, ("i8", "i8"): 3}
+_SCALED_ALONG = {
+    (-1, (1, 3)): 4,
+    (-1, None): 1,
+    (-1, (2, 3)): 1,
+    (None, (1, 3)): 1,
+    ((1, 2), (1, 3)): 1,
+}
 _WIDTHS = 8, 24, 64, 72, 128, 128, 136, 256
 _OVER_ROWS = "jnp.einsum('km,kn->mn', {}, {}{})", "jnp.dot({}.T, {}{})"
 
@@ -96,12 +103,14 @@ def by_blocks(w, x):
         elements, scale = _quantized(w, x, dtype, axes)
         return _dequantized(w, elements, w.let("scale", f"{scale} * {size}"))
 
-    lhs = operand(x, left, -1)
+    # One of the two can instead have a scale for the whole tensor, or for each row or column.
+    lhs_axes, rhs_axes = w.weighted(_SCALED_ALONG)
+    lhs = operand(x, left, lhs_axes)
 
     def product():
         shape = groups, columns, depth // block, block
         weights = w.input("w", shape, "f32", Normal(depth**-0.5))
-        rhs = operand(weights, right, (1, 3))
+        rhs = operand(weights, right, rhs_axes)
         y = w.let("y", f"{lhs}.reshape(-1, {depth}) @ {rhs}.reshape(-1, {depth}).T")
         return y if size == 1 else w.let("y", f"{y} * {size**-2:.0e}")
 
