@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -72,11 +73,14 @@ def parse_options(given: Mapping[str, Any]) -> Options:
 
 
 def card_of(device: Any) -> Card | None:
-    """The description of a device, if it is a Hopper GPU."""
-    if getattr(device, "compute_capability", None) != "9.0":
+    """The description of a device, if it is one of NVIDIA's GPUs that there are kernels for."""
+    # An AMD GPU has a name such as "gfx942" here.
+    version = re.fullmatch(r"(\d+)\.(\d)", str(getattr(device, "compute_capability", "")))
+    if version is None:
         return None
-    shared_memory = getattr(device, "shared_memory_per_block_optin", DEFAULT_CARD.shared_memory)
-    return cards.describe(device.device_kind, device.core_count, shared_memory)
+    capability = int(version[1] + version[2])
+    shared_memory = getattr(device, "shared_memory_per_block_optin", None)
+    return cards.describe(device.device_kind, capability, device.core_count, shared_memory)
 
 
 def _prepare(caller: str, given: dict[str, Any]) -> Options:
@@ -183,7 +187,7 @@ def cannot_time(options: Options, card: Card, runs_on: Any = None) -> str | None
     present = card_of(device)
     if options.simulate or not present or present.name != card.name:
         where = "the simulator" if options.simulate else device.device_kind
-        return f"kernels would have to run on an {card.name.upper()}, and the device is {where}"
+        return f"kernels would have to run on the {card.name.upper()}, and the device is {where}"
     if runs_on is not None and runs_on.device_kind != device.device_kind:
         return f"the program runs on {runs_on.device_kind}, and the tuner on {device.device_kind}"
     if jax.process_count() > 1:
@@ -201,9 +205,11 @@ def _card_for(options: Options, lowering: Lowering) -> Card | None:
     elif options.simulate:
         return card or DEFAULT_CARD
     elif platform != "cuda":
-        _log_once(f"the platform is {platform}, not a Hopper GPU (simulate=True runs kernels here)")
+        _log_once(f"the platform is {platform}, not CUDA (simulate=True runs kernels here)")
     elif not present and getattr(lowering.device, "platform", None) == "gpu":
-        _log_once(f"the GPU is {lowering.device.device_kind}, not a Hopper")
+        _log_once(f"the GPU is {lowering.device.device_kind}, not an Ampere or a later one")
+    elif card and present and not present.architecture.runs(card.architecture):
+        _log_once(f"the GPU is {lowering.device.device_kind}, which cannot run {card.name} kernels")
     elif not card:
         _log_once('no GPU is present (target="h100" lowers for one all the same)')
     else:

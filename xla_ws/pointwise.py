@@ -3,7 +3,7 @@
 A row holds Gluon templates. `{0}`, `{1}` and `{2}` are the operands, in f32 if they are 16-bit
 floats. `{type}`, `{signed}`, `{unsigned}` and `{bits}` describe the first operand's register type,
 and any other field is an attribute of the operation. A bare function name is a helper from
-`emitters/hopper/prelude.py`.
+`emitters/prelude.py`.
 
 A CHLO operation with no row is expanded into these by StableHLO's own decomposition, as XLA does.
 """

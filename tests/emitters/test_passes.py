@@ -41,7 +41,7 @@ from xla_ws.emitters.kernel import Kernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.passes import shared_memory
 from xla_ws.emitters.passes.barriers import insert_barriers
-from xla_ws.emitters.passes.driver import specialize
+from xla_ws.emitters.passes.driver import lower
 from xla_ws.emitters.passes.partition import partition, without_dead_code
 from xla_ws.emitters.passes.pipelines import find_pipelines
 from xla_ws.emitters.passes.prefetch import prefetch
@@ -261,7 +261,7 @@ class TestPrinter:
             program = examples.matmul()
             noted = dataclasses.replace(program.body[0], note=note)
             program = dataclasses.replace(program, body=(noted,))
-            return ast.dump(ast.parse(Kernel(program, specialize(program, TWO)).source))
+            return ast.dump(ast.parse(Kernel(program, lower(program, TWO)).source))
 
         assert tree("a.py\nraise SystemExit\rx = 1\x0c\0\u2028{0}\\") == tree("")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from xla_ws.emitters.hopper import registers
+from xla_ws.emitters import registers
 
 
 @pytest.mark.parametrize("warpgroups, expected", [(1, 248), (2, 248), (3, 168), (5, 96)])

@@ -9,7 +9,7 @@ from xla_ws.emitters.ir.program import Copy, If, Let, Loop, Mma, MmaWait, Progra
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Tensor, Var, Zeros, call
 from xla_ws.emitters.kernel import Kernel
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.passes.driver import specialize
+from xla_ws.emitters.passes.driver import lower
 
 TILE, J, ROW, COUNT, ACC, S, P = map(Var, ("tile", "j", "row", "count", "acc", "s", "p"))
 TWO = BlockLevelParameters(128, 64, stages=3, consumers=2)
@@ -144,7 +144,7 @@ MEANINGS = {matmul: np.matmul, attention: _attention, exchange: _exchange, late_
 
 def kernel(build, parameters=TWO):
     program = build()
-    return Kernel(program, specialize(program, parameters))
+    return Kernel(program, lower(program, parameters))
 
 
 def example(build):

@@ -9,7 +9,7 @@ from tests.support.harness import kernel_of, spec
 from xla_ws.dtypes import BF16
 from xla_ws.emitters.kernel import check_mmas
 from xla_ws.errors import BuildError
-from xla_ws.targets.cards import HOPPER
+from xla_ws.targets.architectures import HOPPER
 
 
 def program(subscripts):

@@ -6,18 +6,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xla_ws.emitters.hopper import ragged_tma
-from xla_ws.emitters.ir.program import If, Mma, Program, statements
+from xla_ws.emitters.ir.program import Block, If, Mma, Program, statements
 from xla_ws.emitters.ir.synchronized import CopyIn, CopyOut, Partition
 from xla_ws.emitters.ir.terms import Pointer, Tensor, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.parts.arguments import Arguments, Binding
+from xla_ws.emitters.passes import driver as hopper
 from xla_ws.emitters.passes import shared_memory
-from xla_ws.emitters.passes.driver import specialize
 from xla_ws.emitters.passes.printer import print_gluon, swizzle
+from xla_ws.emitters.portable import driver as portable
 from xla_ws.emitters.scaled import flags
 from xla_ws.errors import BuildError
 from xla_ws.fusion.spec import KernelSpec
-from xla_ws.targets.cards import Architecture, Card
+from xla_ws.targets.architectures import HOPPER, Architecture
+from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import MMA_MAX_COLUMNS
 
 type Emitter[Spec, Parameters] = Callable[[Spec, Parameters, int], tuple[Program, Arguments]]
 """Writes the tile program of a spec, for a card with so many SMs."""
@@ -42,18 +45,35 @@ class Descriptor:
         return cls(tensor, outer + window.shape, swizzled, array)
 
 
+type Argument = Descriptor | Tensor | Pointer
+"""All but a descriptor are passed as an address."""
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     program: Program
     partitions: tuple[Partition, ...]
+    architecture: Architecture = HOPPER
+
+    @classmethod
+    def of(cls, program: Program, p: BlockLevelParameters, architecture: Architecture) -> "Kernel":
+        """Runs the passes of the architecture's lowering."""
+        lowering = portable if architecture.is_portable else hopper
+        return cls(program, lowering.lower(program, p), architecture)
+
+    def after_each_pass(self, p: BlockLevelParameters) -> dict[str, Block]:
+        lowering = portable if self.architecture.is_portable else hopper
+        return lowering.after_each_pass(self.program, p)
 
     @functools.cached_property
     def source(self) -> str:
         return print_gluon(self.program, self.partitions)
 
     @functools.cached_property
-    def signature(self) -> tuple[Descriptor | Pointer, ...]:
-        """Its arguments as the launcher passes them: a tensor becomes a descriptor."""
+    def signature(self) -> tuple[Argument, ...]:
+        """Its arguments as the launcher passes them. For TMA a tensor becomes a descriptor."""
+        if self.architecture.is_portable:
+            return self.program.arguments
         every = (s for partition in self.partitions for s in statements(partition.body))
         windows = {s.tensor: s.window for s in every if isinstance(s, CopyIn | CopyOut)}
         return tuple(
@@ -80,19 +100,26 @@ class BoundKernel:
 
 @functools.lru_cache(maxsize=256)
 def bind[Spec: KernelSpec, Parameters: BlockLevelParameters](
-    emit: Emitter[Spec, Parameters], spec: Spec, parameters: Parameters, card: Card
+    emit: Emitter[Spec, Parameters],
+    spec: Spec,
+    parameters: Parameters,
+    card: Card,
+    most_ctas: int | None = None,
 ) -> BoundKernel:
     """Emits a kernel and runs the passes, with the parameters cut down to fit in shared memory.
 
-    Equal fusions get the same object.
+    A persistent kernel has one CTA for each SM, unless it may have `most_ctas`. Equal fusions get
+    the same object.
     """
+    if card.architecture.is_portable:
+        parameters = parameters.unspecialized()
 
     @functools.cache
     def attempt(p: Parameters) -> BoundKernel:
-        program, arguments = emit(spec, p, card.sms)
+        program, arguments = emit(spec, p, most_ctas or card.sms)
         if spec.is_conditional:
             program = _conditional(program, arguments)
-        kernel = Kernel(program, specialize(program, p))
+        kernel = Kernel.of(program, p, card.architecture)
         return BoundKernel(spec, p, kernel, tuple(arguments.inputs), tuple(arguments.outputs), card)
 
     def needed(p: Parameters) -> int:
@@ -118,8 +145,9 @@ def check_mmas(program: Program, architecture: Architecture) -> None:
         if atom is None:
             raise BuildError(f"sm_{architecture.capability} has no MMA for {mma.rhs.dtype}")
         columns = mma.rhs.T.rows
-        if columns > atom.max_columns:
-            raise BuildError(f"an MMA has at most {atom.max_columns} columns, not {columns}")
+        most = MMA_MAX_COLUMNS if architecture.is_portable else atom.max_columns
+        if columns > most:
+            raise BuildError(f"an MMA has at most {most} columns, not {columns}")
         # A window is contiguous along its rows, unless it is transposed.
         lhs_is_k_major = not (isinstance(mma.lhs, Window) and mma.lhs.transposed)
         if atom.needs_k_major and not (lhs_is_k_major and mma.rhs.transposed):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from xla_ws.emitters.hopper import registers
+from xla_ws.emitters import registers
 from xla_ws.emitters.kernel import Kernel
 from xla_ws.targets.mma import WARPGROUP, WARPGROUP_THREADS
 from xla_ws.utils.integers import ceil_div
@@ -21,9 +21,12 @@ class LaunchConfig:
         """Computed without compiling. The shared memory is an upper bound."""
         # Registers are traded a warpgroup at a time, so a lone producer warp brings three more.
         warpgroups = sum(p.copies * ceil_div(p.warps, WARPGROUP) for p in kernel.partitions)
+        share = (
+            registers.without_trading if kernel.architecture.is_portable else registers.at_launch
+        )
         return cls(
             grid=kernel.program.grid,
             threads=warpgroups * WARPGROUP_THREADS,
             shared_memory=kernel.shared_memory,
-            registers=registers.at_launch(warpgroups * kernel.program.ctas_per_sm),
+            registers=share(warpgroups * kernel.program.ctas_per_sm),
         )

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from xla_ws.emitters import kernel
-from xla_ws.emitters.hopper import registers
+from xla_ws.emitters import kernel, registers
 from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import BlockLevelParameters, StoredParameters
@@ -122,9 +121,13 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
         """The bytes of spill stores up to which a kernel is not compiled `with_fewer_registers`."""
         return 0
 
+    def most_ctas(self, spec: Spec, card: Card) -> int:
+        """How many CTAs share the tiles of a persistent kernel."""
+        return card.sms
+
     def bind(self, spec: Spec, p: Parameters, card: Card) -> BoundKernel:
         """The kernel after all passes, with `p` cut down to fit. Equal fusions share one."""
-        return kernel.bind(self.emit, spec, p, card)
+        return kernel.bind(self.emit, spec, p, card, self.most_ctas(spec, card))
 
 
 type Family = KernelFamily[Any, Any]

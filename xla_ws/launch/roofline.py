@@ -41,6 +41,10 @@ _CACHED_INSTRUCTIONS = 1536
 """The 32 KiB that the cache holds, less a main loop and a producer."""
 _SHARED_READ = 0.56
 """Cycles for an MMA to read a row of an operand, over those to multiply by a column."""
+_SHARED_BYTES = 128
+"""What shared memory gives an SM's threads in a cycle."""
+_MMA_SYNC_STALLS = 1.1
+"""What the barriers and the copies' instructions add to a loop of `mma.sync`."""
 
 
 def overlapped(a: float, b: float) -> float:
@@ -67,8 +71,17 @@ def copy_time(copy: Copy, card: Card) -> float:
 
 def mma_cycles(multiplications: int, p: BlockLevelParameters, card: Card) -> float:
     """An MMA of few columns waits for its left operand to come from shared memory."""
+    if card.architecture.is_portable:
+        return multiplications * _mma_sync_cycles(p, card)
     reading = _SHARED_READ * (MMA_ROWS + p.tile_n) / p.tile_n / DEFAULT_CARD.fmas
     return multiplications * max(reading, 1 / card.fmas)
+
+
+def _mma_sync_cycles(p: BlockLevelParameters, card: Card) -> float:
+    """For one multiplication. Each warp loads its own rows, and all of the right operand."""
+    rows = p.tile_m / (p.consumers * p.warps)
+    loading = (1 / rows + 1 / p.tile_n) * OPERAND_BYTES / _SHARED_BYTES
+    return overlapped(loading, 1 / card.own_fmas) * _MMA_SYNC_STALLS
 
 
 def fetch_time(instructions_per_element: int, p: BlockLevelParameters) -> float:

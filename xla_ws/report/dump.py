@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from xla_ws.emitters.passes.driver import after_each_pass
 from xla_ws.emitters.passes.printer import print_block
 from xla_ws.errors import InputError
 from xla_ws.fusion.describe import describe
@@ -72,7 +71,7 @@ def _new_folder(parent: Path, name: str) -> Path:
 def _stages(fused: Fused) -> dict[str, str]:
     """The text of one kernel at each stage, in order."""
     spec, kernel = fused.bound.spec, fused.bound.kernel
-    passes = after_each_pass(kernel.program, fused.bound.parameters)
+    passes = kernel.after_each_pass(fused.bound.parameters)
     stages = {
         "expression.txt": "\n".join((*describe(spec), "", listing(spec.expression))),
         "tile_program.txt": print_block(kernel.program.body),

@@ -33,9 +33,9 @@ class Pointer:
         self.memory[offset[mask]] = np.broadcast_to(values(value), mask.shape)[mask]
         self.written[offset[mask]] = True
 
-    def add(self, value: int, sem: str) -> Tensor:
-        found = self.load()
-        self.store(Tensor(values(found) + value))
+    def add(self, value: Tensor | int, mask: Any = True, *, sem: str) -> Tensor:
+        found = self.load(mask)
+        self.store(Tensor(values(found) + values(value)), mask)
         return found
 
     def compare_and_swap(self, expected: Tensor, value: Tensor, sem: str) -> Tensor:

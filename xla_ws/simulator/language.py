@@ -13,6 +13,7 @@ from xla_ws import dtypes
 from xla_ws.simulator import registers
 from xla_ws.simulator.global_memory import Pointer
 from xla_ws.simulator.machine import Machine, Waiting
+from xla_ws.simulator.portable import PortableMachine
 from xla_ws.simulator.registers import Tensor, Type, lifted, values
 from xla_ws.simulator.shared_memory import Mbarrier, Ring, Slot, View
 
@@ -36,9 +37,10 @@ def namespace(machine: Machine) -> dict[str, Any]:
     def allocate_barriers(count: int, name: str) -> Ring[Mbarrier]:
         return Ring(name, [Mbarrier(f"{name}[{i}]") for i in range(count)])
 
-    return {
+    names = {
         "gl": SimpleNamespace(
             **_PURE,
+            barrier=machine.barrier,
             allocate_shared_memory=allocate,
             inline_asm=machine.inline_asm,
             program_id=lambda axis: machine.cta if axis == 0 else 0,
@@ -70,6 +72,15 @@ def namespace(machine: Machine) -> dict[str, Any]:
         "libdevice": registers.Libdevice(),
         "tl": SimpleNamespace(PropagateNan=SimpleNamespace(ALL=True)),
     }
+    if isinstance(machine, PortableMachine):
+        del names["hopper"], names["mbarrier"], names["tma"]
+        names["ampere"] = SimpleNamespace(mma_v2=machine.warp_mma)
+        names["async_copy"] = SimpleNamespace(
+            async_load=machine.gather,
+            commit_group=machine.commit_group,
+            wait_group=machine.wait_group,
+        )
+    return names
 
 
 def _layout(*_: Any) -> None:
@@ -111,7 +122,6 @@ _PURE: dict[str, Any] = {
     "where": lifted(_where),
     "atomic_add": Pointer.add,
     "atomic_cas": Pointer.compare_and_swap,
-    "barrier": lambda: None,  # A partition's warps run as one.
     "CachePolicy": dict,
     "max": lambda x, axis=None, keep_dims=False: Tensor(values(x).max(axis, keepdims=keep_dims)),
     "arange": lambda start, stop, layout: Tensor(np.arange(start, stop, dtype=np.int32)),

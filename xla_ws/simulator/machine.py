@@ -134,6 +134,9 @@ class Machine:
             self.arrive(barrier, pred=pred)
         return None
 
+    def barrier(self) -> None:
+        """A partition's warps run as one."""
+
     def fence(self) -> None:
         while self._current.unfenced:
             access = self._current.unfenced.pop()

@@ -2,8 +2,8 @@
 
 import ast
 import functools
-from collections.abc import Sequence
-from types import CodeType
+from collections.abc import Iterator, Sequence
+from types import CodeType, GeneratorType
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from xla_ws.simulator.faults import UnwrittenOutput
 from xla_ws.simulator.global_memory import BoxDescriptor, Descriptor, Pointer, RaggedDescriptor
 from xla_ws.simulator.language import namespace
 from xla_ws.simulator.machine import Machine
+from xla_ws.simulator.portable import PortableMachine
+
+_EFFECTS = "_effects"
 
 
 def simulate(
@@ -26,8 +29,9 @@ def simulate(
     """Fills `outputs`. Arrays are contiguous, of any type. `source` replaces the kernel's own."""
     pairs = zip(subject.signature, (*inputs, *outputs), strict=True)
     arguments = [_argument(parameter, array) for parameter, array in pairs]
-    machine = Machine(seed, subject.partitions[0].warps, subject.program.grid)
-    names = namespace(machine)
+    machine_type = PortableMachine if subject.architecture.is_portable else Machine
+    machine = machine_type(seed, subject.partitions[0].warps, subject.program.grid)
+    names = {**namespace(machine), _EFFECTS: _effects}
     exec(_compiled(source or subject.source), names)
     with np.errstate(all="ignore"):
         for cta in range(subject.program.grid):
@@ -35,18 +39,21 @@ def simulate(
     if subject.program.is_conditional:
         return
     for parameter, output in list(zip(subject.signature, arguments, strict=True))[len(inputs) :]:
-        if not _may_have_gaps(parameter) and not output.written.all():
-            first = np.argwhere(~output.written)[0].tolist()
+        written = output.written
+        if isinstance(parameter, terms.Tensor):
+            written = np.lib.stride_tricks.as_strided(written, parameter.shape, parameter.strides)
+        if not _may_have_gaps(parameter) and not written.all():
+            first = np.argwhere(~written)[0].tolist()
             raise UnwrittenOutput(f"nothing writes {output.name} at {first}")
 
 
-def _may_have_gaps(output: kernel.Descriptor | terms.Pointer) -> bool:
-    return output.array.has_gaps if isinstance(output, kernel.Descriptor) else output.is_workspace
+def _may_have_gaps(output: kernel.Argument) -> bool:
+    if isinstance(output, terms.Pointer):
+        return output.is_workspace
+    return output.array.has_gaps if isinstance(output, kernel.Descriptor) else output.has_gaps
 
 
-def _argument(
-    parameter: kernel.Descriptor | terms.Pointer, array: np.ndarray
-) -> Descriptor | Pointer:
+def _argument(parameter: kernel.Argument, array: np.ndarray) -> Descriptor | Pointer:
     if isinstance(parameter, kernel.Descriptor):
         tensor = parameter.array
         memory = array.reshape(-1).view(tensor.dtype)
@@ -57,6 +64,14 @@ def _argument(
         return Descriptor(tensor.name, memory, tensor.shape, tensor.strides)
     memory = array.reshape(-1).view(parameter.dtype)
     return Pointer(parameter.name, memory, written=np.zeros(memory.shape, bool))
+
+
+def _effects(result: object) -> Iterator[object]:
+    """What a call has given. A helper that has effects of its own is a coroutine too."""
+    if isinstance(result, GeneratorType):
+        yield from result
+    else:
+        yield result
 
 
 @functools.lru_cache(maxsize=64)
@@ -73,7 +88,7 @@ class _AsCoroutines(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> ast.Expr:
         if isinstance(node.value, ast.Call):
-            node.value = ast.Yield(node.value)
+            node.value = ast.YieldFrom(ast.Call(ast.Name(_EFFECTS, ast.Load()), [node.value], []))
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.Assign:

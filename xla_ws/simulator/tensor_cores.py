@@ -4,7 +4,7 @@ import numpy as np
 
 from xla_ws import dtypes
 from xla_ws.simulator.faults import SimulationError
-from xla_ws.targets.cards import HOPPER
+from xla_ws.targets.architectures import HOPPER
 
 _FP8_SUM_MASK = np.uint32(0xFFFFFFFF << 10 & 0xFFFFFFFF)
 """It keeps 14 of the 24 significant bits of an f32."""

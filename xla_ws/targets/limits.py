@@ -1,4 +1,4 @@
-"""What one Hopper kernel can hold. The matchers cut a program into kernels within these limits."""
+"""What one kernel can hold. The matchers cut a program into kernels within these limits."""
 
 from xla_ws.dtypes import BF16
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
@@ -26,6 +26,8 @@ ALIGNED_HALVES = ALIGNMENT // BF16.itemsize
 CACHE_LINE_HALVES = CACHE_LINE // BF16.itemsize
 
 MAX_TMA_RANK = 5
+RAGGED_EXTRA_RANK = 2
+"""The dimensions that a descriptor needs beyond its array's, for rows that end anywhere."""
 LEAST_ASYNC_COPY = 4
 """The fewest bytes that a thread can copy with `cp.async`."""
 

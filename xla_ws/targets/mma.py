@@ -1,8 +1,10 @@
 """The tensor cores' MMA instructions. An instruction is a row, and an architecture lists rows."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xla_ws.dtypes import BF16, E4M3, E5M2, F16, F32, I8, I32, DType
+from xla_ws.errors import BuildError
 
 WARP = 32
 """Threads in a warp."""
@@ -47,3 +49,31 @@ WGMMA = (
     MmaAtom(I8, MMA_ROWS, MMA_MAX_COLUMNS, 32, True, "IGMMA.{shape}.S8.S8", accumulator_type=I32),
 )
 """Hopper's dense warpgroup MMAs. No emitter uses TF32, but the hazard check can follow it."""
+
+MMA_SYNC = (
+    MmaAtom(BF16, 16, 8, 16, False, "HMMA.{shape}.F32.BF16"),
+    MmaAtom(F16, 16, 8, 16, False, "HMMA.{shape}.F32"),
+    MmaAtom(I8, 16, 8, 32, True, "IMMA.{shape}.S8.S8", accumulator_type=I32),
+)
+"""The MMAs of one warp, on operands in registers."""
+MMA_SYNC_IN_FP8 = (
+    MmaAtom(E4M3, 16, 8, 32, True, "QMMA.{shape}.F32.E4M3.E4M3"),
+    MmaAtom(E4M3, 16, 8, 32, True, "QMMA.{shape}.F32.E4M3.E5M2", E5M2),
+    MmaAtom(E5M2, 16, 8, 32, True, "QMMA.{shape}.F32.E5M2.E4M3", E4M3),
+    MmaAtom(E5M2, 16, 8, 32, True, "QMMA.{shape}.F32.E5M2.E5M2"),
+)
+
+
+def find_atom(
+    atoms: Iterable[MmaAtom], operand_type: DType, rhs_type: DType | None = None
+) -> MmaAtom | None:
+    types = operand_type, operand_type if rhs_type is None else rhs_type
+    return next((atom for atom in atoms if atom.operand_types == types), None)
+
+
+def atom_for(operand_type: DType, rhs_type: DType | None = None) -> MmaAtom:
+    """The MMA of a tile program. It is a warpgroup's, which any card can make of its warps'."""
+    atom = find_atom(WGMMA, operand_type, rhs_type)
+    if atom is None:
+        raise BuildError(f"no MMA takes operands in {operand_type}")
+    return atom

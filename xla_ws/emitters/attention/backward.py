@@ -21,8 +21,8 @@ from xla_ws.emitters.attention.kv_loop import COLUMN, PREVIOUS_COLUMN, KvLoop, O
 from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.attention.row_records import RowRecords
 from xla_ws.emitters.attention.tiling import AttentionTiling, along_features
-from xla_ws.emitters.hopper.register_tiles import as_operand, column_of, row_sum
 from xla_ws.emitters.ir.program import Block, Let, Mma, MmaWait, Program, Statement, wait_for
+from xla_ws.emitters.ir.register_tiles import as_operand, column_of, row_sum
 from xla_ws.emitters.ir.terms import Fragment, Value, Var, Window, Zeros, all_of
 from xla_ws.emitters.parts import split_operands
 from xla_ws.emitters.parts.arguments import Arguments

@@ -16,7 +16,6 @@ from xla_ws.emitters.attention.gradient_stores import GradientStores
 from xla_ws.emitters.attention.kv_loop import PREVIOUS_COLUMN, KvLoop
 from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.attention.tiling import along_features
-from xla_ws.emitters.hopper.mma import atom_for
 from xla_ws.emitters.ir.program import Block, Let, Mma, Write, wait_for
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Var, Window, Zeros
 from xla_ws.emitters.parts import split_operands
@@ -27,6 +26,7 @@ from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.limits import WIDEST_PAIRED_ACCUMULATOR
+from xla_ws.targets.mma import atom_for
 from xla_ws.utils.integers import ceil_div, round_up
 
 

@@ -26,7 +26,8 @@ from xla_ws.emitters.attention.merge import Merge
 from xla_ws.emitters.attention.parameters import ForwardParameters
 from xla_ws.emitters.attention.row_records import RowRecords
 from xla_ws.emitters.attention.tiling import AttentionTiling, along_features, in_pieces, padded
-from xla_ws.emitters.hopper.register_tiles import (
+from xla_ws.emitters.ir.program import Block, If, Let, Loop, Mma, MmaWait, Program
+from xla_ws.emitters.ir.register_tiles import (
     as_operand,
     converted,
     relabelled,
@@ -34,7 +35,6 @@ from xla_ws.emitters.hopper.register_tiles import (
     split_columns,
     subtile_of,
 )
-from xla_ws.emitters.ir.program import Block, If, Let, Loop, Mma, MmaWait, Program
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Read, Value, Var, Window, Zeros, all_of, call
 from xla_ws.emitters.parts import placement, pointwise, split_operands
 from xla_ws.emitters.parts.arguments import SCALES, Arguments

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from xla_ws.dtypes import F32
 from xla_ws.emitters.attention.kv_loop import KvLoop
-from xla_ws.emitters.hopper.register_tiles import split_columns, subtile_of
 from xla_ws.emitters.ir.program import Block, Let, Loop, Store
+from xla_ws.emitters.ir.register_tiles import split_columns, subtile_of
 from xla_ws.emitters.ir.terms import Fragment, Tensor, Value, Var, call
 from xla_ws.emitters.parts import placement, pointwise
 from xla_ws.emitters.parts.addressing import Positions, linearize, tma_coordinates

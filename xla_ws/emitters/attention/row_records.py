@@ -9,8 +9,8 @@ import dataclasses
 
 from xla_ws.dtypes import F32
 from xla_ws.emitters.attention.kv_loop import KvLoop
-from xla_ws.emitters.hopper.register_tiles import converted, row_sum
 from xla_ws.emitters.ir.program import Block, Let
+from xla_ws.emitters.ir.register_tiles import converted, row_sum
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, call
 from xla_ws.emitters.parts.addressing import linearize
 from xla_ws.emitters.parts.epilogue import put_rows

@@ -4,8 +4,8 @@ No subtile can be stored until that is known. So a first pass over the subtiles 
 keeps them in the accumulator's place, and finds their maximum.
 """
 
-from xla_ws.emitters.hopper.register_tiles import row_maximum
 from xla_ws.emitters.ir.program import Block, Let, Loop
+from xla_ws.emitters.ir.register_tiles import row_maximum
 from xla_ws.emitters.ir.terms import Value, Var, Zeros, call
 from xla_ws.emitters.parts.evaluator import SUBTILE, Evaluator
 from xla_ws.emitters.parts.reductions import MINUS_INFINITY

@@ -12,9 +12,11 @@ more dimensions bring the address back, as it wraps around at 2**64:
 Triton's `tools/ragged_tma.py` describes this method.
 """
 
-from xla_ws.emitters.ir.terms import Tensor, Value
+import dataclasses
 
-EXTRA_RANK = 2
+from xla_ws.emitters.ir.program import Block, Copy, Statement, Store, expand
+from xla_ws.emitters.ir.terms import Tensor
+
 _ROWS = 2**30
 _UNBOUNDED = 0x7FFF0000
 
@@ -31,6 +33,15 @@ def described(tensor: Tensor) -> Tensor:
     )
 
 
-def coordinates(at: tuple[Value, ...], end: Value) -> tuple[Value, ...]:
-    *outer, row, column = at
-    return _ROWS, end, *outer, _ROWS - end + row, column
+def with_coordinates(body: Block) -> Block:
+    """Gives each box of a ragged tensor the coordinates that its descriptor takes."""
+
+    def placed(s: Statement) -> Block:
+        if not (
+            isinstance(s, Copy | Store) and isinstance(s.tensor, Tensor) and s.tensor.is_ragged
+        ):
+            return (s,)
+        end, *outer, row, column = s.at
+        return (dataclasses.replace(s, at=(_ROWS, end, *outer, _ROWS - end + row, column)),)
+
+    return expand(body, placed)

@@ -124,6 +124,11 @@ class Effect(Statement):
 
 
 @dataclass(frozen=True)
+class Fence(Statement):
+    """Orders the threads' loads and stores of shared memory with those of asynchronous units."""
+
+
+@dataclass(frozen=True)
 class Mma(Statement):
     """Starts `target = lhs @ rhs + addend`. Unless it accumulates, `addend` is only a layout."""
 

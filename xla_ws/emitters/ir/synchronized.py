@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from xla_ws.emitters.ir.program import Block, Statement, find
-from xla_ws.emitters.ir.terms import Buffer, Pointer, Rows, Tensor, Value, Var, Window
+from xla_ws.emitters.ir.program import Block, Copy, Statement, find
+from xla_ws.emitters.ir.terms import Buffer, Fragment, Pointer, Rows, Tensor, Value, Var, Window
 
 CONSUMER_INDEX = Var("CONSUMER")
 """Which of the consumers this is. It is a compile-time constant."""
@@ -92,8 +92,48 @@ class CopyOutWait(Statement):
 
 
 @dataclass(frozen=True)
-class Fence(Statement):
-    """Orders this partition's loads and stores of shared memory with TMA's and the MMAs'."""
+class Prefetch(Statement):
+    """A copy for a later iteration, which a ring's own wait covers."""
+
+    copy: Copy
+
+
+@dataclass(frozen=True)
+class TileIn(Statement):
+    """Each of the CTA's threads starts its share of a tile's copy, with `cp.async`."""
+
+    source: tuple[Value, ...]
+    """The leading arguments of `copy_tile`, in the portable prelude."""
+    window: Window
+
+
+@dataclass(frozen=True)
+class CommitCopies(Statement):
+    """Closes a group of the copies that each thread has started. It may be empty."""
+
+
+@dataclass(frozen=True)
+class WaitForCopies(Statement):
+    """Each thread waits until at most `pending` of its own groups are in flight."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class SyncThreads(Statement):
+    """All the CTA's threads meet, and each then sees what the others have written."""
+
+
+@dataclass(frozen=True)
+class WarpMma(Statement):
+    """`target = lhs @ rhs + addend` with `mma.sync`, which is done by the next statement."""
+
+    target: Var
+    lhs: Window | Var
+    rhs: Window
+    addend: Value
+    fragment: Fragment
+    """The layout of one instruction's result, from which those of the operands follow."""
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,8 @@ class Fragment(Term):
     row_threads: int = ROW_THREADS
     depth: int = 16
     """That of the MMA instruction whose result it is. It moves no value to another thread."""
+    mma_version: int = 3
+    """Triton's number for that instruction: 3 for `wgmma`, and 2 for `mma.sync`."""
 
     @classmethod
     def by_rows(cls, rows: int, columns: int, longest: int = 8) -> "Fragment":
@@ -128,14 +130,14 @@ class Pointer(Term):
 
 @dataclass(frozen=True)
 class Tensor(Term):
-    """A kernel argument that TMA moves, in boxes of its last two dimensions."""
+    """A kernel argument that is copied in boxes of its last two dimensions, as TMA does it."""
 
     name: str
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     is_ragged: bool = False
-    """Whether each box says where its rows end. See `hopper/ragged_tma.py`."""
+    """Whether each box says where its rows end, in a first coordinate before the others."""
     has_gaps: bool = False
     """Whether it is an output of which the kernel leaves some for XLA to fill in."""
     box: tuple[int, ...] = ()

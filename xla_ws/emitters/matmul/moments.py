@@ -7,8 +7,8 @@ tile's moments to the mean of the whole.
 
 from typing import NamedTuple
 
-from xla_ws.emitters.hopper.register_tiles import column_of, row_sum
 from xla_ws.emitters.ir.program import Block, Let
+from xla_ws.emitters.ir.register_tiles import column_of, row_sum
 from xla_ws.emitters.ir.terms import Value, Var, call
 from xla_ws.emitters.parts.evaluator import Evaluator
 from xla_ws.fusion.ir.indexing import Axis, extent

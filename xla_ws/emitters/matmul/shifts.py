@@ -16,8 +16,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from xla_ws import dtypes
-from xla_ws.emitters.hopper.register_tiles import relabelled
 from xla_ws.emitters.ir.program import Block, Let, Loop
+from xla_ws.emitters.ir.register_tiles import relabelled
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, call
 from xla_ws.emitters.matmul import main_loop, promotion
 from xla_ws.emitters.matmul.parameters import MatmulParameters

@@ -19,8 +19,8 @@ import operator
 from collections.abc import Sequence
 
 from xla_ws.dtypes import F32, I32
-from xla_ws.emitters.hopper.register_tiles import every_other, split_columns, subtile_of
 from xla_ws.emitters.ir.program import Block, If, Let, Loop, MmaWait, Program, Put, substitute
+from xla_ws.emitters.ir.register_tiles import every_other, split_columns, subtile_of
 from xla_ws.emitters.ir.terms import Arange, Fragment, Value, Var, Zeros, call
 from xla_ws.emitters.matmul import main_loop, packed, promotion, tiling
 from xla_ws.emitters.matmul.main_loop import K

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from xla_ws import dtypes
 from xla_ws.dtypes import DType
-from xla_ws.emitters.hopper.mma import atom_for
 from xla_ws.emitters.matmul import patch_sides, patches
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.parts import placement
@@ -15,7 +14,7 @@ from xla_ws.fusion.ir.instructions import Dot, Groups, Id, Load
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Result
 from xla_ws.targets.cards import ALIGNMENT
-from xla_ws.targets.mma import MmaAtom
+from xla_ws.targets.mma import MmaAtom, atom_for
 from xla_ws.utils.integers import ceil_div
 
 _PAIR = Axis("pair", 1, 2)

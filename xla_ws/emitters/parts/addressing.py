@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from xla_ws.emitters.hopper import ragged_tma
 from xla_ws.emitters.ir.terms import Value, call
 from xla_ws.emitters.parts.placement import Placement
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, row_major, runs
@@ -46,7 +45,7 @@ def tma_coordinates(
     if not placed.is_ragged:
         return at
     assert end is not None
-    return ragged_tma.coordinates(at, end + placed.dimensions[-2].start)
+    return end + placed.dimensions[-2].start, *at
 
 
 def _along(position: Value, axes: Axes, run: Axes) -> Value:

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from xla_ws import dtypes
-from xla_ws.emitters.hopper.register_tiles import row_maximum
 from xla_ws.emitters.ir.program import Copy, If, Let, Statement
+from xla_ws.emitters.ir.register_tiles import row_maximum
 from xla_ws.emitters.ir.terms import (
     Arange,
     Buffer,

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from xla_ws.dtypes import DType
-from xla_ws.emitters.hopper import ragged_tma
 from xla_ws.fusion.ir.indexing import Axes, Index, extent, runs
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.targets.cards import ALIGNMENT, CACHE_LINE
-from xla_ws.targets.limits import LEAST_ASYNC_COPY, MAX_TMA_RANK
+from xla_ws.targets.limits import LEAST_ASYNC_COPY, MAX_TMA_RANK, RAGGED_EXTRA_RANK
 from xla_ws.targets.mma import MMA_ROWS
 from xla_ws.utils.integers import round_up
 
@@ -150,7 +149,7 @@ def with_ragged_rows(
     placed: Placement, index: Index, dtype: DType, rows: Axes, columns: Axes
 ) -> Placement:
     """A group starts at any row, so the rows cannot be the contiguous side, even in a copy."""
-    if placed.transposed or len(placed.dimensions) + ragged_tma.EXTRA_RANK > MAX_TMA_RANK:
+    if placed.transposed or len(placed.dimensions) + RAGGED_EXTRA_RANK > MAX_TMA_RANK:
         unit = ALIGNMENT // dtype.itemsize
         dimensions = _row_major(_others(index, rows, columns), rows, columns, unit)
         placed = Placement(dimensions, transposed=False, packed=True)

@@ -1,7 +1,7 @@
 """Statements that keep a running maximum or sum for each row, as subtiles of columns go by."""
 
-from xla_ws.emitters.hopper.register_tiles import column_of, row_maximum, row_sum
 from xla_ws.emitters.ir.program import Block, Let
+from xla_ws.emitters.ir.register_tiles import column_of, row_maximum, row_sum
 from xla_ws.emitters.ir.terms import Arange, Value, Var, call
 from xla_ws.emitters.parts.evaluator import Evaluator
 from xla_ws.fusion.ir import one_hots

@@ -10,8 +10,8 @@ multiplied by a correction. For the blocks [1, 2] and [4]:
 import math
 from dataclasses import dataclass
 
-from xla_ws.emitters.hopper.register_tiles import column_of, converted, row_maximum
 from xla_ws.emitters.ir.program import Block, Let
+from xla_ws.emitters.ir.register_tiles import column_of, converted, row_maximum
 from xla_ws.emitters.ir.terms import Fragment, Value, Var, call
 from xla_ws.emitters.parts.evaluator import Evaluator
 from xla_ws.emitters.parts.reductions import MINUS_INFINITY, RowReductions

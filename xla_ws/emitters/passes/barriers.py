@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from xla_ws.emitters.ir.program import (
     Block,
     Copy,
+    Fence,
     If,
     Let,
     Loop,
@@ -34,7 +35,6 @@ from xla_ws.emitters.ir.synchronized import (
     ArriveAfterGathers,
     CopyIn,
     Expect,
-    Fence,
     GatherIn,
     Wait,
 )

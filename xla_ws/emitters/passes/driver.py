@@ -1,5 +1,6 @@
-"""The passes, in order."""
+"""The passes of Hopper's lowering, in order."""
 
+from xla_ws.emitters.hopper import ragged_tma
 from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.ir.synchronized import Partition
 from xla_ws.emitters.parameters import BlockLevelParameters
@@ -11,7 +12,7 @@ from xla_ws.emitters.passes.roles import assign_roles
 from xla_ws.emitters.passes.shared_memory import stage_stores
 
 
-def specialize(program: Program, p: BlockLevelParameters) -> tuple[Partition, ...]:
+def lower(program: Program, p: BlockLevelParameters) -> tuple[Partition, ...]:
     """Turns a program for one thread of control into partitions that meet at barriers."""
     *_, body = after_each_pass(program, p).values()
     return tuple(map(stage_stores, partition(body, p)))
@@ -20,7 +21,7 @@ def specialize(program: Program, p: BlockLevelParameters) -> tuple[Partition, ..
 def after_each_pass(program: Program, p: BlockLevelParameters) -> dict[str, Block]:
     """The program's body after each of the passes that come before it is partitioned."""
     bodies = {}
-    body = bodies["roles"] = assign_roles(program.body)
+    body = bodies["roles"] = assign_roles(ragged_tma.with_coordinates(program.body))
     body = bodies["barriers"] = insert_barriers(body, p)
     if not p.warp_specialize:
         body = bodies["prefetch"] = prefetch(body)

@@ -2,11 +2,6 @@
 
 import dataclasses
 
-from xla_ws.emitters.hopper.registers import (
-    GATHERING_REGISTERS,
-    PRODUCER_REGISTERS,
-    consumer_registers,
-)
 from xla_ws.emitters.ir.program import (
     Block,
     If,
@@ -28,6 +23,11 @@ from xla_ws.emitters.ir.program import (
 from xla_ws.emitters.ir.synchronized import CONSUMER_INDEX, GatherIn, Partition
 from xla_ws.emitters.ir.terms import Arange, Fragment, Read, Var, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.registers import (
+    GATHERING_REGISTERS,
+    PRODUCER_REGISTERS,
+    consumer_registers,
+)
 from xla_ws.errors import BuildError
 from xla_ws.targets.mma import WARPGROUP
 

@@ -20,10 +20,12 @@ _IMPORTS = {
     "gl": "from triton.experimental.gluon import language as gl",
     "hopper": "from triton.experimental.gluon.language.nvidia import hopper",
     "tma": "from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma",
+    "ampere": "from triton.experimental.gluon.language.nvidia import ampere",
     "async_copy": "from triton.experimental.gluon.language.nvidia.ampere import async_copy",
     "libdevice": "from triton.language.extra import libdevice",
 }
 _EVICT_FIRST = "gl.CachePolicy(eviction_policy='evict_first')"
+_PRELUDES = "xla_ws.emitters", "xla_ws.emitters.portable"
 _INDENT = "    "
 _WIDEST_IN_8_BITS = 128
 """Triton has no instruction of 256 columns for int8, and issues two of these."""
@@ -80,8 +82,8 @@ def _helpers(names: set[str]) -> tuple[list[str], set[str]]:
 
 @functools.cache
 def _prelude() -> dict[str, str]:
-    """The source of each function in the prelude, by its name."""
-    text = resources.files("xla_ws.emitters.hopper").joinpath("prelude.py").read_text()
+    """The source of each function in the preludes, by its name."""
+    text = "".join((resources.files(x) / "prelude.py").read_text() for x in _PRELUDES)
     lines = text.splitlines()
     functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
     return {
@@ -114,7 +116,7 @@ def _allocations(bodies: tuple[Block, ...], warps: int) -> Iterator[str]:
             layout = f"gl.BlockedLayout([1, 2], [2, 16], [{warps}, 1], [1, 0])"
             value = f"{list(buffer.shape)}, {buffer.fill}, {gluon_name(buffer.dtype)}, {layout}"
             yield f"{buffer.name}.index(0).store(gl.full({value}))"
-            yield _statement(synchronized.Fence())
+            yield _statement(program.Fence())
     for barrier in find(Barrier, bodies):
         yield f"{barrier.name} = mbarrier.allocate_mbarrier({barrier.slots})"
         yield f"for slot in gl.static_range({barrier.slots}):"
@@ -162,6 +164,8 @@ def _layout(f: Fragment, warps: int) -> str:
         lanes, row_warps = min(f.row_threads, WARP), max(f.row_threads // WARP, 1)
         threads, by_warp = [WARP // lanes, lanes], [warps // row_warps, row_warps]
         return f"gl.BlockedLayout([1, {f.vector}], {threads}, {by_warp}, [1, 0])"
+    if f.mma_version == 2:
+        return f"gl.NVMMADistributedLayout([2, 0], [{warps}, 1], [16, 8])"
     columns = f.columns if f.depth == Fragment.depth else min(f.columns, _WIDEST_IN_8_BITS)
     return f"gl.NVMMADistributedLayout([3, 0], [{warps}, 1], [16, {columns}, {f.depth}])"
 
@@ -241,7 +245,25 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
             return f"tma.async_{verb}({s.tensor.name}, [{_terms(s.at)}], {_term(s.window)})"
         case synchronized.CopyOutWait():
             return f"tma.store_wait({s.pending})"
-        case synchronized.Fence():
+        case synchronized.Prefetch():
+            return _statement(s.copy)
+        case synchronized.TileIn():
+            return f"copy_tile({_terms([*s.source, s.window])})"
+        case synchronized.CommitCopies():
+            return "async_copy.commit_group()"
+        case synchronized.WaitForCopies():
+            return f"async_copy.wait_group({s.pending})"
+        case synchronized.SyncThreads():
+            return "gl.barrier()"
+        case synchronized.WarpMma():
+            lhs, rhs = (
+                f"operand({_term(x)}, {side}, {_term(s.fragment)})"
+                if isinstance(x, Window)
+                else _term(x)
+                for side, x in enumerate((s.lhs, s.rhs))
+            )
+            return f"{s.target.name} = ampere.mma_v2({lhs}, {rhs}, {_term(s.addend)})"
+        case program.Fence():
             return "hopper.fence_async_shared()"
     raise TypeError(f"{s} is not a statement")
 
@@ -264,6 +286,8 @@ def _term(t: Value) -> str:
             return f"({t.template.format(*map(_term, t.args))})"
         case Fragment() if t.repeats > 1:
             return f"{_term(t.whole)}_thinned_to_{t.rows}x{t.columns}x{t.repeats}"
+        case Fragment(mma_version=2):
+            return "layout"
         case Fragment(depth=depth) if depth != Fragment.depth:
             return f"layout_{t.columns}x{depth}"
         case Fragment():

@@ -5,13 +5,22 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from xla_ws.dtypes import DType
-from xla_ws.emitters.ir.program import Block, Effect, Let, Statement, Store, Write, expand, find
+from xla_ws.emitters.ir.program import (
+    Block,
+    Effect,
+    Fence,
+    Let,
+    Statement,
+    Store,
+    Write,
+    expand,
+    find,
+)
 from xla_ws.emitters.ir.synchronized import (
     CONSUMER_INDEX,
     Barrier,
     CopyOut,
     CopyOutWait,
-    Fence,
     Partition,
 )
 from xla_ws.emitters.ir.terms import Buffer, Call, Var, Window

@@ -9,8 +9,8 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from xla_ws.emitters.ir.program import Block, Effect, Loop, Write
-from xla_ws.emitters.ir.terms import Buffer, Value, Var, Window, call
+from xla_ws.emitters.ir.program import Block, Fence, Loop, Write
+from xla_ws.emitters.ir.terms import Buffer, Value, Var, Window
 from xla_ws.emitters.parts import fixup, prologue, split_operands
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.prologue import PrologueEvaluator, SourceTile
@@ -28,7 +28,6 @@ from xla_ws.targets.limits import RESIDENT_ACTIVATIONS
 from xla_ws.utils.integers import ceil_div
 
 _BATCH = Var("batch")
-_FENCE = Effect(call("hopper.fence_async_shared()"))
 
 
 def are_copied(spec: SkinnySpec, depth: Depth) -> bool:
@@ -111,7 +110,7 @@ class Activations:
                 fetches += prologue.fetched(load, variable, self.arguments, tile, fragment)
             writes += self._written(step, loaded, f"{prefix}{n}_")
         first, stop, note = self.steps.first, self.steps.stop, "The activations of all steps."
-        return Loop(_BATCH, first, stop, count, fetches + writes, note=note), _FENCE, fixup.BARRIER
+        return Loop(_BATCH, first, stop, count, fetches + writes, note=note), Fence(), fixup.BARRIER
 
     def _written(self, step: Value, loaded: Mapping[Load, Value], prefix: str) -> Block:
         x, tile = self.spec.activations, self.steps.tile(self.rows, step)

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xla_ws.dtypes import F32
-from xla_ws.emitters.hopper.register_tiles import as_operand
 from xla_ws.emitters.ir.program import Block, Copy, Let, Loop, Mma, MmaWait, Statement
+from xla_ws.emitters.ir.register_tiles import as_operand
 from xla_ws.emitters.ir.terms import Fragment, Value, Var, Window, Zeros
 from xla_ws.emitters.parts import pairs, split_operands
 from xla_ws.emitters.parts.evaluator import quote

@@ -3,8 +3,8 @@
 The producer fills its ring with weights meanwhile, so memory is not left idle.
 """
 
-from xla_ws.emitters.hopper.register_tiles import column_of, row_maximum, row_sum
 from xla_ws.emitters.ir.program import Block, Let, Loop, Statement
+from xla_ws.emitters.ir.register_tiles import column_of, row_maximum, row_sum
 from xla_ws.emitters.ir.terms import Fragment, Var, call
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.emitters.parts.prologue import PrologueEvaluator

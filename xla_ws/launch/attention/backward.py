@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Collection, Iterator
 
+from xla_ws.emitters import registers
 from xla_ws.emitters.attention import backward
 from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.attention.tiling import padded
-from xla_ws.emitters.hopper import registers
 from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import StoredParameters
@@ -15,7 +15,7 @@ from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch import roofline
-from xla_ws.launch.attention import common, cost, host
+from xla_ws.launch.attention import common, cost, host, portable
 from xla_ws.launch.attention.guards.backward import BackwardGuard
 from xla_ws.launch.attention.key_format import BackwardFormat
 from xla_ws.launch.family import Estimate, KernelFamily, Margin, check_accumulators
@@ -47,6 +47,10 @@ class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
         return _MARGIN_PAST_L2 if spec.size >= _SCORES_PAST_L2 else self.margin
 
     def candidates(self, spec: AttentionBackwardSpec, card: Card) -> Iterator[AttentionParameters]:
+        tiles = self._tiles(spec, card)
+        return map(portable.for_backward, tiles) if card.architecture.is_portable else tiles
+
+    def _tiles(self, spec: AttentionBackwardSpec, card: Card) -> Iterator[AttentionParameters]:
         for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
             tile_m = consumers * MMA_ROWS
             p = AttentionParameters(

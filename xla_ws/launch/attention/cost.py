@@ -65,11 +65,11 @@ def _step_cycles(
     spec: KernelSpec, p: AttentionParameters, card: Card, slots_per_score: int
 ) -> float:
     scores = p.tile_m * p.tile_n
-    if _hides_its_arithmetic(spec, p):
+    if _hides_its_arithmetic(spec, p) and not card.architecture.is_portable:
         return _wide_step_cycles(spec, p, card)
     multiplying = roofline.mma_cycles(scores * _multiplications_per_score(spec), p, card)
     arithmetic = scores * (slots_per_score + _SOFTMAX_SLOTS) / ISSUE_SLOTS
-    if p.warpgroups > 1:
+    if p.warpgroups > 1 or card.architecture.is_portable:  # There, a second CTA has the others.
         computing = roofline.overlapped(multiplying, arithmetic)
     else:  # A lone warpgroup has no other to run under.
         computing = multiplying + arithmetic
@@ -103,7 +103,7 @@ def _wide_step_cycles(spec: KernelSpec, p: AttentionParameters, card: Card) -> f
         if set(tiling.m).isdisjoint(x.over)
     )
     others = _multiplications_per_score(spec) - from_registers
-    cycles = roofline.mma_cycles(scores * others, p, card) + scores * from_registers / card.fmas
+    cycles = roofline.mma_cycles(scores * others, p, card) + scores * from_registers / card.own_fmas
     return max(cycles, _adding_cycles(spec, tiling, p))
 
 

@@ -4,11 +4,11 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Iterator
 
+from xla_ws.emitters import registers
 from xla_ws.emitters.attention import cache, forward
 from xla_ws.emitters.attention.parameters import ForwardParameters
 from xla_ws.emitters.attention.tiling import depth as depth_of
 from xla_ws.emitters.attention.tiling import padded
-from xla_ws.emitters.hopper import registers
 from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import StoredParameters
@@ -20,7 +20,7 @@ from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.spec import Fusion
 from xla_ws.launch import roofline
-from xla_ws.launch.attention import common, cost, host
+from xla_ws.launch.attention import common, cost, host, portable
 from xla_ws.launch.attention.guards.forward import ForwardGuard
 from xla_ws.launch.attention.key_format import ForwardFormat
 from xla_ws.launch.attention.tiling import tiling_of
@@ -41,6 +41,8 @@ _DECODING_RAMP = 0.5e-6
 _DECODING_MARGIN = Margin(0.05, 0.5e-6)
 _MOST_DECODED = 8192
 """The elements of a cache that a warpgroup has the registers to decode at once."""
+_LIGHT_SLOTS = 12
+"""The issue slots of a score with little but a scale and a mask, which needs few registers."""
 _MOST_STAGES = 8
 _BARRIERS = 4096
 _MASKED_INSTRUCTIONS = 54
@@ -75,12 +77,17 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
         )
 
     def candidates(self, spec: AttentionSpec, card: Card) -> Iterator[ForwardParameters]:
+        if card.architecture.is_portable:
+            return portable.forward_tiles(spec, card, _slots_per_score(spec) <= _LIGHT_SLOTS)
+        return self._hopper_tiles(spec, card)
+
+    def _hopper_tiles(self, spec: AttentionSpec, card: Card) -> Iterator[ForwardParameters]:
         """A thread holds the output, a tile of scores, and the last probabilities in 16 bits.
 
         Beside the widest output, there are no registers left for a loop over tiles.
         """
         depth, width = padded(spec.contracted), padded(spec.features)
-        is_light = width <= 128 and _slots_per_score(spec) <= 12
+        is_light = width <= 128 and _slots_per_score(spec) <= _LIGHT_SLOTS
         is_cramped = not is_light or (_splits_probabilities(spec) and width > 64)
         query_columns = depth * spec.dots[0].lhs.parts
         has_room_for_stages = max(depth, width) < _LONG_MMA and not roofline.tile_loads(spec)

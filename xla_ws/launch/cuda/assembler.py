@@ -16,15 +16,14 @@ from pathlib import Path
 from xla_ws.errors import BuildError
 from xla_ws.launch.cuda import cache, fences, hazards, toolkit
 from xla_ws.launch.cuda.toolkit import Tool
-from xla_ws.targets.cards import HOPPER
+from xla_ws.targets.architectures import HOPPER, Architecture
 
-CAPABILITY = HOPPER.capability
-_FLAGS = "-v", f"-arch=sm_{CAPABILITY}a", "-lineinfo", "-suppress-debug-info"
+_FLAGS = "-v", "-lineinfo", "-suppress-debug-info"
 """The line tables would be most of a cubin, and a call takes longer the larger that is."""
 _SCRATCH_FOLDERS = None, "/dev/shm"
 """The usual temporary folder, and one in memory for when that is full."""
 _PTX, _CUBIN = "kernel.ptx", "kernel.cubin"
-_MMA = re.compile(r"mma[._]")
+_ASYNC_MMA = "wgmma."
 _ELF_HEADER = struct.Struct("<32xQ14xHH6x")
 
 
@@ -39,16 +38,17 @@ class Assembly:
     """An instruction that races with an MMA, if ptxas has left one."""
 
 
-def assemble(ptx: str) -> Assembly:
+def assemble(ptx: str, architecture: Architecture = HOPPER) -> Assembly:
     """Raises `BuildError` unless it has a whole cubin and could check it."""
     ptxas, disassemblers = toolkit.ptxas(), list(toolkit.installed("nvdisasm"))
     if ptxas.release == "12.9":
         ptx = fences.after_waits(ptx)
     versions = [tool.version for tool in (ptxas, *disassemblers)]
-    key = cache.digest([ptx, _FLAGS, versions, _checker_source()])
+    flags = *_FLAGS, f"-arch={architecture.name}"
+    key = cache.digest([ptx, flags, versions, _checker_source()])
     if known := cache.read(key, Assembly):
         return known
-    cubin, log, sass = _in_a_scratch_folder(ptx, ptxas, disassemblers)
+    cubin, log, sass = _in_a_scratch_folder(ptx, flags, ptxas, disassemblers)
     assembly = Assembly(
         cubin=base64.b64encode(cubin).decode(),
         spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
@@ -66,22 +66,22 @@ def _checker_source() -> str:
 
 
 def _in_a_scratch_folder(
-    ptx: str, ptxas: Tool, disassemblers: Sequence[Tool]
+    ptx: str, flags: Sequence[str], ptxas: Tool, disassemblers: Sequence[Tool]
 ) -> tuple[bytes, str, str | None]:
     """The cubin, ptxas's log and the disassembly. A full folder can make any step fail.
 
-    With no MMA nothing can race with one, so there is no disassembly: nvdisasm is slow to start.
+    Only an asynchronous MMA can race. With none there is no disassembly: nvdisasm is slow to start.
     """
     failures = []
     for parent in _SCRATCH_FOLDERS:
         try:
             with tempfile.TemporaryDirectory(dir=parent) as folder:
                 Path(folder, _PTX).write_text(ptx)
-                log = ptxas.run(*_FLAGS, _PTX, "-o", _CUBIN, folder=folder).stderr
+                log = ptxas.run(*flags, _PTX, "-o", _CUBIN, folder=folder).stderr
                 cubin = Path(folder, _CUBIN).read_bytes()
                 if not _is_whole(cubin):
                     raise BuildError("ptxas wrote only a part of the cubin: is the disk full?")
-                sass = _disassembled(disassemblers, folder) if _MMA.search(ptx) else None
+                sass = _disassembled(disassemblers, folder) if _ASYNC_MMA in ptx else None
                 return cubin, log, sass
         except OSError as error:
             failures.append(f"the kernel cannot be assembled in a temporary folder: {error}")

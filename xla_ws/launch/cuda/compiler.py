@@ -1,4 +1,4 @@
-"""Compiles Gluon source for sm_90a. It needs no GPU."""
+"""Compiles Gluon source for its kernel's architecture. It needs no GPU."""
 
 import functools
 import importlib.metadata
@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 
-from xla_ws.emitters.ir.terms import Pointer
-from xla_ws.emitters.kernel import Descriptor, Kernel
+from xla_ws.emitters.kernel import Argument, Descriptor, Kernel
 from xla_ws.launch.config import LaunchConfig
 from xla_ws.launch.cuda import cache, footprints, libraries, lowering, toolkit
-from xla_ws.launch.cuda.assembler import CAPABILITY, Assembly, assemble
+from xla_ws.launch.cuda.assembler import Assembly, assemble
+from xla_ws.targets.architectures import HOPPER, Architecture
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.targets.mma import WARP
 
@@ -47,15 +47,17 @@ def compile_kernel(kernel: Kernel) -> Binary:
     source = re.sub(r"(?m)^ *#.*$", "", kernel.source)
     arguments = [repr(argument) for argument in kernel.signature]
     warps, registers = kernel.partitions[0].warps, LaunchConfig.of(kernel).registers
-    settings = {**OPTIONS, "arch": f"sm{CAPABILITY}", "num_warps": warps, "maxnreg": registers}
+    architecture = kernel.architecture
+    settings = {**OPTIONS, "num_warps": warps, "maxnreg": registers}
     try:
-        key = cache.digest([source, arguments, _triton_state(settings), _lowering_source()])
+        triton = _triton_state(settings, architecture)
+        key = cache.digest([source, arguments, triton, _lowering_source()])
         with cache.lock(key):
             ptx = cache.read(key, Ptx)
             if ptx is None:
                 ptx = _compile(kernel, source, settings, key)
                 cache.write(key, ptx)
-            return Binary(**vars(ptx), **vars(assemble(ptx.ptx)))
+            return Binary(**vars(ptx), **vars(assemble(ptx.ptx, architecture)))
     finally:
         libraries.prevent_leak_report()
 
@@ -64,7 +66,7 @@ def toolchain() -> list[Any]:
     """What a binary depends on, beside its kernel and the source of xla_ws."""
     try:
         tools = toolkit.ptxas(), *toolkit.installed("nvdisasm")
-        triton = _triton_state({**OPTIONS, "arch": f"sm{CAPABILITY}"})
+        triton = _triton_state(OPTIONS, HOPPER)
         return [*triton, *(tool.version for tool in tools)]
     finally:
         libraries.prevent_leak_report()
@@ -79,9 +81,9 @@ def jit_function(source: str, name: str, key: str) -> Any:
     return module[name]
 
 
-def triton_argument(argument: Descriptor | Pointer, array: Any) -> Any:
+def triton_argument(argument: Argument, array: Any) -> Any:
     """`array`, as jax-triton passes it for this argument."""
-    if isinstance(argument, Pointer):
+    if not isinstance(argument, Descriptor):
         return array
     jax_triton = libraries.jax_triton()
     from triton.experimental.gluon import language as gl
@@ -91,17 +93,21 @@ def triton_argument(argument: Descriptor | Pointer, array: Any) -> Any:
     return jax_triton.TensorDescriptor(array, tensor.shape, tensor.strides, argument.block, layout)
 
 
-def _backend() -> Any:
+def _backend(architecture: Architecture) -> Any:
     libraries.jax_triton()
     from triton.backends.compiler import GPUTarget
     from triton.compiler import make_backend
 
-    return make_backend(GPUTarget("cuda", CAPABILITY, WARP))
+    return make_backend(GPUTarget("cuda", architecture.ptx, WARP))
 
 
-def _triton_state(settings: dict[str, Any]) -> list[Any]:
+def _options(settings: dict[str, Any], architecture: Architecture) -> Any:
+    return _backend(architecture).parse_options({**settings, "arch": f"sm{architecture.ptx}"})
+
+
+def _triton_state(settings: dict[str, Any], architecture: Architecture) -> list[Any]:
     """What Triton's output depends on, beside the source. The options' hash covers libdevice."""
-    options = _backend().parse_options(settings)
+    options = _options(settings, architecture)
     from triton._C.libtriton import get_cache_invalidating_env_vars
 
     return [importlib.metadata.version("triton"), options.hash(), get_cache_invalidating_env_vars()]
@@ -122,12 +128,11 @@ def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) ->
         x.name: type_name(triton_argument(argument, jax.core.ShapedArray((), x.dtype)))
         for x, argument in zip(kernel.program.arguments, kernel.signature, strict=True)
     }
-    pointers = [i for i, x in enumerate(kernel.signature) if isinstance(x, Pointer)]
+    pointers = [i for i, x in enumerate(kernel.signature) if not isinstance(x, Descriptor)]
     aligned = {(i,): [["tt.divisibility", ALIGNMENT]] for i in pointers}
     ast = GluonASTSource(jit_function(source, kernel.program.name, key), types, {}, aligned)
 
-    backend = _backend()
-    options = backend.parse_options(settings)
+    backend, options = _backend(kernel.architecture), _options(settings, kernel.architecture)
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
@@ -137,7 +142,7 @@ def _compile(kernel: Kernel, source: str, settings: dict[str, Any], key: str) ->
     metadata: dict[str, Any] = {}
     backend.add_stages(stages, options, ast.language)
     module = stages["ttgir"](module, metadata)
-    llvm = lowering.to_llvm(module, options, is_warp_specialized=len(kernel.partitions) > 1)
+    llvm = lowering.to_llvm(module, options, kernel)
     code = stages["ptx"](llvm, metadata)
 
     # Triton's own helpers bring the path of its installation into the line table.

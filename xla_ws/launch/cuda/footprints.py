@@ -40,6 +40,13 @@ def hidden(module: Any) -> Iterator[None]:
         alias.replace_all_uses_with(buffer)
 
 
+def uses_scratch(module: Any) -> bool:
+    """Whether Triton passes values through shared memory of its own, as for a sum over warps."""
+    operations: list[Any] = []
+    module.walk(operations.append)
+    return any(map(_has_scratch, operations))
+
+
 def _needless(module: Any) -> list[Any]:
     """The allocations that only the partitions use, if all their threads' writes are staged."""
     operations: list[Any] = []

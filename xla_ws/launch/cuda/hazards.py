@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass
 
 from xla_ws.errors import BuildError
-from xla_ws.targets.cards import HOPPER
+from xla_ws.targets.architectures import HOPPER
 from xla_ws.targets.mma import WARPGROUP_THREADS, MmaAtom
 
 type _Groups = tuple[frozenset[int], ...]

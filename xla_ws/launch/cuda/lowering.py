@@ -7,18 +7,21 @@ these kernels, but the whole module is verified after each. The PTX is the same 
 from collections.abc import Callable
 from typing import Any
 
+from xla_ws.emitters.kernel import Kernel
 from xla_ws.launch.cuda import footprints
-from xla_ws.launch.cuda.assembler import CAPABILITY
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 
 
-def to_llvm(module: Any, options: Any, is_warp_specialized: bool) -> str:
+def to_llvm(module: Any, options: Any, kernel: Kernel) -> str:
     """It changes `module`, which then has the kernel's shared memory and warps as attributes."""
     _allocate(module, options)
-    if not is_warp_specialized:
-        _insert_fences(module)
-    _insert_barriers(module, options)
+    is_portable = kernel.architecture.is_portable
+    if len(kernel.partitions) == 1 and not is_portable:
+        _insert_fences(module, options)
+    # A portable kernel has its own barriers, but for any scratch memory that Triton has added.
+    if not is_portable or footprints.uses_scratch(module):
+        _insert_barriers(module, options)
     _to_llvm_dialect(module, options)
     return _optimized(module, options)
 
@@ -37,11 +40,12 @@ def _allocate(module: Any, options: Any) -> None:
     )
 
 
-def _insert_fences(module: Any) -> None:
+def _insert_fences(module: Any, options: Any) -> None:
     """Triton fences a gather from an MMA of the same partition. The emitters write all others."""
     from triton._C.libtriton import nvidia
 
-    _run(module, lambda pm: nvidia.passes.ttnvgpuir.add_proxy_fence_insertion(pm, CAPABILITY))
+    add_pass = nvidia.passes.ttnvgpuir.add_proxy_fence_insertion
+    _run(module, lambda pm: add_pass(pm, _capability(options)))
 
 
 def _insert_barriers(module: Any, options: Any) -> None:
@@ -79,8 +83,9 @@ def _optimized(module: Any, options: Any) -> str:
     llvm.init_targets()
     context = llvm.context()
     translated = llvm.to_module(module, context)
-    processor = compiler.sm_arch_from_capability(CAPABILITY)
-    features, flags = compiler.get_features(options, CAPABILITY), compiler.get_llvm_flags()
+    capability = _capability(options)
+    processor = compiler.sm_arch_from_capability(capability)
+    features, flags = compiler.get_features(options, capability), compiler.get_llvm_flags()
     llvm.attach_datalayout(translated, _TRIPLE, processor, features, flags)
     if nvidia.has_extern_deps(translated):
         llvm.link_extern_libs(translated, [path for _, path in options.extern_libs])
@@ -91,7 +96,11 @@ def _optimized(module: Any, options: Any) -> str:
 
 
 def _for_target(add_pass: Callable[..., None], options: Any) -> Callable[[Any], None]:
-    return lambda manager: add_pass(manager, CAPABILITY, options.ptx_version)
+    return lambda manager: add_pass(manager, _capability(options), options.ptx_version)
+
+
+def _capability(options: Any) -> int:
+    return int(options.arch.removeprefix("sm"))
 
 
 def _run(module: Any, *add_passes: Callable[[Any], None]) -> None:

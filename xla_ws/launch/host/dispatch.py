@@ -18,7 +18,6 @@ from xla_ws.emitters.parts.arguments import SCALES, Binding
 from xla_ws.errors import BuildError
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch.cuda import libraries
-from xla_ws.launch.cuda.assembler import CAPABILITY
 from xla_ws.launch.cuda.compiler import Binary
 from xla_ws.launch.host import packing
 from xla_ws.launch.host.code import Build, HostCode, Launcher, Prepared, RawOutputs, Records
@@ -162,7 +161,13 @@ def on_gpu(kernel: Kernel, binary: Binary) -> Launcher:
     # JAX hashes a call's bytes each time that it runs, and needs the PTX only as a cache key.
     digest = hashlib.sha256(binary.cubin.encode()).hexdigest()
     code = gpu_triton.TritonKernel(
-        binary.name, binary.threads // WARP, 1, binary.shared_memory, digest, "", CAPABILITY
+        binary.name,
+        binary.threads // WARP,
+        1,
+        binary.shared_memory,
+        digest,
+        "",
+        kernel.architecture.capability,
     )
     call = gpu_triton.TritonKernelCall(code, kernel.program.grid, 1, 1, parameters)
     opaque = zlib.compress(call.to_proto(binary.name, b"") + _module_image(binary.cubin))

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from xla_ws.emitters.hopper import registers
+from xla_ws.emitters import registers
 from xla_ws.emitters.matmul.packed import waiting_values
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.promotion import WIDEST_PART, column_scales
@@ -15,6 +15,7 @@ from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Load
 from xla_ws.fusion.matmul.spec import GROUP, MatmulSpec
 from xla_ws.fusion.spec import Fusion
+from xla_ws.launch import portable
 from xla_ws.launch.family import SHORTEST_PART
 from xla_ws.launch.matmul.cost import epilogue_slots
 from xla_ws.launch.roofline import OPERAND_BYTES, tile_loads
@@ -23,6 +24,8 @@ from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
 
 _TILE_K = 64
 _MAX_STAGES = 8
+_PORTABLE_STAGES = 3
+"""With room for fewer, the steps are made shorter."""
 _OPERAND_STAGES = 3
 _SPLITS = 2, 4, 8, 16, 32, 64, 128
 _SCALED_WAVES = 3
@@ -55,6 +58,38 @@ _MAX_TRANSPOSED_REDUCTIONS = 2
 
 def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
     """Largest tile first, each with as many stages as its operands alone leave room for."""
+    return (_portable_tiles if card.architecture.is_portable else _hopper_tiles)(spec, card)
+
+
+def _portable_tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
+    phase = tiling_of(spec).phases[0]
+    itemsize, dots = phase.atom.operand_type.itemsize, len(phase.dots)
+    for (tile_m, warps), tile_n in itertools.product(portable.ROWS_AND_WARPS, (256, 128, 64, 32)):
+        warpgroups = warps // WARPGROUP
+        accumulators = registers.for_tile(tile_m, dots * tile_n, warpgroups)
+        promoting = _promoting_registers(spec, tile_m, tile_n, warpgroups)
+        piece = extent(spec.block) if spec.block else min(32 if spec.stored else 64, tile_n)
+        if (
+            accumulators > registers.TILES_BESIDE_ANY_ARITHMETIC
+            or accumulators + promoting > registers.TILES_BESIDE_MODERATE_ARITHMETIC
+            or (spec.grouped and tile_n != GROUP)
+            or piece > tile_n
+        ):
+            continue
+        lines = sum(x.parts for x in phase.lhs) * tile_m
+        lines += sum(x.parts for x in phase.rhs) * phase.column_step * tile_n
+        loaded = sum(load.dtype.itemsize for load in tile_loads(spec))
+        room = portable.shared_memory(warps, card) - 2 * loaded * tile_m * piece
+        tile_k = _tile_k(phase)
+        if room < _PORTABLE_STAGES * lines * tile_k * itemsize and not phase.is_promoted:
+            tile_k //= 2
+        stages = min(max(room // (lines * tile_k * itemsize), 2), _PORTABLE_STAGES + 1)
+        yield MatmulParameters(
+            tile_m, tile_n, tile_k, stages, warps=warps, piece=piece, warp_specialize=False
+        )
+
+
+def _hopper_tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
     phase = tiling_of(spec).phases[0]
     itemsize, tile_k = phase.atom.operand_type.itemsize, _tile_k(phase)
     dots = len(phase.dots)

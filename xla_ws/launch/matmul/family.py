@@ -14,6 +14,7 @@ from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Fusion
+from xla_ws.launch import portable
 from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
 from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.keys.format import KeyFormat
@@ -25,6 +26,8 @@ from xla_ws.launch.scaled.guard import RangeGuard
 from xla_ws.launch.xla_cost import XlaProfile
 from xla_ws.targets.cards import Card
 
+_ONE_FOR_EACH_TILE = 2**31 - 1
+"""With no producer to run ahead into the next tile, the hardware schedules tiles best."""
 _WAITING_SPILL = 192
 """A few words of a packed tile can wait in local memory. That costs less than not deferring."""
 
@@ -39,6 +42,12 @@ class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
 
     def candidates(self, spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
         return candidates.tiles(spec, card)
+
+    def most_ctas(self, spec: MatmulSpec, card: Card) -> int:
+        """A fallback seldom has work, so it should be quick to launch."""
+        if card.architecture.is_portable and spec.dots:
+            return portable.CTAS_PER_SM * card.sms if spec.is_conditional else _ONE_FOR_EACH_TILE
+        return card.sms
 
     def splits(self, spec: MatmulSpec, fusion: Fusion, card: Card) -> Iterator[MatmulParameters]:
         return candidates.splits(fusion, card)

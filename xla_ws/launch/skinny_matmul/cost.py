@@ -127,7 +127,7 @@ def _computing(spec: SkinnySpec, p: SkinnyParameters, counts: Counts, card: Card
     weights, x = spec.dots[0].rhs, spec.activations
     elements = counts.panels * counts.lanes * p.tile_m * p.tile_k
     mmas = len(split_operands.products(weights.parts, x.parts))
-    cycles = _STEP_CYCLES + mmas * elements * counts.rows * _BOOST / card.fmas
+    cycles = _STEP_CYCLES + mmas * elements * counts.rows * _BOOST / card.own_fmas
     slots = 0.0
     if is_decoded(weights, spec):
         own = operands.slots(weights, weights.source.axes)

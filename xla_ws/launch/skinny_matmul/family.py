@@ -32,6 +32,7 @@ from xla_ws.utils.integers import ceil_div, round_up
 
 _RING = 192 * 1024
 """The bytes of weights that a CTA keeps in flight."""
+_BESIDE_THE_RING = 35 * 1024
 _COSTLY = 16
 """The issue slots of an operation that XLA does not repeat in each of its consumers."""
 _MOST_STAGES = 16
@@ -55,17 +56,18 @@ class SkinnyFamily(KernelFamily[SkinnySpec, SkinnyParameters]):
     def obstacle(self, spec: SkinnySpec) -> Reason | None:
         if reason := super().obstacle(spec) or tiling.obstacle(spec):
             return reason
-        if not any(_tiles(spec)):
+        if not _tiles(spec):
             return Reason("registers", "its accumulators do not fit in registers")
         return None
 
     def candidates(self, spec: SkinnySpec, card: Card) -> Iterator[SkinnyParameters]:
-        for p in _tiles(spec):
+        for p in _tiles(spec, _ring(card)) or _tiles(spec):
             counts = Counts.of(spec, p)
             stages = min(
-                _RING // counts.step_bytes, _MOST_STAGES, counts.steps * counts.waves(card)
+                _ring(card) // counts.step_bytes, _MOST_STAGES, counts.steps * counts.waves(card)
             )
-            yield dataclasses.replace(p, stages=max(stages, 2))
+            is_specialized = not card.architecture.is_portable
+            yield dataclasses.replace(p, stages=max(stages, 2), warp_specialize=is_specialized)
 
     def splits(self, spec: SkinnySpec, fusion: Fusion, card: Card) -> Iterator[SkinnyParameters]:
         for p in self.candidates(spec, card):
@@ -115,12 +117,17 @@ class SkinnyFamily(KernelFamily[SkinnySpec, SkinnyParameters]):
         return SkinnyHostCode(bound)
 
 
-def _tiles(spec: SkinnySpec) -> Iterator[SkinnyParameters]:
+def _ring(card: Card) -> int:
+    return min(_RING, card.shared_memory - _BESIDE_THE_RING)
+
+
+def _tiles(spec: SkinnySpec, ring: int = _RING) -> list[SkinnyParameters]:
     """For each number of rows, the deepest step that leaves room. With few rows there is one."""
     rows = extent(spec.rows)
     widest = min(max(2 ** (rows - 1).bit_length(), 16), 256)
     heights = (n for n in (widest, widest // 2, widest // 4) if n >= 16)
     decodes = is_decoded(spec.dots[0].rhs, spec)
+    found: list[SkinnyParameters] = []
     for warpgroups, tile_n in itertools.product((1, 2) if decodes else (1,), heights):
         tiles = (
             SkinnyParameters(
@@ -128,16 +135,17 @@ def _tiles(spec: SkinnySpec) -> Iterator[SkinnyParameters]:
             )
             for tile_k in (256, 128, 64, 32)
         )
-        fitting = (p for p in tiles if not _fault(spec, p) and _is_roomy(spec, p))
-        yield from itertools.islice(fitting, 1)
+        fitting = (p for p in tiles if not _fault(spec, p) and _is_roomy(spec, p, ring))
+        found += itertools.islice(fitting, 1)
+    return found
 
 
-def _is_roomy(spec: SkinnySpec, p: SkinnyParameters) -> bool:
+def _is_roomy(spec: SkinnySpec, p: SkinnyParameters, ring: int) -> bool:
     counts = Counts.of(spec, p)
     is_short = counts.panel_bytes <= 256 * p.tile_m and p.tile_k < 2 * max(counts.run, 32)
     padded, by_halves = (round_up(counts.run, n) for n in (p.tile_k, p.tile_k // 2))
     is_short &= p.tile_k <= 64 or padded <= _MOST_PADDING * by_halves
-    return is_short and counts.registers <= _SPARE_REGISTERS and 3 * counts.step_bytes <= _RING
+    return is_short and counts.registers <= _SPARE_REGISTERS and 3 * counts.step_bytes <= ring
 
 
 def _fault(spec: SkinnySpec, p: SkinnyParameters) -> ParameterError | None:

@@ -1,6 +1,7 @@
 """Gluon for whole tiles in registers: their layouts, their subtiles and their rows."""
 
-from xla_ws.emitters.ir.terms import Arange, Fragment, Value, call
+from xla_ws.dtypes import gluon_name
+from xla_ws.emitters.ir.terms import Arange, Buffer, Fragment, Value, call
 
 
 def as_operand(value: Value, result: Fragment) -> Value:
@@ -36,6 +37,12 @@ def every_other(tile: Value, first: int, fragment: Fragment) -> Value:
 def column_of(literal: str, fragment: Fragment) -> Value:
     """The same f32 for each row."""
     return call(f"gl.full_like({{0}}, {literal}, dtype=gl.float32)", Arange(fragment, 0))
+
+
+def filled(buffer: Buffer, fragment: Fragment) -> Value:
+    """What a constant buffer holds."""
+    value = f"{list(buffer.shape)}, {buffer.fill}, {gluon_name(buffer.dtype)}"
+    return call(f"gl.full({value}, {{0}})", fragment)
 
 
 def row_sum(tile: Value) -> Value:

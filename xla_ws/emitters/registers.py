@@ -6,7 +6,7 @@ registers. The producer then keeps 24, and each consumer grows to 240. A consume
 """
 
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.targets.cards import HOPPER
+from xla_ws.targets.architectures import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM
 from xla_ws.targets.mma import WARPGROUP_THREADS
 
 PRODUCER_REGISTERS = 24
@@ -19,7 +19,7 @@ TILES_BESIDE_LIGHT_ARITHMETIC = 224
 TILES_BESIDE_MODERATE_ARITHMETIC = 192
 TILES_BESIDE_ANY_ARITHMETIC = 128
 
-_REGISTER_FILE = HOPPER.registers_per_sm // WARPGROUP_THREADS
+_REGISTER_FILE = REGISTERS_PER_SM // WARPGROUP_THREADS
 """What a thread would have if its warpgroup had the SM to itself."""
 _GRANULE = 8
 """Registers are handed out in multiples of this."""
@@ -30,7 +30,12 @@ _FOR_SCALARS = 24
 
 def at_launch(warpgroups: int) -> int:
     """What every thread of a CTA starts with, before the partitions trade."""
-    return _whole_granules(min(_REGISTER_FILE // warpgroups, HOPPER.max_registers_per_thread))
+    return _whole_granules(min(_REGISTER_FILE // warpgroups, MAX_REGISTERS_PER_THREAD))
+
+
+def without_trading(warpgroups: int) -> int:
+    """The same where nothing is traded, so that a thread can use the last granule too."""
+    return min(_whole_granules(_REGISTER_FILE // warpgroups), MAX_REGISTERS_PER_THREAD)
 
 
 def consumer_registers(p: BlockLevelParameters, producer: int = PRODUCER_REGISTERS) -> int:

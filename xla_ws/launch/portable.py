@@ -1,0 +1,18 @@
+"""What the families know of the portable lowering when they choose their tiles.
+
+A kernel there has 255 registers a thread, so an SM holds eight warps. They are best in two CTAs,
+since one multiplies while the other is at a barrier, a softmax or an epilogue.
+"""
+
+from xla_ws.targets.cards import Card
+from xla_ws.targets.mma import WARPGROUP
+
+CTAS_PER_SM = 2
+
+ROWS_AND_WARPS = (128, 4), (256, 8), (128, 8), (64, 4)
+"""With 32 rows, a warp uses each fragment of the right operand twice."""
+
+
+def shared_memory(warps: int, card: Card) -> int:
+    """What a CTA may use, if eight warps are to fit on an SM."""
+    return card.shared_memory_for(max(CTAS_PER_SM * WARPGROUP // warps, 1))
