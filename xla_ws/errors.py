@@ -29,6 +29,10 @@ class BuildError(XlaWsError):
     """A chosen fusion could not be turned into a kernel."""
 
 
+class SharedMemoryError(BuildError):
+    """Even the kernel's smallest tile does not fit."""
+
+
 class ParameterError(BuildError):
     """No kernel can have these block-level parameters."""
 

@@ -1,4 +1,4 @@
-"""Compares random programs with XLA: on a Hopper GPU if there is one, else on the simulator."""
+"""Compares random programs with XLA: on a GPU if there is one, else on the simulator."""
 
 import argparse
 import functools
@@ -29,7 +29,8 @@ def main():
     parser.add_argument("--quantized", action="store_true", help="write dots in fp8 and int8")
     parser.add_argument("--convolutions", action="store_true", help="write blocks of convolutions")
     parser.add_argument("--show", action="store_true", help="only print the programs")
-    parser.add_argument("--build", action="store_true", help="only compile them for an H100")
+    parser.add_argument("--build", action="store_true", help="only compile them for the target")
+    parser.add_argument("--target", default="h100", help="the card to plan for (default: h100)")
     arguments = parser.parse_args()
     seeds = [seed for some in arguments.seeds for seed in some]
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -41,7 +42,9 @@ def main():
     if arguments.show:
         print(*map(program, seeds), sep="\n\n")
         return 0
-    task = functools.partial(campaign.attempt, build_only=arguments.build, **style)
+    task = functools.partial(
+        campaign.attempt, build_only=arguments.build, target=arguments.target, **style
+    )
     done, start = [], time.monotonic()
     for outcome in campaign.outcomes(seeds, arguments.workers, arguments.limit, task):
         done.append(outcome)

@@ -36,7 +36,7 @@ class Outcome:
     blunt: int = 0
 
 
-def attempt(seed, build_only=False, **style):
+def attempt(seed, build_only=False, target="h100", **style):
     from .generator import generate
     from .oracle import NoYardstick, Trial, Violation, lowered
 
@@ -44,8 +44,9 @@ def attempt(seed, build_only=False, **style):
     try:
         program = generate(seed, **style)
         if build_only:
-            return Outcome(seed, None, frozenset(lowered(program, program.function(), "cuda")[1]))
-        trial = Trial(program)
+            _, built = lowered(program, program.function(), "cuda", target)
+            return Outcome(seed, None, frozenset(built))
+        trial = Trial(program, target)
         kinds = frozenset(trial.kinds)
         errors = trial.judge()
     except NoYardstick:

@@ -14,7 +14,8 @@ import xla_ws
 from tests.support import lines
 from tests.support.noise import noisy_runs
 from xla_ws import backend
-from xla_ws.targets.cards import CARDS
+from xla_ws.targets import cards
+from xla_ws.targets.cards import targeted
 
 from .references import Exact, Jittering, Spreading, as_written, in_float64, jit_like_a_gpu, wide
 
@@ -131,10 +132,11 @@ class Output:
 class Trial:
     """One program, compiled by the backend, by XLA alone, and in float64."""
 
-    def __init__(self, program):
+    def __init__(self, program, target="h100"):
         self._program = program
         self._jaxpr = jax.jit(program.function()).trace(*(x.spec for x in program.inputs)).jaxpr
-        ours, self.kinds = lowered(program, jaxpr_as_fun(self._jaxpr), "cuda" if ON_GPU else "cpu")
+        platform = "cuda" if ON_GPU else "cpu"
+        ours, self.kinds = lowered(program, jaxpr_as_fun(self._jaxpr), platform, target)
         self._ours = ours.compile()
         self._yardstick = as_written(jaxpr_as_fun(self._jaxpr))
         self._exact, self._spread, self._jittered = (
@@ -266,12 +268,15 @@ def _errors(outputs, draw):
     return [y.errors(f"output {i} of draw {draw}") for i, y in enumerate(outputs)]
 
 
-def lowered(program, function, platform):
+def lowered(program, function, platform, target):
     """With the backend forced on, and the kinds of kernel that it has."""
-    card = dataclasses.replace(CARDS["h100"], sms=program.sms)
-    options = {"target": "h100", "simulate": platform == "cpu", "force": True, "strict": True}
+    options = {"target": target, "simulate": platform == "cpu", "force": True, "strict": True}
+
+    def with_few_sms(target, present):
+        return dataclasses.replace(targeted(target, present), sms=program.sms)
+
     with (
-        mock.patch.dict(CARDS, h100=card),
+        mock.patch.object(cards, "targeted", with_few_sms),
         xla_ws.enabled(**options, **program.options),
         backend.recording() as reports,
         jit_like_a_gpu() as jit,

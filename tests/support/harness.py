@@ -16,6 +16,9 @@ from tests.support.reference import exact, exact_each
 from xla_ws import backend
 
 ON_GPU = backend.card_of(jax.local_devices()[0]) is not None
+TARGET = os.environ.get("XLA_WS_TEST_TARGET")
+"""The card whose kernels run, if it is not the one that is present, or the H100."""
+_FORCED = {"target": TARGET, "simulate": not ON_GPU, "force": True, "strict": True}
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 
 CPU_ERROR_CAP = 1e-2
@@ -58,7 +61,7 @@ def fused(fn, *args, **options):
 
 
 def fused_each(fn, inputs, **options):
-    options = {"simulate": not ON_GPU, "force": True, "strict": True, **options}
+    options = {**_FORCED, **options}
     with xla_ws.enabled(**options), backend.recording() as reports, jit_like_a_gpu() as jit:
         jitted = jit(lambda *xs: fn(*xs))
         results = jax.block_until_ready([jitted(*args) for args in inputs])
@@ -67,7 +70,7 @@ def fused_each(fn, inputs, **options):
 
 def compiled(fn, *args, **options):
     """`fn` with the backend forced on, for any arguments of these types, and the report."""
-    options = {"simulate": not ON_GPU, "force": True, "strict": True, **options}
+    options = {**_FORCED, **options}
     with xla_ws.enabled(**options), backend.recording() as reports, jit_like_a_gpu() as jit:
         executable = jit(lambda *xs: fn(*xs)).lower(*args).compile()
     return executable, reports[-1].to_dict()

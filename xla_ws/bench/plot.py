@@ -15,6 +15,7 @@ _CONTENDERS = {
     "cudnn": ("XLA with cuDNN attention", "#e69f00"),
     "torch": ("torch.compile", "#d55e00"),
     "flex": ("FlexAttention", "#cc79a7"),
+    "flash": ("FlashAttention-2", "#8c564b"),
     "pallas": ("Pallas", "#009e73"),
     "unspecialized": ("xla_ws without specialization", "#56b4e9"),
     "tuned": ("xla_ws, tuned", "#003f63"),

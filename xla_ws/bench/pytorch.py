@@ -1,7 +1,8 @@
-"""Programs under `torch.compile`, as peers. Each is None without a CUDA build of PyTorch."""
+"""Programs in PyTorch, as peers. Each is None without a CUDA build of PyTorch."""
 
+import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -38,22 +39,41 @@ def flex_attention(
     if not (torch := _torch()):
         return None
     flex = importlib.import_module("torch.nn.attention.flex_attention")
-    q, k, v, *cotangent = (torch.from_dlpack(x).clone().transpose(1, 2) for x in arrays)
-    qkv = [x.requires_grad_(bool(cotangent)) for x in (q, k, v)]
     variant: dict[str, Any] = {"scale": scale}
     if cap:
         variant["score_mod"] = lambda score, b, h, i, j: cap * torch.tanh(score / cap)
     if causal:
-        sizes = None, None, q.shape[2], k.shape[2]
+        sizes = None, None, arrays[0].shape[1], arrays[1].shape[1]
         variant["block_mask"] = flex.create_block_mask(lambda b, h, i, j: j <= i, *sizes)
     compiled = torch.compile(flex.flex_attention, dynamic=False)
+    return _attention(torch, functools.partial(compiled, **variant), arrays, "FlexAttention")
+
+
+def flash_attention(*arrays: Array, causal: bool) -> Contender | None:
+    """PyTorch's FlashAttention-2, which uses `mma.sync` and `cp.async` on every card."""
+    if not (torch := _torch()):
+        return None
+    backends = importlib.import_module("torch.nn.attention")
+
+    def attend(*qkv: Any) -> Any:
+        with backends.sdpa_kernel(backends.SDPBackend.FLASH_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=causal)
+
+    return _attention(torch, attend, arrays, "FlashAttention-2")
+
+
+def _attention(
+    torch: Any, attend: Callable[..., Any], arrays: Sequence[Array], name: str
+) -> Contender | None:
+    q, k, v, *cotangent = (torch.from_dlpack(x).clone().transpose(1, 2) for x in arrays)
+    qkv = [x.requires_grad_(bool(cotangent)) for x in (q, k, v)]
 
     def run(*_: Array) -> Pending:
-        out = compiled(*qkv, **variant)
+        out = attend(*qkv)
         gradients = torch.autograd.grad(out, qkv, cotangent) if cotangent else ()
         return Pending(torch, tuple(x.transpose(1, 2) for x in (out, *gradients)))
 
-    return _if_it_runs(run, "FlexAttention")
+    return _if_it_runs(run, name)
 
 
 def experts(*arrays: Array, top: int) -> Contender | None:

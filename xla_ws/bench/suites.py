@@ -71,6 +71,11 @@ def models(names: Sequence[str], modes: Sequence[str] = MODES, size: str = "full
     return Suite("batch, sequence or pixels, layers, width", cases)
 
 
+def _named(name: str, cases: Sequence[Case]) -> Case:
+    """Without its peers of other frameworks, which use Hopper's instructions where they can."""
+    return replace(next(case for case in cases if case.name == name), foreign={})
+
+
 def _unspecialized(case: Case) -> Case:
     return replace(case, peers={}, variants={"unspecialized": {"warp_specialize": False}})
 
@@ -108,6 +113,14 @@ SUITES = {
     "norms": Suite("tokens, width, hidden; or batch, sequence, heads, head dim", norms.cases()),
     "convolution": Suite("batch, side, channels", convolutions.cases()),
     "peers": Suite("batch, sequence, heads, head dim; or M, N, K", kernels.IN_F16),
+    "portable": Suite(
+        "sizes, as in attention, moe and generate",
+        (
+            *kernels.AGAINST_FLASH_ATTENTION,
+            _named("coarse layer, with backward", experts.cases()),
+            _named("int8 weights", generation.cases()),
+        ),
+    ),
     "specialization": Suite(
         "sizes",
         tuple(

@@ -130,7 +130,7 @@ def _device(simulate: bool) -> str:
     device = jax.local_devices()[0]
     if not _has_gpu(simulate):
         where = "the simulator" if simulate else device.device_kind
-        raise XlaWsError(f"timings need kernels on a Hopper GPU; the device is {where}")
+        raise XlaWsError(f"timings need kernels on a GPU; the device is {where}")
     return device.device_kind
 
 

@@ -99,6 +99,14 @@ class KernelSpec(Computation):
         return self.operand_type == F16 and bool(self.converted_inputs)
 
     @property
+    def dtypes(self) -> set[DType]:
+        """Those of all its arrays and values."""
+        operands = (Expression.of_prologue(x) for x in self.expression.operands if x.prologue)
+        expressions = self.expression, *operands, *(x.expression for x in self.prologues)
+        values = (x for expression in expressions for _, x in expression.items())
+        return {x.dtype for x in (*self.inputs, *self.outputs)} | {x.dtype for x in values}
+
+    @property
     def is_8_bit(self) -> bool:
         """Each operand then has its own type, and `operand_type` is that of any one of them."""
         return self.operand_type in EIGHT_BITS

@@ -22,6 +22,8 @@ def completed(fusion: Fusion, given: StoredParameters, card: Card) -> BlockLevel
 
     It lays `given` over each candidate in turn, from the one whose tile is most like it.
     """
+    if card.architecture.is_portable:
+        _check_unspecialized(given, card)
     spec = split(fusion, given.get("split_k", 1)).spec
     family = family_of(spec)
 
@@ -39,6 +41,12 @@ def completed(fusion: Fusion, given: StoredParameters, card: Card) -> BlockLevel
             except ParameterError as fault:
                 faults.append(fault)
     raise next((fault for fault in faults if fault.field in given), faults[0])
+
+
+def _check_unspecialized(given: StoredParameters, card: Card) -> None:
+    for name, only in {"consumers": 1, "warp_specialize": False, "alternate": False}.items():
+        if given.get(name, only) != only:
+            raise ParameterError(name, f"a kernel for the {card.name} has only one partition")
 
 
 def _overlaid(base: BlockLevelParameters, given: StoredParameters) -> Iterator[StoredParameters]:

@@ -3,15 +3,17 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
+from xla_ws import dtypes
 from xla_ws.configs.entry import Entry, field_error
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.errors import ParameterError, Reason, Refusal
+from xla_ws.errors import ParameterError, Reason, Refusal, SharedMemoryError
 from xla_ws.fusion.spec import Fusion
 from xla_ws.fusion.wrappers import ChunkLoop
 from xla_ws.hlo.graph import Node
 from xla_ws.launch.choice import COST_MODEL, Choice
 from xla_ws.launch.completion import completed
 from xla_ws.launch.kinds import family_of
+from xla_ws.launch.scaled.function import fallback_of
 from xla_ws.options import Options
 from xla_ws.selection import verdict
 from xla_ws.targets.cards import Card
@@ -28,7 +30,7 @@ def choose(
 
     A group `is_alone` if the program has no other dots, and no loop around it.
     """
-    if reason := obstacle(fusions):
+    if reason := obstacle(fusions, card):
         raise Refusal(*reason)
     fusions = _sharing_copies(fusions)
     stored = [entry for entry in entries if entry and verdict.applies(entry, fusions)]
@@ -38,14 +40,16 @@ def choose(
         _choice(fusion, entry, options, card)
         for fusion, entry in zip(fusions, entries, strict=True)
     ]
-    must_run = options.force or bounds_memory(fusions)
+    must_run = options.force or (bounds_memory(fusions) and card.is_timed)
 
     # Fitting a kernel takes its emission, so that is only for those which could win.
     expected = verdict.expected_refusal(fusions, [x.unfitted_time for x in choices], card, is_alone)
     if expected and not (must_run or stored):
         raise expected
     choices = list(map(_fastest_as_built, choices))
-    is_lenient = verdict.is_lenient(fusions)
+    for choice in choices:
+        _check_fit(choice)
+    is_lenient = verdict.is_lenient(fusions, card)
     seconds = [x.running_time if is_lenient else x.kernel_time for x in choices]
     expected = verdict.expected_refusal(fusions, seconds, card, is_alone)
     refusal = verdict.refusal_for_copies(stored, fusions, seconds, card) if stored else expected
@@ -61,14 +65,31 @@ def choose(
     ]
 
 
-def obstacle(fusions: Sequence[Fusion]) -> Reason | None:
+def obstacle(fusions: Sequence[Fusion], card: Card) -> Reason | None:
     """Why one of them can have no kernel, if that is so."""
+    for dtype in card.architecture.missing_types:
+        if any(dtype in x.spec.dtypes for x in fusions):
+            text = f"the {card.name.upper()} has no instructions for {dtypes.short_name(dtype)}"
+            return Reason("card-lacks-type", text)
     return next(filter(None, (family_of(x.spec).obstacle(x.spec) for x in fusions)), None)
 
 
 def bounds_memory(fusions: Sequence[Fusion]) -> bool:
     """Whether they work in chunks to save memory. Such kernels run even where XLA is faster."""
     return any(isinstance(x.wrapper, ChunkLoop) and x.wrapper.count > 1 for x in fusions)
+
+
+def _check_fit(choice: Choice) -> None:
+    """Raises `Refusal` if shared memory is too small. Any other fault is reported by the build."""
+    try:
+        bound = choice.bound
+        if bound.spec.is_scaled and choice.card.architecture.is_portable:
+            fallback_of(bound)
+    except SharedMemoryError:
+        limit = f"the {choice.card.name.upper()}'s {choice.card.shared_memory // 1024} KiB"
+        raise Refusal("shared-memory", f"even its smallest tile needs more than {limit}") from None
+    except Exception:
+        return
 
 
 def _choice(fusion: Fusion, entry: Entry | None, options: Options, card: Card) -> Choice:

@@ -23,6 +23,8 @@ _DECISIVE_MEMORY = 2**28
 """Kernels that spare this many bytes need no margin: if the times tie, the memory decides."""
 _SCALED_MARGIN = 0.1
 """The further share by which the cost model overrates a kernel in scaled f16 against TF32."""
+_UNTIMED_SPEEDUP = 1.3
+"""What a kernel must be expected to gain on a card to which the cost model is not fitted."""
 _CALL = 10e-6
 """What the host takes to call a program of one kernel. It takes less for XLA's own kernels."""
 _WORTH_NAMING = 0.25
@@ -37,14 +39,14 @@ def expected_refusal(
 
     `seconds` are the fusions' times without their copies.
     """
-    if not any(x.baseline.saves_a_pass or x.spec.is_scaled for x in fusions):
+    if not any(x.baseline.saves_a_pass or (x.spec.is_scaled and card.is_timed) for x in fusions):
         library = (
             "cuDNN" if any(x.patches for x in fusions[0].spec.expression.operands) else "cuBLAS"
         )
         return Refusal(
             "nothing-to-fuse", f"{library} does as well: a kernel would save no pass over memory"
         )
-    if is_lenient(fusions):
+    if is_lenient(fusions, card):
         margins = [_LENIENT_MARGIN] * len(fusions)
     elif sum(x.baseline.spared_memory for x in fusions) >= _DECISIVE_MEMORY:
         margins = [Margin(0, 0)] * len(fusions)
@@ -54,9 +56,15 @@ def expected_refusal(
     scaled = (time for x, time in zip(fusions, seconds, strict=True) if x.spec.is_scaled)
     at_worst += _SCALED_MARGIN * sum(scaled)
     copying, theirs = _copying_time(fusions, card), _xla_time(fusions, card)
-    if at_worst + copying <= theirs:
-        return _refusal_for_the_host(fusions, theirs, is_alone)
     ours = sum(seconds) + copying
+    if at_worst + copying <= theirs:
+        if not card.is_timed and _UNTIMED_SPEEDUP * ours > theirs:
+            return Refusal(
+                "no-gain",
+                f"the expected gain ({_times(theirs, ours)}) is under the {_UNTIMED_SPEEDUP} times "
+                f"that the {card.name.upper()} needs: its figures are not measured",
+            )
+        return _refusal_for_the_host(fusions, theirs, is_alone)
     reason = f"{_AS_WELL} ({_times(theirs, ours)}"
     if ours < theirs:
         reason += f", give or take {duration(at_worst - sum(seconds))}"
@@ -88,7 +96,7 @@ def _refusal_for_the_host(
     return None
 
 
-def is_lenient(fusions: Sequence[Fusion]) -> bool:
+def is_lenient(fusions: Sequence[Fusion], card: Card) -> bool:
     """Kernels have the benefit of the doubt where XLA's estimate is only a lower bound.
 
     That is so for attention whose 16-bit operands XLA would widen, to multiply in TF32. Our
@@ -96,7 +104,7 @@ def is_lenient(fusions: Sequence[Fusion]) -> bool:
     microseconds.
     """
     wide = (dot for x in fusions for dot in x.dots if dot_nodes.is_wide(dot))
-    if all(dot_nodes.stored_types(dot) == {F32} for dot in wide):
+    if not card.is_timed or all(dot_nodes.stored_types(dot) == {F32} for dot in wide):
         return False
     return any(family_of(x.spec).xla_profile(x).is_lower_bound_in_tf32 for x in fusions)
 

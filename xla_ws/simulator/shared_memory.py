@@ -103,12 +103,13 @@ class View:
         return Type(self.array.dtype)
 
     def slice(self, start: int, length: int, dim: int) -> "View":
-        if self.transposed or start + length > self.array.shape[dim]:
+        if start + length > self.array.shape[dim]:
             raise SimulationError(f"no such slice of {self.slot.name}")
         (rows, columns), part = self.box, slice(start, start + length)
-        if dim == 0:
-            return dataclasses.replace(self, box=(rows[part], columns), array=self.array[part])
-        return dataclasses.replace(self, box=(rows, columns[part]), array=self.array[:, part])
+        cuts_stored_rows = (dim == 0) != self.transposed
+        box = (rows[part], columns) if cuts_stored_rows else (rows, columns[part])
+        array = self.array[part] if dim == 0 else self.array[:, part]
+        return dataclasses.replace(self, box=box, array=array)
 
     def permute(self, order: Sequence[int]) -> "View":
         return dataclasses.replace(self, array=self.array.transpose(order), transposed=True)

@@ -74,5 +74,5 @@ def _worth_tuning(groups: Sequence[FusionGroup]) -> Iterator[FusionGroup]:
 
 def _can_be_timed(group: FusionGroup) -> bool:
     """An epilogue that XLA fuses into its consumer would be timed, unfairly, as a separate pass."""
-    has_kernels = choose.obstacle(group.fusions) is None
+    has_kernels = choose.obstacle(group.fusions, group.card) is None
     return has_kernels and not group.fusions[0].baseline.fuses_into_consumer

@@ -83,6 +83,13 @@ def _attention(name: str, shape: _Shape, backward: bool) -> Case:
     return replace(case, program=lambda: program(_capped), peers={}, foreign={"flex": capped_flex})
 
 
+def _against_flash_attention(shape: _Shape, backward: bool) -> Case:
+    """Plain XLA races too, though its results are checked on two heads."""
+    case = _attention("causal", shape, backward)
+    flash = functools.partial(pytorch.flash_attention, causal=True)
+    return replace(case, peers={"xla": case.program}, foreign={"flash": flash})
+
+
 def _decoding(batch: int, queries: int, keys: int, heads: int, kv_heads: int) -> Case:
     """A few queries attend to a cache that is three quarters full, with a head dim of 128."""
 
@@ -159,6 +166,11 @@ MATMULS = (
 ATTENTIONS = tuple(
     _attention(*kernel, backward)
     for kernel in (*_PLAIN, ("causal, tanh cap", _LONG), ("causal", _WIDE))
+    for backward in (False, True)
+)
+AGAINST_FLASH_ATTENTION = tuple(
+    _against_flash_attention(shape, backward)
+    for shape in (_LONG, _SHORT)
     for backward in (False, True)
 )
 DECODINGS = (

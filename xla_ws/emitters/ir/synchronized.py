@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xla_ws.emitters.ir.program import Block, Copy, Statement, find
-from xla_ws.emitters.ir.terms import Buffer, Fragment, Pointer, Rows, Tensor, Value, Var, Window
+from xla_ws.emitters.ir.terms import Buffer, Pointer, Rows, Tensor, Value, Var, Window
 
 CONSUMER_INDEX = Var("CONSUMER")
 """Which of the consumers this is. It is a compile-time constant."""
@@ -132,8 +132,6 @@ class WarpMma(Statement):
     lhs: Window | Var
     rhs: Window
     addend: Value
-    fragment: Fragment
-    """The layout of one instruction's result, from which those of the operands follow."""
 
 
 @dataclass(frozen=True)

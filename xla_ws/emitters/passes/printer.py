@@ -256,13 +256,8 @@ def _statement(s: Statement, by_warp: bool = False) -> str:
         case synchronized.SyncThreads():
             return "gl.barrier()"
         case synchronized.WarpMma():
-            lhs, rhs = (
-                f"operand({_term(x)}, {side}, {_term(s.fragment)})"
-                if isinstance(x, Window)
-                else _term(x)
-                for side, x in enumerate((s.lhs, s.rhs))
-            )
-            return f"{s.target.name} = ampere.mma_v2({lhs}, {rhs}, {_term(s.addend)})"
+            function = "mma" if isinstance(s.lhs, Window) else "mma_from_registers"
+            return f"{s.target.name} = {function}({_terms([s.lhs, s.rhs, s.addend])})"
         case program.Fence():
             return "hopper.fence_async_shared()"
     raise TypeError(f"{s} is not a statement")

@@ -25,7 +25,7 @@ from xla_ws.emitters.ir.synchronized import (
 )
 from xla_ws.emitters.ir.terms import Buffer, Call, Var, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.errors import BuildError
+from xla_ws.errors import BuildError, SharedMemoryError
 from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
 from xla_ws.utils.integers import round_up
 
@@ -97,7 +97,8 @@ def fit[P: BlockLevelParameters](parameters: P, limit: int, needed: Callable[[P]
             except BuildError:
                 if attempt == parameters:  # A program may have no form for a later tile on the way.
                     raise
-    raise BuildError(f"even the smallest tile needs more than {limit} bytes of shared memory")
+    message = f"even the smallest tile needs more than {limit} bytes of shared memory"
+    raise SharedMemoryError(message)
 
 
 def _smaller_tiles[P: BlockLevelParameters](p: P) -> Iterator[P]:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from xla_ws.dtypes import F32
 from xla_ws.emitters.ir.program import (
     Block,
     Copy,
@@ -41,7 +42,7 @@ def _selected(statement: Statement) -> Block:
             return (_store(statement),)
         case Mma():
             operands = statement.lhs, statement.rhs, statement.addend
-            return (WarpMma(statement.target, *operands, Fragment(16, 8), note=statement.note),)
+            return (WarpMma(statement.target, *operands, note=statement.note),)
         case Fence():
             return ()
     return (statement,)
@@ -57,13 +58,13 @@ def _copy(copy: Copy) -> Statement:
 
 
 def _store(store: Store) -> Statement:
-    value = call("{0}.permute((1, 0))", store.value) if store.transposed else store.value
-    if store.adds:
-        function = "add_tile"
-    else:
-        function = "store_tile"
-        if not store.transposed and store.tensor.dtype.itemsize < 4:
-            value = call("in_fours({0}, {1})", value, Fragment(*store.shape))
+    function, value = "add_tile" if store.adds else "store_tile", store.value
+    if store.transposed:
+        value = call("{0}.permute((1, 0))", value)
+    elif store.adds:
+        value = call("in_eights({0})", value)
+    elif store.tensor.dtype.itemsize < F32.itemsize:
+        value = call("in_fours({0}, {1})", value, Fragment(*store.shape))
     arguments = (*_extent(store.tensor, store.at), value)
     fields = ", ".join(f"{{{n}}}" for n in range(len(arguments)))
     return Effect(call(f"{function}({fields})", *arguments), note=store.note)

@@ -7,7 +7,10 @@ array has `height` more rows and `width` more columns from there. Each row start
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import ampere
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from xla_ws.emitters.prelude import split_columns
 
 
 @gluon.jit
@@ -95,7 +98,42 @@ def in_fours(tile: gl.tensor, layout: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def operand(tile: gl.shared_memory_descriptor, side: gl.constexpr, mma: gl.constexpr) -> gl.tensor:
-    """Loads the left (0) or the right (1) operand of an MMA, with `ldmatrix`."""
+def in_eights(tile: gl.tensor) -> gl.tensor:
+    """Neighbours trade rows for columns, so that each addition of an f32 fills whole sectors."""
+    height: gl.constexpr = tile.shape[0]
+    width: gl.constexpr = tile.shape[1]
+    traded = tile.reshape([height // 2, 2, width // 2, 2]).permute([0, 3, 2, 1])
+    return gl.convert_layout(tile, traded.reshape([height, width]).type.layout)
+
+
+@gluon.jit
+def fragments(
+    tile: gl.shared_memory_descriptor, side: gl.constexpr, step: gl.constexpr, acc: gl.tensor
+) -> gl.tensor:
+    """What one step of `mma` takes of its left (0) or its right (1) operand, by `ldmatrix`."""
     per_register: gl.constexpr = 32 // tile.dtype.primitive_bitwidth
-    return tile.load(gl.DotOperandLayout(side, mma, per_register))
+    depth: gl.constexpr = 8 * per_register
+    layout: gl.constexpr = gl.DotOperandLayout(side, acc.type.layout, per_register)
+    return tile.slice(step * depth, depth, 1 - side).load(layout)
+
+
+@gluon.jit
+def mma(
+    lhs: gl.shared_memory_descriptor, rhs: gl.shared_memory_descriptor, acc: gl.tensor
+) -> gl.tensor:
+    """Loads the operands a step at a time. ptxas would spill if it met all their loads first."""
+    for step in gl.static_range(rhs.shape[0] * rhs.dtype.primitive_bitwidth // 256):
+        acc = ampere.mma_v2(fragments(lhs, 0, step, acc), fragments(rhs, 1, step, acc), acc)
+    return acc
+
+
+@gluon.jit
+def mma_from_registers(
+    lhs: gl.tensor, rhs: gl.shared_memory_descriptor, acc: gl.tensor
+) -> gl.tensor:
+    steps: gl.constexpr = lhs.shape[1] // 16
+    parts = split_columns(lhs, steps)
+    for step in gl.static_range(steps):
+        part = gl.convert_layout(parts[step], lhs.type.layout, assert_trivial=True)
+        acc = ampere.mma_v2(part, fragments(rhs, 1, step, acc), acc)
+    return acc

@@ -39,16 +39,20 @@ _WORTH_SAMPLING = 2**21
 """An operand with fewer elements is read a second time from L2, which costs less than a launch."""
 
 
+def fallback_of(bound: BoundKernel) -> BoundKernel:
+    """The kernel on two parts of bf16."""
+    family, spec, card = family_of(bound.spec), bound.spec.fallback, bound.card
+    parameters = family.range_guard(bound).fallback_parameters(lambda: best_parameters(spec, card))
+    return family.bind(spec, parameters, card)
+
+
 class WithFallback:
     def __init__(self, fast: Call) -> None:
         bound, build = fast.host.bound, fast.build
         family = family_of(bound.spec)
         self._fast, self._bound, self._build = fast, bound, build
         self._guard = family.range_guard(bound)
-        spec, card = bound.spec.fallback, bound.card
-        parameters = self._guard.fallback_parameters(lambda: best_parameters(spec, card))
-        in_two_parts = family.bind(spec, parameters, card)
-        self._fallback = Call.of(family.host_code(in_two_parts), build)
+        self._fallback = Call.of(family.host_code(fallback_of(bound)), build)
 
     def __call__(self, *inputs: Array) -> list[Array]:
         numbers = self._bound.spec.converted_inputs
