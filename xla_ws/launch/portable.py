@@ -4,6 +4,7 @@ A kernel there has 255 registers a thread, so an SM holds eight warps. They are 
 since one multiplies while the other is at a barrier, a softmax or an epilogue.
 """
 
+from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.targets.cards import Card
 from xla_ws.targets.mma import WARPGROUP
 
@@ -13,6 +14,15 @@ ROWS_AND_WARPS = (128, 4), (256, 8), (128, 8), (64, 4)
 """With 32 rows, a warp uses each fragment of the right operand twice."""
 
 
+def ctas(p: BlockLevelParameters, card: Card) -> int:
+    """How many CTAs of a kernel with MMAs are meant to share an SM, on any card."""
+    return _ctas(p.warps) if card.architecture.is_portable else 1
+
+
 def shared_memory(warps: int, card: Card) -> int:
     """What a CTA may use, if eight warps are to fit on an SM."""
-    return card.shared_memory_for(max(CTAS_PER_SM * WARPGROUP // warps, 1))
+    return card.shared_memory_for(_ctas(warps))
+
+
+def _ctas(warps: int) -> int:
+    return max(CTAS_PER_SM * WARPGROUP // warps, 1)

@@ -140,10 +140,14 @@ class Promotion:
     def _loads(self, step: Value) -> Block:
         outer = {**self._tile.outer, **self._scheduler.depth(self._phase, step).outer}
         rows = dataclasses.replace(self._tile.rows, indices=_ROWS)
+        is_ragged = any(dot.groups for dot in self._phase.dots.values())
         statements: Block = ()
         for (load, part), scale in self._scales.items():
             columns, its_indices = self._columns(load, part)
-            loaded = thread_access.loaded(load, self._arguments, Tile(outer, rows, columns))
+            # A copy of all the experts' scales could cost more than the few that are read.
+            is_copied = load in self._by_column and not is_ragged
+            read = thread_access.loaded_by_columns if is_copied else thread_access.loaded
+            loaded = read(load, self._arguments, Tile(outer, rows, columns))
             statements += (its_indices, Let(_next(scale), loaded))
         return statements
 

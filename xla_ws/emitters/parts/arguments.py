@@ -85,6 +85,15 @@ class Arguments:
             self.inputs.append(Binding(self._pointers[load], load.input, load.index))
         return self._pointers[load]
 
+    def relaid(self, load: Load, placed: Placement) -> Pointer:
+        """The same for a relayout copy of it."""
+        for binding in self.inputs:
+            if (binding.array, binding.index, binding.packing) == (load.input, load.index, placed):
+                return Pointer(binding.name, binding.argument.dtype)
+        pointer = Pointer(self._name(load), dtypes.in_memory(load.dtype))
+        self.inputs.append(Binding(pointer, load.input, load.index, placed))
+        return pointer
+
     def rows(self, load: Load, dtype: DType, part: int | None) -> Pointer:
         """An MMA's operand that the producer's threads gather."""
         pointer = Pointer(self._name(load), dtype)

@@ -12,10 +12,10 @@ from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import StoredParameters
 from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
-from xla_ws.fusion.ir.instructions import ChainedDot
+from xla_ws.fusion.ir.instructions import ChainedDot, Dot
 from xla_ws.fusion.spec import Fusion
-from xla_ws.launch import roofline
-from xla_ws.launch.attention import common, cost, host, portable
+from xla_ws.launch import portable, roofline
+from xla_ws.launch.attention import common, cost, host
 from xla_ws.launch.attention.guards.backward import BackwardGuard
 from xla_ws.launch.attention.key_format import BackwardFormat
 from xla_ws.launch.family import Estimate, KernelFamily, Margin, check_accumulators
@@ -26,6 +26,8 @@ from xla_ws.targets.cards import Card
 from xla_ws.targets.mma import MMA_ROWS
 
 _STAGES = 2
+_VECTOR_BYTES = 32
+"""For each query of a step, the slots of its row max, its row term and the like."""
 _MASKED_INSTRUCTIONS = 40
 """For one score: a loop with the mask, and one without."""
 _SCORES_PAST_L2 = 2**24
@@ -47,10 +49,36 @@ class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
         return _MARGIN_PAST_L2 if spec.size >= _SCORES_PAST_L2 else self.margin
 
     def candidates(self, spec: AttentionBackwardSpec, card: Card) -> Iterator[AttentionParameters]:
-        tiles = self._tiles(spec, card)
-        return map(portable.for_backward, tiles) if card.architecture.is_portable else tiles
+        if card.architecture.is_portable:
+            return self._portable_tiles(spec, card)
+        return self._hopper_tiles(spec, card)
 
-    def _tiles(self, spec: AttentionBackwardSpec, card: Card) -> Iterator[AttentionParameters]:
+    def _portable_tiles(
+        self, spec: AttentionBackwardSpec, card: Card
+    ) -> Iterator[AttentionParameters]:
+        """Those with which eight warps fit on an SM, or else the smallest."""
+        tiles = itertools.product(portable.ROWS_AND_WARPS, (128, 64, 32, 16))
+        every = [
+            AttentionParameters(
+                tile_m,
+                tile_n,
+                tile_k=padded(spec.contracted),
+                stages=_STAGES,
+                warps=warps,
+                piece=min(tile_n, 64),
+                band=common.band_of_heads(spec, tile_m, card),
+                persistent=False,
+                warp_specialize=False,
+            )
+            for (tile_m, warps), tile_n in tiles
+        ]
+        shared = [p for p in every if _consumers_can_share(spec, p)]
+        fitting = [p for p in shared if _has_registers(spec, p) and _has_room(spec, p, card)]
+        return iter(fitting or shared[-1:])
+
+    def _hopper_tiles(
+        self, spec: AttentionBackwardSpec, card: Card
+    ) -> Iterator[AttentionParameters]:
         for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
             tile_m = consumers * MMA_ROWS
             p = AttentionParameters(
@@ -100,27 +128,44 @@ def _widths(spec: AttentionBackwardSpec, over_rows: bool) -> list[int]:
 
 
 def _fits(spec: AttentionBackwardSpec, p: AttentionParameters, card: Card) -> bool:
+    return _has_registers(spec, p) and _operand_bytes(spec, p) < 0.9 * card.shared_memory
+
+
+def _has_registers(spec: AttentionBackwardSpec, p: AttentionParameters) -> bool:
     """A thread holds the sums over the columns, and a tile of each dot.
 
     If all operands are split, it holds the parts of those tiles, and its share of dQ beside them.
     """
-    sums = sum(_widths(spec, over_rows=False))
+    columns = sum(_widths(spec, over_rows=False))
     if spec.arithmetic.splits_all:
-        columns = sums + len(spec.dots) * p.tile_n * spec.arithmetic.parts // 2
+        columns += len(spec.dots) * p.tile_n * spec.arithmetic.parts // 2
         columns += sum(_widths(spec, over_rows=True)) * p.tile_n // p.tile_m
-        depth = sum(padded(dot.over) * max(dot.lhs.parts, dot.rhs.parts) for dot in spec.dots)
     else:
-        columns = sums + len(spec.dots) * p.tile_n
-        depth = sum(padded(dot.over) for dot in spec.dots)
-    held = registers.for_tile(p.tile_m, columns, p.consumers)
-    operand_bytes = roofline.OPERAND_BYTES * depth * (p.tile_m + p.stages * p.tile_n)
-    has_registers = held <= registers.TILES_BESIDE_MODERATE_ARITHMETIC
-    return has_registers and operand_bytes < 0.9 * card.shared_memory
+        columns += len(spec.dots) * p.tile_n
+    held = registers.for_tile(p.tile_m, columns, p.warpgroups)
+    return held <= registers.TILES_BESIDE_MODERATE_ARITHMETIC
+
+
+def _operand_bytes(spec: AttentionBackwardSpec, p: AttentionParameters) -> int:
+    def parts(dot: Dot) -> int:
+        return max(dot.lhs.parts, dot.rhs.parts) if spec.arithmetic.splits_all else 1
+
+    depth = sum(padded(dot.over) * parts(dot) for dot in spec.dots)
+    return roofline.OPERAND_BYTES * depth * (p.tile_m + p.stages * p.tile_n)
+
+
+def _has_room(spec: AttentionBackwardSpec, p: AttentionParameters, card: Card) -> bool:
+    """For a portable kernel's operands, and for the tiles that it exchanges or loads."""
+    per_score = p.stages * sum(x.dtype.itemsize for x in roofline.tile_loads(spec))
+    per_score += roofline.OPERAND_BYTES * len(_widths(spec, over_rows=True))
+    size = _operand_bytes(spec, p) + per_score * p.tile_m * p.tile_n + _VECTOR_BYTES * p.tile_n
+    return size <= portable.shared_memory(p.warps, card)
 
 
 def _consumers_can_share(spec: AttentionBackwardSpec, p: AttentionParameters) -> bool:
-    """A sum over the rows must have a side that gives each consumer the rows of an MMA."""
-    return all(max(p.tile_n, width) >= p.tile_m for width in _widths(spec, over_rows=True))
+    """A sum over the rows must have a side that gives each warpgroup the rows of an MMA."""
+    least = MMA_ROWS * p.warpgroups
+    return all(max(p.tile_n, width) >= least for width in _widths(spec, over_rows=True))
 
 
 def _slots_per_score(spec: AttentionBackwardSpec) -> int:

@@ -9,7 +9,7 @@ from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import ChainedDot, Load
 from xla_ws.fusion.spec import KernelSpec
-from xla_ws.launch import roofline
+from xla_ws.launch import portable, roofline
 from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.launch.roofline import ISSUE_SLOTS, L2_BYTES_WITH_ALL, LAUNCH, OPERAND_BYTES
 from xla_ws.targets.cards import Card
@@ -40,7 +40,7 @@ def running_time(
     is_masked = tiling.mask is not None or extent(tiling.n) % p.tile_n > 0
     masking = p.tile_m * p.tile_n * _MASK_SLOTS / ISSUE_SLOTS if is_masked else 0
     waves = ceil_div(tiling.tiles(p.tile_m), card.sms)
-    cycles = waves * (steps * step + (_TILE_CYCLES + masking))
+    cycles = waves * (steps * step + (_TILE_CYCLES / portable.ctas(p, card) + masking))
     arrays = [
         (load.bytes, placement.of_operand(load, spec.operand_type, *axes))
         for load, axes in _operands(spec, tiling).items()
@@ -69,7 +69,8 @@ def _step_cycles(
         return _wide_step_cycles(spec, p, card)
     multiplying = roofline.mma_cycles(scores * _multiplications_per_score(spec), p, card)
     arithmetic = scores * (slots_per_score + _SOFTMAX_SLOTS) / ISSUE_SLOTS
-    if p.warpgroups > 1 or card.architecture.is_portable:  # There, a second CTA has the others.
+    ctas = portable.ctas(p, card)
+    if p.warpgroups * ctas > 1:
         computing = roofline.overlapped(multiplying, arithmetic)
     else:  # A lone warpgroup has no other to run under.
         computing = multiplying + arithmetic
@@ -82,7 +83,7 @@ def _step_cycles(
         if load.is_computed:
             slots = operands.slots(load, load.source.axes) + _SLOTS_TO_DECODE
             computing += elements * slots / ISSUE_SLOTS
-    return max(computing + _STEP_CYCLES, loading, _adding_cycles(spec, tiling, p))
+    return max(computing + _STEP_CYCLES / ctas, loading, _adding_cycles(spec, tiling, p))
 
 
 def _hides_its_arithmetic(spec: KernelSpec, p: AttentionParameters) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from xla_ws.emitters import registers
 from xla_ws.emitters.attention import forward
-from xla_ws.emitters.attention.parameters import AttentionParameters, ForwardParameters
+from xla_ws.emitters.attention.parameters import ForwardParameters
 from xla_ws.emitters.attention.tiling import depth, padded
 from xla_ws.fusion.attention.spec import AttentionSpec
 from xla_ws.fusion.ir.indexing import extent
@@ -32,11 +32,6 @@ def forward_tiles(spec: AttentionSpec, card: Card, is_light: bool) -> Iterator[F
         yield next((x for x in deeper if _has_room(spec, x, card)), p)
 
 
-def for_backward(p: AttentionParameters) -> AttentionParameters:
-    """Hopper's tiles serve, since the accumulators of dK and dV decide them."""
-    return dataclasses.replace(p.unspecialized(), piece=min(p.piece, 32))
-
-
 def _forward(
     spec: AttentionSpec, card: Card, tile_m: int, tile_n: int, warps: int
 ) -> ForwardParameters:
@@ -54,7 +49,7 @@ def _forward(
 
 
 def _has_registers(spec: AttentionSpec, p: ForwardParameters, is_light: bool) -> bool:
-    """A thread holds the output and a tile of scores. Arithmetic takes as much again as that."""
+    """A thread holds the output, a tile of scores, and what its arithmetic makes of those."""
     width = padded(spec.features)
     if any(x.is_computed for x in spec.cache):
         decoded = p.tile_n * max(padded(spec.contracted), width)
@@ -62,9 +57,9 @@ def _has_registers(spec: AttentionSpec, p: ForwardParameters, is_light: bool) ->
             return False
     parts = spec.chained_dot.tile_parts(spec.operand_type) if spec.chained_dot else 1
     columns = width * (2 if forward.adds_by_threads(spec) else 1)
-    columns += p.tile_n * (parts if is_light else parts + 1)
+    columns += p.tile_n * (2 * parts + (1 if is_light else 2)) // 2
     held = registers.for_tile(p.tile_m, columns, p.warpgroups)
-    return held <= registers.TILES_BESIDE_MODERATE_ARITHMETIC
+    return held <= registers.TILES_BESIDE_LIGHT_ARITHMETIC
 
 
 def _has_room(spec: AttentionSpec, p: ForwardParameters, card: Card) -> bool:

@@ -24,8 +24,7 @@ from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
 
 _TILE_K = 64
 _MAX_STAGES = 8
-_PORTABLE_STAGES = 3
-"""With room for fewer, the steps are made shorter."""
+_MAX_PORTABLE_STAGES = 4
 _OPERAND_STAGES = 3
 _SPLITS = 2, 4, 8, 16, 32, 64, 128
 _SCALED_WAVES = 3
@@ -81,9 +80,9 @@ def _portable_tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
         loaded = sum(load.dtype.itemsize for load in tile_loads(spec))
         room = portable.shared_memory(warps, card) - 2 * loaded * tile_m * piece
         tile_k = _tile_k(phase)
-        if room < _PORTABLE_STAGES * lines * tile_k * itemsize and not phase.is_promoted:
+        if room < 2 * lines * tile_k * itemsize and not phase.is_promoted:
             tile_k //= 2
-        stages = min(max(room // (lines * tile_k * itemsize), 2), _PORTABLE_STAGES + 1)
+        stages = min(max(room // (lines * tile_k * itemsize), 2), _MAX_PORTABLE_STAGES)
         yield MatmulParameters(
             tile_m, tile_n, tile_k, stages, warps=warps, piece=piece, warp_specialize=False
         )

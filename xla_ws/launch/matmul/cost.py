@@ -9,7 +9,7 @@ from xla_ws.emitters.parts.placement import Placement
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Load, Probability
 from xla_ws.fusion.matmul.spec import MatmulSpec
-from xla_ws.launch import roofline
+from xla_ws.launch import portable, roofline
 from xla_ws.launch.family import Estimate
 from xla_ws.launch.roofline import LAUNCH, OPERAND_BYTES, overlapped
 from xla_ws.targets.cards import ALIGNMENT, Card
@@ -118,7 +118,8 @@ def _cycles(
     straddling = sum(x.straddles_lines(y.dtype.itemsize) for y, x in tiling.outputs.items())
     all_slots = epilogues * slots + waves * straddling * _STRADDLING_SLOTS
     issuing = p.tile_m * p.tile_n * all_slots / roofline.ISSUE_SLOTS
-    return waves * (main_loops + _TILE_CYCLES) + issuing
+    ctas = portable.ctas(p, card)  # One's epilogue runs under the other's MMAs.
+    return waves * (main_loops + _TILE_CYCLES / ctas) + issuing / ctas
 
 
 def _step_cycles(phase: Phase, p: MatmulParameters, busy_share: float, card: Card) -> float:
