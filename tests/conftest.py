@@ -21,10 +21,12 @@ pytest.register_assert_rewrite("tests.support.harness")
 
 
 def pytest_runtest_setup(item):
-    from tests.support.harness import ON_GPU
+    from tests.support.harness import IS_PORTABLE, ON_GPU
 
+    if item.get_closest_marker("hopper") and IS_PORTABLE:
+        pytest.skip("is about Hopper's kernels")
     if item.get_closest_marker("gpu") and not ON_GPU:
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

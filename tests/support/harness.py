@@ -13,11 +13,14 @@ import xla_ws
 from tests.fuzz.references import as_written, jit_like_a_gpu
 from tests.support.lines import SLACK, LineJudge
 from tests.support.reference import exact, exact_each
-from xla_ws import backend
+from xla_ws import backend, inspection
 
 ON_GPU = backend.card_of(jax.local_devices()[0]) is not None
 TARGET = os.environ.get("XLA_WS_TEST_TARGET")
 """The card whose kernels run, if it is not the one that is present, or the H100."""
+IS_PORTABLE = inspection.card_for(
+    backend.parse_options({"target": TARGET})
+).architecture.is_portable
 _FORCED = {"target": TARGET, "simulate": not ON_GPU, "force": True, "strict": True}
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 

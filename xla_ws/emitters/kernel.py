@@ -125,7 +125,8 @@ def bind[Spec: KernelSpec, Parameters: BlockLevelParameters](
     def needed(p: Parameters) -> int:
         return attempt(p).kernel.shared_memory
 
-    bound = attempt(shared_memory.fit(parameters, card.shared_memory, needed))
+    fit = portable.fit if card.architecture.is_portable else shared_memory.fit
+    bound = attempt(fit(parameters, card.shared_memory, needed))
     check_mmas(bound.kernel.program, card.architecture)
     return bound
 

@@ -14,6 +14,9 @@ from xla_ws.errors import ParameterError
 from xla_ws.targets.mma import MMA_MAX_COLUMNS, MMA_ROWS, WARPGROUP
 
 MAX_BAND = 1024
+FEWEST_STAGES = 2
+"""Only the portable lowering can do with one, where each step waits for its own copies."""
+TOO_FEW_STAGES = f"the main loop needs at least {FEWEST_STAGES} stages"
 
 type StoredParameters = Mapping[str, Any]
 """Some or all of the parameters in `STORED`, by name."""
@@ -33,8 +36,6 @@ class _Integer:
     least: int
     most: int
     is_power_of_two: bool = False
-    when_too_small: str | None = None
-    """A message that says more than the range does."""
 
     def fault(self, name: str, value: object) -> str | None:
         if type(value) is not int:
@@ -42,8 +43,6 @@ class _Integer:
         is_in_range = self.least <= value <= self.most
         if self.is_power_of_two and not (is_in_range and value.bit_count() == 1):
             return f"{name} must be a power of two from {self.least} to {self.most}"
-        if value < self.least and self.when_too_small:
-            return self.when_too_small
         return None if is_in_range else f"{name} must be from {self.least} to {self.most}"
 
 
@@ -51,7 +50,7 @@ STORED: dict[str, _Integer | _Switch] = {
     "tile_m": _Integer(256, 16, 256, is_power_of_two=True),
     "tile_n": _Integer(MMA_MAX_COLUMNS, 16, MMA_MAX_COLUMNS, is_power_of_two=True),
     "tile_k": _Integer(64, 16, 256, is_power_of_two=True),
-    "stages": _Integer(4, 2, 16, when_too_small="the main loop needs at least 2 stages"),
+    "stages": _Integer(4, 1, 16),
     "consumers": _Integer(1, 1, 4),
     "warps": _Integer(WARPGROUP, 1, 16),
     "piece": _Integer(64, 16, 256, is_power_of_two=True),
@@ -160,5 +159,7 @@ def check(given: StoredParameters) -> None:
     if tile_m % (MMA_ROWS * warpgroups):
         name = "consumers" if consumers > 1 else "warps"
         raise ParameterError(name, f"{warpgroups} warpgroups cannot share tile_m={tile_m}")
+    if whole["stages"] < FEWEST_STAGES and whole["warp_specialize"]:
+        raise ParameterError("stages", TOO_FEW_STAGES)
     if consumers > 1 and not whole["warp_specialize"]:
         raise ParameterError("consumers", f"{consumers} consumers need warp specialization")

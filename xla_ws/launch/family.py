@@ -44,7 +44,7 @@ class Estimate:
     stalls: float = 0
     """What the tensor cores wait for: the code, the epilogue's matrices and the last stores."""
     skipped_share: float = 0
-    """The share of `running` that a mask should save when it arrives at run time."""
+    """The share of `running` that a mask should save."""
     handicap: float = 0
     """What is added to `running` when tiles are compared, but not against XLA."""
 

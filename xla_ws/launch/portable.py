@@ -4,6 +4,8 @@ A kernel there has 255 registers a thread, so an SM holds eight warps. They are 
 since one multiplies while the other is at a barrier, a softmax or an epilogue.
 """
 
+from collections.abc import Callable, Sequence
+
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.targets.cards import Card
 from xla_ws.targets.mma import WARPGROUP
@@ -22,6 +24,14 @@ def ctas(p: BlockLevelParameters, card: Card) -> int:
 def shared_memory(warps: int, card: Card) -> int:
     """What a CTA may use, if eight warps are to fit on an SM."""
     return card.shared_memory_for(_ctas(warps))
+
+
+def fitting[P: BlockLevelParameters](
+    tiles: Sequence[P], size: Callable[[P], int], card: Card
+) -> list[P]:
+    """Those whose shared memory lets eight warps onto an SM, or else those that fit at all."""
+    paired = [p for p in tiles if size(p) <= shared_memory(p.warps, card)]
+    return paired or [p for p in tiles if size(p) <= card.shared_memory]
 
 
 def _ctas(warps: int) -> int:

@@ -3,17 +3,20 @@
 from xla_ws.emitters.hopper import ragged_tma
 from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.ir.synchronized import Partition
-from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.parameters import FEWEST_STAGES, TOO_FEW_STAGES, BlockLevelParameters
 from xla_ws.emitters.passes.barriers import insert_barriers
 from xla_ws.emitters.passes.partition import partition
 from xla_ws.emitters.passes.ping_pong import ping_pong
 from xla_ws.emitters.passes.prefetch import prefetch
 from xla_ws.emitters.passes.roles import assign_roles
 from xla_ws.emitters.passes.shared_memory import stage_stores
+from xla_ws.errors import ParameterError
 
 
 def lower(program: Program, p: BlockLevelParameters) -> tuple[Partition, ...]:
     """Turns a program for one thread of control into partitions that meet at barriers."""
+    if p.stages < FEWEST_STAGES:
+        raise ParameterError("stages", TOO_FEW_STAGES)
     *_, body = after_each_pass(program, p).values()
     return tuple(map(stage_stores, partition(body, p)))
 

@@ -24,7 +24,7 @@ from xla_ws.emitters.ir.synchronized import (
     Partition,
 )
 from xla_ws.emitters.ir.terms import Buffer, Call, Var, Window
-from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.parameters import FEWEST_STAGES, BlockLevelParameters
 from xla_ws.errors import BuildError, SharedMemoryError
 from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
 from xla_ws.utils.integers import round_up
@@ -34,7 +34,6 @@ STAGING_SLOTS = 2
 
 _STATE = Var("staging_state")
 _FEWEST_COLUMNS = 16
-_FEWEST_STAGES = 2
 _SCRATCH = 256
 """Through this, Triton tells all threads the result of an atomic operation or a reduction."""
 
@@ -117,13 +116,14 @@ def _smaller_tiles[P: BlockLevelParameters](p: P) -> Iterator[P]:
 
 def _leaner_rings[P: BlockLevelParameters](p: P) -> Iterator[P]:
     """`p`, and then the same tile with ever less in its rings."""
-    depths = [(stages, p.exchange_stages) for stages in range(p.stages, _FEWEST_STAGES - 1, -1)]
+    fewest = min(p.stages, FEWEST_STAGES)
+    depths = [(stages, p.exchange_stages) for stages in range(p.stages, fewest - 1, -1)]
     if p.exchange_stages > 1:
-        depths.append((_FEWEST_STAGES, 1))
+        depths.append((fewest, 1))
     for stages, exchange_stages in depths:
         # Below half a subtile's width, the epilogue's waits cost more than a stage does.
         widths = [p.piece, max(p.piece // 2, _FEWEST_COLUMNS)]
-        if stages == _FEWEST_STAGES:
+        if stages == fewest:
             widths.append(_FEWEST_COLUMNS)
         for width in widths:
             yield dataclasses.replace(

@@ -102,4 +102,5 @@ def _reads(statement: Statement) -> _Buffers:
 
 def _writes(statement: Statement) -> _Buffers:
 
-    return frozenset(x.window.buffer for x in find((Copy, Write), statement))
+    kinds: tuple[type[Copy | Write], ...] = Copy, Write
+    return frozenset(x.window.buffer for x in find(kinds, statement))

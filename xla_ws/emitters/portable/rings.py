@@ -47,7 +47,7 @@ def prefetch(body: Block, p: BlockLevelParameters) -> Block:
     slots: dict[str, int] = collections.defaultdict(int)
 
     def pipelined(loop: Statement) -> Block:
-        if not isinstance(loop, Loop) or not _can_run_ahead(loop):
+        if not isinstance(loop, Loop) or not _can_run_ahead(loop) or _slots(loop, p) == 1:
             return (loop,)
         count = _slots(loop, p)
         for buffer in _copied(loop):
@@ -76,7 +76,7 @@ def _copied(loop: Loop) -> list[Buffer]:
 def _can_run_ahead(loop: Loop) -> bool:
     """It must make all its copies in each iteration, and fill each buffer before it reads it."""
     nested = (s for s in loop.body if isinstance(s, Loop | If))
-    if loop.trips == 1 or not _copied(loop) or any(Role.PRODUCER in s.role for s in nested):
+    if not _copied(loop) or any(Role.PRODUCER in s.role for s in nested):
         return False
     read: set[Buffer] = set()
     for statement in loop.body:
@@ -88,7 +88,7 @@ def _can_run_ahead(loop: Loop) -> bool:
 
 def _slots(loop: Loop, p: BlockLevelParameters) -> int:
     """A ring is deep for MMAs, and shallow for other reads."""
-    count = p.stages if find(Mma, loop) else p.operand_stages
+    count = p.stages if find(Mma, loop) or p.stages == 1 else p.operand_stages
     return min(count, loop.trips or count)
 
 
@@ -128,7 +128,8 @@ def _skewed(loop: Loop, slots: int) -> Block:
 def _variables(loading: Block) -> tuple[list[Var], dict[Var, Var]]:
     """Those that pass from one iteration to the next, and a new name for all that are assigned."""
     renamed = {s.target: Var(f"{s.target.name}_ahead") for s in loading if isinstance(s, Let)}
-    carried, known = {}, set()
+    carried: dict[Var, None] = {}
+    known: set[Var] = set()
     for statement in loading:
         carried |= dict.fromkeys(x for x in used(statement) if x in renamed and x not in known)
         if isinstance(statement, Let):

@@ -1,5 +1,6 @@
 """The family of attention's backward pass."""
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator
 
@@ -56,7 +57,7 @@ class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
     def _portable_tiles(
         self, spec: AttentionBackwardSpec, card: Card
     ) -> Iterator[AttentionParameters]:
-        """Those with which eight warps fit on an SM, or else the smallest."""
+        """If none fits, it gives the smallest for the passes to cut down."""
         tiles = itertools.product(portable.ROWS_AND_WARPS, (128, 64, 32, 16))
         every = [
             AttentionParameters(
@@ -73,8 +74,9 @@ class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
             for (tile_m, warps), tile_n in tiles
         ]
         shared = [p for p in every if _consumers_can_share(spec, p)]
-        fitting = [p for p in shared if _has_registers(spec, p) and _has_room(spec, p, card)]
-        return iter(fitting or shared[-1:])
+        held = [p for p in shared if _has_registers(spec, p)]
+        size = functools.partial(_portable_shared_memory, spec)
+        return iter(portable.fitting(held, size, card) or shared[-1:])
 
     def _hopper_tiles(
         self, spec: AttentionBackwardSpec, card: Card
@@ -107,9 +109,11 @@ class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
 
     def seconds(self, spec: AttentionBackwardSpec, p: AttentionParameters, card: Card) -> Estimate:
         running = cost.running_time(spec, p, card, roofline.RAMP, _slots_per_score(spec))
-        if cost.masks_each_score(spec) and not cost.fills_the_card(spec, card):
-            return Estimate(running, handicap=roofline.fetch_time(_MASKED_INSTRUCTIONS, p))
-        return Estimate(running)
+        if not cost.masks_each_score(spec):
+            return Estimate(running)
+        fetching = roofline.fetch_time(_MASKED_INSTRUCTIONS, p)
+        handicap = 0 if cost.fills_the_card(spec, card) else fetching
+        return Estimate(running, skipped_share=cost.skipped_share(spec, card), handicap=handicap)
 
     def xla_profile(self, fusion: Fusion) -> XlaProfile:
         return XlaProfile(is_softmax_gradient=True)
@@ -154,12 +158,11 @@ def _operand_bytes(spec: AttentionBackwardSpec, p: AttentionParameters) -> int:
     return roofline.OPERAND_BYTES * depth * (p.tile_m + p.stages * p.tile_n)
 
 
-def _has_room(spec: AttentionBackwardSpec, p: AttentionParameters, card: Card) -> bool:
-    """For a portable kernel's operands, and for the tiles that it exchanges or loads."""
+def _portable_shared_memory(spec: AttentionBackwardSpec, p: AttentionParameters) -> int:
+    """Its operands, and the tiles that it exchanges or loads."""
     per_score = p.stages * sum(x.dtype.itemsize for x in roofline.tile_loads(spec))
     per_score += roofline.OPERAND_BYTES * len(_widths(spec, over_rows=True))
-    size = _operand_bytes(spec, p) + per_score * p.tile_m * p.tile_n + _VECTOR_BYTES * p.tile_n
-    return size <= portable.shared_memory(p.warps, card)
+    return _operand_bytes(spec, p) + per_score * p.tile_m * p.tile_n + _VECTOR_BYTES * p.tile_n
 
 
 def _consumers_can_share(spec: AttentionBackwardSpec, p: AttentionParameters) -> bool:

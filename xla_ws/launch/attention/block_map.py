@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from xla_ws import options
 from xla_ws.emitters.attention.tiling import AttentionTiling
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.fusion.attention.spec import AttentionSpec
@@ -32,39 +33,68 @@ from xla_ws.utils.integers import ceil_div
 
 _AT_ONCE = 2**30
 """Elements of a mask that XLA is given at a time. A larger one it may write to memory, whole."""
+_SAMPLED_QUERIES = 16
+_SAMPLED_BLOCK = 256
+"""The keys that are taken to be visited together. No tile has more rows or columns."""
 
 
 def block_map(spec: KernelSpec, p: BlockLevelParameters, inputs: Sequence[Array]) -> Array:
     """i32[map, tile, 4]: `low`, `full_low`, `full_high` and `high`."""
-    return _Mapper(spec, p).map(inputs)
+    if tiling_of(spec).keys_are_stationary:
+        return _Mapper(spec, p.tile_n, p.tile_m).map(inputs)
+    return _Mapper(spec, p.tile_m, p.tile_n).map(inputs)
+
+
+@functools.lru_cache(maxsize=256)
+def skipped_share(spec: KernelSpec) -> float:
+    """The share of the keys that a constant mask lets a kernel skip, by a sample of the queries."""
+    tiling = tiling_of(spec)
+    if tiling.mask is None or extent(tiling.keys) <= _SAMPLED_BLOCK:
+        return 0
+    return _Mapper(spec, 1, _SAMPLED_BLOCK).skipped_share()
 
 
 class _Mapper:
     """A `margin` is how far a score must lie below its row's greatest for it not to count."""
 
-    def __init__(self, spec: KernelSpec, p: BlockLevelParameters) -> None:
-        self._spec = spec
+    def __init__(self, spec: KernelSpec, tile_q: int, tile_k: int) -> None:
+        self._spec, self._tile_q, self._tile_k = spec, tile_q, tile_k
         self._tiling = tiling = tiling_of(spec)
         assert tiling.mask
         self._mask = tiling.mask
-        if tiling.keys_are_stationary:
-            self._tile_k, self._tile_q = p.tile_m, p.tile_n
-        else:
-            self._tile_q, self._tile_k = p.tile_m, p.tile_n
         self._queries = extent(tiling.queries)
         self._query_tiles = ceil_div(self._queries, self._tile_q)
         self._checks_scores = bool(score_bound.operands_read(spec, tiling))
         self._margins = np.array([self._mask.margin, self._mask.safe_margin], np.float32)
 
     def map(self, inputs: Sequence[Array]) -> Array:
-        read = {load.input for load in self._mask.loads(self._spec.expression)}
-        if all(self._spec.inputs[n].elements is not None for n in read):
-            return self._for_these_scores(inputs, *self._constant_maps(read))
+        if (constants := self._constants()) is not None:
+            return self._for_these_scores(inputs, *self._constant_maps(constants))
         margin = self._for_these_scores(inputs, *self._margins)
         parts = ceil_div(extent(self._mask.axes), _AT_ONCE)
         if parts == 1:
             return self._bounds(self._classes(inputs, margin))
         return self._tile_by_tile(inputs, margin, ceil_div(self._query_tiles, parts))
+
+    def skipped_share(self) -> float:
+        if (constants := self._constants()) is None:
+            return 0
+        queries = np.linspace(0, self._queries - 1, _SAMPLED_QUERIES).astype(np.int32)
+        with jax.core.eval_context(), jax.default_device(_host()), options.own_settings():
+            live, _ = np.asarray(jax.jit(self._classes)(constants, self._margins[0], queries))
+        return float(np.mean(live.argmax(-1) + live[..., ::-1].argmax(-1)) / live.shape[-1])
+
+    def _constants(self) -> list[np.ndarray | None] | None:
+        """The inputs that the mask reads, each in its place, if all of them are constants."""
+        read = {load.input for load in self._mask.loads(self._spec.expression)}
+        if any(self._spec.inputs[n].elements is None for n in read):
+            return None
+        return [
+            np.frombuffer(x.elements, x.dtype).reshape(x.shape)
+            if x.elements and n in read
+            else None
+            for n, x in enumerate(self._spec.inputs)
+        ]
 
     def _for_these_scores(
         self, inputs: Sequence[Array], if_moderate: ArrayLike, if_any: ArrayLike
@@ -74,14 +104,8 @@ class _Mapper:
             return jnp.asarray(if_any)
         return jnp.where(score_bound.holds(self._spec, self._tiling, inputs), if_moderate, if_any)
 
-    def _constant_maps(self, read: set[int]) -> tuple[np.ndarray, np.ndarray]:
+    def _constant_maps(self, constants: list[np.ndarray | None]) -> tuple[np.ndarray, np.ndarray]:
         """The maps for moderate scores and for any, computed now and not traced."""
-        constants = [
-            np.frombuffer(x.elements, x.dtype).reshape(x.shape)
-            if x.elements and n in read
-            else None
-            for n, x in enumerate(self._spec.inputs)
-        ]
         margin, safe_margin = self._margins
         with jax.core.eval_context(), jax.default_device(_host()):
             compute = jax.jit(self._tile_by_tile)

@@ -10,6 +10,7 @@ from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import ChainedDot, Load
 from xla_ws.fusion.spec import KernelSpec
 from xla_ws.launch import portable, roofline
+from xla_ws.launch.attention import block_map
 from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.launch.roofline import ISSUE_SLOTS, L2_BYTES_WITH_ALL, LAUNCH, OPERAND_BYTES
 from xla_ws.targets.cards import Card
@@ -54,6 +55,11 @@ def masks_each_score(spec: KernelSpec) -> bool:
     """Whether there is a mask that varies with the query, as a causal one does."""
     tiling = tiling_of(spec)
     return tiling.mask is not None and not tiling.mask.axes.isdisjoint(tiling.queries)
+
+
+def skipped_share(spec: KernelSpec, card: Card) -> float:
+    """Hopper's margins are fitted to estimates that leave this out."""
+    return 0 if card.is_timed else block_map.skipped_share(spec)
 
 
 def fills_the_card(spec: KernelSpec, card: Card) -> bool:

@@ -163,7 +163,7 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
         if cost.masks_each_score(spec):
             fetching = roofline.fetch_time(_MASKED_INSTRUCTIONS, p)
             handicap = 0 if cost.fills_the_card(spec, card) else fetching
-            return Estimate(running, stalls=fetching, handicap=handicap)
+            return Estimate(running, fetching, cost.skipped_share(spec, card), handicap)
         # Any mask is on the keys alone, as the lengths of a cache are.
         return Estimate(running, skipped_share=_UNFILLED if host.has_run_time_mask(spec) else 0)
 

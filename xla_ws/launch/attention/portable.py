@@ -1,6 +1,7 @@
 """Attention's tiles for the portable lowering."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -22,14 +23,15 @@ _MOST_DECODED = 8192
 
 
 def forward_tiles(spec: AttentionSpec, card: Card, is_light: bool) -> Iterator[ForwardParameters]:
-    """Those with which eight warps fit on an SM, or else the smallest."""
+    """If none fits, it gives the smallest for the passes to cut down."""
     tiles = itertools.product(portable.ROWS_AND_WARPS, (128, 64, 32))
     every = (_forward(spec, card, rows, columns, warps) for (rows, warps), columns in tiles)
-    fitting = [p for p in every if _has_registers(spec, p, is_light) and _has_room(spec, p, card)]
+    size = functools.partial(_shared_memory, spec)
+    fitting = portable.fitting([p for p in every if _has_registers(spec, p, is_light)], size, card)
     for p in fitting or [_forward(spec, card, MMA_ROWS, 32, WARPGROUP)]:
         deepest = _DECODING_STAGES if spec.is_decoding else p.stages
         deeper = (dataclasses.replace(p, stages=n) for n in range(deepest, p.stages, -1))
-        yield next((x for x in deeper if _has_room(spec, x, card)), p)
+        yield next((x for x in deeper if size(x) <= portable.shared_memory(p.warps, card)), p)
 
 
 def _forward(
@@ -62,7 +64,7 @@ def _has_registers(spec: AttentionSpec, p: ForwardParameters, is_light: bool) ->
     return held <= registers.TILES_BESIDE_LIGHT_ARITHMETIC
 
 
-def _has_room(spec: AttentionSpec, p: ForwardParameters, card: Card) -> bool:
+def _shared_memory(spec: AttentionSpec, p: ForwardParameters) -> int:
     (dot,) = spec.dots
     size = p.tile_m * depth(spec.contracted) * dot.lhs.parts * OPERAND_BYTES
     for load, features in zip(spec.cache, (spec.contracted, spec.features), strict=False):
@@ -72,7 +74,5 @@ def _has_room(spec: AttentionSpec, p: ForwardParameters, card: Card) -> bool:
             size += int(elements * (p.stages * stored + OPERAND_BYTES))
         else:
             size += elements * p.stages * load.parts * OPERAND_BYTES
-    size += (
-        p.stages * p.tile_m * p.tile_n * sum(x.dtype.itemsize for x in roofline.tile_loads(spec))
-    )
-    return size <= portable.shared_memory(p.warps, card)
+    loaded = sum(x.dtype.itemsize for x in roofline.tile_loads(spec))
+    return size + p.stages * p.tile_m * p.tile_n * loaded

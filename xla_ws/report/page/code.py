@@ -14,7 +14,9 @@ from xla_ws.emitters.ir.synchronized import (
     Expect,
     GatherIn,
     Partition,
+    TileIn,
     Wait,
+    WarpMma,
 )
 from xla_ws.emitters.passes.printer import Line
 from xla_ws.report.page.anatomy import Anatomy
@@ -48,6 +50,8 @@ def barriers(anatomy: Anatomy) -> Markup:
             _links(anatomy, _sites(anatomy, barrier, Wait)),
         )
 
+    if anatomy.kernel.architecture.is_portable and anatomy.buffers:
+        return tag("p", "All its warps meet at each ", tag("code", "gl.barrier()"), " below.")
     if not anatomy.barriers:
         return tag("p", "It has none.")
     heads = "barrier", "guards", "slots", "a phase ends after", "arrives at line", "waits at line"
@@ -89,9 +93,9 @@ def _cells(anatomy: Anatomy, partition: Partition, i: int | None) -> Content:
     match statement:
         case Wait() | Arrive() | ArriveAfterGathers() | Expect() | CopyIn():
             kind, style = "fused", f"{style}; {anatomy.style(statement.barrier)}"
-        case Write() | GatherIn() | CopyOut():
+        case Write() | GatherIn() | TileIn() | CopyOut():
             kind, style = "fused", f"{style}; {anatomy.style(statement.window.buffer)}"
-        case Mma() | MmaWait():
+        case Mma() | MmaWait() | WarpMma():
             kind = "mma"
     anchor = anatomy.anchor(partition.name, i + 1)
     return tag("th", i + 1), tag("td", python(text.lstrip()), id=anchor, class_=kind, style=style)

@@ -16,7 +16,7 @@ _KINDS = {
     "write": "being written",
     "held": "held",
     "read": "being read",
-    "wait": "waits on a barrier",
+    "wait": "waits",
     "compute": "arithmetic",
 }
 

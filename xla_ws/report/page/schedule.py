@@ -65,7 +65,21 @@ def trace(anatomy: Anatomy) -> Schedule:
         if next(running[thread], None) is None:
             del running[thread]
     machine.schedule.is_complete = not running
+    if anatomy.kernel.architecture.is_portable:
+        for (buffer, _), spans in machine.schedule.slots.items():
+            spans += _held_until_read(buffer, spans)
     return machine.schedule
+
+
+def _held_until_read(buffer: Buffer, spans: list[Span]) -> list[Span]:
+    """With no barrier to release it, a slot is held from a write to the last read after that."""
+    held: list[Span] = []
+    for before, span in zip([None, *spans], spans, strict=False):
+        if before is None or (before.kind, span.kind) == ("read", "write"):
+            held.append(Span(span.start, span.end, "held", buffer))
+        else:
+            held[-1] = Span(held[-1].start, max(held[-1].end, span.end), "held", buffer)
+    return held
 
 
 @dataclass
@@ -128,6 +142,7 @@ class _Thread:
         self._awaited: tuple[tuple[Barrier, int], int] | None = None
         self._mmas: list[float] = []  # When each one ends.
         self._stores: list[float] = []
+        self._groups: list[float] = []
         self._gathered = 0.0  # When the last gather lands.
         name = f"{partition.name} {index}" if partition.copies > 1 else partition.name
         self._lane = machine.schedule.partitions[name] = []
@@ -168,7 +183,7 @@ class _Thread:
             case program.Write():
                 self._compute(s, site)
                 self._use(s.window, self.time - _ARITHMETIC, self.time, "write", site)
-            case program.Mma():
+            case program.Mma() | synchronized.WarpMma():
                 rows = s.lhs.rows if isinstance(s.lhs, Window) else 16 * self.partition.warps
                 cycles = rows * math.prod(s.rhs.shape) / _FMAS_PER_CYCLE
                 start, end = machine.queue("tensor cores", self.time, cycles)
@@ -176,6 +191,8 @@ class _Thread:
                 self._mma_lane.append(Span(start, end, "read", s.rhs.buffer, site))
                 for window in find(Window, (s.lhs, s.rhs)):
                     self._use(window, start, end, "read", site)
+                if isinstance(s, synchronized.WarpMma):
+                    self.time = end
             case program.MmaWait():
                 self._wait_for_all_but(s.pending, self._mmas)
             case synchronized.Wait():
@@ -192,7 +209,7 @@ class _Thread:
                 _, end = machine.queue("loads", self.time + _LATENCY, _transfer(s.window))
                 self._use(s.window, self.time, end, "write", site)
                 machine.arrive(s.barrier, self._number(s.window.slot), end, 0, -s.window.bytes)
-            case synchronized.GatherIn():
+            case synchronized.GatherIn() | synchronized.TileIn():
                 _, self._gathered = machine.queue(
                     "loads", self.time + _LATENCY, _transfer(s.window)
                 )
@@ -207,6 +224,13 @@ class _Thread:
                 machine.release(self._slot(s.window), end)
             case synchronized.CopyOutWait():
                 self._wait_for_all_but(s.pending, self._stores)
+            case synchronized.CommitCopies():
+                self._groups.append(self._gathered)
+            case synchronized.WaitForCopies():
+                start = self.time
+                self._wait_for_all_but(s.pending, self._groups)
+                if self.time > start:
+                    self._lane.append(Span(start, self.time, "wait", site=site))
 
     def _wait_for_all_but(self, pending: int, ends: list[float]) -> None:
         retired = max(len(ends) - pending, 0)
@@ -238,6 +262,8 @@ class _Thread:
             stop = start + loop.step * self._machine.trips.get(loop.variable, _UNKNOWN_TRIPS)
         every = range(start, stop, loop.step)
         dropped = len(every) - self._machine.trips.get(loop.variable, len(every))
+        if self._machine.anatomy.kernel.architecture.is_portable:  # Its slots follow the variable.
+            dropped -= dropped % math.lcm(*(x.slots for x in self._machine.anatomy.buffers))
         return [*every[:1], *every[1 + max(dropped, 0) :]]
 
     def _number(self, value: Value) -> int:
@@ -271,7 +297,8 @@ def _evaluated(template: str, args: list[int | None]) -> int | None:
 
 def _trips(anatomy: Anatomy) -> dict[Var, int]:
     """How often each loop is run: enough to wrap around the deepest ring, and for two tiles."""
-    deepest = max((barrier.slots for barrier in anatomy.barriers), default=1)
+    rings = anatomy.barriers or anatomy.buffers
+    deepest = max((x.slots for x in rings), default=1)
     trips = {}
     for loop in _rolled_loops(anatomy.kernel.program.body):
         if loop.is_innermost:
