@@ -118,7 +118,7 @@ def test_enabled_inside_a_jitted_function_warns():
     "given, message",
     [
         ({"simulat": True}, "unknown option 'simulat': did you mean 'simulate'"),
-        ({"target": "a100"}, "unknown target 'a100': choose from h100, h200"),
+        ({"target": "v100"}, "unknown target 'v100': choose from h100, h200, a100"),
         ({"kinds": ["matmul", "conv"]}, "'conv'"),
         ({"kinds": 3}, "kinds 3"),
         ({"force": "no"}, "force must be True or False, not 'no'"),
@@ -141,13 +141,25 @@ def test_on_a_cpu_programs_run_as_before_and_one_line_says_why(log):
     assert "the platform is cpu" in line
 
 
-def test_on_another_gpu_one_line_says_why(log):
-    a100 = SimpleNamespace(platform="gpu", compute_capability="8.0", device_kind="NVIDIA A100")
-    lowering = Lowering(jax.jit(layer).lower(X, W).compiler_ir(), [], ["cuda"], a100, False)
-    for given in ({"force": True}, {"force": True, "target": "h100"}):
-        assert backend.rewrite(options.parse(given), lowering) is lowering.module
+@pytest.mark.parametrize(
+    "capability, kind, targets, reason",
+    [
+        ("7.5", "Tesla T4", (None, "h100", "a100"), "Tesla T4, not an Ampere or a later one"),
+        ("gfx942", "AMD Instinct MI300X", (None, "a100"), "MI300X, not an Ampere or a later one"),
+        ("8.0", "NVIDIA A100", ("h100",), "NVIDIA A100, which cannot run h100 kernels"),
+        ("8.6", "NVIDIA A10", ("l4",), "NVIDIA A10, which cannot run l4 kernels"),
+    ],
+)
+def test_on_another_gpu_one_line_says_why(log, capability, kind, targets, reason):
+    gpu = SimpleNamespace(
+        platform="gpu", compute_capability=capability, device_kind=kind, core_count=72
+    )
+    lowering = Lowering(jax.jit(layer).lower(X, W).compiler_ir(), [], ["cuda"], gpu, False)
+    for target in targets:
+        given = options.parse({"force": True, "target": target})
+        assert backend.rewrite(given, lowering) is lowering.module
     (line,) = log()
-    assert "NVIDIA A100, not a Hopper" in line
+    assert reason in line
 
 
 def test_a_module_with_nothing_to_fuse_is_untouched():

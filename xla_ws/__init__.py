@@ -1,4 +1,4 @@
-"""Warp-specialized Hopper kernels for plain JAX programs."""
+"""Fused GPU kernels for plain JAX programs."""
 
 import jax
 

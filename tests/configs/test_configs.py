@@ -29,7 +29,7 @@ RECORD = {
     "operations": "dot, tanh",
     "parameters": {"tile_m": 64, "tile_n": 128},
 }
-OTHER = {**RECORD, "card": "b200", "kind": "fft", "parameters": {"ctas": 2}}
+OTHER = {**RECORD, "card": "r100", "kind": "fft", "parameters": {"ctas": 2}}
 
 
 def layer(x, w):

@@ -90,8 +90,8 @@ def test_a_verdict_for_xla_is_a_match_and_other_cards_are_counted(path):
     path.write_text(lines({**RECORD, "run": "xla"}, OTHER, {**OTHER, "layout": "x"}))
     report = xla_ws.inspect(layer, *LARGE, configs=path, target="h100")
     assert report.to_dict()["unmatched_configs"] == []
-    assert report.to_dict()["configs_for_other_cards"] == {"b200": 2}
-    assert repr(report).endswith("config entries for other cards: b200=2")
+    assert report.to_dict()["configs_for_other_cards"] == {"r100": 2}
+    assert repr(report).endswith("config entries for other cards: r100=2")
 
 
 def test_a_program_with_no_fusion_has_no_nearest(path):

@@ -282,6 +282,6 @@ def test_the_passes_keep_a_programs_meaning_and_the_result_compiles(build, param
 def test_no_emitter_writes_a_barrier():
     infrastructure = {"synchronized.py", "kernel.py", "prelude.py"}
     for file in Path(emitters.__file__).parent.rglob("*.py"):
-        if file.name not in infrastructure and file.parent.name != "passes":
+        if file.name not in infrastructure and file.parent.name not in ("passes", "portable"):
             assert "synchronized" not in file.read_text()
             assert not re.search("mbarrier|warp_wait|warp_arrive", file.read_text())

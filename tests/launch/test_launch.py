@@ -417,8 +417,9 @@ programs = [(jax.value_and_grad(loss, (1, 2, 3)), args)]
 }
 RUN_ALL = """
 import jax, xla_ws
+from tests.support.harness import TARGET
 for fn, args in programs:
-    with xla_ws.enabled(force=True, strict=True):
+    with xla_ws.enabled(target=TARGET, force=True, strict=True):
         jax.block_until_ready(jax.jit(fn)(*args))
 """
 

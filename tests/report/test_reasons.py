@@ -118,6 +118,15 @@ def forcing(mended):
     return report_of(layer, spec(64, 65536), spec(65536, 64), force=mended)
 
 
+@remedy("card-lacks-type")
+def a_cache_in_int8(mended):
+    def fn(q, k, v):
+        return attend(q, k.astype(BF16), v.astype(BF16))
+
+    cache = spec(2, 4096, 64, dtype=I8 if mended else jnp.float8_e4m3fn)
+    return forced(fn, spec(2, 4, 64), cache, cache, target="a100", kinds="attention")
+
+
 @remedy("input-copies")
 def weights_in_16_bits(mended):
     weights = spec(4096, 14336, dtype=BF16 if mended else F32)

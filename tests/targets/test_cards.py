@@ -12,17 +12,17 @@ from xla_ws import backend, jax_internals, options
 from xla_ws.jax_internals import Lowering
 from xla_ws.launch.config import LaunchConfig
 from xla_ws.rewriter import ModuleRewriter
-from xla_ws.targets import cuda_driver
+from xla_ws.targets import cards, cuda_driver
 from xla_ws.targets.cards import CARDS
 
 SXM, PCIE, SLICE = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
 REAL_LIBRARY = cuda_driver._library
 
 
-def gpu(kind, sms, shared_memory=232448):
+def gpu(kind, sms, shared_memory=232448, capability="9.0"):
     return SimpleNamespace(
         platform="gpu",
-        compute_capability="9.0",
+        compute_capability=capability,
         device_kind=kind,
         core_count=sms,
         shared_memory_per_block_optin=shared_memory,
@@ -103,6 +103,40 @@ def test_with_no_open_driver_the_data_sheet_counts(
     assert card.bandwidth == pytest.approx(terabytes * 1e12, rel=0.01)
     rate = 2 * card.fmas * card.sms * card.clock
     assert rate == pytest.approx(teraflops * 1e12, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "kind, capability, sms, kib, name, teraflops",
+    [
+        ("NVIDIA A100-SXM4-80GB", "8.0", 108, 163, "a100", 290),
+        ("NVIDIA A10", "8.6", 72, 99, "a10", 94),
+        ("NVIDIA GeForce RTX 3090", "8.6", 82, 99, "a10", 71),
+        ("NVIDIA L4", "8.9", 58, 99, "l4", 67),
+        ("NVIDIA L40S", "8.9", 142, 99, "l40s", 256),
+        ("NVIDIA GeForce RTX 4090", "8.9", 128, 99, "rtx4090", 165),
+        ("NVIDIA B200", "10.0", 148, 227, "b200", 1624),
+        ("NVIDIA B300 SXM6 AC", "10.3", 148, 227, "b200", 1624),
+        ("NVIDIA GeForce RTX 5090", "12.0", 170, 99, "rtx5090", 210),
+    ],
+)
+def test_other_architectures_are_portable(kind, capability, sms, kib, name, teraflops):
+    card = backend.card_of(gpu(kind, sms, kib * 1024, capability))
+    assert (card.name, card.sms, card.shared_memory) == (name, sms, kib * 1024)
+    assert card.architecture.name == f"sm_{capability.replace('.', '')}"
+    assert card.architecture.is_portable and not card.is_timed
+    assert 2 * card.fmas * card.sms * card.clock == pytest.approx(teraflops * 1e12, rel=0.01)
+
+
+def test_a_portable_card_has_the_figures_that_the_driver_gives(install):
+    install(Driver(("NVIDIA A100-PCIE-40GB", 1410, 1215, 5120)))
+    card = backend.card_of(gpu("NVIDIA A100-PCIE-40GB", 108, 166912, "8.0"))
+    assert card.peak_bandwidth == pytest.approx(1.555e12, rel=0.01)
+
+
+def test_a_portable_target_on_a_hopper_keeps_its_ptx_and_its_shared_memory():
+    card = cards.targeted("a10", backend.card_of(gpu(SXM, 132)))
+    assert (card.architecture.ptx, card.architecture.name) == (80, "sm_90")
+    assert (card.sms, card.shared_memory) == (132, 99 * 1024)
 
 
 @pytest.mark.parametrize("target", [None, "h100", "h200"])

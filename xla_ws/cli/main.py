@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse_flags.ArgumentParser(
-        prog="xla-ws", description="Warp-specialized Hopper kernels for plain JAX programs."
+        prog="xla-ws", description="Fused GPU kernels for plain JAX programs."
     )
     parser.add_argument("--version", action="version", version=f"xla-ws {__version__}")
     commands = parser.add_subparsers(

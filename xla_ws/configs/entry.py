@@ -9,7 +9,7 @@ from typing import Any
 
 from xla_ws.configs.keys.key import REQUIRED, Key
 from xla_ws.configs.version_1 import old_parameters
-from xla_ws.configs.version_1.old_keys import OldKey
+from xla_ws.configs.version_1.old_keys import OLD_CARDS, OldKey
 from xla_ws.emitters import parameters
 from xla_ws.errors import ConfigError, ParameterError, advice
 from xla_ws.launch.kinds import CONFIGURABLE
@@ -154,7 +154,7 @@ def parse(record: Any, place: str) -> tuple[Key | OldKey, Entry]:
     given = fields.table("parameters") if "parameters" in record else Fields({}, place)
     return key, Entry(
         run=fields.run(),
-        parameters=given.parameters() if key.card in CARDS else given.given,
+        parameters=given.parameters() if _is_known(key.card, type(key)) else given.given,
         basis=fields.optional_text("basis", _BASES),
         seconds=fields.seconds("seconds"),
         xla_seconds=fields.seconds("xla_seconds"),
@@ -165,16 +165,20 @@ def parse(record: Any, place: str) -> tuple[Key | OldKey, Entry]:
     )
 
 
+def _is_known(card: str, key_type: type[Key | OldKey]) -> bool:
+    return card in (OLD_CARDS if key_type is OldKey else CARDS)
+
+
 def _key(fields: Fields) -> Key | OldKey:
     """In both versions a key is a card, a kind, a shape and then some texts."""
     key_type = _KEYS[fields.version()]
     names = [x.name for x in dataclasses.fields(key_type)]
     fields.check_names(dict.fromkeys(("version", *names, *_STORED)))
     card, shape = fields.text("card").strip().lower(), fields.table("shape")
-    kind = fields.text("kind", CONFIGURABLE if card in CARDS else ())
+    kind = fields.text("kind", CONFIGURABLE if _is_known(card, key_type) else ())
     sizes = tuple((name, shape.size(name)) for name in sorted(shape.given))
     texts = [fields.words(name, name in REQUIRED or key_type is OldKey) for name in names[3:]]
-    if card in CARDS:
+    if _is_known(card, key_type):
         expected = CONFIGURABLE[kind].size_names
         shape.check_names(expected)
         for name in expected:

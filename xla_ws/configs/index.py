@@ -21,7 +21,7 @@ class Index:
         self._shapes = {(x.kind, x.shape) for x in table if isinstance(x, Key) and x.card == card}
         self._old = collections.defaultdict[tuple[str, Shape], list[OldKey]](list)
         for key in table:
-            if isinstance(key, OldKey) and key.card == card:
+            if isinstance(key, OldKey) and key.card == card and card in old_keys.OLD_CARDS:
                 self._old[key.kind, key.shape].append(key)
 
     def find(self, subject: Subject) -> Entry | None:

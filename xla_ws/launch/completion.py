@@ -11,7 +11,7 @@ from xla_ws.launch.family import Family, estimate
 from xla_ws.launch.kinds import family_of
 from xla_ws.targets.cards import Card
 
-_TILE = "tile_m", "tile_n", "consumers"
+_TILE = "tile_m", "tile_n", "consumers", "warps"
 """The parameters that tell a family's candidates apart."""
 _BY_APPETITE = "stages", "operand_stages", "tile_k", "tile_n", "tile_m", "piece"
 """The parameters that take shared memory, in the order in which they are blamed."""

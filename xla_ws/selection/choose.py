@@ -30,7 +30,7 @@ def choose(
 
     A group `is_alone` if the program has no other dots, and no loop around it.
     """
-    if reason := obstacle(fusions, card):
+    if reason := _obstacle(fusions, card):
         raise Refusal(*reason)
     fusions = _sharing_copies(fusions)
     stored = [entry for entry in entries if entry and verdict.applies(entry, fusions)]
@@ -65,7 +65,7 @@ def choose(
     ]
 
 
-def obstacle(fusions: Sequence[Fusion], card: Card) -> Reason | None:
+def _obstacle(fusions: Sequence[Fusion], card: Card) -> Reason | None:
     """Why one of them can have no kernel, if that is so."""
     for dtype in card.architecture.missing_types:
         if any(dtype in x.spec.dtypes for x in fusions):

@@ -11,7 +11,7 @@ _MAX_TILES = 4
 _MAX_SPLITS = 2
 _HOPELESS = 1.5
 """A candidate whose estimate is this many times that of the cost model's choice is not tried."""
-_TILE = "tile_m", "tile_n", "consumers", "split_k"
+_TILE = "tile_m", "tile_n", "consumers", "warps", "split_k"
 """What is taken from a candidate. The rest is filled in again, to fit in shared memory."""
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from xla_ws.configs.entry import Entry
 from xla_ws.configs.keys.key import Key
 from xla_ws.configs.lookup import Lookup
-from xla_ws.errors import BuildError
+from xla_ws.errors import BuildError, Refusal
 from xla_ws.hlo.module import Module
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.kinds import MATCHERS
@@ -74,5 +74,9 @@ def _worth_tuning(groups: Sequence[FusionGroup]) -> Iterator[FusionGroup]:
 
 def _can_be_timed(group: FusionGroup) -> bool:
     """An epilogue that XLA fuses into its consumer would be timed, unfairly, as a separate pass."""
-    has_kernels = choose.obstacle(group.fusions, group.card) is None
-    return has_kernels and not group.fusions[0].baseline.fuses_into_consumer
+    if group.fusions[0].baseline.fuses_into_consumer:
+        return False
+    try:
+        return bool(modelled(group))
+    except Refusal:  # Even `force` gives it no kernel.
+        return False

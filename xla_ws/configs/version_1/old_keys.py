@@ -61,6 +61,9 @@ _TYPE = re.compile(r"bool|other|bf16|(f|i|ui)\d+")
 _INPUT = re.compile(r"x(\d+)(?:_[a-z])?")
 _CHARACTERS = re.compile(r"[\w\s.,;()=+\-*/@&|<>!]*", re.ASCII)
 
+OLD_CARDS = "h100", "h200"
+"""Version 1 knew no others. Its entries for them are kept, but neither checked nor used."""
+
 
 @dataclass(frozen=True)
 class OldKey:
