@@ -61,7 +61,7 @@ def _has_registers(spec: AttentionSpec, p: ForwardParameters, is_light: bool) ->
     columns = width * (2 if forward.adds_by_threads(spec) else 1)
     columns += p.tile_n * (2 * parts + (1 if is_light else 2)) // 2
     held = registers.for_tile(p.tile_m, columns, p.warpgroups)
-    return held <= registers.TILES_BESIDE_LIGHT_ARITHMETIC
+    return held <= registers.TILES_BESIDE_MODERATE_ARITHMETIC
 
 
 def _shared_memory(spec: AttentionSpec, p: ForwardParameters) -> int:
