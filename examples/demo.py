@@ -29,7 +29,7 @@ def main():
     if on_gpu:
         print(f"Running on the {device.device_kind}.")
     else:
-        print("There is no Hopper GPU here: the kernel runs on the simulator, and is not timed.")
+        print("There is no GPU here: the kernel runs on the simulator, and is not timed.")
 
     xla = jax.jit(mlp).lower(*args).compile()
     with xla_ws.enabled(simulate=not on_gpu, strict=True):

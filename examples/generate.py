@@ -1,6 +1,6 @@
 """Generates text from SmolLM2-135M-Instruct in plain JAX, in bf16 and with int8 weights.
 
-It compares each step's logits with XLA's, and on a Hopper GPU it times both. It downloads the
+It compares each step's logits with XLA's, and on a GPU it times both. It downloads the
 model, and needs `pip install huggingface_hub safetensors "tokenizers>=1"`.
 """
 

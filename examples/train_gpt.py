@@ -1,7 +1,7 @@
 """Trains a byte-level GPT with the backend and without, and compares the loss curves.
 
 Rounding makes any two runs drift apart. The backend's curve must stay as close to plain JAX's as
-that of another seed does. It needs Optax. With no Hopper GPU, try `--size tiny --steps 20`.
+that of another seed does. It needs Optax. With no GPU, try `--size tiny --steps 20`.
 """
 
 import argparse

@@ -314,7 +314,7 @@ def test_a_result_outside_the_contract_fails(command, monkeypatch, factor, cause
         ([f"{FILE}:silent"], "returns no arrays"),
         (["matmul", "--plot", "absent/plot.png"], "No such file or directory"),
         (["matmul", "--plot", "plot.txt"], "must end in one of .png"),
-        (["models", "mlp", "loss", "--plot", "plot.png"], "need kernels on a Hopper GPU"),
+        (["models", "mlp", "loss", "--plot", "plot.png"], "need kernels on a GPU"),
     ],
 )
 def test_bad_input_gives_one_line_and_no_timings(capsys, folder, arguments, cause):

@@ -272,7 +272,7 @@ def test_inspect_a_written_file_that_calls_itself(capsys, folder):
 
 def test_bench_gives_no_timings_of_the_simulator(capsys):
     assert main(["bench", "matmul", "--simulate"]) == 1
-    assert "Hopper GPU" in capsys.readouterr().err
+    assert "on a GPU" in capsys.readouterr().err
 
 
 def test_the_version_is_the_packages(capsys):
