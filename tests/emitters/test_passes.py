@@ -14,6 +14,12 @@ from tests.support.harness import ON_GPU
 from tests.support.tile_programs import ACC, COUNT, ONE, PLAIN, ROW, TWO, ZERO, J, S, matrix, window
 from xla_ws import emitters
 from xla_ws.dtypes import F32
+from xla_ws.emitters.hopper.barriers import insert_barriers
+from xla_ws.emitters.hopper.driver import lower
+from xla_ws.emitters.hopper.partition import partition, without_dead_code
+from xla_ws.emitters.hopper.pipelines import find_pipelines
+from xla_ws.emitters.hopper.prefetch import prefetch
+from xla_ws.emitters.hopper.staging import stage_stores
 from xla_ws.emitters.ir.program import (
     Copy,
     If,
@@ -40,11 +46,6 @@ from xla_ws.emitters.ir.terms import Buffer, Fragment, Var, call
 from xla_ws.emitters.kernel import Kernel
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.passes import shared_memory
-from xla_ws.emitters.passes.barriers import insert_barriers
-from xla_ws.emitters.passes.driver import lower
-from xla_ws.emitters.passes.partition import partition, without_dead_code
-from xla_ws.emitters.passes.pipelines import find_pipelines
-from xla_ws.emitters.passes.prefetch import prefetch
 from xla_ws.emitters.passes.roles import assign_roles
 from xla_ws.errors import BuildError
 from xla_ws.launch.cuda import compiler
@@ -220,7 +221,7 @@ class TestPrefetch:
 class TestSharedMemory:
     def test_stores_of_any_type_reuse_one_ring(self):
         stores = tuple(Store(t, (0, 0), ACC, (64, 64)) for t in (A, matrix("b", 64, 64, F32), A))
-        staged = shared_memory.stage_stores(Partition("consumer", stores, 4, None, copies=2))
+        staged = stage_stores(Partition("consumer", stores, 4, None, copies=2))
         assert find(Buffer, staged.body) == [Buffer("staging", F32, (64, 64), slots=4)]
         assert sum(isinstance(s, CopyOut) for s in staged.body) == 3
 
@@ -282,6 +283,10 @@ def test_the_passes_keep_a_programs_meaning_and_the_result_compiles(build, param
 def test_no_emitter_writes_a_barrier():
     infrastructure = {"synchronized.py", "kernel.py", "prelude.py"}
     for file in Path(emitters.__file__).parent.rglob("*.py"):
-        if file.name not in infrastructure and file.parent.name not in ("passes", "portable"):
+        if file.name not in infrastructure and file.parent.name not in (
+            "passes",
+            "hopper",
+            "portable",
+        ):
             assert "synchronized" not in file.read_text()
             assert not re.search("mbarrier|warp_wait|warp_arrive", file.read_text())

@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 
 from xla_ws.dtypes import BF16, F32
+from xla_ws.emitters.hopper.driver import lower
 from xla_ws.emitters.ir.program import Copy, If, Let, Loop, Mma, MmaWait, Program, Store, Write
 from xla_ws.emitters.ir.terms import Buffer, Fragment, Tensor, Var, Zeros, call
 from xla_ws.emitters.kernel import Kernel
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.passes.driver import lower
 
 TILE, J, ROW, COUNT, ACC, S, P = map(Var, ("tile", "j", "row", "count", "acc", "s", "p"))
 TWO = BlockLevelParameters(128, 64, stages=3, consumers=2)

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from xla_ws.emitters.hopper import driver as hopper
 from xla_ws.emitters.hopper import ragged_tma
 from xla_ws.emitters.ir.program import Block, If, Mma, Program, statements
 from xla_ws.emitters.ir.synchronized import CopyIn, CopyOut, Partition
 from xla_ws.emitters.ir.terms import Pointer, Tensor, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.parts.arguments import Arguments, Binding
-from xla_ws.emitters.passes import driver as hopper
 from xla_ws.emitters.passes import shared_memory
 from xla_ws.emitters.passes.printer import print_gluon, swizzle
 from xla_ws.emitters.portable import driver as portable

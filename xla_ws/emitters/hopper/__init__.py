@@ -1,1 +1,1 @@
-"""Gluon that is particular to Hopper's registers and instructions."""
+"""Lowers tile programs to warp-specialized kernels, with Hopper's TMA and `wgmma`."""

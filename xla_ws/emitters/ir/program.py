@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from xla_ws.emitters.ir.terms import Pointer, Rows, Tensor, Value, Var, Window
+from xla_ws.emitters.ir.terms import Buffer, Pointer, Read, Rows, Tensor, Value, Var, Window
 
 
 class Role(enum.Flag):
@@ -241,6 +241,11 @@ def assigned(statement: Statement) -> tuple[Var, ...]:
         case Loop():
             return (statement.variable,)
     return ()
+
+
+def read_from(statement: Statement) -> list[Buffer]:
+    """The buffers that a statement or its body reads."""
+    return find(Buffer, tuple(find((Mma, Read), statement)))
 
 
 def used(statement: Statement) -> list[Var]:

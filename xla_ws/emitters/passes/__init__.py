@@ -1,1 +1,1 @@
-"""The passes that turn a tile program into a warp-specialized one. `driver` gives their order."""
+"""The passes that both lowerings share."""

@@ -8,10 +8,20 @@ its first reader, and never outlasts its block.
 import dataclasses
 from dataclasses import dataclass
 
-from xla_ws.emitters.ir.program import Block, Copy, If, Loop, Mma, Statement, Write, find, rewrite
+from xla_ws.emitters.ir.program import (
+    Block,
+    Copy,
+    If,
+    Loop,
+    Statement,
+    Write,
+    find,
+    read_from,
+    rewrite,
+)
 from xla_ws.emitters.ir.register_tiles import filled
 from xla_ws.emitters.ir.synchronized import CommitCopies, SyncThreads, WaitForCopies
-from xla_ws.emitters.ir.terms import Buffer, Fragment, Read
+from xla_ws.emitters.ir.terms import Buffer, Fragment
 
 type _Buffers = frozenset[Buffer]
 
@@ -97,7 +107,7 @@ def _before(statement: Statement, state: _State) -> Block:
 
 
 def _reads(statement: Statement) -> _Buffers:
-    return frozenset(find(Buffer, tuple(find((Mma, Read), statement))))
+    return frozenset(read_from(statement))
 
 
 def _writes(statement: Statement) -> _Buffers:

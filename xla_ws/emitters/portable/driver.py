@@ -11,7 +11,7 @@ from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.ir.synchronized import Partition
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.emitters.passes import shared_memory
-from xla_ws.emitters.passes.partition import without_dead_code
+from xla_ws.emitters.passes.dead_code import without_dead_code
 from xla_ws.emitters.passes.roles import assign_roles
 from xla_ws.emitters.portable.barriers import insert_barriers
 from xla_ws.emitters.portable.instructions import select_instructions

@@ -31,6 +31,7 @@ from xla_ws.emitters.ir.program import (
     Statement,
     expand,
     find,
+    read_from,
     rewrite,
     substitute,
     used,
@@ -38,7 +39,6 @@ from xla_ws.emitters.ir.program import (
 from xla_ws.emitters.ir.synchronized import CommitCopies, Prefetch, SyncThreads, WaitForCopies
 from xla_ws.emitters.ir.terms import Buffer, Value, Var, Window, call
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.passes.pipelines import buffers_read
 
 _EARLY = Var("early")
 
@@ -82,7 +82,7 @@ def _can_run_ahead(loop: Loop) -> bool:
     for statement in loop.body:
         if isinstance(statement, Copy) and statement.window.buffer in read:
             return False
-        read.update(buffers_read(statement))
+        read.update(read_from(statement))
     return loop.is_innermost
 
 

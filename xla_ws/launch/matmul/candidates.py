@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Iterator
 
 from xla_ws.emitters import registers
+from xla_ws.emitters.hopper.staging import STAGING_SLOTS
 from xla_ws.emitters.matmul.packed import waiting_values
 from xla_ws.emitters.matmul.parameters import MatmulParameters
 from xla_ws.emitters.matmul.promotion import WIDEST_PART, column_scales
 from xla_ws.emitters.matmul.tiling import Counts, Phase, tiling_of
-from xla_ws.emitters.passes.shared_memory import STAGING_SLOTS
 from xla_ws.fusion import split
 from xla_ws.fusion.ir.indexing import extent
 from xla_ws.fusion.ir.instructions import Load

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from xla_ws.emitters.hopper.pipelines import find_pipelines
 from xla_ws.emitters.ir.program import Statement, find
 from xla_ws.emitters.ir.synchronized import Barrier, Partition
 from xla_ws.emitters.ir.terms import Buffer
 from xla_ws.emitters.kernel import BoundKernel
-from xla_ws.emitters.passes.pipelines import find_pipelines
 from xla_ws.emitters.passes.printer import listing
 from xla_ws.emitters.passes.roles import assign_roles
 from xla_ws.report.page.markup import hue

@@ -16,6 +16,13 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from xla_ws.emitters.hopper.pipelines import (
+    Pipeline,
+    buffers_read,
+    fills_a_pipeline,
+    find_pipelines,
+)
+from xla_ws.emitters.hopper.release import LastRead, place_releases
 from xla_ws.emitters.ir.program import (
     Block,
     Copy,
@@ -40,13 +47,6 @@ from xla_ws.emitters.ir.synchronized import (
 )
 from xla_ws.emitters.ir.terms import Buffer, Read, Rows, Window, call
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.emitters.passes.pipelines import (
-    Pipeline,
-    buffers_read,
-    fills_a_pipeline,
-    find_pipelines,
-)
-from xla_ws.emitters.passes.release import LastRead, place_releases
 from xla_ws.errors import BuildError
 
 _WIDE = 128

@@ -1,15 +1,15 @@
 """The passes of Hopper's lowering, in order."""
 
 from xla_ws.emitters.hopper import ragged_tma
+from xla_ws.emitters.hopper.barriers import insert_barriers
+from xla_ws.emitters.hopper.partition import partition
+from xla_ws.emitters.hopper.ping_pong import ping_pong
+from xla_ws.emitters.hopper.prefetch import prefetch
+from xla_ws.emitters.hopper.staging import stage_stores
 from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.ir.synchronized import Partition
 from xla_ws.emitters.parameters import FEWEST_STAGES, TOO_FEW_STAGES, BlockLevelParameters
-from xla_ws.emitters.passes.barriers import insert_barriers
-from xla_ws.emitters.passes.partition import partition
-from xla_ws.emitters.passes.ping_pong import ping_pong
-from xla_ws.emitters.passes.prefetch import prefetch
 from xla_ws.emitters.passes.roles import assign_roles
-from xla_ws.emitters.passes.shared_memory import stage_stores
 from xla_ws.errors import ParameterError
 
 

@@ -4,13 +4,9 @@ import dataclasses
 
 from xla_ws.emitters.ir.program import (
     Block,
-    If,
-    Let,
-    Loop,
     Mma,
     MmaWait,
     Role,
-    Statement,
     Store,
     Write,
     assigned,
@@ -18,11 +14,11 @@ from xla_ws.emitters.ir.program import (
     find,
     rewrite,
     statements,
-    used,
 )
 from xla_ws.emitters.ir.synchronized import CONSUMER_INDEX, GatherIn, Partition
-from xla_ws.emitters.ir.terms import Arange, Fragment, Read, Var, Window
+from xla_ws.emitters.ir.terms import Arange, Fragment, Read, Window
 from xla_ws.emitters.parameters import BlockLevelParameters
+from xla_ws.emitters.passes.dead_code import without_dead_code
 from xla_ws.emitters.registers import (
     GATHERING_REGISTERS,
     PRODUCER_REGISTERS,
@@ -50,29 +46,6 @@ def partition(body: Block, p: BlockLevelParameters) -> tuple[Partition, ...]:
 
 def _only(body: Block, role: Role) -> Block:
     return without_dead_code(expand(body, lambda s: (s,) if role in s.role else ()))
-
-
-def without_dead_code(body: Block) -> Block:
-    """Erases the assignments that no effect depends on, loop-carried ones too, and empty loops."""
-    live: set[Var] = set()
-
-    def matters(statement: Statement) -> bool:
-        if isinstance(statement, Loop | If):
-            return any(map(matters, statement.body))
-        return not isinstance(statement, Let) or statement.target in live
-
-    undecided = list(statements(body))[::-1]
-    while True:
-        known, rest = len(live), []
-        for statement in undecided:
-            if matters(statement):
-                live.update(used(statement))
-            else:
-                rest.append(statement)
-        if len(live) == known:
-            break
-        undecided = rest
-    return expand(body, lambda s: (s,) if matters(s) else ())
 
 
 def _check_scalar(producer: Block) -> None:

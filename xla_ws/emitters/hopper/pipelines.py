@@ -23,10 +23,11 @@ from xla_ws.emitters.ir.program import (
     Statement,
     Write,
     find,
+    read_from,
     statements,
 )
 from xla_ws.emitters.ir.synchronized import Barrier
-from xla_ws.emitters.ir.terms import Buffer, Read, Value, Var, call
+from xla_ws.emitters.ir.terms import Buffer, Value, Var, call
 from xla_ws.emitters.parameters import BlockLevelParameters
 from xla_ws.targets.mma import WARP, WARPGROUP
 
@@ -96,8 +97,7 @@ def fills_a_pipeline(statement: Statement) -> TypeGuard[Copy | Write]:
 
 def buffers_read(statement: Statement) -> list[Buffer]:
     """Those that a statement or its body reads."""
-    buffers = find(Buffer, tuple(find((Mma, Read), statement)))
-    return [buffer for buffer in buffers if buffer.has_a_pipeline]
+    return [buffer for buffer in read_from(statement) if buffer.has_a_pipeline]
 
 
 def _sites(block: Block, loop: Loop | None) -> Iterator[_Site]:
