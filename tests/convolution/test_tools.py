@@ -42,6 +42,7 @@ def test_windows_with_equal_sizes_have_keys_of_their_own():
     assert len({key for x in forms for key in keys(x, *x.arguments())}) == 3
 
 
+@pytest.mark.hopper
 def test_an_entry_splits_the_sum_of_the_kernels_gradient_into_any_number_of_parts(tmp_path):
     convolve = Geometry(batch=9, image=(7, 7))
     x, w = convolve.arguments()

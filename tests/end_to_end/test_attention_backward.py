@@ -138,13 +138,13 @@ def test_an_added_masks_gradient_is_zero_in_the_blocks_that_it_hides():
 def test_an_empty_rows_zero_over_zero_reaches_all_but_the_gradients_of_hidden_keys():
     seen = lambda s, lengths: SOFTMAXES["mask after exp"](s, MASKS["both lengths"](s, lengths))
     fn = under_noise(functools.partial(attention, seen, "bsh"), 3, keep_output=False)
-    args = *qkv(128, 384), jnp.array([384, 86])
+    args = *qkv(128, 384), jnp.array([384, 120])
     (dq, dk, dv), report = fused(fn, *args, kinds=["attention"])
     assert kinds(report) == BOTH
 
-    rest = lambda dq, dk, dv: (dq, dk[0], dv[0], dk[1, :86], dv[1, :86])
+    rest = lambda dq, dk, dv: (dq, dk[0], dv[0], dk[1, :120], dv[1, :120])
     assert_contract(rest(dq, dk, dv), lambda *xs: rest(*fn(*xs)), *args)
-    for unseen in (dk[1, 86:], dv[1, 86:]):
+    for unseen in (dk[1, 120:], dv[1, 120:]):
         assert (jnp.isnan(unseen) | (unseen == 0)).all()
 
 

@@ -257,6 +257,7 @@ def test_chunks_of_f32_logits_leave_only_dots_that_cublas_has():
     assert dots == [("f32",) * 3] * 2
 
 
+@pytest.mark.hopper
 def test_blocks_that_take_several_tiles_keep_their_folds_apart():
     args = example(seq=1100, width=256, vocabulary=2100)
     forward, _ = check(training(per_token(head="biased")), *args)["fusions"]

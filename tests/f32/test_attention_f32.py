@@ -20,6 +20,7 @@ from tests.support.harness import (
     BF16,
     F16,
     F32,
+    ROOMY,
     assert_close,
     check,
     fused,
@@ -73,7 +74,12 @@ def errors(fn, *args, axis=None, **options):
 
 @pytest.mark.parametrize(
     "precision, depth",
-    [("default", 32), ("high", 64), ("tensorfloat32", 128), ("default", 256)],
+    [
+        ("default", 32),
+        ("high", 64),
+        ("tensorfloat32", 128),
+        pytest.param("default", 256, marks=ROOMY),
+    ],
 )
 def test_two_parts_meet_the_contract(precision, depth):
     args = qkv(130, 200, depth, depth, group=2, dtype=F32)
@@ -82,7 +88,11 @@ def test_two_parts_meet_the_contract(precision, depth):
 
 @pytest.mark.parametrize(
     "precision, depth, deterministic",
-    [("highest", 32, True), ("BF16_BF16_F32_X6", 64, False), ("highest", 128, False)],
+    [
+        ("highest", 32, True),
+        ("BF16_BF16_F32_X6", 64, False),
+        pytest.param("highest", 128, False, marks=ROOMY),
+    ],
 )
 def test_three_parts_have_the_accuracy_of_f32(precision, depth, deterministic):
     args = qkv(130, 200, depth, depth, group=2, dtype=F32)
@@ -137,7 +147,9 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("name", FEATURES)
-@pytest.mark.parametrize("precision, depth", [("default", 64), ("highest", 128)])
+@pytest.mark.parametrize(
+    "precision, depth", [("default", 64), pytest.param("highest", 128, marks=ROOMY)]
+)
 def test_other_inputs_of_the_scores_get_their_gradients(name, precision, depth):
     weigh, shape = FEATURES[name]
     args = *qkv(70, 130, depth, depth, dtype=F32), normal(5, *shape, scale=0.3, mean=1, dtype=F32)

@@ -15,7 +15,7 @@ from tests.f32.launches import recorded_launches
 from tests.fuzz.references import as_written
 from tests.support import meshes
 from tests.support.attentions import MASKS, SOFTMAXES, attention, causal, with_a_sink
-from tests.support.harness import F32, ON_GPU, assert_close, compiled, normal, spec
+from tests.support.harness import F32, ON_GPU, ROOMY, assert_close, compiled, normal, spec
 from tests.support.lines import LineJudge
 from tests.support.reference import exact
 from xla_ws.launch.cuda import compiler
@@ -148,7 +148,7 @@ def test_features_of_the_scores(name):
 
 @pytest.mark.parametrize(
     "sizes",
-    [{"depth": 128, "heads": 2}, {"depth": 256}],
+    [{"depth": 128, "heads": 2}, pytest.param({"depth": 256}, marks=ROOMY)],
     ids=str,
 )
 def test_shapes(sizes):

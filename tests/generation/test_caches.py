@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import xla_ws
-from tests.support.harness import BF16, F32, check, check_each, normal, spec
+from tests.support.harness import BF16, F32, ROOMY, check, check_each, normal, spec
 from xla_ws.launch.cuda import compiler
 
 FP8 = jnp.float8_e4m3fn
@@ -202,7 +202,9 @@ def latent(q, cache, n):
     return jnp.einsum("bht,btc->bhc", p.astype(BF16), cache[..., :512])
 
 
-@pytest.mark.parametrize(("heads", "width", "keys"), [(16, 576, 600), (72, 512, 300)])
+@pytest.mark.parametrize(
+    ("heads", "width", "keys"), [pytest.param(16, 576, 600, marks=ROOMY), (72, 512, 300)]
+)
 def test_a_latent_cache_serves_as_keys_and_values(heads, width, keys):
     fusion = only_fusion(
         latent, normal(0, 2, heads, width), normal(1, 2, keys, width), jnp.array([77, keys])

@@ -50,6 +50,7 @@ def test_every_label_is_found(name):
     assert ("any_within" in fusion.bound.kernel.source) == (name in PICKS)
 
 
+@pytest.mark.hopper
 def test_labels_are_found_under_the_next_tile():
     def loss(x, w, labels):
         return losses.integer_labels((x @ w).astype(F32), labels).sum()

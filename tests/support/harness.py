@@ -18,9 +18,9 @@ from xla_ws import backend, inspection
 ON_GPU = backend.card_of(jax.local_devices()[0]) is not None
 TARGET = os.environ.get("XLA_WS_TEST_TARGET")
 """The card whose kernels run, if it is not the one that is present, or the H100."""
-IS_PORTABLE = inspection.card_for(
-    backend.parse_options({"target": TARGET})
-).architecture.is_portable
+_CARD = inspection.card_for(backend.parse_options({"target": TARGET}))
+IS_PORTABLE = _CARD.architecture.is_portable
+ROOMY = pytest.mark.skipif(_CARD.shared_memory < 2**17, reason="it does not fit in 99 KiB")
 _FORCED = {"target": TARGET, "simulate": not ON_GPU, "force": True, "strict": True}
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 
