@@ -144,8 +144,8 @@ def test_on_a_cpu_programs_run_as_before_and_one_line_says_why(log):
 @pytest.mark.parametrize(
     "capability, kind, targets, reason",
     [
-        ("7.5", "Tesla T4", (None, "h100", "a100"), "Tesla T4, not an Ampere or a later one"),
-        ("gfx942", "AMD Instinct MI300X", (None, "a100"), "MI300X, not an Ampere or a later one"),
+        ("7.5", "Tesla T4", (None, "h100", "a100"), "Tesla T4, for which there are no kernels"),
+        ("gfx942", "AMD Instinct MI300X", (None, "a100"), "MI300X, for which there are no kernels"),
         ("8.0", "NVIDIA A100", ("h100",), "NVIDIA A100, which cannot run h100 kernels"),
         ("8.6", "NVIDIA A10", ("l4",), "NVIDIA A10, which cannot run l4 kernels"),
     ],

@@ -207,7 +207,7 @@ def _card_for(options: Options, lowering: Lowering) -> Card | None:
     elif platform != "cuda":
         _log_once(f"the platform is {platform}, not CUDA (simulate=True runs kernels here)")
     elif not present and getattr(lowering.device, "platform", None) == "gpu":
-        _log_once(f"the GPU is {lowering.device.device_kind}, not an Ampere or a later one")
+        _log_once(f"the GPU is {lowering.device.device_kind}, for which there are no kernels")
     elif card and present and not present.architecture.runs(card.architecture):
         _log_once(f"the GPU is {lowering.device.device_kind}, which cannot run {card.name} kernels")
     elif not card:

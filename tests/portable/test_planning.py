@@ -60,6 +60,21 @@ def test_no_kernel_replaces_a_lone_library_call():
     assert report(jnp.matmul, *args, target="h100")["fusions"]
 
 
+def test_xla_is_not_charged_for_what_it_loses_on_hopper():
+    unaligned = lambda x, w: jnp.tanh(x @ w), spec(8192, 768), spec(768, 50257)
+    assert not report(*unaligned, target="a100")["fusions"]
+    in_full_f32 = jax.default_matmul_precision("highest")(jax.nn.dot_product_attention)
+    assert not report(in_full_f32, *[spec(1, 2048, 16, 128, dtype=F32)] * 3, target="rtx5090")[
+        "fusions"
+    ]
+
+
+def test_a_few_queries_get_a_short_tile():
+    args = spec(8, 1, 8, 256), *[spec(8, 4096, 4, 256)] * 2
+    (fusion,) = report(jax.nn.dot_product_attention, *args, target="a100", force=True)["fusions"]
+    assert fusion["parameters"]["tile_m"] == 64
+
+
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
 def test_a_type_that_the_card_lacks_is_refused_by_name(dtype):
     fn = lambda x, w: jnp.tanh(jnp.dot(x, w.T, preferred_element_type=F32))

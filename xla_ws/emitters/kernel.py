@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from xla_ws.emitters.hopper import driver as hopper
 from xla_ws.emitters.hopper import ragged_tma
@@ -23,7 +24,19 @@ from xla_ws.targets.cards import Card
 from xla_ws.targets.mma import MMA_MAX_COLUMNS
 
 type Emitter[Spec, Parameters] = Callable[[Spec, Parameters, int], tuple[Program, Arguments]]
-"""Writes the tile program of a spec, for a card with so many SMs."""
+"""Writes the tile program of a spec, for at most so many CTAs if it is persistent."""
+
+
+class _Lowering(Protocol):
+    """The driver of one generation's passes."""
+
+    def lower(self, program: Program, p: BlockLevelParameters) -> tuple[Partition, ...]: ...
+
+    def after_each_pass(self, program: Program, p: BlockLevelParameters) -> dict[str, Block]: ...
+
+    def fit[P: BlockLevelParameters](
+        self, parameters: P, limit: int, needed: Callable[[P], int]
+    ) -> P: ...
 
 
 @dataclass(frozen=True)
@@ -58,12 +71,10 @@ class Kernel:
     @classmethod
     def of(cls, program: Program, p: BlockLevelParameters, architecture: Architecture) -> "Kernel":
         """Runs the passes of the architecture's lowering."""
-        lowering = portable if architecture.is_portable else hopper
-        return cls(program, lowering.lower(program, p), architecture)
+        return cls(program, _lowering(architecture).lower(program, p), architecture)
 
     def after_each_pass(self, p: BlockLevelParameters) -> dict[str, Block]:
-        lowering = portable if self.architecture.is_portable else hopper
-        return lowering.after_each_pass(self.program, p)
+        return _lowering(self.architecture).after_each_pass(self.program, p)
 
     @functools.cached_property
     def source(self) -> str:
@@ -111,8 +122,6 @@ def bind[Spec: KernelSpec, Parameters: BlockLevelParameters](
     A persistent kernel has one CTA for each SM, unless it may have `most_ctas`. Equal fusions get
     the same object.
     """
-    if card.architecture.is_portable:
-        parameters = parameters.unspecialized()
 
     @functools.cache
     def attempt(p: Parameters) -> BoundKernel:
@@ -125,10 +134,13 @@ def bind[Spec: KernelSpec, Parameters: BlockLevelParameters](
     def needed(p: Parameters) -> int:
         return attempt(p).kernel.shared_memory
 
-    fit = portable.fit if card.architecture.is_portable else shared_memory.fit
-    bound = attempt(fit(parameters, card.shared_memory, needed))
+    bound = attempt(_lowering(card.architecture).fit(parameters, card.shared_memory, needed))
     check_mmas(bound.kernel.program, card.architecture)
     return bound
+
+
+def _lowering(architecture: Architecture) -> _Lowering:
+    return portable if architecture.is_portable else hopper
 
 
 def _conditional(program: Program, arguments: Arguments) -> Program:

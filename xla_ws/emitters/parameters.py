@@ -160,6 +160,6 @@ def check(given: StoredParameters) -> None:
         name = "consumers" if consumers > 1 else "warps"
         raise ParameterError(name, f"{warpgroups} warpgroups cannot share tile_m={tile_m}")
     if whole["stages"] < FEWEST_STAGES and whole["warp_specialize"]:
-        raise ParameterError("stages", TOO_FEW_STAGES)
+        raise ParameterError("stages", f"with warp_specialize, {TOO_FEW_STAGES}")
     if consumers > 1 and not whole["warp_specialize"]:
         raise ParameterError("consumers", f"{consumers} consumers need warp specialization")

@@ -68,12 +68,14 @@ def compiled(
     spills = binary.spilled_bytes > family_of(spec).harmless_spill(spec, parameters)
     if leaner and (spills or binary.warnings or binary.hazard):
         return compiled(spec, leaner, card)
-    return bound, _checked(binary)
+    return bound, _checked(binary, card)
 
 
-def _checked(binary: Binary) -> Binary:
+def _checked(binary: Binary, card: Card) -> Binary:
     if binary.hazard:
         raise BuildError(f"ptxas lets `{binary.hazard}` run before the MMA that it needs is done")
+    if binary.shared_memory > card.shared_memory:  # Triton may add scratch memory of its own.
+        raise BuildError(f"it needs {binary.shared_memory} bytes of shared memory")
     return binary
 
 
@@ -81,7 +83,7 @@ def as_function(bound: BoundKernel, binary: Binary | None, wrapper: Computation 
     """The kernel with its host code and wrapper. With no `binary`, it runs on the simulator."""
     kernel = bound.kernel
     launcher = dispatch.on_gpu(kernel, binary) if binary else dispatch.on_simulator(kernel)
-    build = _on_gpu if binary else dispatch.on_simulator
+    build = functools.partial(_on_gpu, bound.card) if binary else dispatch.on_simulator
     call = dispatch.Call(family_of(bound.spec).host_code(bound), launcher, build)
     function: Function = call
     chunks: type[Chunks] = Chunks
@@ -92,9 +94,9 @@ def as_function(bound: BoundKernel, binary: Binary | None, wrapper: Computation 
 
 
 @functools.lru_cache(maxsize=256)
-def _on_gpu(kernel: Kernel) -> Launcher:
+def _on_gpu(card: Card, kernel: Kernel) -> Launcher:
     """For the small kernels that run around a fusion's own."""
-    return dispatch.on_gpu(kernel, _checked(compiler.compile_kernel(kernel)))
+    return dispatch.on_gpu(kernel, _checked(compiler.compile_kernel(kernel), card))
 
 
 @functools.lru_cache(maxsize=256)

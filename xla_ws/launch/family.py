@@ -75,7 +75,7 @@ class KernelFamily[Spec: KernelSpec, Parameters: BlockLevelParameters](abc.ABC):
     def obstacle(self, spec: Spec) -> Reason | None:
         """Why no kernel can compute a spec, whatever its parameters are."""
         if max(spec.sizes.values()) >= 2**31:
-            return Reason("too-long", "a dimension is too long for TMA's 32-bit coordinates")
+            return Reason("too-long", "a dimension is too long for a kernel's 32-bit coordinates")
         return None
 
     @abc.abstractmethod

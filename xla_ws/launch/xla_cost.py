@@ -39,8 +39,6 @@ _FP8_RATE = 2
 _PROMOTING_OVERHEAD = 1.15
 _BYTE_TRANSPOSE_OVERHEAD = 2
 """Over the time of its traffic, for XLA's transpose of an array in 8 bits."""
-_F32_PASSES = 16
-"""A dot in full f32 runs on an SM's 128 FMA units, and not on its tensor cores."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,11 +168,13 @@ def gemm_time(gemm: Gemm, card: Card, slowdown: float = 1) -> float:
     if gemm.is_8_bit:
         passes = (_PROMOTING_OVERHEAD if gemm.is_promoted else 1) / _FP8_RATE
     elif gemm.is_full_f32:
-        passes = _F32_PASSES
-    elif gemm.is_wide and not gemm.has_k_major_operand:
+        passes = card.fmas / card.architecture.f32_fmas
+    elif gemm.is_wide and not gemm.has_k_major_operand and card.is_timed:
         slowdown *= _transposing_overhead(gemm, card)
     cycles = slowdown * gemm.groups * math.prod(gemm.sizes) * passes / (card.fmas * card.sms)
-    running = overlapped(_overhead(gemm) * cycles / card.clock, gemm.bytes / card.bandwidth)
+    # What cuBLAS loses on awkward operands is known only where it has been timed.
+    overhead = _overhead(gemm) if card.is_timed else _CUBLAS_OVERHEAD
+    running = overlapped(overhead * cycles / card.clock, gemm.bytes / card.bandwidth)
     copied = gemm.unaligned_bytes + _BYTE_TRANSPOSE_OVERHEAD * gemm.transposed_bytes
     return running + 2 * copied / card.bandwidth
 

@@ -40,7 +40,7 @@ def choose(
         _choice(fusion, entry, options, card)
         for fusion, entry in zip(fusions, entries, strict=True)
     ]
-    must_run = options.force or (bounds_memory(fusions) and card.is_timed)
+    must_run = options.force or bounds_memory(fusions, card)
 
     # Fitting a kernel takes its emission, so that is only for those which could win.
     expected = verdict.expected_refusal(fusions, [x.unfitted_time for x in choices], card, is_alone)
@@ -74,13 +74,17 @@ def _obstacle(fusions: Sequence[Fusion], card: Card) -> Reason | None:
     return next(filter(None, (family_of(x.spec).obstacle(x.spec) for x in fusions)), None)
 
 
-def bounds_memory(fusions: Sequence[Fusion]) -> bool:
-    """Whether they work in chunks to save memory. Such kernels run even where XLA is faster."""
-    return any(isinstance(x.wrapper, ChunkLoop) and x.wrapper.count > 1 for x in fusions)
+def bounds_memory(fusions: Sequence[Fusion], card: Card) -> bool:
+    """Whether they work in chunks to save memory, and so run even where XLA is a little faster.
+
+    On an untimed card it could be far faster.
+    """
+    chunks = (x.wrapper.count for x in fusions if isinstance(x.wrapper, ChunkLoop))
+    return card.is_timed and max(chunks, default=1) > 1
 
 
 def _check_fit(choice: Choice) -> None:
-    """Raises `Refusal` if shared memory is too small. Any other fault is reported by the build."""
+    """Raises `Refusal` if shared memory is too small for it, or for its fallback."""
     try:
         bound = choice.bound
         if bound.spec.is_scaled and choice.card.architecture.is_portable:
@@ -88,7 +92,7 @@ def _check_fit(choice: Choice) -> None:
     except SharedMemoryError:
         limit = f"the {choice.card.name.upper()}'s {choice.card.shared_memory // 1024} KiB"
         raise Refusal("shared-memory", f"even its smallest tile needs more than {limit}") from None
-    except Exception:
+    except Exception:  # As for `Choice.is_buildable`, building it reports any other fault.
         return
 
 

@@ -22,6 +22,8 @@ class Architecture:
     """Whether its kernels use `mma.sync` and `cp.async`, and not Hopper's `wgmma` and TMA."""
     missing_types: tuple[DType, ...] = ()
     """Those that no instruction of it converts or multiplies."""
+    f32_fmas: int = 128
+    """The multiplications in full f32 that an SM does in a cycle, without its tensor cores."""
 
     @property
     def name(self) -> str:
@@ -44,7 +46,7 @@ HOPPER = Architecture(90, 90, WGMMA, is_portable=False)
 ARCHITECTURES = {
     x.capability: x
     for x in (
-        Architecture(80, 80, MMA_SYNC, missing_types=FP8),
+        Architecture(80, 80, MMA_SYNC, missing_types=FP8, f32_fmas=64),
         Architecture(86, 80, MMA_SYNC, missing_types=FP8),
         _with_fp8(89),
         HOPPER,

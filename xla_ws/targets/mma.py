@@ -27,8 +27,8 @@ class MmaAtom:
     depth: int
     needs_k_major: bool
     """Whether an operand in shared memory must be contiguous along the contracted dimension."""
-    sass: str
-    """Its name in a disassembly, with `{shape}` for a shape such as `64x128x16`."""
+    sass: str = ""
+    """If it is asynchronous, its name in a disassembly, with `{shape}` for one as `64x128x16`."""
     rhs_type: DType | None = None
     """That of the right operand, if it is not the left one's."""
     accumulator_type: DType = F32
@@ -51,16 +51,16 @@ WGMMA = (
 """Hopper's dense warpgroup MMAs. No emitter uses TF32, but the hazard check can follow it."""
 
 MMA_SYNC = (
-    MmaAtom(BF16, 16, 8, 16, False, "HMMA.{shape}.F32.BF16"),
-    MmaAtom(F16, 16, 8, 16, False, "HMMA.{shape}.F32"),
-    MmaAtom(I8, 16, 8, 32, True, "IMMA.{shape}.S8.S8", accumulator_type=I32),
+    MmaAtom(BF16, 16, 8, 16, False),
+    MmaAtom(F16, 16, 8, 16, False),
+    MmaAtom(I8, 16, 8, 32, True, accumulator_type=I32),
 )
 """The MMAs of one warp, on operands in registers."""
 MMA_SYNC_IN_FP8 = (
-    MmaAtom(E4M3, 16, 8, 32, True, "QMMA.{shape}.F32.E4M3.E4M3"),
-    MmaAtom(E4M3, 16, 8, 32, True, "QMMA.{shape}.F32.E4M3.E5M2", E5M2),
-    MmaAtom(E5M2, 16, 8, 32, True, "QMMA.{shape}.F32.E5M2.E4M3", E4M3),
-    MmaAtom(E5M2, 16, 8, 32, True, "QMMA.{shape}.F32.E5M2.E5M2"),
+    MmaAtom(E4M3, 16, 8, 32, True),
+    MmaAtom(E4M3, 16, 8, 32, True, rhs_type=E5M2),
+    MmaAtom(E5M2, 16, 8, 32, True, rhs_type=E4M3),
+    MmaAtom(E5M2, 16, 8, 32, True),
 )
 
 

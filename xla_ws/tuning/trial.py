@@ -113,7 +113,7 @@ class Trial:
     def _beats(self, ours: float, theirs: float) -> bool:
         saves_a_pass = any(x.baseline.saves_a_pass for x in self.group.fusions)
         margin = _NOISE if saves_a_pass else _PLAIN_MARGIN
-        return ours * margin < theirs or choose.bounds_memory(self.group.fusions)
+        return ours * margin < theirs or choose.bounds_memory(self.group.fusions, self.group.card)
 
     def _entries(self, run: str, ours: float, theirs: float | None) -> list[Entry]:
         basis = "measured" if self.is_done else "partial"

@@ -62,7 +62,7 @@ _INPUT = re.compile(r"x(\d+)(?:_[a-z])?")
 _CHARACTERS = re.compile(r"[\w\s.,;()=+\-*/@&|<>!]*", re.ASCII)
 
 OLD_CARDS = "h100", "h200"
-"""Version 1 knew no others. Its entries for them are kept, but neither checked nor used."""
+"""Version 1 knew only these. Its entries for any other are kept, but neither checked nor used."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from xla_ws.targets.limits import MAX_HEAD_DIMENSION, SHORTEST_PAGE
 def obstacle(spec: AttentionSpec) -> Reason | None:
     for operand, features in zip(spec.cache, (spec.contracted, spec.features), strict=False):
         if operand.prologue and not _is_readable(operand, spec.columns, features):
-            return Reason("cache-layout", "TMA cannot read its cache where it lies")
+            return Reason("cache-layout", "a kernel cannot read its cache where it lies")
     return None
 
 

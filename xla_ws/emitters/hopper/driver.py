@@ -9,8 +9,11 @@ from xla_ws.emitters.hopper.staging import stage_stores
 from xla_ws.emitters.ir.program import Block, Program
 from xla_ws.emitters.ir.synchronized import Partition
 from xla_ws.emitters.parameters import FEWEST_STAGES, TOO_FEW_STAGES, BlockLevelParameters
+from xla_ws.emitters.passes import shared_memory
 from xla_ws.emitters.passes.roles import assign_roles
 from xla_ws.errors import ParameterError
+
+fit = shared_memory.fit
 
 
 def lower(program: Program, p: BlockLevelParameters) -> tuple[Partition, ...]:

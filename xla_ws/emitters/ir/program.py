@@ -130,7 +130,7 @@ class Fence(Statement):
 
 @dataclass(frozen=True)
 class Mma(Statement):
-    """Starts `target = lhs @ rhs + addend`. Unless it accumulates, `addend` is only a layout."""
+    """Starts `target = lhs @ rhs + addend`. Unless it accumulates, `addend` is zeros."""
 
     target: Var
     lhs: Window | Var

@@ -23,7 +23,7 @@ _SCRATCH = 256
 
 
 def bytes_needed(partitions: Sequence[Partition]) -> int:
-    """An upper bound on the shared memory that Triton will allocate."""
+    """What Triton will allocate at most, but for the scratch memory of a sum over many warps."""
     used = find((Buffer, Barrier, Effect, Call), tuple(p.body for p in partitions))
     buffers = (x.slots * x.slot_bytes for x in used if isinstance(x, Buffer))
     barriers = (round_up(8 * x.slots, 16) for x in used if isinstance(x, Barrier))

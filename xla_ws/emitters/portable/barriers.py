@@ -111,6 +111,5 @@ def _reads(statement: Statement) -> _Buffers:
 
 
 def _writes(statement: Statement) -> _Buffers:
-
     kinds: tuple[type[Copy | Write], ...] = Copy, Write
     return frozenset(x.window.buffer for x in find(kinds, statement))

@@ -27,6 +27,7 @@ def lower(program: Program, p: BlockLevelParameters) -> tuple[Partition, ...]:
 
 def fit[P: BlockLevelParameters](parameters: P, limit: int, needed: Callable[[P], int]) -> P:
     """As on Hopper, and then once more with a single stage, so that nothing is copied ahead."""
+    parameters = parameters.unspecialized()
     try:
         return shared_memory.fit(parameters, limit, needed)
     except SharedMemoryError:

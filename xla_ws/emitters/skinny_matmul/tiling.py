@@ -159,7 +159,7 @@ def _weights(spec: SkinnySpec, operand: Load, depth: Depth) -> Weights:
     is_packed_evenly = all(n.bit_count() == 1 and n <= dtypes.bits(source.dtype) for n in counts)
     placed = prologue.placement_of(source, words, depth.run)
     if not (run and is_packed_evenly and placed) or source.dtype.itemsize > dtypes.F32.itemsize:
-        raise Untileable("TMA cannot read its weights where they lie")
+        raise Untileable("a kernel cannot read its weights where they lie")
     return Weights(operand, words, lanes, run, placed.transposed)
 
 
@@ -170,7 +170,7 @@ def _blocks(spec: SkinnySpec, branch: Branch, weights: dict[Id, Weights], span: 
         if all(_is_readable(blocks, x, weights[x.dot]) for x in blocks.distinct):
             return blocks
         span //= 2
-    raise Untileable("its epilogue reads the columns in pieces that TMA cannot follow")
+    raise Untileable("its epilogue reads the columns in pieces that tiles cannot follow")
 
 
 def _blocks_within(spec: SkinnySpec, branch: Branch, span: int) -> Blocks:

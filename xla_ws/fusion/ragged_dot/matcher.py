@@ -31,9 +31,7 @@ class RaggedDotMatcher(MatmulMatcher):
                 "group-sizes", "the sizes of its groups vary along a contracted dimension"
             )
         if lhs.shape[attributes.ragged.dimension] > LONGEST_RAGGED:
-            raise Refusal(
-                "too-long", "its ragged dimension is too long for TMA's 32-bit coordinates"
-            )
+            raise Refusal("too-long", "its ragged dimension is too long for 32-bit coordinates")
         yield from super().match(anchor, context)
 
     def extract(self, grown: Region, outputs: Sequence[Node], dtype: DType) -> ExtractedEpilogue:

@@ -13,6 +13,8 @@ from xla_ws.launch.attention.tiling import tiling_of
 from xla_ws.targets.cards import Card
 from xla_ws.utils.integers import ceil_div
 
+MOST_DECODED = 8192
+"""The elements of a cache that a warpgroup has the registers to decode at once."""
 _BAND_WAVES = 1.5
 """The waves of tiles in a swizzle group. Its short tiles can then fill in behind its long ones."""
 

@@ -39,8 +39,6 @@ _RAMP = 4e-6
 _DECODING_RAMP = 0.5e-6
 """Ours, with one tile of queries and a few blocks of keys."""
 _DECODING_MARGIN = Margin(0.05, 0.5e-6)
-_MOST_DECODED = 8192
-"""The elements of a cache that a warpgroup has the registers to decode at once."""
 _LIGHT_SLOTS = 12
 """The issue slots of a score with little but a scale and a mask, which needs few registers."""
 _MOST_STAGES = 8
@@ -96,7 +94,7 @@ class ForwardFamily(KernelFamily[AttentionSpec, ForwardParameters]):
                 continue
             if (
                 any(x.is_computed for x in spec.cache)
-                and tile_n * max(depth, width) > _MOST_DECODED
+                and tile_n * max(depth, width) > common.MOST_DECODED
             ):
                 continue
             resident = is_light and query_columns <= 128 and not _needs_one_consumer(spec)

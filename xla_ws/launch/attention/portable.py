@@ -18,13 +18,13 @@ from xla_ws.targets.cards import Card
 from xla_ws.targets.mma import MMA_ROWS, WARPGROUP
 
 _DECODING_STAGES = 4
-_MOST_DECODED = 8192
-"""The elements of a cache that four warps have the registers to decode at once."""
 
 
 def forward_tiles(spec: AttentionSpec, card: Card, is_light: bool) -> Iterator[ForwardParameters]:
     """If none fits, it gives the smallest for the passes to cut down."""
-    tiles = itertools.product(portable.ROWS_AND_WARPS, (128, 64, 32))
+    tallest = max(2 * extent(forward.tiling_of(spec).m) - 1, MMA_ROWS)
+    heights = (x for x in portable.ROWS_AND_WARPS if x[0] <= tallest)
+    tiles = itertools.product(heights, (128, 64, 32))
     every = (_forward(spec, card, rows, columns, warps) for (rows, warps), columns in tiles)
     size = functools.partial(_shared_memory, spec)
     fitting = portable.fitting([p for p in every if _has_registers(spec, p, is_light)], size, card)
@@ -55,7 +55,7 @@ def _has_registers(spec: AttentionSpec, p: ForwardParameters, is_light: bool) ->
     width = padded(spec.features)
     if any(x.is_computed for x in spec.cache):
         decoded = p.tile_n * max(padded(spec.contracted), width)
-        if p.tile_m > MMA_ROWS or decoded > _MOST_DECODED:
+        if p.tile_m > MMA_ROWS or decoded > common.MOST_DECODED:
             return False
     parts = spec.chained_dot.tile_parts(spec.operand_type) if spec.chained_dot else 1
     columns = width * (2 if forward.adds_by_threads(spec) else 1)

@@ -30,7 +30,7 @@ class VarianceFamily(MatmulFamily):
     def obstacle(self, spec: MatmulSpec) -> Reason | None:
         (load,), tiling = spec.expression.loads, tiling_of(spec)
         if placement.in_place(load.index, load.dtype, tiling.m, tiling.n) is None:
-            return Reason("input-copies", "TMA cannot read its array in place")
+            return Reason("input-copies", "a kernel cannot read its array in place")
         return super().obstacle(spec)
 
     def candidates(self, spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
