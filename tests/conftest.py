@@ -29,6 +29,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def target_of_gpu_tests(request, monkeypatch):
+    """They turn the backend on for themselves, and not through the harness."""
+    from tests.support.harness import TARGET
+    from xla_ws.targets import cards
+
+    if TARGET and request.node.get_closest_marker("gpu"):
+        targeted = cards.targeted
+        monkeypatch.setattr(cards, "targeted", lambda given, gpu: targeted(given or TARGET, gpu))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache. The workers of one run share theirs."""

@@ -158,6 +158,8 @@ def test_the_architectures_listings_are_in_its_programs_dump(tmp_path):
     with xla_ws.enabled(target="h100", dump_to=tmp_path):
         traced = jax.jit(defined["layer"]).trace(defined["x"], defined["w"])
         traced.lower(lowering_platforms=("cuda",))
+    args = defined["layer"], defined["x"], defined["w"]
+    xla_ws.inspect(*args, target="a100", force=True, dump_to=tmp_path)
     dumped = "".join(path.read_text() for path in tmp_path.glob("*/*"))
     lines = "".join(blocks("docs/architecture.md", "text")).splitlines()
     assert len(lines) > 30

@@ -17,6 +17,7 @@ from xla_ws.errors import BuildError, XlaWsWarning
 from xla_ws.launch import build
 from xla_ws.launch.cuda import assembler, cache, compiler, fences, hazards, toolkit
 from xla_ws.targets import cuda_driver
+from xla_ws.targets.architectures import HOPPER
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +111,7 @@ def test_with_no_known_ptxas_the_error_names_those_there_are(ptx, fake, only):
 
 def test_a_failure_falls_back_to_xla_with_all_that_ptxas_said(monkeypatch):
     real = assembler.assemble
-    monkeypatch.setattr(compiler, "assemble", lambda ptx: real(ptx.replace("ret;", "rot;", 1)))
+    monkeypatch.setattr(compiler, "assemble", lambda ptx, _: real(ptx.replace("ret;", "rot;", 1)))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         lowered = lowered_for_h100(jnp.matmul, spec(64, 64), spec(64, 64), force=True, strict=False)
@@ -194,10 +195,10 @@ def test_tritons_environment_is_part_of_the_key(kernel, monkeypatch):
 
 
 def test_libdevice_is_part_of_the_key(monkeypatch, tmp_path):
-    before = compiler._triton_state(compiler.OPTIONS)
+    before = compiler._triton_state(compiler.OPTIONS, HOPPER)
     (other := tmp_path / "libdevice.bc").write_bytes(b"other")
     monkeypatch.setenv("TRITON_LIBDEVICE_PATH", str(other))
-    assert compiler._triton_state(compiler.OPTIONS) != before
+    assert compiler._triton_state(compiler.OPTIONS, HOPPER) != before
 
 
 def test_another_architecture_in_tritons_environment_changes_nothing(kernel, ptx, monkeypatch):

@@ -303,6 +303,7 @@ def test_a_process_is_quiet_keeps_its_environment_and_lowers_the_same_from_any_f
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_an_unspecialized_kernel_gives_the_same_bits_through_triton_call():
     fn, args = ragged_example("layer")
     bound = kernel_of(fn, *args, warp_specialize=False)

@@ -26,8 +26,9 @@ def attention_backward():
     return report.fusions[-1].bound.kernel
 
 
-def tritons_lowering(module, options, is_warp_specialized):
-    return compiler._backend().make_llir(module, {}, options, compiler.CAPABILITY)
+def tritons_lowering(module, options, kernel):
+    backend = compiler._backend(kernel.architecture)
+    return backend.make_llir(module, {}, options, kernel.architecture.ptx)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def tritons_lowering(module, options, is_warp_specialized):
 )
 def test_the_ptx_is_tritons(make, hidden_buffers, monkeypatch):
     kernel = make()
-    settings = {**compiler.OPTIONS, "arch": "sm90", "num_warps": kernel.partitions[0].warps}
+    settings = {**compiler.OPTIONS, "num_warps": kernel.partitions[0].warps}
     counts, needless = [], footprints._needless
 
     def counted(module):

@@ -119,12 +119,10 @@ def forcing(mended):
 
 
 @remedy("card-lacks-type")
-def a_cache_in_int8(mended):
-    def fn(q, k, v):
-        return attend(q, k.astype(BF16), v.astype(BF16))
-
-    cache = spec(2, 4096, 64, dtype=I8 if mended else jnp.float8_e4m3fn)
-    return forced(fn, spec(2, 4, 64), cache, cache, target="a100", kinds="attention")
+def quantizing_to_int8(mended):
+    dtype, result = (I8, I32) if mended else (jnp.float8_e4m3fn, F32)
+    fn = lambda x, w: jnp.dot(x, w.T, preferred_element_type=result) * 0.5
+    return forced(fn, *[spec(256, 128, dtype=dtype)] * 2, target="a100")
 
 
 @remedy("input-copies")

@@ -304,6 +304,7 @@ def test_a_damaged_cache_only_stops_tuning(damage, cause, tmp_path, monkeypatch)
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error::xla_ws.errors.XlaWsWarning")
+@pytest.mark.hopper
 def test_tuning_at_compile_time(path):
     args = normal(0, 4096, 512), normal(1, 512, 1024, scale=0.04)
     (fusion,) = check(layer, *args, tune=True, configs=path)["fusions"]
