@@ -188,6 +188,15 @@ def test_attention_whose_probabilities_are_dequantized(dtype, axis):
     assert kinds(report) == ["attention", "attention_backward"]
 
 
+def test_both_kernels_round_large_scores_whose_probabilities_become_integers():
+    def attend(q, k, v):
+        p, scale = programs.quantized(jax.nn.softmax(q @ k.mT), I8, -1)
+        return (p.astype(BF16) * scale.astype(BF16)) @ v
+
+    k, v = normal(0, 2, 16, 64, scale=2), normal(1, 2, 16, 64)
+    assert kinds(check(attend, k, k, v, cap=np.inf)) == ["attention", "attention_backward"]
+
+
 @pytest.mark.parametrize("dtype", [E4M3, I8])
 def test_probabilities_with_scales_by_blocks_are_refused_as_such(dtype):
     def attend(q, k, v, v_scale):

@@ -24,7 +24,7 @@ A sum that fits neither form stays as it is written.
 import dataclasses
 
 from xla_ws import dtypes
-from xla_ws.dtypes import BOOL, F32, FP8, HALVES
+from xla_ws.dtypes import BOOL, EIGHT_BITS, F32, FP8, HALVES
 from xla_ws.fusion.ir.expression import Expression, Rewriter, remembered
 from xla_ws.fusion.ir.indexing import Axes
 from xla_ws.fusion.ir.instructions import (
@@ -74,6 +74,8 @@ class _Online:
         self._expansion = Expansion(new, keys, linear)
         self._scores, *self._gradients = self._source.of_type(Dot)
         self._after_scores = self._source.downstream([self._scores])
+        quantizes = any(self._source[i].dtype in EIGHT_BITS for i in self._expansion.late)
+        self._has_several_kernels = quantizes or bool(self._gradients)
         # The rest are ids of the new expression.
         self._gradient: Id | None = None
         self._chained_dot: Id | None = None
@@ -89,7 +91,7 @@ class _Online:
             return self._gradient
         if isinstance(instruction, Pointwise) and i in self._expansion.late:
             return self._late_pointwise(i, instruction)
-        if self._gradients and self._is_a_rounded_score(i):
+        if self._has_several_kernels and self._is_a_rounded_score(i):
             # Every kernel must round a score alike, whichever of them has the reason to.
             return new.add(Pointwise("convert", (new.add(copy),), copy.dtype))
         return None
