@@ -129,3 +129,12 @@ def test_a_conversion_does_not_compute_scores_whose_maximum_is_xlas(scores):
 
     (prologue,) = kernel_of(fn, spec(256, 520, dtype=F32), spec(520, dtype=F32), W).spec.prologues
     assert [x.op for x in prologue.expression.of_type(Pointwise).values()] == ["exponential"]
+
+
+def test_nor_does_it_if_their_distance_from_the_maximum_is_scaled():
+    def fn(x, w):
+        s = x / 3
+        return jnp.exp2(s - s.max(-1, keepdims=True)) @ w
+
+    (prologue,) = kernel_of(fn, spec(256, 520, dtype=F32), W).spec.prologues
+    assert "subtract" not in [x.op for x in prologue.expression.of_type(Pointwise).values()]

@@ -16,12 +16,14 @@ from xla_ws.fusion.ir.instructions import Operation
 from xla_ws.fusion.spec import Prologue
 from xla_ws.hlo.graph import Node
 from xla_ws.pointwise import EXPONENTIALS
+from xla_ws.utils.closure import closure
 
 _MAX_NODES = 64
 _MAX_SOURCES = 3
 """A gate's gradient has this many large ones."""
 _LARGE = 8
 """A source counts as large beside an operand with fewer than this many times its elements."""
+_KEEPS_ZERO = "multiply", "divide", "convert", "select", "minimum", "maximum"
 
 
 class Found(NamedTuple):
@@ -108,10 +110,16 @@ def _shifts_scores(node: Node) -> bool:
 
     The maximum is of XLA's `f(x)`. Ours could be an ulp off, which overflows from 1e9 on.
     """
-    if node.op != "subtract" or not any(user.op in EXPONENTIALS for user in node.users):
+    if node.op != "subtract":
         return False
     scores, shift = map(_viewed, node.operands)
-    return scores.is_pointwise and shift.op != "constant"
+    return scores.is_pointwise and shift.op != "constant" and _is_an_exponent(node)
+
+
+def _is_an_exponent(node: Node) -> bool:
+    """It may be masked first, or scaled, as by a temperature or in `exp2`."""
+    forms = closure([node], lambda x: (y for y in x.users if y.is_view or y.op in _KEEPS_ZERO))
+    return any(user.op in EXPONENTIALS for x in forms for user in x.users)
 
 
 def _is_stored_for_others(operand: Node) -> bool:
