@@ -7,7 +7,16 @@ import pytest
 from jax import lax
 
 import xla_ws
-from tests.support.harness import BF16, F32, fused, kernel_of, normal, spec
+from tests.support.harness import (
+    BF16,
+    F32,
+    dot_in_f32,
+    fused,
+    kernel_of,
+    normal,
+    spec,
+    with_gradients,
+)
 from xla_ws.fusion.ir.instructions import Pointwise
 
 X, W = spec(256, 64, dtype=F32), spec(520, 64, dtype=F32)
@@ -69,6 +78,15 @@ def test_two_passes_stay_with_xla_if_only_one_can_be_attention():
     report = xla_ws.inspect(twice, *[spec(2, 256, 64, dtype=F32)] * 3, force=True)
     assert sum("computed twice" in dot.reason for dot in report.skipped) >= 2
     assert "attention" not in [x.bound.spec.kind for x in report.fusions]
+
+
+def test_both_passes_of_attention_compute_a_temperature_alike():
+    def attend(q, k, v, t):
+        return jax.nn.softmax(dot_in_f32(q, k.T) * jax.nn.silu(t)).astype(BF16) @ v
+
+    q, k, v = normal(0, 64, 16, scale=1e12), normal(1, 64, 16), normal(2, 64, 16)
+    (_, (_, _, dv)), _ = fused(with_gradients(attend), q, k, v, normal(3, 64, 1, dtype=F32))
+    assert np.isfinite(dv).all()
 
 
 TOKENS, TABLE = spec(8192, 1024, dtype=F32), spec(32768, 1024, dtype=F32)

@@ -7,10 +7,12 @@ A CTA whose keys are stationary would compute them again for each tile of keys. 
 all of `-log2(l) - m * c` becomes one load. FlashAttention's logsumexp and D are such vectors.
 """
 
+from xla_ws import dtypes
 from xla_ws.dtypes import F32
 from xla_ws.fusion.ir.expression import Expression
 from xla_ws.fusion.ir.indexing import Axes, Axis, Index, extent, in_order, row_major
-from xla_ws.fusion.ir.instructions import Dot, Id, Load, Operation, is_evaluable
+from xla_ws.fusion.ir.instructions import Dot, Id, Load, Operation, Pointwise, is_evaluable
+from xla_ws.fusion.numerics.cancellation import EXACT
 from xla_ws.targets.cards import ALIGNMENT
 from xla_ws.utils.integers import round_up
 
@@ -42,11 +44,19 @@ def _row_values_for_xla(expression: Expression, keys: Axes) -> set[Id]:
     )
     return {
         i
-        for i in from_loads - needs_kernel
+        for i in from_loads - needs_kernel - _inexact_parts_of_the_scores(expression)
         if isinstance(expression[i], Operation)
         and expression[i].dtype == F32
         and expression.axes[i].isdisjoint(keys)
     }
+
+
+def _inexact_parts_of_the_scores(expression: Expression) -> set[Id]:
+    """The row max is of the forward kernel's scores, and XLA's `exp` or quotient has other bits."""
+    pointwise = expression.of_type(Pointwise)
+    parts = expression.upstream(x.args[0] for x in pointwise.values() if x.op == "difference")
+    inexact = (i for i, x in pointwise.items() if x.op not in EXACT and dtypes.is_float(x.dtype))
+    return parts & expression.downstream(inexact)
 
 
 def _vector_index(axes: frozenset[Axis], queries: Axes) -> Index:
