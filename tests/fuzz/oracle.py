@@ -16,7 +16,16 @@ from tests.support.noise import noisy_runs
 from xla_ws import backend
 from xla_ws.targets.cards import CARDS
 
-from .references import Exact, Jittering, Spreading, as_written, in_float64, jit_like_a_gpu, wide
+from .references import (
+    Exact,
+    Jittering,
+    Spreading,
+    as_written,
+    has_a_dot_in_tf32,
+    in_float64,
+    jit_like_a_gpu,
+    wide,
+)
 
 ON_GPU = backend.card_of(jax.local_devices()[0]) is not None
 
@@ -219,7 +228,9 @@ class Trial:
 
     def _with_noise(self, arguments):
         """Only the noisy runs know that a dot rounds its f32 operands."""
-        return self._noisy(arguments, 0) if self._program.is_f32 else self._jittered(arguments)
+        if self._program.is_f32 or has_a_dot_in_tf32(self._jaxpr):
+            return self._noisy(arguments, 0)
+        return self._jittered(arguments)
 
     def _allow_for_poison(self, outputs, draw):
         """Poison is masked from an element if no finite number in its place changes that."""

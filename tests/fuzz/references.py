@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 from xla_ws.bench.reference import Widening
 from xla_ws.fusion.attention.masks import FAR
@@ -25,6 +26,14 @@ def operand_bits(dot):
     if "BF16_BF16" in asked:
         return 7
     return 23 if "HIGHEST" in asked or _skips_tensor_cores(dot) else 10
+
+
+def has_a_dot_in_tf32(jaxpr):
+    """A program in 16 bits may have one too, as where it does not cast its probabilities."""
+    dots = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in DOTS)
+    wide = (dot for dot in dots if any(x.aval.dtype == np.float32 for x in dot.invars))
+    nested = (x for eqn in jaxpr.eqns for x in jaxprs_in_params(eqn.params))
+    return any(operand_bits(dot) == 10 for dot in wide) or any(map(has_a_dot_in_tf32, nested))
 
 
 def _skips_tensor_cores(dot):

@@ -123,6 +123,26 @@ def test_the_oracle_finds_small_rows_that_an_f32_program_has_lost(monkeypatch):
         trial.judge()
 
 
+ONE_KEY_TO_A_QUERY = """
+def program(q, k, v):
+    def attend(q):
+        s = jnp.where(jnp.eye(64, dtype=bool), jnp.dot(q, k.T, preferred_element_type=f32), -inf)
+        return jnp.exp(s - nn.logsumexp(s, -1, keepdims=True)) @ v
+    return jax.vjp(attend, q)[1](v[::-1])
+"""
+
+
+def test_a_gradient_that_cancels_is_held_to_tf32_in_a_program_of_16_bits_too():
+    q, k, v = (
+        Value("q", (64, 64), "bf16"),
+        Value("k", (64, 64), "bf16"),
+        Value("v", (64, 64), "f32"),
+    )
+    trial = Trial(Program(0, ONE_KEY_TO_A_QUERY, dict.fromkeys((q, k, v), Normal()), {}, {}, 132))
+    trial.judge()
+    assert trial.allowances == {Allowance.RESIDUE}
+
+
 def test_an_infinity_may_stand_for_a_nan_only_where_float64_has_it(monkeypatch):
     x = Value("x", (2,), "bf16")
     trial = Trial(Program(0, "program = jnp.negative", {x: Normal()}, {}, {}, 132))

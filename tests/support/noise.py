@@ -12,7 +12,10 @@ from tests.fuzz.references import DOTS, Exact, in_float64, operand_bits
 _F32 = jnp.finfo(np.float32)
 _EXPONENT = np.uint64(0x7FF << 52)
 _PRODUCTS = {"mul", "div"}
-_MOVES = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "select_n"}
+_MOVES = {
+    *("transpose", "reshape", "squeeze", "broadcast_in_dim"),
+    *("convert_element_type", "select_n", "neg"),
+}
 _ROUNDED = {
     *(*_PRODUCTS, "add", "add_any", "sub", "square", "integer_pow", "pow", "sqrt", "rsqrt"),
     *("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos"),
