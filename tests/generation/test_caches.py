@@ -80,6 +80,16 @@ def test_hidden_keys_count_when_every_score_is_under_the_fill(keys, dtype):
     only_fusion(fn, q, k.astype(dtype), (v + 1).astype(dtype), jnp.array([70, 150]))
 
 
+def test_several_tokens_of_grouped_queries_read_a_quantized_cache():
+    def fn(q, k, v):
+        s = jnp.einsum("bqhgd,bkhd->bhqgk", q, k.astype(BF16), preferred_element_type=F32) / 8
+        return jnp.einsum("bhqgk,bkhd->bqhgd", jax.nn.softmax(s).astype(BF16), v.astype(BF16))
+
+    _, k, v = operands(keys=200)
+    report = check(fn, normal(0, 2, 3, 2, 4, 64), k.astype(FP8), v.astype(FP8), kinds=["attention"])
+    assert "f8E4M3FN[2,200,2,64]" in report["fusions"][0]["inputs"]
+
+
 def by_token(x, largest, dtype):
     scale = abs(x.astype(F32)).max(-1, keepdims=True) / largest
     levels = x / scale if dtype == FP8 else jnp.round(x / scale)

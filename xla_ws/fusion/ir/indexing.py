@@ -144,11 +144,11 @@ class Space:
         return space
 
     def pieces(self, axis: Axis) -> Axes:
-        """The axes that an earlier one has been cut into since."""
-        if axis.range not in self._cuts:
+        """The axes that an earlier one has been cut into since. One that it lacks stays whole."""
+        end = axis.unit * axis.size
+        if not self._cuts.get(axis.range, set()).issuperset((axis.unit, end)):
             return (axis,)
-        now = self.axes(axis.range)
-        return tuple(x for x in now if axis.unit <= x.unit < axis.unit * axis.size) or (axis,)
+        return tuple(x for x in self.axes(axis.range) if axis.unit <= x.unit < end) or (axis,)
 
     def axes(self, name: str) -> Axes:
         """Outermost first."""
