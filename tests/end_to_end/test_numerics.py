@@ -201,6 +201,15 @@ def test_what_follows_a_stored_dot_is_computed_from_the_stored_value():
     np.testing.assert_array_equal(square, y * y)
 
 
+def test_the_root_of_a_rounded_value_does_not_tip_the_ties_of_a_sum():
+    def fn(x, w, residual):
+        y = residual + lax.rsqrt(1 + jnp.square(x @ w))
+        return lax.optimization_barrier(y).astype(F32).mean()
+
+    x, w = normal(0, 256, 64), normal(1, 64, 256, scale=0.02)
+    assert kinds(check(fn, x, w, normal(2, 256, 256, scale=0.1, mean=0.7))) == ["matmul"]
+
+
 def test_every_rounding_is_kept_if_xla_may_keep_no_excess_precision():
     """The dot is exact in f32, so the order of its sum cannot matter."""
     fn = lambda x, w, b: (x @ w + b) * 0.3 + b

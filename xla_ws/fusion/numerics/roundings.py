@@ -41,6 +41,7 @@ from xla_ws.pointwise import EXPONENTIALS
 
 _NEARBY = 60
 """The nodes after an output among which an exponential is looked for."""
+_ROOTS_AND_LOGARITHMS = "sqrt", "rsqrt", "power", "log", "log2", "log_plus_one"
 
 
 def in_an_epilogue(expression: Expression, outputs: Iterable[Node], options: Options) -> Expression:
@@ -68,6 +69,7 @@ def _with_excess_precision(
     expression: Expression, logits: tuple[Id, ...], options: Options
 ) -> Expression:
     roots = *_dots_not_only_added(expression), *_exponents(expression), *logits
+    roots += tuple(_roots_and_logarithms(expression))
     return _rounded_at_fan_outs(_as_written(expression, roots, options))
 
 
@@ -152,6 +154,17 @@ def _exponents(expression: Expression) -> list[Id]:
     after_a_dot = expression.downstream(expression.of_type(Dot))
     pointwise = expression.of_type(Pointwise).items()
     return [x.args[0] for i, x in pointwise if i in after_a_dot and x.op in EXPONENTIALS]
+
+
+def _roots_and_logarithms(expression: Expression) -> list[Id]:
+    """Those that the kernel computes on with. Their arguments are rounded in any case.
+
+    In bf16, `sqrt(1 + 2 * ulp)` lies just under `1 + ulp`. Left unrounded, it would tip all the
+    ties of a later sum the same way, and that bias does not average out.
+    """
+    read = {arg for x in expression.of_type(Operation).values() for arg in x.args}
+    pointwise = expression.of_type(Pointwise).items()
+    return [i for i, x in pointwise if i in read and x.op in _ROOTS_AND_LOGARITHMS]
 
 
 def _leads_to_an_exponential(value: Node) -> bool:
