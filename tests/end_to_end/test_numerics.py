@@ -19,6 +19,7 @@ from tests.support.harness import (
     UNCAPPED,
     assert_close,
     check,
+    dot_in_f32,
     fused,
     normal,
     rewritten,
@@ -358,6 +359,16 @@ def test_gradients_of_a_softmax_with_large_scores(size, mask):
 def test_gradients_under_a_fill_that_every_block_applies(mask):
     fn = with_gradients(functools.partial(attention, mask=mask))
     assert kinds(check(fn, *drawn(depth=48, dtype=BF16))) == ["attention", "attention_backward"]
+
+
+def test_a_softmax_that_subtracts_a_share_of_its_maximum_divides_before_it_multiplies():
+    def fn(q, k, v):
+        s = dot_in_f32(q, k.T)
+        e = jnp.exp(s - s.max(-1, keepdims=True) * 0.5)
+        return (e / e.sum(-1, keepdims=True)).astype(BF16) @ v
+
+    q = k = jnp.eye(64, dtype=BF16) * 13
+    check(fn, q, k, normal(0, 64, 64, scale=100))
 
 
 def test_one_query_whose_scores_are_below_the_fill_of_its_cache():

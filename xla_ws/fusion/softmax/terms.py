@@ -195,18 +195,27 @@ class Expansion:
     ) -> tuple[Term, Id] | None:
         """A term that measures the score against its row max, and that maximum less the shifts.
 
-        The shifts must follow from a maximum of this score, or of this score under a mask.
+        The shifts must follow from a maximum of this score, or of this score under a mask. They
+        may not scale it: the row's part could then overflow a sum that the program divides first.
         """
         new = self._new
         score = unwidened(new, shifted.score, only=HALVES)
         for i in sorted(new.expression().upstream(shifted.shifts)):
-            if not isinstance(row_max := new[i], Max):
+            if not isinstance(row_max := new[i], Max) or self._is_scaled_in(i, shifted.shifts):
                 continue
             (tile,) = row_max.args
             if (assumes := self._where_equal(tile, score)) is not None:
                 measured = new.add(kind((tile, i), F32))
                 return Term(factors=(measured,), assumes=assumes), shifted.applied_to(new, i)
         return None
+
+    def _is_scaled_in(self, row_max: Id, shifts: Iterable[Id]) -> bool:
+        expression = self._new.expression()
+        pointwise = expression.of_type(Pointwise)
+        powers = (i for i, x in pointwise.items() if x.op == "exponential")
+        stop = {*expression.of_type(Reduction), *powers} - {row_max}
+        on_the_way = expression.downstream([row_max], stop) & expression.upstream(shifts, stop)
+        return any(pointwise[i].op in ("multiply", "divide") for i in on_the_way & pointwise.keys())
 
     def _where_equal(self, tile: Id, score: Id) -> frozenset[Predicate] | None:
         """The predicates under which `tile` is `score`: `mask`, for `where(mask, score, x)`."""
