@@ -13,7 +13,7 @@ _F32 = jnp.finfo(np.float32)
 _EXPONENT = np.uint64(0x7FF << 52)
 _PRODUCTS = {"mul", "div"}
 _MOVES = {
-    *("transpose", "reshape", "squeeze", "broadcast_in_dim"),
+    *("transpose", "reshape", "squeeze", "broadcast_in_dim", "slice", "pad", "concatenate"),
     *("convert_element_type", "select_n", "neg"),
 }
 _ROUNDED = {
@@ -98,8 +98,9 @@ class _Noisy(Exact):
         for i, x in enumerate(args[:1] if name == "div" else args):
             if id(x) in self._spreads:
                 others = list(args)
-                if name == "select_n":
-                    others[1:] = map(jnp.zeros_like, args[1:])
+                if name in _MOVES:
+                    first = int(name == "select_n")
+                    others[first:] = map(jnp.zeros_like, args[first:])
                 others[i] = self._spreads[id(x)][1]
                 return abs(self._exactly(eqn, *others))
         return None
