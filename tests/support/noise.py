@@ -3,6 +3,7 @@
 import math
 import random
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -25,7 +26,8 @@ _ROUNDED = {
 
 def noisy_runs(jaxpr):
     """A function of the arguments and a number, which gives other noise for each number."""
-    run = in_float64(lambda *xs: _Noisy().evaluate(jaxpr, *xs))
+    flushes_parts = jax.default_backend() == "cpu"
+    run = in_float64(lambda *xs: _Noisy(flushes_parts).evaluate(jaxpr, *xs))
 
     def nudged(x, number):
         """The noise is a hash of each value, so a few ulps of float64 draw all of it anew."""
@@ -45,10 +47,14 @@ class _Noisy(Exact):
     A kernel may swap a sum with the dot that gives its terms, as `rowsum(dO * O)` does for
     `rowsum(dP * P)`. So a sum draws that dot's errors anew. Otherwise they would cancel in
     `dP - rowsum(dP * P)`, and a one-hot row would have to be exactly zero.
+
+    On a CPU, XLA flushes subnormal numbers, in the simulator's callback too. An operand in f32 then
+    loses any part that is subnormal, which a GPU keeps.
     """
 
-    def __init__(self):
+    def __init__(self, flushes_parts):
         super().__init__()
+        self._flushes_parts = flushes_parts
         self._random = random.Random(0)
         self._spreads = {}
         """For a dot's result and its multiples, the width of the range of their errors."""
@@ -84,6 +90,8 @@ class _Noisy(Exact):
             if _is_float(atom) and jnp.finfo(atom.aval.dtype).nmant > bits:
                 operands[i] += self._error(args[i], bits)
                 spread = jnp.hypot(spread, terms * 2.0**-bits)
+            if atom.aval.dtype == np.float32 and self._flushes_parts:
+                operands[i] = jnp.trunc(operands[i] / float(_F32.tiny)) * float(_F32.tiny)
         return self._exactly(eqn, *operands) + summing_error, spread
 
     def _sum(self, eqn, x):
