@@ -19,10 +19,13 @@ from xla_ws.targets.cards import CARDS
 from .references import (
     Exact,
     Jittering,
+    SelectingExact,
+    SelectingGpuDots,
     Spreading,
     as_written,
     has_a_dot_in_tf32,
     in_float64,
+    jit_as_written,
     jit_like_a_gpu,
     wide,
 )
@@ -149,6 +152,10 @@ class Trial:
         self._exact, self._spread, self._jittered = (
             in_float64(self._evaluator(x)) for x in (Exact(), Spreading(), Jittering())
         )
+        self._selecting = (
+            jit_as_written(self._evaluator(SelectingGpuDots())),
+            in_float64(self._evaluator(SelectingExact())),
+        )
         self._noisy = noisy_runs(self._jaxpr)
         self.allowances = set()
 
@@ -221,6 +228,8 @@ class Trial:
         if self.kinds & {"attention", "cross_entropy"}:
             for y in outputs:  # A program can make its own infinities, by dividing by zero.
                 self._note(Allowance.SWAPPED, y.excuse(y.spoiled))
+        if any((y.misplaced & np.isfinite(y.ours)).any() for y in outputs):
+            self._allow_for_selects(outputs, draw)
         has_an_infinity = np.isinf(list(self._program.poison.values())).any()
         if has_an_infinity and any(y.misplaced.any() for y in outputs):
             self._allow_for_signs(outputs, draw)
@@ -246,6 +255,14 @@ class Trial:
             dependent = self._spread(self._program.arguments(draw, np.nan))
             for y, spread in zip(outputs, dependent, strict=True):
                 self._note(Allowance.SPREAD, y.excuse(~np.isfinite(y.ours) & np.isnan(spread)))
+
+    def _allow_for_selects(self, outputs, draw):
+        """A one-hot label may ignore the logits of -inf that the program itself has written."""
+        arguments, (as_xla, exactly) = self._program.arguments(draw), self._selecting
+        references = wide(as_xla(*arguments)), exactly(arguments)
+        for y, xla, exact in zip(outputs, *references, strict=True):
+            vanished = y.misplaced & np.isnan(y.exact) & np.isfinite([y.ours, xla, exact]).all(0)
+            self._note(Allowance.VANISHED, y.expect(vanished, xla, exact))
 
     def _allow_for_signs(self, outputs, draw):
         """A score of infinity makes its row NaN. One of minus infinity leaves it finite."""

@@ -17,7 +17,7 @@ from xla_ws.fusion.attention.masks import FAR
 from xla_ws.options import Options
 
 DOTS = "dot_general", "ragged_dot_general", "conv_general_dilated"
-_jit_as_written = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+jit_as_written = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 
 def operand_bits(dot):
@@ -180,6 +180,30 @@ class GpuDots(_ComputedOnce):
         return [eqn.primitive.bind(*operands, *args[2:], **eqn.params | in_f32).astype(dtype)]
 
 
+class Selecting:
+    """For an interpreter: a product with an array of zeros and ones is a select.
+
+    XLA makes it one only where it sees the booleans, which it may not across a loop's boundary.
+    """
+
+    def _apply(self, eqn, args):
+        results = super()._apply(eqn, args)
+        if eqn.primitive.name != "mul":
+            return results
+        for x in args:
+            is_a_mask = jnp.all((x == 0) | (x == 1)) & jnp.any(x == 1)
+            results = [jnp.where(is_a_mask & (x == 0), 0, y) for y in results]
+        return results
+
+
+class SelectingExact(Selecting, Exact):
+    pass
+
+
+class SelectingGpuDots(Selecting, GpuDots):
+    pass
+
+
 @contextlib.contextmanager
 def jit_like_a_gpu():
     """A `jax.jit` for the backend, under which a dot that is left to XLA rounds its result.
@@ -190,7 +214,7 @@ def jit_like_a_gpu():
         yield jax.jit
         return
     with mock.patch.object(Options, "allows_excess_precision", True):
-        yield _jit_as_written
+        yield jit_as_written
 
 
 def as_written(fn):
@@ -207,4 +231,4 @@ def as_written(fn):
         results = GpuDots().evaluate(program, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    return _jit_as_written(with_gpu_dots)
+    return jit_as_written(with_gpu_dots)

@@ -159,6 +159,25 @@ def test_an_infinity_may_stand_for_a_nan_only_where_float64_has_it(monkeypatch):
             judge(ours, xla, exact)
 
 
+def test_a_product_with_a_one_hot_may_ignore_an_infinity_and_must_then_be_right(monkeypatch):
+    x = Value("x", (), "f32")
+    source = "program = lambda x: (jnp.array([x, -inf]) * np.float32([1, 0])).sum()"
+    trial = Trial(Program(0, source, {x: Normal()}, {}, {}, 132))
+
+    def judge(factor):
+        def outputs(draw):
+            (y,) = Trial.outputs(trial, draw)
+            return [Output(factor * trial._program.arguments(draw)[0], y.xla, y.exact)]
+
+        monkeypatch.setattr(trial, "outputs", outputs)
+        trial.judge()
+
+    judge(1)
+    assert trial.allowances == {Allowance.VANISHED}
+    with pytest.raises(Violation, match="misses the bound"):
+        judge(2)
+
+
 def test_a_campaign_outlives_workers_that_crash_or_hang():
     crashes = list(campaign.outcomes([3, 4], workers=1, limit=60, task=os._exit))
     assert [x.failure for x in crashes] == [
