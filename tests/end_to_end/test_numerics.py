@@ -157,6 +157,17 @@ def test_the_gradient_of_a_temperature_or_a_bias_is_not_taken_for_a_logsumexp(co
     assert not report.skipped
 
 
+def test_the_gradients_of_two_copies_of_the_logits_cancel():
+    def total_probability(w, x):
+        logits = lambda x: (8 * jnp.tanh(x @ w / 8)).astype(F32)
+        lse = jax.nn.logsumexp(logits(x), -1, keepdims=True)
+        return jnp.exp(logits(lax.optimization_barrier(x)) - lse).sum()
+
+    w, x = normal(0, 16, 256, scale=2), normal(1, 64, 16)
+    dw, report = fused(jax.grad(total_probability), w, x, kinds=["cross_entropy"])
+    assert kinds(report) == ["cross_entropy"] * 2 and abs(dw).mean() < 1e-5
+
+
 def flash_attention_by_hand(q, k, v):
     """Gives what dV is made of: each row of the probabilities, computed again, sums to one."""
     s = causal(scores(q, k, BF16)).astype(F32)

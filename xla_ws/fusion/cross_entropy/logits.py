@@ -23,6 +23,7 @@ from xla_ws.utils.closure import closure
 
 _SUMMARIES = {"reduce", "stablehlo.reduce", "stablehlo.gather"}
 """XLA can compute these of a tile without writing the tile to memory."""
+_TO_A_LOGSUMEXP = "maximum", "select", "convert", "add"
 
 
 class Logits:
@@ -124,11 +125,8 @@ class Logits:
         tile = self.scores.tile
         sensitive = [n for n in tile if n.is_pointwise and is_rounding_sensitive(n.op, n.dtype)]
         operands = (x for node in (*sensitive, *self._maxima) for x in node.operands if x in tile)
-        return [
-            node
-            for node in self.upstream(operands)
-            if node not in self._after_reductions and node.dtype in dtypes.HALVES
-        ]
+        early = (node for node in self.upstream(operands) if node not in self._after_reductions)
+        return [x for x in (*early, *self._cancelling_gradient()) if x.dtype in dtypes.HALVES]
 
     @property
     def post_dominators(self) -> list[Node]:
@@ -147,6 +145,28 @@ class Logits:
     def _after_reductions(self) -> dict[Node, None]:
         nodes = self.scores.own_nodes
         return closure(self._reductions, lambda n: (u for u in n.users if u in nodes), len(nodes))
+
+    def _cancelling_gradient(self) -> list[Node]:
+        """The steps of the gradient, if XLA takes the same ones for another copy of the logits.
+
+        The two gradients have opposite signs, and the program's roundings of them cancel too.
+        """
+        if not self._normalizes_another_copy():
+            return []
+        tiles = (dot.operands[side] for dot, side in self.scores.chained_dots.items())
+        forward = self.upstream(self.scores.exponentials)
+        return [node for node in self.upstream(tiles) if node not in forward]
+
+    def _normalizes_another_copy(self) -> bool:
+        """Whether its logsumexp is subtracted from an array like the logits, outside the tile."""
+        tile, size = self.scores.tile, self.scores.first.size
+
+        def later(node: Node) -> Iterable[Node]:
+            return (x for x in node.users if x.is_view or x.op in _TO_A_LOGSUMEXP)
+
+        shifts = closure(self._maxima, lambda node: (x for x in later(node) if x not in tile))
+        users = (user for shift in shifts if shift.size == size for user in shift.users)
+        return any(x.op == "subtract" and x not in tile for x in users)
 
     def _is_over_the_vocabulary(self, reduction: Node) -> bool:
         """A sum that never comes back into the tile may be over the tokens too."""
