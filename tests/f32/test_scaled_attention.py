@@ -307,6 +307,17 @@ def test_an_unlikely_key_takes_the_backward_fallback():
     assert verdicts(*inputs(), bias) == [False, True]
 
 
+@pytest.mark.parametrize("dropout", [flax_dropout, keras_dropout])
+def test_a_row_whose_only_likely_key_is_dropped_keeps_its_gradient(dropout):
+    bias, keep = np.zeros((LENGTH, LENGTH), np.float32), kept((LENGTH, LENGTH))
+    bias[40, 7], keep[40, 7] = 30, False
+    fn = trained(weighing(lambda s, bias, keep: dropout(s + bias, keep)), (0,))
+    args = *inputs(batch=1), bias, keep
+    (_, (dq,)), _ = Program(fn, *args).run(*args)
+    row, true_row = dq[0, 40], exact(fn, *args)[1][0][0, 40]
+    assert np.linalg.norm(row - true_row) < 2e-3 * np.linalg.norm(true_row)
+
+
 @pytest.mark.parametrize(
     "operand, line, expected",
     [

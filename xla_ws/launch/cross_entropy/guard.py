@@ -4,6 +4,10 @@ That follows from the magnitudes of the whole operands, so both passes come to t
 They must: `exp(logit - logsumexp)` is right only for the very logits that gave the logsumexp.
 """
 
+from collections.abc import Sequence
+
+from jax import Array
+
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.fusion.cross_entropy.spec import CrossEntropySpec
 from xla_ws.launch.host.code import Records
@@ -15,7 +19,7 @@ _NEGLIGIBLE = 2.0**-16
 
 
 class CrossEntropyGuard(MatmulGuard):
-    def flags(self, operands: Operands, records: Records) -> Flags:
+    def flags(self, operands: Operands, records: Records, inputs: Sequence[Array]) -> Flags:
         """A NaN or an infinity fails the comparison."""
         spec = self.bound.spec
         assert isinstance(spec, CrossEntropySpec)
@@ -26,7 +30,7 @@ class CrossEntropyGuard(MatmulGuard):
         error = range_error(lhs, rhs, spec.sizes["k"]) * spec.scaled_logits.slope * unit
         is_right = is_normal(unit) & (error <= _NEGLIGIBLE)
         if spec.checks_lines:
-            is_right &= ~super().flags(operands, records).anywhere
+            is_right &= ~super().flags(operands, records, inputs).anywhere
         return Flags(~is_right, ~is_right)
 
     def flag_count(self, fallback: BoundKernel) -> int:

@@ -37,6 +37,8 @@ class Launched:
     prepared: Prepared
     raw: RawOutputs
     records: Records
+    inputs: Sequence[Array]
+    """All that the kernel's loads may read, by number."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Call:
 
         pairs = list(zip(written, bound.outputs, strict=True))
         raw = {b.array: (y, b) for y, b in pairs if b.array is not None}
-        return Launched(prepared, raw, {b.name: y for y, b in pairs})
+        return Launched(prepared, raw, {b.name: y for y, b in pairs}, arrays)
 
     def finish(self, launched: Launched) -> list[Array]:
         spec, raw = self.host.bound.spec.delivered, launched.raw

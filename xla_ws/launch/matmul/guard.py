@@ -1,6 +1,7 @@
 """A matmul in scaled f16 is right if its product outweighs what f16 has lost."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
@@ -35,7 +36,7 @@ class MatmulGuard(RangeGuard):
             [self._unit(operands), 2 / self._limit(operands), self._may_cancel(operands)]
         )
 
-    def flags(self, operands: Operands, records: Records) -> Flags:
+    def flags(self, operands: Operands, records: Records, inputs: Sequence[Array]) -> Flags:
         """A NaN or an infinity would pass for a large element, and hide the small ones."""
         is_unusable = ~(jnp.isfinite(self._limit(operands)) & is_normal(self._unit(operands)))
         lost = may_have_lost_terms(records, self._parameters)

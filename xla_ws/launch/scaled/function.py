@@ -62,7 +62,7 @@ class WithFallback:
         in_f16 = {n: [x.elements] for n, x in scaled.items()}
         first = self._fast.launch(inputs, in_f16, {SCALES: guard.scales(scaled)})
 
-        flags = self._table(guard.flags(scaled, first.records))
+        flags = self._table(guard.flags(scaled, first.records, first.inputs))
         parts = {
             n: _Operand(self._bound, n, self._build).parts(inputs, flags)
             for n in fallback.host.bound.spec.converted_inputs

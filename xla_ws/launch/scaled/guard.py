@@ -91,7 +91,7 @@ class RangeGuard(abc.ABC):
         """The kernel's argument `scales`."""
 
     @abc.abstractmethod
-    def flags(self, operands: Operands, records: Records) -> Flags:
+    def flags(self, operands: Operands, records: Records, inputs: Sequence[Array]) -> Flags:
         """Where the fallback must run."""
 
     @abc.abstractmethod

@@ -5,6 +5,7 @@ gives a probability of 1e-12 has a gradient all the same, and TF32 gets it right
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,7 +15,7 @@ from xla_ws.emitters.attention import backward
 from xla_ws.fusion.attention.numerics.units import Units
 from xla_ws.fusion.attention.spec import AttentionBackwardSpec
 from xla_ws.fusion.ir.indexing import extent
-from xla_ws.fusion.ir.instructions import ChainedDot, Id
+from xla_ws.fusion.ir.instructions import ChainedDot, Dot, Id, Load, Pointwise
 from xla_ws.fusion.spec import Result
 from xla_ws.launch.attention.guards.common import (
     LEAST_COHERENT,
@@ -32,6 +33,8 @@ _TOP = 2.0**15
 """The bound on a head's dS comes to between this and twice as much."""
 _CANCELLED = 2.0**-22
 """What f32 leaves of terms that cancel, as all those of a row with one key do."""
+_TINY_ROW_TERM = 2.0**-16
+"""A row of dQ that f16 has spoiled has a smaller share of its head's greatest row term."""
 
 
 class BackwardGuard(AttentionGuard):
@@ -53,7 +56,7 @@ class BackwardGuard(AttentionGuard):
         for_each_head = (x.ravel() for x in (self._gradient_scale(operands), *divisors))
         return jnp.concatenate([of_dots, *for_each_head])
 
-    def is_in_range(self, operands: Operands, records: Records) -> Array:
+    def is_in_range(self, operands: Operands, records: Records, inputs: Sequence[Array]) -> Array:
         spec = self._spec
         chained_dots = spec.expression.of_type(ChainedDot)
         checks = [
@@ -67,7 +70,7 @@ class BackwardGuard(AttentionGuard):
             checks.append(values.has_both_signs())
         for y in spec.results:
             if y.id in chained_dots and chained_dots[y.id].over == spec.keys:
-                checks.append(self._has_large_query_rows(y, operands, records))
+                checks.append(self._has_large_query_rows(y, operands, records, inputs))
             elif y.id in chained_dots:
                 checks.append(self._has_large_key_rows(y, operands, records))
         return functools.reduce(jnp.logical_and, checks)
@@ -81,7 +84,9 @@ class BackwardGuard(AttentionGuard):
             least += LEAST_COHERENT * terms * values.mean_row_norm
         return reaches(norms, least)
 
-    def _has_large_query_rows(self, y: Result, operands: Operands, records: Records) -> Array:
+    def _has_large_query_rows(
+        self, y: Result, operands: Operands, records: Records, inputs: Sequence[Array]
+    ) -> Array:
         """For dQ, which is whole only in memory. A row may also be small because it cancels."""
         spec, keys = self._spec, self._values(y.id, operands)
         binding = next(b for b in self.bound.outputs if b.array == y.output)
@@ -93,8 +98,30 @@ class BackwardGuard(AttentionGuard):
             dp = jnp.sqrt(do.row_squares() * v.capped_row_squares / v.width)
             ds = dp * (self.slope * self._scale_in_units(operands))
             noise = _CANCELLED * ds * jnp.sqrt(keys.capped_row_squares)
-            least = jnp.where((ds == 0) | (noise >= ROW_TOLERANCE * least), 0, least)
+            may_cancel = noise >= ROW_TOLERANCE * least
+            if row_term := self._row_term_beside_dropout:
+                may_cancel &= ~self._is_tiny(row_term, inputs[row_term.input], do)
+            least = jnp.where((ds == 0) | may_cancel, 0, least)
         return reaches(norms, least)
+
+    @functools.cached_property
+    def _row_term_beside_dropout(self) -> Load | None:
+        """The vector D in `where(keep, dP, 0) - D`, or in `dP * keep - D`."""
+        expression = backward.arithmetic(self._spec).expression
+        _, *dp = expression.of_type(Dot)
+        loads, pointwise = expression.of_type(Load), expression.of_type(Pointwise).values()
+        of_keys = {i for i, _ in expression.items() if expression.axes[i] & set(self._spec.keys)}
+        after_dp = expression.downstream(dp)
+        dropped = after_dp & expression.downstream(of_keys - after_dp)
+        sums = (x for x in pointwise if x.op == "add" and not dropped.isdisjoint(x.args))
+        return next((loads[i] for x in sums for i in x.args if i in loads.keys() - of_keys), None)
+
+    def _is_tiny(self, row_term: Load, array: Array, do: Lines) -> Array:
+        """So is D in a row whose likely keys are all dropped. It has no large terms to cancel."""
+        axes, norms = self._spec.batch + self._spec.queries, jnp.sqrt(do.row_squares())
+        terms = packing.strided(array, row_term.index, axes).astype(F32).reshape(norms.shape)
+        shares = jnp.where(norms > 0, abs(terms) / norms, 0)
+        return (shares > 0) & (shares < _TINY_ROW_TERM * shares.max(1, keepdims=True))
 
     def _values(self, i: Id, operands: Operands) -> Lines:
         return self.lines(operands, self._spec.expression.of_type(ChainedDot)[i].values)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
@@ -57,11 +58,11 @@ class AttentionGuard(RangeGuard, abc.ABC):
         return dataclasses.replace(best, persistent=True)
 
     @abc.abstractmethod
-    def is_in_range(self, operands: Operands, records: Records) -> Array:
+    def is_in_range(self, operands: Operands, records: Records, inputs: Sequence[Array]) -> Array:
         """Whether the kernel's results are as good as TF32's: for all, or for each head."""
 
-    def flags(self, operands: Operands, records: Records) -> Flags:
-        heads = ~self.is_in_range(operands, records)
+    def flags(self, operands: Operands, records: Records, inputs: Sequence[Array]) -> Flags:
+        heads = ~self.is_in_range(operands, records, inputs)
         return Flags(heads.any(), heads)
 
     def flag_count(self, fallback: BoundKernel) -> int:

@@ -1,5 +1,7 @@
 """A forward kernel in scaled f16 is right if its scores are moderate, and its output not tiny."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,7 +20,7 @@ class ForwardGuard(AttentionGuard):
         values = [operands[spec.chained_dot.values.input].unit] if spec.chained_dot else []
         return jnp.stack([unit_of(spec.dots[0], operands), *values])
 
-    def is_in_range(self, operands: Operands, records: Records) -> Array:
+    def is_in_range(self, operands: Operands, records: Records, inputs: Sequence[Array]) -> Array:
         spec = self.bound.spec
         assert isinstance(spec, AttentionSpec)
         has_right_scores = self.has_usable_units(operands) & self.has_moderate_scores(operands)
