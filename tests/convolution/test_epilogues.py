@@ -34,6 +34,16 @@ def test_two_1x1_convolutions_are_one_gated_matmul():
     assert [(x["kind"], x["dots"]) for x in report["fusions"]] == [("matmul", 2)]
 
 
+def test_a_gate_between_two_halves_of_a_convolution_stays_with_xla():
+    convolve = Geometry()
+
+    def gated(x, w):
+        values, gates = jnp.split(convolve(x, w), 2)
+        return values * jnp.tanh(gates)
+
+    assert [x["kind"] for x in check(gated, *convolve.arguments())["fusions"]] == ["convolution"]
+
+
 def test_padding_with_zeros_makes_no_copy():
     convolve = Geometry(padding="VALID", stride=(2, 2))
 

@@ -11,6 +11,8 @@ from xla_ws.fusion.convolution import upsampling
 from xla_ws.fusion.convolution.operands import ConvolutionExtractor
 from xla_ws.fusion.convolution.spec import ConvolutionSpec
 from xla_ws.fusion.convolution.split import StepSplitter
+from xla_ws.fusion.ir.indexing import Inexpressible
+from xla_ws.fusion.ir.instructions import Dot
 from xla_ws.fusion.matcher import Context
 from xla_ws.fusion.matmul import epilogue
 from xla_ws.fusion.matmul.epilogue import ExtractedEpilogue
@@ -34,7 +36,11 @@ class ConvolutionMatcher(MatmulMatcher):
             yield [dataclasses.replace(fusion, spec=spec, splitter=StepSplitter(spec))]
 
     def extract(self, grown: Region, outputs: Sequence[Node], dtype: DType) -> ExtractedEpilogue:
-        return epilogue.extract(grown, outputs, ConvolutionExtractor)
+        """Each slice of the result would be a dot of its own, and a kernel has one."""
+        found = epilogue.extract(grown, outputs, ConvolutionExtractor)
+        if len(found.expression.of_type(Dot)) > 1:
+            raise Inexpressible
+        return found
 
 
 def _check(node: Node) -> None:
