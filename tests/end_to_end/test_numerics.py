@@ -19,6 +19,7 @@ from tests.support.harness import (
     UNCAPPED,
     assert_close,
     check,
+    dot_in_f32,
     fused,
     normal,
     rewritten,
@@ -156,6 +157,17 @@ def test_the_gradient_of_a_temperature_or_a_bias_is_not_taken_for_a_logsumexp(co
     assert not report.skipped
 
 
+def test_the_gradients_of_two_copies_of_the_logits_cancel():
+    def total_probability(w, x):
+        logits = lambda x: (8 * jnp.tanh(x @ w / 8)).astype(F32)
+        lse = jax.nn.logsumexp(logits(x), -1, keepdims=True)
+        return jnp.exp(logits(lax.optimization_barrier(x)) - lse).sum()
+
+    w, x = normal(0, 16, 256, scale=2), normal(1, 64, 16)
+    dw, report = fused(jax.grad(total_probability), w, x, kinds=["cross_entropy"])
+    assert kinds(report) == ["cross_entropy"] * 2 and abs(dw).mean() < 1e-5
+
+
 def flash_attention_by_hand(q, k, v):
     """Gives what dV is made of: each row of the probabilities, computed again, sums to one."""
     s = causal(scores(q, k, BF16)).astype(F32)
@@ -199,6 +211,15 @@ def test_what_follows_a_stored_dot_is_computed_from_the_stored_value():
 
     (y, square), _ = fused(fn, normal(0, 128, 64), normal(1, 64, 128))
     np.testing.assert_array_equal(square, y * y)
+
+
+def test_the_root_of_a_rounded_value_does_not_tip_the_ties_of_a_sum():
+    def fn(x, w, residual):
+        y = residual + lax.rsqrt(1 + jnp.square(x @ w))
+        return lax.optimization_barrier(y).astype(F32).mean()
+
+    x, w = normal(0, 256, 64), normal(1, 64, 256, scale=0.02)
+    assert kinds(check(fn, x, w, normal(2, 256, 256, scale=0.1, mean=0.7))) == ["matmul"]
 
 
 def test_every_rounding_is_kept_if_xla_may_keep_no_excess_precision():
@@ -349,6 +370,16 @@ def test_gradients_of_a_softmax_with_large_scores(size, mask):
 def test_gradients_under_a_fill_that_every_block_applies(mask):
     fn = with_gradients(functools.partial(attention, mask=mask))
     assert kinds(check(fn, *drawn(depth=48, dtype=BF16))) == ["attention", "attention_backward"]
+
+
+def test_a_softmax_that_subtracts_a_share_of_its_maximum_divides_before_it_multiplies():
+    def fn(q, k, v):
+        s = dot_in_f32(q, k.T)
+        e = jnp.exp(s - s.max(-1, keepdims=True) * 0.5)
+        return (e / e.sum(-1, keepdims=True)).astype(BF16) @ v
+
+    q = k = jnp.eye(64, dtype=BF16) * 13
+    check(fn, q, k, normal(0, 64, 64, scale=100))
 
 
 def test_one_query_whose_scores_are_below_the_fill_of_its_cache():

@@ -17,7 +17,19 @@ from xla_ws import backend
 from xla_ws.targets import cards
 from xla_ws.targets.cards import targeted
 
-from .references import Exact, Jittering, Spreading, as_written, in_float64, jit_like_a_gpu, wide
+from .references import (
+    Exact,
+    Jittering,
+    SelectingExact,
+    SelectingGpuDots,
+    Spreading,
+    as_written,
+    has_a_dot_in_tf32,
+    in_float64,
+    jit_as_written,
+    jit_like_a_gpu,
+    wide,
+)
 
 ON_GPU = backend.card_of(jax.local_devices()[0]) is not None
 
@@ -142,6 +154,10 @@ class Trial:
         self._exact, self._spread, self._jittered = (
             in_float64(self._evaluator(x)) for x in (Exact(), Spreading(), Jittering())
         )
+        self._selecting = (
+            jit_as_written(self._evaluator(SelectingGpuDots())),
+            in_float64(self._evaluator(SelectingExact())),
+        )
         self._noisy = noisy_runs(self._jaxpr)
         self.allowances = set()
 
@@ -214,6 +230,8 @@ class Trial:
         if self.kinds & {"attention", "cross_entropy"}:
             for y in outputs:  # A program can make its own infinities, by dividing by zero.
                 self._note(Allowance.SWAPPED, y.excuse(y.spoiled))
+        if any((y.misplaced & np.isfinite(y.ours)).any() for y in outputs):
+            self._allow_for_selects(outputs, draw)
         has_an_infinity = np.isinf(list(self._program.poison.values())).any()
         if has_an_infinity and any(y.misplaced.any() for y in outputs):
             self._allow_for_signs(outputs, draw)
@@ -221,7 +239,9 @@ class Trial:
 
     def _with_noise(self, arguments):
         """Only the noisy runs know that a dot rounds its f32 operands."""
-        return self._noisy(arguments, 0) if self._program.is_f32 else self._jittered(arguments)
+        if self._program.is_f32 or has_a_dot_in_tf32(self._jaxpr):
+            return self._noisy(arguments, 0)
+        return self._jittered(arguments)
 
     def _allow_for_poison(self, outputs, draw):
         """Poison is masked from an element if no finite number in its place changes that."""
@@ -237,6 +257,14 @@ class Trial:
             dependent = self._spread(self._program.arguments(draw, np.nan))
             for y, spread in zip(outputs, dependent, strict=True):
                 self._note(Allowance.SPREAD, y.excuse(~np.isfinite(y.ours) & np.isnan(spread)))
+
+    def _allow_for_selects(self, outputs, draw):
+        """A one-hot label may ignore the logits of -inf that the program itself has written."""
+        arguments, (as_xla, exactly) = self._program.arguments(draw), self._selecting
+        references = wide(as_xla(*arguments)), exactly(arguments)
+        for y, xla, exact in zip(outputs, *references, strict=True):
+            vanished = y.misplaced & np.isnan(y.exact) & np.isfinite([y.ours, xla, exact]).all(0)
+            self._note(Allowance.VANISHED, y.expect(vanished, xla, exact))
 
     def _allow_for_signs(self, outputs, draw):
         """A score of infinity makes its row NaN. One of minus infinity leaves it finite."""

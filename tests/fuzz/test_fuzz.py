@@ -123,6 +123,26 @@ def test_the_oracle_finds_small_rows_that_an_f32_program_has_lost(monkeypatch):
         trial.judge()
 
 
+ONE_KEY_TO_A_QUERY = """
+def program(q, k, v):
+    def attend(q):
+        s = jnp.where(jnp.eye(64, dtype=bool), jnp.dot(q, k.T, preferred_element_type=f32), -inf)
+        return jnp.exp(s - nn.logsumexp(s, -1, keepdims=True)) @ v
+    return jax.vjp(attend, q)[1](v[::-1])
+"""
+
+
+def test_a_gradient_that_cancels_is_held_to_tf32_in_a_program_of_16_bits_too():
+    q, k, v = (
+        Value("q", (64, 64), "bf16"),
+        Value("k", (64, 64), "bf16"),
+        Value("v", (64, 64), "f32"),
+    )
+    trial = Trial(Program(0, ONE_KEY_TO_A_QUERY, dict.fromkeys((q, k, v), Normal()), {}, {}, 132))
+    trial.judge()
+    assert trial.allowances == {Allowance.RESIDUE}
+
+
 def test_an_infinity_may_stand_for_a_nan_only_where_float64_has_it(monkeypatch):
     x = Value("x", (2,), "bf16")
     trial = Trial(Program(0, "program = jnp.negative", {x: Normal()}, {}, {}, 132))
@@ -137,6 +157,25 @@ def test_an_infinity_may_stand_for_a_nan_only_where_float64_has_it(monkeypatch):
     for ours, xla, exact in (1, np.nan, np.inf), (-np.inf, np.nan, np.inf), (np.inf, 1, np.inf):
         with pytest.raises(Violation, match="where XLA has"):
             judge(ours, xla, exact)
+
+
+def test_a_product_with_a_one_hot_may_ignore_an_infinity_and_must_then_be_right(monkeypatch):
+    x = Value("x", (), "f32")
+    source = "program = lambda x: (jnp.array([x, -inf]) * np.float32([1, 0])).sum()"
+    trial = Trial(Program(0, source, {x: Normal()}, {}, {}, 132))
+
+    def judge(factor):
+        def outputs(draw):
+            (y,) = Trial.outputs(trial, draw)
+            return [Output(factor * trial._program.arguments(draw)[0], y.xla, y.exact)]
+
+        monkeypatch.setattr(trial, "outputs", outputs)
+        trial.judge()
+
+    judge(1)
+    assert trial.allowances == {Allowance.VANISHED}
+    with pytest.raises(Violation, match="misses the bound"):
+        judge(2)
 
 
 def test_a_campaign_outlives_workers_that_crash_or_hang():
