@@ -80,6 +80,16 @@ def test_two_passes_stay_with_xla_if_only_one_can_be_attention():
     assert "attention" not in [x.bound.spec.kind for x in report.fusions]
 
 
+def test_a_second_pass_at_the_highest_precision_is_not_attention_alone():
+    def twice(q, k):
+        total = jax.nn.logsumexp(q @ k.mT, -1, keepdims=True)
+        return jnp.exp(lax.optimization_barrier(q) @ k.mT - total) @ k
+
+    fn = jax.default_matmul_precision("highest")(twice)
+    report = xla_ws.inspect(fn, *[spec(2, 256, 64, dtype=F32)] * 2, force=True)
+    assert not report.fusions and any("computed twice" in dot.reason for dot in report.skipped)
+
+
 def test_both_passes_of_attention_compute_a_temperature_alike():
     def attend(q, k, v, t):
         return jax.nn.softmax(dot_in_f32(q, k.T) * jax.nn.silu(t)).astype(BF16) @ v

@@ -20,7 +20,7 @@ from xla_ws.fusion.ir.instructions import ChainedDot
 from xla_ws.fusion.plan import Skipped, plan
 from xla_ws.fusion.spec import Fusion
 from xla_ws.hlo import annotations
-from xla_ws.hlo.graph import Graph, Node
+from xla_ws.hlo.graph import Graph, Node, Precision
 from xla_ws.hlo.module import Module
 from xla_ws.launch.choice import Choice
 from xla_ws.launch.completion import completed
@@ -104,9 +104,16 @@ def _inexact_dots(groups: Iterable[FusionGroup], options: Options) -> list[tuple
 
 
 def _is_inexact(dot: Node, options: Options) -> bool:
-    """Whether two kernels' results for it could differ by more than a last bit."""
+    """Whether its sum has an order that shows, so that a kernel's result may not be XLA's."""
     is_integer = dot.operands[0].dtype == I8
-    return scaled.applies(dot, options) or (quantized.is_8_bit_for_xla(dot) and not is_integer)
+    is_8_bit_float = quantized.is_8_bit_for_xla(dot) and not is_integer
+    return scaled.applies(dot, options) or _asks_for_full_f32(dot) or is_8_bit_float
+
+
+def _asks_for_full_f32(dot: Node) -> bool:
+    return (
+        dot.is_dot and dot_nodes.is_wide(dot) and dot.attributes["dot"].precision == Precision.F32
+    )
 
 
 def _chains_dots(group: FusionGroup) -> bool:
