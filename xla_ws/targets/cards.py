@@ -147,8 +147,8 @@ def _model_of(device_kind: str, capability: int) -> _Model:
 def targeted(target: str | None, present: Card | None) -> Card | None:
     """The card to plan for.
 
-    On a GPU that can run them, a target's kernels are assembled for that GPU and fill its SMs, and
-    have no more shared memory than it does.
+    On a GPU that can run them, a target's kernels are assembled for that GPU, and have no more SMs
+    or shared memory than it does. Portable ones fill all its SMs, so that they can be timed there.
     """
     if target is None:
         return present
@@ -158,7 +158,7 @@ def targeted(target: str | None, present: Card | None) -> Card | None:
     capability = present.architecture.capability
     return dataclasses.replace(
         card,
-        sms=present.sms,
+        sms=present.sms if card.architecture.is_portable else min(card.sms, present.sms),
         shared_memory=min(card.shared_memory, present.shared_memory),
         architecture=dataclasses.replace(card.architecture, capability=capability),
     )
