@@ -97,8 +97,11 @@ class _Online:
         return None
 
     def _is_a_rounded_score(self, i: Id) -> bool:
-        is_rounded = i in self._source.rounded and self._source[i].dtype in HALVES
-        return is_rounded and i in self._after_scores
+        """A conversion has rounded it already, and a select makes no new value."""
+        x = self._source[i]
+        if isinstance(x, Pointwise) and x.op in ("convert", "select"):
+            return False
+        return i in self._source.rounded and x.dtype in HALVES and i in self._after_scores
 
     def _late_pointwise(self, i: Id, instruction: Pointwise) -> Id:
         new, expansion = self._new, self._expansion
