@@ -22,7 +22,8 @@ class Clock(dict[Hashable, int]):
 
     def join(self, other: "Clock") -> None:
         for owner, time in other.items():
-            self[owner] = max(time, self.get(owner, 0))
+            if time > self.get(owner, 0):
+                self[owner] = time
 
 
 @dataclass(eq=False)
@@ -47,10 +48,11 @@ def _area(box: Box) -> int:
 
 def _overlap(a: Box, b: Box) -> int:
     """How many elements two boxes share."""
-    rows, columns = (
-        range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True)
-    )
-    return _area((rows, columns))
+    return _area(a) if a == b else _shared(a[0], b[0]) * _shared(a[1], b[1])
+
+
+def _shared(a: range, b: range) -> int:
+    return max(min(a.stop, b.stop) - max(a.start, b.start), 0)
 
 
 @dataclass(eq=False)
