@@ -404,7 +404,7 @@ TINY_SUMS = {
         ),
         lambda o, total: o / (total + 1e-6),
     ),
-    "a checkpoint": divided_late(lambda s: jnp.exp(s - 6 * row_max(s)), jax.checkpoint(jnp.divide)),
+    "a checkpoint": divided_late(lambda s: jnp.exp(s - row_max(s) - 9), jax.checkpoint(jnp.divide)),
 }
 
 

@@ -284,7 +284,7 @@ def test_other_processes_compile_into_the_cache_and_report_errors(monkeypatch):
 
 
 def test_tuning_at_compile_time_needs_the_card(path):
-    with pytest.warns(XlaWsWarning, match="not tune: kernels would have to run on an H[12]00"):
+    with pytest.warns(XlaWsWarning, match="not tune: kernels would have to run on the H[12]00"):
         fused(layer, normal(0, 72, 64), normal(1, 64, 96), tune=True, configs=path, simulate=True)
     assert not path.read_text()
 
