@@ -1,5 +1,6 @@
 """The family of attention's backward pass."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Iterator
@@ -60,16 +61,8 @@ class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
         """If none fits, it gives the smallest for the passes to cut down."""
         tiles = itertools.product(portable.ROWS_AND_WARPS, (128, 64, 32, 16))
         every = [
-            AttentionParameters(
-                tile_m,
-                tile_n,
-                tile_k=padded(spec.contracted),
-                stages=_STAGES,
-                warps=warps,
-                piece=min(tile_n, 64),
-                band=common.band_of_heads(spec, tile_m, card),
-                persistent=False,
-                warp_specialize=False,
+            dataclasses.replace(
+                _with_tile(spec, tile_m, tile_n, card), warps=warps, warp_specialize=False
             )
             for (tile_m, warps), tile_n in tiles
         ]
@@ -83,16 +76,7 @@ class BackwardFamily(KernelFamily[AttentionBackwardSpec, AttentionParameters]):
     ) -> Iterator[AttentionParameters]:
         for consumers, tile_n in itertools.product((2, 1), (128, 64, 32)):
             tile_m = consumers * MMA_ROWS
-            p = AttentionParameters(
-                tile_m,
-                tile_n,
-                tile_k=padded(spec.contracted),
-                stages=_STAGES,
-                consumers=consumers,
-                piece=min(tile_n, 64),
-                band=common.band_of_heads(spec, tile_m, card),
-                persistent=False,
-            )
+            p = dataclasses.replace(_with_tile(spec, tile_m, tile_n, card), consumers=consumers)
             is_last_resort = consumers * tile_n <= (32 if spec.arithmetic.splits_all else 64)
             if (is_last_resort or _fits(spec, p, card)) and _consumers_can_share(spec, p):
                 yield p
@@ -129,6 +113,21 @@ def _widths(spec: AttentionBackwardSpec, over_rows: bool) -> list[int]:
     """Those of the chained dots that sum over the rows, as dQ does, or else of the others."""
     dots = spec.expression.of_type(ChainedDot).values()
     return [padded(dot.along) for dot in dots if bool(set(dot.over) & set(spec.rows)) == over_rows]
+
+
+def _with_tile(
+    spec: AttentionBackwardSpec, tile_m: int, tile_n: int, card: Card
+) -> AttentionParameters:
+    """What follows from the tile on every card."""
+    return AttentionParameters(
+        tile_m,
+        tile_n,
+        tile_k=padded(spec.contracted),
+        stages=_STAGES,
+        piece=min(tile_n, 64),
+        band=common.band_of_heads(spec, tile_m, card),
+        persistent=False,
+    )
 
 
 def _fits(spec: AttentionBackwardSpec, p: AttentionParameters, card: Card) -> bool:

@@ -62,18 +62,10 @@ def tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
 
 def _portable_tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
     phase = tiling_of(spec).phases[0]
-    itemsize, dots = phase.atom.operand_type.itemsize, len(phase.dots)
+    itemsize = phase.atom.operand_type.itemsize
     for (tile_m, warps), tile_n in itertools.product(portable.ROWS_AND_WARPS, (256, 128, 64, 32)):
-        warpgroups = warps // WARPGROUP
-        accumulators = registers.for_tile(tile_m, dots * tile_n, warpgroups)
-        promoting = _promoting_registers(spec, tile_m, tile_n, warpgroups)
         piece = extent(spec.block) if spec.block else min(32 if spec.stored else 64, tile_n)
-        if (
-            accumulators > registers.TILES_BESIDE_ANY_ARITHMETIC
-            or accumulators + promoting > registers.TILES_BESIDE_MODERATE_ARITHMETIC
-            or (spec.grouped and tile_n != GROUP)
-            or piece > tile_n
-        ):
+        if piece > tile_n or not _can_hold(spec, tile_m, tile_n, warps // WARPGROUP):
             continue
         lines = sum(x.parts for x in phase.lhs) * tile_m
         lines += sum(x.parts for x in phase.rhs) * phase.column_step * tile_n
@@ -94,13 +86,7 @@ def _hopper_tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
     dots = len(phase.dots)
     for tile_m, tile_n in itertools.product((128, 256, 64), (256, 128, 64, 32)):
         consumers = min(tile_m // MMA_ROWS, 2)
-        accumulators = registers.for_tile(tile_m, dots * tile_n, consumers)
-        if accumulators > registers.TILES_BESIDE_ANY_ARITHMETIC:
-            continue
-        promoting = _promoting_registers(spec, tile_m, tile_n, consumers)
-        if accumulators + promoting > registers.TILES_BESIDE_MODERATE_ARITHMETIC:
-            continue
-        if spec.grouped and tile_n != GROUP:
+        if not _can_hold(spec, tile_m, tile_n, consumers):
             continue
         columns = len(phase.rhs) * phase.column_step * tile_n
         stage_bytes = (len(phase.lhs) * tile_m + columns) * tile_k * itemsize
@@ -133,6 +119,18 @@ def _hopper_tiles(spec: MatmulSpec, card: Card) -> Iterator[MatmulParameters]:
         if consumers > 1 and _overflows_instruction_cache(spec, p):
             p = dataclasses.replace(p, consumers=1, warps=consumers * WARPGROUP)
         yield p
+
+
+def _can_hold(spec: MatmulSpec, tile_m: int, tile_n: int, warpgroups: int) -> bool:
+    """Whether the tile's sums fit in registers, and it is one group wide where there are groups."""
+    dots = len(tiling_of(spec).phases[0].dots)
+    accumulators = registers.for_tile(tile_m, dots * tile_n, warpgroups)
+    promoting = _promoting_registers(spec, tile_m, tile_n, warpgroups)
+    return (
+        accumulators <= registers.TILES_BESIDE_ANY_ARITHMETIC
+        and accumulators + promoting <= registers.TILES_BESIDE_MODERATE_ARITHMETIC
+        and (not spec.grouped or tile_n == GROUP)
+    )
 
 
 def _promoting_registers(spec: MatmulSpec, tile_m: int, tile_n: int, consumers: int) -> int:
