@@ -18,7 +18,7 @@ class LaunchConfig:
 
     @classmethod
     def of(cls, kernel: Kernel) -> "LaunchConfig":
-        """Computed without compiling. The shared memory is an upper bound."""
+        """Computed without compiling. For the shared memory, see `shared_memory.bytes_needed`."""
         # Registers are traded a warpgroup at a time, so a lone producer warp brings three more.
         warpgroups = sum(p.copies * ceil_div(p.warps, WARPGROUP) for p in kernel.partitions)
         share = (

@@ -1,7 +1,8 @@
 """Lowers TritonGPU IR to LLVM IR, as `make_llir` of Triton 3.9 does but in less time.
 
 It leaves out the passes for tensor memory, clusters and sanitizers. They have nothing to do in
-these kernels, but the whole module is verified after each. The PTX is the same as Triton's.
+these kernels, but the whole module is verified after each. For Hopper the PTX is the same as
+Triton's. A portable kernel keeps its own barriers in place of those that Triton would add.
 """
 
 from collections.abc import Callable
