@@ -20,6 +20,7 @@ from xla_ws.targets.cards import targeted
 from .references import (
     Exact,
     Jittering,
+    Overflowing,
     SelectingExact,
     SelectingGpuDots,
     Spreading,
@@ -54,6 +55,7 @@ class Allowance(enum.StrEnum):
     DRAWS = "met the bound only together with further draws"
     LINE = "missed the bound of a line in one draw, and met it in most"
     OVERFLOW = "differed where an intermediate of XLA's overflowed"
+    RANGE = "overflowed within a value that is near the end of f32's range"
     SIGN = "gave a few infinities another sign"
     RESIDUE = "left a rounding error where terms cancel to zero"
     VANISHED = "lost a NaN or an infinity at a masked position"
@@ -113,7 +115,7 @@ class Output:
         arrays = self.ours, self.xla, self.exact, self.xla - self.exact
         finite = np.isfinite(arrays).all(0)
         ours, xla, exact, xla_error = (np.linalg.norm(x[finite]) for x in arrays)
-        return ours > 2 * xla and (ours > 1e6 * exact or xla_error > exact / 2)
+        return ours > 2 * xla and (ours > 1e3 * exact or xla_error > exact / 2)
 
     @property
     def spoiled(self):
@@ -151,8 +153,9 @@ class Trial:
         ours, self.kinds = lowered(program, jaxpr_as_fun(self._jaxpr), platform, target)
         self._ours = ours.compile()
         self._yardstick = as_written(jaxpr_as_fun(self._jaxpr))
-        self._exact, self._spread, self._jittered = (
-            in_float64(self._evaluator(x)) for x in (Exact(), Spreading(), Jittering())
+        interpreters = Exact(), Spreading(), Jittering(), Overflowing()
+        self._exact, self._spread, self._jittered, self._overflowing = (
+            in_float64(self._evaluator(x)) for x in interpreters
         )
         self._selecting = (
             jit_as_written(self._evaluator(SelectingGpuDots())),
@@ -230,6 +233,8 @@ class Trial:
         if self.kinds & {"attention", "cross_entropy"}:
             for y in outputs:  # A program can make its own infinities, by dividing by zero.
                 self._note(Allowance.SWAPPED, y.excuse(y.spoiled))
+        if any((y.misplaced & np.isfinite(y.xla)).any() for y in outputs):
+            self._allow_for_overflow(outputs, draw)
         if any((y.misplaced & np.isfinite(y.ours)).any() for y in outputs):
             self._allow_for_selects(outputs, draw)
         has_an_infinity = np.isinf(list(self._program.poison.values())).any()
@@ -257,6 +262,13 @@ class Trial:
             dependent = self._spread(self._program.arguments(draw, np.nan))
             for y, spread in zip(outputs, dependent, strict=True):
                 self._note(Allowance.SPREAD, y.excuse(~np.isfinite(y.ours) & np.isnan(spread)))
+
+    def _allow_for_overflow(self, outputs, draw):
+        """XLA may avoid one by luck, as where it multiplies two constant factors first."""
+        runs = self._overflowing(self._program.arguments(draw))
+        for y, run in zip(outputs, runs, strict=True):
+            overflows = ~np.isfinite(y.ours) & ~np.isfinite(run) & np.isfinite(y.exact)
+            self._note(Allowance.RANGE, y.excuse(overflows))
 
     def _allow_for_selects(self, outputs, draw):
         """A one-hot label may ignore the logits of -inf that the program itself has written."""

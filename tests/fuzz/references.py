@@ -148,6 +148,26 @@ class Jittering(Exact):
         return [results[0] + scale * noise * float(jnp.finfo(eqn.outvars[0].aval.dtype).eps) / 2]
 
 
+class Overflowing(Exact):
+    """A value beyond the range of f32 is an infinity, and so is a dot or a sum that comes near it.
+
+    A kernel normalizes last, so its sum can be as many times the program's as it has terms.
+    """
+
+    _LIMIT = 1e37
+
+    def _apply(self, eqn, args):
+        name, results = eqn.primitive.name, super()._apply(eqn, args)
+        if len(results) != 1 or results[0].dtype != np.float64:
+            return results
+        (x,) = results
+        if name == "reduce_sum":
+            overflows = abs(x) * np.size(args[0]) > self._LIMIT * x.size
+        else:
+            overflows = abs(x) > self._LIMIT if name in DOTS else jnp.isinf(x.astype(np.float32))
+        return [jnp.where(overflows, x * np.inf, x)]
+
+
 class GpuDots(_ComputedOnce):
     """Widens nothing. A dot rounds f32 operands to TF32, sums in f32, and rounds its result."""
 

@@ -159,6 +159,20 @@ def test_an_infinity_may_stand_for_a_nan_only_where_float64_has_it(monkeypatch):
             judge(ours, xla, exact)
 
 
+def test_a_sum_may_overflow_only_near_the_end_of_the_range(monkeypatch):
+    def judge(size):
+        inputs = {Value("x", (100,), "f32"): Normal(scale=0, mean=size)}
+        trial = Trial(Program(0, "program = jnp.sum", inputs, {}, {}, 132))
+        (y,) = trial.outputs(0)
+        monkeypatch.setattr(trial, "outputs", lambda _: [Output(np.inf * y.ours, y.xla, y.exact)])
+        trial.judge()
+        return trial.allowances
+
+    assert judge(1e34) == {Allowance.RANGE}
+    with pytest.raises(Violation, match="has inf"):
+        judge(1e32)
+
+
 def test_a_product_with_a_one_hot_may_ignore_an_infinity_and_must_then_be_right(monkeypatch):
     x = Value("x", (), "f32")
     source = "program = lambda x: (jnp.array([x, -inf]) * np.float32([1, 0])).sum()"
