@@ -25,7 +25,7 @@ _IMPORTS = {
     "libdevice": "from triton.language.extra import libdevice",
 }
 _EVICT_FIRST = "gl.CachePolicy(eviction_policy='evict_first')"
-_PRELUDES = "xla_ws.emitters", "xla_ws.emitters.portable"
+_PRELUDES = "xla_ws.emitters.hopper", "xla_ws.emitters", "xla_ws.emitters.portable"
 _INDENT = "    "
 _WIDEST_IN_8_BITS = 128
 """Triton has no instruction of 256 columns for int8, and issues two of these."""

@@ -135,6 +135,11 @@ class Load:
         return len(self.prologue) > 1
 
     @property
+    def stored_itemsize(self) -> float:
+        """The bytes of its largest source for each of its elements, such as 0.5 for int4."""
+        return self.source.bytes / (extent(self.index.axes) or 1)
+
+    @property
     def within_row(self) -> Index:
         """The part of a gather's index that its indices do not replace."""
         assert self.gather

@@ -193,9 +193,7 @@ def _room_for_the_cache(spec: AttentionSpec, tile_n: int, card: Card) -> int:
     """How many blocks of keys and values fit in shared memory, beside the other buffers."""
     keys, values = depth_of(spec.contracted), padded(spec.features)
     stored = (
-        width * load.source.bytes / (extent(load.index.axes) or 1)
-        if load.is_computed
-        else 2 * width
+        width * (load.stored_itemsize if load.is_computed else 2)
         for load, width in zip(spec.cache, (keys, values), strict=True)
     )
     decoded = keys if spec.cache[0].is_computed else 0

@@ -70,8 +70,7 @@ def _shared_memory(spec: AttentionSpec, p: ForwardParameters) -> int:
     for load, features in zip(spec.cache, (spec.contracted, spec.features), strict=False):
         elements = p.tile_n * depth(features)
         if load.is_computed:
-            stored = load.source.bytes / (extent(load.index.axes) or 1)
-            size += int(elements * (p.stages * stored + OPERAND_BYTES))
+            size += int(elements * (p.stages * load.stored_itemsize + OPERAND_BYTES))
         else:
             size += elements * p.stages * load.parts * OPERAND_BYTES
     loaded = sum(x.dtype.itemsize for x in roofline.tile_loads(spec))

@@ -21,13 +21,15 @@ class Anatomy:
         """The producer comes first."""
         self.lines = {p.name: list(listing(p)) for p in self.partitions}
         bodies = tuple(p.body for p in self.partitions)
-        self.pipelines = find_pipelines(assign_roles(bound.kernel.program.body), bound.parameters)
+        buffers, barriers = find(Buffer, bodies), find(Barrier, bodies)
+        body = assign_roles(bound.kernel.program.body)
+        self.pipelines = find_pipelines(body, bound.parameters) if barriers else []
+        """A portable kernel has none, since all of its warps both copy and compute."""
 
         self._groups: dict[str, int] = {}
         for n, pipeline in enumerate(self.pipelines):
             parts = pipeline.full.name, pipeline.empty.name, *(x.name for x in pipeline.buffers)
             self._groups |= dict.fromkeys(parts, n)
-        buffers, barriers = find(Buffer, bodies), find(Barrier, bodies)
         for name in (*(x.name for x in buffers), *(x.name for x in barriers)):
             self._groups.setdefault(name, len(set(self._groups.values())))
         self.buffers = sorted(buffers, key=self.group)
