@@ -239,6 +239,7 @@ class Trial:
             self._allow_for_selects(outputs, draw)
         has_an_infinity = np.isinf(list(self._program.poison.values())).any()
         if has_an_infinity and any(y.misplaced.any() for y in outputs):
+            self._allow_for_nans(outputs, draw)
             self._allow_for_signs(outputs, draw)
         return outputs
 
@@ -277,6 +278,14 @@ class Trial:
         for y, xla, exact in zip(outputs, *references, strict=True):
             vanished = y.misplaced & np.isnan(y.exact) & np.isfinite([y.ours, xla, exact]).all(0)
             self._note(Allowance.VANISHED, y.expect(vanished, xla, exact))
+
+    def _allow_for_nans(self, outputs, draw):
+        """An infinity that is split into parts is a NaN, which a ReLU's gradient makes zero."""
+        arguments = self._program.arguments(draw, np.nan)
+        references = wide(self._xla(arguments)), self._exact(arguments)
+        for y, xla, exact in zip(outputs, *references, strict=True):
+            is_lost = y.misplaced & np.isfinite([y.ours, xla, exact]).all(0)
+            self._note(Allowance.SWAPPED, y.expect(is_lost, xla, exact))
 
     def _allow_for_signs(self, outputs, draw):
         """A score of infinity makes its row NaN. One of minus infinity leaves it finite."""
