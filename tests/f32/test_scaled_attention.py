@@ -353,3 +353,13 @@ def test_at_full_size_only_the_backward_kernel_spills_registers(depth, spilled):
         binary = compiler.compile_kernel(fusion.bound.kernel)
         assert fusion.bound.spec.is_scaled
         assert binary.spilled_bytes <= most and not binary.warnings
+
+
+def test_attention_whose_fallback_cannot_fit_is_refused_before_it_is_built():
+    def attend(q, k, other, v, ceiling):
+        return (softmax(jnp.minimum(ceiling, q @ k.mT + q @ other.mT)) @ v).sum()
+
+    args = *[spec(2, 64, 136, dtype=F32)] * 4, spec(2, 64, 1, dtype=F32)
+    report = xla_ws.inspect(jax.grad(attend, range(5)), *args, force=True, target="h100").to_dict()
+    assert {x["kind"] for x in report["fusions"]} == {"matmul"}
+    assert [x["reason_name"] for x in report["totals"]["left"]] == ["shared-memory"]

@@ -87,7 +87,7 @@ def _check_fit(choice: Choice) -> None:
     """Raises `Refusal` if shared memory is too small for it, or for its fallback."""
     try:
         bound = choice.bound
-        if bound.spec.is_scaled and choice.card.architecture.is_portable:
+        if bound.spec.is_scaled:
             fallback_of(bound)
     except SharedMemoryError:
         limit = f"the {choice.card.name.upper()}'s {choice.card.shared_memory // 1024} KiB"
