@@ -189,7 +189,7 @@ ALL_OPS: dict[str, Op] = {
     # Only the rewrites of an expression bring these in.
     "fast_exp2": Op("fast_exp2({0})", cost=4),
     # The identity. It marks the logits that are saved for a loss's gradient.
-    "kept": Op("{0}", cost=0),
+    "kept": _any("{0}", cost=0),
     # The identity. It has all that leads to it rounded as the program writes.
     "as_written": Op("{0}", cost=2, rounding_sensitive=True),
     # These two keep an f16's bits in an array of bf16.

@@ -121,6 +121,20 @@ def test_a_gradient_of_logits_in_int8(linear):
     assert kinds(report) == ["cross_entropy", "cross_entropy", "matmul", "matmul"]
 
 
+def test_logits_that_are_returned_too_are_saved_as_their_sums_in_int32():
+    def step(labels, x, x_scale, w, w_scale):
+        logits = programs.scaled_after(x, x_scale, w, w_scale)
+        inner = loss_with_a_quantized_gradient(quantize, programs.scaled_after)
+        return inner(labels, x, x_scale, w, w_scale), logits
+
+    def quantize(g):
+        return programs.delayed(g, jnp.float32(1 / 127), I8)[0], jnp.float32(1 / 127), abs(g).max()
+
+    operands = *drawn(0, (136, 128), I8), *drawn(1, (128, 272), I8, scale=0.2)
+    forward, *_ = check(step, np.arange(136), *operands, cap=np.inf)["fusions"]
+    assert forward["kind"] == "cross_entropy" and "i32[136,272]" in forward["outputs"]
+
+
 def test_a_gradient_that_is_scaled_by_its_own_maximum_stays_with_xla():
     step = loss_with_a_quantized_gradient(
         lambda g: (*programs.quantized(g, E5M2), ()), programs.scaled_after
