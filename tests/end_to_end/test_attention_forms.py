@@ -18,6 +18,7 @@ from tests.support.harness import (
     check_each,
     fused,
     kernel_of,
+    normal,
     rewritten,
     spec,
     with_gradients,
@@ -138,3 +139,14 @@ def test_a_scatter_that_is_summed_across_devices_is_not_spread():
 
 def test_random_programs_meet_the_contract():
     assert "attention" in check_seeds([1], attention=True)
+
+
+def test_a_softmax_with_two_sets_of_values_in_a_loop_is_not_taken_for_a_tangent():
+    def layer(q, k, v, w):
+        p = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4)
+        return jnp.einsum("bkhd,bhqk->bqhd", v, p) * jnp.einsum("bkhd,bhqk->bqhd", w, p)
+
+    def loop(q, k, v, w):
+        return jax.lax.fori_loop(0, 2, lambda _, x: x / 2 + layer(q, k, v, w), v)
+
+    check(with_gradients(loop), *(normal(seed, 1, 72, 2, 16) for seed in range(4)))

@@ -29,6 +29,8 @@ def separate(softmax: tiles.Softmax) -> None:
     def is_late(op: ir.Operation) -> bool:
         return op.block == start.block and start.is_before_in_block(op)
 
+    if is_late(softmax.scores.owner.operation):
+        return  # The backward pass computes the scores already.
     forward = [x for x in scores.following(softmax.scores) if not is_late(x.owner.operation)]
     readers = [op for x in forward for op in flow.users(x) if is_late(op)]
     read = dict.fromkeys(x for op in readers for x in op.operands if x in forward)
