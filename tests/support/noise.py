@@ -63,6 +63,8 @@ class _Noisy(Exact):
         name = eqn.primitive.name
         if name not in _ROUNDED | _MOVES or not _is_float(eqn.outvars[0]):
             return super()._apply(eqn, args)
+        if eqn.outvars[0].aval.dtype.itemsize == 1:  # The exact run rounds to fp8 too.
+            return super()._apply(eqn, args)
         if name in DOTS:
             result, spread = self._dot(eqn, args)
         elif name == "reduce_sum":
