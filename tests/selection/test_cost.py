@@ -396,6 +396,16 @@ def test_an_epilogue_pays_for_streaming_an_optimizers_state(name, sizes, pays):
     assert bool(xla_ws.inspect(function, *types, target="h200").fusions) == pays
 
 
+@pytest.mark.parametrize(
+    "sizes, pays",
+    [((3584, 5478, 1984), False), ((3480, 4842, 2688), False), ((8064, 5102, 3880), True)],
+)
+def test_an_optimizers_step_on_unaligned_rows_needs_a_wide_margin(sizes, pays):
+    """On an H100, these kernels run at 0.70, 0.96 and 1.54 times XLA's speed."""
+    function, types = abstract(sweep.update("momentum", sizes).program)
+    assert bool(xla_ws.inspect(function, *types, target="h100").fusions) == pays
+
+
 def test_a_large_tile_with_a_long_epilogue_waits_for_its_code():
     def stalls(epilogue, *tile):
         (choice,) = on_h200(sweep.matmul(epilogue, (960, 3264, 384)), force=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from xla_ws.dtypes import F32
 from xla_ws.emitters.ir.program import Program
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.matmul import program
@@ -14,8 +15,8 @@ from xla_ws.emitters.parts.arguments import Arguments
 from xla_ws.errors import ParameterError
 from xla_ws.fusion.matmul.spec import MatmulSpec
 from xla_ws.fusion.spec import Fusion
-from xla_ws.launch import portable
-from xla_ws.launch.family import Estimate, KernelFamily, check_accumulators
+from xla_ws.launch import portable, roofline
+from xla_ws.launch.family import Estimate, KernelFamily, Margin, check_accumulators
 from xla_ws.launch.host.code import HostCode
 from xla_ws.launch.keys.format import KeyFormat
 from xla_ws.launch.matmul import candidates, cost
@@ -30,12 +31,22 @@ _ONE_FOR_EACH_TILE = 2**31 - 1
 """With no producer to run ahead into the next tile, the hardware schedules tiles best."""
 _WAITING_SPILL = 192
 """A few words of a packed tile can wait in local memory. That costs less than not deferring."""
+_UNALIGNED_UPDATE_MARGIN = Margin(0.25, 2.5e-6)
+"""For an optimizer's step whose results need relayout copies. On an H100 it takes up to a third
+longer than its estimate, and XLA's unaligned GEMM up to a third less."""
 
 
 class MatmulFamily(KernelFamily[MatmulSpec, MatmulParameters]):
     spec_type = MatmulSpec
     parameter_type = MatmulParameters
     key_format: KeyFormat = MatmulFormat()
+
+    def margin_for(self, spec: MatmulSpec) -> Margin:
+        loads_f32 = any(x.dtype == F32 for x in roofline.tile_loads(spec))
+        if spec.kind != MatmulSpec.kind or spec.is_scaled or not loads_f32:
+            return self.margin
+        copies_f32 = any(y.dtype == F32 and x.packed for y, x in tiling_of(spec).outputs.items())
+        return _UNALIGNED_UPDATE_MARGIN if copies_f32 else self.margin
 
     def emit(self, spec: MatmulSpec, p: MatmulParameters, sms: int) -> tuple[Program, Arguments]:
         return program.emit(spec, p, sms)
