@@ -149,7 +149,7 @@ class Jittering(Exact):
 
 
 class Overflowing(Exact):
-    """A value beyond the range of f32 is an infinity, and so is a dot or a sum that comes near it.
+    """A value beyond the range of f32 is an infinity, and a dot or a sum near that may be a NaN.
 
     A kernel normalizes last, so its sum can be as many times the program's as it has terms.
     """
@@ -161,11 +161,10 @@ class Overflowing(Exact):
         if len(results) != 1 or results[0].dtype != np.float64:
             return results
         (x,) = results
-        if name == "reduce_sum":
-            overflows = abs(x) * np.size(args[0]) > self._LIMIT * x.size
-        else:
-            overflows = abs(x) > self._LIMIT if name in DOTS else jnp.isinf(x.astype(np.float32))
-        return [jnp.where(overflows, x * np.inf, x)]
+        if name not in (*DOTS, "reduce_sum"):
+            return [jnp.where(jnp.isinf(x.astype(np.float32)), x * np.inf, x)]
+        terms = np.size(args[0]) / max(x.size, 1) if name == "reduce_sum" else 1
+        return [jnp.where(jnp.isfinite(x) & (abs(x) * terms > self._LIMIT), np.nan, x)]
 
 
 class GpuDots(_ComputedOnce):

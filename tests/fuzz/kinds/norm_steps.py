@@ -5,6 +5,8 @@ from tests.fuzz.program import Integers, Normal
 from tests.fuzz.steps import pointwise, project
 
 _WIDTHS = 16, 24, 37, 64, 96, 200, 520
+_WIDEST = 4096
+"""A block's weights are square, so a wider one could take all the memory."""
 _HEAD_DIMENSIONS = 16, 32, 48
 
 
@@ -14,7 +16,7 @@ def block(w, x):
         table = w.input("table", (9, w.pick(*_WIDTHS)))
         tokens = w.input("tokens", x.shape[:2], "i32", Integers(-2, 9))
         x = w.let("x", w.pick(f"{table}[{tokens}]", f"jnp.take({table}, {tokens}, 0)"))
-    elif x.shape[-1] < min(_WIDTHS) or w.chance(0.4):
+    elif x.shape[-1] < min(_WIDTHS) or w.chance(0.4) or x.shape[-1] > _WIDEST:
         x = project(w, x, w.pick(*_WIDTHS, max(x.shape[0] * x.shape[1], min(_WIDTHS))))
     if w.chance(0.6):
         x = w.share(_residual(w, x))
