@@ -190,3 +190,13 @@ def test_under_a_scan(wrap):
     fn = with_gradients(model, 5)
     assert len(expressions(check(fn, *args, cap=0.03))) >= 7
     assert f"}}) : (tensor<{len(x)}x{WIDTH}x" not in rewritten(fn, *args, force=True)
+
+
+def test_rows_that_are_all_alike_are_tiled_as_rows():
+    def layer(x, w, bias):
+        y = jnp.tanh(lax.ragged_dot(jnp.broadcast_to(x, (ROWS, WIDTH)), w, SIZES) + bias)
+        return y, y.astype(F32).sum(1)
+
+    args = normal(0, WIDTH), normal(1, len(SIZES), WIDTH, HIDDEN), normal(2, ROWS, HIDDEN)
+    (fusion,) = check(layer, *args)["fusions"]
+    assert (fusion["sizes"]["batch"], fusion["sizes"]["m"]) == (1, ROWS)

@@ -104,6 +104,8 @@ def tile_space(expression: Expression, axes: Axes) -> TileSpace:
 
     def rows_and_columns(oriented: Sequence[Dot]) -> tuple[Axes, Axes]:
         left = {axis for dot in oriented for axis in dot.lhs.index.axes}
+        # Ragged rows are rows even if they are all alike, as in the gradient of a sum.
+        left.update(axis for dot in oriented if dot.groups for axis in dot.groups.ragged)
         right = {axis for dot in oriented for axis in dot.rhs.index.axes}
         rows, columns = left - right, (right - left) & may_be_columns
         return tuple(a for a in axes if a in rows), tuple(a for a in axes if a in columns)
