@@ -15,7 +15,7 @@ from tests.f32.launches import recorded_launches
 from tests.fuzz.references import as_written
 from tests.support import meshes
 from tests.support.attentions import MASKS, SOFTMAXES, attention, causal, with_a_sink
-from tests.support.harness import F32, ON_GPU, ROOMY, assert_close, compiled, normal, spec
+from tests.support.harness import F32, ON_GPU, ROOMY, assert_close, check, compiled, normal, spec
 from tests.support.lines import LineJudge
 from tests.support.reference import exact
 from xla_ws.launch.cuda import compiler
@@ -363,3 +363,9 @@ def test_attention_whose_fallback_cannot_fit_is_refused_before_it_is_built():
     report = xla_ws.inspect(jax.grad(attend, range(5)), *args, force=True, target="h100").to_dict()
     assert {x["kind"] for x in report["fusions"]} == {"matmul"}
     assert [x["reason_name"] for x in report["totals"]["left"]] == ["shared-memory"]
+
+
+def test_a_plain_sum_of_attention_with_fewer_keys_than_queries():
+    fn = jax.grad(lambda q, k, v: (softmax(q @ k.mT / 4) @ v).sum(), (0, 1))
+    report = check(fn, draw(0, 1, 136, 16), draw(1, 1, 72, 16), draw(2, 1, 72, 16))
+    assert [x["scaled_f16"] for x in report["fusions"]] == [True, True]

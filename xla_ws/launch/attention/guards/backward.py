@@ -128,8 +128,9 @@ class BackwardGuard(AttentionGuard):
 
     def _sides_of_dp(self, operands: Operands) -> tuple[Lines, Lines]:
         """dO, and then V."""
-        dp = self._spec.dots[1].swapped if self._spec.keys_are_stationary else self._spec.dots[1]
-        return self.lines(operands, dp.lhs), self.lines(operands, dp.rhs)
+        spec = self._spec
+        dp = spec.dots[1].swapped if spec.keys_are_stationary else spec.dots[1]
+        return self.lines(operands, dp.lhs, spec.queries), self.lines(operands, dp.rhs, spec.keys)
 
     def _scale_in_units(self, operands: Operands) -> Array:
         """For each head, a power of two by which dS fits f16, if dP is in its operands' units.

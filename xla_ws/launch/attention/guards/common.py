@@ -12,7 +12,7 @@ from xla_ws.emitters.attention.parameters import AttentionParameters
 from xla_ws.emitters.ir.terms import Var
 from xla_ws.emitters.kernel import BoundKernel
 from xla_ws.emitters.parameters import BlockLevelParameters
-from xla_ws.fusion.ir.indexing import extent
+from xla_ws.fusion.ir.indexing import Axes, extent
 from xla_ws.fusion.ir.instructions import Load, Probability
 from xla_ws.fusion.softmax.slope import slope
 from xla_ws.launch.attention.guards.lines import Lines
@@ -68,8 +68,8 @@ class AttentionGuard(RangeGuard, abc.ABC):
     def flag_count(self, fallback: BoundKernel) -> int:
         return extent(fallback.spec.batch)
 
-    def lines(self, operands: Operands, load: Load) -> Lines:
-        return Lines(self.bound.spec, operands[load.input].elements, load.index)
+    def lines(self, operands: Operands, load: Load, side: Axes = ()) -> Lines:
+        return Lines(self.bound.spec, operands[load.input].elements, load.index, side)
 
     def has_moderate_scores(self, operands: Operands) -> Array:
         dot = self.bound.spec.dots[0]

@@ -26,11 +26,14 @@ _BEYOND_CHANCE = 2
 class Lines:
     """Each of its arrays has a first dimension for the heads."""
 
-    def __init__(self, spec: KernelSpec, x: Array, index: Index) -> None:
-        """`x` at `index` lies along one side of the spec's tiles, and along some features."""
+    def __init__(self, spec: KernelSpec, x: Array, index: Index, side: Axes = ()) -> None:
+        """`x` at `index` lies along one side of the spec's tiles, and along some features.
+
+        The index does not show which `side` that is, if `x` is broadcast along it.
+        """
         self._heads = spec.batch
         self._nesting = (*(axis for axis in spec.batch if axis not in index.axes), *index.nesting)
-        self._side = spec.columns if set(spec.columns) & set(index.axes) else spec.rows
+        self._side = side or (spec.columns if set(spec.columns) & set(index.axes) else spec.rows)
         self._features = tuple(a for a in index.nesting if a not in spec.batch + self._side)
         self._x = strided(x, index, self._nesting).astype(F32)
         self.width = extent(self._features)
