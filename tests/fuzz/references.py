@@ -149,7 +149,7 @@ class Jittering(Exact):
 
 
 class Overflowing(Exact):
-    """A value beyond the range of f32 is an infinity, and a dot or a sum near that may be a NaN.
+    """A value beyond its range is an infinity. A dot or a sum near that of f32 may be a NaN.
 
     A kernel normalizes last, so its sum can be as many times the program's as it has terms.
     """
@@ -162,7 +162,7 @@ class Overflowing(Exact):
             return results
         (x,) = results
         if name not in (*DOTS, "reduce_sum"):
-            return [jnp.where(jnp.isinf(x.astype(np.float32)), x * np.inf, x)]
+            return [jnp.where(jnp.isinf(x.astype(eqn.outvars[0].aval.dtype)), x * np.inf, x)]
         terms = np.size(args[0]) / max(x.size, 1) if name == "reduce_sum" else 1
         return [jnp.where(jnp.isfinite(x) & (abs(x) * terms > self._LIMIT), np.nan, x)]
 
