@@ -6,16 +6,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 
 @gluon.jit
-def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
-    """Splits a tile into equal subtiles, from left to right. No value leaves its thread."""
-    if count == 1:
-        return (x,)
-    else:
-        left, right = gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute([0, 2, 1]))
-        return split_columns(left, count // 2) + split_columns(right, count // 2)
-
-
-@gluon.jit
 def warp_wait(barrier: gl.shared_memory_descriptor, parity: gl.tensor) -> gl.tuple:
     """Each warp waits by itself. Triton's own call would make the partition's warps meet first."""
     text: gl.constexpr = """{ .reg .pred done; AGAIN:
@@ -29,6 +19,16 @@ def warp_arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) ->
     text: gl.constexpr = """{ .reg .pred first; bar.warp.sync -1; elect.sync _|first, -1;
         and.pred first, first, $1; @first mbarrier.arrive.shared::cta.b64 _, [$0]; }"""
     return gl.inline_asm(text, "r,b,~{memory}", [barrier, gl.to_tensor(pred)])
+
+
+@gluon.jit
+def split_columns(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
+    """Splits a tile into equal subtiles, from left to right. No value leaves its thread."""
+    if count == 1:
+        return (x,)
+    else:
+        left, right = gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute([0, 2, 1]))
+        return split_columns(left, count // 2) + split_columns(right, count // 2)
 
 
 @gluon.jit
