@@ -22,8 +22,8 @@ class Anatomy:
         self.lines = {p.name: list(listing(p)) for p in self.partitions}
         bodies = tuple(p.body for p in self.partitions)
         buffers, barriers = find(Buffer, bodies), find(Barrier, bodies)
-        body = assign_roles(bound.kernel.program.body)
-        self.pipelines = find_pipelines(body, bound.parameters) if barriers else []
+        body = bound.kernel.program.body
+        self.pipelines = find_pipelines(assign_roles(body), bound.parameters) if barriers else []
         """A portable kernel has none, since all of its warps both copy and compute."""
 
         self._groups: dict[str, int] = {}
