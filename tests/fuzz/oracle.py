@@ -55,7 +55,7 @@ class Allowance(enum.StrEnum):
     DRAWS = "met the bound only together with further draws"
     LINE = "missed the bound of a line in one draw, and met it in most"
     OVERFLOW = "differed where an intermediate of XLA's overflowed"
-    RANGE = "overflowed within a value that is near the end of f32's range"
+    RANGE = "overflowed where a value is near the end of its type's range"
     SIGN = "gave a few infinities another sign"
     RESIDUE = "left a rounding error where terms cancel to zero"
     VANISHED = "lost a NaN or an infinity at a masked position"
